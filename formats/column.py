@@ -1,0 +1,167 @@
+"""Reading arrays that lie in many files. Every loader, native or foreign, reads through these three classes."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from shardmill.formats.arrays import Array, edges_of, groups, ranges
+from shardmill.formats.mapping import map_file
+from shardmill.formats.storage import Source, is_local
+
+BLOCK_BYTES = 4 << 20
+
+
+class Segment:
+    """`count` values at `offset` in one file, mapped on first use where that is possible."""
+
+    __slots__ = ("_may_map", "_values", "count", "dtype", "offset", "source")
+
+    def __init__(self, source: Source, dtype: DTypeLike, offset: int, count: int, mapped: bool = True) -> None:
+        self.source, self.dtype, self.offset, self.count = source, np.dtype(dtype), offset, count
+        self._may_map = mapped and is_local(source.url)
+        self._values: Array | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segment, (self.source, self.dtype, self.offset, self.count)
+
+    def mapped(self) -> Array | None:
+        if self._may_map:
+            if (memory := map_file(self.source)) is not None:
+                self._values = np.frombuffer(memory, self.dtype, self.count, self.offset)
+            self._may_map = False
+        return self._values
+
+    def read(self, start: int, stop: int) -> Array:
+        values = self._values
+        if values is None and (values := self.mapped()) is None:
+            return self._fetch(start, stop)
+        return values[start:stop]
+
+    def take(self, indices: Array) -> Array:
+        if (values := self.mapped()) is not None:
+            return np.asarray(values[indices])
+        low, high = int(indices.min()), int(indices.max()) + 1
+        if (high - low) * self.dtype.itemsize <= len(indices) * 4096:
+            return np.asarray(self._fetch(low, high)[indices - low])
+        return np.concatenate([self._fetch(index, index + 1) for index in indices.tolist()])
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """A range in pieces, read rather than mapped, so that one pass over much data keeps little resident."""
+        for low, high in ranges(start, self.count if stop is None else stop, BLOCK_BYTES // self.dtype.itemsize + 1):
+            yield self._fetch(low, high)
+
+    def _fetch(self, start: int, stop: int) -> Array:
+        size = self.dtype.itemsize
+        return np.frombuffer(self.source.read(self.offset + start * size, (stop - start) * size), self.dtype)
+
+
+class _Opened(dict[int, Segment]):
+    def __init__(self, open_segment: Callable[[int], Segment]) -> None:
+        self._open = open_segment
+
+    def __missing__(self, number: int) -> Segment:
+        return self.setdefault(number, self._open(number))
+
+
+class Column:
+    """Segments end to end, read as one array. Callers check their indices."""
+
+    def __init__(self, counts: ArrayLike, dtype: DTypeLike, open_segment: Callable[[int], Segment]) -> None:
+        self.dtype = np.dtype(dtype)
+        self.edges = edges_of(counts)
+        self.edge_list: list[int] = self.edges.tolist()
+        self.segments: dict[int, Segment] = _Opened(open_segment)
+
+    @classmethod
+    def of(cls, segments: list[Segment]) -> "Column":
+        return cls([segment.count for segment in segments], segments[0].dtype, segments.__getitem__)
+
+    def __len__(self) -> int:
+        return self.edge_list[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        number, local = self.find(index)
+        return self.segments[number].read(local, local + 1)[0]
+
+    def find(self, index: int) -> tuple[int, int]:
+        """The segment that holds `index`, and the index within it."""
+        number = bisect_right(self.edge_list, index) - 1
+        return number, index - self.edge_list[number]
+
+    def read(self, start: int, stop: int) -> Array:
+        parts = [segment.read(low, high) for segment, low, high in self._overlaps(start, stop)]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, self.dtype), *parts])
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        for segment, low, high in self._overlaps(start, len(self) if stop is None else stop):
+            yield from segment.blocks(low, high)
+
+    def take(self, indices: Array) -> Array:
+        taken = np.empty(len(indices), self.dtype)
+        for number, places in groups(self.edges.searchsorted(indices, "right") - 1):
+            taken[places] = self.segments[number].take(indices[places] - self.edge_list[number])
+        return taken
+
+    def windows(self, starts: list[int], length: int) -> Array:
+        """`length` values from each start, as the rows of a new array."""
+        edges, segments, rows = self.edge_list, self.segments, []
+        for start in starts:
+            after = bisect_right(edges, start)
+            if start + length <= edges[after]:
+                local = start - edges[after - 1]
+                rows.append(segments[after - 1].read(local, local + length))
+            else:
+                rows.append(self.read(start, start + length))
+        return np.concatenate(rows).reshape(-1, length) if rows else np.empty((0, length), self.dtype)
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
+        while start < stop:
+            number, local = self.find(start)
+            count = min(stop, self.edge_list[number + 1]) - start
+            yield self.segments[number], local, local + count
+            start += count
+
+
+class Ragged:
+    """Rows of any length: values, and where each row ends within its own shard."""
+
+    def __init__(self, values: Column, ends: Column) -> None:
+        self.values, self.ends = values, ends
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, row: int) -> Array:
+        edges = self.ends.edge_list
+        shard = bisect_right(edges, row) - 1
+        local = row - edges[shard]
+        ends = self.ends.segments[shard]
+        start, stop = ends.read(local - 1, local + 1).tolist() if local else (0, ends.read(0, 1).item())
+        return self.values.segments[shard].read(start, stop)
+
+    def bounds(self, rows: Array) -> tuple[Array, Array]:
+        """Where each row starts and stops among all the values."""
+        return np.where(rows > 0, self._stops(np.maximum(rows - 1, 0)), 0), self._stops(rows)
+
+    def row_at(self, position: int) -> int:
+        """The row that holds a value."""
+        shard, local = self.values.find(position)
+        ends = self.ends.segments[shard]
+        return self.ends.edge_list[shard] + int(ends.read(0, ends.count).searchsorted(local, "right"))
+
+    def length_blocks(self) -> Iterator[Array]:
+        for shard, (first, stop) in enumerate(pairwise(self.ends.edge_list)):
+            previous = 0
+            for ends in self.ends.segments[shard].blocks(0, stop - first):
+                yield np.diff(ends, prepend=previous)
+                previous = ends[-1]
+
+    def lengths(self) -> Array:
+        return np.concatenate([np.empty(0, np.int64), *self.length_blocks()])
+
+    def _stops(self, rows: Array) -> Array:
+        return np.asarray(self.ends.take(rows) + self.values.edges[self.ends.edges.searchsorted(rows, "right") - 1])

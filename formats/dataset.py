@@ -1,0 +1,66 @@
+"""A stored dataset, as it was when opened. It holds the manifest and paths, so it pickles small."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from shardmill.formats.arrays import Lazy
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Kind, Manifest, Vocabulary, decode_manifest
+from shardmill.formats.provenance import Provenance
+from shardmill.formats.storage import WORK, Folder, Location, locate
+from shardmill.formats.table import ARRAYS, File, Table, TableReader
+
+
+class Dataset(Lazy):
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    @classmethod
+    def open(cls, location: Location, *kinds: Kind) -> "Dataset":
+        folder = Folder(locate(location))
+        data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
+        if data is None:
+            if folder.sizes(WORK) or folder.sizes(ARRAYS):
+                raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
+            raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
+        return cls(folder, decode_manifest(data, folder / MANIFEST)).expect(*kinds)
+
+    def expect(self, *kinds: Kind) -> "Dataset":
+        if kinds and self.manifest.kind not in kinds:
+            raise DataError(f"{self.folder.url} is a {self.manifest.kind} dataset, not {' or '.join(kinds)}.")
+        return self
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        if self.manifest.tokenizer is None:
+            raise DataError(f"{self.folder.url} is a {self.manifest.kind} dataset, which has no token ids.")
+        return self.manifest.tokenizer
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance(self.read(self.manifest.sources), self.read(self.manifest.losses))
+
+    def read(self, table: Table) -> TableReader:
+        return TableReader(self.folder, table)
+
+    def split(self, name: str) -> TableReader:
+        if name not in self.manifest.splits:
+            raise DataError(f"{self.folder.url} has no split {name!r}. It has {listing(list(self.manifest.splits))}.")
+        return self.read(self.manifest.splits[name])
+
+    def need_boundaries(self, purpose: str) -> None:
+        if not self.manifest.boundaries:
+            raise DataError(
+                f"{self.folder.url} was imported from a format without document boundaries, and {purpose} needs them."
+            )
+
+    def tokenizer_files(self) -> Iterator[tuple[str, File]]:
+        if tokenizer := self.manifest.tokenizer:
+            yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
+
+    def files(self) -> dict[str, File]:
+        """Every file that the manifest leads to, by its name in the folder."""
+        files = dict(self.tokenizer_files())
+        for table in self.manifest.tables():
+            files.update(self.read(table).files())
+        return files

@@ -1,0 +1,147 @@
+"""`manifest.json`: the one file that changes. It is untrusted input, so it holds hashes and plain names, no paths."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError
+from shardmill.formats.table import Count, File, Sha256, Table
+
+MANIFEST = "manifest.json"
+VERSION = 1
+MAX_MANIFEST_BYTES = 16 << 20
+PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
+
+Kind = Literal["tokens", "sft", "records", "tars"]
+PlainName = Annotated[str, msgspec.Meta(pattern=PLAIN_NAME)]
+COLUMNS: dict[str, set[str]] = {
+    "tokens": {"ids", "ends", "origin"},
+    "sft": {"ids", "mask", "ends", "trained", "origin"},
+    "records": {"data", "ends", "length", "origin"},
+    "tars": {"keys", "key_ends", "key_hash", "members", "ends", "image"},
+}
+
+
+class Ledger(msgspec.Struct):
+    """Every row that was read was written, or dropped for a reason. Notes count rows worth a look."""
+
+    read: Count = 0
+    written: Count = 0
+    dropped: dict[str, Count] = {}
+    notes: dict[str, Count] = {}
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        def added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+            return dict(sorted((Counter(first) + Counter(second)).items())) if second else first
+
+        dropped, notes = added(self.dropped, other.dropped), added(self.notes, other.notes)
+        return Ledger(self.read + other.read, self.written + other.written, dropped, notes)
+
+    def check(self, stored: int) -> None:
+        dropped = sum(self.dropped.values())
+        if self.read != self.written + dropped or self.written != stored:
+            raise DataError(
+                f"The ledger does not balance: {self.read:,} rows read, {self.written:,} written, "
+                f"{dropped:,} dropped, and {stored:,} in the shards."
+            )
+
+
+class Vocabulary(msgspec.Struct):
+    """What the ids mean. An import without `--tokenizer` knows the sizes alone."""
+
+    size: Count  # len(tokenizer)
+    id_limit: Count  # the largest id plus one; larger than `size` in a sparse vocabulary
+    name: str | None = None
+    identity: Sha256 | None = None
+    pad_id: Count = 0
+    special_tokens: dict[str, Count] = {}
+    files: dict[PlainName, File] = {}
+
+    @property
+    def folder(self) -> str:
+        return f"tokenizer-{hash_json(self.files)[:16]}"
+
+    @property
+    def dtype(self) -> str:
+        return "<u2" if self.id_limit <= 1 << 16 else "<u4"
+
+
+class Bank(msgspec.Struct):
+    """Vectors attached to a tar index."""
+
+    dtype: str  # NumPy's name, or bfloat16, which is stored as uint16
+    vectors: Table  # by bank row: vector, keys
+    links: Table  # by bank row: sample and image member, or -1
+    rows: Table  # by member: bank row, or -1
+    matched: Count
+    samples_with_vector: Count
+    made_from: str
+    ledger: Ledger
+    request: Sha256
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: Literal["shardmill"] = "shardmill"
+    version: int = VERSION
+    kind: Kind
+    fingerprint: str = ""
+    options: dict[str, Any] = {}  # those that shape the content, which an append must repeat
+    tokenizer: Vocabulary | None = None
+    engine: str | None = None
+    engine_reason: str | None = None
+    boundaries: bool = True  # false where an import could not know where documents end
+    ledger: Ledger
+    splits: dict[PlainName, Table]
+    sources: Table
+    losses: Table
+    fields: dict[str, Count] = {}  # tars: how many samples have each field
+    lookup: Table | None = None  # tars: key hashes in order, with their rows
+    banks: dict[PlainName, Bank] = {}
+    request: str = ""  # a hash of the command that wrote this, to recognise its repetition
+    superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
+
+    def __post_init__(self) -> None:
+        if not self.splits or any(set(table.columns) != COLUMNS[self.kind] for table in self.splits.values()):
+            raise ValueError(f"its splits are not those of a {self.kind} dataset")
+        if (self.tokenizer is None) == (self.kind in ("tokens", "sft")) or (self.lookup is None) == (self.kind == "tars"):
+            raise ValueError(f"its parts are not those of a {self.kind} dataset")
+
+    def tables(self) -> Iterator[Table]:
+        yield from (*self.splits.values(), self.sources, self.losses)
+        if self.lookup:
+            yield self.lookup
+        for bank in self.banks.values():
+            yield from (bank.vectors, bank.links, bank.rows)
+
+    def content_fingerprint(self) -> str:
+        return hash_json([self.kind, {name: table.digests for name, table in self.splits.items() if table.rows}])
+
+    def encode(self) -> bytes:
+        self.fingerprint = self.content_fingerprint()
+        body = json.loads(msgspec.json.encode(self))
+        data = json.dumps({**body, "checksum": hash_json(body)}, indent=1).encode() + b"\n"
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise DataError(f"The manifest would pass its limit of {MAX_MANIFEST_BYTES >> 20} MiB: too many splits.")
+        return data
+
+
+def decode_manifest(data: bytes, url: str) -> Manifest:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise DataError(f"{url} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a manifest.")
+    try:
+        body = json.loads(data)
+        if not isinstance(body, dict) or body.get("format") != "shardmill":
+            raise DataError(f"{url} is not a shardmill manifest.")
+        if isinstance(version := body.get("version"), int) and version > VERSION:
+            raise DataError(f"{url} has format version {version}, and this shardmill reads up to {VERSION}. Upgrade.")
+        if body.pop("checksum", None) != hash_json(body):
+            raise ValueError("its checksum does not match")
+        return msgspec.convert(body, Manifest)
+    except DataError:
+        raise
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise DataError(f"{url} is damaged: {error}. Restore it from a copy, or build the dataset again.") from None

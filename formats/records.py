@@ -1,0 +1,73 @@
+"""Records as MessagePack, with four extension types for what it lacks. Nothing is pickled."""
+
+import struct
+from typing import Any
+
+import msgpack
+import msgspec
+import numpy as np
+
+from shardmill.formats.arrays import Array, pack_bytes
+from shardmill.formats.errors import DataError
+from shardmill.formats.table import INT64, Field, Schema
+
+RECORDS: Schema = {"data": Field("|u1", ends="ends"), "ends": INT64, "length": INT64, "origin": INT64}
+NO_LENGTH = -1
+_TUPLE, _ARRAY, _SCALAR, _BIG_INTEGER = 1, 2, 3, 4
+
+
+def encode_record(record: object) -> tuple[bytes, int]:
+    """A record's bytes and its `length` field."""
+    if not isinstance(record, dict):
+        raise DataError(f"a record must be a dict, not {type(record).__name__}")
+    length = record.get("length")
+    is_count = isinstance(length, int | np.integer) and not isinstance(length, bool) and 0 <= length < 2**63
+    try:
+        return _pack(record), int(record["length"]) if is_count else NO_LENGTH
+    except DataError:
+        raise
+    except (ValueError, RecursionError) as error:  # a lone surrogate, or nesting too deep
+        raise DataError(f"a record cannot be stored: {error}") from None
+
+
+def record_columns(encoded: list[tuple[bytes, int]]) -> dict[str, Array]:
+    data, sizes = pack_bytes([data for data, _ in encoded])
+    return {"data": data, "ends": sizes, "length": np.array([length for _, length in encoded], np.int64)}
+
+
+def _pack(value: object) -> bytes:
+    return bytes(msgpack.packb(value, default=_extend, strict_types=True))
+
+
+def _extend(value: object) -> Any:
+    if isinstance(value, tuple):
+        return msgpack.ExtType(_TUPLE, _pack(list(value)))
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, np.str_ | np.bytes_):
+        return value.item()
+    if (type(value) is np.ndarray or isinstance(value, np.generic | np.memmap)) and value.dtype.kind in "biufcSUMm":
+        head = _pack([value.dtype.str, list(value.shape)])
+        code = _SCALAR if isinstance(value, np.generic) else _ARRAY
+        return msgpack.ExtType(code, struct.pack("<H", len(head)) + head + value.tobytes())
+    if type(value) is int:
+        return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+    kind = f"an array of dtype {value.dtype}" if type(value) is np.ndarray else f"a {type(value).__name__}"
+    raise DataError(
+        f"a record cannot hold {kind}: only dicts, lists, tuples, numbers, booleans, None, strings, bytes "
+        "and plain NumPy arrays"
+    )
+
+
+def _restore(code: int, data: memoryview) -> Any:
+    if code == _TUPLE:
+        return tuple(decode_record(data))
+    if code == _BIG_INTEGER:
+        return int.from_bytes(data, "little", signed=True)
+    start = 2 + data[0] + (data[1] << 8)
+    dtype, shape = decode_record(data[2:start])
+    values = np.frombuffer(data[start:], dtype).reshape(shape)
+    return values[()] if code == _SCALAR else values.copy()
+
+
+decode_record = msgspec.msgpack.Decoder(ext_hook=_restore).decode

@@ -1,0 +1,231 @@
+"""The one stored structure: a table of named columns, cut into shards, one `.npy` file for each column of a shard.
+
+A column has one value for each row, or is ragged: it then names the column that holds its rows' ends.
+Files are named by their SHA-256, so writing the same shard twice, or at once, is harmless.
+"""
+
+import hashlib
+import io
+import struct
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Annotated, Any, BinaryIO, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.column import Column, Ragged, Segment
+from shardmill.formats.digest import Digest, digest_rows
+from shardmill.formats.errors import DataError
+from shardmill.formats.storage import Folder, Source, discard
+
+ARRAYS = "arrays"
+HEADER_BYTES = 128
+SHARD_BYTES = 1 << 30
+
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Name = Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]{1,40}\Z")]
+
+
+def array_name(sha256: str) -> str:
+    return f"{ARRAYS}/{sha256}.npy"
+
+
+def npy_header(dtype: np.dtype[Any], count: int) -> bytes:
+    """A `.npy` header of fixed size, so that it can be written last."""
+    text = repr({"descr": dtype.base.str, "fortran_order": False, "shape": (count, *dtype.shape)})
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", HEADER_BYTES - 10) + text.encode().ljust(HEADER_BYTES - 11) + b"\n"
+
+
+class File(msgspec.Struct, frozen=True):
+    sha256: Sha256
+    size: Count
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The type of one column."""
+
+    dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[iu]1|<[iuf][248]|\|S16)\Z")]
+    width: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0  # 0 for scalars
+    ends: Name | None = None
+
+    @property
+    def type(self) -> np.dtype[Any]:
+        return np.dtype((self.dtype, (self.width,))) if self.width else np.dtype(self.dtype)
+
+    def file_size(self, count: int) -> int:
+        return HEADER_BYTES + count * self.type.itemsize
+
+
+INT64 = Field("<i8")
+Schema = dict[Name, Field]
+
+
+class Shard(msgspec.Struct, array_like=True):
+    rows: int
+    files: dict[str, tuple[Sha256, int, int]]  # column: its file's hash, number of values and size
+    digests: dict[str, Digest]  # for the ragged columns
+    first_row: int = 0  # what to add to the `origin` column; the merge sets it
+
+    def is_among(self, sizes: dict[str, int]) -> bool:
+        return all(sizes.get(array_name(sha256)) == size for sha256, _, size in self.files.values())
+
+
+class Table(msgspec.Struct):
+    """A table as the manifest describes it. The list of its shards, which can be long, is in a file."""
+
+    rows: Count
+    columns: Schema
+    counts: dict[Name, Count]
+    digests: dict[Name, Digest]
+    shards: File
+
+    def __post_init__(self) -> None:
+        ragged = {name: field.ends for name, field in self.columns.items() if field.ends}
+        if set(self.counts) != set(self.columns) or set(self.digests) != set(ragged):
+            raise ValueError("a table's counts and digests do not match its columns")
+        if any(self.columns.get(ends) != INT64 for ends in ragged.values()):
+            raise ValueError("a ragged column has no ends")
+
+
+def _shard_list_type(schema: Schema) -> np.dtype[Any]:
+    files = [entry for name in sorted(schema) for entry in ((name, "S64"), (f"{name}_count", "<i8"))]
+    return np.dtype([("rows", "<i8"), ("first_row", "<i8"), *files])
+
+
+class ShardWriter:
+    """Streams rows into shards. As a context manager it leaves no half-written file behind."""
+
+    def __init__(self, folder: Folder, schema: Schema, shard_bytes: int = SHARD_BYTES) -> None:
+        self._folder, self._schema, self._shard_bytes = folder, schema, shard_bytes
+        self._types = {name: field.type for name, field in schema.items()}
+        self._last_ends = {field.ends: 0 for field in schema.values() if field.ends}
+        self._row_column = next(name for name, field in schema.items() if not field.ends)
+        self._files: dict[str, BinaryIO] = {}
+        self._shards: list[Shard] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            discard(file.name)
+            try:
+                file.close()
+            except OSError:
+                continue  # a full disk fails the flush too; the first error is already on its way
+
+    def append(self, columns: Mapping[str, ArrayLike]) -> None:
+        """Add rows; ends are given as lengths. A long row's values may come first, in calls of their own."""
+        if not self._files:
+            for name in self._schema:
+                self._files[name] = open(self._folder.scratch(), "w+b")  # noqa: SIM115
+                self._files[name].write(bytes(HEADER_BYTES))
+        for name, given in columns.items():
+            values = np.ascontiguousarray(given, self._types[name].base)
+            if name in self._last_ends and len(values):
+                values = values.cumsum() + self._last_ends[name]
+                self._last_ends[name] = values[-1]
+            self._files[name].write(values.data)
+        if self._row_column in columns and sum(file.tell() for file in self._files.values()) >= self._shard_bytes:
+            self._publish()
+
+    def finish(self) -> list[Shard]:
+        if self._files:
+            self._publish()
+        return self._shards
+
+    def _publish(self) -> None:
+        segments, files = {}, {}
+        for name, file in self._files.items():
+            size, dtype = file.tell(), self._types[name]
+            count = (size - HEADER_BYTES) // dtype.itemsize
+            file.seek(0)
+            file.write(npy_header(dtype, count))
+            file.seek(0)
+            files[name] = hashlib.file_digest(file, "sha256").hexdigest(), count, size  # type: ignore[arg-type]
+            file.close()
+            segments[name] = Segment(Source(file.name, size), dtype, HEADER_BYTES, count)
+        if rows := files[self._row_column][1]:
+            digests = {n: digest_rows(segments[n], segments[f.ends]) for n, f in self._schema.items() if f.ends}
+            for name, file in self._files.items():
+                self._folder.publish(file.name, array_name(files[name][0]))
+            self._shards.append(Shard(rows, files, digests))
+        self.__exit__()
+        self._files, self._last_ends = {}, dict.fromkeys(self._last_ends, 0)
+
+
+def write_shards(folder: Folder, schema: Schema, columns: Mapping[str, ArrayLike]) -> list[Shard]:
+    with ShardWriter(folder, schema) as writer:
+        writer.append(columns)
+        return writer.finish()
+
+
+def write_table(folder: Folder, schema: Schema, shards: list[Shard], before: Table | None = None) -> Table:
+    """List shards, after those of `before`. No data is copied: their order is the merge."""
+    names = sorted(schema)
+    entries = [(s.rows, s.first_row, *(part for name in names for part in s.files[name][:2])) for s in shards]
+    listed = np.array(entries, _shard_list_type(schema))
+    digests = {name: Digest() for name, field in schema.items() if field.ends}
+    if before:
+        listed, digests = np.concatenate([TableReader(folder, before).shards, listed]), before.digests
+    digests = {name: sum((shard.digests[name] for shard in shards), digest) for name, digest in digests.items()}
+    buffer = io.BytesIO()
+    np.save(buffer, listed)
+    file = File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
+    folder.write(array_name(file.sha256), buffer.getvalue())
+    counts = {name: int(listed[f"{name}_count"].sum()) for name in schema}
+    return Table(int(listed["rows"].sum()), schema, counts, digests, file)
+
+
+class TableReader(Lazy):
+    def __init__(self, folder: Folder, table: Table) -> None:
+        self.folder, self.table = folder, table
+
+    def __len__(self) -> int:
+        return self.table.rows
+
+    @cached_property
+    def shards(self) -> Array:
+        file = self.table.shards
+        url = self.folder / array_name(file.sha256)
+        data = Source(url, file.size).read(0, file.size)
+        if hashlib.sha256(data).hexdigest() != file.sha256:
+            raise DataError(f"{url} is damaged: its SHA-256 is not the one in the manifest.")
+        shards: Array = np.load(io.BytesIO(data), allow_pickle=False)
+        if (
+            shards.dtype != _shard_list_type(self.table.columns)
+            or shards["rows"].sum() != self.table.rows
+            or any(shards[name].tobytes().strip(b"0123456789abcdef") for name in self.table.columns)
+            or any(shards[f"{name}_count"].sum() != count for name, count in self.table.counts.items())
+        ):
+            raise DataError(f"{url} is not the list of shards that {self.folder / 'manifest.json'} describes.")
+        return shards
+
+    def segment(self, name: str, shard: int) -> Segment:
+        field, entry = self.table.columns[name], self.shards[shard]
+        count = int(entry[f"{name}_count"])
+        source = Source(self.folder / array_name(entry[name].decode()), field.file_size(count))
+        return Segment(source, field.type, HEADER_BYTES, count)
+
+    def whole(self, name: str, shard: int) -> Array:
+        """One column of one shard, read without mapping it."""
+        segment = self.segment(name, shard)
+        return np.concatenate([np.empty(0, segment.dtype), *segment.blocks()])
+
+    def column(self, name: str) -> Column:
+        dtype = self.table.columns[name].type
+        return Column(self.shards[f"{name}_count"], dtype, lambda shard: self.segment(name, shard))
+
+    def ragged(self, name: str) -> Ragged:
+        return Ragged(self.column(name), self.column(str(self.table.columns[name].ends)))
+
+    def files(self) -> Iterator[tuple[str, File]]:
+        yield array_name(self.table.shards.sha256), self.table.shards
+        for name, field in self.table.columns.items():
+            size = field.type.itemsize
+            for sha, count in zip(self.shards[name].tolist(), self.shards[f"{name}_count"].tolist(), strict=True):
+                yield array_name(sha.decode()), File(sha.decode(), HEADER_BYTES + count * size)
