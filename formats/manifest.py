@@ -100,6 +100,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     losses: Table
     fields: dict[str, Count] = {}  # tars: how many samples have each field
     lookup: Table | None = None  # tars: key hashes in order, with their rows
+    duplicate_keys: Count = 0  # tars: keys that several samples have
     banks: dict[PlainName, Bank] = {}
     request: str = ""  # a hash of the command that wrote this, to recognise its repetition
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
@@ -107,7 +108,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if not self.splits or any(set(table.columns) != COLUMNS[self.kind] for table in self.splits.values()):
             raise ValueError(f"its splits are not those of a {self.kind} dataset")
-        if (self.tokenizer is None) == (self.kind in ("tokens", "sft")) or (self.lookup is None) == (self.kind == "tars"):
+        if (self.tokenizer is None) == (self.kind in ("tokens", "sft")) or (self.lookup is None) == (
+            self.kind == "tars"
+        ):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
 
     def tables(self) -> Iterator[Table]:

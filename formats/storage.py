@@ -1,6 +1,7 @@
 """Local paths and fsspec URLs behind one small interface: a `Source` is read, a `Folder` is written."""
 
 import contextlib
+import hashlib
 import os
 import re
 import tempfile
@@ -109,6 +110,13 @@ class Source:
         if len(data) != size:
             raise DataError(f"{self.url} is cut short: {size:,} bytes at {offset:,} gave only {len(data):,}.")
         return data
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open(block_size=16 << 20) as file:
+            while block := file.read(1 << 18):
+                digest.update(block)
+        return digest.hexdigest()
 
     @contextlib.contextmanager
     def _present(self) -> Iterator[None]:

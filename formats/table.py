@@ -122,7 +122,7 @@ class ShardWriter:
         """Add rows; ends are given as lengths. A long row's values may come first, in calls of their own."""
         if not self._files:
             for name in self._schema:
-                self._files[name] = open(self._folder.scratch(), "w+b")  # noqa: SIM115
+                self._files[name] = open(self._folder.scratch(), "wb")  # noqa: SIM115
                 self._files[name].write(bytes(HEADER_BYTES))
         for name, given in columns.items():
             values = np.ascontiguousarray(given, self._types[name].base)
@@ -145,10 +145,9 @@ class ShardWriter:
             count = (size - HEADER_BYTES) // dtype.itemsize
             file.seek(0)
             file.write(npy_header(dtype, count))
-            file.seek(0)
-            files[name] = hashlib.file_digest(file, "sha256").hexdigest(), count, size  # type: ignore[arg-type]
             file.close()
             segments[name] = Segment(Source(file.name, size), dtype, HEADER_BYTES, count)
+            files[name] = segments[name].source.sha256(), count, size
         if rows := files[self._row_column][1]:
             digests = {n: digest_rows(segments[n], segments[f.ends]) for n, f in self._schema.items() if f.ends}
             for name, file in self._files.items():
@@ -215,6 +214,14 @@ class TableReader(Lazy):
         """One column of one shard, read without mapping it."""
         segment = self.segment(name, shard)
         return np.concatenate([np.empty(0, segment.dtype), *segment.blocks()])
+
+    def gather(self, name: str) -> Array:
+        """A whole column in memory, read without mapping it."""
+        values, at = np.empty(self.table.counts[name], self.table.columns[name].type), 0
+        for block in self.column(name).blocks():
+            values[at : at + len(block)] = block
+            at += len(block)
+        return values
 
     def column(self, name: str) -> Column:
         dtype = self.table.columns[name].type

@@ -1,0 +1,1 @@
+"""Other tools' formats, one module each. Integers are little-endian throughout."""

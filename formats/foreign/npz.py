@@ -1,0 +1,59 @@
+"""`npz`: where each JPEG lies in its tar."""
+
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.errors import DataError
+from shardmill.formats.table import npy_header
+from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
+
+NAME = "jpg_offset_index.npz"
+
+
+def write_offset_index(index: TarIndex, file: BinaryIO) -> None:
+    """One tar at a time, in one pass for each array."""
+    table, shards = index.table, range(len(index.table.shards))
+    names = [os.path.basename(index.tar(shard).url) for shard in shards]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"npz knows tars by their base names, and several are called {repeated[0]}.")
+    stems = {id_: f".{name}"[:-4] for id_, name in index.field_names.items() if f".{name}".endswith(".jpg")}
+    if not stems:
+        raise DataError(f"{index.dataset.folder.url} has no .jpg members, which are all that npz holds.")
+    numbers = {name: number for number, name in enumerate(sorted(names))}
+
+    def jpegs(shard: int) -> tuple[Array, Array]:
+        members = table.whole("members", shard)
+        places = np.flatnonzero(np.isin(members[:, FIELD], list(stems)))
+        return members[places], places
+
+    def keys(shard: int) -> list[str]:
+        (members, places), data = jpegs(shard), table.whole("keys", shard).tobytes()
+        edges = [0, *table.whole("key_ends", shard).tolist()]
+        rows = table.whole("ends", shard).searchsorted(places, "right").tolist()
+        found = (data[edges[row] : edges[row + 1]].decode(errors="surrogateescape") for row in rows)
+        return [key + stems[field] for key, field in zip(found, members[:, FIELD].tolist(), strict=True)]
+
+    def each(values: Callable[[int], object]) -> Iterator[object]:
+        return map(values, shards)
+
+    counts = [len(jpegs(shard)[0]) for shard in shards]
+    total, longest = sum(counts), max(max(map(len, keys(shard)), default=1) for shard in shards)
+    arrays: list[tuple[str, str, int, Iterable[object]]] = [
+        ("shards", f"<U{max(map(len, names))}", len(names), [sorted(names)]),
+        ("keys", f"<U{longest}", total, each(keys)),
+        ("shard_idx", "<i4", total, each(lambda shard: [numbers[names[shard]]] * counts[shard])),
+        ("off", "<i8", total, each(lambda shard: jpegs(shard)[0][:, OFFSET])),
+        ("size", "<i8", total, each(lambda shard: jpegs(shard)[0][:, SIZE])),
+    ]
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, dtype, count, blocks in arrays:
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                member.write(npy_header(np.dtype(dtype), count))
+                for block in blocks:
+                    member.write(np.asarray(block, dtype).tobytes())

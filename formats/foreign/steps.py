@@ -1,0 +1,63 @@
+"""`steps`: padded fine-tuning ids, with each example's first trained position and its length."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.column import Segment
+from shardmill.formats.errors import DataError
+from shardmill.formats.foreign.npy import open_array
+from shardmill.formats.storage import Folder, Location, Source
+
+SPECIAL_TOKENS = "special_tokens.json"
+ARRAYS = ("ids", "mask_start", "len")
+
+
+def read_special_tokens(path: Location) -> dict[str, int]:
+    """Names and ids from a `special_tokens.json`, or from the folder that holds one."""
+    file = os.path.join(path, SPECIAL_TOKENS) if os.path.isdir(path) else path
+    try:
+        with open(file, "rb") as stream:
+            tokens = json.load(stream)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{file} cannot be read: {error}") from None
+    if not isinstance(tokens, dict) or not all(type(id_) is int and id_ >= 0 for id_ in tokens.values()):
+        raise DataError(f"{file} must map names to ids.")
+    return tokens
+
+
+def trained_range(mask: Array) -> tuple[int, int] | None:
+    """The first trained position and the one after the last, or None unless they are one stretch."""
+    trained = np.flatnonzero(mask)
+    return (int(trained[0]), int(trained[-1]) + 1) if len(trained) and trained[-1] - trained[0] < len(trained) else None
+
+
+@dataclass
+class Steps:
+    ids: Segment
+    mask_starts: Segment
+    lengths: Segment
+
+    def read(self, start: int, stop: int) -> tuple[Array, Array, Array]:
+        ids, starts, lengths = (array.read(start, stop) for array in (self.ids, self.mask_starts, self.lengths))
+        starts, lengths = starts.astype(np.int64), lengths.astype(np.int64)
+        for wrong, array in (
+            ((lengths < 0) | (lengths > ids.shape[1]), self.lengths),
+            ((starts < 0) | (starts > ids.shape[1]), self.mask_starts),
+        ):
+            if wrong.any():
+                raise DataError(
+                    f"{array.source.url}: row {start + wrong.argmax():,} lies outside 0 to {ids.shape[1]:,}."
+                )
+        return ids, starts, lengths
+
+
+def open_split(folder: Folder, split: str) -> Steps:
+    ids, *others = (open_array(Source.at(folder / f"{split}_{name}.npy"), 1 + (name == "ids")) for name in ARRAYS)
+    for array in others:
+        if array.count != ids.count:
+            raise DataError(f"{array.source.url} has {array.count:,} rows, and {ids.source.url} has {ids.count:,}.")
+    return Steps(ids, *others)

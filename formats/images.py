@@ -1,0 +1,42 @@
+"""Decoding images to RGB, with no change to Pillow's global settings."""
+
+import io
+
+from PIL import Image, UnidentifiedImageError
+
+from shardmill.formats.errors import DataError
+
+# Pillow also knows formats that it hands to other programs, such as EPS.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+_JPEG_END = b"\xff\xd9"
+
+
+class BadImage(DataError):
+    """The bytes are no image, or a cut one."""
+
+
+def decode_image(data: bytes, min_size: int | None = None, accept_truncated: bool = False) -> Image.Image:
+    """With `min_size`, a JPEG is decoded at the smallest scale that leaves both sides at least that long."""
+    if accept_truncated and data.startswith(b"\xff\xd8") and not data.endswith(_JPEG_END):
+        data += _JPEG_END
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if min_size:
+            image.draft("RGB", (min_size, min_size))
+        try:
+            image.load()
+        except OSError as error:
+            if not (accept_truncated and "truncated" in str(error).lower()):
+                raise
+            image.tile = []  # keep what was decoded
+        if image.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
+            return image.convert("I").point(lambda value: value / 256).convert("RGB")
+        if image.mode == "P" and "transparency" in image.info:
+            return image.convert("RGBA").convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except MemoryError:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("it is no image") from None
+    except Exception as error:  # decoders raise many types
+        raise BadImage(str(error)) from None

@@ -1,0 +1,164 @@
+"""The index of WebDataset tars: one shard for each tar, one row for each sample."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.column import Column, Ragged
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.storage import Location, Source, is_local, locate
+from shardmill.formats.table import INT64, Field, Schema
+
+# A member: where its headers start, where its bytes start, their size, its field's id, and its headers' hash.
+START, OFFSET, SIZE, FIELD, HEADER_HASH = range(5)
+KEYS: Schema = {"keys": Field("|u1", ends="key_ends"), "key_ends": INT64}
+KEY_HASH = Field("|S16")
+SAMPLES: Schema = {**KEYS, "key_hash": KEY_HASH, "members": Field("<i8", 5, "ends"), "ends": INT64, "image": INT64}
+LOOKUP: Schema = {"key_hash": KEY_HASH, "row": INT64}
+NONE = -1
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
+
+
+def short_hash(data: bytes) -> int:
+    return xxh3_64_intdigest(data) >> 1
+
+
+def hash_keys(keys: Iterable[bytes]) -> Array:
+    return np.frombuffer(b"".join(map(xxh3_128_digest, keys)), KEY_HASH.dtype)
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def split_name(name: bytes) -> tuple[bytes, bytes]:
+    """WebDataset's key and field: `v1.0/a.seg.PNG` is `v1.0/a` and `seg.png`."""
+    dot = name.find(b".", name.rfind(b"/") + 1)
+    return (name, b"") if dot < 0 else (name[:dot], name[dot + 1 :].lower())
+
+
+def image_rank(field: str) -> int | None:
+    """A sample's image is its member of lowest rank: `jpg` before `png`, and both before `seg.jpg`."""
+    stem, _, extension = field.rpartition(".")
+    return IMAGE_EXTENSIONS.index(extension) + 100 * bool(stem) if extension in IMAGE_EXTENSIONS else None
+
+
+def sort_hashes(hashes: Array) -> tuple[Array, Array]:
+    """The hashes in order, and where each stood. Sorting by their first half first is several times faster."""
+    order = np.argsort(hashes.view(">u8")[::2].astype(np.uint64), kind="stable")
+    order = order[np.argsort(hashes[order], kind="stable")]
+    return hashes[order], order
+
+
+class TarIndex(Lazy):
+    def __init__(self, dataset: Dataset, root: Location | None = None) -> None:
+        self.dataset = dataset.expect("tars")
+        self.table = dataset.split("train")
+        self._root = None if root is None else locate(root)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def members(self) -> Ragged:
+        return self.table.ragged("members")
+
+    @cached_property
+    def keys(self) -> Ragged:
+        return self.table.ragged("keys")
+
+    @cached_property
+    def field_names(self) -> dict[int, str]:
+        return {short_hash(name.encode()): name for name in self.dataset.manifest.fields}
+
+    @cached_property
+    def lookup(self) -> tuple[Column, Column]:
+        assert self.dataset.manifest.lookup
+        table = self.dataset.read(self.dataset.manifest.lookup)
+        return table.column("key_hash"), table.column("row")
+
+    @cached_property
+    def _images(self) -> Column:
+        return self.table.column("image")
+
+    @cached_property
+    def _tars(self) -> dict[int, Source]:
+        return {}
+
+    def key(self, row: int) -> str:
+        return self.keys[row].tobytes().decode(errors="surrogateescape")
+
+    def row(self, key: str) -> int:
+        """The row of a key. An unknown or ambiguous one is a `KeyError`."""
+        (hashes, rows), wanted = self.lookup, hash_keys([encode_name(key)])[0]
+        found: list[int] = []
+        at = bisect_left(hashes, wanted)
+        while at < len(hashes) and hashes[at] == wanted and len(found) < 10:
+            found.append(int(rows[at]))
+            at += 1
+        if len(found) != 1:
+            raise KeyError(self.ambiguity(key, found) if found else f"{self.dataset.folder.url} has no key {key!r}.")
+        return found[0]
+
+    def ambiguity(self, key: str, rows: Iterable[int]) -> str:
+        return f"The key {key!r} is ambiguous: samples in {listing([self.tar_of(row).url for row in rows])} have it."
+
+    def image_members(self, rows: Array) -> Array:
+        """Each sample's image, by its number among all members, or NONE."""
+        local = self._images.take(rows)
+        first = self.members.values.edges[self._images.edges.searchsorted(rows, "right") - 1]
+        return np.where(local == NONE, NONE, first + local)
+
+    def named_image(self, name: str) -> tuple[int, int]:
+        """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
+        key, stem = (part.decode(errors="surrogateescape") for part in split_name(encode_name(name)))
+        try:
+            row = self.row(key)
+        except KeyError:
+            return NONE, NONE
+        fields = [self.field_names[id_] for id_ in self.members[row][:, FIELD].tolist()]
+        place = next((fields.index(field) for e in IMAGE_EXTENSIONS if (field := f"{stem}.{e}") in fields), None)
+        return (NONE, NONE) if place is None else (row, int(self.members.bounds(np.array([row]))[0][0]) + place)
+
+    def tar_of(self, row: int) -> Source:
+        return self.tar(self.members.ends.find(row)[0])
+
+    def tar(self, shard: int) -> Source:
+        """Where a shard's tar is now: under `root`, or where it lay relative to the index, or where it lay."""
+        if shard not in self._tars:
+            entry = self.dataset.provenance.source(int(self.table.shards["first_row"][shard]))
+            places = [entry.url]
+            if self._root:
+                parts = entry.url.split("/")
+                places = [f"{self._root}/{'/'.join(parts[depth:])}" for depth in range(1, len(parts))]
+            elif entry.relative and self.dataset.folder.is_local:
+                places.insert(0, os.path.normpath(self.dataset.folder / entry.relative))
+            url = next((place for place in places if is_local(place) and os.path.exists(place)), places[-1])
+            self._tars[shard] = Source(url, entry.size)
+        return self._tars[shard]
+
+    def read(self, row: int, member: list[int]) -> bytes:
+        """One member's bytes. Its headers come in the same read, to show that the tar is still the one indexed."""
+        tar, header_size = self.tar_of(row), member[OFFSET] - member[START]
+        advice = "If the tars have moved, pass root=; if they were replaced, the index is stale: build it again."
+        try:
+            data = tar.read(member[START], header_size + member[SIZE])
+        except DataError as error:
+            raise DataError(f"{error} {advice}") from None
+        if short_hash(data[:header_size]) != member[HEADER_HASH]:
+            raise DataError(
+                f"{tar.url} has another header at byte {member[START]:,} than it was indexed with. {advice}"
+            )
+        return data[header_size:]
+
+    def fields(self, row: int, wanted: Iterable[str] | None = None) -> dict[str, bytes]:
+        members = {self.field_names[member[FIELD]]: member for member in self.members[row].tolist()}
+        return {
+            name: self.read(row, members[name]) for name in (members if wanted is None else wanted) if name in members
+        }
