@@ -1,0 +1,141 @@
+"""`tokenize`: each row's text becomes one document of ids."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from shardmill.formats.arrays import Array, edges_of
+from shardmill.formats.digest import hash_each
+from shardmill.formats.storage import Location
+from shardmill.formats.table import Schema
+from shardmill.formats.tokens import token_schema
+from shardmill.jobs.inputs.rows import (
+    MISSING,
+    LongText,
+    Rejected,
+    Row,
+    Unreadable,
+    bad,
+    find_field,
+    no_such_field,
+    not_text,
+    utf8,
+)
+from shardmill.jobs.rows.job import Prepared
+from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
+from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
+from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.loading import EngineChoice, LoadedTokenizer
+
+_BLANK = Rejected("blank")
+
+
+@dataclass
+class DocumentRecipe:
+    schema: Schema
+    engine: Engine
+    text_field: str
+    bos_id: int | None
+    eos_id: int | None
+
+    def parse(self, rows: list[Row]) -> Parsed:
+        try:
+            texts = [row[self.text_field] for row in rows]  # type: ignore[index]
+            hashes = hash_each(map(str.encode, texts))
+            if all(texts) and not any(map(str.isspace, texts)) and max(map(len, texts)) <= MAX_UNCUT_CHARACTERS:
+                return Parsed(texts, hashes, {})
+        except (KeyError, TypeError, ValueError):
+            pass  # some row needs a closer look
+        if len(rows) == 1 and isinstance(rows[0], dict) and isinstance(text := rows[0].get("text"), LongText):
+            return self._parse_long(text)
+        return parse_each(rows, self._parse_row)
+
+    def encode(self, parsed: Parsed) -> Encoded | Iterator[Array]:
+        if isinstance(parsed.items[0], LongText):
+            return self._encode_long(parsed.items[0])
+        ids, lengths = self.engine.encode(parsed.items, parsed.hashes)
+        rejected = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), Rejected("no tokens"))
+        before, after = self._marker(self.bos_id), self._marker(self.eos_id)
+        narrow = ids.astype(before.dtype, copy=False)
+        if markers := len(before) + len(after):
+            view, parts = narrow.data, pairwise(edges_of(lengths).tolist())
+            between = after.tobytes() + before.tobytes()
+            joined = between.join([b"", *[view[low:high] for low, high in parts], b""])
+            narrow = np.frombuffer(joined, narrow.dtype)[len(after) : len(ids) + markers * len(lengths) + len(after)]
+        return Encoded({"ids": narrow, "ends": lengths + markers}, rejected)
+
+    def _marker(self, id_: int | None) -> Array:
+        return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
+
+    def _parse_row(self, row: dict[str, Any]) -> tuple[str, bytes] | Rejected:
+        text = find_field(row, self.text_field)
+        if text is MISSING:
+            raise Unreadable(no_such_field([self.text_field], row))
+        if not isinstance(text, str):
+            found = "null" if text is None else f"{text!r:.60} ({type(text).__name__})"
+            raise Unreadable(f"the field {self.text_field!r} is {found}, not text. Is --text-field right?")
+        if not text or text.isspace():
+            return _BLANK
+        if len(text) > MAX_UNCUT_CHARACTERS:
+            for _ in self._pieces(iter([text])):
+                pass  # raises if it cannot be cut
+        return text, utf8(text)
+
+    def _pieces(self, chunks: Iterator[str]) -> Iterator[str]:
+        if self.engine.cutter:
+            yield from self.engine.cutter.pieces(chunks)
+            return
+        text = ""
+        for chunk in chunks:
+            if len(text := text + chunk) > MAX_UNCUT_CHARACTERS:
+                raise Unreadable(
+                    f"the document has more than {MAX_UNCUT_CHARACTERS >> 20} million characters, the limit of the "
+                    "reference engine. Cut it into documents; for a text file, --separator does that"
+                )
+        yield text
+
+    def _parse_long(self, text: LongText) -> Parsed:
+        """A first pass: the hash decides the split, and an error must show before any id is written."""
+        content, lines, why = xxh3_64(), 0, _BLANK
+        try:
+            for piece in self._pieces(text.chunks()):
+                try:
+                    content.update(piece.encode())
+                except UnicodeEncodeError as error:
+                    raise not_text(piece, error.start, lines) from None
+                lines += piece.count("\n")
+                why = why if piece.isspace() else None  # type: ignore[assignment]
+        except Unreadable as error:
+            why = bad(str(error))
+        return Parsed([], hash_each([]), {0: why}) if why else Parsed([text], np.array([content.intdigest()], "u8"), {})
+
+    def _encode_long(self, text: LongText) -> Iterator[Array]:
+        yield self._marker(self.bos_id)
+        for piece in self._pieces(text.chunks()):
+            yield self.engine.encode([piece], np.array([xxh3_64_intdigest(piece[:256].encode())], "u8"))[0]
+        yield self._marker(self.eos_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenizing:
+    tokenizer: Location
+    text_field: str
+    eos: bool
+    bos: bool
+    eos_token: str | None
+    special_as_text: bool
+    engine: EngineChoice
+    trust_remote_code: bool
+
+    def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
+        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code)
+        bos_id, eos_id = tokenizer.marker_ids(self.eos, self.bos, self.eos_token)
+        recipe = DocumentRecipe(token_schema(tokenizer.vocabulary), tokenizer.engine, self.text_field, bos_id, eos_id)
+        recipe.engine = tokenizer.choose_engine(self.engine, recipe.parse(first_rows()).items, self.special_as_text)
+        options = {"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text}
+        # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
+        return Prepared(recipe, options, [self.text_field, self.engine], tokenizer)

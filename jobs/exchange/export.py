@@ -1,0 +1,97 @@
+"""`export`: files are written out of sight, then moved into place."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.storage import WORK, Folder, Source, sync
+from shardmill.jobs.build import Mode, Outcome
+from shardmill.jobs.exchange.layouts import ExportOptions, Layout, Part, lay_out
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.runner import InlineRunner, Runner
+from shardmill.jobs.workspace import Workspace
+
+_RECORD = ".shardmill-export.json"
+
+
+class ExportRecord(msgspec.Struct):
+    """Lies beside an export, to tell its files from the user's."""
+
+    fingerprint: str  # of the dataset; empty while files are being moved
+    options: ExportOptions
+    sizes: dict[Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*\Z")], int]
+
+
+def read_record(folder: Folder) -> ExportRecord | None:
+    try:
+        return msgspec.json.decode(folder.read(_RECORD) or b"", type=ExportRecord)
+    except (msgspec.DecodeError, ValueError):
+        return None
+
+
+def _staged(name: str) -> str:
+    return f"{WORK}/{name}.tmp"
+
+
+@dataclass
+class _WritePart:
+    folder: Folder
+
+    def __call__(self, part: Part) -> str:
+        with self.folder.writing(_staged(part.name)) as file:
+            part.write(file)
+            file.flush()
+            return Source.at(file.name).sha256() if part.hashed else ""
+
+
+def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner: Runner, mode: Mode) -> Outcome:
+    layout = lay_out(dataset, options)
+    names = [*(part.name for part in layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
+    outcome = Outcome(units=len(layout.parts), files=[out / name for name in names])
+    if mode.dry_run:
+        size = sum(part.size for part in layout.parts)
+        plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
+        return Outcome("planned", len(layout.parts), plan=plan | {"estimated_output_bytes": size})
+    # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
+    is_new = out.is_local and not os.path.lexists(out.url)
+    folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
+    wanted = ExportRecord(dataset.manifest.fingerprint, options, dict.fromkeys(names, 0))
+    with Workspace(folder, runner if layout.sharded else InlineRunner(), mode.quiet) as workspace:
+        present, old = folder.sizes(), read_record(folder)
+        ours = [name for name in (old.sizes if old else ()) if name in present]
+        if foreign := [name for name in names if name in present and name not in ours]:
+            raise DataError(f"{out.url} has {listing(foreign)}, which shardmill did not write and never replaces.")
+        same = old and (old.fingerprint, old.options) == (wanted.fingerprint, options)
+        if old and same and old.sizes.items() <= present.items() and not (mode.overwrite or is_new):
+            outcome.status, outcome.remarks = "unchanged", ["Nothing to do. This export has already been made."]
+            return outcome
+        if old and old.fingerprint and ours and not (same or mode.overwrite or is_new or out == dataset.folder):
+            raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
+        _write_and_move(workspace, layout, wanted, ours)
+    if is_new:
+        os.rename(folder.url, out.url)
+    return outcome
+
+
+def _write_and_move(workspace: Workspace, layout: Layout, record: ExportRecord, old_names: list[str]) -> None:
+    folder = workspace.folder
+    hashes = workspace.run_all("export", _WritePart(folder), layout.parts)
+    for name, data in layout.describe(dict(zip(map(str, layout.parts), hashes, strict=True))).items():
+        folder.write(_staged(name), data)
+    staged = folder.sizes(WORK)
+    record.sizes = {name: staged[_staged(name)] for name in record.sizes}
+    folder.write(
+        _RECORD, msgspec.json.encode(ExportRecord("", record.options, dict.fromkeys(old_names, 0) | record.sizes))
+    )
+    folder.remove(reversed(old_names))
+    for name in record.sizes:
+        folder.rename(_staged(name), name)
+    folder.write(_RECORD, msgspec.json.encode(record))
+    if folder.is_local:
+        sync(folder.url)
+    else:
+        folder.remove(name for name in staged if name.endswith(".run"))

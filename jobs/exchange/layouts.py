@@ -1,0 +1,236 @@
+"""Which files each export format has, and what fills them."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, BinaryIO, Literal, get_args
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
+from shardmill.formats.manifest import PLAIN_NAME
+from shardmill.formats.table import npy_header
+from shardmill.formats.tars import TarIndex
+from shardmill.jobs.exchange.stream import Point, Stream
+
+ExportFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc", "npz", "steps"]
+TOKEN_FORMATS = ("freqtok", "int32", "npy", "megatron", "llmc")
+Blocks = Iterable[bytes | Array]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    format: ExportFormat
+    shuffle: int | None = None
+    context_length: int | None = None
+    vocab_size: int | None = None
+    shard_tokens: int = 10**8
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.format in get_args(ExportFormat), f"The export format is one of {get_args(ExportFormat)}.")
+        require(0 < self.shard_tokens <= llmc.MAX_TOKENS, "--shard-tokens must be positive and below 2**31.")
+        require(self.context_length is None or self.context_length > 0, "--context-length must be positive.")
+        require(self.name is None or re.match(PLAIN_NAME, self.name), "--name must be a plain file name.")
+        uses = {
+            "context_length": ("int32", "steps"),
+            "vocab_size": ("int32",),
+            "name": ("llmc",),
+            "shuffle": (*TOKEN_FORMATS, "steps"),
+        }
+        for option, formats in uses.items():
+            given = getattr(self, option) is not None
+            require(
+                not given or self.format in formats, f"--{option.replace('_', '-')} goes with {listing(list(formats))}."
+            )
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file of an export."""
+
+    name: str
+    size: int  # an estimate will do
+    write: Callable[[BinaryIO], None]
+    hashed: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass
+class Layout:
+    parts: list[Part]
+    sharded: bool = False  # whether there are enough files to be worth a Ray
+    describe: Callable[[dict[str, str]], dict[str, bytes]] = field(
+        default=lambda hashes: {}
+    )  # small files, written last
+
+
+def _write(blocks: Callable[[], Blocks], file: BinaryIO) -> None:
+    for block in blocks():
+        file.write(block if isinstance(block, bytes) else np.ascontiguousarray(block).data)
+
+
+def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:
+    return Part(name, size, partial(_write, partial(blocks, *arguments)), hashed)
+
+
+def _ids(head: bytes, stream: Stream, point: Point, count: int, dtype: str) -> Blocks:
+    yield head
+    yield from stream.blocks(point, count, dtype)
+
+
+def _ids_part(
+    name: str,
+    head: bytes,
+    stream: Stream,
+    dtype: str,
+    point: Point = (0, 0),
+    count: int | None = None,
+    hashed: bool = False,
+) -> Part:
+    count = stream.tokens if count is None else count
+    return _part(
+        name, len(head) + count * np.dtype(dtype).itemsize, _ids, head, stream, point, count, dtype, hashed=hashed
+    )
+
+
+def lay_out(dataset: Dataset, options: ExportOptions) -> Layout:
+    if options.format == "npz":
+        index = TarIndex(dataset)
+        return Layout([Part(npz.NAME, 64 * len(index), partial(npz.write_offset_index, index))])
+    dataset.expect("sft" if options.format == "steps" else "tokens")
+    if options.shuffle is not None:
+        dataset.need_boundaries("--shuffle")
+    streams = [Stream(dataset, name, options.shuffle) for name, table in dataset.manifest.splits.items() if table.rows]
+    formats = {"freqtok": _freqtok, "npy": _npy, "megatron": _megatron, "int32": _int32, "llmc": _llmc, "steps": _steps}
+    return formats[options.format](dataset, streams, options)
+
+
+def _need_ids_below(dataset: Dataset, limit: int, format_: str) -> None:
+    if (largest := dataset.vocabulary.id_limit - 1) >= limit:
+        raise DataError(
+            f"{dataset.folder.url} can hold ids up to {largest:,}, and {format_} only those below {limit:,}."
+        )
+
+
+def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+    size = dataset.vocabulary.size
+    _need_ids_below(dataset, size, "freqtok, for this tokenizer,")
+    return Layout(
+        [_ids_part(f"{s.split}.bin", freqtok.header(s.tokens, size), s, freqtok.id_type(size)) for s in streams]
+    )
+
+
+def _npy(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+    dtype = dataset.vocabulary.dtype
+    return Layout([_ids_part(f"{s.split}.npy", npy_header(np.dtype(dtype), s.tokens), s, dtype) for s in streams])
+
+
+def _megatron(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+    dataset.need_boundaries("megatron")
+    _need_ids_below(dataset, 2**31, "megatron")
+    dtype, parts = megatron.id_type(dataset.vocabulary.id_limit), []
+    for stream in streams:
+        count = len(stream.documents)
+        parts.append(_ids_part(f"{stream.split}.bin", b"", stream, dtype))
+        parts.append(
+            _part(f"{stream.split}.idx", 20 * count, megatron.index_blocks, count, dtype, stream.length_blocks)
+        )
+    return Layout(parts)
+
+
+def _need_train_and_val(dataset: Dataset, streams: list[Stream], format_: str) -> None:
+    if (names := {stream.split for stream in streams}) not in ({"train"}, {"train", "val"}, {"train", "validation"}):
+        raise DataError(
+            f"{format_} holds a train and a val split, and {dataset.folder.url} has {listing(sorted(names))}."
+        )
+
+
+def _int32(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+    _need_train_and_val(dataset, streams, "int32")
+    vocab_size = options.vocab_size or dataset.vocabulary.id_limit
+    _need_ids_below(dataset, min(vocab_size, 2**31), "this int32 export")
+    window = (options.context_length or 0) + 1  # whole windows in each shard, since none may cross into the next
+    shard_tokens, parts, entries = max(options.shard_tokens // window, 1) * window, [], {}
+    for stream in streams:
+        if stream.tokens < window:
+            raise DataError(f"The {stream.split} split has {stream.tokens:,} tokens: no complete window of {window:,}.")
+        starts = list(range(0, stream.tokens - window + 1, shard_tokens))
+        counts = np.diff([*starts, stream.tokens]).tolist()
+        names = [f"{stream.split}-{number:05d}.bin" for number in range(len(starts))]
+        entries["train" if stream.split == "train" else "validation"] = list(zip(names, counts, strict=True))
+        for name, point, count in zip(names, stream.points(starts), counts, strict=True):
+            parts.append(_ids_part(name, b"", stream, "<i4", point, count, hashed=True))
+
+    def describe(hashes: dict[str, str]) -> dict[str, bytes]:
+        settings: dict[str, Any] = {"vocab_size": vocab_size}
+        if options.context_length:
+            settings["context_length"] = options.context_length
+        for split, files in entries.items():
+            settings[split] = [{"path": name, "tokens": count, "sha256": hashes[name]} for name, count in files]
+        manifest, vocabulary = dataset.manifest, dataset.vocabulary
+        preparation = {"fingerprint": manifest.fingerprint, "options": manifest.options, "shuffle": options.shuffle}
+        return int32.description_files(
+            settings, preparation | {"tokenizer": vocabulary.name, "tokenizer_identity": vocabulary.identity}
+        )
+
+    return Layout(parts, len(parts) > len(streams), describe)
+
+
+def _llmc(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+    _need_train_and_val(dataset, streams, "llmc")
+    bos, eos = (dataset.manifest.options.get(name) for name in ("bos_id", "eos_id"))
+    if not dataset.manifest.boundaries or (bos is None and eos is None):
+        raise DataError(f"llmc has a delimiter before each document, and {dataset.folder.url} has no known BOS or EOS.")
+    # Moving the last EOS to the front puts one before each document instead of after it.
+    dtype, shift = dataset.vocabulary.dtype, int(bos is None)
+    parts: list[Part] = []
+    for stream in sorted(streams, key=lambda stream: stream.split == "train"):
+        cuts = list(ranges(0, stream.tokens, options.shard_tokens))
+        for (low, high), point in zip(cuts, stream.points([max(low - shift, 0) for low, _ in cuts]), strict=True):
+            moved = np.array([eos] * (shift and low == 0), dtype)
+            split = "train" if stream.split == "train" else "val"
+            name = f"{options.name or os.path.basename(dataset.folder.url)}_{split}_{len(parts):06d}.bin"
+            head = llmc.header(high - low, dtype) + moved.tobytes()
+            parts.append(_ids_part(name, head, stream, dtype, point, high - low - len(moved)))
+    return Layout(parts, len(parts) > len(streams))
+
+
+def _steps(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+    _need_ids_below(dataset, 1 << 16, "steps")
+    width, parts = options.context_length or int(dataset.manifest.options["max_length"]), []
+    for stream in streams:
+        for name in steps.ARRAYS:
+            size = len(stream.documents) * (2 * width if name == "ids" else 8)
+            parts.append(_part(f"{stream.split}_{name}.npy", size, _steps_array, stream, name, width))
+    special = json.dumps(dataset.vocabulary.special_tokens, indent=1).encode() + b"\n"
+    return Layout(parts, describe=lambda _: {steps.SPECIAL_TOKENS: special})
+
+
+def _steps_array(stream: Stream, name: str, width: int) -> Iterator[bytes | Array]:
+    dataset, table = stream.dataset, stream.dataset.split(stream.split)
+    masks = table.ragged("mask")
+    yield npy_header(np.dtype(("<u2", (width,)) if name == "ids" else "<i8"), len(masks))
+    for row in (row for rows in stream.row_blocks() for row in rows.tolist()):
+        trained = steps.trained_range(masks[row])
+        if trained is None or trained[1] > width:
+            why = (
+                f"has {trained[1]:,} tokens, more than {width:,}"
+                if trained
+                else "trains on several answers, and steps has one mask_start. Prepare it with --train-on last"
+            )
+            raise DataError(f"The example from {dataset.provenance.describe(table, row)} {why}.")
+        if name == "ids":
+            padded = np.full(width, dataset.vocabulary.pad_id, "<u2")
+            padded[: trained[1]] = stream.documents[row][: trained[1]]
+            yield padded
+        else:
+            yield trained[name == "len"].to_bytes(8, "little")

@@ -1,0 +1,1 @@
+"""Finding input files, cutting them into units, and reading their rows."""

@@ -1,0 +1,97 @@
+"""Parquet and Arrow files. Only the columns that the job reads are fetched."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.formats.arrays import ranges
+from shardmill.formats.storage import Source
+from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreadable, bad, wanted_columns
+from shardmill.jobs.inputs.units import Piece
+
+_DAMAGE = (pa.ArrowException, OSError)
+# Each share of a row group decodes the rows before its own, so shares are few and large.
+_MAX_SHARES = 8
+
+
+def read_parquet(piece: Piece, file: BinaryIO, reading: Reading) -> Iterator[Batch]:
+    try:
+        parquet = pq.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True)
+    except _DAMAGE as error:
+        raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
+    columns = wanted_columns(parquet.schema_arrow.names, reading.fields)
+    position = 0
+    for group, first, stop in _owned_rows(parquet.metadata, piece):
+        described = parquet.metadata.row_group(group)
+        batch_rows = max(1, min(4096, BATCH_BYTES * described.num_rows // max(described.total_byte_size, 1)))
+        end, seen = position + stop - first, 0
+        try:
+            for table in parquet.iter_batches(batch_rows, [group], columns, use_threads=False):
+                part = table.slice(max(first - seen, 0), max(min(stop, seen + len(table)) - max(first, seen), 0))
+                yield from _batches(part, position)
+                position, seen = position + len(part), seen + len(table)
+                if seen >= stop:
+                    break
+            cause = "it has fewer rows than the footer says"
+        except _DAMAGE as error:
+            cause = str(error).strip()
+        for low, high in ranges(position, end, 4096):
+            yield Batch([bad(f"row group {group} is damaged ({cause})")] * (high - low), range(low, high), high)
+        position = end
+
+
+def parquet_rows(source: Source) -> int:
+    with source.open(block_size=1) as file:
+        return int(pq.read_metadata(file).num_rows)
+
+
+def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
+    """The row groups, or shares of large ones, that fall to this piece when all are spread over the file's bytes."""
+    total, size, before = metadata.num_rows, piece.source.size, 0
+    for group in range(metadata.num_row_groups):
+        rows = metadata.row_group(group).num_rows
+        shares = min(_MAX_SHARES, max(1, size * rows // max(total, 1) >> 22))
+        edges = [rows * share // shares for share in range(shares + 1)]
+        mine = [n for n in range(shares) if rows and piece.start <= (before + edges[n]) * size // total < piece.stop]
+        if mine:
+            yield group, edges[mine[0]], edges[mine[-1] + 1]
+        before += rows
+
+
+def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]:
+    file.seek(0)
+    position = 0
+    try:
+        if head.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            tables = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = tables = pa.ipc.open_stream(file)
+        columns = wanted_columns(reader.schema.names, reading.fields)
+        for table in tables:
+            table.validate(full=False)
+            yield from _batches(table.select(columns), position)
+            position += len(table)
+    except _DAMAGE as error:
+        raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
+    if reader is tables and (file.seek(-4, 2), file.read(4))[1] != bytes(4):
+        raise Unreadable("the Arrow stream has no end marker. The download is probably incomplete")
+
+
+def _batches(table: Any, position: int) -> Iterator[Batch]:
+    for low, high in ranges(0, len(table), max(1, 2 * BATCH_BYTES * len(table) // max(table.nbytes, 1))):
+        part = table.slice(low, high - low)
+        try:
+            rows = part.to_pylist()
+        except UnicodeDecodeError:
+            rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
+        yield Batch(rows, range(position + low, position + high), position + high)
+
+
+def _one_row(table: Any) -> Row:
+    try:
+        return dict(table.to_pylist()[0])
+    except UnicodeDecodeError as error:
+        return bad(f"a string is invalid UTF-8 ({error.reason})")

@@ -1,0 +1,179 @@
+"""JSON Lines, and JSON that is one array or a run of indented objects."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, BinaryIO
+
+import msgspec
+
+from shardmill.jobs.inputs.rows import (
+    BATCH_BYTES,
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    Batch,
+    Reading,
+    Row,
+    Unreadable,
+    bad,
+    batched,
+)
+from shardmill.jobs.inputs.streams import byte_blocks, refuse_wide_text, text_chunks
+from shardmill.jobs.inputs.units import Piece
+
+_BOM = b"\xef\xbb\xbf"
+_TOO_DEEP = "the JSON is nested too deeply; 500 levels is the limit that always holds"
+_decode_object = msgspec.json.Decoder(dict).decode
+# An array, an object that opens on a line of its own or goes on after a comma, or one that opens a list and breaks.
+_NOT_LINES = re.compile(rb"\s*(\[|\{\s*?\n|\{[^\n]*[,\[{][ \r]*\n[ \t]+[\"{])")
+_SPACE = re.compile(r"\s*")
+
+
+def is_lines(head: bytes) -> bool:
+    return not _NOT_LINES.match(head.removeprefix(_BOM))
+
+
+def read_json(piece: Piece, file: BinaryIO, head: bytes, reading: Reading) -> tuple[str, Iterator[Batch]]:
+    """What a position is called in this file, and its batches."""
+    blocks = byte_blocks(file, piece.compression)
+    if piece.compression or not reading.is_utf8:
+        if not reading.is_utf8:
+            blocks = (chunk.encode(errors="surrogateescape") for chunk in text_chunks(blocks, reading))
+        head = next(blocks, b"")
+        blocks = chain([head], blocks)
+    refuse_wide_text(head, reading)
+    if not is_lines(head[:4096]):
+        # It cannot be cut, which the plan did not know: the first piece takes it all.
+        return "item", batched(_values(text_chunks(blocks, Reading()))) if piece.start == 0 else iter(())
+    if not piece.compression and reading.is_utf8:
+        blocks = _lines_beginning_in(file, piece.start, piece.stop)
+    return "line", _line_batches(blocks)
+
+
+def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+    position = file.seek(max(start - 1, 0))
+    in_earlier_line, block = start > 0, b"\n"
+    while position < stop and (block := file.read(min(BATCH_BYTES, stop - position))):
+        position += len(block)
+        if in_earlier_line:
+            _, newline, rest = block.partition(b"\n")
+            in_earlier_line = not newline
+            yield rest
+        else:
+            yield block
+    while not in_earlier_line and not block.endswith(b"\n") and (block := file.read(1 << 16)):
+        block = block[: block.find(b"\n") + 1 or None]
+        yield block
+
+
+def _line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
+    count, open_line, open_size = 0, [b""], 0
+    for block in chain(blocks, [None]):
+        if block is None and not open_size:
+            return
+        lines = (b"\n" if block is None else block).split(b"\n")
+        if open_size <= MAX_ROW_BYTES < (open_size + len(lines[0])):
+            yield Batch([bad(TOO_LARGE)], [count], count + 1)
+        open_size += len(lines[0])
+        open_line = [*open_line, lines[0]] if open_size <= MAX_ROW_BYTES else []
+        if len(lines) > 1:
+            lines[0], open_line = b"".join(open_line), [lines.pop()]
+            open_size = len(open_line[0])
+            yield _parse_lines(lines, count)
+            count += len(lines)
+
+
+def _parse_lines(lines: list[bytes], first: int) -> Batch:
+    end = first + len(lines)
+    try:
+        return Batch(list(map(_decode_object, lines)), range(first, end), end)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        filled = [(first + number, line) for number, line in enumerate(lines) if line.removeprefix(_BOM).strip()]
+        return Batch([_parse_line(line) for _, line in filled], [position for position, _ in filled], end)
+
+
+def _parse_line(line: bytes) -> Row:
+    try:
+        row: Row = _decode_object(line)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        # The standard parser allows NaN and surrogates, which matter only in a field that is read.
+        try:
+            return _as_row(json.loads(line.removeprefix(_BOM).decode(errors="surrogateescape")))
+        except RecursionError:
+            return bad(_TOO_DEEP)
+        except ValueError as error:
+            return bad(f"this is not valid JSON ({_cause(error)}): {line[:60].decode(errors='replace')!r}")
+    return row
+
+
+def _cause(error: ValueError) -> str:
+    return f"{error.msg}, at column {error.colno:,}" if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def _as_row(value: Any) -> Row:
+    return value if isinstance(value, dict) else bad(f"a row must be a JSON object, and this is {value!r:.60}")
+
+
+class _Cursor:
+    """A window that slides over text which is too large to hold."""
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks, self._text, self._at = chunks, "", 0
+        self._decode = json.JSONDecoder().raw_decode
+
+    def peek(self) -> str:
+        """The next character after white space; empty at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def accept(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[Any, int]:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except RecursionError:
+                raise Unreadable(_TOO_DEEP) from None
+            except ValueError as error:
+                near_end = isinstance(error, json.JSONDecodeError) and (
+                    error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                )
+                if near_end and len(self._text) - self._at > MAX_ROW_BYTES:
+                    raise Unreadable(TOO_LARGE) from None
+                if not (near_end and self._extend()):
+                    cause = getattr(error, "msg", error)
+                    raise Unreadable(f"this is not valid JSON ({cause}), and the rest of the file is lost") from None
+            else:
+                size, self._at = end - self._at, end
+                return value, size
+
+    def _extend(self) -> bool:
+        """Double the window, so that a long value is parsed only a few times."""
+        parts, added = [self._text[self._at :]], 0
+        for chunk in self._chunks:
+            parts.append(chunk)
+            if (added := added + len(chunk)) > min(len(parts[0]), MAX_ROW_BYTES // 4):
+                break
+        self._text, self._at = "".join(parts), 0
+        return added > 0
+
+
+def _values(chunks: Iterator[str]) -> Iterator[tuple[int, Row, int]]:
+    cursor, number = _Cursor(chunks), 0
+    while cursor.peek():
+        in_array = cursor.accept("[")
+        more = not (in_array and cursor.accept("]"))
+        while more:
+            value, size = cursor.value()
+            yield number, _as_row(value), size
+            number += 1
+            more = in_array and cursor.accept(",")
+            if in_array and not more and not cursor.accept("]"):
+                raise Unreadable("the JSON array is cut or damaged here, and the rest of the file is lost")

@@ -1,0 +1,65 @@
+"""One way in for every format."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from shardmill.jobs.inputs.json_rows import read_json
+from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad, batched
+from shardmill.jobs.inputs.streams import byte_blocks, check_head, open_raw, text_chunks
+from shardmill.jobs.inputs.text_rows import separated_rows, table_rows, whole_text_row
+from shardmill.jobs.inputs.units import Piece
+
+
+class PieceReader:
+    """Iterates a piece's batches. A failure of the whole file comes as one last rejected row."""
+
+    def __init__(self, piece: Piece, reading: Reading) -> None:
+        self._piece, self._reading = piece, reading
+        self.position = ""  # what a position is called; empty where there is only the file
+        self._bytes_read = 0
+
+    def __iter__(self) -> Iterator[Batch]:
+        end = 0
+        # Parquet asks for exact ranges, and reading ahead would fetch the columns in between.
+        with open_raw(self._piece.source, 1 if self._piece.format == "parquet" else 4 << 20) as file:
+            try:
+                for batch in self._batches(file):
+                    end, self._bytes_read = batch.end, file.tell() - self._piece.start
+                    yield batch
+            except Unreadable as error:
+                if not end:
+                    self.position = ""
+                yield Batch([bad(str(error))], [end], end + 1)
+
+    def bytes_covered(self, positions: int) -> float:
+        """About how much of the file the rows so far stand for."""
+        if self._piece.format != "parquet":
+            return self._bytes_read
+        from shardmill.jobs.inputs.arrow_rows import parquet_rows
+
+        return self._piece.source.size * positions / parquet_rows(self._piece.source)
+
+    def _batches(self, file: BinaryIO) -> Iterator[Batch]:
+        piece, reading = self._piece, self._reading
+        head = file.read(4096)
+        check_head(piece, head, reading)
+
+        def chunks() -> Iterator[str]:
+            return text_chunks(byte_blocks(file, piece.compression), reading)
+
+        if piece.format == "json":
+            self.position, batches = read_json(piece, file, head, reading)
+            return batches
+        if piece.format in ("parquet", "arrow"):
+            from shardmill.jobs.inputs import arrow_rows  # pyarrow is slow to import
+
+            self.position = "row"
+            if piece.format == "parquet":
+                return arrow_rows.read_parquet(piece, file, reading)
+            return arrow_rows.read_arrow(file, head, reading)
+        if piece.format == "text" and reading.separator is None:
+            return batched(whole_text_row(chunks, reading))
+        self.position = "line"
+        if piece.format == "text":
+            return batched(separated_rows(chunks(), str(reading.separator)))
+        return batched(table_rows(chunks(), reading.delimiter or ("\t" if piece.format == "tsv" else ","), reading))

@@ -1,0 +1,160 @@
+"""What every reader gives: batches of rows, each a dict or the reason why it is none."""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from shardmill.formats.errors import DataError, UsageError, listing, require
+
+InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text"]
+BATCH_BYTES = 1 << 20
+MAX_ROW_BYTES = 128 << 20
+TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB, the limit"
+ERROR = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read."""
+
+    input_format: InputFormat | None = None
+    encoding: str = "utf-8"
+    separator: str | None = None
+    delimiter: str | None = None
+    quoting: bool = True
+    skip_lines: int = 0
+    fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
+    stream_text: bool = False  # whether the job takes `LongText`
+
+    def __post_init__(self) -> None:
+        require(
+            self.input_format in (None, *get_args(InputFormat)), f"--input-format is one of {get_args(InputFormat)}."
+        )
+        require(self.separator != "", "--separator must not be empty.")
+        require(self.delimiter is None or len(self.delimiter) == 1, "--delimiter must be one character.")
+        require(self.skip_lines >= 0, "--skip-lines must not be negative.")
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise UsageError(f"--encoding {self.encoding} is no text encoding that Python knows.") from None
+
+    @property
+    def is_utf8(self) -> bool:
+        return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """A row that is not stored. With a `cause` it is an error; without, the ledger just counts it."""
+
+    reason: str
+    cause: str = ""
+
+
+def bad(cause: str) -> Rejected:
+    return Rejected(ERROR, cause[:2000])
+
+
+class Unreadable(DataError):
+    """Raised for a row or a file by code that does not know its place; the caller adds that."""
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A text file too large to hold. Each call of `chunks` reads it again."""
+
+    chunks: Callable[[], Iterator[str]]
+
+
+Row = dict[str, Any] | Rejected
+
+
+@dataclass
+class Batch:
+    rows: list[Row]
+    positions: Sequence[int]  # of each row within the piece
+    end: int  # positions passed so far
+
+
+def batched(rows: Iterable[tuple[int, Row, int]]) -> Iterator[Batch]:
+    """Group (position, row, size). The rows before a failure still come out."""
+    held: list[Row] = []
+    positions: list[int] = []
+    total = 0
+    try:
+        for position, row, size in rows:
+            held.append(row)
+            positions.append(position)
+            if (total := total + size + 64) >= BATCH_BYTES:
+                yield Batch(held, positions, position + 1)
+                held, positions, total = [], [], 0
+    except Exception:
+        if held:
+            yield Batch(held, positions, positions[-1] + 1)
+        raise
+    if held:
+        yield Batch(held, positions, positions[-1] + 1)
+
+
+MISSING = object()
+
+
+def _folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def find_field(row: Any, name: str) -> Any:
+    """A field by its name, by its name in another case, or by a dotted path; else `MISSING`."""
+    if isinstance(row, dict):
+        if name in row:
+            return row[name]
+        alike = [key for key in row if _folded(key) == _folded(name)]
+        if len(alike) > 1:
+            raise Unreadable(f"{name!r} could be any of the fields {listing(alike)}")
+        if alike:
+            return row[alike[0]]
+    elif isinstance(row, list) and name.isdecimal() and int(name) < len(row):
+        return row[int(name)]
+    for dot in (place for place, character in enumerate(name) if character == "."):
+        if (inner := find_field(row, name[:dot])) is not MISSING:
+            return find_field(inner, name[dot + 1 :])
+    return MISSING
+
+
+def wanted_columns(columns: list[str], fields: tuple[str, ...] | None, hint: str = "") -> list[str]:
+    """The columns of a table that can hold `fields`."""
+    if fields is None:
+        wanted = columns
+    else:
+        wanted = [c for c in columns if any(f"{_folded(field)}.".startswith(f"{_folded(c)}.") for field in fields)]
+        if not wanted:
+            raise Unreadable(no_such_field(fields, columns) + hint)
+    if len(set(wanted)) < len(wanted):
+        raise Unreadable(f"a column's name is repeated among {listing(columns)}{hint}")
+    return wanted
+
+
+def no_such_field(fields: Sequence[str], present: Iterable[str]) -> str:
+    flag = "--text-field" if len(fields) == 1 else "--messages-field, or --prompt-field and --completion-field"
+    found = listing(list(map(str, present)), 30)
+    return f"there is no field {listing(list(fields), 3)}, only {found}. Name it with {flag}"
+
+
+def utf8(text: str) -> bytes:
+    """Readers let undecodable bytes through as surrogates, so that they cost one row. They stop here."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise not_text(text, error.start) from None
+
+
+def not_text(text: str, place: int, lines_before: int = 0) -> Unreadable:
+    code, line = ord(text[place]), lines_before + text.count("\n", 0, place) + 1
+    where = f" on line {line:,} of the text" if line > 1 else ""
+    if 0xDC80 <= code <= 0xDCFF:
+        return Unreadable(
+            f"the byte 0x{code - 0xDC00:02X}{where} is invalid in UTF-8 or the given encoding, or is a lone surrogate. "
+            "If the file has another encoding, name it with --encoding"
+        )
+    return Unreadable(f"the text holds the lone surrogate U+{code:04X}{where}, which is no character")

@@ -1,0 +1,73 @@
+"""The inputs of a row job, however they were named: paths, a Hub name, or a `datasets` object."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.storage import Folder, Source, is_local, locate
+from shardmill.jobs.inputs.hub import hub_files, is_hub_object, saved_files, stage
+from shardmill.jobs.inputs.listing import Listing
+from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.inputs.units import is_data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    inputs: Sequence[Any] = ()
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        require(len(self.inputs) or self.dataset, "Name some input: files, folders, globs or --dataset.")
+        require(not (len(self.inputs) and self.dataset), "Give either input files or --dataset.")
+        require(self.dataset or not self.subset, "--subset goes with --dataset.")
+
+    def resolve(self, reading: Reading, output: str, staging: Folder) -> tuple[list[Source], list[str], Reading]:
+        """The sources, the files passed over, and how to read: a dataset card adds to the user's options."""
+        inputs = self.inputs
+        if self.dataset:
+            name = os.fspath(self.dataset)
+            if is_local(name) and not os.path.exists(name) and not name.startswith(("/", ".")):
+                sources, card = hub_files(name, self.subset, self.split or "train")
+                unset = {
+                    option: v for option, v in card.items() if getattr(reading, option) == getattr(Reading, option)
+                }
+                return sources, [], dataclasses.replace(reading, **unset)
+            inputs = [os.path.join(name, self.subset) if self.subset else name]
+        found = Listing(lambda url: is_data(url, reading), output)
+        for given in inputs:
+            if is_hub_object(given):
+                for source in stage(given, staging):
+                    found.take(source)
+            else:
+                self._add(found, locate(given))
+        return found.result(), found.passed_over, reading
+
+    def _add(self, found: Listing, url: str) -> None:
+        may_be_saved = os.path.isdir(url) if is_local(url) else not re.search(r"[*?\[{]|\.[a-z]+$", url)
+        if may_be_saved and (saved := saved_files(Folder(url), self.split)):
+            found.passed_over += saved[1]
+            for file in saved[0]:
+                found.add(file)
+            return
+        earlier = len(found.sources)
+        found.add(url)
+        if split := self.split or (self.dataset and "train"):
+            self._keep_split(found, list(found.sources)[earlier:], url, split)
+
+    @staticmethod
+    def _keep_split(found: Listing, keys: list[str], root: str, split: str) -> None:
+        """In a plain folder, a split's files or subfolder begin with its name."""
+        names = {key: found.sources[key].url[len(root) :] for key in keys}
+        others = [key for key in keys if not re.search(rf"/{re.escape(split)}(?![a-zA-Z])", names[key])]
+        if len(others) < len(keys):
+            found.passed_over += [found.sources.pop(key).url for key in others]
+        elif split != "train":
+            raise DataError(
+                f"{root} has no file or folder named after the split {split!r}: {listing([*names.values()])}."
+            )

@@ -1,0 +1,133 @@
+"""From a file to its bytes and its text."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from shardmill.formats.errors import ShardmillError
+from shardmill.formats.storage import Source, is_local
+from shardmill.jobs.inputs.rows import BATCH_BYTES, Reading, Unreadable
+from shardmill.jobs.inputs.units import Piece
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz", b"BZh91AY": ".bz2"}
+
+
+class StorageFailure(Exception):
+    """Decoders report bad data as OSError too. This keeps a failed disk or network from passing as a bad row."""
+
+
+class _RawFile(io.RawIOBase):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self._file.read(size)
+        except OSError as error:
+            raise StorageFailure(error) from error
+
+
+@contextlib.contextmanager
+def open_raw(source: Source, block_size: int = 4 << 20) -> Iterator[BinaryIO]:
+    with source.open(block_size) as file:
+        try:
+            yield _RawFile(file)  # type: ignore[misc]
+        except StorageFailure as failure:
+            if is_local(source.url):
+                raise ShardmillError(f"{source.url} cannot be read: {failure}") from None
+            raise OSError(f"{source.url} cannot be read: {failure}") from None
+
+
+def refuse_stand_ins(head: bytes, html: bool = True) -> None:
+    """Catch what a failed download leaves in a file's place."""
+    if head.startswith(b"version https://git-lfs"):
+        raise Unreadable("this is a Git LFS pointer, not the data. Run `git lfs pull`")
+    if html and re.match(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)", head, re.IGNORECASE):
+        raise Unreadable(
+            "this is an HTML page, probably an error that was saved in the data's place. Download it again; "
+            "to read it as text, pass --input-format text"
+        )
+
+
+def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
+    refuse_stand_ins(head, html=reading.input_format != "text")
+    if piece.compression or piece.format in ("parquet", "arrow"):
+        return
+    for magic, extension in _MAGIC.items():
+        if head.startswith(magic):
+            raise Unreadable(f"this file is compressed. Add {extension} to its name")
+    if head.startswith(b"PK\x03\x04"):
+        raise Unreadable("this is a zip archive or a workbook. Unpack it, or save it as CSV")
+
+
+def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
+    """A file's bytes from its start. Of a cut archive, all that can be decoded comes before the error."""
+    file.seek(0)
+    if compression is None:
+        yield from iter(lambda: file.read(BATCH_BYTES), b"")
+        return
+    stream: Any
+    if compression == "zstd":
+        stream = zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})  # for `zstd --long`
+    else:
+        stream = {"gzip": gzip, "bz2": bz2, "xz": lzma}[compression].open(file)
+    parts: list[bytes] = []
+    size, failure = 0, None
+    try:
+        while part := stream.read1(BATCH_BYTES):
+            parts.append(part)
+            if (size := size + len(part)) >= BATCH_BYTES:
+                yield b"".join(parts)
+                parts, size = [], 0
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        failure = str(error)
+    if parts:
+        yield b"".join(parts)
+    if failure or not file.tell():
+        raise Unreadable(
+            f"the {compression} data is cut or damaged ({failure or 'the file is empty'}), and the rest of the file "
+            "is lost. The download is probably incomplete"
+        )
+
+
+def refuse_wide_text(head: bytes, reading: Reading) -> None:
+    # UTF-16 without a byte-order mark is valid UTF-8, with a NUL after each letter.
+    if reading.is_utf8 and (
+        head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[:256].count(0) > 4 + len(head[:256]) // 8
+    ):
+        raise Unreadable("this is UTF-16 or binary data, not UTF-8. Name its encoding, as in --encoding utf-16")
+
+
+def text_chunks(blocks: Iterator[bytes], reading: Reading) -> Iterator[str]:
+    """Text with universal newlines and no byte-order mark."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(reading.encoding)("surrogateescape"), True)
+    try:
+        head = next(blocks, b"")
+        refuse_wide_text(head, reading)
+        yield decoder.decode(head).removeprefix("\ufeff")
+        yield from map(decoder.decode, blocks)
+        yield decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise Unreadable(f"this is not {reading.encoding} ({error}). Name its encoding with --encoding") from None

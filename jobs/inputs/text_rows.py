@@ -1,0 +1,96 @@
+"""Plain text, CSV and TSV."""
+
+import csv
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from shardmill.jobs.inputs.rows import (
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    LongText,
+    Reading,
+    Row,
+    Unreadable,
+    bad,
+    wanted_columns,
+)
+
+_STREAM_FROM_CHARACTERS = 8 << 20
+_CSV_HINT = ". If the file has another delimiter, or a title above its header, pass --delimiter or --skip-lines"
+
+
+def _split(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str | None]]:
+    """The texts between separators, each with its first line. None stands for one past the limit."""
+    line, held, size, newlines, tail = 0, [""], 0, 0, ""
+    for chunk in chunks:
+        *ended, rest = (tail + chunk).split(separator)
+        for text in ended:
+            yield line, "".join([*held, text]) if size + len(text) <= MAX_ROW_BYTES else None
+            line += newlines + text.count("\n") + separator.count("\n")
+            held, size, newlines = [], 0, 0
+        cut = max(len(rest) - len(separator) + 1, 0)  # what follows may begin a separator
+        tail, size, newlines = rest[cut:], size + cut, newlines + rest.count("\n", 0, cut)
+        held = [*held, rest[:cut]] if size <= MAX_ROW_BYTES else []
+    if size or tail:
+        yield line, "".join([*held, tail]) if size <= MAX_ROW_BYTES else None
+
+
+def separated_rows(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, Row, int]]:
+    for line, text in _split(chunks, separator):
+        yield line, bad(TOO_LARGE) if text is None else {"text": text}, len(text or "")
+
+
+def whole_text_row(chunks: Callable[[], Iterator[str]], reading: Reading) -> Iterator[tuple[int, Row, int]]:
+    held, size = [], 0
+    for chunk in chunks():
+        held.append(chunk)
+        size += len(chunk)
+        if reading.stream_text and size > _STREAM_FROM_CHARACTERS:
+            yield 0, {"text": LongText(chunks)}, size
+            return
+        if size > MAX_ROW_BYTES:
+            raise Unreadable(f"{TOO_LARGE}. Cut the file into documents with --separator")
+    yield 0, {"text": "".join(held)}, size
+
+
+def _lines(chunks: Iterator[str]) -> Iterator[str]:
+    for _, line in _split(chunks, "\n"):
+        if line is None:
+            raise Unreadable(TOO_LARGE)
+        yield line + "\n"
+
+
+def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Iterator[tuple[int, Row, int]]:
+    """Every cell stays the text that it is."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    quoting = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    lines = islice(_lines(chunks), reading.skip_lines, None)
+    records = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    header: list[str] = []
+    places: dict[str, int] = {}
+    while True:
+        line = reading.skip_lines + records.line_num
+        try:
+            cells = next(records, None)
+        except csv.Error as error:
+            spanned = reading.skip_lines + records.line_num - line
+            cause = f"its quotes do not pair up over {spanned:,} lines ({error}). If they are text, pass --no-quoting"
+            if not header:
+                raise Unreadable(f"in the header, {cause}{_CSV_HINT}") from None
+            yield line, bad(cause), 0
+            continue
+        if cells is None:
+            return
+        if not any(map(str.strip, cells)):
+            continue
+        if not header:
+            header = cells
+            if len(header) == 1 and reading.delimiter is None and any(mark in header[0] for mark in ",;\t|"):
+                raise Unreadable(f"the header {header[0]!r:.200} is one column{_CSV_HINT}")
+            places = {name: header.index(name) for name in wanted_columns(header, reading.fields, _CSV_HINT)}
+        elif len(header) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+            yield line, bad("the header stands here again, as where files were joined"), 0
+        elif len(cells) == len(header) or (len(cells) > len(header) > 1 and not any(cells[len(header) :])):
+            yield line, {name: cells[place] for name, place in places.items()}, sum(map(len, cells))
+        else:
+            yield line, bad(f"the row has {len(cells)} cells and the header has {len(header)}{_CSV_HINT}"), 0

@@ -1,0 +1,103 @@
+"""Cutting sources into units. The cuts depend on the inputs alone, never on the number of workers."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from shardmill.formats.errors import DataError
+from shardmill.formats.storage import Source
+from shardmill.jobs.inputs.rows import InputFormat, Reading
+
+MIN_UNIT_BYTES = 1 << 20
+MAX_UNIT_BYTES = 256 << 20
+_MAX_UNIT_FILES = 2000
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_FORMATS: dict[str, InputFormat] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|sha\d*sums?|md5sums?|checksums?)(\.[a-z]+)?|readme[-_.].*"
+    r"|(dataset_infos?|dataset_dict|dataset|state|manifest|preparation|stats|meta|metadata|.*_stats)\.json"
+    r"|metadata\.(jsonl|csv|parquet)|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*"
+)
+
+
+def name_parts(url: str) -> tuple[str, InputFormat | None, str | None]:
+    """A file's stem, format and compression, by its name."""
+    stem, extension = os.path.splitext(os.path.basename(url))
+    if compression := _COMPRESSIONS.get(extension.lower()):
+        stem, extension = os.path.splitext(stem)
+    return stem, _FORMATS.get(extension.lower()), compression
+
+
+def is_data(url: str, reading: Reading) -> bool:
+    return bool(reading.input_format or name_parts(url)[1]) and not _NOT_DATA.fullmatch(os.path.basename(url).lower())
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The lines or row groups of a file that begin within a range of its bytes."""
+
+    source: Source
+    format: InputFormat
+    compression: str | None
+    start: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.source.size
+
+
+@dataclass(frozen=True, slots=True)
+class RowUnit:
+    pieces: tuple[Piece, ...]
+    split: str | None = None  # where all its rows go; None lets their hashes decide
+    max_rows: int = 0
+    max_tokens: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(piece.stop - piece.start for piece in self.pieces)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [piece.source for piece in self.pieces]
+
+    def __str__(self) -> str:
+        first = self.pieces[0]
+        more = f" and {len(self.pieces) - 1:,} more files" if len(self.pieces) > 1 else ""
+        return f"{first.source.url} (bytes {first.start:,} to {first.stop:,}){more}"
+
+
+def unit_bytes(total: int) -> int:
+    """Both the size and the number of units grow with the input: 16 MiB for 1 GB, 256 MiB from 140 GB."""
+    size = 1 << (math.isqrt(max(total, 1) << 19).bit_length() - 1)
+    return min(max(size, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+
+
+def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
+    target = unit_bytes(sum(source.size for source in sources))
+    bundles: list[list[Piece]] = []
+    room = 0
+    for source in sources:
+        _, named_format, compression = name_parts(source.url)
+        if (format_ := reading.input_format or named_format) is None:
+            raise DataError(f"{source.url}: its name does not tell its format. Name it with --input-format.")
+        divisible = not compression and (format_ == "parquet" or (format_ == "json" and reading.is_utf8))
+        parts = max(1, -(-source.size // target)) if divisible else 1
+        for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
+            weight = (stop - start) * (4 if compression else 1)
+            if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:
+                bundles.append([])
+                room = target if parts == 1 else 0
+            bundles[-1].append(Piece(source, format_, compression, start, stop))
+            room -= weight
+    return [RowUnit(tuple(pieces)) for pieces in bundles]

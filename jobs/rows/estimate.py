@@ -1,0 +1,52 @@
+"""A dry run's guess at the output, from the beginnings of a few pieces spread over the input."""
+
+import dataclasses
+from typing import Any
+
+from shardmill.formats.errors import DataError
+from shardmill.jobs.inputs.reader import PieceReader
+from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.inputs.units import Piece, RowUnit
+from shardmill.jobs.rows.recipe import Encoded, Recipe
+
+_PIECES = 6
+_BATCHES = 2
+
+
+def describe_sources(sizes: dict[str, int]) -> dict[str, Any]:
+    return {"sources": list(sizes), "input_bytes": sum(sizes.values())}
+
+
+def estimate(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str, Any]:
+    pieces = [piece for unit in units for piece in unit.pieces]
+    plan = describe_sources({piece.source.url: piece.source.size for piece in pieces})
+    samples = [_sample(piece, recipe, reading) for piece in pieces[:: -(-len(pieces) // _PIECES)]]
+    covered, rows, values, size = map(sum, zip(*samples, strict=True))
+    scale = plan["input_bytes"] / max(covered, 1)
+    for limit, count in ((units[0].max_rows, rows), (units[0].max_tokens, values)):
+        if limit and count:
+            scale = min(scale, limit / count)
+    plan["estimated_output_bytes"] = round(size * scale)
+    if "ids" in recipe.schema:
+        plan["estimated_tokens"] = round(values * scale)
+    return plan
+
+
+def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int, int, int]:
+    """Input bytes covered, and the rows, values and output bytes that they give."""
+    if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 20:
+        reading = dataclasses.replace(reading, separator="\n\n")
+    reader, rows, values, size = PieceReader(piece, reading), 0, 0, 0
+    covered: float = piece.stop - piece.start
+    for number, batch in enumerate(reader, 1):
+        parsed = recipe.parse(batch.rows)
+        if not parsed.items and (causes := [why.cause for why in parsed.rejected.values() if why.cause]):
+            raise DataError(f"{piece.source.url}: {causes[0]}")
+        if parsed.items and isinstance(encoded := recipe.encode(parsed), Encoded):
+            rows += len(parsed.items) - len(encoded.rejected)
+            values += int(encoded.columns["ends"].sum())
+            size += sum(column.nbytes for column in encoded.columns.values()) + 8 * len(parsed.items)
+        if number == _BATCHES:
+            covered = reader.bytes_covered(batch.end)
+            break
+    return covered, rows, values, size

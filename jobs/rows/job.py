@@ -1,0 +1,163 @@
+"""The driver's side of a row job."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.manifest import PLAIN_NAME, Kind, Manifest
+from shardmill.formats.provenance import Tally
+from shardmill.formats.storage import WORK, Folder, Source, is_local
+from shardmill.jobs.append import check_appendable, new_sources
+from shardmill.jobs.build import Build
+from shardmill.jobs.inputs.reader import PieceReader
+from shardmill.jobs.inputs.rows import Reading, Row
+from shardmill.jobs.inputs.selection import Selection
+from shardmill.jobs.inputs.units import Piece, RowUnit, cut, name_parts
+from shardmill.jobs.merge import Merge
+from shardmill.jobs.rows.estimate import estimate
+from shardmill.jobs.rows.recipe import Recipe
+from shardmill.jobs.rows.work import RowWork, Survey
+from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+_SAMPLE_ROWS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """Which rows are taken, and into which split."""
+
+    val_ratio: float = 0.02
+    seed: int = 1234
+    max_samples: int = 0
+    max_tokens: int = 0
+    split_by_stem: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 <= self.val_ratio < 1, f"--val-ratio must be at least 0 and below 1, not {self.val_ratio}.")
+        require(min(self.max_samples, self.max_tokens) >= 0, "--max-samples and --max-tokens must not be negative.")
+
+
+@dataclass
+class Prepared:
+    recipe: Recipe
+    options: dict[str, Any]  # those that an append must repeat
+    settings: object  # whatever else shapes a unit's output
+    tokenizer: LoadedTokenizer | None = None
+
+
+@dataclass
+class RowJob:
+    label: str
+    kind: Kind
+    selection: Selection
+    reading: Reading
+    sharing: Sharing
+    prepare: Callable[[Callable[[], list[Row]]], Prepared]  # is given a way to see the first rows
+
+    def run(self, build: Build) -> None:
+        with contextlib.ExitStack() as stack:
+            staging = build.folder
+            if build.mode.dry_run:
+                staging = Folder(stack.enter_context(tempfile.TemporaryDirectory()))
+                os.mkdir(staging / WORK)
+            sources, build.outcome.passed_over, self.reading = self.selection.resolve(
+                self.reading, build.folder.url, staging
+            )
+            self._run(build, sources)
+
+    def _run(self, build: Build, sources: list[Source]) -> None:
+        units = self._cut(sources)
+        build.expect_work()
+        prepared = self.prepare(partial(self._first_rows, build, units[0].pieces[0]))
+        vocabulary = prepared.tokenizer.vocabulary if prepared.tokenizer else None
+        identity = vocabulary.identity if vocabulary else None
+        options = dict(prepared.options)
+        if self.kind != "records" and not self.sharing.split_by_stem:
+            options |= {"val_ratio": float(self.sharing.val_ratio), "seed": self.sharing.seed}
+        settings = [self.kind, identity, options, prepared.settings, self.reading]
+        if not build.begin([settings, self.sharing, sources], identity):
+            return
+        if build.base:
+            check_appendable(build.base, self.kind, options, vocabulary)
+            units = self._cut(new_sources(build, sources, partial(self._survey, build, prepared.recipe)))
+            if not units:
+                return
+        engine = prepared.tokenizer.describe_engine() if prepared.tokenizer else {}
+        if build.mode.dry_run:
+            return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | engine)
+
+        splits = [unit.split for unit in units if unit.split] or ["train", "val"][: 1 + (self.sharing.val_ratio > 0)]
+        merge = Merge(build, prepared.recipe.schema, splits)
+        self._work(build, prepared.recipe, units, settings, merge)
+        base = build.base.manifest if build.base else None
+        if prepared.tokenizer and not base:
+            prepared.tokenizer.store(build)
+        manifest = Manifest(
+            kind=self.kind,
+            options=options,
+            tokenizer=base.tokenizer if base else vocabulary,
+            boundaries=base.boundaries if base else True,
+            **merge.tables(),
+            **engine,
+        )
+        build.commit(manifest, keep_existing=base is not None)
+
+    def _cut(self, sources: list[Source]) -> list[RowUnit]:
+        limits: dict[str, Any] = {"max_rows": self.sharing.max_samples, "max_tokens": self.sharing.max_tokens}
+        if not self.sharing.split_by_stem:
+            return [dataclasses.replace(unit, **limits) for unit in cut(sources, self.reading)]
+        by_stem: dict[str, Source] = {}
+        for source in sources:
+            stem = name_parts(source.url)[0]
+            if not re.match(PLAIN_NAME, stem):
+                raise DataError(f"{source.url}: {stem!r} cannot be the name of a split. Rename the file.")
+            if by_stem.setdefault(stem, source) is not source:
+                raise DataError(
+                    f"{by_stem[stem].url} and {source.url} would both become the split {stem!r}. Rename one."
+                )
+        return [RowUnit(cut([source], self.reading)[0].pieces, stem, **limits) for stem, source in by_stem.items()]
+
+    def _first_rows(self, build: Build, piece: Piece) -> list[Row]:
+        read = partial(_read_first_rows, self.reading)
+        if is_local(piece.source.url) or build.mode.dry_run:
+            return read(piece)
+        return dict(build.runner.run(read, [piece]))[0]  # the driver downloads no data
+
+    def _survey(self, build: Build, recipe: Recipe, sources: list[Source]) -> dict[str, Tally]:
+        units, tallies = cut(sources, self.reading), dict.fromkeys((source.url for source in sources), Tally())
+        for unit, found in zip(units, build.run_all("compare", Survey(recipe, self.reading), units), strict=True):
+            for source, tally in zip(unit.sources, found, strict=True):
+                tallies[source.url] += tally
+        return tallies
+
+    def _work(self, build: Build, recipe: Recipe, units: list[RowUnit], settings: object, merge: Merge) -> None:
+        """Every unit runs under the whole limit. The one in which the limit falls runs again, under what is left."""
+        sharing = self.sharing
+        work = RowWork(recipe, self.reading, build.folder, sharing.val_ratio, sharing.seed, build.mode.skip_errors)
+        tokens = 0
+        with contextlib.closing(build.receipts(self.label, work, units, settings)) as receipts:
+            for unit, receipt in zip(units, receipts, strict=True):
+                rows_left = sharing.max_samples and sharing.max_samples - merge.ledger.written
+                tokens_left = sharing.max_tokens and sharing.max_tokens - tokens
+                unit_tokens = sum(tally.tokens for tally in receipt.tallies)
+                if 0 < rows_left <= receipt.ledger.written or 0 < tokens_left <= unit_tokens:
+                    receipts.close()
+                    if (last := dataclasses.replace(unit, max_rows=rows_left, max_tokens=tokens_left)) != unit:
+                        [receipt] = build.receipts("last unit", work, [last], settings)
+                    return merge.add(unit.sources, receipt)
+                merge.add(unit.sources, receipt)
+                tokens += unit_tokens
+
+
+def _read_first_rows(reading: Reading, piece: Piece) -> list[Row]:
+    reading = dataclasses.replace(reading, stream_text=False)
+    if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 16:
+        reading = dataclasses.replace(reading, separator="\n")
+    return next((batch.rows[:_SAMPLE_ROWS] for batch in PieceReader(piece, reading) if batch.rows), [])

@@ -1,0 +1,52 @@
+"""The part of a row job that differs from job to job."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.digest import hash_each
+from shardmill.formats.errors import DataError
+from shardmill.formats.table import Schema
+from shardmill.jobs.inputs.rows import Rejected, Row, bad
+
+
+@dataclass
+class Parsed:
+    items: list[Any]  # the rows that were not rejected
+    hashes: Array  # of each item's content: it decides the split, and tells a source from its copies
+    rejected: dict[int, Rejected]  # by row
+
+
+@dataclass
+class Encoded:
+    columns: dict[str, Array]  # for every item, with lengths under "ends"
+    rejected: dict[int, Rejected] = field(default_factory=dict)  # by item
+    notes: dict[str, Array] = field(default_factory=dict)  # a flag for each item
+
+
+class Recipe(Protocol):
+    @property
+    def schema(self) -> Schema: ...
+
+    def parse(self, rows: list[Row]) -> Parsed:
+        """Check and hash rows. This is cheap: an append runs it alone, to recognise a source."""
+
+    def encode(self, parsed: Parsed) -> Encoded | Iterator[Array]:
+        """The items' columns; or, for one item too long to hold, its ids in blocks."""
+
+
+def parse_each(rows: list[Row], parse: Callable[[dict[str, Any]], tuple[Any, bytes] | Rejected]) -> Parsed:
+    """Parse rows one by one, each into an item and the bytes that stand for its content."""
+    items, contents, rejected = [], [], {}
+    for number, row in enumerate(rows):
+        try:
+            result = row if isinstance(row, Rejected) else parse(row)
+        except DataError as error:
+            result = bad(str(error))
+        if isinstance(result, Rejected):
+            rejected[number] = result
+        else:
+            items.append(result[0])
+            contents.append(result[1])
+    return Parsed(items, hash_each(contents), rejected)

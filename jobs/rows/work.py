@@ -1,0 +1,171 @@
+"""One unit of a row job: read, parse, encode, cut at a limit, split, write."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, edges_of, pack_bytes
+from shardmill.formats.digest import Digest
+from shardmill.formats.errors import printable
+from shardmill.formats.manifest import Ledger
+from shardmill.formats.permutation import in_validation
+from shardmill.formats.provenance import LOSSES, Tally
+from shardmill.formats.storage import Folder
+from shardmill.formats.table import Schema, ShardWriter
+from shardmill.jobs.build import Receipt
+from shardmill.jobs.inputs.reader import PieceReader
+from shardmill.jobs.inputs.rows import Batch, Reading, Rejected
+from shardmill.jobs.inputs.units import Piece, RowUnit
+from shardmill.jobs.rows.recipe import Encoded, Recipe
+
+
+@dataclass
+class RowWork:
+    recipe: Recipe
+    reading: Reading
+    folder: Folder
+    val_ratio: float
+    seed: int
+    skip_errors: bool
+
+    def __call__(self, unit: RowUnit) -> Receipt:
+        with contextlib.ExitStack() as writers:
+            return _UnitRun(self, unit, writers).run()
+
+
+@dataclass
+class Survey:
+    """Reads a unit only to learn its sources' digests."""
+
+    recipe: Recipe
+    reading: Reading
+
+    def __call__(self, unit: RowUnit) -> list[Tally]:
+        batches = (PieceReader(piece, self.reading) for piece in unit.pieces)
+        return [sum((_tally_of(self.recipe.parse(b.rows).hashes) for b in piece), Tally()) for piece in batches]
+
+
+def _tally_of(hashes: Array) -> Tally:
+    return Tally(digest=Digest.of(hashes), first=int(hashes[0]) if len(hashes) else 0)
+
+
+class _UnitRun:
+    def __init__(self, work: RowWork, unit: RowUnit, stack: contextlib.ExitStack) -> None:
+        self._work, self._unit = work, unit
+        self._schema = work.recipe.schema
+        splits = [unit.split] if unit.split else ["train", "val"]
+        self._writers = {name: stack.enter_context(ShardWriter(work.folder, self._schema)) for name in splits}
+        self._losses = stack.enter_context(ShardWriter(work.folder, LOSSES))
+        self._receipt = Receipt()
+        self._origin = self._tokens = 0
+
+    def run(self) -> Receipt:
+        receipt = self._receipt
+        for piece in self._unit.pieces:
+            receipt.tallies.append(self._take_piece(piece))
+            self._origin += receipt.tallies[-1].span
+            if receipt.halted or self._is_full():
+                break
+        if not receipt.halted:
+            receipt.shards = {name: shards for name, w in self._writers.items() if (shards := w.finish())}
+            receipt.losses = self._losses.finish()
+        return receipt
+
+    def _is_full(self) -> bool:
+        unit = self._unit
+        return 0 < unit.max_rows <= self._receipt.ledger.written or 0 < unit.max_tokens <= self._tokens
+
+    def _take_piece(self, piece: Piece) -> Tally:
+        reader, tally, span = PieceReader(piece, self._work.reading), Tally(), 0
+        for batch in reader:
+            if self._is_full():  # read on only to learn whether the limit fell on the piece's last row
+                if not batch.rows:
+                    continue
+                tally.complete = False
+                break
+            tally += self._take_batch(batch)
+            span = batch.end
+            if self._receipt.halted or not tally.complete:
+                break
+        tally.span, tally.position = span, reader.position
+        tally.complete &= piece.is_last
+        return tally
+
+    def _take_batch(self, batch: Batch) -> Tally:
+        parsed = self._work.recipe.parse(batch.rows)
+        rows = np.delete(np.arange(len(batch.rows)), list(parsed.rejected))  # each item's row in the batch
+        origins = self._origin + np.asarray(batch.positions, np.int64)
+        splits = self._splits(parsed.hashes)
+        encoded = self._work.recipe.encode(parsed) if parsed.items else Encoded({"ends": np.empty(0, np.int64)})
+        if not isinstance(encoded, Encoded):
+            encoded = self._stream(encoded, next(name for name, chosen in splits.items() if chosen[0]))
+
+        rejected = dict(sorted((parsed.rejected | {int(rows[n]): why for n, why in encoded.rejected.items()}).items()))
+        kept = np.ones(len(rows), bool)
+        kept[list(encoded.rejected)] = False
+        stop = self._stop(len(batch.rows), rows[kept], encoded.columns["ends"][kept], rejected)
+        kept &= rows < stop
+        rejected = {row: why for row, why in rejected.items() if row < stop}
+
+        columns = {**encoded.columns, "origin": origins[rows]}
+        for name, chosen in splits.items():
+            if (chosen := chosen & kept).any():
+                self._writers[name].append(_select(self._schema, columns, chosen))
+        tally = _tally_of(parsed.hashes[rows < stop])
+        tally.rows, tally.complete = int(kept.sum()), stop == len(batch.rows)
+        tally.tokens = int(columns["ends"][kept].sum()) if "ids" in self._schema else 0
+        tally.lost = self._record_losses({row: why for row, why in rejected.items() if why.cause}, origins)
+        dropped = Counter(why.reason for why in rejected.values())
+        notes = {name: int((flags & kept).sum()) for name, flags in encoded.notes.items()}
+        self._receipt.ledger += Ledger(stop, tally.rows, dropped, notes)
+        self._tokens += tally.tokens
+        return tally
+
+    def _splits(self, hashes: Array) -> dict[str, Array]:
+        if self._unit.split:
+            return {self._unit.split: np.ones(len(hashes), bool)}
+        held_out = in_validation(hashes, self._work.seed, self._work.val_ratio)
+        return {"train": ~held_out, "val": held_out}
+
+    def _stream(self, blocks: Iterator[Array], split: str) -> Encoded:
+        length = 0
+        for ids in blocks:
+            self._writers[split].append({"ids": ids})
+            length += len(ids)
+        return Encoded({"ends": np.array([length])})
+
+    def _stop(self, count: int, rows: Array, lengths: Array, rejected: dict[int, Rejected]) -> int:
+        """How many of a batch's rows count: up to the one that reaches a limit, or to the first fatal error."""
+        unit, needed = self._unit, len(rows) + 1
+        if unit.max_rows:
+            needed = min(needed, unit.max_rows - self._receipt.ledger.written)
+        if unit.max_tokens:
+            needed = min(needed, int(lengths.cumsum().searchsorted(unit.max_tokens - self._tokens)) + 1)
+        stop = int(rows[needed - 1]) + 1 if needed <= len(rows) else count
+        error = next((row for row, why in rejected.items() if why.cause), stop)
+        if error < stop and not self._work.skip_errors:
+            self._receipt.halted = True
+            return error + 1
+        return stop
+
+    def _record_losses(self, losses: dict[int, Rejected], origins: Array) -> int:
+        if losses:
+            causes = [printable(why.cause) for why in losses.values()]
+            position = int(origins[next(iter(losses))]) - self._origin
+            self._receipt.first_loss = self._receipt.first_loss or (len(self._receipt.tallies), position, causes[0])
+            messages, lengths = pack_bytes([cause.encode() for cause in causes])
+            self._losses.append({"message": messages, "ends": lengths, "origin": origins[list(losses)]})
+        return len(losses)
+
+
+def _select(schema: Schema, columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
+    if chosen.all():
+        return columns
+    runs = edges_of(columns["ends"])[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].reshape(-1, 2)
+    return {
+        name: np.concatenate([values[low:high] for low, high in runs.tolist()]) if schema[name].ends else values[chosen]
+        for name, values in columns.items()
+    }

@@ -1,0 +1,1 @@
+"""`sft`: chats and prompts become ids with a loss mask."""

@@ -1,0 +1,1 @@
+"""`index`, `bank` and `embed`: WebDataset tars and their vectors."""

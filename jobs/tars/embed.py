@@ -1,0 +1,163 @@
+"""`embed`: a bank computed by a Hugging Face vision or CLIP-style model."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, Lazy, pack_bytes, ranges
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.images import BadImage, decode_image
+from shardmill.formats.manifest import Ledger
+from shardmill.formats.storage import Location, Source
+from shardmill.formats.table import TableReader, write_shards, write_table
+from shardmill.formats.tars import NONE, TarIndex
+from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.tars.attach import LINKS, attach, begin_bank, open_index, vector_schema
+from shardmill.jobs.tars.samples import SampleRange, sample_ranges
+
+VectorType = Literal["float32", "float16"]
+_UNIT_SAMPLES = 2048
+
+
+@dataclass
+class Encoder(Lazy):
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    def __call__(self, images: list[Any]) -> Array:
+        """CLIP's projected features; else the model's pooled output; else its first token."""
+        import torch
+
+        processor, model, has_pooler = self._loaded
+        with torch.inference_mode():
+            inputs = processor(images=images, return_tensors="pt").to(model.device)
+            output = getattr(model, "get_image_features", model)(**inputs)
+            if not torch.is_tensor(output):
+                pooled = output.get("image_embeds", output.get("pooler_output") if has_pooler else None)
+                hidden = output.get("last_hidden_state")
+                output = pooled if pooled is not None else hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
+            return np.asarray(output.flatten(1).float().cpu().numpy())
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any, bool]:
+        import torch
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(self.name, **options)
+            # AutoModel would load such a tower without its projection.
+            saved_as = (transformers.AutoConfig.from_pretrained(self.name, **options).architectures or [""])[0]
+            kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
+            model, report = kind.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **options)
+        except Exception as error:  # transformers has no error type of its own
+            raise DataError(f"The model {self.name} cannot be loaded: {str(error).strip()}") from None
+        # Weights that a checkpoint lacks are random. A classifier's checkpoint often lacks just the pooler.
+        missing = sorted(report["missing_keys"])
+        if random := [key for key in missing if "pooler" not in key]:
+            raise DataError(f"The checkpoint of {self.name} lacks weights that its model needs, such as {random[0]}.")
+        return processor, model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), not missing
+
+
+@dataclass
+class EmbedWork:
+    index: TarIndex
+    encoder: Encoder
+    dtype: VectorType
+    batch_size: int
+
+    def __call__(self, unit: SampleRange) -> Receipt:
+        rows = np.arange(unit.start, unit.stop)
+        members = self.index.image_members(rows)
+        readable, blocks = members != NONE, []
+        for low, high in ranges(0, len(rows), self.batch_size):
+            images = []
+            for at in low + np.flatnonzero(readable[low:high]):
+                try:
+                    images.append(
+                        decode_image(self.index.read(int(rows[at]), self.index.members.values[members[at]].tolist()))
+                    )
+                except BadImage:
+                    readable[at] = False
+            if images:
+                blocks.append(self.encoder(images).astype(self.dtype))
+        dropped = {
+            "no image": int((members == NONE).sum()),
+            "unreadable image": int((~readable & (members != NONE)).sum()),
+        }
+        ledger = Ledger(len(rows), int(readable.sum()), dropped)
+        if not blocks:
+            return Receipt(ledger=ledger)
+        vectors, folder = np.concatenate(blocks), self.index.dataset.folder
+        if not np.isfinite(vectors).all():
+            raise DataError(f"{self.encoder.name} gives NaN or infinity in {self.dtype} for some of the {unit}.")
+        keys, lengths = pack_bytes([self.index.keys[row].tobytes() for row in rows[readable].tolist()])
+        columns = {"vector": vectors, "keys": keys, "key_ends": lengths}
+        shards = {
+            "vectors": write_shards(folder, vector_schema(self.dtype, vectors.shape[1]), columns),
+            "links": write_shards(folder, LINKS, {"sample": rows[readable], "member": members[readable]}),
+        }
+        return Receipt(shards, ledger, facts={"width": vectors.shape[1]})
+
+
+def embed_images(
+    build: Build,
+    model: Location,
+    name: str,
+    dtype: VectorType,
+    batch_size: int,
+    trust_remote_code: bool,
+    root: Location | None,
+) -> None:
+    require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
+    require(
+        batch_size > 0 and dtype in ("float32", "float16"),
+        "--batch-size must be positive, and --dtype float32 or float16.",
+    )
+    index = open_index(build, name, root)
+    encoder, version = _pin(os.fspath(model), trust_remote_code)
+    settings = ["embed", index.dataset.manifest.fingerprint, encoder.name, version, dtype, batch_size]
+    if not begin_bank(build, index, name, settings):
+        return
+    units = sample_ranges(index, _UNIT_SAMPLES)
+    if build.mode.dry_run:
+        from PIL import Image
+
+        tars = map(index.tar, range(len(index.table.shards)))
+        size = len(index) * encoder([Image.new("RGB", (224, 224))]).astype(dtype).nbytes
+        plan = {"engine": encoder.name, "estimated_samples": len(index), "estimated_output_bytes": size}
+        return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}) | plan)
+    receipts = list(build.receipts("embed", EmbedWork(index, encoder, dtype, batch_size), units, settings, gpu=True))
+    ledger, filled = sum((r.ledger for r in receipts), Ledger()), [receipt for receipt in receipts if receipt.shards]
+    if not filled:
+        raise DataError(f"{build.folder.url} has no readable image.")
+    vectors, links = (
+        write_table(build.folder, schema, [shard for receipt in filled for shard in receipt.shards[part]])
+        for part, schema in (("vectors", vector_schema(dtype, filled[0].facts["width"])), ("links", LINKS))
+    )
+    gathered = {column: TableReader(build.folder, links).gather(column) for column in LINKS}
+    attach(
+        build, index, name, vectors, gathered, dtype, "@".join(filter(None, [encoder.name, encoder.revision])), ledger
+    )
+
+
+def _pin(name: str, trust_remote_code: bool) -> tuple[Encoder, object]:
+    """Every worker, and a resumed run, must load the same weights."""
+    if os.path.isdir(name):
+        files = sorted(entry.path for entry in os.scandir(os.path.abspath(name)) if entry.is_file())
+        return Encoder(os.path.abspath(name), None, trust_remote_code), list(map(Source.at, files))
+    from huggingface_hub import hf_hub_download
+
+    try:
+        commit = os.path.basename(os.path.dirname(hf_hub_download(name, "config.json")))
+    except Exception as error:
+        raise DataError(f"The model {name} cannot be found: {error}") from None
+    return Encoder(name, commit, trust_remote_code), commit

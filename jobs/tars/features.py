@@ -1,0 +1,222 @@
+"""Feature files as users have them: `.pt`, Parquet, and `.npz` or `.npy` with their keys beside them."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.errors import DataError, UsageError, listing
+from shardmill.formats.foreign.npy import open_array
+from shardmill.formats.storage import Folder, Location, Source, is_local, locate
+from shardmill.jobs.inputs.listing import Listing, natural_key
+
+_KEY_NAMES = ("keys", "key", "__key__", "uid", "id")
+_KEY_FILES = (".parquet", ".keys.txt", "_keys.txt", ".txt", ".keys.npy", "_keys.npy")
+_IN_A_FOLDER = (r"features_.*\.pt", r"(?!.*[._]keys\.npy$|jpg_offset_index).*\.np[yz]", r".*\.parquet")
+_BLOCK_ROWS = 8192
+
+Block = tuple[list[Any], Array, str]  # keys, vectors, and the name of their dtype
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    source: Source
+    keys: Source | None  # the file beside it
+
+    @property
+    def size(self) -> int:
+        return self.source.size
+
+    def __str__(self) -> str:
+        return self.source.url
+
+
+def find_feature_files(locations: Sequence[Location], expected: int | None) -> list[FeatureFile]:
+    """In name order, which is the bank's row order."""
+    found, whole_folder = Listing(lambda url: url.endswith((".pt", ".npy", ".npz", ".parquet"))), False
+    for location in locations:
+        folder = Folder(locate(location))
+        names = [] if re.search(r"[*?\[{]|\.(pt|np[yz]|parquet)$", folder.url) else list(folder.sizes())
+        chosen = next(filter(None, ([n for n in names if re.fullmatch(kind, n)] for kind in _IN_A_FOLDER)), [])
+        if names and not chosen:
+            raise DataError(f"{folder.url} has no features_*.pt, .npz, .npy or .parquet file, only {listing(names)}.")
+        whole_folder |= bool(chosen)
+        for url in [folder / name for name in chosen if not name.startswith(".")] or [folder.url]:
+            found.add(url)
+    sources = sorted(found.result(), key=lambda source: natural_key(source.url))
+    if expected is not None and len(sources) != expected:
+        raise DataError(
+            f"--expect-files is {expected:,}, and there are {len(sources):,}: {listing([s.url for s in sources], 4)}."
+        )
+    _refuse_gaps([source.url for source in sources], from_zero=whole_folder)
+    return [FeatureFile(source, _keys_beside(source.url)) for source in sources]
+
+
+def _refuse_gaps(urls: list[str], from_zero: bool) -> None:
+    """A missing part would shift every later row."""
+    numbered = [re.fullmatch(r"(.*/(?:.*[_.-])?)([0-9]+)(\.\w+)", url) for url in urls]
+    parts = [(found[1], int(found[2]), found[0]) for found in numbered if found]
+    if from_zero and parts and parts[0][0].endswith("/features_") and parts[0][1]:
+        raise DataError(
+            f"The first file is {parts[0][2]}: number 0 is missing. If that is right, name the files themselves."
+        )
+    for (stem, number, url), (next_stem, next_number, next_url) in pairwise(parts if len(parts) == len(urls) else []):
+        if stem == next_stem and next_number > number + 1:
+            raise DataError(
+                f"There is a gap in the file numbers: {number + 1} is missing between {url} and {next_url}."
+            )
+
+
+def _keys_beside(url: str) -> Source | None:
+    for ending in _KEY_FILES if url.endswith((".npy", ".npz")) else ():
+        with contextlib.suppress(DataError):
+            return Source.at(url[:-4] + ending)
+    return None
+
+
+@dataclass(frozen=True)
+class FeatureReader:
+    key_column: str | None
+    vector_column: str | None
+
+    def blocks(self, file: FeatureFile) -> Iterator[Block]:
+        readers = {
+            ".pt": self._torch,
+            ".pth": self._torch,
+            ".parquet": self._parquet,
+            ".npz": self._npz,
+            ".npy": self._npy,
+        }
+        if (read := readers.get(os.path.splitext(file.source.url)[1].lower())) is None:
+            raise DataError(f"{file} is not a .pt, .parquet, .npz or .npy file.")
+        try:
+            yield from read(file)
+        except (DataError, UsageError, MemoryError):
+            raise
+        except Exception as error:  # each library has its own types for a damaged file
+            if isinstance(error, OSError) and not is_local(file.source.url):
+                raise
+            cause = re.search(r"Unsupported global: \S+ \S+", str(error))
+            why = f"it needs more than tensors and strings to unpickle ({cause[0]})" if cause else str(error)[:300]
+            raise DataError(f"{file} cannot be read: {why}") from None
+
+    def _torch(self, file: FeatureFile) -> Iterator[Block]:
+        try:
+            import torch
+        except ImportError:
+            raise UsageError("Reading .pt files needs PyTorch. Install shardmill's `torch` extra.") from None
+        scalar, rebuild = np.str_("").__reduce__()[0], np.empty(0).__reduce__()[0]
+        allowed: list[Any] = [np.dtype, np.ndarray, np.dtypes.StrDType, np.dtypes.BytesDType, np.dtypes.Int64DType]
+        for package in ("numpy.core", "numpy._core"):  # as NumPy 1 and 2 spell it
+            allowed += [(scalar, f"{package}.multiarray.scalar"), (rebuild, f"{package}.multiarray._reconstruct")]
+        with _local_path(file.source) as path, torch.serialization.safe_globals(allowed):
+            with open(path, "rb") as stream:
+                is_zip = stream.read(2) == b"PK"  # the older format cannot be mapped
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            if not isinstance(content, dict):
+                raise DataError(f"{file} holds a {type(content).__name__}, not a dict with `keys` and `emb`.")
+            matrices = [name for name, value in content.items() if torch.is_tensor(value) and value.dim() == 2]
+            keys, vectors = (
+                content[self._key_name(file, list(content))],
+                content[self._vector_name(file, matrices)].detach(),
+            )
+            dtype = str(vectors.dtype).removeprefix("torch.")
+            yield from _in_blocks(
+                file, keys, (vectors.view(torch.uint16) if dtype == "bfloat16" else vectors).numpy(), dtype
+            )
+
+    def _parquet(self, file: FeatureFile) -> Iterator[Block]:
+        import pyarrow.compute as pc
+        import pyarrow.parquet as pq
+
+        with file.source.open(block_size=1) as stream:
+            parquet = pq.ParquetFile(stream, buffer_size=4 << 20, pre_buffer=False)
+            key = self._key_name(file, parquet.schema_arrow.names)
+            vector = self._vector_name(
+                file, [field.name for field in parquet.schema_arrow if "list<" in str(field.type)]
+            )
+            for batch in parquet.iter_batches(_BLOCK_ROWS, columns=[key, vector], use_threads=False):
+                values = batch[vector].flatten()
+                if (
+                    batch[vector].null_count
+                    or values.null_count
+                    or len(pc.unique(pc.list_value_length(batch[vector]))) > 1
+                ):
+                    raise DataError(f"{file} has null vectors, or vectors of different widths.")
+                vectors = values.to_numpy(zero_copy_only=False).reshape(len(batch), -1)
+                yield batch[key].to_pylist(), vectors, vectors.dtype.name
+
+    def _npz(self, file: FeatureFile) -> Iterator[Block]:
+        with file.source.open() as stream, np.load(stream, allow_pickle=False) as archive:
+            inside = [name for name in archive if name in ((self.key_column,) if self.key_column else _KEY_NAMES)]
+            keys = archive[inside[0]] if inside else self._keys_beside(file)
+            vectors = archive[self._vector_name(file, [name for name in archive if name not in inside])]
+            yield from _in_blocks(file, keys, vectors, vectors.dtype.name)
+
+    def _npy(self, file: FeatureFile) -> Iterator[Block]:
+        vectors, keys = open_array(file.source, 2, "fiu"), self._keys_beside(file)
+        _check_counts(file, len(keys), vectors.count)
+        at = 0
+        for block in vectors.blocks():
+            yield list(keys[at : at + len(block)]), block, block.dtype.name
+            at += len(block)
+
+    def _keys_beside(self, file: FeatureFile) -> Any:
+        if file.keys is None:
+            raise DataError(
+                f"{file} has no keys. Put them beside it, under its name with one of {listing(list(_KEY_FILES))}."
+            )
+        with file.keys.open() as stream:
+            if file.keys.url.endswith(".txt"):
+                return stream.read().removeprefix(b"\xef\xbb\xbf").splitlines()
+            if file.keys.url.endswith(".npy"):
+                return np.load(stream, allow_pickle=False)
+            import pyarrow.parquet as pq
+
+            parquet = pq.ParquetFile(stream)
+            return parquet.read([self._key_name(file, parquet.schema_arrow.names)], use_threads=False)[0].to_pylist()
+
+    def _key_name(self, file: FeatureFile, names: list[str]) -> str:
+        for name in [self.key_column] if self.key_column else _KEY_NAMES:
+            if name in names:
+                return name
+        raise DataError(
+            f"{file} has no column of keys among {listing(list(map(str, names)))}. Name it with --key-column."
+        )
+
+    def _vector_name(self, file: FeatureFile, names: list[str]) -> str:
+        name = self.vector_column or (names[0] if len(names) == 1 else "emb")
+        if name not in names:
+            raise DataError(f"{file} has these matrices: {listing(names)}. Name one with --vector-column.")
+        return name
+
+
+def _check_counts(file: FeatureFile, keys: int, vectors: int) -> None:
+    if keys != vectors:
+        raise DataError(f"{file} has {keys:,} keys and {vectors:,} vectors.")
+
+
+def _in_blocks(file: FeatureFile, keys: Any, vectors: Array, dtype: str) -> Iterator[Block]:
+    _check_counts(file, len(keys), len(vectors))
+    for low, high in ranges(0, len(vectors), _BLOCK_ROWS):
+        yield list(keys[low:high]), vectors[low:high], dtype
+
+
+@contextlib.contextmanager
+def _local_path(source: Source) -> Iterator[str]:
+    with source.open() as stream:
+        if is_local(source.url):
+            yield source.url
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            yield copy.name

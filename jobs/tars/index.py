@@ -1,0 +1,195 @@
+"""`index`: one unit scans one tar; the merge sorts all the keys' hashes for look-up."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, edges_of, pack_bytes
+from shardmill.formats.digest import Digest, hash_each
+from shardmill.formats.errors import DataError, printable
+from shardmill.formats.manifest import Ledger, Manifest
+from shardmill.formats.provenance import LOSSES, Tally
+from shardmill.formats.storage import Folder, Location, Source, is_local
+from shardmill.formats.table import TableReader, write_shards, write_table
+from shardmill.formats.tars import LOOKUP, NONE, SAMPLES, hash_keys, image_rank, short_hash, sort_hashes, split_name
+from shardmill.jobs.append import check_appendable, new_sources
+from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.inputs.listing import Listing
+from shardmill.jobs.inputs.rows import ERROR, Unreadable
+from shardmill.jobs.merge import Merge
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
+
+MAX_FIELDS = 10_000
+_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
+_NOT_AN_IMAGE = 1 << 20
+
+
+def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
+    """A tar's columns, and how many samples have each field. What is no sample's member is counted as skipped."""
+    keys: list[bytes] = []
+    rows: dict[bytes, int] = {}
+    fields: dict[bytes, int] = {}
+    held: list[set[bytes]] = []
+    kept, sample_of, field_of = [], [], []
+    for number, name in enumerate(found.names):
+        key, field = split_name(name)
+        if not field or not key or key.endswith(b"/") or (key.startswith(b"__") and _is_metadata(name)):
+            found.skipped["not a sample's file"] += 1
+            continue
+        row = rows.get(key)
+        if row is None or field in held[row]:  # the same name again, as in concatenated tars, is another sample
+            row = rows[key] = len(keys)
+            keys.append(key)
+            held.append({field})
+        else:
+            held[row].add(field)
+        kept.append(number)
+        sample_of.append(row)
+        field_of.append(fields.setdefault(field, len(fields)))
+    if len(fields) > MAX_FIELDS:
+        raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
+
+    names = [field.decode(errors="backslashreplace") for field in fields]
+    order = np.argsort(sample_of, kind="stable")
+    places, codes = (
+        np.array(found.places, np.int64).reshape(-1, 4)[np.array(kept, int)[order]],
+        np.array(field_of, int)[order],
+    )
+    ids = np.array([short_hash(name.encode()) for name in names], np.int64)[codes]
+    counts = np.bincount(np.array(sample_of, int))
+    ranks = np.array([_NOT_AN_IMAGE if (rank := image_rank(name)) is None else rank for name in names], np.int64)[codes]
+    best = np.minimum.reduceat(ranks << 40 | np.arange(len(ranks)), edges_of(counts)[:-1])
+    key_bytes, key_lengths = pack_bytes(keys)
+    columns = {
+        "keys": key_bytes,
+        "key_ends": key_lengths,
+        "key_hash": hash_keys(keys),
+        "members": np.insert(places, 3, ids, axis=1),
+        "ends": counts,
+        "image": np.where(best >> 40 == _NOT_AN_IMAGE, NONE, best & (1 << 40) - 1),
+    }
+    return columns, dict(zip(names, np.bincount(codes).tolist(), strict=True))
+
+
+def _is_metadata(name: bytes) -> bool:
+    first = name.partition(b"/")[0]
+    return first.endswith(b"__") or first == b"__MACOSX"
+
+
+def content_digest(found: Scan, read: ReadAt) -> Digest:
+    """Every header, and some bytes of the first and last members, since headers alone can be alike."""
+    samples = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
+    return Digest.of(np.array([place[3] for place in found.places], np.uint64)) + Digest.of(hash_each(samples))
+
+
+@dataclass(frozen=True)
+class TarUnit:
+    source: Source
+
+    @property
+    def size(self) -> int:
+        return self.source.size
+
+    def __str__(self) -> str:
+        return self.source.url
+
+
+@dataclass
+class IndexWork:
+    folder: Folder
+    skip_errors: bool
+
+    def __call__(self, unit: TarUnit) -> Receipt:
+        try:
+            with reading_at(unit.source) as read:
+                found = scan(read, unit.size)
+                digest = content_digest(found, read)
+            columns, fields = group_samples(found)
+        except Unreadable as error:
+            return self._loss(printable(str(error)))
+        return Receipt(
+            shards={"train": write_shards(self.folder, SAMPLES, columns)},
+            ledger=Ledger(found.members, len(columns["members"]), dict(found.skipped)),
+            tallies=[Tally(span=1, position="", rows=len(columns["ends"]), digest=digest)],
+            facts=fields,
+        )
+
+    def _loss(self, cause: str) -> Receipt:
+        message, lengths = pack_bytes([cause.encode()])
+        losses = write_shards(self.folder, LOSSES, {"message": message, "ends": lengths, "origin": [0]})
+        tallies = [Tally(span=1, position="", lost=1)]
+        return Receipt({}, Ledger(1, 0, {ERROR: 1}), tallies, losses, (0, 0, cause), halted=not self.skip_errors)
+
+
+def index_tars(build: Build, tars: Sequence[Location]) -> None:
+    found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
+    sources, build.outcome.passed_over = found.collect(tars), found.passed_over
+    build.expect_work()
+    if not build.begin(["tars", sources]):
+        return
+    work = IndexWork(build.folder, build.mode.skip_errors)
+    if build.base:
+        check_appendable(build.base, "tars", {}, None)
+        if not (sources := new_sources(build, sources, lambda suspects: _survey(build, suspects))):
+            return
+    if build.mode.dry_run:
+        return build.planned(len(sources), _estimate(sources))
+    merge = Merge(build, SAMPLES, ["train"])
+    fields = Counter(build.base.manifest.fields if build.base else {})
+    with contextlib.closing(build.receipts("index", work, list(map(TarUnit, sources)), "tars")) as receipts:
+        for source, receipt in zip(sources, receipts, strict=True):
+            merge.add([source], receipt)
+            fields.update(receipt.facts)
+    finish_index(build, merge, fields)
+
+
+def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
+    if len(fields) > MAX_FIELDS:
+        raise DataError(f"The tars' members have more than {MAX_FIELDS:,} different extensions, the limit.")
+    for entry in merge.sources.values():
+        if is_local(entry.url) and build.folder.is_local:
+            entry.relative = os.path.relpath(entry.url, build.folder.url)
+    tables = merge.tables(counted="members")
+    hashes, rows = sort_hashes(TableReader(build.folder, tables["splits"]["train"]).gather("key_hash"))
+    repeats = hashes[1:] == hashes[:-1]
+    banks = build.base.manifest.banks if build.base else {}
+    if banks:
+        build.outcome.remarks.append("The banks do not cover the new tars until they are made again with --overwrite.")
+    manifest = Manifest(
+        kind="tars",
+        fields=dict(sorted(fields.items())),
+        lookup=write_table(build.folder, LOOKUP, write_shards(build.folder, LOOKUP, {"key_hash": hashes, "row": rows})),
+        duplicate_keys=int(repeats.sum() - (repeats[1:] & repeats[:-1]).sum()),
+        banks=banks,
+        **tables,
+    )
+    build.commit(manifest, keep_existing=build.base is not None)
+
+
+def tally_tar(unit: TarUnit) -> Tally:
+    with contextlib.suppress(Unreadable), reading_at(unit.source) as read:
+        return Tally(digest=content_digest(scan(read, unit.size), read))
+    return Tally()
+
+
+def _survey(build: Build, sources: list[Source]) -> dict[str, Tally]:
+    tallies = build.run_all("compare", tally_tar, list(map(TarUnit, sources)))
+    return {source.url: tally for source, tally in zip(sources, tallies, strict=True)}
+
+
+def _estimate(sources: list[Source]) -> dict[str, Any]:
+    plan = describe_sources({source.url: source.size for source in sources})
+    try:
+        with reading_at(sources[0]) as read:
+            columns, _ = group_samples(scan(read, sources[0].size))
+    except Unreadable as error:
+        raise DataError(f"{sources[0].url}: {error}") from None
+    scale, samples = plan["input_bytes"] / sources[0].size, len(columns["ends"])
+    size = sum(column.nbytes for column in columns.values()) + 24 * samples
+    return plan | {"estimated_samples": round(samples * scale), "estimated_output_bytes": round(size * scale)}

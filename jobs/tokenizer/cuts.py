@@ -1,0 +1,51 @@
+"""Cutting a long text where every pre-tokenizer on the guard's list splits anyway, so that the ids do not change."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from shardmill.jobs.inputs.rows import Unreadable
+
+PIECE_CHARACTERS = 1 << 18
+MAX_UNCUT_CHARACTERS = 16 << 20  # the reference needs up to 160 times a text's size in memory
+
+# No match of those patterns runs from a visible character into a space, or from a letter or digit into punctuation
+# or a line end, and NFC joins nothing across either. Both sides use characters that every Unicode version agrees on.
+_BEFORE_SPACE = r"(?<=[^\s\u180e])(?= )"
+_AFTER_LETTER = r"(?<=[0-9A-Za-z\u0410-\u044f\u3041-\u3096\u4e00-\u9fa5\uac00-\ud7a3])(?=[\n\t,.;:\u3001\u3002\uff0c])"
+
+
+@dataclass(frozen=True)
+class Cutter:
+    added_tokens: tuple[str, ...]
+    prefix_space: bool  # then each piece must bring its own space
+
+    def pieces(self, chunks: Iterable[str], size: int = PIECE_CHARACTERS) -> Iterator[str]:
+        cuts = re.compile(_BEFORE_SPACE if self.prefix_space else f"{_BEFORE_SPACE}|{_AFTER_LETTER}")
+        reach = 4 * max(map(len, self.added_tokens), default=0) + 1  # a token may be spelled decomposed
+        text, searched = "", 0
+        for chunk in chunks:
+            text, start = text + chunk, 0
+            while found := cuts.search(text, max(start + size, searched), max(len(text) - reach, 0)):
+                at = found.start()
+                searched = at + 1
+                if at - start <= MAX_UNCUT_CHARACTERS and not self._touches_added_token(text, at, reach):
+                    yield text[start:at]
+                    start = at
+            text, searched = text[start:], max(searched, len(text) - reach) - start
+            if len(text) > MAX_UNCUT_CHARACTERS:
+                raise Unreadable(
+                    f"the text runs for {MAX_UNCUT_CHARACTERS >> 20} million characters with no space or "
+                    "punctuation to cut it at, which is the limit"
+                )
+        yield text
+
+    def _touches_added_token(self, text: str, at: int, reach: int) -> bool:
+        sides = text[max(at - reach, 0) : at], text[at : at + reach]
+        spellings = {sides, (unicodedata.normalize("NFC", sides[0]), unicodedata.normalize("NFC", sides[1]))}
+        return any(
+            token in before[-len(token) :] + after[: len(token)]
+            for before, after in spellings
+            for token in self.added_tokens
+        )

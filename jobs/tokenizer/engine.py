@@ -1,0 +1,168 @@
+"""Texts to ids, in a worker. Neither engine needs transformers, which takes seconds to import and brings torch."""
+
+import json
+import os
+import tempfile
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, Lazy, edges_of
+from shardmill.formats.errors import ShardmillError
+from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
+from shardmill.jobs.tokenizer.guard import needs_reference
+
+AUDIT_ONE_IN = 1000
+_REFERENCE_BATCH = 32
+
+
+def rebuild_backend(serialized: str) -> Any:
+    from tokenizers import Tokenizer, models
+
+    backend = Tokenizer.from_str(serialized)
+    if isinstance(backend.model, models.Unigram):
+        # The library's JSON parser can change a score's last bit, and so the ids. Python's is exact.
+        model = json.loads(serialized)["model"]
+        backend.model = models.Unigram(
+            [tuple(entry) for entry in model["vocab"]], model["unk_id"], model["byte_fallback"]
+        )
+    return backend
+
+
+@dataclass
+class Engine(Lazy):
+    backend: str | None  # the `tokenizers` object that AutoTokenizer runs, or None if it runs Python code
+    files: dict[str, bytes]  # the original files, for the latter case
+    trust_remote_code: bool
+    special_as_text: bool
+    cutter: Cutter | None = None  # set if and only if the fast engine is safe
+
+    def encode(self, texts: list[str], hashes: Array | None = None) -> tuple[Array, Array]:
+        """All the ids end to end, and each text's count. `hashes` choose the texts to audit."""
+        if self.cutter is None:
+            return _flatten(self.reference_ids(texts))
+        audited = [] if hashes is None else np.flatnonzero(hashes % AUDIT_ONE_IN == 0).tolist()
+        if max(map(len, texts), default=0) <= 4 * PIECE_CHARACTERS:
+            return self._guarded(texts, audited)
+        rows = [
+            np.concatenate(
+                [self._guarded([piece], [0] * (number in audited))[0] for piece in self.cutter.pieces([text])]
+            )
+            for number, text in enumerate(texts)
+        ]
+        return np.concatenate(rows), np.array([len(row) for row in rows])
+
+    def reference_ids(self, texts: list[str]) -> list[list[int]]:
+        if self.backend is None:
+            call = self._auto_tokenizer
+            return [
+                call(text, add_special_tokens=False, split_special_tokens=self.special_as_text)["input_ids"]
+                for text in texts
+            ]
+        return [
+            encoding.ids
+            for start in range(0, len(texts), _REFERENCE_BATCH)
+            for encoding in self._reference.encode_batch_fast(
+                texts[start : start + _REFERENCE_BATCH], add_special_tokens=False
+            )
+        ]
+
+    def overlaps(self, texts: list[str], ids: Array, lengths: Array, spans: list[list[tuple[int, int]]]) -> Array:
+        """For each id of `encode(texts)`, whether its token overlaps one of its text's spans of characters."""
+        edges, steps = edges_of(lengths), np.zeros(len(ids) + 1, np.int8)
+        byte_ends = edges_of(self._token_bytes[ids]) if self.cutter and not self.cutter.prefix_space else None
+        bounds: list[int] = []
+        text_starts = [] if byte_ends is None else byte_ends[edges].tolist()
+        for number, text in enumerate(texts):
+            places = _byte_places(text, [*chain.from_iterable(spans[number]), len(text)]) if text_starts else None
+            if places and places.pop() == text_starts[number + 1] - text_starts[number]:
+                bounds += [text_starts[number] + place for place in places]
+                continue
+            # Something was normalised or dropped, so the tokens' bytes are not the text's.
+            offsets = np.array(self._reference.encode(text, add_special_tokens=False).offsets).reshape(-1, 2)
+            inside = np.zeros(len(offsets), bool)
+            for start, stop in spans[number]:
+                inside |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+            steps[edges[number] : edges[number + 1]] += inside
+            steps[edges[number] + 1 : edges[number + 1] + 1] -= inside
+        if byte_ends is not None:
+            np.add.at(steps, byte_ends.searchsorted(bounds[0::2], "right") - 1, 1)
+            np.add.at(steps, byte_ends.searchsorted(bounds[1::2], "left"), -1)
+        return steps[:-1].cumsum(dtype=np.int8) > 0
+
+    def _guarded(self, texts: list[str], audited: list[int]) -> tuple[Array, Array]:
+        ids, lengths = self._fast_or_reference(texts)
+        edges = edges_of(lengths) if audited else lengths
+        for number in audited:
+            if ids[edges[number] : edges[number + 1]].tolist() != self.reference_ids([texts[number]])[0]:
+                raise ShardmillError(
+                    f"The fast engine and the reference differ on the text that begins {texts[number][:80]!r}. "
+                    "Run again with --engine reference, and please report the tokenizer and the text."
+                )
+        return ids, lengths
+
+    def _fast_or_reference(self, texts: list[str]) -> tuple[Array, Array]:
+        if not any(map(needs_reference, texts)):
+            try:
+                ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.special_as_text)
+                return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+            except ValueError:  # the vocabulary lacks one of the bytes
+                pass
+        if len(texts) == 1:
+            return _flatten(self.reference_ids(texts))
+        halves = [self._fast_or_reference(half) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :])]
+        return np.concatenate([ids for ids, _ in halves]), np.concatenate([lengths for _, lengths in halves])
+
+    @cached_property
+    def _fast(self) -> Any:
+        import fastokens
+
+        return fastokens.Tokenizer.from_json_str(self.backend)
+
+    @cached_property
+    def _reference(self) -> Any:
+        backend = rebuild_backend(str(self.backend))
+        backend.encode_special_tokens = self.special_as_text
+        return backend
+
+    @cached_property
+    def _auto_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in self.files.items():
+                with open(os.path.join(folder, name), "wb") as file:
+                    file.write(data)
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def _token_bytes(self) -> Array:
+        """In byte-level BPE, each character of a token's name is one byte."""
+        config = json.loads(str(self.backend))
+        sizes = {id_: len(token) for token, id_ in config["model"]["vocab"].items()}
+        sizes |= {token["id"]: len(token["content"].encode()) for token in config["added_tokens"]}
+        table = np.zeros(max(sizes) + 1, np.int32)
+        table[list(sizes)] = list(sizes.values())
+        return table
+
+
+def _flatten(rows: list[list[int]]) -> tuple[Array, Array]:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum())), lengths
+
+
+def _byte_places(text: str, places: list[int]) -> list[int] | None:
+    """Rising character offsets as UTF-8 offsets, or None where NFC might move them."""
+    if text.isascii():
+        return places
+    if not unicodedata.is_normalized("NFC", text):
+        return None
+    found, previous = [0], 0
+    for place in places:
+        found.append(found[-1] + len(text[previous:place].encode()))
+        previous = place
+    return found[1:]

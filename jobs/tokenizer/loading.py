@@ -1,0 +1,160 @@
+"""Loading the reference on the driver: its identity, its files, and the engine that is shown to agree with it."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError, ShardmillError, require
+from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.output import Output
+from shardmill.formats.storage import Location
+from shardmill.formats.table import File
+from shardmill.jobs.tokenizer.cuts import Cutter
+from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.guard import adds_prefix_space, probes, why_unsafe
+
+EngineChoice = Literal["auto", "reference"]
+AS_RUN = "tokenizer.as-run.json"  # the file on the Hub is not always what AutoTokenizer runs
+_COMMON_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+)
+# These are part of every stored identity. Never change them.
+_IDENTITY_PROBES = (
+    "The mill turns all night, doesn't it? I'M sure.",
+    " leading, trailing and  double   spaces \n\n\ttab\r\n",
+    "1234567 3.14 x_1 = f(y);",
+    "D\u00e9j\u00e0 e\u0301 \ufb01 \u0416\u0443\u043a \u6c34\u8eca\u304c\u56de\u308b\u3002 \U0001f600",
+)
+_ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus", "_convert_encoding")
+
+
+class LoadedTokenizer:
+    def __init__(self, name: Location, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        name = os.fspath(name)
+        try:
+            self.reference = reference = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        except Exception as error:  # transformers has no error type of its own
+            hint = " To run its code, pass --trust-remote-code." if "trust_remote_code" in str(error) else ""
+            raise DataError(f"The tokenizer {name} cannot be loaded: {str(error).strip()}{hint}") from None
+        self._config = _backend_config(reference)
+        if self._config and self._config["model"].get("dropout"):
+            raise DataError(f"The tokenizer {name} has BPE dropout, so its ids are random. Set `dropout` to null.")
+        ids = reference.get_vocab()
+        if len(ids) <= len(reference.all_special_tokens):
+            raise DataError(f"The tokenizer {name} has no vocabulary. Are its files missing?")
+
+        self._files = _original_files(name, reference, trust_remote_code)
+        backend = None
+        if self._config:
+            self._files[AS_RUN] = (backend := json.dumps(self._config, ensure_ascii=False)).encode()
+        self.engine = Engine(backend, {}, trust_remote_code, bool(reference.split_special_tokens))
+        self.engine_reason: str | None = None
+        self.added_tokens = {token.content: id_ for id_, token in reference.added_tokens_decoder.items()}
+        special = {token.content for token in reference.added_tokens_decoder.values() if token.special}
+        merges = self._config["model"].get("merges", []) if self._config else []
+        self.vocabulary = Vocabulary(
+            size=len(reference),
+            id_limit=max(ids.values()) + 1,
+            name=name,
+            identity=hash_json([ids, merges, self._reference_ids(list(_IDENTITY_PROBES))]),
+            pad_id=next((id_ for id_ in (reference.pad_token_id, reference.eos_token_id) if id_ is not None), 0),
+            special_tokens={t: ids[t] for t in sorted(special.union(reference.all_special_tokens)) if t in ids},
+            files={n: File(hashlib.sha256(data).hexdigest(), len(data)) for n, data in sorted(self._files.items())},
+        )
+
+    def choose_engine(self, choice: EngineChoice, first_texts: list[str], special_as_text: bool = False) -> Engine:
+        """Take the fastest engine that gives the reference's ids on the probes and on the first real texts."""
+        require(choice in ("auto", "reference"), "--engine is auto or reference.")
+        self.engine.special_as_text |= special_as_text
+        texts = probes(list(self.added_tokens)) + [text[:4000] for text in first_texts]
+        expected = self._reference_ids(texts)
+        self.engine_reason = "--engine reference was given" if choice == "reference" else None
+        if self._config is None:
+            self.engine_reason = f"{type(self.reference).__name__} tokenizes with its own Python code"
+        elif not (reason := self.engine_reason or why_unsafe(self._config)):
+            cutter = Cutter(tuple(filter(None, self.added_tokens)), adds_prefix_space(self._config))
+            fast = dataclasses.replace(self.engine, cutter=cutter)
+            if not (reason := _difference(fast, texts, expected)):
+                self.engine = fast
+                return fast
+            self.engine_reason = f"the fast engine {reason}"
+        else:
+            self.engine_reason = reason
+        if self._config is None or _difference(self.engine, texts, expected):
+            self.engine = dataclasses.replace(self.engine, backend=None, files=self._files)
+            if difference := _difference(self.engine, texts, expected):
+                raise ShardmillError(f"A copy of {self.vocabulary.name} made from its files {difference}.")
+        return self.engine
+
+    def describe_engine(self) -> dict[str, Any]:
+        return {"engine": "fastokens" if self.engine.cutter else "reference", "engine_reason": self.engine_reason}
+
+    def marker_ids(self, eos: bool, bos: bool, eos_token: str | None) -> tuple[int | None, int | None]:
+        """The ids that go before and after each document."""
+        name, reference = self.vocabulary.name, self.reference
+        require(eos or eos_token is None, "--no-eos and --eos-token exclude each other.")
+        require(not bos or reference.bos_token_id is not None, f"{name} has no BOS token. Leave out --bos.")
+        eos_id = reference.eos_token_id if eos_token is None else reference.get_vocab().get(eos_token)
+        known = ", ".join(list(self.vocabulary.special_tokens)[:8])
+        require(
+            not eos or eos_id is not None,
+            f"{name} has no {'EOS token' if eos_token is None else f'token {eos_token!r}'}. Name one of its tokens "
+            f"with --eos-token ({known}), or pass --no-eos.",
+        )
+        return reference.bos_token_id if bos else None, eos_id if eos else None
+
+    def store(self, output: Output) -> None:
+        output.refuse_links(self.vocabulary.folder)
+        for name, data in self._files.items():
+            output.folder.write(f"{self.vocabulary.folder}/{name}", data)
+
+    def _reference_ids(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "split_special_tokens": self.engine.special_as_text, "verbose": False}
+        return [self.reference(text, **options)["input_ids"] for text in texts]
+
+
+def _difference(engine: Engine, texts: list[str], expected: list[list[int]]) -> str | None:
+    try:
+        ids, lengths = engine.encode(texts)
+    except Exception as error:
+        return f"fails on this tokenizer ({error})"
+    for text, found, wanted in zip(texts, np.split(ids, lengths.cumsum()[:-1]), expected, strict=True):
+        if found.tolist() != wanted:
+            return f"differs from the reference on {text[:60]!r}"
+    return None
+
+
+def _backend_config(reference: Any) -> dict[str, Any] | None:
+    """What the reference runs, unless its class does more than call its `tokenizers` backend."""
+    from transformers import TokenizersBackend
+
+    kind = type(reference)
+    if any(getattr(kind, name, None) is not getattr(TokenizersBackend, name, None) for name in _ENCODING_METHODS):
+        return None
+    # The post-processor only adds special tokens, which are not asked for, and trims offsets, which masks need whole.
+    unused = {"truncation": None, "padding": None, "post_processor": None}
+    return dict(json.loads(reference.backend_tokenizer.to_str()), **unused)
+
+
+def _original_files(name: str, reference: Any, with_code: bool) -> dict[str, bytes]:
+    from huggingface_hub import try_to_load_from_cache
+
+    names = sorted({*_COMMON_FILES, *reference.vocab_files_names.values()})
+    found = [os.path.join(name, file) if os.path.isdir(name) else try_to_load_from_cache(name, file) for file in names]
+    paths = [Path(path) for path in found if isinstance(path, str) and os.path.isfile(path)]
+    if with_code and paths:
+        paths += paths[0].parent.glob("*.py")
+    return {path.name: path.read_bytes() for path in paths}

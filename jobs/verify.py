@@ -1,0 +1,116 @@
+"""`verify`: every file against its hash, and every shard against what the manifest says of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.digest import Digest, digest_rows
+from shardmill.formats.errors import DataError
+from shardmill.formats.storage import Location, Source
+from shardmill.formats.table import HEADER_BYTES, TableReader, npy_header
+from shardmill.formats.tars import TarIndex
+from shardmill.formats.tokens import check_ids
+from shardmill.jobs.progress import Progress
+from shardmill.jobs.runner import Runner
+from shardmill.jobs.tars.index import TarUnit, tally_tar
+
+
+def check_file(source: Source, sha256: str) -> None:
+    if source.sha256() != sha256:
+        raise DataError(f"{source.url} is damaged: its SHA-256 is not the one recorded.")
+
+
+@dataclass(frozen=True)
+class _ShardUnit:
+    table: int
+    shard: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"shard {self.shard:,} of table {self.table}"
+
+
+@dataclass
+class _CheckShard:
+    tables: list[TableReader]
+    id_limit: int
+    index: TarIndex | None
+
+    def __call__(self, unit: _ShardUnit) -> dict[str, Digest] | str:
+        """The shard's digests, or what is wrong with it."""
+        table = self.tables[unit.table]
+        try:
+            for name in table.table.columns:
+                self._check_column(table, name, unit.shard)
+            if self.index and unit.table == 0:
+                self._check_tar(self.index, unit.shard)
+            ragged = {name: field.ends for name, field in table.table.columns.items() if field.ends}
+            for name, ends in ragged.items():
+                self._check_ends(table, name, ends, unit.shard)
+            return {
+                n: digest_rows(table.segment(n, unit.shard), table.segment(e, unit.shard)) for n, e in ragged.items()
+            }
+        except DataError as error:
+            return str(error)
+
+    def _check_column(self, table: TableReader, name: str, shard: int) -> None:
+        segment, entry = table.segment(name, shard), table.shards[shard]
+        url = segment.source.url
+        check_file(segment.source, entry[name].decode())
+        if segment.source.read(0, HEADER_BYTES) != npy_header(segment.dtype, segment.count):
+            raise DataError(f"{url} has another type or shape than the manifest says.")
+        if not table.table.columns[name].ends and segment.count != entry["rows"]:
+            raise DataError(f"{url} has {segment.count:,} values for {entry['rows']:,} rows.")
+        for ids in segment.blocks() if name == "ids" else ():
+            check_ids(ids, self.id_limit, url)
+
+    def _check_ends(self, table: TableReader, name: str, ends: str, shard: int) -> None:
+        segment, last, rising = table.segment(ends, shard), 0, True
+        for block in segment.blocks():
+            rising, last = rising and bool((np.diff(block, prepend=last) >= 0).all()), int(block[-1])
+        if not rising or last != table.segment(name, shard).count:
+            raise DataError(f"{segment.source.url} has boundaries that fall, or that miss the end of the {name}.")
+
+    def _check_tar(self, index: TarIndex, shard: int) -> None:
+        entry, tar = index.dataset.provenance.source(int(index.table.shards["first_row"][shard])), index.tar(shard)
+        if tally_tar(TarUnit(tar)).digest != entry.taken.digest:
+            raise DataError(f"{tar.url} is damaged, or is not the tar that was indexed: the index is stale.")
+
+
+def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> str:
+    manifest, problems = dataset.manifest, []
+    tables = [dataset.read(table) for table in manifest.tables()]
+    units = []
+    for number, table in enumerate(tables):
+        sizes = sum(table.shards[f"{n}_count"] * field.type.itemsize for n, field in table.table.columns.items())
+        units += [_ShardUnit(number, shard, size) for shard, size in enumerate(np.asarray(sizes).tolist())]
+    id_limit = manifest.tokenizer.id_limit if manifest.tokenizer else 0
+    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.kind == "tars" else None)
+    results = {}
+    with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
+        for number, result in runner.run(work, units):
+            results[number] = result
+            progress.advance(units[number].size)
+
+    digests = [dict.fromkeys(table.table.digests, Digest()) for table in tables]
+    for number, unit in enumerate(units):
+        if isinstance(result := results[number], str):
+            problems.append(result)
+        else:
+            digests[unit.table] = {name: digest + result[name] for name, digest in digests[unit.table].items()}
+    if not problems and (
+        digests != [t.table.digests for t in tables] or manifest.fingerprint != manifest.content_fingerprint()
+    ):
+        problems.append("The content does not give the manifest's fingerprint.")
+    for name, file in dataset.tokenizer_files():
+        try:
+            check_file(Source(dataset.folder / name, file.size), file.sha256)
+        except DataError as error:
+            problems.append(str(error))
+    if problems:
+        more = [f"... and {len(problems) - 20:,} more."] * (len(problems) > 20)
+        raise DataError("\n".join([f"{dataset.folder.url} does not verify.", *problems[:20], *more]))
+    manifest.ledger.check(sum(t.counts.get("members", t.rows) for t in manifest.splits.values()))
+    files = dataset.files()
+    return f"Verified {len(files):,} files, {sum(file.size for file in files.values()):,} bytes: all is whole."

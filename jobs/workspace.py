@@ -1,0 +1,117 @@
+"""Running units that write to an output, after checking that each worker shares it."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from shardmill.formats.errors import ShardmillError
+from shardmill.formats.output import Output
+from shardmill.formats.storage import WORK, Folder
+from shardmill.jobs.progress import Progress
+from shardmill.jobs.runner import InlineRunner, Runner
+
+_SHAPE_THE_OUTPUT = (
+    "fastokens",
+    "jinja2",
+    "msgpack",
+    "msgspec",
+    "numpy",
+    "pillow",
+    "pyarrow",
+    "tokenizers",
+    "transformers",
+)
+
+
+class Unit(Protocol):
+    """A piece of work. `str(unit)` names it in messages."""
+
+    @property
+    def size(self) -> int:
+        """Its input in bytes."""
+
+
+U = TypeVar("U", bound=Unit)
+R = TypeVar("R")
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    package, code = Path(__file__).parents[1], hashlib.sha256()
+    for part in ("formats", "jobs"):
+        for path in sorted((package / part).rglob("*.py")):
+            code.update(path.read_bytes())
+    found = {"shardmill's code": code.hexdigest()[:12]}
+    for name in _SHAPE_THE_OUTPUT:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = "missing"
+    return found
+
+
+@dataclass
+class _Checked:
+    """Work that first checks its node. It runs in every worker, so nodes that join late are checked too."""
+
+    work: Callable[[Any], Any]
+    folder: Folder
+    marker: str
+    driver_versions: dict[str, str]
+    passed: bool = False
+
+    def __call__(self, unit: Any) -> Any:
+        if not self.passed:
+            node = os.uname().nodename
+            for name, version in self.driver_versions.items():
+                if versions().get(name) != version:
+                    raise ShardmillError(
+                        f"Node {node} has {name} {versions().get(name)}, and the driver has {version}. "
+                        "Install the same versions everywhere, or name them in --runtime-env."
+                    )
+            if self.folder.read(self.marker) is None:
+                raise ShardmillError(
+                    f"The output is not on shared storage: node {node} does not see what the driver wrote to "
+                    f"{self.folder.url}. Use a folder that every node mounts at that path, or an s3:// URL."
+                )
+            self.passed = True
+        return self.work(unit)
+
+
+class Workspace(Output):
+    def __init__(self, folder: Folder, runner: Runner, quiet: bool = False) -> None:
+        super().__init__(folder)
+        self.runner, self.quiet = runner, quiet
+        self._marker = f"{WORK}/{uuid.uuid4().hex}.run"
+        self._marked = False
+
+    def run(
+        self, label: str, work: Callable[[U], R], units: Sequence[U], done_bytes: int = 0, gpu: bool = False
+    ) -> Generator[tuple[int, R]]:
+        """Run units, with progress. Results come as they finish."""
+        if not units:
+            return
+        checked: Callable[[U], R] = work
+        if not isinstance(self.runner, InlineRunner):
+            if not self._marked:
+                self.folder.write(self._marker, b"", durable=False)
+                self._marked = True
+            checked = _Checked(work, self.folder, self._marker, versions())
+        with (
+            Progress(label, done_bytes + sum(unit.size for unit in units), done_bytes, self.quiet) as progress,
+            contextlib.closing(self.runner.run(checked, units, gpu)) as results,
+        ):
+            for number, result in results:
+                progress.advance(units[number].size)
+                yield number, result
+
+    def run_all(self, label: str, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
+        results = dict(self.run(label, work, units))
+        return [results[number] for number in range(len(units))]
