@@ -1,0 +1,1 @@
+"""Ray alone: start or join it, run units on it, submit to it."""

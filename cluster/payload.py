@@ -1,0 +1,32 @@
+"""Work and units travel as bytes that only the worker opens, so Ray's processes need none of their imports."""
+
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from shardmill.formats.errors import ShardmillError
+
+
+@dataclass
+class Order:
+    work: bytes
+    units: list[bytes]
+    names: list[str]
+    gpu: bool
+
+    @classmethod
+    def pack(cls, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool) -> "Order":
+        try:
+            packed = cloudpickle.dumps(work)
+        except (pickle.PicklingError, TypeError) as error:
+            raise ShardmillError(f"The job cannot be sent to Ray's workers: {error}. Try --workers 0.") from None
+        return cls(packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu)
+
+
+def use_one_core() -> None:
+    """Ray gives each task one core. The tokenizers would each start a thread for every core of the machine."""
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
