@@ -1,0 +1,121 @@
+"""What all datasets share."""
+
+import operator
+from typing import Any, Generic, SupportsIndex, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch.utils.data import default_collate
+
+from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import UsageError
+from shardmill.formats.manifest import Kind, Vocabulary
+from shardmill.formats.storage import Location, is_local, locate
+
+T = TypeVar("T")
+
+
+def local_path(path: Location) -> str:
+    if not is_local(url := locate(path)):
+        raise UsageError(f"Loaders read local files. Make a copy first: shardmill pull {url} DIR")
+    return url
+
+
+def open_local(path: Location, kind: Kind) -> Dataset:
+    return Dataset.open(local_path(path), kind)
+
+
+def split_content(dataset: Dataset, split: str) -> str:
+    """A split's content, whatever happens to the other splits."""
+    return "-".join(digest.value for _, digest in sorted(dataset.split(split).table.digests.items()))
+
+
+def checked_index(index: SupportsIndex, size: int) -> int:
+    if not -size <= (number := operator.index(index)) < size:
+        raise IndexError(f"Index {number:,} is outside a dataset of {size:,}.")
+    return number % size
+
+
+def checked_indices(indices: ArrayLike, size: int) -> Array:
+    numbers = np.asarray(indices)
+    if not numbers.size:
+        return np.empty(0, np.int64)
+    for extreme in (numbers.min(), numbers.max()):
+        checked_index(extreme, size)
+    return numbers.astype(np.int64) % size
+
+
+class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
+    """A subclass gives `size`, `signature` and `_item`; it may fetch or collate a batch in a faster way."""
+
+    size: int
+    signature: dict[str, Any]  # JSON that tells this content from any other, wherever it lies
+    vocabulary: Vocabulary | None = None
+    _epoch: torch.Tensor | None = None  # in shared memory, so that persistent workers see it change
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: SupportsIndex) -> T:
+        return self._item(checked_index(index, self.size), self.epoch)
+
+    @property
+    def epoch(self) -> int:
+        return 0 if self._epoch is None else int(self._epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """For loaders other than `ResumableLoader`, which sends the epoch with each batch."""
+        if self._epoch is not None:
+            self._epoch.fill_(epoch)
+
+    def take(self, indices: ArrayLike, epoch: int | None = None) -> Any:
+        """The collated batch of these indices."""
+        return self.fetch_batch(checked_indices(indices, self.size), self.epoch if epoch is None else epoch)
+
+    def fetch_batch(self, indices: Array, epoch: int) -> Any:
+        return self.collate(self.fetch_items(indices, epoch))
+
+    def fetch_items(self, indices: Array, epoch: int) -> list[T]:
+        return [self._item(index, epoch) for index in indices.tolist()]
+
+    def collate(self, items: list[T]) -> Any:
+        return default_collate(items)
+
+    def count_trained(self, indices: Array, epoch: int) -> int:
+        """How many tokens of these items the loss covers."""
+        raise UsageError(f"{type(self).__name__} has no loss mask, so it has no count of trained tokens.")
+
+    def _item(self, index: int, epoch: int) -> T:
+        raise NotImplementedError
+
+    def _vary_by_epoch(self) -> None:
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+
+
+def signature_of(dataset: Any) -> dict[str, Any]:
+    if isinstance(dataset, MapDataset):
+        return dataset.signature
+    return {"dataset": type(dataset).__name__, "size": len(dataset)}
+
+
+def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:
+    """From one of our datasets, or from any other."""
+    if isinstance(dataset, MapDataset):
+        return dataset.fetch_items(indices, epoch)
+    if hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)
+    if getattr(dataset, "__getitems__", None):
+        return list(dataset.__getitems__(indices.tolist()))
+    return [dataset[index] for index in indices.tolist()]
+
+
+def count_trained_in(dataset: Any, indices: Array, epoch: int) -> int:
+    if isinstance(dataset, MapDataset):
+        return dataset.count_trained(indices, epoch)
+    return count_labels(items_of(dataset, indices, epoch))
+
+
+def count_labels(items: list[Any]) -> int:
+    return sum(int((np.asarray(item.get("labels", item["input_ids"]))[1:] != -100).sum()) for item in items)

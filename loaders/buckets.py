@@ -1,0 +1,94 @@
+"""Global batches of examples of similar length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shardmill.formats.arrays import Array, edges_of
+from shardmill.formats.errors import require
+from shardmill.formats.permutation import derive_keys, mix, permute
+
+
+class LengthBuckets:
+    """Give this to `ResumableLoader` in place of a batch size.
+
+    Examples are sorted by length and cut into buckets of about `bucket_size`. Each epoch shuffles within the buckets,
+    and then the batches of all. A batch has `batch_size` examples, or as many as fit `max_tokens` when padded.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        bucket_size: int = 512,
+        multiple_of: int = 8,
+    ) -> None:
+        require((batch_size is None) != (max_tokens is None), "Give either batch_size or max_tokens.")
+        require(min(batch_size or max_tokens or 0, bucket_size, multiple_of) > 0, "Sizes must be positive.")
+        self.lengths = np.asarray(lengths, np.int64)
+        self.settings = {
+            "batch_size": batch_size,
+            "max_tokens": max_tokens,
+            "bucket_size": bucket_size,
+            "multiple_of": multiple_of,
+        }
+        padded = np.maximum(-(-np.sort(self.lengths)[::-1] // multiple_of), 1) * multiple_of
+        self.batch_sizes: list[int] = []  # from the longest examples down
+        self.bucket_sizes: list[int] = []
+        at = 0
+        while at < len(padded):
+            size = batch_size or (max_tokens or 0) // int(padded[at])
+            require(size, f"max_tokens is {max_tokens}, and the longest example takes {padded[at]:,} when padded.")
+            count = min(max(bucket_size // size, 1), (len(padded) - at) // size)
+            if not count:
+                break
+            self.batch_sizes += [size] * count
+            self.bucket_sizes.append(size * count)
+            at += size * count
+
+
+@dataclass(frozen=True)
+class BucketOrder:
+    """Positions count batches."""
+
+    buckets: LengthBuckets
+    seed: int
+    shuffle: bool
+    keep_partial: bool
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return {"seed": self.seed, "shuffle": self.shuffle, "buckets": self.buckets.settings}
+
+    @property
+    def smallest_batch(self) -> int:
+        return min(self.buckets.batch_sizes, default=0)
+
+    @property
+    def _left_over(self) -> int:
+        return len(self.buckets.lengths) - sum(self.buckets.bucket_sizes)
+
+    def steps_left(self, position: int) -> int:
+        return max(len(self.buckets.batch_sizes) + (self.keep_partial and self._left_over > 0) - position, 0)
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        lengths, sizes = self.buckets.lengths, self.buckets.batch_sizes
+        ties, within = derive_keys(2, "buckets", self.seed, epoch)
+        examples = np.arange(len(lengths))
+        if self.shuffle:
+            examples = np.argsort(mix(examples, ties))
+        if not self.keep_partial:  # random examples sit out; that only shortens what stands at each place
+            examples = examples[self._left_over :]
+        examples = examples[np.argsort(-lengths[examples], kind="stable")]
+        steps = np.arange(position, position + self.steps_left(position))
+        if self.shuffle:
+            in_buckets = [*self.buckets.bucket_sizes, self._left_over * self.keep_partial]
+            examples = examples[np.lexsort((mix(examples, within), np.repeat(np.arange(len(in_buckets)), in_buckets)))]
+            steps = permute(steps, self.steps_left(0), "batches", self.seed, epoch)
+        edges = edges_of([*sizes, self._left_over])
+        for after, step in enumerate(steps.tolist(), position + 1):
+            yield examples[edges[step] : edges[step + 1]], after

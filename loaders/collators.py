@@ -1,0 +1,105 @@
+"""Items of uneven length, and how they become batches. PyTorch's default collation is taught both kinds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from shardmill.formats.arrays import Array, edges_of
+from shardmill.formats.errors import DataError
+from shardmill.formats.foreign.steps import trained_range
+
+IGNORED = -100
+Tensors = dict[str, torch.Tensor]
+
+
+class Example(Tensors):
+    """`input_ids` and `labels`."""
+
+    pad_id = 0
+
+
+class Pack(Tensors):
+    """Sequences end to end: `input_ids`, `labels`, `position_ids` and `cu_seqlens`."""
+
+    pad_id = 0
+
+    @classmethod
+    def of(cls, ids: Array, labels: Array, lengths: Array, pad_id: int) -> "Pack":
+        edges, labels = edges_of(lengths), labels.astype(np.int64)
+        labels[edges[:-1]] = IGNORED  # or each sequence's last token would be trained to predict the next one's first
+        positions = np.arange(len(ids)) - np.repeat(edges[:-1], lengths)
+        arrays = {
+            "input_ids": ids.astype(np.int64),
+            "labels": labels,
+            "position_ids": positions,
+            "cu_seqlens": edges.astype(np.int32),
+        }
+        pack = cls({name: torch.from_numpy(array) for name, array in arrays.items()})
+        pack.pad_id = pad_id
+        return pack
+
+
+def _padded(rows: Sequence[Any], width: int, filler: int) -> torch.Tensor:
+    batch = np.full((len(rows), width), filler, np.int64)
+    for number, row in enumerate(rows):
+        batch[number, : len(row)] = row
+    return torch.from_numpy(batch)
+
+
+@dataclass(frozen=True)
+class PadCollator:
+    """Pads on the right to the longest member, rounded up: `input_ids`, `labels` and `attention_mask`."""
+
+    pad_id: int | None = None  # by default the dataset's, or 0 for records
+    multiple_of: int = 8
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Tensors:
+        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
+        width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
+        pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
+        return {
+            "input_ids": _padded([example["input_ids"] for example in examples], width, pad_id),
+            "labels": _padded([example.get("labels", example["input_ids"]) for example in examples], width, IGNORED),
+            "attention_mask": (torch.arange(width) < lengths[:, None]).long(),
+        }
+
+
+@dataclass(frozen=True)
+class StepsCollator:
+    """`(ids, mask_start)`, for trainers of the `steps` format. Untrained tokens after the answer are trimmed."""
+
+    pad_id: int | None = None
+    multiple_of: int = 8
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> tuple[torch.Tensor, torch.Tensor]:
+        starts, trimmed = [], []
+        for example in examples:
+            if (trained := trained_range(np.asarray(example["labels"]) != IGNORED)) is None:
+                raise DataError("One mask_start cannot describe an example with several answers. See --train-on last.")
+            starts.append(trained[0])
+            trimmed.append({"input_ids": example["input_ids"][: trained[1]]})
+        pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
+        return PadCollator(pad_id, self.multiple_of)(trimmed)["input_ids"], torch.tensor(starts)
+
+
+def collate_packs(packs: Sequence[Pack]) -> Tensors:
+    """One row for each pack. Padding is a last, untrained sequence; `cu_seqlens` runs over the flattened batch."""
+    width = max(len(pack["input_ids"]) for pack in packs)
+    positions = _padded([pack["position_ids"] for pack in packs], width, 0)
+    for row, pack in zip(positions, packs, strict=True):
+        row[len(pack["input_ids"]) :] = torch.arange(width - len(pack["input_ids"]))
+    starts = torch.nonzero(positions.flatten() == 0).flatten()
+    return {
+        "input_ids": _padded([pack["input_ids"] for pack in packs], width, packs[0].pad_id),
+        "labels": _padded([pack["labels"] for pack in packs], width, IGNORED),
+        "position_ids": positions,
+        "cu_seqlens": torch.cat([starts, torch.tensor([positions.numel()])]).int(),
+    }
+
+
+default_collate_fn_map[Example] = lambda examples, **_: PadCollator()(examples)
+default_collate_fn_map[Pack] = lambda packs, **_: collate_packs(packs)

@@ -1,0 +1,45 @@
+"""Fine-tuning examples."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.column import Column, Ragged
+from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.storage import Location
+from shardmill.formats.tokens import check_ids
+from shardmill.loaders.base import MapDataset, open_local, split_content
+from shardmill.loaders.collators import IGNORED, Example
+
+
+class SftExamples(MapDataset[Example]):
+    """`[i]` is `input_ids` and `labels`, unshifted, with -100 where untrained. A batch is padded by `PadCollator`."""
+
+    vocabulary: Vocabulary
+
+    def __init__(self, path: Location, split: str = "train") -> None:
+        dataset = open_local(path, "sft")
+        self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
+        self.size, self.pad_id = len(self._table), self.vocabulary.pad_id
+        self.signature = {"dataset": "SftExamples", "content": split_content(dataset, split)}
+
+    @cached_property
+    def lengths(self) -> Array:
+        return self._columns[0].lengths()
+
+    @cached_property
+    def _columns(self) -> tuple[Ragged, Ragged, Column]:
+        ids = self._table.ragged("ids")
+        return ids, Ragged(self._table.column("mask"), ids.ends), self._table.column("trained")
+
+    def count_trained(self, indices: Array, epoch: int) -> int:
+        return int(self._columns[2].take(indices).sum())
+
+    def _item(self, index: int, epoch: int) -> Example:
+        ids = check_ids(self._columns[0][index], self.vocabulary.id_limit, self._table.folder.url).astype(np.int64)
+        labels = np.where(self._columns[1][index], ids, IGNORED)
+        example = Example(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
+        example.pad_id = self.pad_id
+        return example

@@ -1,0 +1,133 @@
+"""Which image each row of `TarImages` is. Nothing here grows with the index by more than a bit for each row."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
+from shardmill.formats.column import Column
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.tars import NONE, TarIndex, encode_name, hash_keys
+
+_CHECK_ROWS = 1 << 18
+_GROUP_ROWS = 256
+
+
+class BankReader(Lazy):
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        if name not in dataset.manifest.banks:
+            raise DataError(
+                f"{dataset.folder.url} has no bank {name!r}. It has {listing(list(dataset.manifest.banks))}."
+            )
+        self._dataset, self.name, self.bank = dataset, name, dataset.manifest.banks[name]
+        self.dtype, self.width = self.bank.dtype, self.bank.vectors.columns["vector"].width
+        self.content = self.bank.vectors.digests["keys"].value
+
+    @cached_property
+    def vectors(self) -> Column:
+        return self._dataset.read(self.bank.vectors).column("vector")
+
+    @cached_property
+    def links(self) -> tuple[Column, Column]:
+        table = self._dataset.read(self.bank.links)
+        return table.column("sample"), table.column("member")
+
+    @cached_property
+    def _rows(self) -> Column:
+        return self._dataset.read(self.bank.rows).column("row")
+
+    def rows_of(self, members: Array) -> Array:
+        """Members of tars appended after the bank was made have no row."""
+        known, rows = (members != NONE) & (members < len(self._rows)), np.full(len(members), NONE)
+        rows[known] = self._rows.take(members[known])
+        return rows
+
+    def key(self, row: int) -> str:
+        return self._dataset.read(self.bank.vectors).ragged("keys")[row].tobytes().decode(errors="replace")
+
+
+class ImageRows(Lazy):
+    """Rows are the first bank's, or else the samples, or else those of `keys`; less the ones dropped."""
+
+    def __init__(self, index: TarIndex, banks: list[BankReader], keys: Iterable[str] | None, drop: bool) -> None:
+        self._index, self._banks = index, banks
+        self.chosen = None if keys is None else self._look_up(list(keys))
+        self._candidates = (
+            len(self.chosen) if self.chosen is not None else banks[0].bank.vectors.rows if banks else len(index)
+        )
+        self._size = self._candidates
+        if self.chosen is not None or not self._all_are_known_whole():
+            self._size = int(self._kept[1][-1])
+        if self._size < self._candidates and not drop:
+            raise self._missing_error(int(np.unpackbits(self._kept[0]).argmin()))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def locate(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's sample, and its image among the members."""
+        if self._size < self._candidates:
+            bits, counts = self._kept
+            group = counts.searchsorted(rows, "right") - 1
+            kept_so_far = np.unpackbits(bits[group], axis=1).cumsum(1, dtype=np.int16)
+            rows = group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1)
+        return self._candidate(rows)
+
+    def _all_are_known_whole(self) -> bool:
+        """Spares the usual case a pass over every row."""
+        if self._banks:
+            return False
+        fields = self._index.dataset.manifest.fields
+        return any(fields.get(extension) == len(self._index) for extension in ("jpg", "jpeg", "png", "webp"))
+
+    def _candidate(self, numbers: Array) -> tuple[Array, Array]:
+        if self.chosen is not None:
+            return self.chosen[numbers, 0], self.chosen[numbers, 1]
+        if self._banks:
+            samples, members = self._banks[0].links
+            return samples.take(numbers), members.take(numbers)
+        return numbers, self._index.image_members(numbers)
+
+    @cached_property
+    def _kept(self) -> tuple[Array, Array]:
+        """One bit for each candidate, in groups, and how many are kept before each group."""
+        bits = np.zeros(-(-self._candidates // _GROUP_ROWS) * _GROUP_ROWS // 8, np.uint8)
+        from_bank = bool(self._banks) and self.chosen is None
+        for low, high in ranges(0, self._candidates, _CHECK_ROWS):
+            members = self._banks[0].links[1].read(low, high) if from_bank else self._candidate(np.arange(low, high))[1]
+            whole = members != NONE
+            for bank in self._banks[from_bank:]:
+                whole &= bank.rows_of(members) != NONE
+            bits[low // 8 : -(-high // 8)] = np.packbits(whole)
+        grouped = bits.reshape(-1, _GROUP_ROWS // 8)
+        return grouped, edges_of(np.bitwise_count(grouped).sum(1))
+
+    def _missing_error(self, number: int) -> DataError:
+        samples, members = self._candidate(np.array([number]))
+        key = self._banks[0].key(number) if samples[0] == NONE else self._index.key(int(samples[0]))
+        lacking = [bank.name for bank in self._banks if bank.rows_of(members)[0] == NONE]
+        what = "no image" if members[0] == NONE else f"no vector in the bank {lacking[0]!r}"
+        return DataError(
+            f"{self._candidates - self._size:,} of {self._candidates:,} rows lack an image or a vector. "
+            f"The first is row {number:,}: {key!r} has {what}. "
+            'Pass missing="drop" to leave them out, which renumbers the rows.'
+        )
+
+    def _look_up(self, keys: list[str]) -> Array:
+        """Each key's sample and image. A key is a sample's, or a member's name without its extension."""
+        hashes, rows = (column.read(0, len(column)) for column in self._index.lookup)
+        wanted = hash_keys(encode_name(str(key)) for key in keys)
+        first, stop = hashes.searchsorted(wanted, "left"), hashes.searchsorted(wanted, "right")
+        if (stop - first > 1).any():
+            at = int((stop - first).argmax())
+            raise DataError(self._index.ambiguity(keys[at], rows[first[at] : stop[at]][:10].tolist()))
+        chosen, found = np.full((len(keys), 2), NONE), stop > first
+        chosen[found, 0] = rows[first[found]]
+        chosen[found, 1] = self._index.image_members(chosen[found, 0])
+        for at in np.flatnonzero(~found).tolist():
+            chosen[at] = self._index.named_image(str(keys[at]))
+        if unknown := [str(keys[at]) for at in np.flatnonzero(chosen[:, 0] == NONE)]:
+            raise DataError(f"{self._index.dataset.folder.url} has no sample for the keys {listing(unknown, 5)}.")
+        return chosen

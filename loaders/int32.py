@@ -1,0 +1,94 @@
+"""`load_data` and `TokenStream`, as trainers of the `int32` format call them."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+
+from shardmill.formats.arrays import Array, edges_of
+from shardmill.formats.column import Column
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
+from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.storage import Location
+from shardmill.formats.tokens import check_ids
+from shardmill.loaders.base import MapDataset, local_path
+
+
+class TokenStream(MapDataset[torch.Tensor]):
+    """Disjoint windows of `sequence_length + 1` ids. None crosses from one entry into the next."""
+
+    vocabulary: Vocabulary
+
+    def __init__(self, entries: Sequence[Any], root: Location, sequence_length: int, vocab_size: int) -> None:
+        require(sequence_length > 0, "sequence_length must be positive.")
+        folder = local_path(root)
+        self._entries = [entry if isinstance(entry, Entry) else open_entry(entry, folder) for entry in entries]
+        self.sequence_length, self.vocab_size = sequence_length, vocab_size
+        self.vocabulary = Vocabulary(vocab_size, vocab_size)
+        self._edges: list[int] = edges_of([e.ids.count // (sequence_length + 1) for e in self._entries]).tolist()
+        self.windows = self.size = self._edges[-1]
+        if not self.windows:
+            raise DataError(f"The entries in {folder} hold no complete window of {sequence_length + 1:,} tokens.")
+        self.identity = [
+            {
+                "path": entry.ids.source.url,
+                "tokens": entry.ids.count,
+                "offset_tokens": entry.offset_tokens,
+                "size": entry.ids.source.size,
+                "mtime_ns": int(entry.ids.source.stamp),
+                "sha256": entry.sha256,
+            }
+            for entry in self._entries
+        ]
+        content = hash_json([(e.sha256 or e.ids.source.url, e.offset_tokens, e.ids.count) for e in self._entries])
+        self.signature = {"dataset": "TokenStream", "content": content, "sequence_length": sequence_length}
+
+    def window(self, index: SupportsIndex) -> torch.Tensor:
+        return self.batch(operator.index(index), 1)[0]
+
+    def batch(self, start: int, size: int) -> torch.Tensor:
+        if not 0 <= start <= start + size <= self.windows:
+            raise IndexError(f"Windows {start:,} to {start + size:,} are outside a stream of {self.windows:,}.")
+        return self.fetch_batch(np.arange(start, start + size), 0)
+
+    def verify_hashes(self) -> None:
+        for entry in {(entry.ids.source, entry.sha256): entry for entry in self._entries}.values():
+            entry.verify()
+
+    def fetch_batch(self, indices: Array, epoch: int) -> torch.Tensor:
+        length, numbers = self.sequence_length + 1, [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
+        starts = [
+            self._ids.edge_list[n] + (i - self._edges[n]) * length
+            for n, i in zip(numbers, indices.tolist(), strict=True)
+        ]
+        windows = self._ids.windows(starts, length)
+        if windows.size and windows.view(np.uint32).max() >= self.vocab_size:
+            for number, window in zip(numbers, windows, strict=True):
+                check_ids(window, self.vocab_size, self._entries[number].ids.source.url)
+        return torch.from_numpy(windows.astype(np.int64))
+
+    @cached_property
+    def _ids(self) -> Column:
+        return Column.of([entry.ids for entry in self._entries])
+
+    def _item(self, index: int, epoch: int) -> torch.Tensor:
+        return self.window(index)
+
+
+def load_data(path: Location, config: Any) -> tuple[TokenStream, TokenStream | None]:
+    """The train and validation streams of a `dataset.json`, for a model with `vocab_size` and `block_size`."""
+    description = open_description(local_path(path))
+    for name, wanted in (("vocab_size", config.vocab_size), ("context_length", config.block_size)):
+        if description.settings.get(name) not in (None, wanted):
+            raise DataError(f"{path} has {name} {description.settings[name]!r}, and the model has {wanted}.")
+    streams = {
+        split: TokenStream(entries, description.root, config.block_size, config.vocab_size)
+        for split, entries in description.splits.items()
+    }
+    return streams["train"], streams.get("validation")

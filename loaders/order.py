@@ -1,0 +1,73 @@
+"""Which samples make each global batch: a pure function of seed, epoch and position."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, groups, ranges
+from shardmill.formats.permutation import derive_keys, permute
+
+_AHEAD = 1 << 13  # positions permuted at once
+
+
+class Order(Protocol):
+    @property
+    def signature(self) -> dict[str, Any]:
+        """All that a saved position depends on."""
+
+    @property
+    def smallest_batch(self) -> int: ...
+
+    def steps_left(self, position: int) -> int: ...
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        """The rest of an epoch: each global batch, and the position after it."""
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    """Positions count samples, so the batch size may change between runs."""
+
+    size: int
+    batch_size: int
+    seed: int
+    shuffle: bool
+    block_size: int | None
+    keep_partial: bool
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return {"seed": self.seed, "shuffle": self.shuffle, "block_size": self.block_size}
+
+    @property
+    def smallest_batch(self) -> int:
+        return self.batch_size
+
+    def steps_left(self, position: int) -> int:
+        return max(self.size - position + (self.batch_size - 1) * self.keep_partial, 0) // self.batch_size
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        end = min(position + self.steps_left(position) * self.batch_size, self.size)
+        for first, stop in ranges(position, end, (_AHEAD // self.batch_size + 1) * self.batch_size):
+            samples = self.samples(np.arange(first, stop), epoch)
+            for low, high in ranges(0, len(samples), self.batch_size):
+                yield samples[low:high], first + high
+
+    def samples(self, positions: Array, epoch: int) -> Array:
+        if not self.shuffle:
+            return positions
+        if self.block_size is None:
+            return permute(positions, self.size, "order", self.seed, epoch)
+        # Whole blocks are permuted, the short last one goes in at a random place, and each is shuffled within.
+        whole, short = divmod(self.size, self.block_size)
+        short_start = int(derive_keys(1, "short block", self.seed, epoch)[0]) % (whole + 1) * self.block_size
+        in_short = (short_start <= positions) & (positions < short_start + short)
+        slots, offsets = np.divmod(positions - short * (positions >= short_start + short), self.block_size)
+        blocks = np.full(len(positions), whole)
+        blocks[~in_short] = permute(slots[~in_short], whole, "blocks", self.seed, epoch)
+        for block, places in groups(blocks):
+            size = self.block_size if block < whole else short
+            offsets[places] = permute(offsets[places], size, "block", self.seed, epoch, block)
+        return np.asarray(blocks * self.block_size + offsets)

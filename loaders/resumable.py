@@ -1,0 +1,230 @@
+"""One order for any number of ranks and workers, resumable at any step."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed
+from torch.utils.data import DataLoader, Sampler, default_collate
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.errors import DataError, require
+from shardmill.loaders.base import MapDataset, count_trained_in, items_of, signature_of
+from shardmill.loaders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.order import Order, SampleOrder
+
+STATE_VERSION = 1
+
+
+class _Rank:
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.world_size = (torch.distributed.get_world_size() if joined else 1) if world_size is None else world_size
+        self.rank = (torch.distributed.get_rank() if joined and self.world_size > 1 else 0) if rank is None else rank
+        require(0 <= self.rank < self.world_size, f"Rank {self.rank} is outside a world of {self.world_size}.")
+        require(
+            joined or rank is not None or self.world_size == 1, "Give the rank too: torch.distributed has not started."
+        )
+
+    def share(self, batch: Array) -> Array:
+        """The first ranks take one more where the batch does not divide evenly."""
+        each, extra = divmod(len(batch), self.world_size)
+        start = self.rank * each + min(self.rank, extra)
+        return batch[start : start + each + (self.rank < extra)]
+
+
+def _make_order(
+    size: int, batches: int | LengthBuckets, seed: int, shuffle: bool, block_size: int | None, evaluate: bool
+) -> Order:
+    require(block_size is None or block_size > 0, "block_size must be positive.")
+    if isinstance(batches, LengthBuckets):
+        require(
+            len(batches.lengths) == size and block_size is None,
+            "Buckets need the dataset's lengths, and no block_size.",
+        )
+        order: Order = BucketOrder(batches, seed, shuffle, evaluate)
+    else:
+        require(batches > 0, "global_batch_size must be positive.")
+        order = SampleOrder(size, batches, seed, shuffle, block_size, evaluate)
+    require(evaluate or order.steps_left(0), f"The dataset's {size:,} samples do not fill one global batch.")
+    return order
+
+
+@dataclass
+class _Fetcher(torch.utils.data.Dataset[Any]):
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+
+    def __getitem__(self, step: tuple[int, Array]) -> Any:
+        epoch, indices = step
+        if self.collate_fn is None and isinstance(self.dataset, MapDataset):
+            return self.dataset.fetch_batch(indices, epoch)
+        return (self.collate_fn or default_collate)(items_of(self.dataset, indices, epoch))
+
+
+@dataclass
+class _Steps:
+    order: Order
+    rank: _Rank
+    epoch: int = 0
+    position: int = 0
+
+    def __iter__(self) -> Iterator[tuple[int, Array]]:
+        epoch, batches = self.epoch, self.order.batches(self.epoch, self.position)
+        return ((epoch, share) for batch, _ in batches if len(share := self.rank.share(batch)))
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class ResumableLoader:
+    """A DataLoader whose ranks' batches, joined in rank order, are the same for any world size and worker count.
+
+    Iterating gives the rest of the current epoch. Training drops an epoch's last partial batch. `evaluate=True`
+    visits each sample exactly once, in order, so a rank may have one step fewer. `block_size` shuffles blocks of
+    neighbouring samples, for cold or network disks. Other options go to the DataLoader.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        global_batch_size: int | LengthBuckets,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        *,
+        shuffle: bool | None = None,
+        block_size: int | None = None,
+        evaluate: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        shuffle = not evaluate if shuffle is None else shuffle
+        self.dataset, self._rank, self._evaluate = dataset, _Rank(rank, world_size), evaluate
+        self._order = _make_order(len(dataset), global_batch_size, int(seed), shuffle, block_size, evaluate)
+        require(
+            evaluate or self._order.smallest_batch >= self._rank.world_size,
+            f"A global batch of {self._order.smallest_batch} is too small for {self._rank.world_size} ranks.",
+        )
+        ours = options.keys() & {"batch_size", "sampler", "batch_sampler", "drop_last", "in_order"}
+        require(not ours, f"ResumableLoader decides {sorted(ours)} itself.")
+        # Without a generator of its own, each iteration would draw from the trainer's, and a resumed run would differ.
+        options.setdefault("generator", torch.Generator().manual_seed(int(seed) % 2**40 * 2**20 + self._rank.rank))
+        self._steps = _Steps(self._order, self._rank)
+        fetcher = _Fetcher(dataset, collate_fn)
+        self._loader = DataLoader(
+            fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
+        )
+        self.epoch, self._position = 0, 0
+        self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
+        self._iteration = 0
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        if self._evaluate:
+            return sum(1 for _ in _Steps(self._order, self._rank))
+        return self._order.steps_left(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        iteration = self._iteration = self._iteration + 1
+        epoch, left = self.epoch, self._order.steps_left(self._position)
+        self._steps.epoch, self._steps.position = epoch, self._position
+        fetched = iter(self._loader)
+        for batch, after in self._order.batches(epoch, self._position):
+            has_share = len(batch) > self._rank.rank
+            result, left = next(fetched) if has_share else None, left - 1
+            self.epoch, self._position, self._last = epoch + (not left), after if left else 0, (batch, epoch)
+            if has_share:
+                yield result
+            if self._iteration != iteration:
+                raise RuntimeError("This iteration is over: a state was loaded, or another iteration has begun.")
+
+    @property
+    def loss_weight(self) -> float:
+        """Multiply the last batch's mean loss by this, and the ranks' average is the global batch's mean."""
+        batch = self._last_batch()
+        return len(self._rank.share(batch)) * self._rank.world_size / len(batch)
+
+    @property
+    def trained_tokens(self) -> int:
+        """How many tokens the loss covers in the last global batch, over all ranks."""
+        return count_trained_in(self.dataset, self._last_batch(), self._last[1])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank. It counts the batches handed out, not those prefetched."""
+        state = {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signature()}
+        return dict(json.loads(json.dumps(state, default=int)))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise DataError(
+                f"The loader state has version {state.get('version')!r}; this shardmill reads {STATE_VERSION}."
+            )
+        own = self.state_dict()
+        for part in self._signature():
+            saved = state.get(part) or {}
+            if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
+                raise DataError(
+                    f"The state is for another {part}: it has {names[0]} {saved.get(names[0])!r}, and this loader "
+                    f"has {own[part].get(names[0])!r}."
+                )
+        epoch, position = state.get("epoch"), state.get("position")
+        if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= len(self.dataset):
+            raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
+        self.epoch, self._position = (epoch, position) if self._order.steps_left(position) else (epoch + 1, 0)
+        self._iteration += 1
+
+    def _signature(self) -> dict[str, Any]:
+        return {"dataset": signature_of(self.dataset), "order": self._order.signature}
+
+    def _last_batch(self) -> Array:
+        require(len(self._last[0]), "No batch has been handed out yet.")
+        return self._last[0]
+
+
+class ResumableSampler(Sampler[int]):
+    """`ResumableLoader`'s order as a plain sampler, for frameworks that build their own DataLoader.
+
+    Give that DataLoader `batch_size=sampler.batch_size`. Where the framework divides batches among ranks itself, as
+    Accelerate and the Hugging Face Trainer do, pass `rank=0, world_size=1`.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        global_batch_size: int,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        shuffle: bool = True,
+        block_size: int | None = None,
+    ) -> None:
+        self._dataset, self._rank, self._global_batch_size = dataset, _Rank(rank, world_size), global_batch_size
+        self._order = _make_order(len(dataset), global_batch_size, int(seed), shuffle, block_size, evaluate=False)
+        self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
+        require(global_batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks.")
+        self.epoch, self._resumed = 0, (0, 0)
+
+    def __len__(self) -> int:
+        return self._order.steps_left(0) * self.batch_size
+
+    def __iter__(self) -> Iterator[int]:
+        position = self._resumed[1] * self._global_batch_size if self.epoch == self._resumed[0] else 0
+        for _, share in _Steps(self._order, self._rank, self.epoch, position):
+            yield from share.tolist()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if isinstance(self._dataset, MapDataset):
+            self._dataset.set_epoch(epoch)
+
+    def resume_at(self, step: int) -> None:
+        """Go on after `step` global batches, counted from the start of training."""
+        self._resumed = divmod(step, self._order.steps_left(0))
+        self.set_epoch(self._resumed[0])

@@ -1,0 +1,148 @@
+"""Samples and images straight from their tars, each image beside its own vectors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch.utils.data import default_collate
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.formats.errors import listing, require
+from shardmill.formats.images import BadImage, decode_image
+from shardmill.formats.storage import Location
+from shardmill.formats.tars import TarIndex
+from shardmill.loaders.base import MapDataset, checked_index, checked_indices, local_path, open_local
+from shardmill.loaders.image_rows import BankReader, ImageRows
+
+_MAX_SUBSTITUTES = 1000
+
+
+def _open_index(index: Location, root: Location | None) -> TarIndex:
+    opened = TarIndex(open_local(index, "tars"), None if root is None else local_path(root))
+    first = opened.tar(0).url
+    require(
+        "://" not in first, f"Loaders read local tars. Copy {first} and the others, and pass their folder as root=."
+    )
+    return opened
+
+
+class TarSamples(MapDataset[dict[str, Any]]):
+    """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them."""
+
+    def __init__(self, index: Location, root: Location | None = None) -> None:
+        self._index = _open_index(index, root)
+        self.size = len(self._index)
+        self.signature = {"dataset": "TarSamples", "content": self._index.dataset.manifest.fingerprint}
+
+    def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]:
+        return super().__getitem__(self.row(index) if isinstance(index, str) else index)
+
+    def row(self, key: str) -> int:
+        """Raises `KeyError` for a key that no sample has, or that several have."""
+        return self._index.row(key)
+
+    def collate(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return items
+
+    def _item(self, index: int, epoch: int) -> dict[str, Any]:
+        return {"__key__": self._index.key(index), **self._index.fields(index)}
+
+
+class Targets:
+    """One bank's vectors in the dataset's row order, by an int or a batch of ints."""
+
+    def __init__(self, rows: ImageRows, bank: BankReader) -> None:
+        self._rows, self._bank = rows, bank
+        self.shape = len(rows), bank.width
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, indices: ArrayLike | torch.Tensor | slice) -> torch.Tensor:
+        if isinstance(indices, slice):
+            indices = range(len(self))[indices]
+        given = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+        _, members = self._rows.locate(checked_indices(given.ravel(), len(self)))
+        vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
+        return (vectors.view(torch.bfloat16) if self._bank.dtype == "bfloat16" else vectors).reshape(
+            *given.shape, self.shape[1]
+        )
+
+
+class TarImages(MapDataset[tuple[Any, ...]]):
+    """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
+
+    With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows.
+    A row that lacks its image or a vector is an error, unless `missing="drop"`.
+    `fields` adds a third element: those members' bytes, by name.
+    `decode_size` decodes JPEGs at a reduced scale, never below that size.
+    `bad_images` is "error", "accept_truncated", or "substitute": the next good image, with its own `i`.
+    """
+
+    def __init__(
+        self,
+        index: Location,
+        transform: Callable[[Image.Image], Any] | None = None,
+        banks: Sequence[str] = (),
+        missing: Literal["error", "drop"] = "error",
+        decode_size: int | None = None,
+        *,
+        keys: Iterable[str] | None = None,
+        fields: Sequence[str] = (),
+        bad_images: Literal["error", "accept_truncated", "substitute"] = "error",
+        root: Location | None = None,
+    ) -> None:
+        require(missing in ("error", "drop"), 'missing is "error" or "drop".')
+        require(
+            bad_images in ("error", "accept_truncated", "substitute"),
+            'bad_images is "error", "accept_truncated" or "substitute".',
+        )
+        banks, fields = ([names] if isinstance(names, str) else list(names) for names in (banks, fields))
+        self._index, self.transform = _open_index(index, root), transform
+        self._decode_size, self._fields, self._bad_images = decode_size, fields, bad_images
+        known = list(self._index.field_names.values())
+        require(
+            set(fields) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(fields)}."
+        )
+        readers = [BankReader(self._index.dataset, name) for name in banks]
+        self._rows = ImageRows(self._index, readers, keys, drop=missing == "drop")
+        self.size = len(self._rows)
+        self.targets = {reader.name: Targets(self._rows, reader) for reader in readers}
+        self.signature = {
+            "dataset": "TarImages",
+            "content": self._index.dataset.manifest.fingerprint,
+            "banks": [reader.content for reader in readers],
+            "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
+        }
+
+    def key(self, index: SupportsIndex) -> str:
+        return self._index.key(self._locate(checked_index(index, self.size))[0])
+
+    def collate(self, items: list[tuple[Any, ...]]) -> Any:
+        """Images that are still Pillow's, and fields, stay lists."""
+        images, numbers, *fields = map(list, zip(*items, strict=True))
+        return images if isinstance(images[0], Image.Image) else default_collate(images), torch.tensor(numbers), *fields
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        samples, members = self._rows.locate(np.array([index]))
+        return int(samples[0]), int(members[0])
+
+    def _item(self, index: int, epoch: int) -> tuple[Any, ...]:
+        tries = min(self.size, _MAX_SUBSTITUTES) if self._bad_images == "substitute" else 1
+        for number in range(index, index + tries):
+            sample, member = self._locate(number % self.size)
+            data = self._index.read(sample, self._index.members.values[member].tolist())
+            try:
+                image = decode_image(data, self._decode_size, self._bad_images == "accept_truncated")
+            except BadImage as error:
+                cause = error
+                continue
+            item = image if self.transform is None else self.transform(image), number % self.size
+            return (*item, self._index.fields(sample, self._fields)) if self._fields else item
+        others = f", like the {tries - 1:,} before it" if tries > 1 else ". See bad_images="
+        raise BadImage(
+            f"The image {self._index.key(sample)!r} in {self._index.tar_of(sample).url} is bad ({cause}){others}."
+        )

@@ -1,0 +1,183 @@
+"""Token datasets: by document, in regular windows, and in random windows."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.column import Column, Ragged, Segment
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.foreign import freqtok, npy
+from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.permutation import derive_keys, mix
+from shardmill.formats.storage import Location, Source
+from shardmill.formats.tokens import check_ids
+from shardmill.loaders.base import MapDataset, T, local_path, open_local, split_content
+from shardmill.loaders.collators import Pack
+
+
+class TokenDocuments(MapDataset[Array]):
+    """`[i]` is document i's ids, with its EOS, as a read-only NumPy array. A batch is a list."""
+
+    vocabulary: Vocabulary
+
+    def __init__(self, path: Location, split: str = "train") -> None:
+        dataset = open_local(path, "tokens")
+        dataset.need_boundaries("TokenDocuments")
+        self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
+        self.size = len(self._table)
+        self.signature = {"dataset": "TokenDocuments", "content": split_content(dataset, split)}
+
+    @cached_property
+    def lengths(self) -> Array:
+        return self._documents.lengths()
+
+    @cached_property
+    def _documents(self) -> Ragged:
+        return self._table.ragged("ids")
+
+    def collate(self, items: list[Array]) -> list[Array]:
+        return items
+
+    def _item(self, index: int, epoch: int) -> Array:
+        return check_ids(self._documents[index], self.vocabulary.id_limit, self._table.folder.url)
+
+
+def _open_file(path: str) -> tuple[Segment, Vocabulary]:
+    source = Source.at(path)
+    if source.read(0, min(source.size, 6)) == b"\x93NUMPY":
+        return npy.open_array(source, 1), Vocabulary(2**32, 2**32)
+    ids, size = freqtok.open_ids(source)
+    return ids, Vocabulary(size, size)
+
+
+class _Windows(MapDataset[T]):
+    """Stretches of `sequence_length + 1` ids from a split's stream, or from a FREQTOK1 or `.npy` file."""
+
+    vocabulary: Vocabulary
+
+    def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
+        require(sequence_length > 0, "sequence_length must be positive.")
+        self.sequence_length, self._path, self._with_documents = sequence_length, local_path(path), documents
+        self._file: Segment | None = None
+        if os.path.isfile(self._path):
+            require(split == "train" and not documents, f"{self._path} is one file, with no splits or documents.")
+            self._file, self.vocabulary = _open_file(self._path)
+            self.tokens, source = self._file.count, self._file.source
+            samples = (
+                source.read(at, min(4096, source.size - at)) for at in range(0, source.size, source.size // 64 + 1)
+            )
+            content = xxh3_128_hexdigest(b"".join(samples))
+        else:
+            dataset = open_local(self._path, "tokens")
+            if documents:
+                dataset.need_boundaries("documents=True")
+            self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
+            self.tokens, content = self._table.table.counts["ids"], split_content(dataset, split)
+        if self.tokens <= sequence_length:
+            raise DataError(
+                f"{self._path} has {self.tokens:,} {split} tokens: no complete window of {sequence_length + 1:,}."
+            )
+        self.signature = {
+            "dataset": type(self).__name__,
+            "content": content,
+            "tokens": self.tokens,
+            "sequence_length": sequence_length,
+        }
+
+    @cached_property
+    def _ids(self) -> Column:
+        return Column.of([self._file]) if self._file else self._documents.values
+
+    @cached_property
+    def _documents(self) -> Ragged:
+        return self._table.ragged("ids")
+
+    def fetch_items(self, indices: Array, epoch: int) -> list[T]:
+        starts = self._starts(indices, epoch)
+        if self._with_documents:
+            return [self._pack(start, ids) for start, ids in zip(starts, self._read(starts), strict=True)]
+        return [self._shape(window) for window in torch.from_numpy(self._read(starts))]
+
+    def fetch_batch(self, indices: Array, epoch: int) -> Any:
+        if self._with_documents:
+            return super().fetch_batch(indices, epoch)
+        return self._shape(torch.from_numpy(self._read(self._starts(indices, epoch))))
+
+    def _item(self, index: int, epoch: int) -> T:
+        return self.fetch_items(np.array([index]), epoch)[0]
+
+    def _starts(self, indices: Array, epoch: int) -> list[int]:
+        raise NotImplementedError
+
+    def _shape(self, windows: torch.Tensor) -> Any:
+        return windows
+
+    def _read(self, starts: list[int]) -> Array:
+        windows = self._ids.windows(starts, self.sequence_length + 1)
+        return check_ids(windows, self.vocabulary.id_limit, self._path).astype(np.int64)
+
+    def _pack(self, start: int, ids: Array) -> Any:
+        rows = np.arange(self._documents.row_at(start), self._documents.row_at(start + len(ids) - 1) + 1)
+        stops = np.minimum(self._documents.bounds(rows)[1] - start, len(ids))
+        return Pack.of(ids, ids, np.diff(stops, prepend=0), self.vocabulary.pad_id)
+
+
+class TokenWindows(_Windows[Any]):
+    """`[i]` is an int64 tensor of `sequence_length + 1` ids. Windows are disjoint unless `stride` is given.
+
+    With `documents=True` it is a dict of `input_ids`, `labels`, `position_ids` and `cu_seqlens`.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        sequence_length: int,
+        split: str = "train",
+        stride: int | None = None,
+        documents: bool = False,
+    ) -> None:
+        super().__init__(path, sequence_length, split, documents)
+        self.stride = sequence_length + 1 if stride is None else stride
+        require(self.stride > 0, "stride must be positive.")
+        self.size = (self.tokens - sequence_length - 1) // self.stride + 1
+        self.signature["stride"] = self.stride
+
+    def batch(self, start: int, size: int) -> Any:
+        """Windows `start` to `start + size`, stacked."""
+        if not 0 <= start <= start + size <= self.size:
+            raise IndexError(f"Windows {start:,} to {start + size:,} are outside a dataset of {self.size:,}.")
+        return self.fetch_batch(np.arange(start, start + size), 0)
+
+    def _starts(self, indices: Array, epoch: int) -> list[int]:
+        return [index * self.stride for index in indices.tolist()]
+
+
+class RandomWindows(_Windows[Any]):
+    """`[i]` is `(inputs, targets)` from a random place, which is a function of the seed, the epoch and `i`."""
+
+    def __init__(
+        self,
+        path: Location,
+        sequence_length: int,
+        count: int,
+        seed: int = 0,
+        split: str = "train",
+        documents: bool = False,
+    ) -> None:
+        require(count > 0, "count must be positive.")
+        super().__init__(path, sequence_length, split, documents)
+        self.size, self.seed = count, seed
+        self.signature |= {"count": count, "seed": seed}
+        self._vary_by_epoch()
+
+    def _starts(self, indices: Array, epoch: int) -> list[int]:
+        draws = mix(indices, derive_keys(1, "windows", self.seed, epoch)[0])
+        return list((draws % np.uint64(self.tokens - self.sequence_length)).tolist())
+
+    def _shape(self, windows: torch.Tensor) -> Any:
+        return windows[..., :-1].contiguous(), windows[..., 1:].clone(memory_format=torch.contiguous_format)
