@@ -1,0 +1,359 @@
+"""Each command as a function. Imports wait inside them, so that `import shardmill` and `--help` stay quick."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
+
+from shardmill.formats.errors import require
+from shardmill.options import ExportSettings, Inputs, JobOptions, Location, RowOptions
+from shardmill.views.summary import Summary
+
+if TYPE_CHECKING:
+    from shardmill.jobs.build import Build
+    from shardmill.jobs.runner import Runner
+
+T = TypeVar("T")
+Engine = Literal["auto", "reference"]
+ExportFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc", "npz", "steps"]
+_THREADS = 8  # for work that waits on storage or hashes
+
+
+def tokenize(
+    inputs: Inputs = (),
+    *,
+    tokenizer: Location,
+    out: Location,
+    text_field: str = "text",
+    val_ratio: float = 0.02,
+    seed: int = 1234,
+    eos: bool = True,
+    bos: bool = False,
+    eos_token: str | None = None,
+    special_as_text: bool = False,
+    max_tokens: int = 0,
+    files: Sequence[Location] = (),
+    export: ExportFormat | None = None,
+    shuffle: int | None = None,
+    context_length: int | None = None,
+    engine: Engine = "auto",
+    trust_remote_code: bool = False,
+    **options: Unpack[RowOptions],
+) -> Summary:
+    """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
+    from shardmill.formats.dataset import Dataset
+    from shardmill.jobs.documents import Tokenizing
+    from shardmill.jobs.exchange.export import export_dataset, read_record
+    from shardmill.jobs.exchange.layouts import TOKEN_FORMATS, ExportOptions
+    from shardmill.jobs.rows.job import RowJob, Sharing
+
+    _refuse_unknown(options, RowOptions)
+    require(export in (None, *TOKEN_FORMATS), f"--export is one of {TOKEN_FORMATS}.")
+    require(export or (shuffle, context_length) == (None, None), "--shuffle and --context-length go with --export.")
+    require(not (files and _listed(inputs)), "Give either inputs or --files.")
+    exporting = export and ExportOptions(format=export, shuffle=shuffle, context_length=context_length)
+    if files:
+        inputs, options["input_format"] = files, "text"
+    prepare = Tokenizing(
+        tokenizer=tokenizer,
+        text_field=text_field,
+        eos=eos,
+        bos=bos,
+        eos_token=eos_token,
+        special_as_text=special_as_text,
+        engine=engine,
+        trust_remote_code=trust_remote_code,
+    )
+    sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed, max_tokens=max_tokens, split_by_stem=bool(files))
+    job = RowJob(
+        "tokenize", "tokens", *_row_inputs(inputs, options, fields=(text_field,), stream_text=True), sharing, prepare
+    )
+    with _runner(options) as runner:
+        build = _build(out, options, runner, job.run)
+        # An export that lies in the dataset follows it, or a trainer would go on reading the old tokens.
+        exporting = exporting or (record.options if (record := read_record(build.folder)) else None)
+        if exporting and not build.mode.dry_run:
+            exported = export_dataset(Dataset.open(out), build.folder, exporting, runner, build.mode)
+            build.outcome.files = exported.files
+            if build.outcome.status == "unchanged" and exported.status != "unchanged":
+                build.outcome.status, build.outcome.remarks = "written", ["The tokens were there already."]
+    return _summary(build)
+
+
+def sft(
+    inputs: Inputs = (),
+    *,
+    tokenizer: Location,
+    out: Location,
+    max_length: int,
+    val_ratio: float = 0.02,
+    seed: int = 1234,
+    chat_template: Location | None = None,
+    train_on: Literal["all", "last"] = "all",
+    too_long: Literal["drop", "truncate", "error"] = "drop",
+    messages_field: str | None = None,
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
+    bos: bool = False,
+    eos_token: str | None = None,
+    engine: Engine = "auto",
+    trust_remote_code: bool = False,
+    **options: Unpack[RowOptions],
+) -> Summary:
+    """Turn chats, or prompts and completions, into examples with loss masks."""
+    from shardmill.jobs.rows.job import RowJob, Sharing
+    from shardmill.jobs.sft.conversations import RowShapes
+    from shardmill.jobs.sft.examples import FineTuning, Shaping
+
+    _refuse_unknown(options, RowOptions)
+    shapes = RowShapes(messages_field=messages_field, prompt_field=prompt_field, completion_field=completion_field)
+    prepare = FineTuning(
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        shapes=shapes,
+        shaping=Shaping(max_length=max_length, too_long=too_long, train_on=train_on),
+        bos=bos,
+        eos_token=eos_token,
+        engine=engine,
+        trust_remote_code=trust_remote_code,
+    )
+    sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed)
+    return _run(
+        out, options, RowJob("sft", "sft", *_row_inputs(inputs, options, fields=shapes.fields), sharing, prepare).run
+    )
+
+
+def records(
+    inputs: Inputs = (),
+    *,
+    out: Location,
+    map: Callable[[dict[str, Any]], dict[str, Any] | None] | str | None = None,
+    **options: Unpack[RowOptions],
+) -> Summary:
+    """Store each row, or what `map` makes of it, as a record. A row for which it gives None is dropped."""
+    from shardmill.jobs.records import prepare_records
+    from shardmill.jobs.rows.job import RowJob, Sharing
+
+    _refuse_unknown(options, RowOptions)
+    sharing = _made(Sharing, options, val_ratio=0)
+    return _run(
+        out,
+        options,
+        RowJob("records", "records", *_row_inputs(inputs, options), sharing, partial(prepare_records, map)).run,
+    )
+
+
+def index(
+    tars: Location | Sequence[Location], *, out: Location, append: bool = False, **options: Unpack[JobOptions]
+) -> Summary:
+    """Index WebDataset tars where they lie."""
+    from shardmill.jobs.tars.index import index_tars
+
+    _refuse_unknown(options, JobOptions)
+    return _run(out, {**options, "append": append}, lambda build: index_tars(build, _listed(tars)))
+
+
+def bank(
+    index: Location,
+    files: Location | Sequence[Location],
+    *,
+    name: str,
+    key_field: str | None = None,
+    expect_files: int | None = None,
+    key_column: str | None = None,
+    vector_column: str | None = None,
+    root: Location | None = None,
+    **options: Unpack[JobOptions],
+) -> Summary:
+    """Attach vectors from feature files to an index."""
+    from shardmill.jobs.tars.bank import attach_bank
+    from shardmill.jobs.tars.features import FeatureReader
+
+    _refuse_unknown(options, JobOptions)
+    reader = FeatureReader(key_column, vector_column)
+    return _run(
+        index, options, lambda build: attach_bank(build, _listed(files), name, key_field, expect_files, reader, root)
+    )
+
+
+def embed(
+    index: Location,
+    *,
+    model: Location,
+    name: str,
+    dtype: Literal["float32", "float16"] = "float32",
+    batch_size: int = 32,
+    trust_remote_code: bool = False,
+    root: Location | None = None,
+    **options: Unpack[JobOptions],
+) -> Summary:
+    """Compute a bank with a Hugging Face vision or CLIP-style model."""
+    from shardmill.jobs.tars.embed import embed_images
+
+    _refuse_unknown(options, JobOptions)
+    return _run(
+        index, options, lambda build: embed_images(build, model, name, dtype, batch_size, trust_remote_code, root)
+    )
+
+
+def export(path: Location, *, format: ExportFormat, out: Location, **options: Unpack[ExportSettings]) -> Summary:
+    """Write a dataset in another tool's format."""
+    from shardmill.formats.dataset import Dataset
+    from shardmill.formats.storage import Folder, locate
+    from shardmill.jobs.build import Mode
+    from shardmill.jobs.exchange.export import export_dataset
+    from shardmill.jobs.exchange.layouts import ExportOptions
+
+    _refuse_unknown(options, ExportSettings)
+    settings, folder = _made(ExportOptions, options, format=format), Folder(locate(out))
+    with _runner(options) as runner:
+        outcome = export_dataset(Dataset.open(path), folder, settings, runner, _made(Mode, options))
+    return Summary(folder.url, **vars(outcome))
+
+
+def import_(
+    path: Location,
+    *,
+    format: Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"],
+    out: Location,
+    tokenizer: Location | None = None,
+    vocab_size: int | None = None,
+    trust_remote_code: bool = False,
+    **options: Unpack[JobOptions],
+) -> Summary:
+    """Turn another tool's files into a dataset. Appending to it and mixing it need `tokenizer`."""
+    from shardmill.formats.storage import locate
+    from shardmill.jobs.exchange.imports import import_dataset
+    from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+    _refuse_unknown(options, JobOptions)
+    load = None if tokenizer is None else partial(LoadedTokenizer, tokenizer, trust_remote_code)
+    return _run(out, options, lambda build: import_dataset(build, locate(path), format, load, vocab_size))
+
+
+def info(path: Location, *, html: Location | None = None, losses: bool = False) -> Summary:
+    """Describe a dataset, or how far an unfinished one is. `html` also writes a page; `losses` lists them all."""
+    from shardmill.views.describe import inspect
+
+    summary = inspect(path, losses)
+    if html is not None:
+        from shardmill.views.page import write_page
+
+        write_page(summary, html)
+    return summary
+
+
+def show(
+    path: Location,
+    number: int | None = None,
+    *,
+    token: int | None = None,
+    key: str | None = None,
+    split: str | None = None,
+    root: Location | None = None,
+    colour: bool = False,
+) -> str:
+    """One row as text: by number, by a token's offset in the split's stream, or by a tar sample's key."""
+    from shardmill.views.rows import show_row
+
+    return show_row(path, number, token, key, split, root, colour)
+
+
+def verify(
+    path: Location,
+    *,
+    root: Location | None = None,
+    address: str | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+) -> str:
+    """Check every hash, size, boundary and id, on threads here or on the cluster at `address`. Raises `DataError`."""
+    from shardmill.cluster.connect import open_runner
+    from shardmill.formats.dataset import Dataset
+    from shardmill.jobs.runner import InlineRunner
+    from shardmill.jobs.verify import verify_dataset
+
+    runner = (
+        open_runner(address, workers) if address else InlineRunner(_THREADS if workers is None else max(workers, 1))
+    )
+    with contextlib.closing(runner):
+        return verify_dataset(Dataset.open(path), runner, root, quiet)
+
+
+def pull(url: Location, out: Location, *, overwrite: bool = False, quiet: bool = False) -> Summary:
+    """Make a verified local copy of a dataset. Running it again resumes."""
+    from shardmill.formats.dataset import Dataset
+    from shardmill.formats.storage import is_local, locate
+    from shardmill.jobs.pull import pull_dataset
+    from shardmill.jobs.runner import InlineRunner
+
+    require(is_local(locate(out)), "pull copies into a local folder.")
+    job = partial(pull_dataset, remote=Dataset.open(url))
+    return _summary(_build(out, {"overwrite": overwrite, "quiet": quiet}, InlineRunner(_THREADS), job))
+
+
+def submit(
+    arguments: Sequence[str], *, address: str, runtime_env: Location | None = None, wait: bool = True
+) -> tuple[str, int | None]:
+    """Send a command line through the Ray Jobs API. Gives the job's id and, after waiting, its exit status."""
+    from shardmill.cluster.submit import Submission, read_runtime_env
+
+    submission = Submission(address, arguments, read_runtime_env(runtime_env))
+    return submission.job_id, submission.follow() if wait else None
+
+
+def _listed(inputs: Inputs) -> list[Any]:
+    if isinstance(inputs, str | os.PathLike) or type(inputs).__module__.startswith("datasets."):
+        return [inputs]
+    return list(inputs)
+
+
+def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+
+
+def _made(kind: type[T], options: Mapping[str, Any], **given: Any) -> T:
+    """A dataclass from those options that are its fields."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: options[name] for name in names if options.get(name) is not None}, **given)
+
+
+def _row_inputs(inputs: Inputs, options: RowOptions, **reading: Any) -> tuple[Any, Any]:
+    from shardmill.jobs.inputs.rows import Reading
+    from shardmill.jobs.inputs.selection import Selection
+
+    return _made(Selection, options, inputs=_listed(inputs)), _made(Reading, options, **reading)
+
+
+@contextlib.contextmanager
+def _runner(options: Mapping[str, Any]) -> Iterator["Runner"]:
+    from shardmill.cluster.connect import open_runner
+
+    with contextlib.closing(open_runner(options.get("address"), options.get("workers"))) as runner:
+        yield runner
+
+
+def _build(out: Location, options: Mapping[str, Any], runner: "Runner", job: Callable[["Build"], None]) -> "Build":
+    from shardmill.formats.storage import Folder, locate
+    from shardmill.jobs.build import Build, Mode
+
+    with Build(Folder(locate(out)), runner, _made(Mode, options)) as build:
+        job(build)
+    return build
+
+
+def _run(out: Location, options: Mapping[str, Any], job: Callable[["Build"], None]) -> Summary:
+    with _runner(options) as runner:
+        build = _build(out, options, runner, job)
+    return _summary(build)
+
+
+def _summary(build: "Build") -> Summary:
+    from shardmill.formats.dataset import Dataset
+    from shardmill.views.describe import describe
+
+    facts = {} if build.outcome.status == "planned" else describe(Dataset.open(build.folder.url))
+    return Summary(build.folder.url, **vars(build.outcome), **facts)

@@ -1,0 +1,97 @@
+"""From a dataset to the facts of a `Summary`."""
+
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.manifest import MANIFEST
+from shardmill.formats.storage import Folder, Location, locate
+from shardmill.formats.table import Table
+from shardmill.jobs.build import read_plan, units_done
+from shardmill.views.summary import Summary
+
+_LISTED_LOSSES = 5
+_HISTOGRAM_SHARDS = 64
+
+
+def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
+    manifest, samples = dataset.manifest, sum(table.rows for table in dataset.manifest.splits.values())
+    names = (
+        "kind",
+        "version",
+        "fingerprint",
+        "options",
+        "engine",
+        "engine_reason",
+        "boundaries",
+        "fields",
+        "duplicate_keys",
+    )
+    facts = {name: getattr(manifest, name) for name in names}
+    facts["splits"] = {name: _counts(table) for name, table in manifest.splits.items()}
+    facts["ledger"] = msgspec.to_builtins(manifest.ledger)
+    facts["losses"] = list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES))
+    if vocabulary := manifest.tokenizer:
+        facts["tokenizer"] = {
+            **{name: getattr(vocabulary, name) for name in ("name", "identity", "size", "id_limit")},
+            "dtype": np.dtype(next(iter(manifest.splits.values())).columns["ids"].dtype).name,
+            "folder": dataset.folder / vocabulary.folder if vocabulary.files else None,
+        }
+    facts["banks"] = {
+        name: {
+            "rows": bank.vectors.rows,
+            "width": bank.vectors.columns["vector"].width,
+            "dtype": bank.dtype,
+            "made_from": bank.made_from,
+            "samples_without_vector": samples - bank.samples_with_vector,
+            "vectors_without_sample": bank.vectors.rows - bank.matched,
+            "dropped": bank.ledger.dropped,
+        }
+        for name, bank in manifest.banks.items()
+    }
+    return facts
+
+
+def _counts(table: Table) -> dict[str, int]:
+    return {"rows": table.rows} | ({"tokens": table.counts["ids"]} if "ids" in table.counts else {})
+
+
+def inspect(path: Location, all_losses: bool) -> Summary:
+    folder = Folder(locate(path))
+    plan, resume = read_plan(folder), "Run its command again to resume, unless it is still running."
+    if plan and folder.read(MANIFEST, 1) is None:
+        return Summary(folder.url, "unfinished", len(plan.receipts), units_done(folder, plan), [resume])
+    dataset = Dataset.open(path)
+    summary = Summary(folder.url, "complete", **describe(dataset, all_losses))
+    if plan and plan.request != dataset.manifest.request:
+        summary.remarks.append(
+            f"A later job has done {units_done(folder, plan):,} of {len(plan.receipts):,} units. {resume}"
+        )
+    summary.sources = [
+        {"url": entry.url, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
+        for entry in dataset.provenance
+    ]
+    if dataset.manifest.boundaries and dataset.manifest.kind != "tars":
+        _add_histogram(dataset, summary)
+    return summary
+
+
+def _add_histogram(dataset: Dataset, summary: Summary) -> None:
+    """Lengths by powers of two: in tokens, or a record's in bytes."""
+    shards = [(table, n) for table in map(dataset.split, dataset.manifest.splits) for n in range(len(table.shards))]
+    step = (
+        1
+        if len(shards) <= _HISTOGRAM_SHARDS * (16 if dataset.folder.is_local else 1)
+        else len(shards) // _HISTOGRAM_SHARDS
+    )
+    counts = np.zeros(64, np.int64)
+    for table, shard in shards[::step]:
+        counts += np.bincount(np.frexp(np.diff(table.whole("ends", shard), prepend=0))[1], minlength=64)
+    used = np.flatnonzero(counts).tolist()
+    for bits in range(used[0], used[-1] + 1) if used else ():
+        summary.histogram[f"{1 << bits >> 1:,}-{(1 << bits) - 1:,}"] = int(counts[bits])
+    if step > 1:
+        summary.remarks.append(f"The lengths are those of one shard in {step:,}.")

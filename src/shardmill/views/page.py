@@ -1,0 +1,109 @@
+"""`info --html`: one page with no script and no request."""
+
+import base64
+import html
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, printable
+from shardmill.formats.images import decode_image
+from shardmill.formats.storage import Location
+from shardmill.formats.tars import NONE
+from shardmill.views.rows import Viewer, default_split
+from shardmill.views.summary import ROW_NAMES, Summary
+
+_SAMPLE_ROWS, _SAMPLE_IMAGES, _THUMBNAIL = 6, 48, 128
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+:root { color-scheme: light dark }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin-top: 2rem } h3 { font-size: .85rem; margin-bottom: .3rem }
+h1, h3, td, figcaption { overflow-wrap: anywhere }
+table { border-collapse: collapse; width: 100% }
+th, td { padding: .1rem .8rem .1rem 0; text-align: left; vertical-align: top }
+th { white-space: nowrap; width: 8rem } .count { text-align: right; white-space: nowrap; width: 7rem }
+.plot { width: 55% } .bar { background: #3b82c4; height: .9rem; margin-top: .3rem }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8882;
+  padding: .7rem; margin: 0; max-height: 18rem; overflow: auto }
+mark { background: #3aa65a55; color: inherit; text-decoration: underline }
+.sheet { display: flex; flex-wrap: wrap; gap: .7rem } figure { margin: 0; width: 128px; font-size: .75rem }
+</style>"""
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _bars(title: str, counts: dict[str, int], whole: int = 0) -> Iterator[str]:
+    if counts:
+        whole = whole or max(*counts.values(), 1)
+        yield f"<h2>{title}</h2><table>"
+        for label, count in counts.items():
+            bar = f'<div class="bar" style="width:{100 * count / whole:.1f}%"></div>'
+            yield f'<tr><td>{_text(label)}<td class="count">{count:,}<td class="plot">{bar}'
+        yield "</table>"
+
+
+def _spread(size: int, most: int) -> list[int]:
+    return [size * number // min(size, most) for number in range(min(size, most))]
+
+
+def _sample_rows(viewer: Viewer, title: str) -> Iterator[str]:
+    yield f"<h2>Some {title}</h2>"
+    for number in _spread(len(viewer.dataset.split(viewer.split)), _SAMPLE_ROWS):
+        shown = viewer.row(number)
+        legend = f" (<mark>{shown.marks}</mark>)" if shown.marks else ""
+        runs = (f"<mark>{_text(text)}</mark>" if marked else _text(text[:8000]) for text, marked in shown.runs)
+        yield f"<h3>{_text(shown.heading)}{legend}</h3><pre>\n{''.join(runs)}</pre>"
+
+
+def _contact_sheet(viewer: Viewer) -> Iterator[str]:
+    index = viewer.index
+    rows = _spread(len(index), _SAMPLE_IMAGES)
+    yield '<h2>Some images</h2><div class="sheet">'
+    for row, member in zip(rows, index.image_members(np.array(rows)).tolist(), strict=True):
+        picture = "<p>no image"
+        try:
+            if member != NONE:
+                image, jpeg = (
+                    decode_image(index.read(row, index.members.values[member].tolist()), _THUMBNAIL),
+                    io.BytesIO(),
+                )
+                image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+                image.save(jpeg, "JPEG")
+                picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+        except DataError as error:
+            picture = f"<p>{_text(str(error))}"
+        yield f"<figure>{picture}<figcaption>{_text(index.key(row))}</figcaption></figure>"
+    yield "</div>"
+
+
+def _sections(summary: Summary) -> Iterator[str]:
+    yield f"{_HEAD}<title>{_text(summary.path)}</title><h1>{_text(summary.path)}</h1><table>"
+    yield from (f"<tr><th>{_text(name)}<td>{_text(text)}" for name, text in summary.lines())
+    yield "</table>"
+    yield from (f"<p>{_text(remark)}" for remark in summary.remarks)
+    if summary.kind is None:
+        return
+    dataset, rows = Dataset.open(summary.path), ROW_NAMES[summary.kind]
+    yield from _bars(f"Lengths in {'tokens' if summary.tokenizer else 'bytes'}", summary.histogram)
+    yield from _bars(f"{'Tokens' if summary.tokenizer else rows.title()} by source", summary.largest_sources())
+    viewer = Viewer(dataset, default_split(dataset), most_tokens=1000)
+    if summary.kind == "tars":
+        samples = summary.splits["train"]["rows"]
+        yield from _bars("Samples with each field", summary.fields, samples)
+        covered = {name: samples - bank["samples_without_vector"] for name, bank in summary.banks.items()}
+        yield from _bars("Samples with a vector in each bank", covered, samples)
+        yield from _contact_sheet(viewer)
+    else:
+        yield from _sample_rows(viewer, rows)
+
+
+def write_page(summary: Summary, path: Location) -> None:
+    Path(path).write_text("\n".join(_sections(summary)), "utf-8")

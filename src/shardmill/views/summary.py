@@ -1,0 +1,139 @@
+"""What a command returns. `str()` gives what it prints, and `dataclasses.asdict` what `--json` prints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmill.formats.errors import listing, printable
+
+ROW_NAMES = {"tokens": "documents", "sft": "examples", "records": "records", "tars": "samples"}
+_MOST_SOURCES = 20
+Line = tuple[str, str]
+
+
+@dataclass
+class Summary:
+    path: str
+    status: str  # written, appended, unchanged or planned; from `info`, complete or unfinished
+
+    # What the command did
+    units: int = 0
+    resumed_units: int = 0
+    remarks: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    plan: dict[str, Any] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+
+    # What the dataset holds
+    kind: str | None = None
+    version: int | None = None
+    fingerprint: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    tokenizer: dict[str, Any] | None = None
+    engine: str | None = None
+    engine_reason: str | None = None
+    boundaries: bool = True
+    splits: dict[str, dict[str, int]] = field(default_factory=dict)
+    ledger: dict[str, Any] = field(default_factory=dict)
+    losses: list[str] = field(default_factory=list)
+    fields: dict[str, int] = field(default_factory=dict)
+    duplicate_keys: int = 0
+    banks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    # From `info` alone
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    histogram: dict[str, int] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        heading = f"{self.path}: {f'{self.kind}, ' if self.kind else ''}{self.status}"
+        body = [f"  {name:<12} {text}" for name, text in (*self.lines(), *self._plot_lines())]
+        return "\n".join(printable(line).replace("\n", "\\n") for line in (heading, *body, *self.remarks))
+
+    def lines(self) -> Iterator[Line]:
+        """The facts, each with its label."""
+        for name, counts in self.splits.items():
+            labels = {"rows": ROW_NAMES[self.kind or ""] if self.boundaries else "stretches"}
+            yield name, ", ".join(f"{count:,} {labels.get(what, what)}" for what, count in counts.items())
+        if not self.boundaries:
+            yield "boundaries", "unknown: imported from a format that has none"
+        if self.tokenizer:
+            yield (
+                "tokenizer",
+                "{}, {:,} ids, stored as {}".format(
+                    self.tokenizer["name"] or "unknown", self.tokenizer["size"], self.tokenizer["dtype"]
+                ),
+            )
+        if engine := self.engine or self.plan.get("engine"):
+            reason = self.engine_reason or self.plan.get("engine_reason")
+            yield "engine", f"{engine}, because {reason}" if reason else engine
+        yield from self._tar_lines()
+        if self.ledger:
+            yield "ledger", _ledger(self.ledger)
+            yield from (("note", f"{count:,} {note}") for note, count in self.ledger["notes"].items())
+        yield from (("lost", loss) for loss in self.losses)
+        if (unlisted := self.ledger.get("dropped", {}).get("error", 0) - len(self.losses)) > 0:
+            yield "lost", f"{unlisted:,} more: see `shardmill info --losses`"
+        if self.fingerprint:
+            yield "fingerprint", self.fingerprint
+        yield from self._run_lines()
+
+    def _tar_lines(self) -> Iterator[Line]:
+        if self.kind != "tars":
+            return
+        samples = max(self.splits["train"]["rows"], 1)
+        yield "fields", ", ".join(f"{name} {_share(count, samples)}" for name, count in list(self.fields.items())[:30])
+        yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
+        for name, bank in self.banks.items():
+            dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
+            yield (
+                "bank",
+                (
+                    f"{name}: {bank['rows']:,} x {bank['width']:,} {bank['dtype']}; "
+                    f"{bank['samples_without_vector']:,} samples without a vector{dropped}; "
+                    f"{bank['vectors_without_sample']:,} vectors without a sample"
+                ),
+            )
+
+    def _run_lines(self) -> Iterator[Line]:
+        if self.plan:
+            yield "sources", f"{len(self.plan['sources']):,}, {self.plan['input_bytes'] / 1e6:,.1f} MB"
+            yield from (("", url) for url in self.plan["sources"][:_MOST_SOURCES])
+            guesses = [
+                f"{self.plan[key]:,} {what}"
+                for what in ("tokens", "samples")
+                if (key := f"estimated_{what}") in self.plan
+            ]
+            yield "estimate", ", ".join([*guesses, f"{self.plan['estimated_output_bytes'] / 1e6:,.1f} MB of output"])
+        if self.status == "unfinished":
+            yield "units", f"{self.resumed_units:,} of {self.units:,} done"
+        elif self.units:
+            yield "units", f"{self.units:,}" + (f", {self.resumed_units:,} done before" if self.resumed_units else "")
+        if self.files:
+            yield "exported", listing([url.rpartition("/")[2] for url in self.files], 6)
+        if self.passed_over:
+            yield "passed over", listing(self.passed_over, _MOST_SOURCES)
+
+    def largest_sources(self) -> dict[str, int]:
+        measure = "tokens" if self.tokenizer else "rows"
+        return {s["url"]: s[measure] for s in sorted(self.sources, key=lambda s: -s[measure])[:_MOST_SOURCES]}
+
+    def _plot_lines(self) -> Iterator[Line]:
+        tallest = max(self.histogram.values(), default=0)
+        for number, (lengths, count) in enumerate(self.histogram.items()):
+            yield "lengths" * (number == 0), f"{lengths:>17} {count:>12,} {'#' * -(-40 * count // tallest)}".rstrip()
+        for number, (url, count) in enumerate(self.largest_sources().items()):
+            yield (
+                "sources" * (number == 0),
+                f"{count:>17,} {'tokens' if self.tokenizer else ROW_NAMES[self.kind or '']}  {url}",
+            )
+        if len(self.sources) > _MOST_SOURCES:
+            yield "", f"and {len(self.sources) - _MOST_SOURCES:,} smaller ones: see --json"
+
+
+def _share(count: int, total: int) -> str:
+    return "100%" if count == total else f"{count:,} of {total:,}"
+
+
+def _ledger(ledger: dict[str, Any]) -> str:
+    dropped = "".join(f" + {count:,} dropped ({reason})" for reason, count in ledger["dropped"].items())
+    return f"{ledger['read']:,} read = {ledger['written']:,} written{dropped}"
