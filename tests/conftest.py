@@ -1,0 +1,63 @@
+import os
+import random
+
+import pytest
+
+# Before any client exists: nothing in the tests may look for a cloud.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test-key-id",
+    AWS_SECRET_ACCESS_KEY="test-secret-value",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+from tests import helpers
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return helpers.downloaded("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return helpers.downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A real byte-level BPE that loads in milliseconds, with every test template's special tokens."""
+    return helpers.save_tokenizer(helpers.train_bpe(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def texts():
+    return helpers.make_texts(300, random.Random(0))
+
+
+@pytest.fixture
+def tokenize(tiny, tmp_path):
+    """Runs `tokenize` in this process. A list of strings is written as JSON Lines first."""
+
+    def run(inputs, out="out", **options):
+        import shardmill
+
+        if isinstance(inputs, list) and inputs and isinstance(inputs[0], str):
+            inputs = helpers.write_texts(tmp_path / f"input-{len(list(tmp_path.iterdir()))}.jsonl", inputs)
+        settings = {"tokenizer": tiny, "val_ratio": 0, "workers": 0, "quiet": True} | options
+        return shardmill.tokenize(inputs, out=tmp_path / out, **settings)
+
+    return run
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Cuts even small inputs into many units."""
+    monkeypatch.setattr("shardmill.jobs.inputs.units.unit_bytes", lambda total: 3000)
