@@ -15,6 +15,7 @@ from shardmill.formats.table import ARRAYS, array_name
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK = f"{WORK}/lock"
+_OF_ONE_RUN = (".tmp", ".run", ".arrow")  # scratch files, the node check's marker, and a staged `datasets` object
 _OUR_ARRAY = re.compile(rf"{ARRAYS}/[0-9a-f]{{64}}\.npy")
 
 
@@ -33,12 +34,12 @@ class Output:
             self.refuse_links(WORK, ARRAYS)
             self._created = not os.path.exists(self.folder.url)
             self._take_lock()
-            self.remove_work(".tmp", ".run")
+            self.remove_work(*_OF_ONE_RUN)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self._lock is not None:
-            self.remove_work(".tmp", ".run")
+            self.remove_work(*_OF_ONE_RUN)
             self.folder.remove([_LOCK])
             os.close(self._lock)
             self._lock = None

@@ -12,6 +12,7 @@ from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreada
 from shardmill.jobs.inputs.units import Piece
 
 _DAMAGE = (pa.ArrowException, OSError)
+_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # Each share of a row group decodes the rows before its own, so shares are few and large.
 _MAX_SHARES = 8
 
@@ -76,7 +77,8 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             position += len(table)
     except _DAMAGE as error:
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
-    if reader is tables and (file.seek(-4, 2), file.read(4))[1] != bytes(4):
+    marker = _STREAM_END if head.startswith(_STREAM_END[:4]) else _STREAM_END[4:]  # the latter before Arrow 0.15
+    if reader is tables and (file.seek(-len(marker), 2), file.read(len(marker)))[1] != marker:
         raise Unreadable("the Arrow stream has no end marker. The download is probably incomplete")
 
 

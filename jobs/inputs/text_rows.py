@@ -20,24 +20,27 @@ _CSV_HINT = ". If the file has another delimiter, or a title above its header, p
 
 
 def _split(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str | None]]:
-    """The texts between separators, each with its first line. None stands for one past the limit."""
+    """The texts between separators, each with its first line. None stands for one past the limit, and comes at once."""
     line, held, size, newlines, tail = 0, [""], 0, 0, ""
     for chunk in chunks:
         *ended, rest = (tail + chunk).split(separator)
         for text in ended:
-            yield line, "".join([*held, text]) if size + len(text) <= MAX_ROW_BYTES else None
+            if size <= MAX_ROW_BYTES:
+                yield line, "".join([*held, text]) if size + len(text) <= MAX_ROW_BYTES else None
             line += newlines + text.count("\n") + separator.count("\n")
             held, size, newlines = [], 0, 0
         cut = max(len(rest) - len(separator) + 1, 0)  # what follows may begin a separator
+        if size <= MAX_ROW_BYTES < size + cut:
+            yield line, None
         tail, size, newlines = rest[cut:], size + cut, newlines + rest.count("\n", 0, cut)
         held = [*held, rest[:cut]] if size <= MAX_ROW_BYTES else []
-    if size or tail:
-        yield line, "".join([*held, tail]) if size <= MAX_ROW_BYTES else None
+    if (size or tail) and size <= MAX_ROW_BYTES:
+        yield line, "".join([*held, tail])
 
 
 def separated_rows(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, Row, int]]:
     for line, text in _split(chunks, separator):
-        yield line, bad(TOO_LARGE) if text is None else {"text": text}, len(text or "")
+        yield (line, bad(TOO_LARGE), MAX_ROW_BYTES) if text is None else (line, {"text": text}, len(text))
 
 
 def whole_text_row(chunks: Callable[[], Iterator[str]], reading: Reading) -> Iterator[tuple[int, Row, int]]:

@@ -37,7 +37,7 @@ def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int,
     if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 20:
         reading = dataclasses.replace(reading, separator="\n\n")
     reader, rows, values, size = PieceReader(piece, reading), 0, 0, 0
-    covered: float = piece.stop - piece.start
+    covered = 0.0
     for number, batch in enumerate(reader, 1):
         parsed = recipe.parse(batch.rows)
         if not parsed.items and (causes := [why.cause for why in parsed.rejected.values() if why.cause]):
@@ -46,7 +46,7 @@ def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int,
             rows += len(parsed.items) - len(encoded.rejected)
             values += int(encoded.columns["ends"].sum())
             size += sum(column.nbytes for column in encoded.columns.values()) + 8 * len(parsed.items)
+        covered = reader.bytes_covered(batch.end)
         if number == _BATCHES:
-            covered = reader.bytes_covered(batch.end)
             break
     return covered, rows, values, size

@@ -16,26 +16,26 @@ def first_batch(size, batches, **options):
 
 def test_the_split():
     hashes = np.array([xxh3_64_intdigest(b"%d" % n) for n in range(300)], "u8")
-    assert np.flatnonzero(in_validation(hashes, 1234, 0.02)).tolist() == "GOLD"
+    assert np.flatnonzero(in_validation(hashes, 1234, 0.02)).tolist() == [7, 215, 216, 220, 243, 275]
 
 
 def test_the_orders(tmp_path):
-    assert first_batch(10, 10) == "GOLD"
-    assert first_batch(10**12, 3) == "GOLD"
-    assert first_batch(10, 10, block_size=4) == "GOLD"
-    assert first_batch(40, LengthBuckets([n % 7 for n in range(40)], batch_size=4, bucket_size=8)) == "GOLD"
-    assert permute(np.arange(6), 6, "export", 0).tolist() == "GOLD"
+    assert first_batch(10, 10) == [2, 6, 5, 9, 8, 4, 7, 3, 1, 0]
+    assert first_batch(10**12, 3) == [545900399449, 644318931350, 288960497752]
+    assert first_batch(10, 10, block_size=4) == [9, 8, 5, 7, 4, 6, 3, 1, 2, 0]
+    assert first_batch(40, LengthBuckets([n % 7 for n in range(40)], batch_size=4, bucket_size=8)) == [10, 38, 3, 24]
+    assert permute(np.arange(6), 6, "export", 0).tolist() == [1, 2, 0, 4, 5, 3]
     np.save(tmp_path / "a.npy", np.arange(1000))
-    assert RandomWindows(tmp_path / "a.npy", 1, 4, seed=1).take(range(4), epoch=2)[0].flatten().tolist() == "GOLD"
+    assert RandomWindows(tmp_path / "a.npy", 1, 4, seed=1).take(range(4), epoch=2)[0].flatten().tolist() == [745, 281, 898, 912]
 
 
 def test_the_mixture_schedule():
     mixture = Mixture([range(3), range(10, 15), range(20, 22)], [0.5, 0.3, 0.2], 12, seed=1)
-    assert list(mixture) == "GOLD"
+    assert list(mixture) == [1, 10, 2, 20, 0, 12, 1, 21, 0, 14, 2, 11]
 
 
 def test_packing_ties():
-    assert best_fit_decreasing(np.array([3, 5, 3, 2, 5, 2, 1, 7]), 8).tolist() == "GOLD"
+    assert best_fit_decreasing(np.array([3, 5, 3, 2, 5, 2, 1, 7]), 8).tolist() == [1, 1, 2, 3, 2, 3, 0, 0]
 
 
 def test_digests_combine_wherever_shards_end():

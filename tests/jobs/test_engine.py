@@ -110,4 +110,4 @@ def test_a_long_text_file_streams_with_the_ids_of_one_piece(tokenize, tiny, tmp_
 
 
 def test_the_identity_is_pinned(gpt2):
-    assert LoadedTokenizer(gpt2).vocabulary.identity == "GOLD_IDENTITY"
+    assert LoadedTokenizer(gpt2).vocabulary.identity == "be0d6f45d4c5ac0cc4cfb5603e0773a00907c71cd05c38411a3738844eb722ad"

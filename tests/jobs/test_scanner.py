@@ -88,8 +88,8 @@ def test_mutations_never_give_a_wrong_offset(tmp_path):
 
 
 def test_any_flipped_header_bit_is_refused(tmp_path):
-    data = write_tar(tmp_path / "a.tar", MEMBERS[:2], tarfile.GNU_FORMAT).read_bytes()
-    for bit in (bit for bit in range(4096) if bit // 8 not in (154, 155)):  # the checksum's two closing bytes vary
+    data = write_tar(tmp_path / "a.tar", [MEMBERS[0], ("b.txt", b"")], tarfile.GNU_FORMAT).read_bytes()
+    for bit in (bit for bit in range(4096) if bit // 8 not in (148, 154, 155)):  # the checksum's padding may vary
         changed = bytearray(data)
         changed[1536 + bit // 8] ^= 1 << bit % 8
         with pytest.raises(Unreadable, match="byte 1,536"):

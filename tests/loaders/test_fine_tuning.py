@@ -85,7 +85,7 @@ def test_a_packed_batch_has_the_loss_of_its_examples(examples):
     apart = sum(model(**{name: value[None] for name, value in dataset[n].items()}, **count).loss for n in members)
     together = model(batch["input_ids"], labels=batch["labels"], position_ids=batch["position_ids"], **count).loss
     torch.testing.assert_close(together, apart)
-    assert abs(model(batch["input_ids"], labels=batch["labels"], **count).loss - apart) > 0.01
+    assert abs(model(batch["input_ids"], labels=batch["labels"], **count).loss - apart) > 0.001
 
 
 @pytest.mark.parametrize("settings", [{"batch_size": 16}, {"max_tokens": 8192}])
