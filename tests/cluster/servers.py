@@ -1,0 +1,167 @@
+"""Real servers on loopback: a Ray cluster, S3 (moto), and as much of the Hub as `datasets` asks for."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
+
+from tests.helpers import wait_for
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def family(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def each(processes, action):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            getattr(process, action)()
+
+
+class Cluster:
+    """A head without CPUs, with its Jobs server, and a raylet for each node."""
+
+    def __init__(self, *head_flags, **environment):
+        self.home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+        # Without this file, Ray asks cloud metadata addresses where it runs.
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.address, self.jobs = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        self.client = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+        self._environment = self.client | environment | {
+            "HOME": str(self.home),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAY_health_check_initial_delay_ms": "0",
+            "RAY_health_check_period_ms": "300",
+            "RAY_health_check_timeout_ms": "2000",
+            "RAY_health_check_failure_threshold": "3",
+            "RAY_enable_metrics_collection": "0",
+        }
+        self.started, self._flags = [], head_flags
+
+    def __enter__(self):
+        ports = f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.jobs.rpartition(':')[2]}"
+        try:
+            self._start("--head", "--num-cpus=0", f"--temp-dir={self.home}/t", *ports, *self._flags)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for node in list(self.started):
+            self.kill(node)
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def add_node(self, **environment):
+        return self._start(f"--address={self.address}", "--num-cpus=1", **environment)
+
+    def kill(self, node):
+        each(family(node), "kill")
+        node.wait()
+        self.started.remove(node)
+
+    def node_of(self, pid):
+        return next(node for node in self.started if pid in [process.pid for process in family(node)])
+
+    def _start(self, *flags, **environment):
+        common = "--block", "--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"
+        arguments = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *common, *flags]
+        arguments.append(f"--dashboard-agent-listen-port={free_port()}")
+        with open(log := self.home / f"{os.urandom(4).hex()}.log", "w") as file:
+            node = psutil.Popen(arguments, env=self._environment | environment, stdout=file, stderr=subprocess.STDOUT)
+        self.started.append(node)
+        wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+        return node
+
+
+@contextlib.contextmanager
+def serving(application):
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{server.port}"
+    server.shutdown()
+
+
+class S3:
+    """moto, with a log of what it sent. `fault(request)` may answer "throttle", "drop" or "cut"."""
+
+    def __init__(self):
+        from moto.server import create_backend_app
+
+        self._moto, self._lock = create_backend_app("s3"), threading.Lock()
+        self.fault, self.sent = lambda request: None, []
+
+    def __call__(self, environ, start_response):
+        request = Request(environ)
+        fault = self.fault(request)
+        if fault == "throttle":
+            request.get_data()
+            return Response("<Error><Code>SlowDown</Code></Error>", 503)(environ, start_response)
+        with self._lock:  # S3 decides a conditional write atomically, and moto does not
+            response = Response.from_app(self._moto, environ, buffered=True)
+        body = response.get_data()
+        self.sent.append((request.method, request.path, len(body)))
+        if fault:
+            head = f"HTTP/1.1 {response.status}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+            environ["werkzeug.socket"].sendall(head + body[: len(body) // 2] if fault == "cut" and body else b"")
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+        return response(environ, start_response)
+
+
+class Hub:
+    """One dataset, `mill/grain`, whose files are `commits[main]`."""
+
+    def __init__(self):
+        self.commits, self.main, self.downloads = {}, None, []
+
+    def commit(self, files):
+        self.main = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[self.main] = files
+
+    def __call__(self, environ, start_response):
+        return self._answer(Request(environ))(environ, start_response)
+
+    def _answer(self, request):
+        found = re.fullmatch(r"(?:/api)?/datasets/mill/grain(?:/([a-z-]+)/([^/]+)/?(.*))?", request.path)
+        if not found:
+            return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+        verb, commit, path = found[1], self.main if found[2] in (None, "main") else found[2], found[3]
+        files = self.commits[commit]
+        entries = [{"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()} for name, data in files.items()]
+        entries += [{"type": "directory", "path": name, "oid": "0"} for name in {os.path.dirname(n) for n in files} - {""}]
+        if verb == "resolve":
+            if path not in files:
+                return Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            self.downloads += [(request.host.partition(":")[0], path)] * (request.method == "GET")
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[path]).hexdigest()}"'}
+            return Response(files[path], headers=headers).make_conditional(request, True, len(files[path]))
+        if verb == "tree":
+            deep = request.args.get("recursive", "").lower() == "true"
+            body = [e for e in entries if os.path.dirname(e["path"]) == path or (deep and not path)]
+            if not body:
+                return Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        elif verb == "paths-info":
+            body = [entry for entry in entries if entry["path"] in request.form.getlist("paths")]
+        else:
+            body = {"id": "mill/grain", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return Response(json.dumps(body), mimetype="application/json")

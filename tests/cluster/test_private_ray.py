@@ -1,0 +1,93 @@
+import contextlib
+import ipaddress
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.cluster.servers import family
+from tests.helpers import command, file_hashes, make_texts, receipts, run, wait_for, write_texts
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            alive += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return alive
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_it_is_on_loopback_wants_its_token_and_ends_with_ctrl_c(job, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    own = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
+    driver, worker = job.start("--out", "out", env=own)
+    processes = family(driver)
+    assert worker in [process.pid for process in processes]
+    assert not [p for p in processes if any(part.endswith(("/dashboard.py", "/monitor.py")) for part in p.cmdline())]
+    for connection in (connection for process in processes for connection in process.net_connections()):
+        for end in filter(None, (connection.laddr, connection.raddr)):
+            assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
+
+    import grpc
+
+    [gcs] = [process for process in processes if process.name() == "gcs_server"]
+    [port] = {c.laddr.port for c in gcs.net_connections() if c.status == psutil.CONN_LISTEN}
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel, pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=20)
+    assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+    driver.send_signal(signal.SIGINT)
+    assert "Interrupted" in driver.communicate(timeout=60)[1]
+    wait_for(lambda: not running(processes), 10)
+    assert not list(home.iterdir())
+
+
+def test_a_killed_run_resumes_to_the_bytes_of_a_run_without_ray(tokenize, tiny, tmp_path):
+    source = write_texts(tmp_path / "a.jsonl", make_texts(1000, random.Random(0), 400) * 12)
+    job = "tokenize", source, "--tokenizer", tiny, "--out", tmp_path / "killed", "--engine", "reference", "--json"
+    driver = psutil.Popen(command(*job, "--workers", 1), stderr=subprocess.DEVNULL)
+    wait_for(lambda: receipts(tmp_path / "killed"))
+    processes = family(driver)
+    driver.kill()
+    driver.wait()
+    wait_for(lambda: not running(processes), 10)
+    summary = json.loads(run(*job, "--workers", 2).stdout)
+    assert 0 < summary["resumed_units"] < summary["units"]
+    ours, whole = file_hashes(tmp_path / "killed"), file_hashes(tokenize(source, val_ratio=0.02, engine="reference").path)
+    assert ours == whole
+
+
+def test_workers_stay_light_limits_hold_and_data_errors_are_not_retried(tiny, tmp_path):
+    code = f"""
+import contextlib, pathlib, sys
+import shardmill
+from shardmill.cluster.private import PrivateRay
+
+def refuse(path):
+    with open(path, "a") as file:
+        file.write("tried")
+    raise shardmill.DataError("bad row")
+
+runner = PrivateRay(1)
+shardmill.cluster.connect.open_runner = lambda *_: type("Kept", (), dict(warm=runner.warm, run=runner.run, close=int))
+with contextlib.closing(runner):
+    print(shardmill.tokenize("a.jsonl", tokenizer={str(tiny)!r}, out="ray", max_tokens=900_000).fingerprint)
+    shardmill.tokenize("a.jsonl", tokenizer={str(tiny)!r}, out="whole")
+    print(dict(runner.run(lambda _: {{"torch", "transformers", "fastokens"}} & set(sys.modules), [0]))[0])
+    with contextlib.suppress(shardmill.DataError):
+        list(runner.run(refuse, ["tries"]))
+print("ray" in sys.modules)
+"""
+    import shardmill
+
+    source = write_texts(tmp_path / "a.jsonl", make_texts(1000, random.Random(0), 400) * 6)
+    inline = shardmill.tokenize(source, tokenizer=tiny, out=tmp_path / "inline", max_tokens=900_000, workers=0)
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.split() == [inline.fingerprint, "{'fastokens'}", "False"]
+    assert (tmp_path / "tries").read_text() == "tried"

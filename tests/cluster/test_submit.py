@@ -1,0 +1,60 @@
+import json
+import subprocess
+import sys
+import urllib.request
+
+from tests.helpers import expected_ids, run, stored, wait_for, write_texts
+
+
+def submit(cluster, *arguments, status=0, **environment):
+    client = {name: value for name, value in cluster.client.items() if name != "RAY_AUTH_MODE"}
+    return run("submit", "--address", cluster.jobs, *arguments, env=client | {"RAY_ADDRESS": "127.0.0.1:9"} | environment, status=status)
+
+
+def test_a_job_streams_its_log_and_gives_its_own_status(cluster, tiny, texts, tmp_path):
+    source = write_texts(tmp_path / "it's $(here).jsonl", texts)
+    job = "--", "tokenize", source, "--tokenizer", tiny, "--out", tmp_path / "out", "--val-ratio"
+    assert "300 documents" in submit(cluster, *job, 0).stdout
+    assert stored(tmp_path / "out") == expected_ids(tiny, texts)
+    assert "below 1" in submit(cluster, *job, 7, status=2).stdout
+
+
+def test_no_wait_ships_the_code_and_the_runtime_env_but_no_credentials(cluster, tmp_path):
+    from shardmill.loaders import Records
+
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/where.py").write_text("import os, sys\ndef of(row): return {'code': sys.modules['shardmill'].__file__, 'grain': os.environ['GRAIN']}")
+    (settings := tmp_path / "env.yaml").write_text(f"working_dir: {tmp_path}/code\nenv_vars: {{GRAIN: rye}}")
+    job = "--runtime-env", settings, "--no-wait", "--", "records", write_texts(tmp_path / "a.jsonl", ["a"]), "--map", "where:of", "--out", tmp_path / "out"
+    job_id = submit(cluster, *job).stdout.strip()
+
+    def listing():
+        request = urllib.request.Request(f"{cluster.jobs}/api/jobs/{job_id}", headers={"Authorization": f"Bearer {cluster.client['RAY_AUTH_TOKEN']}"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            return json.load(answer)
+
+    wait_for(lambda: listing()["end_time"])
+    assert listing()["status"] == "SUCCEEDED", listing()["message"]
+    assert cluster.client["AWS_SECRET_ACCESS_KEY"] not in str(listing())
+    [record] = Records(tmp_path / "out")
+    assert (record["code"].startswith(str(cluster.home)), record["grain"]) == (True, "rye")
+    settings.write_text("env_vars: {AWS_SECRET_ACCESS_KEY: hush}")
+    refused = submit(cluster, *job, status=2).stderr
+    assert "Anyone who can list jobs" in refused and "hush" not in refused
+
+
+def test_a_wrong_token_or_a_relative_output_is_a_message(cluster):
+    assert "RAY_AUTH_TOKEN" in submit(cluster, "--", "info", "/a", status=1, RAY_AUTH_TOKEN="wrong").stderr
+    assert "absolute path" in submit(cluster, "--", "records", "/a", "--out", "here", status=2).stderr
+
+
+def test_a_function_uses_the_ray_that_is_running(cluster, tmp_path):
+    code = f"""
+import ray, shardmill
+ray.init({cluster.address!r})
+shardmill.records("a.jsonl", map=lambda row: {{"on": ray.get_runtime_context().gcs_address}}, out="out")
+print(ray.is_initialized(), shardmill.show("out"))
+"""
+    write_texts(tmp_path / "a.jsonl", ["a"])
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=cluster.client, text=True)
+    assert "True" in printed and cluster.address in printed
