@@ -61,11 +61,10 @@ class Scheduler:
         self._alive: set[str] = set()
         self._capacity = 0
         self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in ray.nodes() if node["Alive"])
+        self._task = self._new_task()
 
     def results(self) -> Generator[tuple[int, bytes] | None]:
         """Each unit's pickled result as it comes, and None at least once a second."""
-        # max_calls=0 keeps a GPU worker, and its model, alive between tasks.
-        task = ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(_attempt)
         work = hashlib.sha256(self._order.work).hexdigest(), [ray.put(self._order.work)]
         next_poll = 0.0
         try:
@@ -76,10 +75,8 @@ class Scheduler:
                     yield None
                 while self._waiting and len(self._flying) < self._capacity:
                     unit, self._attempts = self._waiting.popleft(), self._attempts + 1
-                    self._flying[task.remote(self._run, self._attempts, *work, self._order.units[unit])] = (
-                        unit,
-                        self._attempts,
-                    )
+                    task = self._task.remote(self._run, self._attempts, *work, self._order.units[unit])
+                    self._flying[task] = unit, self._attempts
                 flying = list(self._flying)
                 if ray.wait(flying, timeout=_POLL_SECONDS)[0]:
                     for finished in ray.wait(flying, num_returns=len(flying), timeout=0)[0]:
@@ -87,6 +84,10 @@ class Scheduler:
                             yield result
         finally:
             self._stop()
+
+    def _new_task(self) -> Any:
+        # max_calls=0 keeps a GPU worker, and its model, alive between tasks.
+        return ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(_attempt)
 
     def _collect(self, task: Any) -> tuple[int, bytes] | None:
         unit, _ = self._flying.pop(task)
@@ -124,6 +125,8 @@ class Scheduler:
         self._capacity = self._workers or max(_MIN_IN_FLIGHT, int(2 * slots))
         alive = {node["NodeID"] for node in nodes}
         if self._alive - alive:
+            # Ray limits each function's open requests for workers, and a frozen node never answers those it has.
+            self._task = self._new_task()
             self._resubmit_all_but_those_on(alive)
         self._alive = alive
 

@@ -234,7 +234,7 @@ class Folder:
         condition = {"mode": "create"} if old is None else {"IfMatch": version}
         try:
             filesystem(self.url).pipe_file(self / name, data, **condition)
-        except OSError:
+        except Exception:  # botocore's connection errors are no OSError
             current = self.read(name)
             if current == old:
                 raise

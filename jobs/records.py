@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
 import re
 import sys
 import sysconfig
@@ -66,7 +65,7 @@ def prepare_records(function: MapFunction | str | None, _first_rows: object) -> 
 def _import_function(name: str) -> MapFunction:
     module, _, attribute = name.partition(":")
     require(module and attribute, f"--map takes module:function, not {name!r}.")
-    sys.path.insert(0, os.getcwd())
+    sys.path.insert(0, "")
     try:
         function: MapFunction = getattr(importlib.import_module(module), attribute)
     except Exception as error:

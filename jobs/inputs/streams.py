@@ -57,6 +57,7 @@ def open_raw(source: Source, block_size: int = 4 << 20) -> Iterator[BinaryIO]:
         except StorageFailure as failure:
             if is_local(source.url):
                 raise ShardmillError(f"{source.url} cannot be read: {failure}") from None
+            source.read(0, 0)  # raises if the cause is that the object was replaced
             raise OSError(f"{source.url} cannot be read: {failure}") from None
 
 

@@ -42,6 +42,7 @@ class Sharing:
     def __post_init__(self) -> None:
         require(0 <= self.val_ratio < 1, f"--val-ratio must be at least 0 and below 1, not {self.val_ratio}.")
         require(min(self.max_samples, self.max_tokens) >= 0, "--max-samples and --max-tokens must not be negative.")
+        object.__setattr__(self, "val_ratio", float(self.val_ratio))  # 0 and 0.0 are the same command
 
 
 @dataclass
@@ -80,7 +81,7 @@ class RowJob:
         identity = vocabulary.identity if vocabulary else None
         options = dict(prepared.options)
         if self.kind != "records" and not self.sharing.split_by_stem:
-            options |= {"val_ratio": float(self.sharing.val_ratio), "seed": self.sharing.seed}
+            options |= {"val_ratio": self.sharing.val_ratio, "seed": self.sharing.seed}
         settings = [self.kind, identity, options, prepared.settings, self.reading]
         if not build.begin([settings, self.sharing, sources], identity):
             return

@@ -1,5 +1,6 @@
 """The command line. Each command hands its flags to the function of the same name."""
 
+import contextlib
 import io
 import json
 import os
@@ -90,11 +91,13 @@ exporting = together(
 
 
 def _report(function: Callable[..., shardmill.Summary], as_json: bool, **arguments: Any) -> None:
-    if not arguments.get("trust_remote_code") and function in (api.tokenize, api.sft, api.import_):
+    may_need_torch = arguments.get("trust_remote_code") or arguments.get("dataset")
+    if function in (api.tokenize, api.sft, api.import_) and not may_need_torch:
         # transformers imports torch if it can, which takes two seconds and serves no tokenizer.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    summary = function(**arguments)
+    with contextlib.redirect_stdout(sys.stderr):  # where Ray reports lost nodes, and a --map function may print
+        summary = function(**arguments)
     click.echo(json.dumps(asdict(summary), indent=1) if as_json else str(summary))
 
 
@@ -292,11 +295,11 @@ def main() -> None:
         message, status = "Interrupted. Finished work is kept: run the same command again to resume.", 130
     except UsageError as error:
         message, status = str(error), 2
-    except (ShardmillError, OSError) as error:
-        message, status = str(error), 1
     except Exception as error:
         if os.environ.get("SHARDMILL_TRACEBACK"):
             raise
-        message, status = f"{type(error).__name__}: {error}\nSet SHARDMILL_TRACEBACK=1 to see where.", 1
+        message, status = str(error), 1
+        if not isinstance(error, ShardmillError | OSError):
+            message = f"{type(error).__name__}: {error}\nSet SHARDMILL_TRACEBACK=1 to see where."
     click.echo(f"shardmill: {printable(message)}", err=True)
     sys.exit(status)

@@ -19,6 +19,19 @@ from werkzeug.serving import make_server
 
 from tests.helpers import wait_for
 
+# `ray start --address` refuses to run while Ray is confined to loopback.
+NODE = """
+import signal, sys
+from ray._private import node, parameter
+settings = parameter.RayParams(
+    gcs_address=sys.argv[1], dashboard_agent_listen_port=int(sys.argv[2]), node_ip_address="127.0.0.1", num_cpus=1,
+    object_store_memory=10**8, min_worker_port=0, max_worker_port=0, include_log_monitor=False, temp_dir=sys.argv[3],
+)
+node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
+print("Ray runtime started")
+signal.pause()
+"""
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -59,8 +72,9 @@ class Cluster:
 
     def __enter__(self):
         ports = f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.jobs.rpartition(':')[2]}"
+        flags = "--num-cpus=0", f"--temp-dir={self.home}/t", "--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"
         try:
-            self._start("--head", "--num-cpus=0", f"--temp-dir={self.home}/t", *ports, *self._flags)
+            self._start("-m", "ray.scripts.scripts", "start", "--head", "--block", f"--dashboard-agent-listen-port={free_port()}", *flags, *ports, *self._flags)
         except BaseException:
             self.__exit__()
             raise
@@ -72,7 +86,7 @@ class Cluster:
         shutil.rmtree(self.home, ignore_errors=True)
 
     def add_node(self, **environment):
-        return self._start(f"--address={self.address}", "--num-cpus=1", **environment)
+        return self._start("-c", NODE, self.address, str(port := free_port()), f"{self.home}/{port}", **environment)
 
     def kill(self, node):
         each(family(node), "kill")
@@ -82,12 +96,9 @@ class Cluster:
     def node_of(self, pid):
         return next(node for node in self.started if pid in [process.pid for process in family(node)])
 
-    def _start(self, *flags, **environment):
-        common = "--block", "--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"
-        arguments = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *common, *flags]
-        arguments.append(f"--dashboard-agent-listen-port={free_port()}")
+    def _start(self, *arguments, **environment):
         with open(log := self.home / f"{os.urandom(4).hex()}.log", "w") as file:
-            node = psutil.Popen(arguments, env=self._environment | environment, stdout=file, stderr=subprocess.STDOUT)
+            node = psutil.Popen([sys.executable, "-u", *arguments], env=self._environment | environment, stdout=file, stderr=subprocess.STDOUT)
         self.started.append(node)
         wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
@@ -103,7 +114,7 @@ def serving(application):
 
 
 class S3:
-    """moto, with a log of what it sent. `fault(request)` may answer "throttle", "drop" or "cut"."""
+    """moto, with a log of what it sent. `fault(request)` may answer "throttle" or "cut"; any other word drops the answer."""
 
     def __init__(self):
         from moto.server import create_backend_app

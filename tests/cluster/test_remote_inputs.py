@@ -39,8 +39,9 @@ def test_throttling_and_dropped_connections_change_no_byte(cluster, s3, tiny, te
     rng, faults = random.Random(0), Counter()
 
     def fault(request):
-        # Every manifest swap lands and loses its answer.
-        chosen = "drop" if request.method == "PUT" and request.path.endswith("manifest.json") else rng.choice(["throttle", "drop", "cut", *[None] * 17])
+        chosen = rng.choice(["throttle", "drop", "cut", *[None] * 17])
+        if request.method == "PUT" and request.path.endswith("manifest.json"):
+            chosen = None if faults["swap"] else "swap"  # it lands, and its answer is lost
         faults[chosen] += 1
         return chosen
 
@@ -48,7 +49,7 @@ def test_throttling_and_dropped_connections_change_no_byte(cluster, s3, tiny, te
     flags = "--tokenizer", tiny, "--val-ratio", 0, "--out", f"{s3.url}/out", "--address", cluster.address
     done = run("tokenize", f"{s3.url}/in", *flags, env=cluster.client)
     s3.fault = lambda request: None
-    assert len(faults) == 4
+    assert len(faults) == 5
     assert (written := objects(f"{s3.url}/out")) == objects(f"{s3.url}/calm")
     assert cluster.client["AWS_SECRET_ACCESS_KEY"] not in str(written) + done.stdout + done.stderr
     assert "all is whole" in shardmill.verify(f"{s3.url}/out")
@@ -130,15 +131,14 @@ configs:
 - config_name: wheat
   data_files: [{split: train, path: "wheat/train-*"}, {split: test, path: "wheat/test-*"}]
 - config_name: rye
-  data_files: rye/a.csv
-  sep: ";"
+  data_files: "wheat/test-*"
 ---
 """
 
 
 def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, texts, tmp_path):
     files = {"wheat/train-0.parquet": parquet(text=texts[:200]), "wheat/train-1.parquet": parquet(text=texts[200:])}
-    hub.commit(files | {"README.md": CARD, "wheat/test-0.parquet": parquet(text=["t"]), "rye/a.csv": b"n;text\n1;a,b\n"})
+    hub.commit(files | {"README.md": CARD, "wheat/test-0.parquet": parquet(text=["t"])})
     client = cluster.client | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
 
     def job(*flags, status=0):
@@ -149,9 +149,10 @@ def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, tex
     assert {host for host, path in hub.downloads if path != "README.md"} == {"localhost"}
     assert f"@{hub.main}/wheat/train-1.parquet, row 100" in shardmill.show(tmp_path / "out", -1)
     here = "records", "--workers", 0
-    job(*here, "--dataset", "mill/grain", "--subset", "rye")
-    assert "'text': 'a,b'" in shardmill.show(tmp_path / "out")
     assert json.loads(job(*here, "hf://datasets/mill/grain/wheat/train-*").stdout)["ledger"]["read"] == 300
     assert hub.main in shardmill.show(tmp_path / "out")
     assert "['wheat', 'rye']" in job(*here, "--dataset", "mill/grain", "--subset", "oat", status=1).stderr
     assert "'train', 'test'" in job(*here, "--dataset", "mill/grain", "--subset", "wheat", "--split", "dev", status=1).stderr
+    hub.commit({"README.md": b"---\nconfigs: [{config_name: default, data_files: a.csv, sep: ';'}]\n---\n", "a.csv": b"n;text\n1;a,b\n"})
+    job(*here, "--dataset", "mill/grain")
+    assert "'text': 'a,b'" in shardmill.show(tmp_path / "out")

@@ -1,0 +1,29 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from benchmarks import fine_tuning, images, loading, scale, text
+from benchmarks.measure import CORES, Bench
+
+ALL = [
+    *(text.datatrove, text.steady, text.growth, text.other_tokenizers, text.long_file, text.start_up),
+    *(loading.windows, loading.export, images.scan, images.decode, images.large_index),
+    *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
+]
+
+if __name__ == "__main__":
+    known = {function.__name__: function for function in ALL}
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, and tars/*.tar")
+    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
+    parser.add_argument("--peers", type=Path, default=Path(__file__).parents[2] / ".venv-peers", help="their environment")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"there is no benchmark {min(unknown)}")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}")
+    for name in arguments.names or known:
+        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+            known[name](Bench(arguments.folder.resolve(), Path(scratch), arguments.peers.absolute()))

@@ -1,0 +1,105 @@
+"""Timing, memory and reporting."""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CORES = len(os.sched_getaffinity(0))
+GPT2 = "openai-community/gpt2"
+HERE = {"workers": 0, "quiet": True}
+PEERS = ["torch==2.13.0", "datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "wids"]
+
+
+@dataclass
+class Bench:
+    corpus: Path
+    scratch: Path
+    peers: Path
+
+    def files(self, kind: str) -> list[Path]:
+        """`jsonl` or `tars`, read once so that both sides find them in the page cache."""
+        if not (files := sorted(self.corpus.glob("jsonl/*.jsonl" if kind == "jsonl" else "tars/*.tar"))):
+            sys.exit(f"{self.corpus / kind} has no files to measure on.")
+        subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+        return files
+
+    def peer(self, *arguments: object) -> list[str]:
+        """The command that runs a function of peers.py."""
+        if not (python := self.peers / "bin/python").exists():
+            subprocess.run([sys.executable, "-m", "venv", self.peers], check=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        return [str(python), "-P", str(Path(__file__).with_name("peers.py")), *map(str, arguments)]
+
+
+def cli(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "shardmill", *map(str, arguments)]
+
+
+def report(what: str, value: float, unit: str, detail: str = "", least: float | None = None, most: float | None = None) -> None:
+    verdict = ""
+    if least is not None:
+        verdict = f"{'ok' if value >= least else 'MISSED'}, at least {least:g}"
+    if most is not None:
+        verdict = f"{'ok' if value <= most else 'MISSED'}, at most {most:g}"
+    print(f"{what:<56}{value:>10,.2f} {unit:<8}{verdict:<24}{detail}", flush=True)
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def alternating(*functions: Callable[[], object], rounds: int = 5) -> list[float]:
+    """Each function's median time. They take turns, so that a noisy minute hits all alike."""
+    times = [[seconds(function) for function in functions] for _ in range(rounds)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
+def quietly(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def peak_megabytes(pid: int | str = "self") -> float:
+    status = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()
+    return int(status[0]) * 1024 / 1e6 if status else 0.0
+
+
+def watched(command: list[str]) -> tuple[float, float, float]:
+    """A command's seconds, and the peak megabytes of its own process and of its largest Ray worker."""
+    start, driver, worker = time.perf_counter(), 0.0, 0.0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            driver = max(driver, peak_megabytes(process.pid))
+            workers = [child for child in process.children(recursive=True) if child.name().startswith("ray::")]
+            worker = max([worker, *(peak_megabytes(child.pid) for child in workers)])
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(0.5)
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed.")
+    return time.perf_counter() - start, driver, worker
+
+
+def in_children(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
+    """Each call at once, in a new process, so that none finds another's caches or memory."""
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
+        return [future.result() for future in [pool.submit(function, *call) for call in calls]]
+
+
+def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
+    return in_children(function, arguments)[0]

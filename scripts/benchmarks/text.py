@@ -1,0 +1,173 @@
+"""`tokenize`."""
+
+import json
+import os
+import re
+import shutil
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from unittest import mock
+
+import shardmill
+from benchmarks.measure import CORES, GPT2, Bench, alternating, cli, in_child, in_children, quietly, report, seconds, watched
+
+_WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
+
+
+def texts_of(files: Iterable[Path]) -> Iterator[str]:
+    for path in files:
+        with open(path, "rb") as file:
+            yield from (json.loads(line)["text"] for line in file)
+
+
+def _write_jsonl(folder: Path, texts: Iterable[str], parts: int = CORES) -> list[Path]:
+    folder.mkdir()
+    lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts]
+    for part in range(parts):
+        (folder / f"{part}.jsonl").write_text("".join(lines[part::parts]), "utf-8")
+    return sorted(folder.iterdir())
+
+
+def _tokenize(bench: Bench, source: Path, tokenizer: str = GPT2) -> list[str]:
+    shutil.rmtree(bench.scratch / "out", ignore_errors=True)
+    return cli("tokenize", source, "--tokenizer", tokenizer, "--out", bench.scratch / "out")
+
+
+def _against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, least: float, runs: int) -> None:
+    def ours() -> float:
+        return seconds(partial(quietly, [*_tokenize(bench, source, tokenizer), "--eos-token", eos]))
+
+    quietly([*_tokenize(bench, source, tokenizer), "--eos-token", eos, "--dry-run"])  # downloads the tokenizer
+    before = [ours() for _ in range(runs)]
+    theirs = seconds(partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / tokenizer, CORES)))
+    own = statistics.median([*before, *(ours() for _ in range(runs))])
+    size = sum(path.stat().st_size for path in source.iterdir()) / 1e6
+    report(f"tokenize against datatrove, {tokenizer.partition('/')[2]}", theirs / own, "times", f"{own:.1f} s, {theirs:.1f} s, {size:,.0f} MB", least)
+
+
+def datatrove(bench: Bench) -> None:
+    _against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=30, runs=3)
+
+
+def other_tokenizers(bench: Bench) -> None:
+    _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 0, None, 12))
+    for name, eos in (("google-bert/bert-base-uncased", "[SEP]"), ("google-t5/t5-small", "</s>"), ("FacebookAI/xlm-roberta-base", "</s>")):
+        _against_datatrove(bench, bench.scratch / "in", name, eos, least=1, runs=1)
+
+
+def _steady_seconds(marks: list[tuple[float, int]]) -> float:
+    """How long all the work would take at the rate after the warm-up, from each piece's time and size."""
+    skipped = int(len(marks) * _WARM_UP)
+    return (marks[-1][0] - marks[skipped][0]) * sum(size for _, size in marks) / sum(size for _, size in marks[skipped + 1 :])
+
+
+def _job_seconds(source: Path, out: Path, workers: int) -> float:
+    marks: list[tuple[float, int]] = []
+    with mock.patch("shardmill.jobs.progress.Progress.advance", lambda _, size: marks.append((time.perf_counter(), size))):
+        shardmill.tokenize(source, tokenizer=GPT2, out=out, workers=workers, quiet=True)
+    shutil.rmtree(out)
+    return _steady_seconds(marks)
+
+
+def _engine_seconds(files: list[Path], backend: str, passes: int, barrier: Path) -> float:
+    from shardmill.cluster.payload import use_one_core
+
+    use_one_core()
+    import fastokens
+
+    engine, batches, marks = fastokens.Tokenizer.from_json_str(backend), [[]], []
+    sizes = [0]
+    for text in (text for _ in range(passes) for text in texts_of(files)):
+        if sizes[-1] > 1 << 20:
+            batches, sizes = [*batches, []], [*sizes, 0]
+        batches[-1].append(text)
+        sizes[-1] += len(text.encode())
+    (barrier / str(os.getpid())).touch()
+    while len(os.listdir(barrier)) < CORES:
+        time.sleep(0.01)
+    for batch, size in zip(batches, sizes, strict=True):
+        engine.encode_batch_flat(batch)
+        marks.append((time.perf_counter(), size))
+    return _steady_seconds(marks)
+
+
+def _copies(files: list[Path], folder: Path, count: int) -> Path:
+    folder.mkdir()
+    for number, path in enumerate(files * count):
+        shutil.copyfile(path, folder / f"{number}{''.join(path.suffixes)}")
+    os.sync()
+    return folder
+
+
+def _converted(files: list[Path], folder: Path, ending: str) -> list[Path]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder.mkdir()
+    for number, path in enumerate(files):
+        if ending == "parquet":
+            pq.write_table(pa.table({"text": list(texts_of([path]))}), folder / f"{number}.parquet", row_group_size=1000)
+        else:
+            (folder / f"{number}.jsonl.zst").write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
+    return sorted(folder.iterdir())
+
+
+def steady(bench: Bench) -> None:
+    from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+    files, scratch, backend = bench.files("jsonl"), bench.scratch, LoadedTokenizer(GPT2).engine.backend
+
+    def job(source: Path, workers: int = CORES) -> float:
+        return float(in_child(_job_seconds, source, scratch / "out", workers))
+
+    def against_engine(name: str, inputs: list[Path], passes: int, least: float | None = None) -> tuple[Path, float]:
+        source, pairs = _copies(inputs, scratch / name, passes), []
+        for attempt in range(3):
+            (barrier := scratch / f"{name} {attempt}").mkdir()
+            bare = in_children(_engine_seconds, *((inputs[core::CORES], backend, passes, barrier) for core in range(CORES)))
+            pairs.append((job(source), statistics.mean(bare)))
+        own, engine = map(statistics.median, zip(*pairs, strict=True))
+        size = passes * sum(len(text.encode()) for text in texts_of(inputs)) / 1e6
+        report(f"steady rate against the bare engine, {name}", 100 * engine / own, "%", f"{size / own:.0f} MB/s, {size / engine:.0f} MB/s", least)
+        return source, own
+
+    source, plain = against_engine("JSON Lines", files, 2, least=55)
+    for ending in ("zst", "parquet"):
+        other = _copies(_converted(files, scratch / ending, ending), scratch / f"{ending} twice", 2)
+        report(f"steady rate against JSON Lines, {ending}", 100 * plain / statistics.median(job(other) for _ in range(3)), "%", least=75)
+    report("2 workers against 1", statistics.median(job(source, 1) / job(source, 2) for _ in range(3)), "times", least=1.8)
+    short = (text[at : at + 200] for text in texts_of(files[::2]) for at in range(0, len(text), 200))
+    against_engine("200-character documents", _write_jsonl(scratch / "short", short), 1)
+    if cjk := [text for text in texts_of(files) if len(re.findall("[\u3040-\u9fff\uac00-\ud7a3]", text)) > len(text) / 5]:
+        against_engine("CJK", _write_jsonl(scratch / "cjk", cjk), 1 + 400_000_000 // len("".join(cjk).encode()))
+
+
+def growth(bench: Bench) -> None:
+    files = bench.files("jsonl")
+    once = watched(_tokenize(bench, files[0].parent))
+    tenfold = watched(_tokenize(bench, _copies(files, bench.scratch / "tenfold", 10)))
+    report("10 times the input", tenfold[0] / once[0], "times", f"{once[0]:.1f} s, {tenfold[0]:.1f} s", most=11)
+    for number, name in ((1, "driver"), (2, "worker")):
+        report(f"  peak memory of the {name}", tenfold[number], "MB", f"{once[number]:.0f} MB on the input once", most=1000)
+
+
+def long_file(bench: Bench) -> None:
+    files = bench.files("jsonl")
+    with open(path := bench.scratch / "long.txt", "w", encoding="utf-8") as file:
+        while file.tell() < 2.5e9:
+            file.writelines(texts_of(files))
+    taken, _, worker = watched(_tokenize(bench, path))
+    report("peak memory on one text file", worker, "MB", f"{path.stat().st_size / 1e9:.1f} GB in {taken:.0f} s", most=1000)
+
+
+def start_up(bench: Bench) -> None:
+    _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 1000))
+    whole = seconds(partial(quietly, _tokenize(bench, bench.scratch / "in")))
+    helping, informing = alternating(partial(quietly, cli("--help")), partial(quietly, cli("info", bench.scratch / "out")))
+    report("--help", helping, "s", most=0.3)
+    report("info", informing, "s", most=0.5)
+    report("tokenize on 1,000 documents", whole, "s")
