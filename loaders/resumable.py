@@ -116,9 +116,9 @@ class ResumableLoader:
         # Without a generator of its own, each iteration would draw from the trainer's, and a resumed run would differ.
         options.setdefault("generator", torch.Generator().manual_seed(int(seed) % 2**40 * 2**20 + self._rank.rank))
         self._steps = _Steps(self._order, self._rank)
-        fetcher = _Fetcher(dataset, collate_fn)
+        self._fetcher = _Fetcher(dataset, collate_fn)
         self._loader = DataLoader(
-            fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
+            self._fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
         )
         self.epoch, self._position = 0, 0
         self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
@@ -134,10 +134,12 @@ class ResumableLoader:
         iteration = self._iteration = self._iteration + 1
         epoch, left = self.epoch, self._order.steps_left(self._position)
         self._steps.epoch, self._steps.position = epoch, self._position
-        fetched = iter(self._loader)
+        # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
+        fetched = iter(self._loader) if self._loader.num_workers or self._loader.pin_memory else None
         for batch, after in self._order.batches(epoch, self._position):
-            has_share = len(batch) > self._rank.rank
-            result, left = next(fetched) if has_share else None, left - 1
+            has_share, left = len(batch) > self._rank.rank, left - 1
+            if has_share:
+                result = self._fetcher[epoch, self._rank.share(batch)] if fetched is None else next(fetched)
             self.epoch, self._position, self._last = epoch + (not left), after if left else 0, (batch, epoch)
             if has_share:
                 yield result

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
 MAX_FIELDS = 10_000
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
 _NOT_AN_IMAGE = 1 << 20
+_SLASH, _UNDERSCORE = b"/_"
 
 
 def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
@@ -35,32 +37,31 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
     keys: list[bytes] = []
     rows: dict[bytes, int] = {}
     fields: dict[bytes, int] = {}
-    held: list[set[bytes]] = []
+    held: list[int] = []  # each sample's fields, as bits
     kept, sample_of, field_of = [], [], []
     for number, name in enumerate(found.names):
-        key, field = split_name(name)
-        if not field or not key or key.endswith(b"/") or (key.startswith(b"__") and _is_metadata(name)):
+        key, _, field = name.partition(b".")
+        if (code := fields.get(field)) is None:  # else it has no slash and no capital, and the quick split was right
+            key, field = split_name(name)
+        if not field or not key or key[-1] == _SLASH or (key[0] == _UNDERSCORE and _is_metadata(name)):
             found.skipped["not a sample's file"] += 1
             continue
+        if code is None and (code := fields.setdefault(field, len(fields))) == MAX_FIELDS:
+            raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
         row = rows.get(key)
-        if row is None or field in held[row]:  # the same name again, as in concatenated tars, is another sample
+        if row is None or held[row] >> code & 1:  # the same name again, as in concatenated tars, is another sample
             row = rows[key] = len(keys)
             keys.append(key)
-            held.append({field})
-        else:
-            held[row].add(field)
+            held.append(0)
+        held[row] |= 1 << code
         kept.append(number)
         sample_of.append(row)
-        field_of.append(fields.setdefault(field, len(fields)))
-    if len(fields) > MAX_FIELDS:
-        raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
+        field_of.append(code)
 
     names = [field.decode(errors="backslashreplace") for field in fields]
     order = np.argsort(sample_of, kind="stable")
-    places, codes = (
-        np.array(found.places, np.int64).reshape(-1, 4)[np.array(kept, int)[order]],
-        np.array(field_of, int)[order],
-    )
+    places = np.fromiter(chain.from_iterable(found.places), np.int64).reshape(-1, 4)[np.array(kept, int)[order]]
+    codes = np.array(field_of, int)[order]
     ids = np.array([short_hash(name.encode()) for name in names], np.int64)[codes]
     counts = np.bincount(np.array(sample_of, int))
     ranks = np.array([_NOT_AN_IMAGE if (rank := image_rank(name)) is None else rank for name in names], np.int64)[codes]
@@ -79,7 +80,7 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
 
 def _is_metadata(name: bytes) -> bool:
     first = name.partition(b"/")[0]
-    return first.endswith(b"__") or first == b"__MACOSX"
+    return (first.startswith(b"__") and first.endswith(b"__")) or first == b"__MACOSX"
 
 
 def content_digest(found: Scan, read: ReadAt) -> Digest:

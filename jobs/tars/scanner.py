@@ -5,6 +5,7 @@ It hops from header to header, and checks their checksums in bulk. Nothing is re
 
 import contextlib
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,14 @@ _CUT = "the download is probably incomplete"
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"\x28\xb5\x2f\xfd": "zstd -d", b"\xfd7zXZ\x00": "xz -d", b"BZh91AY": "bunzip2"}
 _REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
 _KINDS = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
+# Nearly every member is a regular file with a short name, perhaps after a pax header that holds only a time.
+_USUAL = re.compile(
+    rb"""
+    (?: .{124} 0{9}[1-7][0-7]\0 .{20} x .{355}  (?= \d\d[ ]mtime=[\d.]+\n\0 ) .{512} )?
+    (?= ([^\0]{1,99}+) (?<!/) \0 )  .{124} ([0-7]{11})[\0 ] .{20} 0 .{188} \0 .{166}
+    """,
+    re.DOTALL | re.VERBOSE,
+).match
 
 ReadAt = Callable[[int, int], bytes]  # size, offset
 
@@ -80,66 +89,71 @@ class _Scanner:
 
     def _members(self, position: int) -> int:
         """Take members up to the next zero block, and give its offset."""
-        read, limit, headers, offsets = self._read, self._size, self._headers, self._offsets
-        add_name, add_place = self.found.names.append, self.found.places.append
         while True:
-            # One read holds a usual member's pax header, its records and its own header.
-            start, data, at = position, read(3 * _BLOCK, position), 0
-            name = long_size = None
-            while True:
-                header = data[at : at + _BLOCK]
-                if len(header) < _BLOCK or header == _ZERO:
-                    return self._at_end(start + at, header, after_extended=at > 0)
-                headers.append(header)
-                offsets.append(start + at)
-                digits, kind = header[124:136].strip(b" \0"), header[156]
-                size = (
-                    int(digits, 8)
-                    if digits.isdigit() and b"8" not in digits and b"9" not in digits
-                    else _large(header, start + at)
-                )
-                at += _BLOCK
-                if kind not in _EXTENDED:
-                    break
-                if size > MAX_EXTENDED_HEADER or at > 4 * MAX_EXTENDED_HEADER:
-                    raise Unreadable(
-                        f"the extended header at byte {start + at - _BLOCK:,} is larger than the limit of 1 MiB"
-                    )
-                records, at = at, at + (size + 511 & -_BLOCK)
-                if at + _BLOCK > len(data):
-                    data += read(at + _BLOCK - len(data), start + len(data))
-                text = data[records : records + size]
-                if kind == 76:  # L: a GNU long name
-                    name = text.partition(b"\0")[0]
-                elif kind != 75 and (size > 32 or b" mtime=" not in text or text.count(b"=") > 1):  # K: a link's target
-                    if at > len(data):
-                        return self._at_end(start + records, b"cut", after_extended=True)
-                    name, long_size = _pax_overrides(text, kind, start + records, name, long_size)
-            size = 0 if kind in _WITHOUT_DATA else size if long_size is None else long_size
-            position = start + at + (size + 511 & -_BLOCK)
-            if position > limit:
-                raise Unreadable(
-                    f"it ends at byte {limit:,}, inside the data that starts at byte {start + at:,}: {_CUT}"
-                )
-            if name is None:
-                name = header[:100].partition(b"\0")[0]
-                if header[345] and header[257:263] == b"ustar\0":
-                    name = header[345:500].partition(b"\0")[0] + b"/" + name
-            if kind in _REGULAR and not name.endswith(b"/"):
-                add_name(name)
-                add_place((start, start + at, size, xxh3_64_intdigest(data[:at]) >> 1))
-            elif kind in b"SM":
-                raise Unreadable(
-                    f"the member at byte {start:,} is sparse or continued, so its bytes lie in no one place"
-                )
-            else:
-                self.found.skipped["folder" if kind in _REGULAR else _KINDS.get(kind, "special file")] += 1
+            position = self._usual_members(position)
+            if (after := self._any_member(position)) is None:
+                return position
+            position = after
+
+    def _usual_members(self, position: int) -> int:
+        """The hot loop: one read and one match for each member. Gives the offset of the first that is not usual."""
+        read, limit, headers, offsets = self._read, self._size, self._headers, self._offsets
+        add_name, add_place, last_pax = self.found.names.append, self.found.places.append, _ZERO
+        while usual := _USUAL(data := read(3 * _BLOCK, position)):
+            size, start = int(usual[2], 8), position + (at := usual.end())
+            if start + size + 511 & -_BLOCK > limit:
+                break
+            if at > _BLOCK and not data.startswith(last_pax):  # writers repeat one pax header, block for block
+                headers.append(last_pax := data[:_BLOCK])
+                offsets.append(position)
+            headers.append(data[at - _BLOCK : at])
+            offsets.append(start - _BLOCK)
+            add_name(usual[1])
+            add_place((position, start, size, xxh3_64_intdigest(data[:at]) >> 1))
+            position = start + size + 511 & -_BLOCK
             if len(headers) >= _CHECK_EVERY:
                 self.check_sums()
+        return position
 
-    def _at_end(self, position: int, block: bytes, after_extended: bool) -> int:
+    def _any_member(self, start: int) -> int | None:
+        """Take one member with its extended headers. Gives the offset after it, or None at the archive's end."""
+        data, name, long_size = b"", None, None
+        while True:
+            header = self._read(_BLOCK, at := start + len(data))
+            if len(header) < _BLOCK or header == _ZERO:
+                return self._at_end(at, header, after_extended=bool(data))
+            self._headers.append(header)
+            self._offsets.append(at)
+            data, size, kind = data + header, _size_in(header, at), header[156]
+            if kind not in _EXTENDED:
+                break
+            if size > MAX_EXTENDED_HEADER or len(data) > 4 * MAX_EXTENDED_HEADER:
+                raise Unreadable(f"the extended header at byte {at:,} is larger than the limit of 1 MiB")
+            if len(records := self._read(_padded(size), at + _BLOCK)) < _padded(size):
+                return self._at_end(at + _BLOCK, records[:1], after_extended=True)
+            data += records
+            if kind == ord("L"):  # a GNU long name
+                name = records[:size].partition(b"\0")[0]
+            elif kind != ord("K"):  # a GNU link's long target
+                name, long_size = _pax_overrides(records[:size], kind, at + _BLOCK, name, long_size)
+        offset, size = start + len(data), 0 if kind in _WITHOUT_DATA else size if long_size is None else long_size
+        if offset + _padded(size) > self._size:
+            raise Unreadable(f"it ends at byte {self._size:,}, inside the data that starts at byte {offset:,}: {_CUT}")
+        if kind in b"SM":
+            raise Unreadable(f"the member at byte {start:,} is sparse or continued, so its bytes lie in no one place")
+        name = _name_in(header) if name is None else name
+        if kind in _REGULAR and not name.endswith(b"/"):
+            self.found.names.append(name)
+            self.found.places.append((start, offset, size, xxh3_64_intdigest(data) >> 1))
+        else:
+            self.found.skipped["folder" if kind in _REGULAR else _KINDS.get(kind, "special file")] += 1
+        if len(self._headers) >= _CHECK_EVERY:
+            self.check_sums()
+        return offset + _padded(size)
+
+    def _at_end(self, position: int, block: bytes, after_extended: bool) -> int | None:
         if block == _ZERO and not after_extended:
-            return position
+            return None
         if block == _ZERO:
             if self._headers[-1][156] == ord("g"):
                 return position
@@ -176,13 +190,21 @@ class _Scanner:
         self._offsets.clear()
 
 
-def _large(header: bytes, position: int) -> int:
-    """A size in GNU's base 256, or a blank one."""
-    if header[124] == 0x80:
+def _padded(size: int) -> int:
+    return size + 511 & -_BLOCK
+
+
+def _size_in(header: bytes, position: int) -> int:
+    if header[124] == 0x80:  # GNU's base 256
         return int.from_bytes(header[125:136], "big")
-    if header[124:136].strip(b" \0"):
+    if (digits := header[124:136].strip(b" \0")).strip(b"01234567"):
         raise Unreadable(f"the header at byte {position:,} has no valid size")
-    return 0
+    return int(digits or b"0", 8)
+
+
+def _name_in(header: bytes) -> bytes:
+    prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
+    return (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
 
 
 def _pax_overrides(

@@ -29,7 +29,7 @@ def _batch_seconds(dataset: Path, flat: Path, open_files: int, workers: int) -> 
     from shardmill.loaders import ResumableLoader, TokenWindows
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-    ids, loader = np.load(flat, mmap_mode="r"), ResumableLoader(TokenWindows(dataset, _WINDOW - 1), _BATCH, num_workers=workers)
+    ids, loader = np.load(flat, mmap_mode="r"), ResumableLoader(TokenWindows(dataset, _WINDOW - 1), _BATCH, num_workers=workers, multiprocessing_context="fork" if workers else None)
     steps = min(_STEPS, len(loader))
 
     def window(number: int) -> torch.Tensor:
