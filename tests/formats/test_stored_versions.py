@@ -1,0 +1,82 @@
+"""Datasets and loader states as each released version stored them. They are never written again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import shardmill
+from shardmill.loaders import (
+    LengthBuckets,
+    Mixture,
+    Packed,
+    RandomWindows,
+    Records,
+    ResumableLoader,
+    SftExamples,
+    TarImages,
+    TarSamples,
+    TokenDocuments,
+    TokenWindows,
+)
+from tests.helpers import HERE, ROOT, number_of, reference, write_texts
+
+V1 = ROOT / "tests/stored/v1"
+
+
+def loaders():
+    windows, examples = TokenWindows(V1 / "tokens", 2), SftExamples(V1 / "sft")
+    datasets = {
+        "documents": TokenDocuments(V1 / "tokens"),
+        "windows": windows,
+        "random windows": RandomWindows(V1 / "tokens", 2, 5, seed=1),
+        "mixture": Mixture([windows, TokenWindows(V1 / "tokens", 2, "val")], [2, 1], 9),
+        "packed": Packed(examples, 9),
+        "records": Records(V1 / "records"),
+        "samples": TarSamples(V1 / "tars"),
+        "images": TarImages(V1 / "tars", number_of, ["teacher"]),
+    }
+    made = {name: ResumableLoader(dataset, 1, seed=5, collate_fn=summarised) for name, dataset in datasets.items()}
+    return made | {"buckets": ResumableLoader(examples, LengthBuckets(examples.lengths, 1), collate_fn=summarised)}
+
+
+def summarised(items):
+    [item] = items
+    if isinstance(item, dict):
+        item = next(item[name] for name in ("input_ids", "__key__", "length") if name in item)
+    return np.asarray(item).tolist()
+
+
+@pytest.mark.parametrize("kind", ["tokens", "sft", "records", "tars"])
+def test_each_kind_verifies(kind):
+    assert "all is whole" in shardmill.verify(V1 / kind, quiet=True)
+
+
+def test_each_kind_gives_its_content():
+    summary = shardmill.info(V1 / "tokens")
+    decode = reference(summary.tokenizer["folder"]).decode
+    texts = [decode(ids) for split in ("train", "val") for ids in TokenDocuments(V1 / "tokens", split)]
+    assert sorted(texts) == [f"{text}<|endoftext|>" for text in ("barley", "déjà vu", "oats", "rye", "wheat")]
+    assert "first.jsonl, line 3: the field 'text' is null" in summary.losses[0]
+    assert "⟦rye<|endoftext|>⟧" in shardmill.show(V1 / "sft", 0)
+    record = {"length": 2, "pair": (1, 2**70), "array": np.arange(3, dtype="i2"), "scalar": np.float32(1.5), "raw": b"\xff"}
+    assert repr(Records(V1 / "records")[0]) == repr(record)
+    images = TarImages(V1 / "tars", number_of, ["teacher"])
+    assert [(number, images.targets["teacher"][row][0]) for number, row in images] == [(2, 2), (0, 0), (1, 1)]
+    assert TarSamples(V1 / "tars")["001"]["txt"] == b"caption 1"
+
+
+def test_an_append_knows_the_tokenizer_and_the_sources(tmp_path):
+    path = shutil.copytree(V1 / "tokens", tmp_path / "tokens")
+    options = {"tokenizer": shardmill.info(path).tokenizer["folder"], "out": path, "val_ratio": 0.3, "append": True, **HERE}
+    assert shardmill.tokenize(write_texts(tmp_path / "copy.jsonl", ["oats", "barley"]), **options).status == "unchanged"
+    assert shardmill.tokenize(write_texts(tmp_path / "new.jsonl", ["spelt"]), **options).ledger["written"] == 6
+    shardmill.verify(path, quiet=True)
+
+
+def test_loader_states_go_on_as_they_would_have():
+    saved = json.loads((V1 / "loader-states.json").read_text())
+    for name, loader in loaders().items():
+        loader.load_state_dict(saved[name]["state"])
+        assert [*loader, *loader] == saved[name]["rest of this epoch and the next"]
