@@ -29,6 +29,7 @@ _QUIET_AND_PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_preload_python_modules": "shardmill.cluster.scheduler,shardmill.jobs.rows.job",  # while the driver plans
     "OPENBLAS_NUM_THREADS": "1",
 }
 

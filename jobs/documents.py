@@ -62,9 +62,9 @@ class DocumentRecipe:
         before, after = self._marker(self.bos_id), self._marker(self.eos_id)
         narrow = ids.astype(before.dtype, copy=False)
         if markers := len(before) + len(after):
-            view, parts = narrow.data, pairwise(edges_of(lengths).tolist())
+            data, parts = narrow.tobytes(), pairwise((edges_of(lengths) * narrow.itemsize).tolist())
             between = after.tobytes() + before.tobytes()
-            joined = between.join([b"", *[view[low:high] for low, high in parts], b""])
+            joined = between.join([b"", *[data[low:high] for low, high in parts], b""])
             narrow = np.frombuffer(joined, narrow.dtype)[len(after) : len(ids) + markers * len(lengths) + len(after)]
         return Encoded({"ids": narrow, "ends": lengths + markers}, rejected)
 

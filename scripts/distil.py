@@ -20,7 +20,9 @@ def distil(index: str, bank: str, epochs: int) -> None:
     images = TarImages(index, to_tensor, banks=[bank], missing="drop", decode_size=SIZE)
     loader, targets = ResumableLoader(images, 32), images.targets[bank]
     torch.manual_seed(0)
-    student = nn.Sequential(nn.Conv2d(3, 32, 5, stride=3), nn.GELU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, targets.shape[1]))
+    student = nn.Sequential(
+        nn.Conv2d(3, 32, 5, stride=3), nn.GELU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, targets.shape[1])
+    )
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-2)
     for epoch in range(epochs):
         total = 0.0

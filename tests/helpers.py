@@ -22,7 +22,27 @@ SPECIAL = [
     *("<|eom_id|>", "<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]"),
     "[/TOOL_RESULTS]",
 ]
-WORDS = "the mill turns all night, wheat flour 42 1789 déjà vu 水車が回る。 Жук don't x=f(y); 🙂 \n \t stone".split(" ")
+WORDS = [
+    "the",
+    "mill",
+    "turns",
+    "all",
+    "night,",
+    "wheat",
+    "flour",
+    "42",
+    "1789",
+    "déjà",
+    "vu",
+    "水車が回る。",
+    "Жук",
+    "don't",
+    "x=f(y);",
+    "🙂",
+    "\n",
+    "\t",
+    "stone",
+]
 
 
 def make_texts(count, rng, most=40):
@@ -70,7 +90,9 @@ def train_bpe(seed=0, pattern=None, size=600):
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, backend.pre_tokenizer])
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
     rng = random.Random(seed)
     backend.train_from_iterator(make_texts(400, rng) + [hard_text(rng) for _ in range(400)], trainer)
     return backend
@@ -78,8 +100,34 @@ def train_bpe(seed=0, pattern=None, size=600):
 
 def hard_text(rng, length=30):
     """Made of what pre-tokenizers disagree on."""
-    pieces = [*WORDS, *" " * 8, *"\n\n\r\t'.,;/-", "'S", "'ll", "  ", "\r\n", "1234", "\u00a0", "\u2028", "e\u0301", "\u017f"]
-    pieces += ["\u180e", "\x04", "\x00", "\u3000", "ABC", "aB", "\u0663", "\U0001f9d1\u200d", "，", EOS, "<s>", "\u212b"]
+    pieces = [
+        *WORDS,
+        *" " * 8,
+        *"\n\n\r\t'.,;/-",
+        "'S",
+        "'ll",
+        "  ",
+        "\r\n",
+        "1234",
+        "\u00a0",
+        "\u2028",
+        "e\u0301",
+        "\u017f",
+    ]
+    pieces += [
+        "\u180e",
+        "\x04",
+        "\x00",
+        "\u3000",
+        "ABC",
+        "aB",
+        "\u0663",
+        "\U0001f9d1\u200d",
+        "，",
+        EOS,
+        "<s>",
+        "\u212b",
+    ]
     return "".join(rng.choices(pieces, k=rng.randint(1, length)))
 
 
@@ -169,7 +217,11 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT, mtime=0):
 
 def write_samples(path, numbers):
     def members(n):
-        return (f"{n:03d}.jpg", picture(n)), (f"{n:03d}.txt", b"caption %d" % n), (f"{n:03d}.json", b'{"uid": "u%d"}' % n)
+        return (
+            (f"{n:03d}.jpg", picture(n)),
+            (f"{n:03d}.txt", b"caption %d" % n),
+            (f"{n:03d}.json", b'{"uid": "u%d"}' % n),
+        )
 
     return write_tar(path, [member for n in numbers for member in members(n)], mtime=1.5)
 

@@ -34,16 +34,38 @@ def test_an_install_works_outside_the_checkout(repository, tiny, tmp_path, form)
     if form == "wheel":
         call(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", repository)  # by way of the sdist
         [package] = tmp_path.glob("dist/*.whl")
-        assert {name.partition("/")[0].partition("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"shardmill"}
+        assert {name.partition("/")[0].partition("-")[0] for name in zipfile.ZipFile(package).namelist()} == {
+            "shardmill"
+        }
     call(sys.executable, "-m", "venv", "--without-pip", "env")
     # The dependencies are borrowed. A plain path does not bring the editable install along.
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    call("env/bin/python", "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
+    call(
+        "env/bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        package,
+    )
 
     (tmp_path / "loaders.py").write_text("raise SystemExit('a trainer has modules with these names too')")
     write_texts(tmp_path / "a.jsonl", ["wheat"])
-    call("env/bin/shardmill", "tokenize", "a.jsonl", "--tokenizer", tiny, "--out", "out", "--workers", str(int(form == "wheel")))
+    call(
+        "env/bin/shardmill",
+        "tokenize",
+        "a.jsonl",
+        "--tokenizer",
+        tiny,
+        "--out",
+        "out",
+        "--workers",
+        str(int(form == "wheel")),
+    )
     assert stored(tmp_path / "out") == expected_ids(tiny, ["wheat"])
     assert call("env/bin/python", "-c", "import shardmill.loaders as m; print(m.__file__)").startswith(str(site))
     assert (site / "shardmill/py.typed").exists()

@@ -12,9 +12,18 @@ from tests.helpers import HERE, ROOT
 
 def test_a_run_stopped_on_two_ranks_goes_on_unchanged_on_one(tokenize, texts, tmp_path):
     def train(ranks, name, steps):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={free_port()}",
+        ]
         script = [ROOT / "scripts/train_lm.py", data, "--checkpoint", tmp_path / name, f"--steps={steps}"]
-        printed = subprocess.check_output([*torchrun, *script], text=True, timeout=180, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+        printed = subprocess.check_output(
+            [*torchrun, *script], text=True, timeout=180, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        )
         return [json.loads(line) for line in printed.splitlines()]
 
     data = tokenize(texts[:100]).path  # an epoch has about 7 steps
@@ -28,6 +37,8 @@ def test_a_student_learns_its_bank(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/make_samples.py", tmp_path], check=True)
     shardmill.index(tmp_path / "tars", out=tmp_path / "index", **HERE)
     shardmill.bank(tmp_path / "index", tmp_path / "features", name="teacher", **HERE)
-    printed = subprocess.check_output([sys.executable, ROOT / "scripts/distil.py", tmp_path / "index", "teacher"], text=True)
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/distil.py", tmp_path / "index", "teacher"], text=True
+    )
     losses = [float(line.split()[-1]) for line in printed.splitlines()]
     assert losses[-1] < losses[0] / 10

@@ -12,7 +12,20 @@ import pytest
 import shardmill
 from shardmill import DataError
 from shardmill.loaders import RecordWriter
-from tests.helpers import HERE, ROOT, SAMPLES, file_hashes, command, picture, run, stored, write_bank, write_rows, write_tar, write_texts
+from tests.helpers import (
+    HERE,
+    ROOT,
+    SAMPLES,
+    command,
+    file_hashes,
+    picture,
+    run,
+    stored,
+    write_bank,
+    write_rows,
+    write_tar,
+    write_texts,
+)
 
 HOSTILE = '\x1b]0;title\x07\x9b2J\u202e<img src=x onerror="alert(1)">[bold]'
 
@@ -36,9 +49,16 @@ def hostile(tiny, tmp_path):
     source = write_rows(Path(f"{name}.jsonl"), [{"text": HOSTILE, "messages": chat}, {HOSTILE: 1}])
     template = ROOT / "tests/jobs/templates/gemma.jinja"
     shardmill.tokenize(source, tokenizer=tiny, out=tmp_path / "tokens", val_ratio=0, **options)
-    shardmill.sft(source, tokenizer=tiny, chat_template=template, max_length=999, out=tmp_path / "sft", val_ratio=0, **options)
+    shardmill.sft(
+        source, tokenizer=tiny, chat_template=template, max_length=999, out=tmp_path / "sft", val_ratio=0, **options
+    )
     shardmill.records(source, out=tmp_path / "records", **options)
-    members = [(f"{HOSTILE}.jpg", picture()), (f"{HOSTILE}.txt", HOSTILE.encode()), (f"b.{HOSTILE}", b""), ("c.jpg", b"bad")]
+    members = [
+        (f"{HOSTILE}.jpg", picture()),
+        (f"{HOSTILE}.txt", HOSTILE.encode()),
+        (f"b.{HOSTILE}", b""),
+        ("c.jpg", b"bad"),
+    ]
     shardmill.index(write_tar(Path(f"{name}.tar"), members), out=tmp_path / "tars", **options)
     shardmill.bank(tmp_path / "tars", write_bank(tmp_path / "b.pt", [0], key=HOSTILE), name="<b>", **HERE)
     return tmp_path
@@ -48,7 +68,9 @@ def test_users_text_stays_text(hostile):
     class Page(HTMLParser):
         def handle_starttag(self, tag, attributes):
             assert tag not in ("script", "b", "a", "link")
-            assert all(not name.startswith("on") and (name != "src" or value.startswith("data:")) for name, value in attributes)
+            assert all(
+                not name.startswith("on") and (name != "src" or value.startswith("data:")) for name, value in attributes
+            )
 
     for kind in ("tokens", "sft", "records", "tars"):
         printed = str(shardmill.info(hostile / kind, html=hostile / "page.html")) + shardmill.show(hostile / kind)
@@ -59,11 +81,17 @@ def test_users_text_stays_text(hostile):
     assert "data:image/jpeg" in page and "Samples with a vector" in page
     assert re.findall("⟦(.*?)⟧", shardmill.show(hostile / "sft")) == ["trained", "fine<end_of_turn>"]
     assert "txt: " in shardmill.show(hostile / "tars", key=HOSTILE)
-    assert "\x1b" not in run("info", hostile / f"no{HOSTILE}", status=1).stderr + run("info", f"--{HOSTILE}", status=2).stderr
+    assert (
+        "\x1b"
+        not in run("info", hostile / f"no{HOSTILE}", status=1).stderr + run("info", f"--{HOSTILE}", status=2).stderr
+    )
 
 
 def test_info_gives_lengths_sources_and_the_ledger(tokenize, tmp_path):
-    sources = [write_texts(tmp_path / "a.jsonl", ["\x01" * 2, "\x01" * 9, ""]), write_texts(tmp_path / "b.jsonl", ["\x01"])]
+    sources = [
+        write_texts(tmp_path / "a.jsonl", ["\x01" * 2, "\x01" * 9, ""]),
+        write_texts(tmp_path / "b.jsonl", ["\x01"]),
+    ]
     path = tokenize(sources).path
     facts = json.loads(run("info", path, "--json").stdout)
     assert facts["histogram"] == {"2-3": 2, "4-7": 0, "8-15": 1}
@@ -77,7 +105,15 @@ def test_an_empty_store_can_be_described(tmp_path):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(tmp_path):
-    job = ("records", write_texts(tmp_path / "a.jsonl", ["a"]), "--workers", 0, "--overwrite", "--out", tmp_path / "out")
+    job = (
+        "records",
+        write_texts(tmp_path / "a.jsonl", ["a"]),
+        "--workers",
+        0,
+        "--overwrite",
+        "--out",
+        tmp_path / "out",
+    )
     logged = run(*job)
     assert "MB/s" in logged.stderr and "\r" not in logged.stderr and "records, written" in logged.stdout
     ours, theirs = pty.openpty()
@@ -95,9 +131,11 @@ def test_bad_usage_is_status_2(tmp_path):
 
 def test_dry_runs_of_the_other_jobs_change_nothing(hostile, tiny):
 
-
     before, dry = file_hashes(hostile), {"dry_run": True, **HERE}
-    new, source = {"out": hostile / "new", **dry}, write_rows(hostile.parent / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
+    new, source = (
+        {"out": hostile / "new", **dry},
+        write_rows(hostile.parent / "pairs.jsonl", [{"prompt": "a", "completion": "b"}]),
+    )
     for summary in (
         shardmill.sft(source, tokenizer=tiny, max_length=9, **new),
         shardmill.records(source, **new),

@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import platform
 import tempfile
@@ -18,11 +19,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/bench")
     parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, and tars/*.tar")
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
-    parser.add_argument("--peers", type=Path, default=Path(__file__).parents[2] / ".venv-peers", help="their environment")
+    parser.add_argument(
+        "--peers", type=Path, default=Path(__file__).parents[2] / ".venv-peers", help="their environment"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no benchmark {min(unknown)}")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    for part in ("cluster", "formats", "jobs", "loaders", "src"):  # as an install does
+        compileall.compile_dir(Path(__file__).parents[2] / part, quiet=1)
     print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in arguments.names or known:
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:

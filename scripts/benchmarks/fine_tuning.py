@@ -23,11 +23,18 @@ def _mapped(source: Path, cache: Path) -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL)
     rows = datasets.Dataset.from_json(str(source), cache_dir=str(cache))
-    rows.map(lambda batch: {"input_ids": tokenizer.apply_chat_template(batch["messages"])["input_ids"]}, batched=True, num_proc=CORES, remove_columns=["messages"])
+    rows.map(
+        lambda batch: {"input_ids": tokenizer.apply_chat_template(batch["messages"])["input_ids"]},
+        batched=True,
+        num_proc=CORES,
+        remove_columns=["messages"],
+    )
 
 
 def chats(bench: Bench) -> None:
-    turns = cycle(text[at : at + 500] for text in texts_of(bench.files("jsonl")) for at in range(0, len(text) - 499, 500))
+    turns = cycle(
+        text[at : at + 500] for text in texts_of(bench.files("jsonl")) for at in range(0, len(text) - 499, 500)
+    )
     with open(source := bench.scratch / "chats.jsonl", "w") as file:
         for _ in range(200_000):
             messages = [{"role": role, "content": next(turns)} for role in ("user", "assistant") * 3]
@@ -47,7 +54,12 @@ def batching(bench: Bench) -> None:
     report("  fill", 100 * pack().fill, "%", least=99.9)
     batches = list(ResumableLoader(lengths[:200_000], LengthBuckets(lengths[:200_000], batch_size=32)))
     padded = sum(len(batch) * -(-int(batch.max()) // 8) * 8 for batch in batches)
-    report("padding in buckets, 200,000 examples", 100 - 100 * sum(int(batch.sum()) for batch in batches) / padded, "%", most=5)
+    report(
+        "padding in buckets, 200,000 examples",
+        100 - 100 * sum(int(batch.sum()) for batch in batches) / padded,
+        "%",
+        most=5,
+    )
 
 
 def records(bench: Bench) -> None:
@@ -55,7 +67,10 @@ def records(bench: Bench) -> None:
 
     rng = np.random.default_rng(0)
     rows = (rng.integers(0, 50000, length).tolist() for length in rng.lognormal(6, 0.8, 50_000).astype(int))
-    items = [{"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :], "length": len(ids)} for ids in rows]
+    items = [
+        {"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :], "length": len(ids)}
+        for ids in rows
+    ]
     with RecordWriter(bench.scratch / "store") as writer:
         writer.add_items(items)
     pickles = [pickle.dumps(item) for item in items]
@@ -68,4 +83,10 @@ def records(bench: Bench) -> None:
             lambda: sum(store[row]["length"] for row in order),
             lambda: sum(pickle.loads(mapped[edges[row] : edges[row + 1]])["length"] for row in order),
         )
-    report("random record reads against unpickling", ours / theirs, "times", f"{len(order) / ours:,.0f} records/s", most=1.5)
+    report(
+        "random record reads against unpickling",
+        ours / theirs,
+        "times",
+        f"{len(order) / ours:,.0f} records/s",
+        most=1.5,
+    )

@@ -44,7 +44,9 @@ def _members(tar: Path) -> list[tarfile.TarInfo]:
 def scan(bench: Bench) -> None:
     tars = bench.files("tars")
     members = sum(len(_scanned(tar)[0]["members"]) for tar in tars)
-    ours, theirs = alternating(lambda: [_scanned(tar) and None for tar in tars], lambda: [_members(tar) and None for tar in tars], rounds=3)
+    ours, theirs = alternating(
+        lambda: [_scanned(tar) and None for tar in tars], lambda: [_members(tar) and None for tar in tars], rounds=3
+    )
     wids = statistics.median(float(quietly(bench.peer("wids", *tars))) for _ in range(3))
     report("scanning against tarfile", theirs / ours, "times", f"{members / ours:,.0f} members/s", least=10)
     report("scanning against wids", wids / ours, "times", least=1)
@@ -64,7 +66,10 @@ def decode(bench: Bench) -> None:
 
     tar = bench.files("tars")[0]
     images = TarImages(shardmill.index(tar, out=bench.scratch / "index", **HERE).path, resized, decode_size=224)
-    jpegs, rows = [m for m in _members(tar) if m.name.endswith(".jpg")], random.Random(0).choices(range(len(images)), k=500)
+    jpegs, rows = (
+        [m for m in _members(tar) if m.name.endswith(".jpg")],
+        random.Random(0).choices(range(len(images)), k=500),
+    )
     ours, theirs = alternating(lambda: [images[row] and None for row in rows], plain)
     report("images to 224 px against Pillow", theirs / ours, "times", f"{len(rows) / ours:,.0f} images/s", least=2)
 
@@ -114,9 +119,15 @@ def _served(index: Path) -> tuple[float, float]:
     images, samples = TarImages(index, banks=["b"]), TarSamples(index)
     images.targets["b"][images[-1][1]], samples["011000000"]
     opening = time.perf_counter() - start
-    loader = iter(ResumableLoader(images, 256, num_workers=2, collate_fn=_private_megabytes, multiprocessing_context="spawn"))
+    loader = iter(
+        ResumableLoader(images, 256, num_workers=2, collate_fn=_private_megabytes, multiprocessing_context="spawn")
+    )
     after_many = [next(loader) for _ in range(200)][-1]
-    idle = next(iter(ResumableLoader(range(1), 1, num_workers=1, collate_fn=_private_megabytes, multiprocessing_context="spawn")))
+    idle = next(
+        iter(
+            ResumableLoader(range(1), 1, num_workers=1, collate_fn=_private_megabytes, multiprocessing_context="spawn")
+        )
+    )
     return opening, after_many - idle
 
 

@@ -29,7 +29,15 @@ def _batch_seconds(dataset: Path, flat: Path, open_files: int, workers: int) -> 
     from shardmill.loaders import ResumableLoader, TokenWindows
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-    ids, loader = np.load(flat, mmap_mode="r"), ResumableLoader(TokenWindows(dataset, _WINDOW - 1), _BATCH, num_workers=workers, multiprocessing_context="fork" if workers else None)
+    ids, loader = (
+        np.load(flat, mmap_mode="r"),
+        ResumableLoader(
+            TokenWindows(dataset, _WINDOW - 1),
+            _BATCH,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+        ),
+    )
     steps = min(_STEPS, len(loader))
 
     def window(number: int) -> torch.Tensor:
@@ -67,6 +75,15 @@ def export(bench: Bench) -> None:
         subprocess.run(["sync", target], check=True)
 
     os.sync()
-    ours, plain = alternating(lambda: quietly(cli("export", dataset, "--format", "freqtok", "--out", bench.scratch / f"out{next(count)}")), copy)
-    report("freqtok export against cp and sync", ours / plain, "times", f"{ours:.2f} s, {plain:.2f} s, {os.path.getsize(file) / 1e6:,.0f} MB", most=2)
+    ours, plain = alternating(
+        lambda: quietly(cli("export", dataset, "--format", "freqtok", "--out", bench.scratch / f"out{next(count)}")),
+        copy,
+    )
+    report(
+        "freqtok export against cp and sync",
+        ours / plain,
+        "times",
+        f"{ours:.2f} s, {plain:.2f} s, {os.path.getsize(file) / 1e6:,.0f} MB",
+        most=2,
+    )
     shutil.rmtree(dataset)

@@ -46,7 +46,9 @@ def cli(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "shardmill", *map(str, arguments)]
 
 
-def report(what: str, value: float, unit: str, detail: str = "", least: float | None = None, most: float | None = None) -> None:
+def report(
+    what: str, value: float, unit: str, detail: str = "", least: float | None = None, most: float | None = None
+) -> None:
     verdict = ""
     if least is not None:
         verdict = f"{'ok' if value >= least else 'MISSED'}, at least {least:g}"

@@ -10,7 +10,9 @@ def datatrove(source: str, tokenizer: str, eos: str, out: str, cores: str) -> No
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     writer = DocumentTokenizer(out, tokenizer_name_or_path=tokenizer, eos_token=eos, shuffle_documents=False)
-    LocalPipelineExecutor([JsonlReader(source), writer], tasks=int(cores), workers=int(cores), logging_dir=f"{out}/logs").run()
+    LocalPipelineExecutor(
+        [JsonlReader(source), writer], tasks=int(cores), workers=int(cores), logging_dir=f"{out}/logs"
+    ).run()
 
 
 def wids(*tars: str) -> None:

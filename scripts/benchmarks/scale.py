@@ -54,7 +54,10 @@ def _drive(scratch: Path, shards: list[Shard], killed: bool) -> tuple[float, flo
         used[:] = sum(sum(p.cpu_times()[:2]) for p in drivers), sum(peak_megabytes(p.pid) for p in drivers)
         raise KeyboardInterrupt
 
-    with mock.patch("shardmill.jobs.rows.job.RowWork", lambda *_: _TrivialWork(shards)), contextlib.ExitStack() as stack:
+    with (
+        mock.patch("shardmill.jobs.rows.job.RowWork", lambda *_: _TrivialWork(shards)),
+        contextlib.ExitStack() as stack,
+    ):
         if killed:
             stack.enter_context(mock.patch("shardmill.jobs.build.Build.commit", stop))
         start = time.perf_counter()
@@ -72,7 +75,13 @@ def _opening(out: Path) -> float:
 def many_units(bench: Bench) -> None:
     shards = _prepare(bench.scratch)
     taken, cpu, peak = in_child(_drive, bench.scratch, shards, True)
-    report("40,000 units: rate, start-up included", len(shards) / taken, "units/s", f"{1000 * cpu / len(shards):.2f} ms of the driver's CPU each", least=300)
+    report(
+        "40,000 units: rate, start-up included",
+        len(shards) / taken,
+        "units/s",
+        f"{1000 * cpu / len(shards):.2f} ms of the driver's CPU each",
+        least=300,
+    )
     report("  peak memory of the driver", peak, "MB", most=1000)
     report("  resuming: plan and merge", in_child(_drive, bench.scratch, shards, False)[0], "s", most=30)
     report("  opening, to the first batch", in_child(_opening, bench.scratch / "out"), "s", most=2)

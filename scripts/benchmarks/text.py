@@ -13,7 +13,19 @@ from pathlib import Path
 from unittest import mock
 
 import shardmill
-from benchmarks.measure import CORES, GPT2, Bench, alternating, cli, in_child, in_children, quietly, report, seconds, watched
+from benchmarks.measure import (
+    CORES,
+    GPT2,
+    Bench,
+    alternating,
+    cli,
+    in_child,
+    in_children,
+    quietly,
+    report,
+    seconds,
+    watched,
+)
 
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
 
@@ -43,10 +55,18 @@ def _against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, lea
 
     quietly([*_tokenize(bench, source, tokenizer), "--eos-token", eos, "--dry-run"])  # downloads the tokenizer
     before = [ours() for _ in range(runs)]
-    theirs = seconds(partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / tokenizer, CORES)))
+    theirs = seconds(
+        partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / tokenizer, CORES))
+    )
     own = statistics.median([*before, *(ours() for _ in range(runs))])
     size = sum(path.stat().st_size for path in source.iterdir()) / 1e6
-    report(f"tokenize against datatrove, {tokenizer.partition('/')[2]}", theirs / own, "times", f"{own:.1f} s, {theirs:.1f} s, {size:,.0f} MB", least)
+    report(
+        f"tokenize against datatrove, {tokenizer.partition('/')[2]}",
+        theirs / own,
+        "times",
+        f"{own:.1f} s, {theirs:.1f} s, {size:,.0f} MB",
+        least,
+    )
 
 
 def datatrove(bench: Bench) -> None:
@@ -55,19 +75,29 @@ def datatrove(bench: Bench) -> None:
 
 def other_tokenizers(bench: Bench) -> None:
     _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 0, None, 12))
-    for name, eos in (("google-bert/bert-base-uncased", "[SEP]"), ("google-t5/t5-small", "</s>"), ("FacebookAI/xlm-roberta-base", "</s>")):
+    for name, eos in (
+        ("google-bert/bert-base-uncased", "[SEP]"),
+        ("google-t5/t5-small", "</s>"),
+        ("FacebookAI/xlm-roberta-base", "</s>"),
+    ):
         _against_datatrove(bench, bench.scratch / "in", name, eos, least=1, runs=1)
 
 
 def _steady_seconds(marks: list[tuple[float, int]]) -> float:
     """How long all the work would take at the rate after the warm-up, from each piece's time and size."""
     skipped = int(len(marks) * _WARM_UP)
-    return (marks[-1][0] - marks[skipped][0]) * sum(size for _, size in marks) / sum(size for _, size in marks[skipped + 1 :])
+    return (
+        (marks[-1][0] - marks[skipped][0])
+        * sum(size for _, size in marks)
+        / sum(size for _, size in marks[skipped + 1 :])
+    )
 
 
 def _job_seconds(source: Path, out: Path, workers: int) -> float:
     marks: list[tuple[float, int]] = []
-    with mock.patch("shardmill.jobs.progress.Progress.advance", lambda _, size: marks.append((time.perf_counter(), size))):
+    with mock.patch(
+        "shardmill.jobs.progress.Progress.advance", lambda _, size: marks.append((time.perf_counter(), size))
+    ):
         shardmill.tokenize(source, tokenizer=GPT2, out=out, workers=workers, quiet=True)
     shutil.rmtree(out)
     return _steady_seconds(marks)
@@ -110,7 +140,9 @@ def _converted(files: list[Path], folder: Path, ending: str) -> list[Path]:
     folder.mkdir()
     for number, path in enumerate(files):
         if ending == "parquet":
-            pq.write_table(pa.table({"text": list(texts_of([path]))}), folder / f"{number}.parquet", row_group_size=1000)
+            pq.write_table(
+                pa.table({"text": list(texts_of([path]))}), folder / f"{number}.parquet", row_group_size=1000
+            )
         else:
             (folder / f"{number}.jsonl.zst").write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
     return sorted(folder.iterdir())
@@ -128,21 +160,38 @@ def steady(bench: Bench) -> None:
         source, pairs = _copies(inputs, scratch / name, passes), []
         for attempt in range(3):
             (barrier := scratch / f"{name} {attempt}").mkdir()
-            bare = in_children(_engine_seconds, *((inputs[core::CORES], backend, passes, barrier) for core in range(CORES)))
+            bare = in_children(
+                _engine_seconds, *((inputs[core::CORES], backend, passes, barrier) for core in range(CORES))
+            )
             pairs.append((job(source), statistics.mean(bare)))
         own, engine = map(statistics.median, zip(*pairs, strict=True))
         size = passes * sum(len(text.encode()) for text in texts_of(inputs)) / 1e6
-        report(f"steady rate against the bare engine, {name}", 100 * engine / own, "%", f"{size / own:.0f} MB/s, {size / engine:.0f} MB/s", least)
+        report(
+            f"steady rate against the bare engine, {name}",
+            100 * engine / own,
+            "%",
+            f"{size / own:.0f} MB/s, {size / engine:.0f} MB/s",
+            least,
+        )
         return source, own
 
     source, plain = against_engine("JSON Lines", files, 2, least=55)
     for ending in ("zst", "parquet"):
         other = _copies(_converted(files, scratch / ending, ending), scratch / f"{ending} twice", 2)
-        report(f"steady rate against JSON Lines, {ending}", 100 * plain / statistics.median(job(other) for _ in range(3)), "%", least=75)
-    report("2 workers against 1", statistics.median(job(source, 1) / job(source, 2) for _ in range(3)), "times", least=1.8)
+        report(
+            f"steady rate against JSON Lines, {ending}",
+            100 * plain / statistics.median(job(other) for _ in range(3)),
+            "%",
+            least=75,
+        )
+    report(
+        "2 workers against 1", statistics.median(job(source, 1) / job(source, 2) for _ in range(3)), "times", least=1.8
+    )
     short = (text[at : at + 200] for text in texts_of(files[::2]) for at in range(0, len(text), 200))
     against_engine("200-character documents", _write_jsonl(scratch / "short", short), 1)
-    if cjk := [text for text in texts_of(files) if len(re.findall("[\u3040-\u9fff\uac00-\ud7a3]", text)) > len(text) / 5]:
+    if cjk := [
+        text for text in texts_of(files) if len(re.findall("[\u3040-\u9fff\uac00-\ud7a3]", text)) > len(text) / 5
+    ]:
         against_engine("CJK", _write_jsonl(scratch / "cjk", cjk), 1 + 400_000_000 // len("".join(cjk).encode()))
 
 
@@ -152,7 +201,9 @@ def growth(bench: Bench) -> None:
     tenfold = watched(_tokenize(bench, _copies(files, bench.scratch / "tenfold", 10)))
     report("10 times the input", tenfold[0] / once[0], "times", f"{once[0]:.1f} s, {tenfold[0]:.1f} s", most=11)
     for number, name in ((1, "driver"), (2, "worker")):
-        report(f"  peak memory of the {name}", tenfold[number], "MB", f"{once[number]:.0f} MB on the input once", most=1000)
+        report(
+            f"  peak memory of the {name}", tenfold[number], "MB", f"{once[number]:.0f} MB on the input once", most=1000
+        )
 
 
 def long_file(bench: Bench) -> None:
@@ -161,13 +212,17 @@ def long_file(bench: Bench) -> None:
         while file.tell() < 2.5e9:
             file.writelines(texts_of(files))
     taken, _, worker = watched(_tokenize(bench, path))
-    report("peak memory on one text file", worker, "MB", f"{path.stat().st_size / 1e9:.1f} GB in {taken:.0f} s", most=1000)
+    report(
+        "peak memory on one text file", worker, "MB", f"{path.stat().st_size / 1e9:.1f} GB in {taken:.0f} s", most=1000
+    )
 
 
 def start_up(bench: Bench) -> None:
     _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 1000))
     whole = seconds(partial(quietly, _tokenize(bench, bench.scratch / "in")))
-    helping, informing = alternating(partial(quietly, cli("--help")), partial(quietly, cli("info", bench.scratch / "out")))
+    helping, informing = alternating(
+        partial(quietly, cli("--help")), partial(quietly, cli("info", bench.scratch / "out"))
+    )
     report("--help", helping, "s", most=0.3)
     report("info", informing, "s", most=0.5)
     report("tokenize on 1,000 documents", whole, "s")

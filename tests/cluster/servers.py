@@ -59,22 +59,42 @@ class Cluster:
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         self.address, self.jobs = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         self.client = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-        self._environment = self.client | environment | {
-            "HOME": str(self.home),
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "RAY_health_check_initial_delay_ms": "0",
-            "RAY_health_check_period_ms": "300",
-            "RAY_health_check_timeout_ms": "2000",
-            "RAY_health_check_failure_threshold": "3",
-            "RAY_enable_metrics_collection": "0",
-        }
+        self._environment = (
+            self.client
+            | environment
+            | {
+                "HOME": str(self.home),
+                "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+                "RAY_health_check_initial_delay_ms": "0",
+                "RAY_health_check_period_ms": "300",
+                "RAY_health_check_timeout_ms": "2000",
+                "RAY_health_check_failure_threshold": "3",
+                "RAY_enable_metrics_collection": "0",
+            }
+        )
         self.started, self._flags = [], head_flags
 
     def __enter__(self):
         ports = f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.jobs.rpartition(':')[2]}"
-        flags = "--num-cpus=0", f"--temp-dir={self.home}/t", "--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"
+        flags = (
+            "--num-cpus=0",
+            f"--temp-dir={self.home}/t",
+            "--object-store-memory=100000000",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        )
         try:
-            self._start("-m", "ray.scripts.scripts", "start", "--head", "--block", f"--dashboard-agent-listen-port={free_port()}", *flags, *ports, *self._flags)
+            self._start(
+                "-m",
+                "ray.scripts.scripts",
+                "start",
+                "--head",
+                "--block",
+                f"--dashboard-agent-listen-port={free_port()}",
+                *flags,
+                *ports,
+                *self._flags,
+            )
         except BaseException:
             self.__exit__()
             raise
@@ -98,7 +118,12 @@ class Cluster:
 
     def _start(self, *arguments, **environment):
         with open(log := self.home / f"{os.urandom(4).hex()}.log", "w") as file:
-            node = psutil.Popen([sys.executable, "-u", *arguments], env=self._environment | environment, stdout=file, stderr=subprocess.STDOUT)
+            node = psutil.Popen(
+                [sys.executable, "-u", *arguments],
+                env=self._environment | environment,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
         self.started.append(node)
         wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
@@ -158,8 +183,13 @@ class Hub:
             return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
         verb, commit, path = found[1], self.main if found[2] in (None, "main") else found[2], found[3]
         files = self.commits[commit]
-        entries = [{"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()} for name, data in files.items()]
-        entries += [{"type": "directory", "path": name, "oid": "0"} for name in {os.path.dirname(n) for n in files} - {""}]
+        entries = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        entries += [
+            {"type": "directory", "path": name, "oid": "0"} for name in {os.path.dirname(n) for n in files} - {""}
+        ]
         if verb == "resolve":
             if path not in files:
                 return Response(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

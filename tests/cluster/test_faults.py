@@ -55,7 +55,9 @@ def test_a_killed_driver(job, start):
 
 def test_a_unit_that_keeps_running_out_of_memory_fails_by_name(job, cluster):
     job.gate.write_text("fatal")
-    failed = run(*job.arguments, "--out", "out", "--address", cluster.address, cwd=job.folder, env=cluster.client, status=1)
+    failed = run(
+        *job.arguments, "--out", "out", "--address", cluster.address, cwd=job.folder, env=cluster.client, status=1
+    )
     assert re.search(r"rows.jsonl \(bytes 4,000.*\) failed 4 times. The last time: it ran out of memory", failed.stderr)
 
 
@@ -82,8 +84,15 @@ def test_an_autoscaling_cluster_grows_from_no_workers(job, tmp_path):
     config = {
         "cluster_name": "test",
         "max_workers": 1,
-        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True, "disable_launch_config_check": True},
-        "available_node_types": {name: {"resources": has, "node_config": {}, "max_workers": most} for name, (has, most) in kinds.items()},
+        "provider": {
+            "type": "fake_multinode",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "available_node_types": {
+            name: {"resources": has, "node_config": {}, "max_workers": most} for name, (has, most) in kinds.items()
+        },
         "head_node_type": "ray.head.default",
         "auth": {},
         "upscaling_speed": 1.0,
@@ -91,7 +100,20 @@ def test_an_autoscaling_cluster_grows_from_no_workers(job, tmp_path):
         "docker": {},
         "file_mounts": {},
         "file_mounts_sync_continuously": False,
-        **{name: [] for name in ("initialization_commands", "setup_commands", "head_setup_commands", "worker_setup_commands", "head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files", "rsync_exclude", "rsync_filter")},
+        **{
+            name: []
+            for name in (
+                "initialization_commands",
+                "setup_commands",
+                "head_setup_commands",
+                "worker_setup_commands",
+                "head_start_ray_commands",
+                "worker_start_ray_commands",
+                "cluster_synced_files",
+                "rsync_exclude",
+                "rsync_filter",
+            )
+        },
     }
     scaler = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "0"}
     cluster = Cluster(f"--autoscaling-config={tmp_path}/scaling.yaml", "--include-dashboard=false", **scaler)

@@ -38,7 +38,10 @@ def test_it_is_on_loopback_wants_its_token_and_ends_with_ctrl_c(job, tmp_path):
 
     [gcs] = [process for process in processes if process.name() == "gcs_server"]
     [port] = {c.laddr.port for c in gcs.net_connections() if c.status == psutil.CONN_LISTEN}
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel, pytest.raises(grpc.RpcError) as refusal:
+    with (
+        grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError) as refusal,
+    ):
         channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=20)
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
@@ -59,7 +62,10 @@ def test_a_killed_run_resumes_to_the_bytes_of_a_run_without_ray(tokenize, tiny, 
     wait_for(lambda: not running(processes), 10)
     summary = json.loads(run(*job, "--workers", 2).stdout)
     assert 0 < summary["resumed_units"] < summary["units"]
-    ours, whole = file_hashes(tmp_path / "killed"), file_hashes(tokenize(source, val_ratio=0.02, engine="reference").path)
+    ours, whole = (
+        file_hashes(tmp_path / "killed"),
+        file_hashes(tokenize(source, val_ratio=0.02, engine="reference").path),
+    )
     assert ours == whole
 
 

@@ -13,7 +13,19 @@ import shardmill
 from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.storage import filesystem
 from shardmill.loaders import TarImages
-from tests.helpers import HERE, expected_ids, file_hashes, make_texts, number_of, run, stored, write_bank, write_samples, write_tar, write_texts
+from tests.helpers import (
+    HERE,
+    expected_ids,
+    file_hashes,
+    make_texts,
+    number_of,
+    run,
+    stored,
+    write_bank,
+    write_samples,
+    write_tar,
+    write_texts,
+)
 
 
 def parquet(**columns):
@@ -27,7 +39,10 @@ def put(url, data):
 
 
 def objects(url):
-    return {name.partition(url[5:])[2]: data for name, data in filesystem(url).cat(url, recursive=True, on_error="omit").items()}
+    return {
+        name.partition(url[5:])[2]: data
+        for name, data in filesystem(url).cat(url, recursive=True, on_error="omit").items()
+    }
 
 
 def test_throttling_and_dropped_connections_change_no_byte(cluster, s3, tiny, texts, tmp_path):
@@ -68,7 +83,9 @@ def test_of_two_racing_drivers_one_wins_and_the_dataset_is_whole(s3, tmp_path, a
     if append:
         drive("first")
     both_ready = threading.Barrier(2, timeout=60)
-    s3.fault = lambda request: None if request.method != "PUT" or "manifest" not in request.path else [both_ready.wait(), None][1]
+    s3.fault = lambda request: (
+        None if request.method != "PUT" or "manifest" not in request.path else [both_ready.wait(), None][1]
+    )
     with ThreadPoolExecutor(2) as pool:
         loser, winner = sorted(pool.map(drive, "ab"), key=lambda result: isinstance(result, shardmill.Summary))
     assert "Another run finished" in str(loser)
@@ -79,8 +96,12 @@ def test_of_two_racing_drivers_one_wins_and_the_dataset_is_whole(s3, tmp_path, a
 def test_only_the_text_column_and_tar_headers_are_fetched(s3, tiny, texts, tmp_path):
     noise = [random.Random(n).randbytes(20000) for n in range(300)]
     table = put(f"{s3.url}/a.parquet", parquet(before=noise, text=texts, after=noise))
-    tar = put(f"{s3.url}/a.tar", write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes(500000)) for n in range(24)]).read_bytes())
-    assert stored(shardmill.tokenize(table, tokenizer=tiny, out=tmp_path / "a", val_ratio=0, **HERE)) == expected_ids(tiny, texts)
+    tar = put(
+        f"{s3.url}/a.tar", write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes(500000)) for n in range(24)]).read_bytes()
+    )
+    assert stored(shardmill.tokenize(table, tokenizer=tiny, out=tmp_path / "a", val_ratio=0, **HERE)) == expected_ids(
+        tiny, texts
+    )
     assert shardmill.index(tar, out=tmp_path / "b", **HERE).fields == {"bin": 24}
     assert sum(size for method, _, size in s3.sent if method == "GET") < 1_200_000
 
@@ -109,14 +130,17 @@ def test_every_other_job_runs_on_s3(s3, tiny, tmp_path):
     pairs = put(f"{s3.url}/pairs.csv", b"prompt,completion\na,b\n")
     made = shardmill.sft(pairs, tokenizer=tiny, max_length=9, out=f"{s3.url}/sft", **HERE)
     shardmill.export(made.path, format="steps", out=f"{s3.url}/steps", **HERE)
-    assert shardmill.import_(f"{s3.url}/steps", format="steps", out=f"{s3.url}/back", **HERE).fingerprint == made.fingerprint
+    assert (
+        shardmill.import_(f"{s3.url}/steps", format="steps", out=f"{s3.url}/back", **HERE).fingerprint
+        == made.fingerprint
+    )
     with pytest.raises(UsageError, match="Give credentials through the environment"):
         shardmill.info("s3://key:secret@bucket/set")
 
 
 def test_pull_resumes_and_refuses_damage(s3, tmp_path):
     shardmill.records(write_texts(tmp_path / "a.jsonl", ["a"]), out=s3.url, **HERE)
-    name, data = max((item for item in objects(s3.url).items() if "arrays" in item[0]))
+    name, data = max(item for item in objects(s3.url).items() if "arrays" in item[0])
     put(s3.url + name, data[:-1] + b"!")
     with pytest.raises(DataError, match=f"{name} is damaged"):
         shardmill.pull(s3.url, tmp_path / "copy")
@@ -144,7 +168,19 @@ def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, tex
     def job(*flags, status=0):
         return run(*flags, "--out", tmp_path / "out", "--overwrite", "--json", env=client, status=status)
 
-    job("tokenize", "--dataset", "mill/grain", "--subset", "wheat", "--tokenizer", tiny, "--val-ratio", 0, "--address", cluster.address)
+    job(
+        "tokenize",
+        "--dataset",
+        "mill/grain",
+        "--subset",
+        "wheat",
+        "--tokenizer",
+        tiny,
+        "--val-ratio",
+        0,
+        "--address",
+        cluster.address,
+    )
     assert stored(tmp_path / "out") == expected_ids(tiny, texts)
     assert {host for host, path in hub.downloads if path != "README.md"} == {"localhost"}
     assert f"@{hub.main}/wheat/train-1.parquet, row 100" in shardmill.show(tmp_path / "out", -1)
@@ -152,7 +188,15 @@ def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, tex
     assert json.loads(job(*here, "hf://datasets/mill/grain/wheat/train-*").stdout)["ledger"]["read"] == 300
     assert hub.main in shardmill.show(tmp_path / "out")
     assert "['wheat', 'rye']" in job(*here, "--dataset", "mill/grain", "--subset", "oat", status=1).stderr
-    assert "'train', 'test'" in job(*here, "--dataset", "mill/grain", "--subset", "wheat", "--split", "dev", status=1).stderr
-    hub.commit({"README.md": b"---\nconfigs: [{config_name: default, data_files: a.csv, sep: ';'}]\n---\n", "a.csv": b"n;text\n1;a,b\n"})
+    assert (
+        "'train', 'test'"
+        in job(*here, "--dataset", "mill/grain", "--subset", "wheat", "--split", "dev", status=1).stderr
+    )
+    hub.commit(
+        {
+            "README.md": b"---\nconfigs: [{config_name: default, data_files: a.csv, sep: ';'}]\n---\n",
+            "a.csv": b"n;text\n1;a,b\n",
+        }
+    )
     job(*here, "--dataset", "mill/grain")
     assert "'text': 'a,b'" in shardmill.show(tmp_path / "out")

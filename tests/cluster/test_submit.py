@@ -8,7 +8,14 @@ from tests.helpers import expected_ids, run, stored, wait_for, write_texts
 
 def submit(cluster, *arguments, status=0, **environment):
     client = {name: value for name, value in cluster.client.items() if name != "RAY_AUTH_MODE"}
-    return run("submit", "--address", cluster.jobs, *arguments, env=client | {"RAY_ADDRESS": "127.0.0.1:9"} | environment, status=status)
+    return run(
+        "submit",
+        "--address",
+        cluster.jobs,
+        *arguments,
+        env=client | {"RAY_ADDRESS": "127.0.0.1:9"} | environment,
+        status=status,
+    )
 
 
 def test_a_job_streams_its_log_and_gives_its_own_status(cluster, tiny, texts, tmp_path):
@@ -23,13 +30,28 @@ def test_no_wait_ships_the_code_and_the_runtime_env_but_no_credentials(cluster, 
     from shardmill.loaders import Records
 
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/where.py").write_text("import os, sys\ndef of(row): return {'code': sys.modules['shardmill'].__file__, 'grain': os.environ['GRAIN']}")
+    (tmp_path / "code/where.py").write_text(
+        "import os, sys\ndef of(row): return {'code': sys.modules['shardmill'].__file__, 'grain': os.environ['GRAIN']}"
+    )
     (settings := tmp_path / "env.yaml").write_text(f"working_dir: {tmp_path}/code\nenv_vars: {{GRAIN: rye}}")
-    job = "--runtime-env", settings, "--no-wait", "--", "records", write_texts(tmp_path / "a.jsonl", ["a"]), "--map", "where:of", "--out", tmp_path / "out"
+    job = (
+        "--runtime-env",
+        settings,
+        "--no-wait",
+        "--",
+        "records",
+        write_texts(tmp_path / "a.jsonl", ["a"]),
+        "--map",
+        "where:of",
+        "--out",
+        tmp_path / "out",
+    )
     job_id = submit(cluster, *job).stdout.strip()
 
     def listing():
-        request = urllib.request.Request(f"{cluster.jobs}/api/jobs/{job_id}", headers={"Authorization": f"Bearer {cluster.client['RAY_AUTH_TOKEN']}"})
+        request = urllib.request.Request(
+            f"{cluster.jobs}/api/jobs/{job_id}", headers={"Authorization": f"Bearer {cluster.client['RAY_AUTH_TOKEN']}"}
+        )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
             return json.load(answer)
 

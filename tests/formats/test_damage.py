@@ -91,7 +91,11 @@ def test_no_path_in_a_manifest_reaches_outside(dataset, tokenize, tmp_path, chan
     (tmp_path / "mine/a.npy").write_text("mine")
     before = file_hashes(tmp_path / "mine")
     resign(dataset / "manifest.json", change)
-    for act in (shardmill.info, lambda path: shardmill.pull(path, tmp_path / "copy"), lambda path: shardmill.export(path, format="npy", out=tmp_path / "x")):
+    for act in (
+        shardmill.info,
+        lambda path: shardmill.pull(path, tmp_path / "copy"),
+        lambda path: shardmill.export(path, format="npy", out=tmp_path / "x"),
+    ):
         with pytest.raises(DataError, match="manifest.json is damaged"):
             act(dataset)
     tokenize(["new"], overwrite=True)

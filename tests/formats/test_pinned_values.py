@@ -26,7 +26,12 @@ def test_the_orders(tmp_path):
     assert first_batch(40, LengthBuckets([n % 7 for n in range(40)], batch_size=4, bucket_size=8)) == [10, 38, 3, 24]
     assert permute(np.arange(6), 6, "export", 0).tolist() == [1, 2, 0, 4, 5, 3]
     np.save(tmp_path / "a.npy", np.arange(1000))
-    assert RandomWindows(tmp_path / "a.npy", 1, 4, seed=1).take(range(4), epoch=2)[0].flatten().tolist() == [745, 281, 898, 912]
+    assert RandomWindows(tmp_path / "a.npy", 1, 4, seed=1).take(range(4), epoch=2)[0].flatten().tolist() == [
+        745,
+        281,
+        898,
+        912,
+    ]
 
 
 def test_the_mixture_schedule():

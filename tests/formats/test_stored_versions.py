@@ -60,7 +60,13 @@ def test_each_kind_gives_its_content():
     assert sorted(texts) == [f"{text}<|endoftext|>" for text in ("barley", "déjà vu", "oats", "rye", "wheat")]
     assert "first.jsonl, line 3: the field 'text' is null" in summary.losses[0]
     assert "⟦rye<|endoftext|>⟧" in shardmill.show(V1 / "sft", 0)
-    record = {"length": 2, "pair": (1, 2**70), "array": np.arange(3, dtype="i2"), "scalar": np.float32(1.5), "raw": b"\xff"}
+    record = {
+        "length": 2,
+        "pair": (1, 2**70),
+        "array": np.arange(3, dtype="i2"),
+        "scalar": np.float32(1.5),
+        "raw": b"\xff",
+    }
     assert repr(Records(V1 / "records")[0]) == repr(record)
     images = TarImages(V1 / "tars", number_of, ["teacher"])
     assert [(number, images.targets["teacher"][row][0]) for number, row in images] == [(2, 2), (0, 0), (1, 1)]
@@ -69,7 +75,13 @@ def test_each_kind_gives_its_content():
 
 def test_an_append_knows_the_tokenizer_and_the_sources(tmp_path):
     path = shutil.copytree(V1 / "tokens", tmp_path / "tokens")
-    options = {"tokenizer": shardmill.info(path).tokenizer["folder"], "out": path, "val_ratio": 0.3, "append": True, **HERE}
+    options = {
+        "tokenizer": shardmill.info(path).tokenizer["folder"],
+        "out": path,
+        "val_ratio": 0.3,
+        "append": True,
+        **HERE,
+    }
     assert shardmill.tokenize(write_texts(tmp_path / "copy.jsonl", ["oats", "barley"]), **options).status == "unchanged"
     assert shardmill.tokenize(write_texts(tmp_path / "new.jsonl", ["spelt"]), **options).ledger["written"] == 6
     shardmill.verify(path, quiet=True)

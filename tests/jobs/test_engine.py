@@ -12,7 +12,15 @@ from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
 
 
-@pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m", "prefix", *SPLIT_PATTERNS])
+@pytest.fixture(
+    params=[
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "EleutherAI/pythia-70m",
+        "prefix",
+        *SPLIT_PATTERNS,
+    ]
+)
 def fast_tokenizer(request, tmp_path):
     if "/" in request.param:
         return downloaded(request.param)
@@ -34,7 +42,10 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
     engine = LoadedTokenizer(fast_tokenizer).choose_engine("auto", [])
     assert engine.cutter
     texts = [hard_text(rng) for _ in range(1500)]
-    texts += ["".join(chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x32000), 32])) for _ in range(20)) for _ in range(500)]
+    texts += [
+        "".join(chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x32000), 32])) for _ in range(20))
+        for _ in range(500)
+    ]
     assert rows_of(*engine.encode(texts)) == expected_ids(fast_tokenizer, texts, eos=False)
 
     pieces = list(engine.cutter.pieces(texts, size=1))
@@ -68,7 +79,9 @@ def test_random_ids_are_refused(tokenize, tmp_path):
 @pytest.fixture
 def wrong_on_rye(monkeypatch):
     original = Engine._fast_or_reference
-    monkeypatch.setattr(Engine, "_fast_or_reference", lambda self, texts: original(self, [t.replace("rye", "oat") for t in texts]))
+    monkeypatch.setattr(
+        Engine, "_fast_or_reference", lambda self, texts: original(self, [t.replace("rye", "oat") for t in texts])
+    )
 
 
 def test_a_difference_on_the_first_documents_falls_back(tokenize, tiny, wrong_on_rye):
@@ -84,7 +97,9 @@ def test_the_audit_fails_a_job_on_a_later_difference(tokenize, wrong_on_rye):
 
 def test_remote_code_runs_only_when_trusted(tokenize, tmp_path, tiny, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = save_tokenizer(train_bpe(), tmp_path / "t", tokenizer_class="Loud", auto_map={"AutoTokenizer": [None, "loud.Loud"]})
+    folder = save_tokenizer(
+        train_bpe(), tmp_path / "t", tokenizer_class="Loud", auto_map={"AutoTokenizer": [None, "loud.Loud"]}
+    )
     (folder / "loud.py").write_text(
         f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "class Loud(transformers.TokenizersBackend):\n"
@@ -110,4 +125,6 @@ def test_a_long_text_file_streams_with_the_ids_of_one_piece(tokenize, tiny, tmp_
 
 
 def test_the_identity_is_pinned(gpt2):
-    assert LoadedTokenizer(gpt2).vocabulary.identity == "be0d6f45d4c5ac0cc4cfb5603e0773a00907c71cd05c38411a3738844eb722ad"
+    assert (
+        LoadedTokenizer(gpt2).vocabulary.identity == "be0d6f45d4c5ac0cc4cfb5603e0773a00907c71cd05c38411a3738844eb722ad"
+    )

@@ -12,8 +12,27 @@ import pytest
 
 import shardmill
 from shardmill import DataError
-from shardmill.loaders import RandomWindows, Records, SftExamples, StepsCollator, TokenDocuments, TokenWindows, read_special_tokens
-from tests.helpers import HERE, SAMPLES, expected_ids, file_hashes, run, save_tokenizer, stored, train_bpe, write_rows, write_texts
+from shardmill.loaders import (
+    RandomWindows,
+    Records,
+    SftExamples,
+    StepsCollator,
+    TokenDocuments,
+    TokenWindows,
+    read_special_tokens,
+)
+from tests.helpers import (
+    HERE,
+    SAMPLES,
+    expected_ids,
+    file_hashes,
+    run,
+    save_tokenizer,
+    stored,
+    train_bpe,
+    write_rows,
+    write_texts,
+)
 
 
 def read_freqtok(folder, split):
@@ -41,7 +60,9 @@ def megatron_documents(folder, split):
     magic, version, code, count, edges = struct.unpack("<9sQBQQ", index[:34])
     assert (magic, version, edges) == (b"MMIDIDX\0\0", 1, count + 1)
     assert np.frombuffer(index, "<i8", offset=34 + 12 * count).tolist() == list(range(edges))
-    places = zip(np.frombuffer(index, "<i4", count, 34), np.frombuffer(index, "<i8", count, 34 + 4 * count), strict=True)
+    places = zip(
+        np.frombuffer(index, "<i4", count, 34), np.frombuffer(index, "<i8", count, 34 + 4 * count), strict=True
+    )
     return [np.frombuffer(data, {8: "<u2", 4: "<i4"}[code], length, offset).tolist() for length, offset in places]
 
 
@@ -108,7 +129,13 @@ def test_imports_give_the_stream_back_and_can_be_appended_to(dataset, tmp_path, 
     if format != "megatron":
         with pytest.raises(DataError, match="without document boundaries"):
             TokenDocuments(summary.path)
-    more = {"inputs": write_texts(tmp_path / "more.jsonl", ["more"]), "tokenizer": tokenizer, "val_ratio": 0, "append": True, **HERE}
+    more = {
+        "inputs": write_texts(tmp_path / "more.jsonl", ["more"]),
+        "tokenizer": tokenizer,
+        "val_ratio": 0,
+        "append": True,
+        **HERE,
+    }
     assert stored(shardmill.tokenize(out=summary.path, **more))[-1:] == expected_ids(tokenizer, ["more"])
     shardmill.verify(summary.path)
     shardmill.import_(tmp_path / "old", format=format, out=tmp_path / "unknown", **HERE)
@@ -141,7 +168,9 @@ def test_a_cut_or_inconsistent_file_is_refused_by_name(dataset, tmp_path, format
 def test_megatron_documents_may_span_sequences(tmp_path):
     np.arange(6, dtype="<i4").tofile(tmp_path / "corpus.bin")
     arrays = np.int32([2, 1, 3]), np.int64([0, 8, 12]), np.int64([0, 2, 2, 3])
-    (tmp_path / "corpus.idx").write_bytes(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 4, 3, 4) + b"".join(a.tobytes() for a in arrays))
+    (tmp_path / "corpus.idx").write_bytes(
+        struct.pack("<9sQBQQ", b"MMIDIDX", 1, 4, 3, 4) + b"".join(a.tobytes() for a in arrays)
+    )
     summary = shardmill.import_(tmp_path / "corpus", format="megatron", out=tmp_path / "out", **HERE)
     assert (stored(summary), summary.ledger["dropped"]) == ([[0, 1, 2], [3, 4, 5]], {"blank": 1})
 
@@ -156,8 +185,22 @@ def test_loaders_open_a_foreign_file_directly(dataset, tmp_path, format):
 def test_the_freqtok_tools_command_gives_its_bytes(gpt2, tmp_path):
     flags = "--no-eos --val_ratio 0 --export freqtok --num_proc 0 --workers 0 --streaming --max_samples 0 --max_tokens 0 --skip_errors"
     shutil.copy(SAMPLES / "freqtok/train.txt", tmp_path / "val.dat")
-    run("tokenize", "--files", SAMPLES / "freqtok/train.txt", tmp_path / "val.dat", "--tokenizer", gpt2, "--out", tmp_path / "out", *flags.split())
-    assert (tmp_path / "out/train.bin").read_bytes() == (tmp_path / "out/val.bin").read_bytes() == (SAMPLES / "freqtok/train.bin").read_bytes()
+    run(
+        "tokenize",
+        "--files",
+        SAMPLES / "freqtok/train.txt",
+        tmp_path / "val.dat",
+        "--tokenizer",
+        gpt2,
+        "--out",
+        tmp_path / "out",
+        *flags.split(),
+    )
+    assert (
+        (tmp_path / "out/train.bin").read_bytes()
+        == (tmp_path / "out/val.bin").read_bytes()
+        == (SAMPLES / "freqtok/train.bin").read_bytes()
+    )
 
 
 def test_colliding_stems_are_refused(tokenize, tmp_path):
@@ -172,7 +215,9 @@ def test_an_export_in_the_dataset_follows_appends(tokenize, tiny, tmp_path):
     assert read_freqtok(tmp_path / "out", "train") == list(chain(*expected_ids(tiny, ["one", "two", "three"])))
 
 
-@pytest.mark.parametrize(("mode", "message"), [("append", "shardmill import .* --format freqtok"), ("overwrite", "did not write")])
+@pytest.mark.parametrize(
+    ("mode", "message"), [("append", "shardmill import .* --format freqtok"), ("overwrite", "did not write")]
+)
 def test_an_old_train_bin_is_never_overwritten(tokenize, tmp_path, mode, message):
     shutil.copytree(SAMPLES / "freqtok", tmp_path / "out")
     with pytest.raises(DataError, match=message):
@@ -193,7 +238,12 @@ def test_an_export_is_replaced_only_with_overwrite(dataset, tmp_path):
 
 def test_formats_refuse_what_they_cannot_hold(tokenize, tmp_path):
     path = tokenize(["a b c"], eos=False).path
-    for options, message in (({"format": "llmc"}, "delimiter"), ({"format": "npz"}, "not tars"), ({"format": "int32", "context_length": 99}, "no complete window"), ({"format": "int32", "vocab_size": 9}, "below 9")):
+    for options, message in (
+        ({"format": "llmc"}, "delimiter"),
+        ({"format": "npz"}, "not tars"),
+        ({"format": "int32", "context_length": 99}, "no complete window"),
+        ({"format": "int32", "vocab_size": 9}, "below 9"),
+    ):
         with pytest.raises(DataError, match=message):
             shardmill.export(path, out=tmp_path / "export", **options, **HERE)
     assert not (tmp_path / "export").exists()
@@ -203,12 +253,17 @@ def test_npz_equals_the_original_writers(tmp_path):
     shardmill.index(SAMPLES / "tars", out=tmp_path / "index", **HERE)
     [file] = shardmill.export(tmp_path / "index", format="npz", out=tmp_path, **HERE).files
     ours, theirs = np.load(file, allow_pickle=False), np.load(SAMPLES / "tars/jpg_offset_index.npz")
-    assert {name: (a.dtype, a.tolist()) for name, a in ours.items()} == {name: (a.dtype, a.tolist()) for name, a in theirs.items()}
+    assert {name: (a.dtype, a.tolist()) for name, a in ours.items()} == {
+        name: (a.dtype, a.tolist()) for name, a in theirs.items()
+    }
 
 
 def test_steps_round_trip_and_refusals(tiny, tmp_path):
     def prepare(out, count):
-        rows = [{"messages": [{"role": "user", "content": "q" * n}, {"role": "assistant", "content": "a" * n}] * count} for n in (1, 9)]
+        rows = [
+            {"messages": [{"role": "user", "content": "q" * n}, {"role": "assistant", "content": "a" * n}] * count}
+            for n in (1, 9)
+        ]
         template = Path(__file__).parent / "templates/gemma.jinja"
         options = {"tokenizer": tiny, "chat_template": template, "max_length": 99, "val_ratio": 0, **HERE}
         return shardmill.sft(write_rows(tmp_path / f"{out}.jsonl", rows), out=tmp_path / out, **options)
@@ -217,7 +272,9 @@ def test_steps_round_trip_and_refusals(tiny, tmp_path):
     shardmill.export(summary.path, format="steps", out=folder, **HERE)
     ids, starts, lengths = (np.load(folder / f"train_{name}.npy") for name in ("ids", "mask_start", "len"))
     assert (ids.shape, ids.dtype) == ((2, 99), np.uint16)
-    assert [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)] == [row[:-1] for row in stored(summary)]
+    assert [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)] == [
+        row[:-1] for row in stored(summary)
+    ]
     assert starts.tolist() == [mask.index(1) for mask in stored(summary, column="mask")]
     assert read_special_tokens(folder)["<end_of_turn>"] == ids[0, lengths[0] - 1]
     imported = SftExamples(shardmill.import_(folder, format="steps", out=tmp_path / "back", **HERE).path)
@@ -243,7 +300,9 @@ def test_swift_imports_plain_data_only(tmp_path):
     (store / "data-00000.bin").write_bytes(attack)
     with pytest.raises(DataError, match="data-00000.bin has .* it is cut"):
         shardmill.import_(store, format="swift", out=tmp_path / "cut", **HERE)
-    (store / "data.idx").write_bytes(pickle.dumps({"idx": [0, len(attack)], "length": [1], "n_shard": 1, "shard_offset": [0]}))
+    (store / "data.idx").write_bytes(
+        pickle.dumps({"idx": [0, len(attack)], "length": [1], "n_shard": 1, "shard_offset": [0]})
+    )
     with pytest.raises(DataError, match="os.mkdir, and only plain data"):
         shardmill.import_(store, format="swift", out=tmp_path / "attack", **HERE)
     assert not os.path.exists(tmp_path / "ran")

@@ -87,7 +87,11 @@ def test_index_and_tars_move_together_or_apart(index, tmp_path):
 def test_a_tar_replaced_at_the_same_size_is_stale(index, tmp_path):
     size = (tar := tmp_path / "set/tars/cc-0001.tar").stat().st_size
     assert write_samples(tar, [9, 8, 7, 6, 5]).stat().st_size == size
-    for check in (lambda: TarSamples(index)[5], lambda: TarImages(index, bad_images="substitute")[5], lambda: shardmill.verify(index)):
+    for check in (
+        lambda: TarSamples(index)[5],
+        lambda: TarImages(index, bad_images="substitute")[5],
+        lambda: shardmill.verify(index),
+    ):
         with pytest.raises(DataError, match="cc-0001.tar.*stale"):
             check()
 
@@ -95,7 +99,10 @@ def test_a_tar_replaced_at_the_same_size_is_stale(index, tmp_path):
 def test_each_image_meets_its_own_vector(index, tmp_path):
     numbers = [9, 8, 7, 77, 6, 5, 3, 2, 1, 0]
     summary = shardmill.bank(index, write_bank(tmp_path / "b.pt", numbers), name="b", **HERE)
-    assert summary.remarks == ["Samples without a vector: 1, such as '004'.", "Vectors without a sample: 1, such as '077'."]
+    assert summary.remarks == [
+        "Samples without a vector: 1, such as '004'.",
+        "Vectors without a sample: 1, such as '077'.",
+    ]
     with pytest.raises(DataError, match="row 3: '077' has no image"):
         TarImages(index, banks=["b"])
     assert pairs(TarImages(index, banks=["b"], missing="drop")) == [(n, n) for n in numbers if n != 77]
@@ -165,7 +172,9 @@ def test_other_bank_files(index, tmp_path, form):
 
 
 def test_a_join_by_member_name_picks_that_member(tmp_path):
-    write_tar(tmp_path / "a.tar", [("a.v2.jpg", picture(2)), ("a.jpg", picture(1)), ("b.V2.png", picture(3, format="PNG"))])
+    write_tar(
+        tmp_path / "a.tar", [("a.v2.jpg", picture(2)), ("a.jpg", picture(1)), ("b.V2.png", picture(3, format="PNG"))]
+    )
     shardmill.index(tmp_path / "a.tar", out=tmp_path / "index", **HERE)
     np.savez(tmp_path / "b.npz", keys=["b.V2", "a", "a.v2", "a.v3"], emb=[[3.0], [1.0], [2.0], [9.0]])
     shardmill.bank(tmp_path / "index", tmp_path / "b.npz", name="b", **HERE)
@@ -181,11 +190,27 @@ class Payload:
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("features_0001.pt", {"keys": ["005", "006"], "emb": torch.zeros(1, 4).half()}, "0001.pt has 2 keys and 1 vectors"),
+        (
+            "features_0001.pt",
+            {"keys": ["005", "006"], "emb": torch.zeros(1, 4).half()},
+            "0001.pt has 2 keys and 1 vectors",
+        ),
         ("features_0002.pt", {"keys": ["005"], "emb": torch.zeros(1, 4).half()}, "gap.*0002.pt"),
-        ("features_0001.pt", {"keys": ["005"], "emb": torch.full((1, 4), torch.nan).half()}, "0001.pt: .*'005' has NaN"),
-        ("features_0001.pt", {"keys": ["005"], "emb": torch.zeros(1, 5).half()}, "0001.pt has float16 vectors of width 5"),
-        ("features_0001.pt", {"keys": ["001"], "emb": torch.zeros(1, 4).half()}, "duplicate keys: '001'.*samples' begin '000'"),
+        (
+            "features_0001.pt",
+            {"keys": ["005"], "emb": torch.full((1, 4), torch.nan).half()},
+            "0001.pt: .*'005' has NaN",
+        ),
+        (
+            "features_0001.pt",
+            {"keys": ["005"], "emb": torch.zeros(1, 5).half()},
+            "0001.pt has float16 vectors of width 5",
+        ),
+        (
+            "features_0001.pt",
+            {"keys": ["001"], "emb": torch.zeros(1, 4).half()},
+            "duplicate keys: '001'.*samples' begin '000'",
+        ),
         ("features_0000.pt", {"keys": ["x/1"], "emb": torch.zeros(1, 4).half()}, "No key.*'x/1'.*'000'"),
         ("features_0001.pt", {"keys": [Payload()], "emb": torch.zeros(1, 4).half()}, "0001.pt cannot be read"),
     ],
@@ -204,22 +229,32 @@ def test_a_bad_bank_is_refused(index, tmp_path, monkeypatch, name, content, mess
 def test_embed_gives_what_the_model_gives(tmp_path, kind):
     import transformers
 
-    name, size = str(tmp_path / "model"), {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    name, size = (
+        str(tmp_path / "model"),
+        {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    )
     if kind == "dinov2":
         model = transformers.AutoModel.from_pretrained(name := "facebook/dinov2-small")
     elif kind == "clip":
-        (model := transformers.CLIPModel(transformers.CLIPConfig(text_config=size, vision_config=size))).save_pretrained(name)
+        (
+            model := transformers.CLIPModel(transformers.CLIPConfig(text_config=size, vision_config=size))
+        ).save_pretrained(name)
         transformers.CLIPImageProcessorPil().save_pretrained(name)
     else:
         (model := transformers.ViTForImageClassification(transformers.ViTConfig(**size))).save_pretrained(name)
         transformers.ViTImageProcessorPil().save_pretrained(name)
     pictures = [picture(3), picture(20, "L", "PNG"), picture(9)]
-    write_tar(tmp_path / "a.tar", [("a.jpg", pictures[0]), ("bad.jpg", b"no"), ("b.png", pictures[1]), ("t.txt", b""), ("c.jpg", pictures[2])])
+    write_tar(
+        tmp_path / "a.tar",
+        [("a.jpg", pictures[0]), ("bad.jpg", b"no"), ("b.png", pictures[1]), ("t.txt", b""), ("c.jpg", pictures[2])],
+    )
     shardmill.index(tmp_path / "a.tar", out=tmp_path / "index", **HERE)
     summary = shardmill.embed(tmp_path / "index", model=name, name="e", batch_size=2, **HERE)
     assert summary.banks["e"]["dropped"] == {"no image": 1, "unreadable image": 1}
 
-    inputs = transformers.AutoImageProcessor.from_pretrained(name)([Image.open(io.BytesIO(p)).convert("RGB") for p in pictures], return_tensors="pt")
+    inputs = transformers.AutoImageProcessor.from_pretrained(name)(
+        [Image.open(io.BytesIO(p)).convert("RGB") for p in pictures], return_tensors="pt"
+    )
     with torch.no_grad():
         call = model.eval().get_image_features if kind == "clip" else model.eval()
         wanted = model.vit(**inputs).last_hidden_state[:, 0] if kind == "classifier" else call(**inputs).pooler_output

@@ -22,7 +22,12 @@ from shardmill.jobs.inputs.units import Piece
 from shardmill.loaders import Records
 from tests.helpers import HERE, expected_ids, make_texts, run, stored, write_texts
 
-COMPRESS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
+COMPRESS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
 TEXTS = ["NA", "007", 'two\nlines, "quoted"', "déjà\u2028vu", "null"]
 ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
 BOM = b"\xef\xbb\xbf"
@@ -58,7 +63,10 @@ SAME = {
     "blank lines.jsonl": (b"\n" + lines().replace(b"\n", b"\n \n"), {}),
     "no final newline.ndjson": (lines().strip(), {}),
     "ÉTÉ [1] {a,b}.JSONL": (lines([{"TEXT": text} for text in TEXTS]), {}),
-    "changing.jsonl": (lines([{"x": x, "text": t} for x, t in zip([1, "a", None, [1], float("nan")], TEXTS, strict=True)]), {}),
+    "changing.jsonl": (
+        lines([{"x": x, "text": t} for x, t in zip([1, "a", None, [1], float("nan")], TEXTS, strict=True)]),
+        {},
+    ),
     "nested.jsonl": (lines([{"a": {"b": [{"c": text}]}} for text in TEXTS]), {"text_field": "a.b.0.c"}),
     "deep.jsonl": (lines().replace(b'"id"', b'"d": ' + b"[" * 500 + b"]" * 500 + b', "id"'), {}),
     "wide.jsonl": (lines().decode().encode("utf-16"), {"encoding": "utf-16"}),
@@ -66,7 +74,10 @@ SAME = {
     "indented.json": (BOM + json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode(), {}),
     "objects.jsonl": ("\n".join(json.dumps(row, indent=1) for row in ROWS).encode(), {}),
     "array.json.gz": (gzip.compress(json.dumps(ROWS).encode()), {}),
-    **{f"two frames.json.{ending}": (pack(lines(ROWS[:2])) + pack(lines(ROWS[2:])), {}) for ending, pack in COMPRESS.items()},
+    **{
+        f"two frames.json.{ending}": (pack(lines(ROWS[:2])) + pack(lines(ROWS[2:])), {})
+        for ending, pack in COMPRESS.items()
+    },
     "plain.csv": (table(), {}),
     "excel.CSV": (BOM + table(header=("ID", "Text ")).replace(b"\n", b"\r\n") + b",\r\n\r\n", {}),
     "tabs.tsv": (table("\t"), {}),
@@ -160,7 +171,9 @@ def test_any_cuts_give_each_line_once_with_its_number(tmp_path, monkeypatch):
     monkeypatch.setattr("shardmill.jobs.inputs.json_rows.BATCH_BYTES", 7)
     for _ in range(400):
         rows = [rng.choice([None, {"t": "é" * rng.randint(0, 9)}]) for _ in range(8)] + [{"t": ""}]
-        data = rng.choice([b"\n", b"\r\n"]).join(lines([row]).strip() if row else b"" for row in rows) + rng.choice([b"", b"\n"])
+        data = rng.choice([b"\n", b"\r\n"]).join(lines([row]).strip() if row else b"" for row in rows) + rng.choice(
+            [b"", b"\n"]
+        )
         path.write_bytes(data)
         cuts = rng.sample(range(1, len(data)), rng.randint(0, 12))
         assert read_in_pieces(path, "json", cuts) == [(n, row) for n, row in enumerate(rows) if row]
@@ -175,7 +188,9 @@ def test_any_block_size_reads_arrays_and_separated_text_alike(tmp_path, monkeypa
         assert read_in_pieces(tmp_path / "a.json", "json", [5]) == list(enumerate(rows))
         (tmp_path / "a.txt").write_text(text := "".join(rng.choices("ab\né", k=99)) + "x", "utf-8")
         piece = Piece(Source.at(str(tmp_path / "a.txt")), "text", None, 0, 1)
-        assert [row["text"] for b in PieceReader(piece, Reading(separator="a\n")) for row in b.rows] == text.split("a\n")
+        assert [row["text"] for b in PieceReader(piece, Reading(separator="a\n")) for row in b.rows] == text.split(
+            "a\n"
+        )
 
 
 @pytest.mark.parametrize("group_rows", [1000, 10**6])
@@ -185,7 +200,9 @@ def test_one_parquet_file_is_shared_between_units(tmp_path, group_rows):
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet", row_group_size=group_rows)
     size = path.stat().st_size
     assert read_in_pieces(path, "parquet", rng.sample(range(size), 9)) == list(enumerate(rows))
-    first_half = sum(len(b.rows) for b in PieceReader(Piece(Source.at(str(path)), "parquet", None, 0, size // 2), Reading()))
+    first_half = sum(
+        len(b.rows) for b in PieceReader(Piece(Source.at(str(path)), "parquet", None, 0, size // 2), Reading())
+    )
     assert 3000 <= first_half <= 9000
 
 
@@ -213,7 +230,13 @@ def test_datasets_objects_and_saved_folders(tokenize, tiny, texts, tmp_path):
 
 
 def test_a_plain_folder_as_a_dataset_keeps_every_file_of_its_split(tokenize, tmp_path):
-    for name in ("all/a.jsonl", "all/unit-test.jsonl", "split/train-0.jsonl", "split/train/1.jsonl", "split/test.jsonl"):
+    for name in (
+        "all/a.jsonl",
+        "all/unit-test.jsonl",
+        "split/train-0.jsonl",
+        "split/train/1.jsonl",
+        "split/test.jsonl",
+    ):
         write_texts(tmp_path / name, [name])
     assert len(stored(tokenize((), "1", dataset=tmp_path / "all"))) == 2
     summary = tokenize((), "2", dataset=tmp_path / "split")
@@ -229,15 +252,27 @@ def test_records_and_sft_share_the_readers(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl.gz", b'{"text": "'), ("a.json.gz", b'[{"text": "'), ("a.csv.gz", b"id,text\n1,"), ("a.txt.gz", b"")]
+    ("name", "start"),
+    [("a.jsonl.gz", b'{"text": "'), ("a.json.gz", b'[{"text": "'), ("a.csv.gz", b"id,text\n1,"), ("a.txt.gz", b"")],
 )
 def test_an_endless_row_is_refused_under_a_memory_cap(tmp_path, name, start):
     (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(b"a" * 2**24) * 400)
-    done = run("records", tmp_path / name, "--out", tmp_path / "out", "--workers", 0, status=1, limits={resource.RLIMIT_DATA: 1 << 30})
+    done = run(
+        "records",
+        tmp_path / name,
+        "--out",
+        tmp_path / "out",
+        "--workers",
+        0,
+        status=1,
+        limits={resource.RLIMIT_DATA: 1 << 30},
+    )
     assert "larger than 128 MiB" in done.stderr
 
 
-@pytest.mark.parametrize(("engine", "message"), [("auto", "no space or punctuation"), ("reference", "limit of the reference")])
+@pytest.mark.parametrize(
+    ("engine", "message"), [("auto", "no space or punctuation"), ("reference", "limit of the reference")]
+)
 def test_each_engine_has_a_document_limit(tokenize, tmp_path, engine, message):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 2**24) * 400)
     with pytest.raises(DataError, match=message):

@@ -17,7 +17,10 @@ MEMBERS = [("a.jpg", b"x" * 700), ("é.txt", b""), (LONG[0], b"y" * 512), (LONG[
 
 def scanned(data):
     found = scan(lambda size, offset: data[offset : offset + size], len(data))
-    return [(name.decode(errors="surrogateescape"), *place[1:3]) for name, place in zip(found.names, found.places, strict=True)]
+    return [
+        (name.decode(errors="surrogateescape"), *place[1:3])
+        for name, place in zip(found.names, found.places, strict=True)
+    ]
 
 
 def by_tarfile(data):
@@ -39,7 +42,9 @@ def test_gnu_tars_output(tmp_path, format):
         (tmp_path / name).write_bytes(data)
     (tmp_path / "link.jpg").symlink_to("a.jpg" if format == "ustar" else LONG[0])
     names = ["link.jpg", *(name for name, _ in MEMBERS)]
-    data = subprocess.run(["tar", f"--format={format}", "-cf", "-", *names], cwd=tmp_path, capture_output=True, check=True).stdout
+    data = subprocess.run(
+        ["tar", f"--format={format}", "-cf", "-", *names], cwd=tmp_path, capture_output=True, check=True
+    ).stdout
     assert [(name, data[at : at + size]) for name, at, size in scanned(data)] == MEMBERS
 
 
@@ -75,7 +80,9 @@ def test_every_cut_is_refused_with_an_offset(tmp_path, format):
 def test_mutations_never_give_a_wrong_offset(tmp_path):
     rng, refused = random.Random(0), 0
     for format in (tarfile.PAX_FORMAT, tarfile.GNU_FORMAT):
-        data = write_tar(tmp_path / "a.tar", MEMBERS, format, mtime=1.5 if format == tarfile.PAX_FORMAT else 1).read_bytes()
+        data = write_tar(
+            tmp_path / "a.tar", MEMBERS, format, mtime=1.5 if format == tarfile.PAX_FORMAT else 1
+        ).read_bytes()
         right = scanned(data)
         for _ in range(3000):
             changed, at = bytearray(data), rng.randrange(right[-1][1] + 1536)

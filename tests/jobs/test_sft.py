@@ -7,7 +7,18 @@ from tokenizers import normalizers
 
 import shardmill
 from shardmill import DataError
-from tests.helpers import HERE, SPECIAL, downloaded, expected_ids, hard_text, reference, save_tokenizer, stored, train_bpe, write_rows
+from tests.helpers import (
+    HERE,
+    SPECIAL,
+    downloaded,
+    expected_ids,
+    hard_text,
+    reference,
+    save_tokenizer,
+    stored,
+    train_bpe,
+    write_rows,
+)
 
 TEMPLATES = {path.stem: path.read_text() for path in (Path(__file__).parent / "templates").glob("*.jinja")}
 TOOLS = [{"type": "function", "function": {"name": "weigh", "description": "Weigh a sack <é>"}}]
@@ -33,7 +44,9 @@ def sft(tiny, tmp_path):
 
 def trained_texts(summary, tokenizer):
     pairs = zip(stored(summary), stored(summary, column="mask"), strict=True)
-    return [reference(str(tokenizer)).decode([id_ for id_, on in zip(ids, mask, strict=True) if on]) for ids, mask in pairs]
+    return [
+        reference(str(tokenizer)).decode([id_ for id_, on in zip(ids, mask, strict=True) if on]) for ids, mask in pairs
+    ]
 
 
 def untagged(template):
@@ -51,9 +64,14 @@ def random_chats(rng, with_tools):
             messages.append({"role": "user", "content": content()})
             if with_tools and rng.random() < 0.3:
                 call = {"type": "function", "function": {"name": "weigh", "arguments": {"sack": content()}}}
-                messages += [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": content()}]
+                messages += [
+                    {"role": "assistant", "content": None, "tool_calls": [call]},
+                    {"role": "tool", "content": content()},
+                ]
                 tools = TOOLS
-            messages.append({"role": "assistant", "content": content()} | ({"thinking": "hm"} if rng.random() < 0.1 else {}))
+            messages.append(
+                {"role": "assistant", "content": content()} | ({"thinking": "hm"} if rng.random() < 0.1 else {})
+            )
         yield {"messages": messages + turns(content()) * (rng.random() < 0.1), "tools": tools}
 
 
@@ -76,15 +94,23 @@ def test_masks_without_tags_are_those_that_tags_give(sft, tmp_path, name, engine
 
 
 def test_smollm2s_stock_template(sft, smol):
-    stock, whole_turn = reference(smol).chat_template, "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
+    stock, whole_turn = (
+        reference(smol).chat_template,
+        "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}",
+    )
     answer = "{{ '<|im_start|>assistant\n' }}{% generation %}{{ message.content + '<|im_end|>' }}{% endgeneration %}{{ '\n' }}"
-    tagged = stock.replace(whole_turn, f"{{% if message.role == 'assistant' %}}{answer}{{% else %}}{whole_turn}{{% endif %}}")
+    tagged = stock.replace(
+        whole_turn, f"{{% if message.role == 'assistant' %}}{answer}{{% else %}}{whole_turn}{{% endif %}}"
+    )
     rows = list(random_chats(random.Random(0), with_tools=False))
     assert_masks_are_the_tags(sft(rows, tokenizer=smol), smol, rows, tagged)
 
 
 def test_a_sentencepiece_tokenizer(sft):
-    t5, rows = downloaded("google-t5/t5-small"), [{"messages": turns("Hi  there", "1 sack", "And?", "Two."), "tools": None}]
+    t5, rows = (
+        downloaded("google-t5/t5-small"),
+        [{"messages": turns("Hi  there", "1 sack", "And?", "Two."), "tools": None}],
+    )
     assert_masks_are_the_tags(sft(rows, untagged(TEMPLATES["gemma"]), tokenizer=t5), t5, rows, TEMPLATES["gemma"])
 
 
@@ -100,7 +126,11 @@ def test_which_turns_are_trained(sft, tiny):
     chat, template = turns("a", "one", "b", "two"), TEMPLATES["gemma"]
     rows = [
         {"messages": chat},
-        {"conversations": [{"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in chat]},
+        {
+            "conversations": [
+                {"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in chat
+            ]
+        },
         {"instruction": "b", "input": "", "output": "two", "history": [["a", "one"]]},
         {"prompt": chat[:3], "completion": chat[3:]},
         {"messages": [chat[0], chat[1] | {"weight": 0}, *chat[2:]]},
@@ -152,14 +182,20 @@ def test_the_header_is_untrained_whatever_the_generation_prompt(sft, tiny, promp
 
 def test_rows_that_cannot_be_masked_are_errors_with_their_line(sft):
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "weigh", "arguments": {}}}]}
-    rows = [{"messages": turns("a", "b")}, {"messages": [*turns("a"), call]}, {"messages": [{"role": "narrator", "content": "a"}]}]
+    rows = [
+        {"messages": turns("a", "b")},
+        {"messages": [*turns("a"), call]},
+        {"messages": [{"role": "narrator", "content": "a"}]},
+    ]
     losses = sft(rows, TEMPLATES["gemma"], skip_errors=True).losses
     assert re.search("line 2: .* tool calls", losses[0])
     assert "line 3: a message's role is 'narrator'" in losses[1]
 
 
 def test_long_examples_are_never_stored_with_nothing_to_train(sft):
-    rows = [{"prompt": "\x01" * size, "completion": "\x02" * 10} for size in (70, 60, 5)] + [{"prompt": "a", "completion": ""}]
+    rows = [{"prompt": "\x01" * size, "completion": "\x02" * 10} for size in (70, 60, 5)] + [
+        {"prompt": "a", "completion": ""}
+    ]
     assert sft(rows, max_length=64).ledger["dropped"] == {"too long": 2, "nothing to train": 1}
     truncated = sft(rows, out="cut", max_length=64, too_long="truncate")
     assert [(len(mask), sum(mask)) for mask in stored(truncated, column="mask")] == [(64, 4), (16, 11)]

@@ -13,7 +13,20 @@ from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.output import Output
 from shardmill.formats.storage import Folder
 from shardmill.jobs.rows.work import RowWork
-from tests.helpers import EOS, expected_ids, file_hashes, make_texts, receipts, reference, run, save_tokenizer, stored, train_bpe, write_rows, write_texts
+from tests.helpers import (
+    EOS,
+    expected_ids,
+    file_hashes,
+    make_texts,
+    receipts,
+    reference,
+    run,
+    save_tokenizer,
+    stored,
+    train_bpe,
+    write_rows,
+    write_texts,
+)
 
 
 def test_ids_are_the_references_in_input_order(tokenize, gpt2, texts, small_units):
@@ -36,7 +49,9 @@ def test_width_follows_the_largest_id(tokenize, tmp_path, vocabulary, added, tex
     backend = Tokenizer(models.WordLevel(vocabulary, "w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_tokens(added)
-    summary = tokenize([text], tokenizer=save_tokenizer(backend, tmp_path / "t", eos_token=None, bos_token=None), eos=False)
+    summary = tokenize(
+        [text], tokenizer=save_tokenizer(backend, tmp_path / "t", eos_token=None, bos_token=None), eos=False
+    )
     assert (stored(summary), summary.tokenizer["dtype"]) == ([ids], dtype)
 
 

@@ -20,7 +20,10 @@ def store(path, lengths):
 
 def test_the_real_eos_is_trained_and_padding_is_not(examples):
     dataset = SftExamples(examples)
-    batch, rows = next(iter(DataLoader(dataset, 5))), list(zip(stored(examples), stored(examples, column="mask"), strict=True))[:5]
+    batch, rows = (
+        next(iter(DataLoader(dataset, 5))),
+        list(zip(stored(examples), stored(examples, column="mask"), strict=True))[:5],
+    )
     width = -(-max(len(ids) for ids, _ in rows) // 8) * 8
     assert dataset.pad_id == rows[0][0][-1] == 0
     for number, (ids, mask) in enumerate(rows):
@@ -75,7 +78,14 @@ def test_a_packed_batch_has_the_loss_of_its_examples(examples):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=600, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.5)
+    config = LlamaConfig(
+        vocab_size=600,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.5,
+    )
     model, dataset = LlamaForCausalLM(config).eval(), SftExamples(examples)
     packed = Packed(dataset, 600)
     packs = [len(packed) - 1, len(packed) - 9]

@@ -20,7 +20,9 @@ def index_of(tmp_path):
 def test_every_mode_becomes_rgb(index_of):
     forms = [("CMYK", "JPEG"), ("L", "JPEG"), ("P", "PNG"), ("RGBA", "PNG"), ("LA", "PNG"), ("RGB", "WEBP")]
     Image.fromarray(np.full((8, 8), 0x8000, "u2")).save(deep := io.BytesIO(), "PNG")
-    images = TarImages(index_of([*((f"{n}.jpg", picture(9, *form)) for n, form in enumerate(forms)), ("deep.png", deep.getvalue())]))
+    images = TarImages(
+        index_of([*((f"{n}.jpg", picture(9, *form)) for n, form in enumerate(forms)), ("deep.png", deep.getvalue())])
+    )
     assert {image.mode for image, _ in images} == {"RGB"}
     assert [number_of(images[n][0]) for n in (0, 3, 5)] == [9, 9, 9]
     assert images[6][0].getpixel((0, 0)) == (128, 128, 128)
@@ -40,7 +42,9 @@ def test_bad_images_follow_the_callers_policy(index_of, format):
     assert not ImageFile.LOAD_TRUNCATED_IMAGES
 
 
-@pytest.mark.parametrize(("wanted", "size"), [(None, (512, 400)), (100, (128, 100)), (101, (256, 200)), (999, (512, 400))])
+@pytest.mark.parametrize(
+    ("wanted", "size"), [(None, (512, 400)), (100, (128, 100)), (101, (256, 200)), (999, (512, 400))]
+)
 def test_reduced_decoding_never_goes_below_the_size(index_of, wanted, size):
     assert TarImages(index_of([("a.jpg", picture(size=(512, 400)))]), decode_size=wanted)[0][0].size == size
 

@@ -31,8 +31,15 @@ def load(tmp_path):
 
 
 def test_windows_stay_inside_their_entries(load, tmp_path):
-    train, validation = load(train=["a.bin", {"bin": "b.bin", "offset_tokens": 1, "tokens": 4}], validation=[{"path": "b.bin", "offset_tokens": 5}])
-    assert pickle.loads(pickle.dumps(train)).batch(0, train.windows).tolist() == [[0, 1, 2, 3], [4, 5, 6, 7], [51, 52, 53, 54]]
+    train, validation = load(
+        train=["a.bin", {"bin": "b.bin", "offset_tokens": 1, "tokens": 4}],
+        validation=[{"path": "b.bin", "offset_tokens": 5}],
+    )
+    assert pickle.loads(pickle.dumps(train)).batch(0, train.windows).tolist() == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7],
+        [51, 52, 53, 54],
+    ]
     assert (validation.window(0).tolist(), validation.window(0).dtype) == ([55, 56, 57, 58], torch.int64)
     assert train.identity[1] == {
         "path": str(tmp_path / "b.bin"),

@@ -32,10 +32,15 @@ def endless(loader):
 
 def global_batches(dataset, batches, steps, world_size=1, state=None, **options):
     """The ranks' next batches joined in rank order, and the state after them as it would come from a file."""
-    loaders = [ResumableLoader(dataset, batches, 3, rank, world_size, collate_fn=plain, **options) for rank in range(world_size)]
+    loaders = [
+        ResumableLoader(dataset, batches, 3, rank, world_size, collate_fn=plain, **options)
+        for rank in range(world_size)
+    ]
     for loader in loaders if state else ():
         loader.load_state_dict(state)
-    seen = [list(chain(*step)) for step in zip(*(list(islice(endless(loader), steps)) for loader in loaders), strict=True)]
+    seen = [
+        list(chain(*step)) for step in zip(*(list(islice(endless(loader), steps)) for loader in loaders), strict=True)
+    ]
     [saved] = {json.dumps(loader.state_dict()) for loader in loaders}
     return seen, json.loads(saved)
 
@@ -73,7 +78,9 @@ def test_every_dataset_resumes(tokens, examples):
 def test_prefetched_batches_are_not_counted_and_workers_see_each_epoch(tokens, persistent):
     dataset, seen, state = RandomWindows(tokens, 4, 24), [], None
     for steps in (2, 4, 9):
-        batches, state = global_batches(dataset, 4, steps, 1, state, num_workers=2, prefetch_factor=4, persistent_workers=persistent)
+        batches, state = global_batches(
+            dataset, 4, steps, 1, state, num_workers=2, prefetch_factor=4, persistent_workers=persistent
+        )
         seen += batches
     assert seen == global_batches(dataset, 4, 15)[0]
     assert not set(chain(*seen[:6])) & set(chain(*seen[6:12]))
@@ -146,7 +153,10 @@ def test_the_sampler_gives_the_loaders_order(tokens):
     loader = ResumableLoader(dataset, 5, rank=1, world_size=2)
     wanted = [inputs.tolist() for inputs, _ in islice(endless(loader), 12)]
     sampler = ResumableSampler(dataset, 5, rank=1, world_size=2)
-    plain_loader, seen = DataLoader(dataset, sampler.batch_size, sampler=sampler, num_workers=1, persistent_workers=True), []
+    plain_loader, seen = (
+        DataLoader(dataset, sampler.batch_size, sampler=sampler, num_workers=1, persistent_workers=True),
+        [],
+    )
     sampler.resume_at(5)
     for epoch in range(sampler.epoch, 3):
         sampler.set_epoch(epoch)

@@ -67,7 +67,9 @@ def test_positions_restart_where_the_index_says(tokenize, texts, small_units):
     batch = windows.batch(0, len(windows))
     starts = [at for at in range(100 * len(windows)) if positions[at] == 0 or at % 100 == 0]
     assert batch["cu_seqlens"].tolist() == [*starts, 100 * len(windows)]
-    assert batch["position_ids"].flatten().tolist() == [min(p, at % 100) for at, p in enumerate(positions[: 100 * len(windows)])]
+    assert batch["position_ids"].flatten().tolist() == [
+        min(p, at % 100) for at, p in enumerate(positions[: 100 * len(windows)])
+    ]
     assert batch["labels"].equal(batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100))
 
 
