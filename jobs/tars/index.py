@@ -46,8 +46,10 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
         if not field or not key or key[-1] == _SLASH or (key[0] == _UNDERSCORE and _is_metadata(name)):
             found.skipped["not a sample's file"] += 1
             continue
-        if code is None and (code := fields.setdefault(field, len(fields))) == MAX_FIELDS:
-            raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
+        if code is None:
+            code = fields.setdefault(field, len(fields))
+            if code == MAX_FIELDS:
+                raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
         row = rows.get(key)
         if row is None or held[row] >> code & 1:  # the same name again, as in concatenated tars, is another sample
             row = rows[key] = len(keys)

@@ -139,7 +139,7 @@ def serving(application):
 
 
 class S3:
-    """moto, with a log of what it sent. `fault(request)` may answer "throttle" or "cut"; any other word drops the answer."""
+    """moto, with a log of what it sent. `fault(request)` may say "throttle" or "cut"; other words drop the answer."""
 
     def __init__(self):
         from moto.server import create_backend_app

@@ -183,7 +183,8 @@ def test_loaders_open_a_foreign_file_directly(dataset, tmp_path, format):
 
 
 def test_the_freqtok_tools_command_gives_its_bytes(gpt2, tmp_path):
-    flags = "--no-eos --val_ratio 0 --export freqtok --num_proc 0 --workers 0 --streaming --max_samples 0 --max_tokens 0 --skip_errors"
+    flags = "--no-eos --val_ratio 0 --export freqtok --num_proc 0 --workers 0 --streaming"
+    flags += " --max_samples 0 --max_tokens 0 --skip_errors"
     shutil.copy(SAMPLES / "freqtok/train.txt", tmp_path / "val.dat")
     run(
         "tokenize",

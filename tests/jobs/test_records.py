@@ -33,7 +33,8 @@ def test_what_a_function_closes_over_is_part_of_its_identity(tmp_path):
 
 
 def test_a_modules_function_is_known_across_runs_until_its_helper_changes(tmp_path):
-    code = "import re\nSTOP = {'a', 'b', 'c'}\nWORD = re.compile('x')\ndef helper(t): return t in STOP or t in {'p', 'q'} or bool(WORD.match(t))\n"
+    code = "import re\nSTOP = {'a', 'b', 'c'}\nWORD = re.compile('x')\n"
+    code += "def helper(t): return t in STOP or t in {'p', 'q'} or bool(WORD.match(t))\n"
     code += "def convert(row): return {'stop': helper(row['t'])}\n"
     write_rows(tmp_path / "a.jsonl", [{"t": "a"}])
 

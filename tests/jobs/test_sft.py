@@ -98,7 +98,8 @@ def test_smollm2s_stock_template(sft, smol):
         reference(smol).chat_template,
         "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}",
     )
-    answer = "{{ '<|im_start|>assistant\n' }}{% generation %}{{ message.content + '<|im_end|>' }}{% endgeneration %}{{ '\n' }}"
+    answer = "{{ '<|im_start|>assistant\n' }}{% generation %}{{ message.content + '<|im_end|>' }}"
+    answer += "{% endgeneration %}{{ '\n' }}"
     tagged = stock.replace(
         whole_turn, f"{{% if message.role == 'assistant' %}}{answer}{{% else %}}{whole_turn}{{% endif %}}"
     )
@@ -170,7 +171,8 @@ def test_a_template_whose_mask_is_unclear_is_refused_by_name(sft, template):
 
 
 def test_tags_settle_what_is_unclear(sft, tiny):
-    template = "{% for m in messages %}{% if m.role == 'user' %}Q:{{ m.content }}\nA:{% else %}{% generation %}{{ m.content }};{% endgeneration %}{% endif %}{% endfor %}"
+    template = "{% for m in messages %}{% if m.role == 'user' %}Q:{{ m.content }}\nA:{% else %}"
+    template += "{% generation %}{{ m.content }};{% endgeneration %}{% endif %}{% endfor %}"
     assert trained_texts(sft([{"messages": turns("a", "b", "c", "d")}], template), tiny) == ["b;d;"]
 
 

@@ -87,7 +87,8 @@ def test_bad_ids_hashes_and_reads_are_refused(load, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match=f"{name} holds the id"):
             TokenStream([name], tmp_path, 1, 51).window(0)
     monkeypatch.setattr("shardmill.formats.mapping.MAX_MAPPINGS", 0)
-    assert (train := load()[0]).window(1).tolist() == [4, 5, 6, 7]
+    train, _ = load()
+    assert train.window(1).tolist() == [4, 5, 6, 7]
     os.truncate(tmp_path / "a.bin", 20)
     with pytest.raises(ValueError, match="cut"):
         train.window(1)
