@@ -108,9 +108,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if not self.splits or any(set(table.columns) != COLUMNS[self.kind] for table in self.splits.values()):
             raise ValueError(f"its splits are not those of a {self.kind} dataset")
-        if (self.tokenizer is None) == (self.kind in ("tokens", "sft")) or (self.lookup is None) == (
-            self.kind == "tars"
-        ):
+        has_ids, has_keys = self.kind in ("tokens", "sft"), self.kind == "tars"
+        if has_ids != (self.tokenizer is not None) or has_keys != (self.lookup is not None):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
 
     def tables(self) -> Iterator[Table]:

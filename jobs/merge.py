@@ -1,5 +1,6 @@
 """Receipts, taken in input order, become the tables of a manifest."""
 
+from itertools import chain
 from typing import Any
 
 from shardmill.formats.errors import DataError
@@ -33,13 +34,11 @@ class Merge:
                     f"{self._first_loss}\nMend it and run the same command again, or pass --skip-errors to go on "
                     "without it. Finished work is kept."
                 )
-        for shards, merged in (
-            *((s, self._shards[n]) for n, s in receipt.shards.items()),
-            (receipt.losses, self._losses),
-        ):
-            for shard in shards:
-                shard.first_row = self._origin
-            merged += shards
+        for shard in chain(*receipt.shards.values(), receipt.losses):
+            shard.first_row = self._origin
+        for split, shards in receipt.shards.items():
+            self._shards[split] += shards
+        self._losses += receipt.losses
         for source, tally in zip(sources, receipt.tallies, strict=False):  # a limit can end a unit early
             if source.url in self.sources:
                 self.sources[source.url].taken += tally

@@ -67,9 +67,9 @@ class Targets:
         given = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
         _, members = self._rows.locate(checked_indices(given.ravel(), len(self)))
         vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
-        return (vectors.view(torch.bfloat16) if self._bank.dtype == "bfloat16" else vectors).reshape(
-            *given.shape, self.shape[1]
-        )
+        if self._bank.dtype == "bfloat16":
+            vectors = vectors.view(torch.bfloat16)
+        return vectors.reshape(*given.shape, self.shape[1])
 
 
 class TarImages(MapDataset[tuple[Any, ...]]):

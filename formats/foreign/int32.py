@@ -106,9 +106,7 @@ def _check_disjoint(train: list[Entry], validation: list[Entry]) -> None:
         held_out.setdefault(file_of(entry), []).append(entry)
     for entry in train:
         for other in held_out.get(file_of(entry), []):
-            if max(entry.offset_tokens, other.offset_tokens) < min(
-                e.offset_tokens + e.ids.count for e in (entry, other)
-            ):
+            if -entry.ids.count < entry.offset_tokens - other.offset_tokens < other.ids.count:
                 raise DataError(f"The train and validation ranges of {entry.ids.source.url} overlap.")
 
 

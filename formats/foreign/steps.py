@@ -44,14 +44,10 @@ class Steps:
     def read(self, start: int, stop: int) -> tuple[Array, Array, Array]:
         ids, starts, lengths = (array.read(start, stop) for array in (self.ids, self.mask_starts, self.lengths))
         starts, lengths = starts.astype(np.int64), lengths.astype(np.int64)
-        for wrong, array in (
-            ((lengths < 0) | (lengths > ids.shape[1]), self.lengths),
-            ((starts < 0) | (starts > ids.shape[1]), self.mask_starts),
-        ):
-            if wrong.any():
-                raise DataError(
-                    f"{array.source.url}: row {start + wrong.argmax():,} lies outside 0 to {ids.shape[1]:,}."
-                )
+        for values, array in ((lengths, self.lengths), (starts, self.mask_starts)):
+            if (wrong := (values < 0) | (values > ids.shape[1])).any():
+                row = start + wrong.argmax()
+                raise DataError(f"{array.source.url}: row {row:,} lies outside 0 to {ids.shape[1]:,}.")
         return ids, starts, lengths
 
 

@@ -181,10 +181,8 @@ def _swift(url: str) -> Found:
     for file in swift.open_store(Folder(url.removesuffix("/data.idx"))):
         cuts = np.unique([*file.edges.searchsorted(range(0, file.source.size, _UNIT_BYTES)), len(file.edges) - 1])
         for low, high in pairwise(cuts.tolist()):
-            part, size = (
-                swift.DataFile(file.source, file.edges[low : high + 1]),
-                int(file.edges[high] - file.edges[low]),
-            )
+            part = swift.DataFile(file.source, file.edges[low : high + 1])
+            size = int(part.edges[-1] - part.edges[0])
             found.stretches.append(Stretch("train", file.source, high - low, size, partial(_records, part)))
     return found
 
@@ -212,9 +210,8 @@ class ImportWork:
         with ShardWriter(self.folder, self.schema) as writer:
             for columns in stretch.blocks():
                 if "ids" in columns:
-                    largest = max(
-                        largest, int(check_ids(columns["ids"], self.id_limit, stretch.source.url).max(initial=0))
-                    )
+                    check_ids(columns["ids"], self.id_limit, stretch.source.url)
+                    largest = max(largest, int(columns["ids"].max(initial=0)))
                     tokens += len(columns["ids"])
                 writer.append(columns)
             shards = writer.finish()

@@ -68,9 +68,8 @@ class Part:
 class Layout:
     parts: list[Part]
     sharded: bool = False  # whether there are enough files to be worth a Ray
-    describe: Callable[[dict[str, str]], dict[str, bytes]] = field(
-        default=lambda hashes: {}
-    )  # small files, written last
+    # From the parts' hashes to the small files that are written last.
+    describe: Callable[[dict[str, str]], dict[str, bytes]] = field(default=lambda hashes: {})
 
 
 def _write(blocks: Callable[[], Blocks], file: BinaryIO) -> None:

@@ -108,6 +108,8 @@ def _parse_line(line: bytes) -> Row:
         except RecursionError:
             return bad(_TOO_DEEP)
         except ValueError as error:
+            if b"}\r{" in line:
+                return bad("its lines end in CR alone, and JSON Lines needs LF or CRLF")
             return bad(f"this is not valid JSON ({_cause(error)}): {line[:60].decode(errors='replace')!r}")
     return row
 

@@ -111,10 +111,8 @@ class ExampleRecipe:
             return []
         texts = [text for text, _ in marked]
         ids, lengths = self.engine.encode(texts, hashes)
-        mask, edges = (
-            self.engine.overlaps(texts, ids, lengths, [spans for _, spans in marked]),
-            edges_of(lengths).tolist(),
-        )
+        mask = self.engine.overlaps(texts, ids, lengths, [spans for _, spans in marked])
+        edges = edges_of(lengths).tolist()
         return [(ids[edges[n] : edges[n + 1]], mask[edges[n] : edges[n + 1]]) for n in range(len(texts))]
 
     def _encode_pairs(self, pairs: list[Pair], hashes: Array) -> list[tuple[Array, Array]]:

@@ -81,10 +81,9 @@ class EmbedWork:
         for low, high in ranges(0, len(rows), self.batch_size):
             images = []
             for at in low + np.flatnonzero(readable[low:high]):
+                data = self.index.read(int(rows[at]), self.index.members.values[members[at]].tolist())
                 try:
-                    images.append(
-                        decode_image(self.index.read(int(rows[at]), self.index.members.values[members[at]].tolist()))
-                    )
+                    images.append(decode_image(data))
                 except BadImage:
                     readable[at] = False
             if images:
@@ -144,9 +143,8 @@ def embed_images(
         for part, schema in (("vectors", vector_schema(dtype, filled[0].facts["width"])), ("links", LINKS))
     )
     gathered = {column: TableReader(build.folder, links).gather(column) for column in LINKS}
-    attach(
-        build, index, name, vectors, gathered, dtype, "@".join(filter(None, [encoder.name, encoder.revision])), ledger
-    )
+    made_from = "@".join(filter(None, [encoder.name, encoder.revision]))
+    attach(build, index, name, vectors, gathered, dtype, made_from, ledger)
 
 
 def _pin(name: str, trust_remote_code: bool) -> tuple[Encoder, object]:

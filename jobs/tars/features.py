@@ -124,14 +124,11 @@ class FeatureReader:
             if not isinstance(content, dict):
                 raise DataError(f"{file} holds a {type(content).__name__}, not a dict with `keys` and `emb`.")
             matrices = [name for name, value in content.items() if torch.is_tensor(value) and value.dim() == 2]
-            keys, vectors = (
-                content[self._key_name(file, list(content))],
-                content[self._vector_name(file, matrices)].detach(),
-            )
+            keys = content[self._key_name(file, list(content))]
+            vectors = content[self._vector_name(file, matrices)].detach()
             dtype = str(vectors.dtype).removeprefix("torch.")
-            yield from _in_blocks(
-                file, keys, (vectors.view(torch.uint16) if dtype == "bfloat16" else vectors).numpy(), dtype
-            )
+            stored = vectors.view(torch.uint16) if dtype == "bfloat16" else vectors
+            yield from _in_blocks(file, keys, stored.numpy(), dtype)
 
     def _parquet(self, file: FeatureFile) -> Iterator[Block]:
         import pyarrow.compute as pc

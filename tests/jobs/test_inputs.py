@@ -121,6 +121,7 @@ REFUSED = {
     "zipped.txt": (gzip.compress(b"a"), r"Add \.gz"),
     "empty.jsonl.gz": (b"", "the file is empty"),
     "cut.json": (json.dumps(ROWS).encode()[:-1], "item 6: the JSON array is cut"),
+    "old mac.jsonl": (lines().replace(b"\n", b"\r"), "CR alone"),
     "cut.jsonl": (lines()[:-5], "line 5: this is not valid JSON"),
     "cut.parquet": (arrow(pq.write_table)[:-9], "no whole Parquet file"),
     "cut.arrow": (arrow(ipc(pa.ipc.new_stream))[:-8], "no end marker"),

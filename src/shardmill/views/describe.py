@@ -13,24 +13,15 @@ from shardmill.formats.table import Table
 from shardmill.jobs.build import read_plan, units_done
 from shardmill.views.summary import Summary
 
+_COPIED = "kind", "version", "fingerprint", "options", "engine", "engine_reason", "boundaries"
+_COPIED_FOR_TARS = "fields", "duplicate_keys"
 _LISTED_LOSSES = 5
 _HISTOGRAM_SHARDS = 64
 
 
 def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
     manifest, samples = dataset.manifest, sum(table.rows for table in dataset.manifest.splits.values())
-    names = (
-        "kind",
-        "version",
-        "fingerprint",
-        "options",
-        "engine",
-        "engine_reason",
-        "boundaries",
-        "fields",
-        "duplicate_keys",
-    )
-    facts = {name: getattr(manifest, name) for name in names}
+    facts = {name: getattr(manifest, name) for name in _COPIED + _COPIED_FOR_TARS}
     facts["splits"] = {name: _counts(table) for name, table in manifest.splits.items()}
     facts["ledger"] = msgspec.to_builtins(manifest.ledger)
     facts["losses"] = list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES))
@@ -82,11 +73,8 @@ def inspect(path: Location, all_losses: bool) -> Summary:
 def _add_histogram(dataset: Dataset, summary: Summary) -> None:
     """Lengths by powers of two: in tokens, or a record's in bytes."""
     shards = [(table, n) for table in map(dataset.split, dataset.manifest.splits) for n in range(len(table.shards))]
-    step = (
-        1
-        if len(shards) <= _HISTOGRAM_SHARDS * (16 if dataset.folder.is_local else 1)
-        else len(shards) // _HISTOGRAM_SHARDS
-    )
+    read_all = len(shards) <= _HISTOGRAM_SHARDS * (16 if dataset.folder.is_local else 1)
+    step = 1 if read_all else len(shards) // _HISTOGRAM_SHARDS
     counts = np.zeros(64, np.int64)
     for table, shard in shards[::step]:
         counts += np.bincount(np.frexp(np.diff(table.whole("ends", shard), prepend=0))[1], minlength=64)

@@ -71,12 +71,9 @@ def _contact_sheet(viewer: Viewer) -> Iterator[str]:
         picture = "<p>no image"
         try:
             if member != NONE:
-                image, jpeg = (
-                    decode_image(index.read(row, index.members.values[member].tolist()), _THUMBNAIL),
-                    io.BytesIO(),
-                )
+                image = decode_image(index.read(row, index.members.values[member].tolist()), _THUMBNAIL)
                 image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-                image.save(jpeg, "JPEG")
+                image.save(jpeg := io.BytesIO(), "JPEG")
                 picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
         except DataError as error:
             picture = f"<p>{_text(str(error))}"

@@ -46,33 +46,22 @@ class Viewer:
         name = ROW_NAMES[kind][:-1] if self.dataset.manifest.boundaries else "stretch"
         heading = f"{self.split} {name} {number:,}, from {self.dataset.provenance.describe(table, number)}"
         if kind == "records":
-            return Shown(
-                heading,
-                [
-                    (
-                        pprint.pformat(
-                            decode_record(table.ragged("data")[number].data), compact=True, sort_dicts=False
-                        ),
-                        False,
-                    )
-                ],
-            )
+            record = decode_record(table.ragged("data")[number].data)
+            return Shown(heading, [(pprint.pformat(record, compact=True, sort_dicts=False), False)])
         ids = table.ragged("ids")
         start, stop = (int(bound[0]) for bound in ids.bounds(np.array([number])))
         low = start if token is None else max(start, token - self.most_tokens // 2)
         high = min(stop, low + self.most_tokens)
-        heading += f"; tokens {start:,} to {stop:,}" + (
-            f", of which {low:,} to {high:,} are shown" if high - low < stop - start else ""
-        )
+        heading += f"; tokens {start:,} to {stop:,}"
+        if high - low < stop - start:
+            heading += f", of which {low:,} to {high:,} are shown"
         if token is not None:
-            return Shown(
-                heading, self._runs(ids.values.read(low, high), np.arange(low, high) == token), f"token {token:,}"
-            )
-        if kind == "sft":
-            return Shown(
-                heading, self._runs(ids.values.read(low, high), table.column("mask").read(low, high) > 0), "trained"
-            )
-        return Shown(heading, self._runs(ids.values.read(low, high), np.zeros(high - low, bool)))
+            marked, marks = np.arange(low, high) == token, f"token {token:,}"
+        elif kind == "sft":
+            marked, marks = table.column("mask").read(low, high) > 0, "trained"
+        else:
+            marked, marks = np.zeros(high - low, bool), ""
+        return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
 
     @cached_property
     def index(self) -> TarIndex:
@@ -85,9 +74,8 @@ class Viewer:
             lines.append(f"{field}: {member[SIZE]:,} bytes at {member[OFFSET]:,}")
             if field.rpartition(".")[2] in _TEXT_FIELDS:
                 lines.append(f"  {self.index.read(row, member)[:4000].decode(errors='replace')}")
-        return Shown(
-            f"sample {row:,}, key {self.index.key(row)!r}, in {self.index.tar_of(row).url}", [("\n".join(lines), False)]
-        )
+        heading = f"sample {row:,}, key {self.index.key(row)!r}, in {self.index.tar_of(row).url}"
+        return Shown(heading, [("\n".join(lines), False)])
 
     @cached_property
     def _decoder(self) -> Any:

@@ -57,12 +57,8 @@ class Summary:
         if not self.boundaries:
             yield "boundaries", "unknown: imported from a format that has none"
         if self.tokenizer:
-            yield (
-                "tokenizer",
-                "{}, {:,} ids, stored as {}".format(
-                    self.tokenizer["name"] or "unknown", self.tokenizer["size"], self.tokenizer["dtype"]
-                ),
-            )
+            name = self.tokenizer["name"] or "unknown"
+            yield "tokenizer", f"{name}, {self.tokenizer['size']:,} ids, stored as {self.tokenizer['dtype']}"
         if engine := self.engine or self.plan.get("engine"):
             reason = self.engine_reason or self.plan.get("engine_reason")
             yield "engine", f"{engine}, because {reason}" if reason else engine
@@ -85,14 +81,9 @@ class Summary:
         yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
         for name, bank in self.banks.items():
             dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
-            yield (
-                "bank",
-                (
-                    f"{name}: {bank['rows']:,} x {bank['width']:,} {bank['dtype']}; "
-                    f"{bank['samples_without_vector']:,} samples without a vector{dropped}; "
-                    f"{bank['vectors_without_sample']:,} vectors without a sample"
-                ),
-            )
+            shape = f"{bank['rows']:,} x {bank['width']:,} {bank['dtype']}"
+            lacking = f"{bank['samples_without_vector']:,} samples without a vector{dropped}"
+            yield "bank", f"{name}: {shape}; {lacking}; {bank['vectors_without_sample']:,} vectors without a sample"
 
     def _run_lines(self) -> Iterator[Line]:
         if self.plan:
@@ -122,10 +113,8 @@ class Summary:
         for number, (lengths, count) in enumerate(self.histogram.items()):
             yield "lengths" * (number == 0), f"{lengths:>17} {count:>12,} {'#' * -(-40 * count // tallest)}".rstrip()
         for number, (url, count) in enumerate(self.largest_sources().items()):
-            yield (
-                "sources" * (number == 0),
-                f"{count:>17,} {'tokens' if self.tokenizer else ROW_NAMES[self.kind or '']}  {url}",
-            )
+            unit = "tokens" if self.tokenizer else ROW_NAMES[self.kind or ""]
+            yield "sources" * (number == 0), f"{count:>17,} {unit}  {url}"
         if len(self.sources) > _MOST_SOURCES:
             yield "", f"and {len(self.sources) - _MOST_SOURCES:,} smaller ones: see --json"
 
