@@ -50,6 +50,7 @@ class SourceEntry(msgspec.Struct, omit_defaults=True):
     size: int
     stamp: str
     taken: Tally
+    read_as: str = ""  # a hash of the reading options
     relative: str | None = None  # tars: the path from the index, so that both can move together
 
 

@@ -1,5 +1,6 @@
 """What an append may add. Sources are known by their content, not by their names or times."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,27 +24,33 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
             "One dataset cannot hold the ids of both."
         )
     for name, value in base.manifest.options.items():
-        if options.get(name) != value:
+        if options.get(name, value) != value:
             raise DataError(
                 f"{url} was made with {name} = {value!r:.200}, and this command has {options.get(name)!r:.200}. "
                 "An append must repeat the dataset's options."
             )
 
 
-def new_sources(build: Build, sources: list[Source], survey: Survey) -> list[Source]:
-    """Leave out what the dataset already holds. `survey` reads the sources that might be copies."""
+def new_sources(
+    build: Build, sources: list[Source], survey: Survey, peek: Survey | None = None, read_as: str = ""
+) -> list[Source]:
+    """Leave out what the dataset already holds. `survey` reads sources that might be copies; `peek`, their starts."""
     if build.base is None:
         return sources
     # A source that failed outright gave nothing, so a mended copy may come again.
     known = [entry for entry in build.base.provenance if entry.taken.rows or not entry.taken.lost]
     by_url, sizes = {entry.url: entry for entry in known}, {entry.size for entry in known}
-    untouched = {(entry.url, entry.size, entry.stamp) for entry in known}
+    untouched = {Source(entry.url, entry.size, entry.stamp) for entry in known if entry.read_as == read_as}
     whole = {entry.taken.digest for entry in known if entry.taken.complete and entry.taken.digest.rows}
     partial = {(entry.size, entry.taken.first): entry for entry in known if not entry.taken.complete}
-
-    suspects = [
-        s for s in sources if (s.url in by_url or s.size in sizes) and (s.url, s.size, s.stamp) not in untouched
-    ]
+    # A file under a known name that begins with the same row is that file, moved and perhaps grown.
+    starts = {(os.path.basename(entry.url), entry.taken.first): entry for entry in known if entry.taken.first}
+    names = {name for name, _ in starts}
+    namesakes = [s for s in sources if s.url not in by_url and os.path.basename(s.url) in names]
+    for url, start in (peek(namesakes) if peek and namesakes else {}).items():
+        if moved := starts.get((os.path.basename(url), start.first)):
+            by_url[url] = moved
+    suspects = [s for s in sources if (s.url in by_url or s.size in sizes) and s not in untouched]
     surveyed = survey(suspects) if suspects else {}
     fresh, repeated = [], []
     for source in sources:
@@ -52,8 +59,9 @@ def new_sources(build: Build, sources: list[Source], survey: Survey) -> list[Sou
             raise _partly_taken(source, entry)
         if entry and tally and tally.digest != entry.taken.digest:
             raise DataError(
-                f"{source.url} has changed since it was added to {build.folder.url}, so appending it would repeat "
-                "rows. Put the new rows in a new file, or build the dataset again with --overwrite."
+                f"{source.url} has changed since it was added to {build.folder.url} as {entry.url}, or is now read "
+                "with other options. Appending it could repeat rows: put the new ones in a file of another name, or "
+                "build the dataset again with --overwrite."
             )
         if entry or (tally and tally.digest in whole):
             repeated.append(source.url)

@@ -12,8 +12,8 @@ from shardmill.jobs.build import Build, Receipt
 
 
 class Merge:
-    def __init__(self, build: Build, schema: Schema, splits: list[str]) -> None:
-        self._build, self._schema = build, schema
+    def __init__(self, build: Build, schema: Schema, splits: list[str], read_as: str = "") -> None:
+        self._build, self._schema, self._read_as = build, schema, read_as
         self._before = build.base.manifest if build.base else None
         self._shards: dict[str, list[Shard]] = {name: [] for name in splits}
         self._losses: list[Shard] = []
@@ -43,7 +43,7 @@ class Merge:
             if source.url in self.sources:
                 self.sources[source.url].taken += tally
             else:
-                self.sources[source.url] = SourceEntry(source.url, source.size, source.stamp, tally)
+                self.sources[source.url] = SourceEntry(source.url, source.size, source.stamp, tally, self._read_as)
             self._origin += tally.span
         self.ledger += receipt.ledger
 

@@ -1,8 +1,9 @@
 """`records`: each row, or what the user's function makes of it, becomes one record."""
 
 import contextlib
+import dis
 import functools
-import importlib
+import importlib.util
 import inspect
 import re
 import sys
@@ -59,7 +60,7 @@ def prepare_records(function: MapFunction | str | None, _first_rows: object) -> 
     if isinstance(function, str):
         function = _import_function(function)
     require(function is None or callable(function), "--map must be a function.")
-    return Prepared(RecordRecipe(function), {"map": function and hash_json(_describe(function, []))}, None)
+    return Prepared(RecordRecipe(function), {}, hash_json(_describe(function, [])))
 
 
 def _import_function(name: str) -> MapFunction:
@@ -83,8 +84,22 @@ def _own_module(value: object) -> types.ModuleType | None:
         return None
     if path is None:
         return module if module.__name__ == "__main__" else None
-    installed = path.startswith(sysconfig.get_path("stdlib")) or re.search(r"/(site|dist)-packages/", path)
-    return None if installed else module
+    return None if _is_installed(path) else module
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(sysconfig.get_path("stdlib")) or bool(re.search(r"/(site|dist)-packages/", path))
+
+
+def _imported_by(code: types.CodeType) -> list[types.ModuleType]:
+    """The user's own modules that a function imports in its body."""
+    modules = []
+    for name in (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"):
+        with contextlib.suppress(Exception):  # the function will meet that failure itself, on a row
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            if spec and not _is_installed(spec.origin or ""):
+                modules.append(importlib.import_module(name))
+    return modules
 
 
 def _describe(value: Any, path: list[int]) -> Any:
@@ -99,7 +114,7 @@ def _describe(value: Any, path: list[int]) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(describe, value), key=str)
     if isinstance(value, types.CodeType):
-        return [value.co_code.hex(), value.co_names, describe(value.co_consts)]
+        return [value.co_code.hex(), value.co_names, describe([value.co_consts, _imported_by(value)])]
     if isinstance(value, functools.partial):
         return describe([value.func, value.args, value.keywords])
     if isinstance(value, types.MethodType):
@@ -118,7 +133,8 @@ def _describe(value: Any, path: list[int]) -> Any:
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):
         used = {name: value.__globals__[name] for name in sorted(_names(value.__code__)) if name in value.__globals__}
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, inspect.getclosurevars(value).nonlocals, used]
+        defaults, closure = (value.__defaults__, value.__kwdefaults__), inspect.getclosurevars(value).nonlocals
+        return [value.__code__, defaults, closure, used]
     members = dict(getattr(value, "__dict__", {}))
     if isinstance(value, types.ModuleType | type):
         own = {n: m for n, m in members.items() if not n.startswith("__") or inspect.isfunction(m)}

@@ -6,11 +6,13 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
+from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.arrays import Array, Lazy
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import UsageError
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import UsageError, require
 from shardmill.formats.manifest import Kind, Vocabulary
 from shardmill.formats.storage import Location, is_local, locate
 
@@ -94,18 +96,41 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
 
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets inside PyTorch's wrappers."""
+    if isinstance(dataset, ConcatDataset):
+        return [part for inner in dataset.datasets for part in parts_of(inner)]
+    return parts_of(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+
+
 def signature_of(dataset: Any) -> dict[str, Any]:
     if isinstance(dataset, MapDataset):
         return dataset.signature
+    if isinstance(dataset, ConcatDataset):
+        return {"dataset": "ConcatDataset", "of": hash_json(list(map(signature_of, dataset.datasets)))}
+    if isinstance(dataset, Subset):
+        chosen = dataset.indices
+        indices = repr(chosen) if isinstance(chosen, range) else xxh3_128_hexdigest(np.asarray(chosen, "<i8").tobytes())
+        return {"dataset": "Subset", "of": signature_of(dataset.dataset), "indices": indices}
     return {"dataset": type(dataset).__name__, "size": len(dataset)}
+
+
+def lengths_of(dataset: Any) -> Array:
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate(list(map(lengths_of, dataset.datasets)))
+    if isinstance(dataset, Subset):
+        return np.asarray(lengths_of(dataset.dataset)[np.asarray(dataset.indices)])
+    require(hasattr(dataset, "lengths"), f"A {type(dataset).__name__} has no `lengths`. Pack first, and then mix.")
+    return np.asarray(dataset.lengths)
 
 
 def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:
     """From one of our datasets, or from any other."""
     if isinstance(dataset, MapDataset):
         return dataset.fetch_items(indices, epoch)
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
+    for part in parts_of(dataset):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
     if getattr(dataset, "__getitems__", None):
         return list(dataset.__getitems__(indices.tolist()))
     return [dataset[index] for index in indices.tolist()]

@@ -52,7 +52,10 @@ def _padded(rows: Sequence[Any], width: int, filler: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class PadCollator:
-    """Pads on the right to the longest member, rounded up: `input_ids`, `labels` and `attention_mask`."""
+    """Pads on the right to the longest member, rounded up: `input_ids`, `labels` and `attention_mask`.
+
+    Packs get `position_ids` and `cu_seqlens` in place of the mask, which would let their examples see each other.
+    """
 
     pad_id: int | None = None  # by default the dataset's, or 0 for records
     multiple_of: int = 8
@@ -61,6 +64,8 @@ class PadCollator:
         lengths = torch.tensor([len(example["input_ids"]) for example in examples])
         width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
         pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
+        if "position_ids" in examples[0]:
+            return _collate_packs(examples, pad_id)
         return {
             "input_ids": _padded([example["input_ids"] for example in examples], width, pad_id),
             "labels": _padded([example.get("labels", example["input_ids"]) for example in examples], width, IGNORED),
@@ -86,7 +91,7 @@ class StepsCollator:
         return PadCollator(pad_id, self.multiple_of)(trimmed)["input_ids"], torch.tensor(starts)
 
 
-def collate_packs(packs: Sequence[Pack]) -> Tensors:
+def _collate_packs(packs: Sequence[Mapping[str, Any]], pad_id: int) -> Tensors:
     """One row for each pack. Padding is a last, untrained sequence; `cu_seqlens` runs over the flattened batch."""
     width = max(len(pack["input_ids"]) for pack in packs)
     positions = _padded([pack["position_ids"] for pack in packs], width, 0)
@@ -94,12 +99,11 @@ def collate_packs(packs: Sequence[Pack]) -> Tensors:
         row[len(pack["input_ids"]) :] = torch.arange(width - len(pack["input_ids"]))
     starts = torch.nonzero(positions.flatten() == 0).flatten()
     return {
-        "input_ids": _padded([pack["input_ids"] for pack in packs], width, packs[0].pad_id),
+        "input_ids": _padded([pack["input_ids"] for pack in packs], width, pad_id),
         "labels": _padded([pack["labels"] for pack in packs], width, IGNORED),
         "position_ids": positions,
         "cu_seqlens": torch.cat([starts, torch.tensor([positions.numel()])]).int(),
     }
 
 
-default_collate_fn_map[Example] = lambda examples, **_: PadCollator()(examples)
-default_collate_fn_map[Pack] = lambda packs, **_: collate_packs(packs)
+default_collate_fn_map[Example] = default_collate_fn_map[Pack] = lambda items, **_: PadCollator()(items)

@@ -13,7 +13,8 @@ from shardmill.formats.arrays import Array, groups
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.permutation import permute
-from shardmill.loaders.base import MapDataset, count_trained_in, items_of, signature_of
+from shardmill.loaders.base import MapDataset, count_trained_in, items_of, parts_of, signature_of
+from shardmill.loaders.tars import TarImages
 
 
 class Mixture(MapDataset[Any]):
@@ -113,7 +114,12 @@ class Mixture(MapDataset[Any]):
         return self._drawn(lower, low, middle) + self._drawn(draws - lower, middle, high)
 
     def _refuse_mismatches(self) -> None:
-        vocabularies = [d.vocabulary for d in self.datasets if isinstance(d, MapDataset) and d.vocabulary]
+        parts = [part for dataset in self.datasets for part in parts_of(dataset)]
+        require(
+            len(parts) == 1 or not any(isinstance(part, TarImages) and part.targets for part in parts),
+            "In a mixture, `i` would not say whose `targets` it means. Wrap each source so that it returns the vector.",
+        )
+        vocabularies = [d.vocabulary for d in parts if isinstance(d, MapDataset) and d.vocabulary]
         self.vocabulary = vocabularies[0] if vocabularies else None
         if len(vocabularies) > 1 and any(vocabulary.identity is None for vocabulary in vocabularies):
             raise DataError(
@@ -123,5 +129,5 @@ class Mixture(MapDataset[Any]):
             raise DataError(
                 f"The sources have different tokenizers: {[vocabulary.name for vocabulary in vocabularies]}."
             )
-        lengths = {dataset.sequence_length for dataset in self.datasets if hasattr(dataset, "sequence_length")}
+        lengths = {dataset.sequence_length for dataset in parts if hasattr(dataset, "sequence_length")}
         require(len(lengths) < 2, f"The sources have different sequence lengths: {sorted(lengths)}.")

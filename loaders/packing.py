@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, count_trained_in, items_of, signature_of
+from shardmill.loaders.base import MapDataset, count_trained_in, items_of, lengths_of, parts_of, signature_of
 from shardmill.loaders.collators import Pack
 
 
@@ -62,8 +62,12 @@ class Packed(MapDataset[Pack]):
         require(
             capacity > 0 and too_long in ("error", "drop"), 'capacity must be positive, and too_long "error" or "drop".'
         )
-        self.dataset, self.capacity, self.vocabulary = dataset, capacity, getattr(dataset, "vocabulary", None)
-        lengths = np.asarray(dataset.lengths)
+        self.dataset, self.capacity, self.vocabulary = (
+            dataset,
+            capacity,
+            getattr(parts_of(dataset)[0], "vocabulary", None),
+        )
+        lengths = self._example_lengths
         self.dropped = int(((lengths > capacity) | (lengths == 0)).sum())
         if too_long == "error" and (lengths > capacity).any():
             raise DataError(
@@ -77,11 +81,15 @@ class Packed(MapDataset[Pack]):
     @cached_property
     def lengths(self) -> Array:
         members, edges = self._packs
-        return np.diff(edges_of(np.asarray(self.dataset.lengths)[members])[edges])
+        return np.diff(edges_of(self._example_lengths[members])[edges])
+
+    @cached_property
+    def _example_lengths(self) -> Array:
+        return lengths_of(self.dataset)
 
     @cached_property
     def _packs(self) -> tuple[Array, Array]:
-        lengths = np.asarray(self.dataset.lengths)
+        lengths = self._example_lengths
         fitting = np.flatnonzero((lengths > 0) & (lengths <= self.capacity))
         packs = best_fit_decreasing(lengths[fitting], self.capacity)
         return fitting[np.argsort(packs, kind="stable")], edges_of(np.bincount(packs))
@@ -101,10 +109,10 @@ class Packed(MapDataset[Pack]):
         ]
         ids, labels = ([np.asarray(e.get(name, e["input_ids"])) for e in examples] for name in ("input_ids", "labels"))
         for member, own_ids, own_labels in zip(members, ids, labels, strict=True):
-            if not len(own_ids) == len(own_labels) == self.dataset.lengths[member]:
+            if not len(own_ids) == len(own_labels) == self._example_lengths[member]:
                 raise DataError(
                     f"Record {member:,} has {len(own_ids):,} input_ids and {len(own_labels):,} labels, "
-                    f"and its length is {self.dataset.lengths[member]:,}."
+                    f"and its length is {self._example_lengths[member]:,}."
                 )
         pad_id = self.vocabulary.pad_id if self.vocabulary else 0
         return Pack.of(np.concatenate(ids), np.concatenate(labels), np.array([len(row) for row in ids]), pad_id)

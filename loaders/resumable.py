@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Sampler, default_collate
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, count_trained_in, items_of, signature_of
+from shardmill.loaders.base import MapDataset, count_trained_in, items_of, parts_of, signature_of
 from shardmill.loaders.buckets import BucketOrder, LengthBuckets
 from shardmill.loaders.order import Order, SampleOrder
 
@@ -120,6 +120,7 @@ class ResumableLoader:
         self._loader = DataLoader(
             self._fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
         )
+        self._signature = {"dataset": signature_of(dataset), "order": self._order.signature}
         self.epoch, self._position = 0, 0
         self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
         self._iteration = 0
@@ -159,7 +160,7 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches handed out, not those prefetched."""
-        state = {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signature()}
+        state = {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signature}
         return dict(json.loads(json.dumps(state, default=int)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -168,7 +169,7 @@ class ResumableLoader:
                 f"The loader state has version {state.get('version')!r}; this shardmill reads {STATE_VERSION}."
             )
         own = self.state_dict()
-        for part in self._signature():
+        for part in self._signature:
             saved = state.get(part) or {}
             if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
                 raise DataError(
@@ -181,9 +182,6 @@ class ResumableLoader:
         self.epoch, self._position = (epoch, position) if self._order.steps_left(position) else (epoch + 1, 0)
         self._iteration += 1
 
-    def _signature(self) -> dict[str, Any]:
-        return {"dataset": signature_of(self.dataset), "order": self._order.signature}
-
     def _last_batch(self) -> Array:
         require(len(self._last[0]), "No batch has been handed out yet.")
         return self._last[0]
@@ -192,8 +190,8 @@ class ResumableLoader:
 class ResumableSampler(Sampler[int]):
     """`ResumableLoader`'s order as a plain sampler, for frameworks that build their own DataLoader.
 
-    Give that DataLoader `batch_size=sampler.batch_size`. Where the framework divides batches among ranks itself, as
-    Accelerate and the Hugging Face Trainer do, pass `rank=0, world_size=1`.
+    `batch_size` is this rank's share of a global batch. Where the framework divides batches among ranks itself, as
+    Accelerate and the Hugging Face Trainer do, pass `rank=0, world_size=1`: see docs/loaders.md.
     """
 
     def __init__(
@@ -207,6 +205,7 @@ class ResumableSampler(Sampler[int]):
         shuffle: bool = True,
         block_size: int | None = None,
     ) -> None:
+        require(not isinstance(global_batch_size, LengthBuckets), "LengthBuckets need a ResumableLoader.")
         self._dataset, self._rank, self._global_batch_size = dataset, _Rank(rank, world_size), global_batch_size
         self._order = _make_order(len(dataset), global_batch_size, int(seed), shuffle, block_size, evaluate=False)
         self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
@@ -223,8 +222,9 @@ class ResumableSampler(Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        if isinstance(self._dataset, MapDataset):
-            self._dataset.set_epoch(epoch)
+        for part in parts_of(self._dataset):
+            if isinstance(part, MapDataset):
+                part.set_epoch(epoch)
 
     def resume_at(self, step: int) -> None:
         """Go on after `step` global batches, counted from the start of training."""

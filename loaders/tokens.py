@@ -16,7 +16,7 @@ from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import derive_keys, mix
 from shardmill.formats.storage import Location, Source
 from shardmill.formats.tokens import check_ids
-from shardmill.loaders.base import MapDataset, T, local_path, open_local, split_content
+from shardmill.loaders.base import MapDataset, T, count_labels, local_path, open_local, split_content
 from shardmill.loaders.collators import Pack
 
 
@@ -107,6 +107,11 @@ class _Windows(MapDataset[T]):
         if self._with_documents:
             return super().fetch_batch(indices, epoch)
         return self._shape(torch.from_numpy(self._read(self._starts(indices, epoch))))
+
+    def count_trained(self, indices: Array, epoch: int) -> int:
+        if self._with_documents:
+            return count_labels(self.fetch_items(indices, epoch))
+        return len(indices) * self.sequence_length
 
     def _item(self, index: int, epoch: int) -> T:
         return self.fetch_items(np.array([index]), epoch)[0]

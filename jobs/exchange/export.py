@@ -7,9 +7,10 @@ from typing import Annotated
 import msgspec
 
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.storage import WORK, Folder, Source, sync
-from shardmill.jobs.build import Mode, Outcome
+from shardmill.jobs.build import Build, Mode, Outcome
 from shardmill.jobs.exchange.layouts import ExportOptions, Layout, Part, lay_out
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.runner import InlineRunner, Runner
@@ -21,9 +22,13 @@ _RECORD = ".shardmill-export.json"
 class ExportRecord(msgspec.Struct):
     """Lies beside an export, to tell its files from the user's."""
 
-    fingerprint: str  # of the dataset; empty while files are being moved
+    content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
     options: ExportOptions
     sizes: dict[Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*\Z")], int]
+
+    def untouched(self, present: dict[str, int]) -> list[str]:
+        """A file that has another size by now is someone else's."""
+        return [n for n, size in self.sizes.items() if n in present and (present[n] == size or not self.content)]
 
 
 def read_record(folder: Folder) -> ExportRecord | None:
@@ -59,22 +64,37 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and not os.path.lexists(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
-    wanted = ExportRecord(dataset.manifest.fingerprint, options, dict.fromkeys(names, 0))
+    manifest = dataset.manifest
+    content = [manifest.fingerprint, manifest.options, manifest.tokenizer, manifest.kind == "tars" and manifest.sources]
+    wanted = ExportRecord(hash_json(content), options, dict.fromkeys(names, 0))
     with Workspace(folder, runner if layout.sharded else InlineRunner(), mode.quiet) as workspace:
         present, old = folder.sizes(), read_record(folder)
-        ours = [name for name in (old.sizes if old else ()) if name in present]
+        ours = old.untouched(present) if old else []
         if foreign := [name for name in names if name in present and name not in ours]:
-            raise DataError(f"{out.url} has {listing(foreign)}, which shardmill did not write and never replaces.")
-        same = old and (old.fingerprint, old.options) == (wanted.fingerprint, options)
+            raise DataError(
+                f"{out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away."
+            )
+        same = old and (old.content, old.options) == (wanted.content, options)
         if old and same and old.sizes.items() <= present.items() and not (mode.overwrite or is_new):
             outcome.status, outcome.remarks = "unchanged", ["Nothing to do. This export has already been made."]
             return outcome
-        if old and old.fingerprint and ours and not (same or mode.overwrite or is_new or out == dataset.folder):
+        if old and old.content and ours and not (same or mode.overwrite or is_new or out == dataset.folder):
             raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
         _write_and_move(workspace, layout, wanted, ours)
     if is_new:
         os.rename(folder.url, out.url)
     return outcome
+
+
+def export_in_place(build: Build, options: ExportOptions | None) -> None:
+    """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
+    if build.mode.dry_run:
+        return
+    if options := options or (record.options if (record := read_record(build.folder)) else None):
+        exported = export_dataset(Dataset.open(build.folder.url), build.folder, options, build.runner, build.mode)
+        build.outcome.files = exported.files
+        if build.outcome.status == "unchanged" and exported.status != "unchanged":
+            build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
 
 
 def _write_and_move(workspace: Workspace, layout: Layout, record: ExportRecord, old_names: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -67,10 +68,12 @@ class Found:
     boundaries: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     pad_id: int | None = None
+    depends_on: list[object] = field(default_factory=list)  # whatever is read beyond the stretches' own sources
 
     def add_ids(self, split: str, ids: Segment, check: Callable[[], None] | None = None) -> None:
         """With no boundaries known, each unit's ids are stored as one row."""
         self.width = max(self.width, ids.dtype.itemsize)
+        self.depends_on.append(ids.offset)
         for low, high in ranges(0, ids.count, _UNIT_BYTES // ids.dtype.itemsize):
             blocks = partial(_id_blocks, ids, np.array([low, high]), check if low == 0 else None)
             self.stretches.append(Stretch(split, ids.source, 1, (high - low) * ids.dtype.itemsize, blocks))
@@ -127,14 +130,22 @@ def _megatron(url: str) -> Found:
     prefix = url.removesuffix(".bin").removesuffix(".idx")
     files = _named_files(f"{prefix}.idx" if prefix != url or not Folder(url).sizes() else url, ".idx")
     found, as_splits = Found(boundaries=True), "train" in dict(files)
-    for split, index in files:
+    for stem, index in files:
         data = megatron.open_pair(index, Source.at(f"{index.url.removesuffix('.idx')}.bin"))
         found.width = max(found.width, data.ids.dtype.itemsize)
+        found.depends_on.append(index)
+        split = stem if as_splits else _split_named_in(stem)
         step = min(max(_UNIT_BYTES * data.documents // max(data.ids.source.size, 1), 1), 1 << 20)
         for low, high in ranges(0, data.documents, step):
             size, blocks = data.ids.source.size * (high - low) // data.documents, partial(_documents, data, low, high)
-            found.stretches.append(Stretch(split if as_splits else "train", data.ids.source, high - low, size, blocks))
+            found.stretches.append(Stretch(split, data.ids.source, high - low, size, blocks))
     return found
+
+
+def _split_named_in(stem: str) -> str:
+    """As in `wiki_valid_text_document`."""
+    words = set(re.findall("[a-z]+", stem.lower()))
+    return "val" if words & {"val", "valid", "validation", "dev"} else "test" if "test" in words else "train"
 
 
 def _documents(data: megatron.Indexed, start: int, stop: int) -> Blocks:
@@ -147,6 +158,7 @@ def _steps(url: str) -> Found:
         data = steps.open_split(
             Folder(os.path.dirname(source.url)), os.path.basename(source.url).removesuffix("_ids.npy")
         )
+        found.depends_on += [data.mask_starts.source, data.lengths.source]
         row_bytes, width = data.ids.dtype.itemsize, data.ids.dtype.shape[0]
         found.width = max(found.width, row_bytes // width)
         found.options["max_length"] = max(found.options.get("max_length", 0), width)
@@ -249,7 +261,8 @@ def import_dataset(
     build.expect_work()
     tokenizer = load_tokenizer() if load_tokenizer else None
     vocabulary = None if found.kind == "records" else _vocabulary(url, found, tokenizer, vocab_size, format_)
-    settings = ["import", format_, vocabulary, [(s.split, s.source, s.rows, s.size) for s in found.stretches]]
+    stretches = [(s.split, s.source, s.rows, s.size) for s in found.stretches]
+    settings = ["import", format_, vocabulary, stretches, found.depends_on]
     if not build.begin(settings, vocabulary.identity if vocabulary else None):
         return
     if build.mode.dry_run:

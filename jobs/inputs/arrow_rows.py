@@ -31,7 +31,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading) -> Iterator[Bat
         try:
             for table in parquet.iter_batches(batch_rows, [group], columns, use_threads=False):
                 part = table.slice(max(first - seen, 0), max(min(stop, seen + len(table)) - max(first, seen), 0))
-                yield from _batches(part, position)
+                yield from _batches(part, position, reading)
                 position, seen = position + len(part), seen + len(table)
                 if seen >= stop:
                     break
@@ -73,7 +73,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
         columns = wanted_columns(reader.schema.names, reading.fields)
         for table in tables:
             table.validate(full=False)
-            yield from _batches(table.select(columns), position)
+            yield from _batches(table.select(columns), position, reading)
             position += len(table)
     except _DAMAGE as error:
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
@@ -82,14 +82,24 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
         raise Unreadable("the Arrow stream has no end marker. The download is probably incomplete")
 
 
-def _batches(table: Any, position: int) -> Iterator[Batch]:
+def _batches(table: Any, position: int, reading: Reading) -> Iterator[Batch]:
     for low, high in ranges(0, len(table), max(1, 2 * BATCH_BYTES * len(table) // max(table.nbytes, 1))):
         part = table.slice(low, high - low)
         try:
             rows = part.to_pylist()
         except UnicodeDecodeError:
             rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
-        yield Batch(rows, range(position + low, position + high), position + high)
+        yield Batch(
+            _without_nulls(rows) if reading.drop_nulls else rows,
+            range(position + low, position + high),
+            position + high,
+        )
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(member) for name, member in value.items() if member is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _one_row(table: Any) -> Row:

@@ -11,6 +11,7 @@ from braceexpand import braceexpand
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.manifest import MANIFEST
 from shardmill.formats.storage import WORK, Folder, Location, Source, filesystem, is_local, locate, stamp_of
+from shardmill.formats.table import ARRAYS
 from shardmill.jobs.inputs.hub import pin
 
 MAX_FILES = 1_000_000
@@ -76,7 +77,12 @@ class Listing:
 
     def _add_found(self, found: dict[str, Source | None], root: str) -> None:
         datasets = [os.path.dirname(url) for url in found if url.endswith(f"/{MANIFEST}") and _is_dataset(url)]
-        ours = tuple(f"{url}/" for url in {*datasets, self.output} if url and not f"{root}/".startswith(f"{url}/"))
+        # A dataset is passed over whole; but where it shares its folder with the inputs, only its own parts are.
+        ours = tuple(
+            f"{url}/{part}"
+            for url in {*datasets, self.output} - {""}
+            for part in ((f"{ARRAYS}/", "tokenizer-") if f"{root}/".startswith(f"{url}/") else ("",))
+        )
         for url in sorted(found, key=natural_key):
             parts = url[len(root) :].strip("/").split("/")
             if url.startswith(ours):

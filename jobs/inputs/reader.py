@@ -1,5 +1,6 @@
 """One way in for every format."""
 
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -61,5 +62,5 @@ class PieceReader:
             return batched(whole_text_row(chunks, reading))
         self.position = "line"
         if piece.format == "text":
-            return batched(separated_rows(chunks(), str(reading.separator)))
+            return batched(separated_rows(chunks(), re.sub("\r\n?", "\n", str(reading.separator))))
         return batched(table_rows(chunks(), reading.delimiter or ("\t" if piece.format == "tsv" else ","), reading))

@@ -22,10 +22,11 @@ class Reading:
     encoding: str = "utf-8"
     separator: str | None = None
     delimiter: str | None = None
-    quoting: bool = True
+    quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
     skip_lines: int = 0
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     stream_text: bool = False  # whether the job takes `LongText`
+    drop_nulls: bool = False  # Arrow fills each struct with nulls for the members that only others have
 
     def __post_init__(self) -> None:
         require(

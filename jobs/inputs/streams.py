@@ -116,7 +116,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
 def refuse_wide_text(head: bytes, reading: Reading) -> None:
     # UTF-16 without a byte-order mark is valid UTF-8, with a NUL after each letter.
     if reading.is_utf8 and (
-        head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[:256].count(0) > 4 + len(head[:256]) // 8
+        head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[:256].count(0) > 2 + len(head[:256]) // 8
     ):
         raise Unreadable("this is UTF-16 or binary data, not UTF-8. Name its encoding, as in --encoding utf-16")
 

@@ -63,10 +63,16 @@ def _lines(chunks: Iterator[str]) -> Iterator[str]:
         yield line + "\n"
 
 
+def _swallows_rows(cells: list[str]) -> bool:
+    """Many TSV files have no quoting, and then two stray quotes would join all the rows between them."""
+    text = "".join(cells)
+    return text.count("\t") == text.count("\n") * (len(cells) - 1) > 0
+
+
 def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Iterator[tuple[int, Row, int]]:
     """Every cell stays the text that it is."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    quoting = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    quoting = csv.QUOTE_NONE if reading.quoting is False else csv.QUOTE_MINIMAL
     lines = islice(_lines(chunks), reading.skip_lines, None)
     records = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
     header: list[str] = []
@@ -93,6 +99,8 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
             places = {name: header.index(name) for name in wanted_columns(header, reading.fields, _CSV_HINT)}
         elif len(header) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
             yield line, bad("the header stands here again, as where files were joined"), 0
+        elif delimiter == "\t" and reading.quoting is None and _swallows_rows(cells):
+            yield line, bad("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0
         elif len(cells) == len(header) or (len(cells) > len(header) > 1 and not any(cells[len(header) :])):
             yield line, {name: cells[place] for name, place in places.items()}, sum(map(len, cells))
         else:

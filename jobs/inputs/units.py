@@ -23,7 +23,7 @@ _FORMATS: dict[str, InputFormat] = {
     ".tsv": "tsv",
 }
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|sha\d*sums?|md5sums?|checksums?)(\.[a-z]+)?|readme[-_.].*"
+    r"(readme|licen[cs]e|copying|notice|citation|sha\d*sums?|md5sums?|checksums?)(\.(txt|md|rst|cff))?|readme[-_.].*"
     r"|(dataset_infos?|dataset_dict|dataset|state|manifest|preparation|stats|meta|metadata|.*_stats)\.json"
     r"|metadata\.(jsonl|csv|parquet)|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*"
 )

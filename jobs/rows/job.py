@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.manifest import PLAIN_NAME, Kind, Manifest
 from shardmill.formats.provenance import Tally
@@ -18,7 +19,7 @@ from shardmill.jobs.append import check_appendable, new_sources
 from shardmill.jobs.build import Build
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading, Row
-from shardmill.jobs.inputs.selection import Selection
+from shardmill.jobs.inputs.selection import Selection, cautions
 from shardmill.jobs.inputs.units import Piece, RowUnit, cut, name_parts
 from shardmill.jobs.merge import Merge
 from shardmill.jobs.rows.estimate import estimate
@@ -71,6 +72,8 @@ class RowJob:
             sources, build.outcome.passed_over, self.reading = self.selection.resolve(
                 self.reading, build.folder.url, staging
             )
+            if not self.sharing.split_by_stem and not self.selection.dataset:
+                build.outcome.remarks += cautions(sources)
             self._run(build, sources)
 
     def _run(self, build: Build, sources: list[Source]) -> None:
@@ -85,9 +88,16 @@ class RowJob:
         settings = [self.kind, identity, options, prepared.settings, self.reading]
         if not build.begin([settings, self.sharing, sources], identity):
             return
+        read_as = hash_json(self.reading)[:16]
         if build.base:
             check_appendable(build.base, self.kind, options, vocabulary)
-            units = self._cut(new_sources(build, sources, partial(self._survey, build, prepared.recipe)))
+            survey, peek = (
+                partial(self._survey, build, Survey(prepared.recipe, self.reading, only_first))
+                for only_first in (False, True)
+            )
+            units = self._cut(new_sources(build, sources, survey, peek, read_as))
+            # What was asked of the new rows need not hold for the old ones, as after an import.
+            options = build.base.manifest.options | {n: options[n] for n in ("val_ratio", "seed") if n in options}
             if not units:
                 return
         engine = prepared.tokenizer.describe_engine() if prepared.tokenizer else {}
@@ -95,7 +105,7 @@ class RowJob:
             return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | engine)
 
         splits = [unit.split for unit in units if unit.split] or ["train", "val"][: 1 + (self.sharing.val_ratio > 0)]
-        merge = Merge(build, prepared.recipe.schema, splits)
+        merge = Merge(build, prepared.recipe.schema, splits, read_as)
         self._work(build, prepared.recipe, units, settings, merge)
         base = build.base.manifest if build.base else None
         if prepared.tokenizer and not base:
@@ -131,9 +141,9 @@ class RowJob:
             return read(piece)
         return dict(build.runner.run(read, [piece]))[0]  # the driver downloads no data
 
-    def _survey(self, build: Build, recipe: Recipe, sources: list[Source]) -> dict[str, Tally]:
+    def _survey(self, build: Build, work: Survey, sources: list[Source]) -> dict[str, Tally]:
         units, tallies = cut(sources, self.reading), dict.fromkeys((source.url for source in sources), Tally())
-        for unit, found in zip(units, build.run_all("compare", Survey(recipe, self.reading), units), strict=True):
+        for unit, found in zip(units, build.run_all("compare", work, units), strict=True):
             for source, tally in zip(unit.sources, found, strict=True):
                 tallies[source.url] += tally
         return tallies

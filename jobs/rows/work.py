@@ -38,14 +38,22 @@ class RowWork:
 
 @dataclass
 class Survey:
-    """Reads a unit only to learn its sources' digests."""
+    """Reads a unit only to learn its sources' digests, or just their first rows' hashes."""
 
     recipe: Recipe
     reading: Reading
+    only_first: bool
 
     def __call__(self, unit: RowUnit) -> list[Tally]:
-        batches = (PieceReader(piece, self.reading) for piece in unit.pieces)
-        return [sum((_tally_of(self.recipe.parse(b.rows).hashes) for b in piece), Tally()) for piece in batches]
+        return [self._tally(piece) for piece in unit.pieces]
+
+    def _tally(self, piece: Piece) -> Tally:
+        tally = Tally()
+        for batch in PieceReader(piece, self.reading):
+            tally += _tally_of(self.recipe.parse(batch.rows).hashes)
+            if self.only_first and tally.first:
+                break
+        return tally
 
 
 def _tally_of(hashes: Array) -> Tally:

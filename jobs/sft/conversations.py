@@ -20,6 +20,7 @@ _ROLES = {
     "function_response": "tool",
     "function_call": "assistant",
 }
+_CONTEXT = ("system", "tools", "functions")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -46,41 +47,50 @@ class RowShapes:
     @property
     def fields(self) -> tuple[str, ...]:
         if self.messages_field:
-            return self.messages_field, "tools", "system"
+            return self.messages_field, *_CONTEXT
         pair = self.prompt_field or "prompt", self.completion_field or "completion"
         if self.prompt_field or self.completion_field:
-            return *pair, "tools"
-        return "messages", *pair, "conversations", "instruction", "input", "output", "history", "tools", "system"
+            return *pair, *_CONTEXT
+        return "messages", *pair, "conversations", "instruction", "input", "output", "history", *_CONTEXT
 
     def read(self, row: dict[str, Any]) -> Chat | Pair:
         def get(name: str) -> Any:
             value = find_field(row, name) if name in self.fields else None
             return None if value is MISSING else value
 
+        system, tools = get("system"), _as_list(get("tools") or [], "tools")
+        tools = tools or [_wrapped(function) for function in _as_list(get("functions") or [], "functions")]
         for name in [self.messages_field] if self.messages_field else ["messages", "conversations"]:
             if (turns := get(name)) is not None:
-                return _chat(_as_list(turns, name), get("tools"), get("system"))
+                return _chat(_as_list(turns, name), tools, system)
         prompt_field, completion_field = self.prompt_field or "prompt", self.completion_field or "completion"
         prompt, completion = get(prompt_field), get(completion_field)
         if isinstance(prompt, list) and isinstance(completion, list):
-            return _chat(prompt + completion, get("tools"), None, untrained=len(prompt))
-        if get("instruction") is not None and completion is None:
-            return self._alpaca({name: get(name) for name in ("instruction", "input", "output", "system", "history")})
+            return _chat(prompt + completion, tools, system, untrained=len(prompt))
+        if get("instruction") is not None and get("output") is not None and completion is None:
+            return self._alpaca(
+                {name: get(name) for name in ("instruction", "input", "output", "history")}, tools, system
+            )
         if prompt is None and completion is None:
             raise Unreadable(no_such_field(self.fields, [name for name in row if row[name] is not None]))
+        if (system or tools) and not (self.prompt_field or self.completion_field):
+            raise Unreadable(
+                "a prompt that is text has no place for the row's system text or tools. Use `messages`, or pass "
+                "--prompt-field prompt to leave them out"
+            )
         return Pair(_text(prompt, prompt_field), _text(completion, completion_field))
 
-    def _alpaca(self, row: dict[str, Any]) -> Chat | Pair:
+    def _alpaca(self, row: dict[str, Any], tools: list[Any], system: Any) -> Chat | Pair:
         parts = _text(row["instruction"], "instruction"), _text(row["input"] or "", "input")
         request, answer = "\n\n".join(filter(None, parts)), _text(row["output"], "output")
         history = _as_list(row["history"] or [], "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Unreadable("the field 'history' is not a list of [request, answer] pairs")
-        if not self.has_template and not history:
-            return Pair("".join(f"{part}\n\n" for part in (row["system"], request) if part), answer)
+        if not (self.has_template or history or tools):
+            return Pair("".join(f"{part}\n\n" for part in (system, request) if part), answer)
         texts = [text for pair in (*history, (request, answer)) for text in pair]
         turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
-        return _chat(turns, None, row["system"])
+        return _chat(turns, tools, system)
 
 
 def _text(value: Any, name: str) -> str:
@@ -103,7 +113,7 @@ def _as_list(value: Any, name: str) -> list[Any]:
     return value
 
 
-def _chat(turns: list[Any], tools: Any, system: Any, untrained: int = 0) -> Chat:
+def _chat(turns: list[Any], tools: list[Any], system: Any, untrained: int = 0) -> Chat:
     messages = list(map(_message, turns))
     trained = [
         number >= untrained and message.get("weight") != 0 and _says_something(message)
@@ -112,7 +122,11 @@ def _chat(turns: list[Any], tools: Any, system: Any, untrained: int = 0) -> Chat
     ]
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(system, "system")})
-    return Chat(messages, _as_list(tools, "tools") or None if tools else None, trained)
+    return Chat(messages, tools or None, trained)
+
+
+def _wrapped(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
 
 
 def _says_something(message: Message) -> bool:
@@ -135,7 +149,9 @@ def _message(turn: Any) -> Message:
     if speaker == "function_call":
         calls = _from_json(message.get("content"), "function_call")
         calls = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+        message |= {"content": "", "tool_calls": list(map(_wrapped, calls))}
+    if "function_call" in message:  # OpenAI's older form
+        message.setdefault("tool_calls", [_wrapped(message.pop("function_call"))])
     if not isinstance(message.get("content", "" if message.get("tool_calls") else None), str | list):
         raise Unreadable(f"a message's content is {message.get('content')!r:.60}, not text")
     if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:

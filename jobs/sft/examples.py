@@ -71,17 +71,26 @@ class ExampleRecipe:
                     marked[number] = self._mark(item)
             except Unreadable as error:
                 rejected[number] = bad(str(error))
-        for numbers, encoded in (
+        for numbers, examples in (
             (marked, self._encode_chats(list(marked.values()), parsed.hashes[list(marked)])),
             (pairs, self._encode_pairs(list(pairs.values()), parsed.hashes[list(pairs)])),
         ):
-            for number, example in zip(numbers, encoded, strict=True):
+            for number, example in zip(numbers, examples, strict=True):
                 ids[number], masks[number] = example
         special = np.array([holds_special for _, holds_special in parsed.items])
-        return self._fit(ids, masks, rejected, special)
+        encoded = self._fit(ids, masks, rejected)
+        encoded.notes["with special-token text"] = special
+        encoded.notes["with tools that the template ignores"] = np.array(
+            [self._loses_tools(i) for i, _ in parsed.items]
+        )
+        return encoded
 
     def masker_for(self, chat: Chat) -> Masker | str:
         return self.maskers["tool_use" if chat.tools and "tool_use" in self.maskers else "default"]
+
+    def _loses_tools(self, item: Chat | Pair) -> bool:
+        masker = isinstance(item, Chat) and item.tools and self.masker_for(item)
+        return isinstance(masker, Masker) and "tools" not in masker.template.source
 
     def _parse_row(self, row: dict[str, Any]) -> tuple[tuple[Chat | Pair, bool], bytes] | Rejected:
         item = self.shapes.read(row)
@@ -126,7 +135,7 @@ class ExampleRecipe:
             examples.append((example, np.arange(len(example)) >= len(before) + middle - start))
         return examples
 
-    def _fit(self, ids: list[Array], masks: list[Array], rejected: dict[int, Rejected], special: Array) -> Encoded:
+    def _fit(self, ids: list[Array], masks: list[Array], rejected: dict[int, Rejected]) -> Encoded:
         most, policy = self.shaping.max_length, self.shaping.too_long
         lengths = np.array([len(example) for example in ids])
         trained = np.array([np.count_nonzero(mask[1:most]) for mask in masks])
@@ -143,7 +152,7 @@ class ExampleRecipe:
             "ends": np.minimum(lengths, most),
             "trained": trained,
         }
-        return Encoded(columns, rejected, {"truncated": lengths > most, "with special-token text": special})
+        return Encoded(columns, rejected, {"truncated": lengths > most})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -130,6 +130,8 @@ class Masker(Lazy):
                 return text, spans
         if probing:
             raise _unknown("the template does not write messages as they are")
+        if any(content and isinstance(content, list) and repr(content) in text for content in contents):
+            raise Unreadable("a message's content is a list, which the template prints as Python code. Make it text")
         skeleton = _Skeleton.of(messages, keep_answers=True)
         if (spans := self._lay_out(skeleton, tools).spans_in(text, skeleton.contents)) is None:
             raise _unknown("the template rewrites a system, user or tool message of this chat")
@@ -180,7 +182,7 @@ class Masker(Lazy):
         end = 0
         for number, message in enumerate(skeleton.messages):
             if message["role"] == "assistant":
-                start = self._turn_start(skeleton.messages[:number], tools, text, end)
+                start = self._turn_start(skeleton.messages[:number], message, tools, text, end)
                 end = self._turn_end(skeleton, number, tools, text, start)
                 inside = {skeleton.owners[int(found)] for found in _STAND_IN.findall(text, start, end)}
                 if inside != {number} & set(skeleton.owners):
@@ -192,9 +194,15 @@ class Masker(Lazy):
                 spans.append((start, end))
         return _Layout(text, spans)
 
-    def _turn_start(self, before: list[Message], tools: Tools, text: str, after: int) -> int:
+    def _turn_start(self, before: list[Message], answer: Message, tools: Tools, text: str, after: int) -> int:
         """After the generation prompt, which is found from the stand-in before it."""
-        if before and before[-1]["role"] != "assistant":
+        if before and before[-1]["role"] == "assistant":
+            gap = _STAND_IN.split(self.template.render(_probe("user", "assistant", "assistant", "user"), None))[4:5]
+            _, closer, header = "".join(gap).partition(self._closers[0])
+            if closer and text.startswith(header := header.rstrip(" "), after):
+                return after + len(header)
+            raise _unknown("an answer follows another, and its header cannot be told")
+        if before:
             prompted = self.template.render(before, tools, prompt=True)
             anchor = next(reversed(list(_STAND_IN.finditer(prompted))), None)
             if anchor and (at := text.find(anchor[0], after)) >= 0:
@@ -209,8 +217,8 @@ class Masker(Lazy):
                     return at + len(plain)
                 raise _unknown("an answer does not begin with the template's generation prompt")
         at = text.find(self._header, after)
-        if at < 0 or not (self._header or (before and before[-1]["role"] == "assistant")):
-            raise _unknown("an answer follows no message, and the template gives it no header")
+        if at < 0 or not self._header or repr(self._header)[1:-1] in repr(answer):
+            raise _unknown("an answer follows no message, and its header cannot be told")
         return at + len(self._header)
 
     def _turn_end(self, skeleton: _Skeleton, number: int, tools: Tools, text: str, start: int) -> int:
@@ -228,7 +236,9 @@ class Masker(Lazy):
         next_is_known = is_last or (
             owner is not None
             and messages[number + 1]["role"] != "assistant"
-            and (owner == number + 1 or messages[owner]["role"] == "system")
+            and number + 1 in skeleton.owners
+            # Some templates move the system text into a later turn.
+            and (owner == number + 1 or (owner < number and messages[owner]["role"] == "system"))
         )
         # Counting from the next message is safe whatever the answer holds; counting from the start is not.
         if next_is_known and len(ends) >= max(gap.count(closer), 1) and closer not in str(tools):

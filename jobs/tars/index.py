@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
 from shardmill.formats.digest import Digest, hash_each
-from shardmill.formats.errors import DataError, printable
+from shardmill.formats.errors import DataError, listing, printable
 from shardmill.formats.manifest import Ledger, Manifest
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.storage import Folder, Location, Source, is_local
@@ -163,7 +163,13 @@ def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
     repeats = hashes[1:] == hashes[:-1]
     banks = build.base.manifest.banks if build.base else {}
     if banks:
-        build.outcome.remarks.append("The banks do not cover the new tars until they are made again with --overwrite.")
+        build.outcome.remarks.append(
+            "The banks do not cover the new tars until `bank` or `embed` is run with --overwrite."
+        )
+    elif build.existing and build.existing.manifest.banks:
+        build.outcome.remarks.append(
+            f"These banks went with the old index: {listing([*build.existing.manifest.banks])}."
+        )
     manifest = Manifest(
         kind="tars",
         fields=dict(sorted(fields.items())),

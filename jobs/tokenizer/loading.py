@@ -43,7 +43,9 @@ class LoadedTokenizer:
     def __init__(self, name: Location, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
-        name = os.fspath(name)
+        name = os.path.expanduser(name)
+        if name.startswith((".", "/")) and not os.path.isdir(name):
+            raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
         try:
             self.reference = reference = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         except Exception as error:  # transformers has no error type of its own
@@ -65,11 +67,13 @@ class LoadedTokenizer:
         self.added_tokens = {token.content: id_ for id_, token in reference.added_tokens_decoder.items()}
         special = {token.content for token in reference.added_tokens_decoder.values() if token.special}
         merges = self._config["model"].get("merges", []) if self._config else []
+        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]  # it has two spellings
+        identity_probes = [*_IDENTITY_PROBES, *(f"a {token} b{token}c" for token in sorted(self.added_tokens))]
         self.vocabulary = Vocabulary(
             size=len(reference),
             id_limit=max(ids.values()) + 1,
             name=name,
-            identity=hash_json([ids, merges, self._reference_ids(list(_IDENTITY_PROBES))]),
+            identity=hash_json([ids, merges, self._reference_ids(identity_probes)]),
             pad_id=next((id_ for id_ in (reference.pad_token_id, reference.eos_token_id) if id_ is not None), 0),
             special_tokens={t: ids[t] for t in sorted(special.union(reference.all_special_tokens)) if t in ids},
             files={n: File(hashlib.sha256(data).hexdigest(), len(data)) for n, data in sorted(self._files.items())},

@@ -13,6 +13,7 @@ from shardmill.views.summary import Summary
 
 if TYPE_CHECKING:
     from shardmill.jobs.build import Build
+    from shardmill.jobs.exchange.layouts import ExportOptions
     from shardmill.jobs.runner import Runner
 
 T = TypeVar("T")
@@ -43,9 +44,7 @@ def tokenize(
     **options: Unpack[RowOptions],
 ) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
-    from shardmill.formats.dataset import Dataset
     from shardmill.jobs.documents import Tokenizing
-    from shardmill.jobs.exchange.export import export_dataset, read_record
     from shardmill.jobs.exchange.layouts import TOKEN_FORMATS, ExportOptions
     from shardmill.jobs.rows.job import RowJob, Sharing
 
@@ -70,16 +69,7 @@ def tokenize(
     job = RowJob(
         "tokenize", "tokens", *_row_inputs(inputs, options, fields=(text_field,), stream_text=True), sharing, prepare
     )
-    with _runner(options) as runner:
-        build = _build(out, options, runner, job.run)
-        # An export that lies in the dataset follows it, or a trainer would go on reading the old tokens.
-        exporting = exporting or (record.options if (record := read_record(build.folder)) else None)
-        if exporting and not build.mode.dry_run:
-            exported = export_dataset(Dataset.open(out), build.folder, exporting, runner, build.mode)
-            build.outcome.files = exported.files
-            if build.outcome.status == "unchanged" and exported.status != "unchanged":
-                build.outcome.status, build.outcome.remarks = "written", ["The tokens were there already."]
-    return _summary(build)
+    return _run(out, options, job.run, exporting)
 
 
 def sft(
@@ -121,7 +111,11 @@ def sft(
     )
     sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed)
     return _run(
-        out, options, RowJob("sft", "sft", *_row_inputs(inputs, options, fields=shapes.fields), sharing, prepare).run
+        out,
+        options,
+        RowJob(
+            "sft", "sft", *_row_inputs(inputs, options, fields=shapes.fields, drop_nulls=True), sharing, prepare
+        ).run,
     )
 
 
@@ -345,9 +339,14 @@ def _build(out: Location, options: Mapping[str, Any], runner: "Runner", job: Cal
     return build
 
 
-def _run(out: Location, options: Mapping[str, Any], job: Callable[["Build"], None]) -> Summary:
+def _run(
+    out: Location, options: Mapping[str, Any], job: Callable[["Build"], None], export: "ExportOptions | None" = None
+) -> Summary:
+    from shardmill.jobs.exchange.export import export_in_place
+
     with _runner(options) as runner:
         build = _build(out, options, runner, job)
+        export_in_place(build, export)
     return _summary(build)
 
 

@@ -18,7 +18,7 @@ from shardmill.formats.errors import ShardmillError, UsageError, printable, requ
 
 Decorator = Callable[[Any], Any]
 option = click.option
-_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\f": "\f", "\\0": "\0"}
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\f": "\f", "\\0": "\0"}
 
 
 def flag(name: str, description: str) -> Decorator:
@@ -72,7 +72,7 @@ rows = together(
     option("--encoding", metavar="NAME", help="Of JSON, CSV and text files.  [default: utf-8]"),
     option("--separator", callback=_unescape, help="Cut text files into documents here, as at '\\n\\n'."),
     option("--delimiter", callback=_unescape, help="Between a CSV file's cells."),
-    option("--quoting/--no-quoting", default=True, help="Whether quotes in CSV and TSV files enclose cells."),
+    option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
     option("--skip-lines", type=int, metavar="N", help="Lines above a CSV file's header."),
 )
 tokens = together(

@@ -29,7 +29,7 @@ class RowOptions(JobOptions, total=False):
     encoding: str
     separator: str | None
     delimiter: str | None
-    quoting: bool
+    quoting: bool | None
     skip_lines: int
 
 

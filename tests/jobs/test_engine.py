@@ -126,5 +126,13 @@ def test_a_long_text_file_streams_with_the_ids_of_one_piece(tokenize, tiny, tmp_
 
 def test_the_identity_is_pinned(gpt2):
     assert (
-        LoadedTokenizer(gpt2).vocabulary.identity == "be0d6f45d4c5ac0cc4cfb5603e0773a00907c71cd05c38411a3738844eb722ad"
+        LoadedTokenizer(gpt2).vocabulary.identity == "eb7abdd135ea3b08d2f92b5269c96093a0d9c3c5d4299204f7a0d744be8707bb"
     )
+
+
+def test_the_identity_covers_how_added_tokens_match(tmp_path):
+    def identity(**flags):
+        (backend := train_bpe()).add_tokens([AddedToken("<sack>", **flags)])
+        return LoadedTokenizer(save_tokenizer(backend, tmp_path / "t")).vocabulary.identity
+
+    assert len({identity(), identity(lstrip=True), identity(rstrip=True), identity(single_word=True)}) == 4

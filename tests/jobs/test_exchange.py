@@ -307,3 +307,57 @@ def test_swift_imports_plain_data_only(tmp_path):
     with pytest.raises(DataError, match="os.mkdir, and only plain data"):
         shardmill.import_(store, format="swift", out=tmp_path / "attack", **HERE)
     assert not os.path.exists(tmp_path / "ran")
+
+
+def test_an_exported_file_that_was_changed_since_is_the_users(tokenize, tmp_path):
+    tokenize(["one"], export="freqtok")
+    (file := tmp_path / "out/train.bin").write_bytes(grown := file.read_bytes() + b"more")
+    with pytest.raises(DataError, match="train.bin.*did not write"):
+        tokenize(["two"], append=True)
+    assert file.read_bytes() == grown
+
+
+def test_exports_follow_an_import_and_renamed_tars(tmp_path):
+    for ids in ([1, 2], [3, 4, 5]):
+        np.save(tmp_path / "old.npy", ids)
+        shardmill.import_(tmp_path / "old.npy", format="npy", out=tmp_path / "set", overwrite=True, **HERE)
+        if ids == [1, 2]:
+            shardmill.export(tmp_path / "set", format="npy", out=tmp_path / "set", **HERE)
+        assert np.load(tmp_path / "set/train.npy").tolist() == ids
+    for name in ("a.tar", "b.tar"):
+        shardmill.index(
+            shutil.copy(SAMPLES / "tars/shard-0000.tar", tmp_path / name), out=tmp_path / "i", overwrite=True, **HERE
+        )
+        [file] = shardmill.export(tmp_path / "i", format="npz", out=tmp_path / "i", **HERE).files
+        assert np.load(file)["shards"].tolist() == [name]
+
+
+def test_an_import_depends_on_every_file_that_it_reads(tmp_path):
+    def differs_after(format, change):
+        job = {"format": format, "out": tmp_path / format, **HERE}
+        shardmill.import_(tmp_path, **job)
+        change()
+        with pytest.raises(DataError, match="other inputs"):
+            shardmill.import_(tmp_path, **job)
+
+    def describe(offset):
+        (tmp_path / "dataset.json").write_text(
+            json.dumps({"train": [{"path": "a", "offset_tokens": offset, "tokens": 2}]})
+        )
+
+    for name, values in (("ids", [[1, 2, 3]]), ("mask_start", [1]), ("len", [3])):
+        np.save(tmp_path / f"train_{name}.npy", values)
+    differs_after("steps", lambda: np.save(tmp_path / "train_mask_start.npy", np.int32([2])))
+    np.int32([1, 2, 3]).tofile(tmp_path / "a")
+    describe(0)
+    differs_after("int32", lambda: describe(1))
+
+
+def test_megatrons_own_names_keep_their_splits_and_claim_no_eos(dataset, tmp_path):
+    for file in map(Path, shardmill.export(dataset.path, format="megatron", out=tmp_path / "old", **HERE).files):
+        file.rename(file.with_stem(f"wiki_{file.stem}_text_document"))
+    options = {"tokenizer": dataset.tokenizer["folder"], "out": tmp_path / "new", **HERE}
+    assert shardmill.import_(tmp_path / "old", format="megatron", **options).fingerprint == dataset.fingerprint
+    shardmill.tokenize(write_texts(tmp_path / "more.jsonl", ["more"]), append=True, **options)
+    with pytest.raises(DataError, match="no known BOS or EOS"):
+        shardmill.export(tmp_path / "new", format="llmc", out=tmp_path / "llmc", **HERE)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import shardmill
 from shardmill import DataError
-from shardmill.loaders import TarImages, TarSamples
+from shardmill.loaders import Mixture, TarImages, TarSamples
 from tests.helpers import HERE, SAMPLES, number_of, picture, write_bank, write_samples, write_tar
 
 
@@ -261,3 +261,12 @@ def test_embed_gives_what_the_model_gives(tmp_path, kind):
     images = TarImages(tmp_path / "index", banks=["e"])
     assert [images.key(row) for row in range(3)] == ["a", "b", "c"]
     torch.testing.assert_close(images.targets["e"][:], wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_banks_are_not_mixed_up_or_replaced_in_silence(index, tmp_path):
+    shardmill.bank(index, write_bank(tmp_path / "b.pt", [3]), name="b", **HERE)
+    with pytest.raises(ValueError, match="whose `targets`"):
+        Mixture([TarImages(index, banks=["b"]), TarImages(index)], [1, 1], 9)
+    assert "went with the old index: 'b'" in str(
+        shardmill.index(tmp_path / "set/tars", out=index, overwrite=True, **HERE)
+    )

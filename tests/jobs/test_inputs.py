@@ -84,6 +84,7 @@ SAME = {
     "semicolons.csv.xz": (lzma.compress(table(";")), {"delimiter": ";"}),
     "titled.csv": (b"My export\n\n" + table(), {"skip_lines": 1}),
     "separated.txt": (BOM + "\n--\n".join(TEXTS).replace("\n", "\r\n").encode(), {"separator": "\n--\n"}),
+    "crlf separated.txt": ("\r\n\r\n".join(TEXTS).encode(), {"separator": "\r\n\r\n"}),
     "plain.parquet": (arrow(pq.write_table), {}),
     "nested.parquet": (arrow(pq.write_table, [{"Doc": row} for row in ROWS]), {"text_field": "doc.text"}),
     "stream.arrow": (arrow(ipc(pa.ipc.new_stream)), {}),
@@ -106,6 +107,7 @@ REFUSED = {
     "titled.csv": (b"My export,\n" + table(), "--skip-lines"),
     "ragged.csv": (b"id,text\n1,a,b\n", "line 2: the row has 3 cells"),
     "quotes.tsv": (b'id\ttext\n1\t"Hi" she said\n', "line 2: .*--no-quoting"),
+    "joined.tsv": (b'id\ttext\n1\t"a\n2\tb"\n', "line 2: .*--quoting or --no-quoting"),
     "unclosed.csv": (b'id,text\n1,"a\n2,b\n', "line 2: its quotes"),
     "latin.csv": (b"id,text\n1,caf\xe9\n", "line 2: .*--encoding"),
     "latin.txt": (b"one\ncaf\xe9\n", "on line 2.*--encoding"),
@@ -290,3 +292,13 @@ def test_a_dry_run_estimates_and_writes_nothing(tokenize, tmp_path, name):
     assert not (tmp_path / "out").exists()
     assert (plan["engine"], plan["sources"]) == ("fastokens", [str(tmp_path / name)])
     assert plan["estimated_tokens"] == pytest.approx(tokenize(tmp_path / name).splits["train"]["tokens"], rel=0.25)
+
+
+def test_a_dataset_among_its_inputs_is_not_read_and_doubtful_files_are_named(tokenize, gpt2, tmp_path):
+    for name in ("train.jsonl", "test.jsonl", "citation.jsonl"):
+        write_texts(tmp_path / "in" / name, [name])
+    (tmp_path / "in/train.jsonl.gz").write_bytes(gzip.compress(lines(ROWS[:1])))
+    tokenize(tmp_path / "in", "in", tokenizer=gpt2)
+    summary = tokenize(tmp_path / "in")
+    assert summary.ledger["read"] == 4
+    assert "test.jsonl" in summary.remarks[0] and "train.jsonl.gz" in summary.remarks[1]

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 
@@ -46,3 +47,18 @@ def test_a_modules_function_is_known_across_runs_until_its_helper_changes(tmp_pa
 
     assert [json.loads(status(code, seed))["status"] for seed in "12"] == ["written", "unchanged"]
     status(code.replace("'q'", "'r'"), "1", status=1)
+
+
+def test_a_module_imported_in_the_body_is_part_of_the_identity(tmp_path, monkeypatch):
+    def convert(row):
+        import late_helper
+
+        return {"n": late_helper.N}
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "late_helper.py").write_text("N = 1")
+    job = {"inputs": write_rows(tmp_path / "a.jsonl", [{}]), "map": convert, "out": tmp_path / "out", **HERE}
+    shardmill.records(**job)
+    sys.modules["late_helper"].N = 2
+    with pytest.raises(DataError, match="other inputs or options"):
+        shardmill.records(**job)

@@ -2,6 +2,8 @@ import random
 import re
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import normalizers
 
@@ -217,3 +219,52 @@ def test_append_split_and_verify_work_as_for_tokens(sft, tiny, tmp_path):
     assert shardmill.sft(more, chat_template=tmp_path / "chat.jinja", **options).fingerprint == whole.fingerprint
     assert 5 < whole.splits["val"]["rows"] < 40
     shardmill.verify(tmp_path / "out")
+
+
+def test_unusual_turns_never_bring_a_header_into_the_mask(sft, tiny):
+    template, answers = CHATML.replace("END", "<|im_end|>"), "b<|im_end|>d<|im_end|>"
+    rows = [
+        {"messages": [*turns("a", "b", ""), {"role": "system", "content": "s"}, *turns("c", "d")]},
+        {"messages": [*turns("a", "b"), turns("c", "d")[1]]},
+    ]
+    for name, prompt in (("prompted", PROMPT), ("unprompted", "")):
+        assert trained_texts(sft(rows, template + prompt, name), tiny) == [answers] * 2
+    named = template.replace("{{ m.role }}", "{{ m.role }}{{ ' ' + m.name if m.name }}") + PROMPT
+    answer = {"role": "assistant", "name": "n", "content": "x<|im_start|>assistant\ny"}
+    assert sft(
+        [rows[1], {"messages": [answer]}, {"messages": [*turns("a", "b"), answer]}], named, skip_errors=True
+    ).ledger["dropped"] == {"error": 2}
+
+
+def test_parquet_and_older_forms_give_the_ids_of_plain_json(sft, tiny, tmp_path):
+    calls = [{"name": "weigh", "arguments": {"sack": "rye"}}, {"name": "grind", "arguments": {"turns": 2}}]
+    question, system = turns("a"), {"role": "system", "content": "s"}
+    answers = [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": c}]} for c in calls]
+    rows = [{"messages": [system, *question, answer], "tools": TOOLS} for answer in answers]
+    wanted = sft(rows, TEMPLATES["qwen3"]).fingerprint
+    older = [
+        {
+            "system": "s",
+            "prompt": question,
+            "completion": [{"role": "assistant", "content": "", "function_call": call}],
+            "functions": [TOOLS[0]["function"]],
+        }
+        for call in calls
+    ]
+    assert sft(older, TEMPLATES["qwen3"], "older").fingerprint == wanted
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    options = {"tokenizer": tiny, "chat_template": tmp_path / "chat.jinja", "max_length": 9999, "val_ratio": 0, **HERE}
+    assert shardmill.sft(tmp_path / "a.parquet", out=tmp_path / "parquet", **options).fingerprint == wanted
+
+
+def test_no_part_of_a_row_is_left_out_in_silence(sft):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, turns("a", "b")[1]]
+    rows = [
+        {"messages": turns("a", "b"), "tools": TOOLS},
+        {"system": "s", "prompt": "a", "completion": "b"},
+        {"messages": parts},
+    ]
+    summary = sft(rows, CHATML.replace("END", "<|im_end|>") + PROMPT, skip_errors=True)
+    assert summary.ledger["notes"] == {"with tools that the template ignores": 1}
+    assert "no place for the row's system text" in summary.losses[0]
+    assert "content is a list" in summary.losses[1]

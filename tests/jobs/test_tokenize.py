@@ -283,3 +283,14 @@ def test_a_full_disk_is_a_clear_error_and_resumes(tiny, tmp_path):
     job = ("tokenize", tmp_path / "in", "--tokenizer", tiny, "--out", tmp_path / "out", "--workers", 0)
     assert "The disk is full" in run(*job, status=1, limits={resource.RLIMIT_FSIZE: 3 << 20}).stderr
     assert json.loads(run(*job, "--json").stdout)["resumed_units"] > 0
+
+
+def test_append_refuses_a_moved_source_that_has_grown_or_is_read_otherwise(tokenize, texts, tmp_path):
+    source = write_rows(tmp_path / "x/a.jsonl", [{"text": text, "de": "Mühle"} for text in texts[:9]])
+    tokenize(source)
+    with pytest.raises(DataError, match="now read with other options"):
+        tokenize(source, text_field="de", append=True)
+    with pytest.raises(DataError, match="y/a.jsonl has changed since .* as .*x/a.jsonl"):
+        tokenize(write_texts(tmp_path / "y/a.jsonl", texts[:12]), append=True)
+    assert tokenize(write_texts(tmp_path / "y/a.jsonl", texts[:9]), append=True).status == "unchanged"
+    assert tokenize(write_texts(tmp_path / "z/a.jsonl", texts[9:12]), append=True).ledger["written"] == 12

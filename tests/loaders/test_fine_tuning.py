@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardmill import DataError
-from shardmill.loaders import LengthBuckets, Packed, Records, RecordWriter, ResumableLoader, SftExamples
+from shardmill.loaders import LengthBuckets, Packed, PadCollator, Records, RecordWriter, ResumableLoader, SftExamples
 from shardmill.loaders.packing import best_fit_decreasing
 from tests.helpers import stored
 
@@ -110,3 +110,11 @@ def test_buckets_waste_little_and_change_each_epoch(settings):
     assert padded.max() <= settings.get("max_tokens", np.inf)
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 5
     assert abs(np.corrcoef(range(len(first)), [lengths[batch].mean() for batch in first])[0, 1]) < 0.1
+
+
+def test_the_collator_keeps_packs_apart_when_a_framework_has_made_them_plain_dicts(examples):
+    packed = Packed(SftExamples(examples), 256)
+    batch = PadCollator()(
+        [{name: packed[n][name] for name in ("input_ids", "labels", "position_ids")} for n in (0, -1)]
+    )
+    torch.testing.assert_close(batch, packed.take([0, -1]))

@@ -6,7 +6,7 @@ from itertools import chain, islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from shardmill import DataError, UsageError
 from shardmill.loaders import (
@@ -170,3 +170,13 @@ def test_blocks_stay_together_and_cover_everything():
         [order] = ResumableLoader(range(size), size, seed=size, block_size=block)
         assert sorted(order.tolist()) == list(range(size))
         assert np.count_nonzero(np.diff(order.numpy() // block)) == (size - 1) // block
+
+
+def test_pytorchs_wrappers_keep_the_checks_and_the_epochs(tokens, examples):
+    for wrap in (lambda dataset: Subset(dataset, [0, 1, 2]), lambda dataset: ConcatDataset([dataset])):
+        loader = ResumableLoader(wrap(RandomWindows(tokens, 8, 3)), 3, shuffle=False, collate_fn=plain)
+        assert list(loader) != list(loader)
+        with pytest.raises(DataError, match="another dataset"):
+            ResumableLoader(wrap(RandomWindows(tokens, 9, 3)), 3, shuffle=False).load_state_dict(loader.state_dict())
+    tuned = SftExamples(examples)
+    assert Packed(Subset(tuned, [4, 9]), 999).lengths.tolist() == [tuned.lengths[[4, 9]].sum()]
