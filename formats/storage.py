@@ -7,6 +7,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -205,6 +206,14 @@ class Folder:
     def write(self, name: str, data: bytes, durable: bool = True) -> None:
         with self.writing(name, durable) as file:
             file.write(data)
+
+    @contextlib.contextmanager
+    def syncing(self, scratches: list[str]) -> Iterator[None]:
+        """Make files durable while the caller goes on reading them."""
+        with ThreadPoolExecutor(len(scratches)) as pool:
+            synced = pool.map(sync, scratches if self.is_local else [])
+            yield
+            list(synced)
 
     def publish(self, scratch: str, name: str, durable: bool = True) -> None:
         if not self.is_local:

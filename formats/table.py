@@ -138,20 +138,23 @@ class ShardWriter:
             self._publish()
         return self._shards
 
+    def _close(self, name: str) -> Segment:
+        file, dtype = self._files[name], self._types[name]
+        size = file.tell()
+        count = (size - HEADER_BYTES) // dtype.itemsize
+        file.seek(0)
+        file.write(npy_header(dtype, count))
+        file.close()
+        return Segment(Source(file.name, size), dtype, HEADER_BYTES, count)
+
     def _publish(self) -> None:
-        segments, files = {}, {}
-        for name, file in self._files.items():
-            size, dtype = file.tell(), self._types[name]
-            count = (size - HEADER_BYTES) // dtype.itemsize
-            file.seek(0)
-            file.write(npy_header(dtype, count))
-            file.close()
-            segments[name] = Segment(Source(file.name, size), dtype, HEADER_BYTES, count)
-            files[name] = segments[name].source.sha256(), count, size
-        if rows := files[self._row_column][1]:
-            digests = {n: digest_rows(segments[n], segments[f.ends]) for n, f in self._schema.items() if f.ends}
+        segments = {name: self._close(name) for name in self._files}
+        if rows := segments[self._row_column].count:
+            with self._folder.syncing([file.name for file in self._files.values()]):
+                files = {name: (s.source.sha256(), s.count, s.source.size) for name, s in segments.items()}
+                digests = {n: digest_rows(segments[n], segments[f.ends]) for n, f in self._schema.items() if f.ends}
             for name, file in self._files.items():
-                self._folder.publish(file.name, array_name(files[name][0]))
+                self._folder.publish(file.name, array_name(files[name][0]), durable=False)
             self._shards.append(Shard(rows, files, digests))
         self.__exit__()
         self._files, self._last_ends = {}, dict.fromkeys(self._last_ends, 0)
