@@ -21,15 +21,18 @@ _REFERENCE_BATCH = 32
 
 
 def rebuild_backend(serialized: str) -> Any:
-    from tokenizers import Tokenizer, models
+    from tokenizers import AddedToken, Tokenizer, models
 
-    backend = Tokenizer.from_str(serialized)
-    if isinstance(backend.model, models.Unigram):
-        # The library's JSON parser can change a score's last bit, and so the ids. Python's is exact.
-        model = json.loads(serialized)["model"]
-        backend.model = models.Unigram(
-            [tuple(entry) for entry in model["vocab"]], model["unk_id"], model["byte_fallback"]
-        )
+    if '"type": "Unigram"' not in serialized:  # within a token, the quotes would be escaped
+        return Tokenizer.from_str(serialized)
+    # The library's JSON parser can change a score's last bit, and so the ids. Python's is exact.
+    config = json.loads(serialized)
+    model, empty = config["model"], {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    backend = Tokenizer.from_str(json.dumps(config | {"model": empty, "added_tokens": []}))
+    backend.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
+    backend.add_tokens(
+        [AddedToken(**{k: v for k, v in token.items() if k != "id"}) for token in config["added_tokens"]]
+    )
     return backend
 
 

@@ -55,9 +55,8 @@ def _against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, lea
 
     quietly([*_tokenize(bench, source, tokenizer), "--eos-token", eos, "--dry-run"])  # downloads the tokenizer
     before = [ours() for _ in range(runs)]
-    theirs = seconds(
-        partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / tokenizer, CORES))
-    )
+    shutil.rmtree(bench.scratch / "peer", ignore_errors=True)  # or datatrove would resume
+    theirs = seconds(partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / "peer", CORES)))
     own = statistics.median([*before, *(ours() for _ in range(runs))])
     size = sum(path.stat().st_size for path in source.iterdir()) / 1e6
     report(
@@ -74,13 +73,15 @@ def datatrove(bench: Bench) -> None:
 
 
 def other_tokenizers(bench: Bench) -> None:
-    _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 0, None, 12))
-    for name, eos in (
-        ("google-bert/bert-base-uncased", "[SEP]"),
-        ("google-t5/t5-small", "</s>"),
-        ("FacebookAI/xlm-roberta-base", "</s>"),
+    for name, share in (("quarter", 4), ("twelfth", 12)):
+        _write_jsonl(bench.scratch / name, islice(texts_of(bench.files("jsonl")), 0, None, share))
+    for source, name, eos in (
+        ("quarter", "google-bert/bert-base-uncased", "[SEP]"),
+        ("quarter", "google-t5/t5-small", "</s>"),
+        ("quarter", "FacebookAI/xlm-roberta-base", "</s>"),
+        ("twelfth", "FacebookAI/xlm-roberta-base", "</s>"),  # where start-up decides
     ):
-        _against_datatrove(bench, bench.scratch / "in", name, eos, least=1, runs=1)
+        _against_datatrove(bench, bench.scratch / source, name, eos, least=1, runs=1)
 
 
 def _steady_seconds(marks: list[tuple[float, int]]) -> float:

@@ -53,12 +53,15 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
     assert [engine.encode(pieces)[0].tolist()] == expected_ids(fast_tokenizer, ["".join(texts)], eos=False)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
 def test_other_tokenizers_use_the_reference_and_say_why(tokenize, texts, name):
     texts = [f"x {text}" for text in probes([])] + ["-------"] + texts
     summary = tokenize(texts, tokenizer=downloaded(name), eos=False)
     assert stored(summary) == expected_ids(name, texts, eos=False)
     assert summary.engine == "reference"
+    assert (
+        LoadedTokenizer(downloaded(name)).choose_engine("auto", texts, special_as_text=True).backend
+    )  # no transformers in workers
     assert "only for byte-level BPE" in str(summary)
 
 
