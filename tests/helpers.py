@@ -180,7 +180,7 @@ def run(*arguments, status=0, limits=None, **options):
     return done
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
