@@ -157,6 +157,10 @@ class TarIndex(Lazy):
             )
         return data[header_size:]
 
+    def read_numbered(self, row: int, member: int) -> bytes:
+        """A member's bytes by its number among all members, as `image_members` gives it."""
+        return self.read(row, self.members.values[member].tolist())
+
     def fields(self, row: int, wanted: Iterable[str] | None = None) -> dict[str, bytes]:
         members = {self.field_names[member[FIELD]]: member for member in self.members[row].tolist()}
         return {

@@ -61,11 +61,11 @@ class PadCollator:
     multiple_of: int = 8
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Tensors:
-        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
-        width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
         pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
         if "position_ids" in examples[0]:
             return _collate_packs(examples, pad_id)
+        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
+        width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
         return {
             "input_ids": _padded([example["input_ids"] for example in examples], width, pad_id),
             "labels": _padded([example.get("labels", example["input_ids"]) for example in examples], width, IGNORED),

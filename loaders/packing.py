@@ -62,11 +62,8 @@ class Packed(MapDataset[Pack]):
         require(
             capacity > 0 and too_long in ("error", "drop"), 'capacity must be positive, and too_long "error" or "drop".'
         )
-        self.dataset, self.capacity, self.vocabulary = (
-            dataset,
-            capacity,
-            getattr(parts_of(dataset)[0], "vocabulary", None),
-        )
+        self.dataset, self.capacity = dataset, capacity
+        self.vocabulary = getattr(parts_of(dataset)[0], "vocabulary", None)
         lengths = self._example_lengths
         self.dropped = int(((lengths > capacity) | (lengths == 0)).sum())
         if too_long == "error" and (lengths > capacity).any():

@@ -134,7 +134,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         tries = min(self.size, _MAX_SUBSTITUTES) if self._bad_images == "substitute" else 1
         for number in range(index, index + tries):
             sample, member = self._locate(number % self.size)
-            data = self._index.read(sample, self._index.members.values[member].tolist())
+            data = self._index.read_numbered(sample, member)
             try:
                 image = decode_image(data, self._decode_size, self._bad_images == "accept_truncated")
             except BadImage as error:

@@ -72,13 +72,17 @@ def refuse_stand_ins(head: bytes, html: bool = True) -> None:
         )
 
 
+def compressed_as(head: bytes) -> str | None:
+    """The extension of the compression that a file's first bytes show."""
+    return next((extension for magic, extension in _MAGIC.items() if head.startswith(magic)), None)
+
+
 def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
     refuse_stand_ins(head, html=reading.input_format != "text")
     if piece.compression or piece.format in ("parquet", "arrow"):
         return
-    for magic, extension in _MAGIC.items():
-        if head.startswith(magic):
-            raise Unreadable(f"this file is compressed. Add {extension} to its name")
+    if extension := compressed_as(head):
+        raise Unreadable(f"this file is compressed. Add {extension} to its name")
     if head.startswith(b"PK\x03\x04"):
         raise Unreadable("this is a zip archive or a workbook. Unpack it, or save it as CSV")
 

@@ -81,7 +81,7 @@ class EmbedWork:
         for low, high in ranges(0, len(rows), self.batch_size):
             images = []
             for at in low + np.flatnonzero(readable[low:high]):
-                data = self.index.read(int(rows[at]), self.index.members.values[members[at]].tolist())
+                data = self.index.read_numbered(int(rows[at]), int(members[at]))
                 try:
                     images.append(decode_image(data))
                 except BadImage:

@@ -16,14 +16,14 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.formats.storage import Source, is_local
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.inputs.streams import refuse_stand_ins
+from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
 
 MAX_EXTENDED_HEADER = 1 << 20
 _BLOCK = 512
 _ZERO = bytes(_BLOCK)
 _CHECK_EVERY = 8192
 _CUT = "the download is probably incomplete"
-_COMPRESSED = {b"\x1f\x8b": "gunzip", b"\x28\xb5\x2f\xfd": "zstd -d", b"\xfd7zXZ\x00": "xz -d", b"BZh91AY": "bunzip2"}
+_DECOMPRESSORS = {".gz": "gunzip", ".zst": "zstd -d", ".xz": "xz -d", ".bz2": "bunzip2"}
 _REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
 _KINDS = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
 # Nearly every member is a regular file with a short name, perhaps after a pax header that holds only a time.
@@ -76,11 +76,9 @@ class _Scanner:
         head = self._read(_BLOCK, 0)
         if head[257:262] != b"ustar":
             refuse_stand_ins(head)
-            for magic, command in _COMPRESSED.items():
-                if head.startswith(magic):
-                    raise Unreadable(
-                        f"it is compressed, so offsets into it are useless. Decompress it with `{command}`"
-                    )
+            if extension := compressed_as(head):
+                command = _DECOMPRESSORS[extension]
+                raise Unreadable(f"it is compressed, so offsets into it are useless. Decompress it with `{command}`")
         position = 0
         while True:
             position = self._skip_end_marker(self._members(position))

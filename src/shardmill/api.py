@@ -299,7 +299,9 @@ def submit(
 
 
 def _listed(inputs: Inputs) -> list[Any]:
-    if isinstance(inputs, str | os.PathLike) or type(inputs).__module__.startswith("datasets."):
+    from shardmill.jobs.inputs.hub import is_hub_object
+
+    if isinstance(inputs, str | os.PathLike) or is_hub_object(inputs):
         return [inputs]
     return list(inputs)
 

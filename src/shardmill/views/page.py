@@ -71,7 +71,7 @@ def _contact_sheet(viewer: Viewer) -> Iterator[str]:
         picture = "<p>no image"
         try:
             if member != NONE:
-                image = decode_image(index.read(row, index.members.values[member].tolist()), _THUMBNAIL)
+                image = decode_image(index.read_numbered(row, member), _THUMBNAIL)
                 image.thumbnail((_THUMBNAIL, _THUMBNAIL))
                 image.save(jpeg := io.BytesIO(), "JPEG")
                 picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
