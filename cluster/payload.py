@@ -2,13 +2,18 @@
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from shardmill.formats.errors import ShardmillError
+from shardmill.formats.waiting import patience, say
+
+# What a scheduler gives: a unit's number with its pickled result, or something to tell the user.
+Event = tuple[int, bytes] | str
+ALIVE = ""  # there is nothing to tell, but the scheduler still hears from Ray
 
 
 @dataclass
@@ -17,6 +22,7 @@ class Order:
     units: list[bytes]
     names: list[str]
     gpu: bool
+    patience: float
 
     @classmethod
     def pack(cls, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool) -> "Order":
@@ -24,7 +30,15 @@ class Order:
             packed = cloudpickle.dumps(work)
         except (pickle.PicklingError, TypeError) as error:
             raise ShardmillError(f"The job cannot be sent to Ray's workers: {error}. Try --workers 0.") from None
-        return cls(packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu)
+        return cls(packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu, patience())
+
+
+def results_among(events: Iterator[Event]) -> Generator[tuple[int, Any]]:
+    for event in events:
+        if isinstance(event, tuple):
+            yield event[0], pickle.loads(event[1])
+        elif event != ALIVE:
+            say(event)
 
 
 def use_one_core() -> None:

@@ -1,25 +1,25 @@
 """A Ray for one job on one machine, held by a child process.
 
-The child starts while the job plans, keeps Ray's settings out of the calling program, and leads a process group
-that ends with the job: when the job closes it, and when the job is killed.
+The child starts while the job plans, keeps Ray's settings out of the calling program, and leads a session that ends
+with the job: when the job closes it, and when the job is killed.
 """
 
 import contextlib
 import os
-import pickle
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing import Pipe
-from typing import Any
 
+from shardmill.cluster.answers import await_answer
 from shardmill.cluster.connect import PACKAGE
-from shardmill.cluster.payload import Order
-from shardmill.formats.errors import ShardmillError
+from shardmill.cluster.payload import Event, Order, results_among
+from shardmill.cluster.quota import default_workers
+from shardmill.cluster.session import end_session
+from shardmill.formats.errors import MachineError
 from shardmill.jobs.runner import R, U
 
 _QUIET_AND_PRIVATE = {
@@ -29,7 +29,7 @@ _QUIET_AND_PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_preload_python_modules": "shardmill.cluster.scheduler,shardmill.jobs.rows.job",  # while the driver plans
+    "RAY_preload_python_modules": "shardmill.cluster.worker,shardmill.jobs.rows.job",  # while the driver plans
     "OPENBLAS_NUM_THREADS": "1",
 }
 
@@ -45,12 +45,13 @@ class PrivateRay:
         # Ray's sockets go here, and a socket's path may have 107 bytes at most.
         self._folder = tempfile.mkdtemp(prefix="shardmill-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
         self._pipe, theirs = Pipe()
+        self._is_ready = False
         environment = {
             name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS")
         }
         environment |= _QUIET_AND_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path), os.path.dirname(PACKAGE)])
-        arguments = [str(theirs.fileno()), self._folder, str(self._workers or 0)]
+        arguments = [str(theirs.fileno()), self._folder, str(self._workers or default_workers())]
         with theirs, open(os.path.join(self._folder, "host.log"), "wb") as log:
             self._host = subprocess.Popen(
                 [sys.executable, "-P", "-m", "shardmill.cluster.private_host", *arguments],
@@ -64,37 +65,58 @@ class PrivateRay:
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
         self.warm()
-        self._talk(self._pipe.send, Order.pack(work, units, gpu))
-        try:
-            while isinstance(message := self._talk(self._pipe.recv), tuple):
-                yield message[0], pickle.loads(message[1])
-        except GeneratorExit:
-            self._talk(self._pipe.send, None)
-            while isinstance(self._talk(self._pipe.recv), tuple):
-                pass  # results that were already on their way
-            raise
-        except BaseException:
-            self.close()  # before the output's lock is released
-            raise
-        if message is not None:
-            raise message
+        order = Order.pack(work, units, gpu)
+        with self._closing_if_broken():
+            if not self._is_ready:
+                self._is_ready = list(self._events()) == []
+            self._pipe.send(order)
+            try:
+                yield from results_among(self._events())
+            except GeneratorExit:
+                self._pipe.send(None)
+                with contextlib.suppress(_Failure):  # of a unit that is no longer wanted
+                    list(self._events())
+                raise
 
     def close(self) -> None:
         if self._host:
-            # Everything of value is on disk, so nothing needs a graceful end.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._host.pid, signal.SIGKILL)
+            end_session(self._host.pid)  # everything of value is on disk, so nothing needs a graceful end
             self._host.wait()
             self._host = None
             self._pipe.close()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _talk(self, call: Callable[..., Any], *message: object) -> Any:
+    def _events(self) -> Iterator[Event]:
+        """What the host sends, up to the end of its start or of an order."""
+        while True:
+            await_answer("The local Ray", self._pipe.poll)
+            message = self._pipe.recv()
+            if message is None:
+                return
+            if isinstance(message, Exception):
+                raise _Failure from message
+            yield message
+
+    @contextlib.contextmanager
+    def _closing_if_broken(self) -> Iterator[None]:
         try:
-            return call(*message)
+            yield
+        except GeneratorExit:
+            raise
+        except _Failure as failure:
+            assert failure.__cause__
+            if not self._is_ready:
+                self.close()
+            raise failure.__cause__ from None
         except (EOFError, ConnectionError):
             with open(os.path.join(self._folder, "host.log"), errors="replace") as log:
                 last_words = log.read()[-1500:].strip()
-            raise ShardmillError(
-                f"The local Ray stopped. Run again to resume; --workers 0 needs no Ray.\n{last_words}"
-            ) from None
+            self.close()
+            raise MachineError(f"The local Ray stopped. --workers 0 needs no Ray.\n{last_words}".strip()) from None
+        except BaseException:
+            self.close()
+            raise
+
+
+class _Failure(Exception):
+    """The host reports an error, which is this one's cause, and is itself still well."""

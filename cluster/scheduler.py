@@ -1,154 +1,245 @@
-"""Running an order on a connected Ray: a bounded number of tasks in flight, and bounded retries.
+"""Running an order on a connected Ray: a bounded number of tasks in flight, bounded retries, and no endless wait.
 
-Ray's own retries are off. They repeat an out-of-memory kill for ever, and wait minutes for a frozen node.
+Ray's own retries are off. They repeat an out-of-memory kill for ever, wait minutes for a frozen node, and never notice
+a frozen worker. Units write files that are named by their content, so running one twice is always safe.
 """
 
 import contextlib
 import hashlib
-import os
-import pickle
+import heapq
 import time
-import traceback
 import uuid
-from collections import Counter, deque
-from collections.abc import Callable, Generator
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import ray
-from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardmill.cluster.payload import Order, use_one_core
-from shardmill.formats.errors import ShardmillError
-from shardmill.jobs.runner import is_final
+from shardmill.cluster.payload import ALIVE, Event, Order
+from shardmill.cluster.watch import Report, Watch
+from shardmill.cluster.worker import REPORTS_IN_A_PATIENCE, Run, attempt_unit, end_workers
+from shardmill.formats.errors import MachineError
+from shardmill.formats.waiting import PATIENCE, Backoff, Setback
 
-MAX_FAILURES = 4  # of one unit, on nodes that stayed alive
 MAX_NODE_LOSSES = 50
 _MIN_IN_FLIGHT = 8  # waiting tasks are what makes an autoscaler add the first nodes
-_POLL_SECONDS = 1.0
-_NAMESPACE = b"shardmill"
-_OUT_OF_MEMORY = "it ran out of memory"
-_loaded: dict[str, Callable[[Any], Any]] = {}
-
-
-def _attempt(run: str, attempt: int, work_hash: str, work: list[Any], unit: bytes) -> bytes | Exception | str:
-    """In a worker: the result, or a final error, or why to try again."""
-    # Ray cannot tell the driver which tasks a lost node held, so each task says where it is.
-    node = ray.get_runtime_context().get_node_id()
-    internal_kv._internal_kv_put(f"{run}/{node}/{os.getpid()}", str(attempt), namespace=_NAMESPACE)
-    try:
-        if work_hash not in _loaded:
-            use_one_core()
-            _loaded.clear()
-            _loaded[work_hash] = pickle.loads(ray.get(work[0]))
-        return pickle.dumps(_loaded[work_hash](pickle.loads(unit)))
-    except ImportError as error:
-        return ShardmillError(f"Node {os.uname().nodename} lacks a package: {error}. Install it, or see --runtime-env.")
-    except MemoryError:
-        return _OUT_OF_MEMORY
-    except Exception as error:
-        return error if is_final(error) else "".join(traceback.format_exception_only(error)).strip()
+_QUEUE_PATIENCES = 360  # a shared cluster can be busy for hours
+_MORE_PATIENCE = 4  # after each stall of a unit, in case it was only one very slow step
+_CANCEL_SECONDS = 5
 
 
 class Scheduler:
     def __init__(self, order: Order, workers: int | None) -> None:
-        self._order, self._workers = order, workers
-        self._run = uuid.uuid4().hex
-        self._waiting = deque(range(len(order.units)))
-        self._flying: dict[Any, tuple[int, int]] = {}  # task: unit and attempt
-        self._attempts = 0
-        self._failures: Counter[int] = Counter()
-        self._node_losses: Counter[int] = Counter()
-        self._alive: set[str] = set()
-        self._capacity = 0
+        self._order, self._workers, self._patience = order, workers, order.patience
+        self._run = Run(uuid.uuid4().hex, order.patience, hashlib.sha256(order.work).hexdigest(), ray.put(order.work))
         self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in ray.nodes() if node["Alive"])
+        self._resource = "GPU" if self._gpu else "CPU"
         self._task = self._new_task()
 
-    def results(self) -> Generator[tuple[int, bytes] | None]:
-        """Each unit's pickled result as it comes, and None at least once a second."""
-        work = hashlib.sha256(self._order.work).hexdigest(), [ray.put(self._order.work)]
-        next_poll = 0.0
+        self._waiting = deque(range(len(order.units)))
+        self._resting: list[tuple[float, int]] = []  # a heap of failed units, by when to try them again
+        self._flying: dict[Any, Watch] = {}  # by task
+        self._attempts = self._latest_started = 0
+        self._backoffs: dict[int, Backoff] = {}
+        self._stalls: Counter[int] = Counter()
+        self._node_losses: Counter[int] = Counter()
+
+        self._alive: set[str] = set()
+        self._slots = 0
+        self._endings: list[Any] = []  # tasks that end workers
+        self._seconds_unserved = 0.0  # with units queued and none running
+        self._notices: list[str] = []
+        self._last_times: dict[str, float] = {}
+
+    def events(self) -> Generator[Event]:
+        """Each unit's result as it comes, and some event at least once a second."""
+        report_seconds = self._patience / REPORTS_IN_A_PATIENCE
+        poll_seconds = min(1.0, report_seconds)
+        last_look = time.monotonic()
         try:
-            while self._waiting or self._flying:
-                if time.monotonic() >= next_poll:
+            while self._waiting or self._resting or self._flying:
+                if self._is_due("poll", poll_seconds):
                     self._poll_nodes()
-                    next_poll = time.monotonic() + _POLL_SECONDS
-                    yield None
-                while self._waiting and len(self._flying) < self._capacity:
-                    unit, self._attempts = self._waiting.popleft(), self._attempts + 1
-                    task = self._task.remote(self._run, self._attempts, *work, self._order.units[unit])
-                    self._flying[task] = unit, self._attempts
-                flying = list(self._flying)
-                if ray.wait(flying, timeout=_POLL_SECONDS)[0]:
-                    for finished in ray.wait(flying, num_returns=len(flying), timeout=0)[0]:
-                        if result := self._collect(finished):
-                            yield result
+                    yield ALIVE
+                if (seconds := time.monotonic() - last_look) >= report_seconds:
+                    # Time that this process itself has missed is not held against the workers.
+                    self._look_at_workers(min(seconds, 2 * report_seconds))
+                    last_look = time.monotonic()
+                self._submit()
+                yield from self._finished(poll_seconds)
+                yield from self._notices
+                self._notices.clear()
         finally:
             self._stop()
 
+    # Starting and collecting
+
     def _new_task(self) -> Any:
         # max_calls=0 keeps a GPU worker, and its model, alive between tasks.
-        return ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(_attempt)
+        return ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(attempt_unit)
+
+    def _submit(self) -> None:
+        while self._resting and self._resting[0][0] <= time.monotonic():
+            self._waiting.appendleft(heapq.heappop(self._resting)[1])
+        capacity = self._workers or max(_MIN_IN_FLIGHT, 2 * self._slots)
+        # A resting unit keeps its place, so that a fault which strikes every unit does not run through them all.
+        while self._waiting and len(self._flying) + len(self._resting) < capacity:
+            unit, self._attempts = self._waiting.popleft(), self._attempts + 1
+            task = self._task.remote(self._run, self._attempts, self._order.names[unit], self._order.units[unit])
+            self._flying[task] = Watch(unit, self._attempts)
+
+    def _finished(self, seconds: float) -> Generator[Event]:
+        flying = list(self._flying)
+        if not flying:
+            time.sleep(seconds)
+        elif ray.wait(flying, timeout=seconds)[0]:
+            for task in ray.wait(flying, num_returns=len(flying), timeout=0)[0]:
+                if result := self._collect(task):
+                    yield result
 
     def _collect(self, task: Any) -> tuple[int, bytes] | None:
-        unit, _ = self._flying.pop(task)
-        node_was_lost = False
+        watch = self._flying.pop(task)
+        self._latest_started, self._seconds_unserved = max(self._latest_started, watch.attempt), 0
         try:
             result = ray.get(task)
         except (ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError):
-            result, node_was_lost = "its node was lost", True
+            self._retry_for_lost_node(watch.unit)
+            return None
         except ray.exceptions.OutOfMemoryError:
-            result = _OUT_OF_MEMORY
+            result = Setback("it ran out of memory")
         except ray.exceptions.WorkerCrashedError:
-            result = "its worker was killed, perhaps because it ran out of memory"
+            result = Setback("its worker was killed, perhaps because it ran out of memory")
         except ray.exceptions.RayError as error:
-            result = str(error).strip()
+            result = Setback(str(error).strip())
         if isinstance(result, bytes):
-            return unit, result
+            return watch.unit, result
         if isinstance(result, Exception):
             raise result
-        self._retry(unit, result, node_was_lost)
+        self._retry(watch.unit, result)
         return None
 
-    def _retry(self, unit: int, cause: str, node_was_lost: bool) -> None:
-        counts, most = (self._node_losses, MAX_NODE_LOSSES) if node_was_lost else (self._failures, MAX_FAILURES)
-        counts[unit] += 1
-        if counts[unit] >= most:
-            raise ShardmillError(
-                f"The unit {self._order.names[unit]} failed {most} times. The last time: {cause}\n"
-                "Finished work is kept: run the same command again to resume."
-            )
-        self._waiting.appendleft(unit)
+    def _retry(self, unit: int, setback: Setback) -> None:
+        backoff = self._backoffs.setdefault(unit, Backoff(f"The unit {self._order.names[unit]}"))
+        seconds = backoff.after(setback)
+        heapq.heappush(self._resting, (time.monotonic() + seconds, unit))
+        self._tell(setback.cause[:40], backoff.announcement(setback, seconds))
+
+    # Nodes
 
     def _poll_nodes(self) -> None:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        slots = sum(node["Resources"].get("GPU" if self._gpu else "CPU", 0) for node in nodes)
-        self._capacity = self._workers or max(_MIN_IN_FLIGHT, int(2 * slots))
+        self._slots = int(sum(node["Resources"].get(self._resource, 0) for node in nodes))
         alive = {node["NodeID"] for node in nodes}
-        if self._alive - alive:
+        if lost := self._alive - alive:
+            self._notices.append(f"Nodes lost: {len(lost):,}. Any units that they held run again elsewhere.")
             # Ray limits each function's open requests for workers, and a frozen node never answers those it has.
             self._task = self._new_task()
             self._resubmit_all_but_those_on(alive)
         self._alive = alive
+        if not self._slots:
+            self._tell("queue", "The cluster has no workers yet. Waiting for some to join.", self._patience)
 
     def _resubmit_all_but_those_on(self, alive: set[str]) -> None:
         """A task that has not said where it is may have been on its way to the lost node, so it goes again too."""
-        keys = internal_kv._internal_kv_list(self._run, namespace=_NAMESPACE)
-        node_of = {int(internal_kv._internal_kv_get(k, namespace=_NAMESPACE)): k.decode().split("/")[1] for k in keys}
-        unfinished = ray.wait(list(self._flying), num_returns=len(self._flying), timeout=0)[1] if self._flying else []
-        for task in reversed(unfinished):
-            unit, attempt = self._flying[task]
-            if node_of.get(attempt) not in alive:
+        node_of = {report.attempt: report.node for report in self._run.reports()}
+        for task in reversed(self._unfinished()):
+            watch = self._flying[task]
+            if watch.attempt not in node_of:
+                self._requeue(task)
+            elif node_of[watch.attempt] not in alive:
                 del self._flying[task]
                 ray.cancel(task)
-                if attempt in node_of:
-                    self._retry(unit, "its node was lost", node_was_lost=True)
-                else:
-                    self._waiting.appendleft(unit)
+                self._retry_for_lost_node(watch.unit)
+
+    def _retry_for_lost_node(self, unit: int) -> None:
+        self._node_losses[unit] += 1
+        if self._node_losses[unit] >= MAX_NODE_LOSSES:
+            raise MachineError(f"The unit {self._order.names[unit]} lost its node {MAX_NODE_LOSSES} times.")
+        self._waiting.appendleft(unit)
+
+    # Workers
+
+    def _look_at_workers(self, seconds: float) -> None:
+        reports = {report.attempt: report for report in self._run.reports()}
+        self._latest_started = max([self._latest_started, *reports])
+        for task in self._unfinished():
+            watch = self._flying[task]
+            earlier = watch.report
+            watch.update(reports.pop(watch.attempt, None), seconds, self._latest_started)
+            if watch.report is None:
+                if watch.overtaken_seconds >= self._patience:  # it was handed to a worker that never took it up
+                    self._requeue(task)
+            elif stalled := watch.stalled_for(self._patience * _MORE_PATIENCE ** self._stalls[watch.unit]):
+                self._replace_stalled(task, watch.report, stalled)
+            elif (said := watch.report.last_said) and not (earlier and earlier.last_said == said):
+                self._tell("worker", f"On {watch.report.host}: {said}")
+        # The reports that are left are of workers between two units. One that is stopped still holds its core.
+        some_wait_long = any(not w.report and w.queued_seconds >= self._patience / 2 for w in self._flying.values())
+        if some_wait_long and self._is_due("look for stopped workers", self._patience / 2):
+            self._end(reports.values(), only_if_stopped=True)
+        self._look_at_queue(seconds)
+
+    def _replace_stalled(self, task: Any, worker: Report, seconds: float) -> None:
+        unit = self._flying.pop(task).unit
+        ray.cancel(task)
+        self._end([worker], only_if_stopped=False)
+        self._stalls[unit] += 1
+        cause = f"it made no progress for {seconds:,.0f} s on {worker.host}, so its worker was ended"
+        self._retry(unit, Setback(f"{cause} (if one step can take that long, raise {PATIENCE})"))
+
+    def _look_at_queue(self, seconds: float) -> None:
+        if not self._flying or any(watch.report for watch in self._flying.values()):
+            self._seconds_unserved = 0
+            return
+        self._seconds_unserved += seconds
+        has = f"{self._slots:,} {self._resource}s"
+        state = f"no unit has started for {self._seconds_unserved:,.0f} s, and the cluster has {has}"
+        if self._seconds_unserved >= _QUEUE_PATIENCES * self._patience:
+            raise MachineError(f"The job has given up waiting for a worker: {state}.")
+        if self._slots and self._seconds_unserved >= self._patience / 2:
+            self._tell("queue", f"Waiting for a worker: {state}, in use or starting up.", self._patience)
+
+    def _end(self, workers: Iterable[Report], only_if_stopped: bool) -> None:
+        by_node = defaultdict(list)
+        for worker in workers:
+            by_node[worker.node].append(worker)
+        if self._endings:
+            self._endings = ray.wait(self._endings, num_returns=len(self._endings), timeout=0)[1]
+        for node in by_node.keys() & self._alive:
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(end_workers)
+            self._endings.append(task.remote(by_node[node], only_if_stopped))
 
     def _stop(self) -> None:
+        """No worker may go on writing into a folder that is being tidied."""
         with contextlib.suppress(ray.exceptions.RayError):
             for task in self._flying:
                 ray.cancel(task, force=True)
-            if self._flying:  # so that none writes into a folder that is being tidied
-                ray.wait(list(self._flying), num_returns=len(self._flying), timeout=5)
-            internal_kv._internal_kv_del(self._run, del_by_prefix=True, namespace=_NAMESPACE)
+            if deaf := {self._flying[task].attempt for task in self._unfinished(_CANCEL_SECONDS)}:
+                self._end((report for report in self._run.reports() if report.attempt in deaf), only_if_stopped=False)
+            if self._endings:
+                ray.wait(self._endings, num_returns=len(self._endings), timeout=_CANCEL_SECONDS)
+            self._run.forget_reports()
+
+    # Helpers
+
+    def _unfinished(self, after_seconds: float = 0) -> list[Any]:
+        flying = list(self._flying)
+        return list(ray.wait(flying, num_returns=len(flying), timeout=after_seconds)[1]) if flying else []
+
+    def _requeue(self, task: Any) -> None:
+        ray.cancel(task)
+        self._waiting.appendleft(self._flying.pop(task).unit)
+
+    def _tell(self, topic: str, notice: str, seconds: float | None = None) -> None:
+        """A thousand workers can meet one fault at once, and one of them is enough to hear of."""
+        if self._is_due(f"tell of {topic}", seconds or self._patience / 6):
+            self._notices.append(notice)
+
+    def _is_due(self, what: str, seconds: float) -> bool:
+        now = time.monotonic()
+        if what in self._last_times and now - self._last_times[what] < seconds:
+            return False
+        self._last_times[what] = now
+        return True

@@ -5,16 +5,20 @@ import logging
 import os
 import re
 import shlex
-import sys
 import time
+import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import yaml
 
+from shardmill.cluster.answers import answer_of, in_background
 from shardmill.cluster.connect import PACKAGE
-from shardmill.formats.errors import ShardmillError, UsageError, printable, require
+from shardmill.formats.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
 from shardmill.formats.storage import Location, refuse_credentials
+from shardmill.formats.waiting import patience, patiently, say
 
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|PASSWD|(^|_)TOKEN$|(ACCESS|API|ACCOUNT|PRIVATE)_KEY", re.IGNORECASE)
 
@@ -55,31 +59,64 @@ class Submission:
             "py_modules": [*runtime_env.get("py_modules", []), PACKAGE],
             "excludes": [*runtime_env.get("excludes", []), "__pycache__"],
         }
+        self.job_id = f"shardmill-{uuid.uuid4().hex[:16]}"  # known before the server answers, if it ever does
+        self._address, self._who = address, f"The Jobs server at {address}"
+
+        def send() -> Any:
+            client, entrypoint = JobSubmissionClient(address), shlex.join(["python", "-m", "shardmill", *arguments])
+            client.submit_job(entrypoint=entrypoint, runtime_env=runtime_env | shipped, submission_id=self.job_id)
+            return client
+
         try:
-            self._client = JobSubmissionClient(address)
-            entrypoint = shlex.join(["python", "-m", "shardmill", *arguments])
-            self.job_id: str = self._client.submit_job(entrypoint=entrypoint, runtime_env=runtime_env | shipped)
+            self._client = answer_of(self._who, send)
+        except NoAnswer as error:
+            raise NoAnswer(f"{error} If it has taken the job, its id is {self.job_id}.") from None
         except Exception as error:
             raise ShardmillError(
-                f"The Jobs server at {address} did not take the job: {error}\nIf it wants a token, set RAY_AUTH_TOKEN."
+                f"{self._who} did not take the job: {error}\nIf it wants a token, set RAY_AUTH_TOKEN."
             ) from None
 
     def follow(self) -> int:
         """Print the job's log until it ends, and give its exit status."""
+        reach = f"`ray job logs` and `ray job stop` reach it with: --address {self._address} {self.job_id}"
         try:
-            asyncio.run(self._print_log())
-            while not (job := self._client.get_job_info(self.job_id)).status.is_terminal():
-                time.sleep(1)
+            job = self._watch_to_the_end()
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"The job goes on. {reach}")
+            raise
         except Exception as error:
-            raise ShardmillError(
-                f"Contact with job {self.job_id} was lost ({error}). It may still be running."
+            raise MachineError(
+                f"Contact with job {self.job_id} was lost: {error}\nIt may still be running. {reach}"
             ) from None
         if job.status == "SUCCEEDED":
             return 0
         if not job.driver_exit_code:
-            print(printable(f"Job {self.job_id} is {job.status}: {job.message}"), file=sys.stderr)
+            say(f"Job {self.job_id} is {job.status}: {job.message}")
         code = int(job.driver_exit_code or 1)
         return code if code > 0 else 128 - code
+
+    def _watch_to_the_end(self) -> Any:
+        """A silent log may be a quiet job or a frozen head, so the job's status is asked for beside it.
+
+        Ray itself fails a job that stays pending for too long.
+        """
+        log: Future[None] | None = in_background(lambda: asyncio.run(self._print_log()))
+        next_word = time.monotonic() + patience() / 2
+        while not (job := self._status()).status.is_terminal():
+            if job.status == "PENDING" and time.monotonic() >= next_word:
+                say(f"Waiting for job {self.job_id} to start: {job.message}")
+                next_word += patience()
+            if log and log.done() and log.exception():
+                say(f"The log of job {self.job_id} broke off ({log.exception()}). Still waiting for the job to end.")
+                log = None
+            time.sleep(1)
+        if log:
+            answer_of(self._who, log.exception)
+        return job
+
+    def _status(self) -> Any:
+        ask = partial(self._client.get_job_info, self.job_id)
+        return patiently(f"Asking {self._address}", lambda: answer_of(self._who, ask))
 
     async def _print_log(self) -> None:
         async for text in self._client.tail_job_logs(self.job_id):

@@ -1,14 +1,15 @@
 """A stored dataset, as it was when opened. It holds the manifest and paths, so it pickles small."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from shardmill.formats.arrays import Lazy
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Kind, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.provenance import Provenance
-from shardmill.formats.storage import WORK, Folder, Location, locate
-from shardmill.formats.table import ARRAYS, File, Table, TableReader
+from shardmill.formats.storage import Location, Source, kind_of, locate
+from shardmill.formats.table import ARRAYS, File, Table, TableReader, array_name
 
 
 class Dataset(Lazy):
@@ -57,6 +58,35 @@ class Dataset(Lazy):
     def tokenizer_files(self) -> Iterator[tuple[str, File]]:
         if tokenizer := self.manifest.tokenizer:
             yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
+
+    def damage(self, tables: Iterable[Table] | None = None) -> str | None:
+        """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too."""
+        present = self.folder.sizes(ARRAYS)
+        wanted = self._known_files(self.manifest.tables() if tables is None else tables)
+        if self.manifest.tokenizer:
+            wanted.update(self.tokenizer_files())
+            present |= self.folder.sizes(self.manifest.tokenizer.folder)
+        broken = [name for name, file in wanted.items() if present.get(name) != file.size]
+        if not broken:
+            return None
+        others = f", like {len(broken) - 1:,} more of its files" if len(broken) > 1 else ""
+        return f"{self.folder / broken[0]} is missing or cut{others}."
+
+    def array_hashes(self) -> set[str]:
+        return {file.sha256 for file in self._known_files(self.manifest.tables()).values()}
+
+    def _known_files(self, tables: Iterable[Table]) -> dict[str, File]:
+        """Of a table whose list of shards is lost, only that list is known."""
+        files: dict[str, File] = {}
+        for table in tables:
+            name = array_name(table.shards.sha256)
+            try:
+                files.update(self.read(table).files())
+            except DataError:
+                if kind_of(self.folder / name) and Source.at(self.folder / name).size == table.shards.size:
+                    raise
+                files[name] = table.shards
+        return files
 
     def files(self) -> dict[str, File]:
         """Every file that the manifest leads to, by its name in the folder."""

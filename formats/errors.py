@@ -7,7 +7,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class ShardmillError(Exception):
-    """A failure that trying again would not mend."""
+    """A failure that ends a command."""
 
 
 class DataError(ShardmillError, ValueError):
@@ -16,6 +16,17 @@ class DataError(ShardmillError, ValueError):
 
 class UsageError(ShardmillError, ValueError):
     """The arguments make no sense, whatever the data."""
+
+
+class MachineError(ShardmillError, OSError):
+    """Memory, a disk, the network, a permission or a package failed. The data may be sound."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, {"errno": self.errno}
+
+
+class NoAnswer(MachineError):
+    """Ray has stopped answering."""
 
 
 def printable(text: str) -> str:

@@ -1,10 +1,12 @@
 """Decoding images to RGB, with no change to Pillow's global settings."""
 
+import functools
 import io
 
 from PIL import Image, UnidentifiedImageError
 
 from shardmill.formats.errors import DataError
+from shardmill.formats.faults import raise_if_machine_fault
 
 # Pillow also knows formats that it hands to other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
@@ -20,7 +22,7 @@ def decode_image(data: bytes, min_size: int | None = None, accept_truncated: boo
     if accept_truncated and data.startswith(b"\xff\xd8") and not data.endswith(_JPEG_END):
         data += _JPEG_END
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_formats())
         if min_size:
             image.draft("RGB", (min_size, min_size))
         try:
@@ -34,9 +36,25 @@ def decode_image(data: bytes, min_size: int | None = None, accept_truncated: boo
         if image.mode == "P" and "transparency" in image.info:
             return image.convert("RGBA").convert("RGB")
         return image if image.mode == "RGB" else image.convert("RGB")
-    except MemoryError:
-        raise
     except UnidentifiedImageError:
         raise BadImage("it is no image") from None
     except Exception as error:  # decoders raise many types
+        raise_if_machine_fault(error)
         raise BadImage(str(error)) from None
+
+
+def describe_image(data: bytes) -> str | None:
+    """As `JPEG image of 640 x 480`, from the header alone. None for bytes that are no image."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_formats()) as image:
+            return f"{image.format} image of {image.width} x {image.height}"
+    except Exception as error:
+        raise_if_machine_fault(error)
+        return None
+
+
+@functools.cache
+def _formats() -> list[str]:
+    """Pillow fails on a name that it does not know, and older releases lack AVIF."""
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]

@@ -12,7 +12,7 @@ from shardmill.formats.errors import DataError
 from shardmill.formats.table import Count, File, Sha256, Table
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 16 << 20
 PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
 
@@ -83,6 +83,9 @@ class Bank(msgspec.Struct):
     ledger: Ledger
     request: Sha256
 
+    def tables(self) -> list[Table]:
+        return [self.vectors, self.links, self.rows]
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     format: Literal["shardmill"] = "shardmill"
@@ -103,6 +106,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     duplicate_keys: Count = 0  # tars: keys that several samples have
     banks: dict[PlainName, Bank] = {}
     request: str = ""  # a hash of the command that wrote this, to recognise its repetition
+    command: dict[str, Any] = {}  # that command's options, to say how another one differs
+    revision: int = 1  # of the job's computation, which rises when the same command would give other rows
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
 
     def __post_init__(self) -> None:
@@ -112,12 +117,14 @@ class Manifest(msgspec.Struct, kw_only=True):
         if has_ids != (self.tokenizer is not None) or has_keys != (self.lookup is not None):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
 
+    def own_tables(self) -> list[Table]:
+        """Those that are not attached."""
+        return [*self.splits.values(), self.sources, self.losses, *filter(None, [self.lookup])]
+
     def tables(self) -> Iterator[Table]:
-        yield from (*self.splits.values(), self.sources, self.losses)
-        if self.lookup:
-            yield self.lookup
+        yield from self.own_tables()
         for bank in self.banks.values():
-            yield from (bank.vectors, bank.links, bank.rows)
+            yield from bank.tables()
 
     def content_fingerprint(self) -> str:
         return hash_json([self.kind, {name: table.digests for name, table in self.splits.items() if table.rows}])

@@ -1,60 +1,63 @@
-"""An output folder while one writer holds it: the lock, the scratch space, and the swap of the manifest."""
+"""An output folder while one writer holds it: the lock, the swap of the manifest, and the tidying after it."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Self
 
-from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, ShardmillError
-from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, decode_manifest
-from shardmill.formats.storage import WORK, Folder, sync
-from shardmill.formats.table import ARRAYS, array_name
+import msgspec
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LOCK = f"{WORK}/lock"
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, MachineError, ShardmillError, listing
+from shardmill.formats.faults import DISK_FULL
+from shardmill.formats.folder import WORK, Condition, Folder
+from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, PlainName, Vocabulary, decode_manifest
+from shardmill.formats.storage import kind_of, sync
+from shardmill.formats.table import ARRAYS, Table, array_name
+from shardmill.formats.work import DATASET_JOB, LOCK, JobFiles, unfinished_jobs
+
 _OF_ONE_RUN = (".tmp", ".run", ".arrow")  # scratch files, the node check's marker, and a staged `datasets` object
 _OUR_ARRAY = re.compile(rf"{ARRAYS}/[0-9a-f]{{64}}\.npy")
+_TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.files")
+_MANIFEST_OPENING = b'{\n "format": "shardmill"'
 
 
 class Output:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, job: str = DATASET_JOB) -> None:
+        self.folder, self.work = folder, JobFiles(folder, job)
         self.existing: Dataset | None = None
+        self.temporary: list[str] = []  # files of this run alone, which go when it ends
         self._seen: tuple[bytes | None, str] | None = None  # the manifest and its version, once read
         self._lock: int | None = None
         self._created = False
 
     def __enter__(self) -> Self:
         if self.folder.is_local:
-            if os.path.isfile(self.folder.url):
+            if (kind := kind_of(self.folder.url)) == "file":
                 raise DataError(f"{self.folder.url} is a file. The output must be a folder.")
             self.refuse_links(WORK, ARRAYS)
-            self._created = not os.path.exists(self.folder.url)
+            self._created = kind is None
             self._take_lock()
-            self.remove_work(*_OF_ONE_RUN)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._lock is not None:
-            self.remove_work(*_OF_ONE_RUN)
-            self.folder.remove([_LOCK])
-            os.close(self._lock)
-            self._lock = None
-            with contextlib.suppress(OSError):  # they are not empty if there is work to keep
-                os.rmdir(self.folder / WORK)
-                if self._created:
-                    os.rmdir(self.folder.url)
+        # The next run tidies too, so a failure here must not hide the one that ends this run.
+        with contextlib.suppress(OSError) if error else contextlib.nullcontext():
+            if self._lock is not None:
+                self._release_lock(self._lock)
+            elif not isinstance(error, MachineError):
+                self.folder.remove(self.temporary)
         if isinstance(error, OSError) and error.errno in DISK_FULL:
-            raise ShardmillError(
-                f"The disk is full ({error.strerror}) while writing {self.folder.url}. Finished work is kept: "
-                "free some space and run the same command again."
+            raise MachineError(
+                f"The disk is full ({os.strerror(error.errno)}) while writing {self.folder.url}. Finished work is "
+                "kept: free some space and run the same command again."
             ) from None
         # The winner of a race clears the work folder, which can fail the loser in many ways. This is the cause.
-        could_have_lost = isinstance(error, Exception) and self._seen and not self.folder.is_local
-        if could_have_lost and self._seen and self.folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1) != self._seen[0]:
+        could_have_lost = isinstance(error, Exception) and not isinstance(error, MachineError)
+        if could_have_lost and self._another_run_has_finished():
             raise self._lost_race() from None
 
     def refuse_links(self, *names: str) -> None:
@@ -65,60 +68,131 @@ class Output:
     def open_existing(self, overwrite: bool) -> Dataset | None:
         """The dataset that is there. A damaged manifest of ours may be overwritten; another tool's never is."""
         data, _ = self._seen = self.folder.read_versioned(MANIFEST, MAX_MANIFEST_BYTES + 1)
+        if data is None:
+            return None
         try:
-            if data is not None:
-                self.existing = Dataset(self.folder, decode_manifest(data, self.folder / MANIFEST))
+            self.existing = Dataset(self.folder, decode_manifest(data, self.folder / MANIFEST))
         except DataError:
-            if not (overwrite and data and data.startswith(b'{\n "format": "shardmill"')):
+            opening = data[: len(_MANIFEST_OPENING)].rstrip(b"\0")  # a crash leaves a file cut, empty or all zeros
+            if not (overwrite and _MANIFEST_OPENING.startswith(opening)):
                 raise
         return self.existing
+
+    @cached_property
+    def condition(self) -> Condition:
+        """Asking for this before the work shows that the manifest can be written after it."""
+        probe = f"{WORK}/{os.urandom(8).hex()}.tmp"
+        self.temporary.append(probe)
+        return self.folder.find_condition(probe)
+
+    def store_tokenizer(self, vocabulary: Vocabulary, files: Mapping[str, bytes]) -> None:
+        self.refuse_links(vocabulary.folder)
+        self.note_tokenizer(vocabulary)
+        for name, data in files.items():
+            self.folder.write(f"{vocabulary.folder}/{name}", data)
+
+    def note_tokenizer(self, vocabulary: Vocabulary) -> None:
+        """Record which files of its folder are ours, since no manifest may be left to say so."""
+        self.folder.write(f"{WORK}/{vocabulary.folder}.files", msgspec.json.encode(list(vocabulary.files)))
+
+    def refuse_to_lose_banks(self, kept: Iterable[str] = ()) -> None:
+        if self.existing and (lost := sorted(self.existing.manifest.banks.keys() - set(kept))):
+            raise DataError(
+                f"{self.folder.url} has the banks {listing(lost)}, which would be lost: they belong to the samples "
+                "that it holds now. Nothing was changed. Add tars with --append, write to another folder, or first "
+                "drop the banks with `shardmill prune DIR NAME`."
+            )
+
+    def keep_banks(self, manifest: Manifest) -> None:
+        """Give a replacement the present banks, if it has the same samples."""
+        present = self.existing.manifest if self.existing else None
+        if present and present.banks and present.fingerprint == manifest.content_fingerprint():
+            manifest.banks = present.banks | manifest.banks
+        self.refuse_to_lose_banks(kept=manifest.banks)
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         """Swap the manifest. With `keep_existing`, loaders of the present one can go on."""
         assert self._seen, "open_existing comes first"
         dataset = Dataset(self.folder, manifest)
-        files, present = dataset.files(), self.folder.sizes(ARRAYS)
-        for name, file in files.items():
-            if name.startswith(ARRAYS) and present.get(name) != file.size:
-                raise DataError(f"{self.folder / name} is missing or cut, so the dataset would have a hole.")
+        if hole := dataset.damage(self._tables_to_vouch_for(manifest)):
+            raise DataError(f"{hole} The dataset would have a hole.")
         if keep_existing and self.existing:
-            replaced = {file.sha256 for name, file in self.existing.files().items() if name not in files}
+            replaced = self.existing.array_hashes() - dataset.array_hashes()
             manifest.superseded = sorted(replaced.union(self.existing.manifest.superseded))
+        if self.existing and self.existing.manifest.tokenizer:
+            self.note_tokenizer(self.existing.manifest.tokenizer)
         if self.folder.is_local:
             sync(self.folder / ARRAYS)
-        data = manifest.encode()
-        if not self.folder.swap(MANIFEST, data, *self._seen):
+        if not self.folder.swap(MANIFEST, manifest.encode(), *self._seen, self.condition):
             raise self._lost_race()
         self._seen = None
-        self.sweep(manifest, set(files), present)
+        self.tidy(dataset)
 
-    def sweep(self, manifest: Manifest, needed: set[str], present: dict[str, int]) -> None:
-        """Remove what we wrote and no longer need."""
-        needed = needed.union(map(array_name, manifest.superseded))
-        self.folder.remove([name for name in present if name not in needed and _OUR_ARRAY.fullmatch(name)])
-        old = self.existing.manifest.tokenizer if self.existing else None
-        if self.existing and old and not os.path.islink(self.folder / old.folder):
-            self.folder.remove([name for name, _ in self.existing.tokenizer_files() if name not in needed])
-            with contextlib.suppress(OSError):
-                os.rmdir(self.folder / old.folder)
-        self.remove_work("")
+    def tidy(self, dataset: Dataset, spare_other_jobs: bool = True) -> None:
+        """Remove what we wrote and no longer need. A kill anywhere in this leaves enough to do it again."""
+        others = [job for job in unfinished_jobs(self.folder) if spare_other_jobs and job != self.work]
+        needed = set(map(array_name, dataset.array_hashes().union(dataset.manifest.superseded)))
+        needed = needed.union(*(job.arrays() for job in others))
+        present = self.folder.sizes(ARRAYS)
+        # Where a list of shards is lost, nobody knows which arrays are that table's, and it may yet be restored.
+        if all(present.get(array_name(t.shards.sha256)) == t.shards.size for t in dataset.manifest.tables()):
+            self.folder.remove(name for name in present if name not in needed and _OUR_ARRAY.fullmatch(name))
+        done = [name for name in self.folder.sizes(WORK) if name != LOCK and not any(j.owns(name) for j in others)]
+        current = dataset.manifest.tokenizer.folder if dataset.manifest.tokenizer else None
+        for note in filter(None, map(_TOKENIZER_NOTE.fullmatch, done)):
+            if note[1] != current:
+                self._remove_tokenizer(note[1], self.folder.read(note[0]) or b"")
+        self.folder.remove(name for name in done if not name.endswith(".plan"))
+        self.folder.remove(name for name in done if name.endswith(".plan"))
+        self.temporary.clear()
 
-    def remove_work(self, *endings: str) -> None:
-        self.folder.remove([name for name in self.folder.sizes(WORK) if name.endswith(endings) and name != _LOCK])
+    def _tables_to_vouch_for(self, manifest: Manifest) -> list[Table]:
+        """A damaged bank that is only carried along must not stop a job from mending the index, or another bank."""
+        carried = self.existing.manifest.banks if self.existing else {}
+        new_banks = [bank for name, bank in manifest.banks.items() if carried.get(name) != bank]
+        return [*manifest.own_tables(), *(table for bank in new_banks for table in bank.tables())]
+
+    def _remove_tokenizer(self, subfolder: str, note: bytes) -> None:
+        if os.path.islink(self.folder / subfolder):
+            return
+        with contextlib.suppress(msgspec.DecodeError):
+            self.folder.remove(f"{subfolder}/{name}" for name in msgspec.json.decode(note, type=list[PlainName]))
+        self.folder.remove_if_empty(subfolder)
 
     def _take_lock(self) -> None:
         while self._lock is None:
             os.makedirs(self.folder / WORK, exist_ok=True)
-            descriptor = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            descriptor = os.open(self.folder / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(descriptor).st_nlink:  # else its last holder removed it in between
+                    self._remove_leftovers()
+                    self._lock = descriptor
             except BlockingIOError:
-                os.close(descriptor)
                 raise ShardmillError(f"{self.folder.url} is in use by another run. Wait for it, or stop it.") from None
-            if os.fstat(descriptor).st_nlink:
-                self._lock = descriptor
-            else:
-                os.close(descriptor)  # its last holder removed it in between
+            finally:
+                if self._lock is None:
+                    os.close(descriptor)
+
+    def _release_lock(self, descriptor: int) -> None:
+        self._lock = None
+        try:
+            self._remove_leftovers()
+            self.folder.remove([LOCK])
+        finally:
+            os.close(descriptor)
+        self.folder.remove_if_empty(WORK)
+        if self._created:
+            self.folder.remove_if_empty("")
+
+    def _remove_leftovers(self) -> None:
+        """Under the lock, files of a single run are this one's or a dead one's."""
+        self.folder.remove([name for name in self.folder.sizes(WORK) if name.endswith(_OF_ONE_RUN)])
+
+    def _another_run_has_finished(self) -> bool:
+        if self.folder.is_local or not self._seen:
+            return False
+        return self.folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1) != self._seen[0]
 
     def _lost_race(self) -> ShardmillError:
         return ShardmillError(f"Another run finished {self.folder.url} first. Its dataset stands; this run's does not.")

@@ -13,7 +13,7 @@ from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
 from shardmill.formats.column import Ragged
 from shardmill.formats.digest import Digest
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Folder
+from shardmill.formats.folder import Folder
 from shardmill.formats.table import INT64, Field, Schema, Shard, TableReader, write_shards
 
 SOURCES: Schema = {"json": Field("|u1", ends="ends"), "ends": INT64, "span": INT64}
@@ -52,15 +52,23 @@ class SourceEntry(msgspec.Struct, omit_defaults=True):
     taken: Tally
     read_as: str = ""  # a hash of the reading options
     relative: str | None = None  # tars: the path from the index, so that both can move together
+    label: str | None = None  # what users call it, where `url` was only a copy for the job
+    positions_before: int = 0  # in what the label names, which may have been copied to several files
+
+    @property
+    def name(self) -> str:
+        return self.label or self.url
+
+    def place(self, number: int) -> str:
+        """Where a position of this source is, for people."""
+        if not self.taken.position:
+            return self.name
+        return f"{self.name}, {self.taken.position} {self.positions_before + number + 1:,}"
 
 
 def write_sources(folder: Folder, entries: list[SourceEntry]) -> list[Shard]:
     values, lengths = pack_bytes([msgspec.json.encode(entry) for entry in entries])
     return write_shards(folder, SOURCES, {"json": values, "ends": lengths, "span": [e.taken.span for e in entries]})
-
-
-def place(url: str, position: str, number: int) -> str:
-    return f"{url}, {position} {number + 1:,}" if position else url
 
 
 class Provenance(Lazy):
@@ -95,8 +103,7 @@ class Provenance(Lazy):
         origins = table.column("origin")
         origin = int(table.shards["first_row"][origins.find(row)[0]] + origins[row])
         number = self.source_at(origin)
-        entry = self.source(number)
-        return place(entry.url, entry.taken.position, origin - int(self.edges[number]))
+        return self.source(number).place(origin - int(self.edges[number]))
 
     def losses(self) -> Iterator[str]:
         messages = self._losses.ragged("message")

@@ -1,6 +1,10 @@
-"""Records as MessagePack, with four extension types for what it lacks. Nothing is pickled."""
+"""Records as MessagePack, with extension types for what it lacks. Nothing is pickled."""
 
+import datetime
+import decimal
 import struct
+import uuid
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
@@ -13,7 +17,15 @@ from shardmill.formats.table import INT64, Field, Schema
 
 RECORDS: Schema = {"data": Field("|u1", ends="ends"), "ends": INT64, "length": INT64, "origin": INT64}
 NO_LENGTH = -1
-_TUPLE, _ARRAY, _SCALAR, _BIG_INTEGER = 1, 2, 3, 4
+_TUPLE, _ARRAY, _SCALAR, _BIG_INTEGER, _DURATION = 1, 2, 3, 4, 5
+# What the other types of a table's columns become in Python. Each is stored as its `str`; a datetime is a date too.
+_AS_TEXT: dict[int, tuple[type, Callable[[str], object]]] = {
+    6: (datetime.datetime, datetime.datetime.fromisoformat),
+    7: (datetime.date, datetime.date.fromisoformat),
+    8: (datetime.time, datetime.time.fromisoformat),
+    9: (decimal.Decimal, decimal.Decimal),
+    10: (uuid.UUID, uuid.UUID),
+}
 
 
 def encode_record(record: object) -> tuple[bytes, int]:
@@ -52,11 +64,25 @@ def _extend(value: object) -> Any:
         return msgpack.ExtType(code, struct.pack("<H", len(head)) + head + value.tobytes())
     if type(value) is int:
         return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+    if _has_nanoseconds(value):
+        return _extend(value.to_numpy())  # type: ignore[attr-defined]
+    if isinstance(value, datetime.timedelta):
+        return msgpack.ExtType(_DURATION, _pack([value.days, value.seconds, value.microseconds]))
+    for code, (text_type, _) in _AS_TEXT.items():
+        if isinstance(value, text_type) and str(value) != "NaT":
+            return msgpack.ExtType(code, str(value).encode())
     kind = f"an array of dtype {value.dtype}" if type(value) is np.ndarray else f"a {type(value).__name__}"
     raise DataError(
-        f"a record cannot hold {kind}: only dicts, lists, tuples, numbers, booleans, None, strings, bytes "
-        "and plain NumPy arrays"
+        f"a record cannot hold {kind}: only dicts, lists, tuples, numbers, booleans, None, strings, bytes, "
+        "dates and times, decimals, UUIDs and plain NumPy arrays"
     )
+
+
+def _has_nanoseconds(value: object) -> bool:
+    """pandas' subclasses are finer than Python's types. NumPy's keep all their digits."""
+    if isinstance(value, datetime.datetime | datetime.timedelta):
+        return bool(getattr(value, "nanosecond", 0) > 0 or getattr(value, "nanoseconds", 0) > 0)
+    return False
 
 
 def _restore(code: int, data: memoryview) -> Any:
@@ -64,6 +90,10 @@ def _restore(code: int, data: memoryview) -> Any:
         return tuple(decode_record(data))
     if code == _BIG_INTEGER:
         return int.from_bytes(data, "little", signed=True)
+    if code == _DURATION:
+        return datetime.timedelta(*decode_record(data))
+    if code in _AS_TEXT:
+        return _AS_TEXT[code][1](str(data, "ascii"))
     start = 2 + data[0] + (data[1] << 8)
     dtype, shape = decode_record(data[2:start])
     values = np.frombuffer(data[start:], dtype).reshape(shape)

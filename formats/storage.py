@@ -1,20 +1,22 @@
-"""Local paths and fsspec URLs behind one small interface: a `Source` is read, a `Folder` is written."""
+"""Local paths and fsspec URLs behind one small interface: where a file is, and reading it."""
 
 import contextlib
 import hashlib
 import os
 import re
-import tempfile
-import uuid
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, Literal, cast
 
-from shardmill.formats.errors import DataError, UsageError
+from shardmill.formats.errors import DataError, ShardmillError, UsageError
+from shardmill.formats.remote import Fetch, RemoteFile, filesystem, pinned_hub_fetch, request, stamp_of
+from shardmill.formats.waiting import lasting_failure, pulse
 
 Location = str | os.PathLike[str]
-WORK = ".shardmill"  # everything that only an unfinished job needs
+# In these, what stands before the @ is a container, a bucket or a repository.
+_NAME_BEFORE_HOST = r"\b(abfss?|wasbs?|az|adl|oci|ocilake|hf)://[^/:@]+@"
 
 
 def is_local(url: str) -> bool:
@@ -22,7 +24,7 @@ def is_local(url: str) -> bool:
 
 
 def refuse_credentials(text: str) -> None:
-    if re.search(r"://[^/]*:[^/]*@|://[^/@]+@|://[^?]*\?[^/]*=", text):
+    if re.search(r"://[^/]*@|://[^?]*\?[^/]*=", re.sub(_NAME_BEFORE_HOST, "://", text)):
         raise UsageError(
             "A URL holds a user name, password or signed query, which would end up in manifests and logs. "
             "Give credentials through the environment or fsspec's configuration instead."
@@ -36,22 +38,21 @@ def locate(location: Location) -> str:
     return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
 
 
-def filesystem(url: str) -> Any:
-    import fsspec
-
-    # Other processes write to the same bucket, so a remembered listing is a wrong one.
-    options = {} if url.startswith("hf://") else {"use_listings_cache": False}
+def kind_of(url: str) -> Literal["file", "folder", "other"] | None:
+    """What is there. `os.path.exists` and fsspec's `exists` also say no when they merely fail to find out."""
     try:
-        return fsspec.core.url_to_fs(url, **options)[0]
-    except (ImportError, ValueError) as error:
-        hint = " Install shardmill's `s3` extra." if url.startswith("s3") else ""
-        raise UsageError(f"{url} cannot be opened: {error}.{hint}") from None
+        if is_local(url):
+            mode = os.stat(url).st_mode
+            return "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
+        details = _details_of(url)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    is_index_page = details.get("mimetype") == "text/html" and filesystem(url).isdir(url)
+    return "folder" if details["type"] == "directory" or is_index_page else "file"
 
 
-def stamp_of(details: dict[str, Any]) -> str:
-    """Whatever a remote store offers that changes with an object's content."""
-    names = ("ETag", "etag", "blob_id", "generation", "mtime", "created")
-    return next((str(details[name]).strip('"') for name in names if details.get(name)), "")
+def _details_of(url: str) -> dict[str, Any]:
+    return dict(request("Looking up", url, lambda: filesystem(url).info(url)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ class Source:
             if is_local(url):
                 status = os.stat(url)
                 return cls(url, status.st_size, str(status.st_mtime_ns))
-            details = filesystem(url).info(url)
+            details = _details_of(url)
             return cls(url, details["size"], stamp_of(details))
         except (FileNotFoundError, NotADirectoryError):
             raise DataError(f"{url} does not exist.") from None
@@ -80,10 +81,8 @@ class Source:
                 yield file
                 self._check_local(descriptor)
         else:
-            # s3fs sends the ETag that it saw here with every later range request.
-            with self._present(), filesystem(self.url).open(self.url, "rb", block_size=block_size) as remote:
-                self._check(remote.size, stamp_of(getattr(remote, "details", {})))
-                yield remote
+            with self._fetching() as fetch:
+                yield cast(BinaryIO, RemoteFile(fetch, self.size, block_size))
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -96,6 +95,7 @@ class Source:
             os.close(descriptor)
 
     def read(self, offset: int, size: int) -> bytes:
+        pulse.beat()
         if is_local(self.url):
             with self.descriptor() as descriptor:
                 data = os.pread(descriptor, size, offset)
@@ -106,8 +106,9 @@ class Source:
                 file.seek(offset)
                 data = file.read(size)
         else:
+            store = filesystem(self.url)
             with self._present():
-                data = filesystem(self.url).cat_file(self.url, start=offset, end=offset + size)
+                data = request("Reading", self.url, lambda: store.cat_file(self.url, start=offset, end=offset + size))
         if len(data) != size:
             raise DataError(f"{self.url} is cut short: {size:,} bytes at {offset:,} gave only {len(data):,}.")
         return data
@@ -117,7 +118,43 @@ class Source:
         with self.open(block_size=16 << 20) as file:
             while block := file.read(1 << 18):
                 digest.update(block)
+                pulse.beat()
         return digest.hexdigest()
+
+    @contextlib.contextmanager
+    def _fetching(self) -> Iterator[Fetch]:
+        with contextlib.ExitStack() as stack:
+            fetch = pinned_hub_fetch(self.url)
+            if fetch is None:
+                # s3fs sends the ETag that it sees here with every later range request.
+                remote = stack.enter_context(self._open_remote())
+                fetch = partial(_read_range, remote)
+            yield partial(self._fetch_whole, fetch)
+
+    def _open_remote(self) -> Any:
+        with self._present():
+            remote = request("Opening", self.url, lambda: filesystem(self.url).open(self.url, "rb", cache_type="none"))
+            self._check(remote.size, stamp_of(getattr(remote, "details", {})))
+        return remote
+
+    def _fetch_whole(self, fetch: Fetch, start: int, stop: int) -> bytes:
+        def attempt() -> bytes:
+            try:
+                data = fetch(start, stop)
+            except OSError:
+                self._open_remote().close()  # raises if the cause is that the object was replaced
+                raise
+            if len(data) != stop - start:
+                raise ConnectionError(f"it sent {len(data):,} of {stop - start:,} bytes")
+            return data
+
+        try:
+            with self._present():
+                return request("Reading", self.url, attempt)
+        except ShardmillError:
+            raise
+        except Exception as error:  # whatever it is, the decoder that is reading must not take it for damage
+            raise lasting_failure(f"Reading {self.url}", error) from error
 
     @contextlib.contextmanager
     def _present(self) -> Iterator[None]:
@@ -140,124 +177,9 @@ class Source:
             raise DataError(f"{self.url} has changed since it was first seen. Run the command again.")
 
 
-@dataclass(frozen=True)
-class Folder:
-    """A folder in which files appear whole or not at all."""
-
-    url: str
-
-    @property
-    def is_local(self) -> bool:
-        return is_local(self.url)
-
-    def __truediv__(self, name: str) -> str:
-        return f"{self.url}/{name}"
-
-    def read(self, name: str, most: int = -1) -> bytes | None:
-        return self.read_versioned(name, most)[0]
-
-    def read_versioned(self, name: str, most: int = -1) -> tuple[bytes | None, str]:
-        """A file's bytes, or None, and the version to give to `swap`."""
-        try:
-            with (open if self.is_local else filesystem(self.url).open)(self / name, "rb") as file:
-                return file.read(most), "" if self.is_local else getattr(file, "details", {}).get("ETag", "")
-        except (FileNotFoundError, NotADirectoryError):
-            return None, ""
-
-    def read_many(self, names: list[str]) -> Iterable[bytes | None]:
-        if self.is_local or not names:
-            return map(self.read, names)
-        found = filesystem(self.url).cat_ranges([self / name for name in names], 0, None, on_error="return")
-        return [data if isinstance(data, bytes) else None for data in found]
-
-    def sizes(self, subfolder: str = "") -> dict[str, int]:
-        """The files directly in a subfolder, by their names in this folder."""
-        prefix = f"{subfolder}/" if subfolder else ""
-        found = {}
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if self.is_local:
-                with os.scandir(self / subfolder) as entries:
-                    for entry in entries:
-                        if entry.is_file():
-                            with contextlib.suppress(FileNotFoundError):
-                                found[prefix + entry.name] = entry.stat().st_size
-            else:
-                for details in filesystem(self.url).ls(self / subfolder, detail=True):
-                    if details["type"] == "file":
-                        found[prefix + details["name"].rpartition("/")[2]] = details["size"]
-        return found
-
-    def scratch(self) -> str:
-        """A new local path to fill and then `publish`."""
-        if not self.is_local:
-            return os.path.join(tempfile.gettempdir(), f"shardmill-{uuid.uuid4().hex}")
-        return self / f"{WORK}/{uuid.uuid4().hex}.tmp"
-
-    @contextlib.contextmanager
-    def writing(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
-        path = self.scratch()
-        try:
-            with open(path, "wb") as file:
-                yield file
-            self.publish(path, name, durable)
-        finally:
-            discard(path)
-
-    def write(self, name: str, data: bytes, durable: bool = True) -> None:
-        with self.writing(name, durable) as file:
-            file.write(data)
-
-    @contextlib.contextmanager
-    def syncing(self, scratches: list[str]) -> Iterator[None]:
-        """Make files durable while the caller goes on reading them."""
-        with ThreadPoolExecutor(len(scratches)) as pool:
-            synced = pool.map(sync, scratches if self.is_local else [])
-            yield
-            list(synced)
-
-    def publish(self, scratch: str, name: str, durable: bool = True) -> None:
-        if not self.is_local:
-            filesystem(self.url).put_file(scratch, self / name)
-            return discard(scratch)
-        if durable:
-            sync(scratch)
-        os.makedirs(os.path.dirname(self / name), exist_ok=True)
-        os.replace(scratch, self / name)
-
-    def rename(self, name: str, new_name: str) -> None:
-        if self.is_local:
-            os.replace(self / name, self / new_name)
-        else:
-            filesystem(self.url).cp_file(self / name, self / new_name)
-            self.remove([name])
-
-    def swap(self, name: str, data: bytes, old: bytes | None, version: str) -> bool:
-        """Replace a file only if it is still `old`. S3 decides this atomically; local writers hold a lock."""
-        if not self.url.startswith(("s3://", "s3a://")):
-            if self.read(name, -1 if old is None else len(old) + 1) != old:
-                return False
-            self.write(name, data)
-            if self.is_local:
-                sync(self.url)
-            return True
-        condition = {"mode": "create"} if old is None else {"IfMatch": version}
-        try:
-            filesystem(self.url).pipe_file(self / name, data, **condition)
-        except Exception:  # botocore's connection errors are no OSError
-            current = self.read(name)
-            if current == old:
-                raise
-            return current == data  # the write landed and only its answer was lost
-        return True
-
-    def remove(self, names: Iterable[str]) -> None:
-        urls = [self / name for name in names]
-        if self.is_local:
-            for url in urls:
-                discard(url)
-        elif urls:
-            with contextlib.suppress(FileNotFoundError):
-                filesystem(self.url).rm(urls)
+def _read_range(file: BinaryIO, start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(stop - start)
 
 
 def discard(path: str) -> None:

@@ -4,6 +4,7 @@ A column has one value for each row, or is ragged: it then names the column that
 Files are named by their SHA-256, so writing the same shard twice, or at once, is harmless.
 """
 
+import contextlib
 import hashlib
 import io
 import struct
@@ -19,7 +20,9 @@ from shardmill.formats.arrays import Array, Lazy
 from shardmill.formats.column import Column, Ragged, Segment
 from shardmill.formats.digest import Digest, digest_rows
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Folder, Source, discard
+from shardmill.formats.folder import Folder
+from shardmill.formats.storage import Source
+from shardmill.formats.waiting import pulse
 
 ARRAYS = "arrays"
 HEADER_BYTES = 128
@@ -105,6 +108,7 @@ class ShardWriter:
         self._last_ends = {field.ends: 0 for field in schema.values() if field.ends}
         self._row_column = next(name for name, field in schema.items() if not field.ends)
         self._files: dict[str, BinaryIO] = {}
+        self._scratches = contextlib.ExitStack()
         self._shards: list[Shard] = []
 
     def __enter__(self) -> Self:
@@ -112,17 +116,17 @@ class ShardWriter:
 
     def __exit__(self, *_: object) -> None:
         for file in self._files.values():
-            discard(file.name)
-            try:
+            with contextlib.suppress(OSError):  # a full disk fails the flush too; the first error is on its way
                 file.close()
-            except OSError:
-                continue  # a full disk fails the flush too; the first error is already on its way
+        self._scratches.close()
 
     def append(self, columns: Mapping[str, ArrayLike]) -> None:
         """Add rows; ends are given as lengths. A long row's values may come first, in calls of their own."""
+        pulse.beat()
         if not self._files:
             for name in self._schema:
-                self._files[name] = open(self._folder.scratch(), "wb")  # noqa: SIM115
+                scratch = self._scratches.enter_context(self._folder.scratch())
+                self._files[name] = open(scratch.path, "wb")  # noqa: SIM115
                 self._files[name].write(bytes(HEADER_BYTES))
         for name, given in columns.items():
             values = np.ascontiguousarray(given, self._types[name].base)

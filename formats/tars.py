@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.arrays import Array, Lazy, edges_of
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
@@ -114,6 +114,15 @@ class TarIndex(Lazy):
         local = self._images.take(rows)
         first = self.members.values.edges[self._images.edges.searchsorted(rows, "right") - 1]
         return np.where(local == NONE, NONE, first + local)
+
+    def have_fields(self, rows: Array, names: list[str]) -> Array:
+        """For each sample, whether it has all of these fields."""
+        starts, stops = self.members.bounds(rows)
+        owners = np.repeat(np.arange(len(rows)), stops - starts)
+        members = np.arange(len(owners)) + (starts - edges_of(stops - starts)[:-1])[owners]
+        wanted = {short_hash(name.encode()) for name in names}
+        is_wanted = np.isin(self.members.values.take(members)[:, FIELD], list(wanted))
+        return np.asarray(np.bincount(owners[is_wanted], minlength=len(rows)) == len(wanted))
 
     def named_image(self, name: str) -> tuple[int, int]:
         """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""

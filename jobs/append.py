@@ -10,6 +10,7 @@ from shardmill.formats.manifest import Kind, Vocabulary
 from shardmill.formats.provenance import SourceEntry, Tally
 from shardmill.formats.storage import Source
 from shardmill.jobs.build import Build
+from shardmill.jobs.request import differing_option
 
 Survey = Callable[[list[Source]], dict[str, Tally]]
 
@@ -23,12 +24,10 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
             f"{url} was made with the tokenizer {stored.name}, and {vocabulary.name} is another tokenizer. "
             "One dataset cannot hold the ids of both."
         )
-    for name, value in base.manifest.options.items():
-        if options.get(name, value) != value:
-            raise DataError(
-                f"{url} was made with {name} = {value!r:.200}, and this command has {options.get(name)!r:.200}. "
-                "An append must repeat the dataset's options."
-            )
+    # Options that are stored only where they are set. An import has none at all, and its ids may be of either kind.
+    unset = {"tokenizer_as_saved": False} if base.manifest.engine else {}
+    if difference := differing_option(unset | base.manifest.options, unset | options):
+        raise DataError(f"{url} {difference}. An append must repeat the dataset's options.")
 
 
 def new_sources(
@@ -72,6 +71,7 @@ def new_sources(
     if repeated:
         build.outcome.remarks.append(f"Already in the dataset, and not added again: {listing(repeated, 5)}.")
     if not fresh:
+        build.refuse_old_losses(build.base, sources)
         build.nothing_to_do("There is no new input.")
     return fresh
 

@@ -19,6 +19,7 @@ from shardmill.jobs.inputs.rows import (
     Rejected,
     Row,
     Unreadable,
+    as_text,
     bad,
     find_field,
     no_such_field,
@@ -72,7 +73,7 @@ class DocumentRecipe:
         return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
 
     def _parse_row(self, row: dict[str, Any]) -> tuple[str, bytes] | Rejected:
-        text = find_field(row, self.text_field)
+        text = as_text(find_field(row, self.text_field))
         if text is MISSING:
             raise Unreadable(no_such_field([self.text_field], row))
         if not isinstance(text, str):
@@ -130,12 +131,19 @@ class Tokenizing:
     special_as_text: bool
     engine: EngineChoice
     trust_remote_code: bool
+    tokenizer_as_saved: bool
 
     def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
-        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code)
+        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code, self.tokenizer_as_saved)
         bos_id, eos_id = tokenizer.marker_ids(self.eos, self.bos, self.eos_token)
         recipe = DocumentRecipe(token_schema(tokenizer.vocabulary), tokenizer.engine, self.text_field, bos_id, eos_id)
         recipe.engine = tokenizer.choose_engine(self.engine, recipe.parse(first_rows()).items, self.special_as_text)
         options = {"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text}
         # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
-        return Prepared(recipe, options, [self.text_field, self.engine], tokenizer)
+        return Prepared(
+            recipe,
+            options,
+            [self.text_field, self.engine],
+            tokenizer,
+            {"text_field": self.text_field, "engine": self.engine},
+        )

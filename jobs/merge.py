@@ -1,19 +1,27 @@
 """Receipts, taken in input order, become the tables of a manifest."""
 
+import re
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 from shardmill.formats.errors import DataError
 from shardmill.formats.manifest import Ledger
-from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, place, write_sources
+from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.storage import Source
 from shardmill.formats.table import Schema, Shard, Table, write_table
-from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.build import Build, FirstLoss, Receipt
+from shardmill.jobs.inputs.hub import Copy
+
+# All the files of a job share these, so a cause that names one would come again in the next file.
+_NAMES_AN_OPTION = re.compile(r" --([a-z]+-field|delimiter|encoding|chat-template|eos-token)")
 
 
 class Merge:
-    def __init__(self, build: Build, schema: Schema, splits: list[str], read_as: str = "") -> None:
-        self._build, self._schema, self._read_as = build, schema, read_as
+    def __init__(
+        self, build: Build, schema: Schema, splits: list[str], read_as: str = "", copies: Mapping[str, Copy] = {}
+    ) -> None:
+        self._build, self._schema, self._read_as, self._copies = build, schema, read_as, copies
         self._before = build.base.manifest if build.base else None
         self._shards: dict[str, list[Shard]] = {name: [] for name in splits}
         self._losses: list[Shard] = []
@@ -24,27 +32,20 @@ class Merge:
 
     def add(self, sources: list[Source], receipt: Receipt) -> None:
         """Take the next unit, with the source of each of its pieces."""
-        if receipt.first_loss and not self._first_loss:
-            piece, position, cause = receipt.first_loss
-            url = sources[piece].url
-            earlier = self.sources[url].taken.span if url in self.sources else 0
-            self._first_loss = f"{place(url, receipt.tallies[piece].position, earlier + position)}: {cause}"
-            if not self._build.mode.skip_errors:
-                raise DataError(
-                    f"{self._first_loss}\nMend it and run the same command again, or pass --skip-errors to go on "
-                    "without it. Finished work is kept."
-                )
         for shard in chain(*receipt.shards.values(), receipt.losses):
             shard.first_row = self._origin
         for split, shards in receipt.shards.items():
             self._shards[split] += shards
         self._losses += receipt.losses
-        for source, tally in zip(sources, receipt.tallies, strict=False):  # a limit can end a unit early
-            if source.url in self.sources:
-                self.sources[source.url].taken += tally
-            else:
-                self.sources[source.url] = SourceEntry(source.url, source.size, source.stamp, tally, self._read_as)
+        for piece, tally in enumerate(receipt.tallies):  # a limit can end a unit before its last source
+            entry = self._entry_of(sources[piece])
+            positions_before = entry.taken.span
+            entry.taken += tally
             self._origin += tally.span
+            if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
+                self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
+                if not self._build.mode.skip_errors:
+                    raise DataError("\n".join([self._first_loss, *self._advice(loss)]))
         self.ledger += receipt.ledger
 
     def tables(self, counted: str | None = None) -> dict[str, Any]:
@@ -66,5 +67,26 @@ class Merge:
             "splits": splits,
             "sources": write_table(folder, SOURCES, sources, before.sources if before else None),
             "losses": write_table(folder, LOSSES, self._losses, before.losses if before else None),
-            "request": self._build.request,
         }
+
+    def _entry_of(self, source: Source) -> SourceEntry:
+        if source.url not in self.sources:
+            entry = SourceEntry(source.url, source.size, source.stamp, Tally(), self._read_as)
+            if copy := self._copies.get(source.url):
+                entry.label, entry.positions_before = copy.label, copy.rows_before
+            self.sources[source.url] = entry
+        return self.sources[source.url]
+
+    def _advice(self, loss: FirstLoss) -> list[str]:
+        """Where no row has been sound, an option is more likely wrong than the data, and skipping would leave none."""
+        has_sound_rows = loss.beside_sound_rows or self.ledger.written
+        may_have_sound_files = len(self._build.request.sources) > 1 and not _NAMES_AN_OPTION.search(loss.cause)
+        advice = []
+        if has_sound_rows or may_have_sound_files:
+            advice.append(
+                "Mend it and run the same command again, or pass --skip-errors to go on without it. "
+                "Finished work is kept."
+            )
+        if self.ledger.read and self._build.request.runs_user_code:
+            advice.append("If you change a file that the function reads, pass --overwrite, so that all is done again.")
+        return advice

@@ -1,45 +1,61 @@
-"""Progress on standard error: a bar on a terminal, plain lines in a log."""
+"""Progress on standard error: a bar on a terminal, plain lines in a log. Neither stands still during a long unit."""
 
 import sys
+import threading
 import time
 from typing import Self
 
 from tqdm import tqdm
 
-_SECONDS_BETWEEN_LINES = 10
+from shardmill.formats.waiting import patience
 
 
 class Progress:
     def __init__(self, label: str, total_bytes: int, done_bytes: int = 0, quiet: bool = False) -> None:
         self._label, self._total, self._initial, self._done = label, total_bytes, done_bytes, done_bytes
-        self._lines = not quiet and not sys.stderr.isatty()
-        self._started = self._last_line = time.monotonic()
+        self._quiet, self._seconds_between_lines = quiet, patience() / 6
+        self._started = self._advanced = time.monotonic()
+        self._ended = threading.Event()
+        self._clock = threading.Thread(target=self._keep_showing, daemon=True)
         self._bar = None
-        if not quiet and not self._lines:
+        if not quiet and sys.stderr.isatty():
             self._bar = tqdm(desc=label, total=total_bytes, initial=done_bytes, unit="B", unit_scale=True, leave=False)
 
     def __enter__(self) -> Self:
-        self._write_line()
+        if not self._quiet:
+            self._show()
+            self._clock.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
+        if self._quiet:
+            return
+        self._ended.set()
+        self._clock.join()
+        if self._bar is None:
+            self._show()
+        else:
             self._bar.close()
-        self._write_line()
 
     def advance(self, size: int) -> None:
         self._done += size
+        self._advanced = time.monotonic()
         if self._bar is not None:
             self._bar.update(size)
-        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._write_line()
 
-    def _write_line(self) -> None:
-        if not self._lines:
+    def _keep_showing(self) -> None:
+        while not self._ended.wait(self._seconds_between_lines if self._bar is None else 1):
+            self._show()
+
+    def _show(self) -> None:
+        if self._bar is not None:
+            self._bar.refresh()
             return
-        self._last_line = time.monotonic()
+        now = time.monotonic()
         line = f"{self._label}: {self._done / 1e6:,.1f} of {self._total / 1e6:,.1f} MB"
         if self._done > self._initial:
-            rate = (self._done - self._initial) / (self._last_line - self._started)
+            rate = (self._done - self._initial) / (now - self._started)
             line += f", {rate / 1e6:,.1f} MB/s, {tqdm.format_interval((self._total - self._done) / rate)} left"
+        if now - self._advanced >= self._seconds_between_lines:
+            line += f"; no unit has finished for {tqdm.format_interval(now - self._advanced)}"
         print(line, file=sys.stderr, flush=True)

@@ -5,10 +5,15 @@ import os
 import shutil
 from dataclasses import dataclass
 
+import msgspec
+
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Folder, Source
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.folder import Folder
+from shardmill.formats.manifest import Manifest
+from shardmill.formats.storage import Source
 from shardmill.jobs.build import Build
+from shardmill.jobs.request import Request
 from shardmill.jobs.verify import check_file
 
 
@@ -17,6 +22,9 @@ class _Copy:
     name: str
     size: int
     sha256: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def _fetch(remote: Folder, local: Folder, copy: _Copy) -> bool:
@@ -35,13 +43,29 @@ def _fetch(remote: Folder, local: Folder, copy: _Copy) -> bool:
 
 
 def pull_dataset(build: Build, remote: Dataset) -> None:
-    if build.existing and build.existing.manifest != remote.manifest and not build.mode.overwrite:
+    present = build.existing.manifest if build.existing else None
+    if present and present != remote.manifest and not build.mode.overwrite:
         raise DataError(f"{build.folder.url} holds another dataset, or an older copy. Pass --overwrite to replace it.")
+    manifest = msgspec.structs.replace(remote.manifest)
+    build.keep_banks(manifest)
+    if present and (replaced := _replaced_banks(present, manifest)):
+        build.warn(f"The banks {listing(replaced)} are replaced by those of the same names in {remote.folder.url}.")
+
+    build.name(Request(title="pull", kind=manifest.kind, identity=remote.manifest, vocabulary=manifest.tokenizer))
     copies = [_Copy(name, file.size, file.sha256) for name, file in remote.files().items()]
     build.refuse_links(*{os.path.dirname(copy.name) for copy in copies})
+    with_this_content = present == manifest
+    if not with_this_content:
+        build.store_plan()
+        if manifest.tokenizer:
+            build.note_tokenizer(manifest.tokenizer)
     kept = build.run_all("pull", lambda copy: _fetch(remote.folder, build.folder, copy), copies)
     build.outcome.units, build.outcome.resumed_units = len(kept), sum(kept)
-    if build.existing and build.existing.manifest == remote.manifest and all(kept):
-        build.nothing_to_do("The copy is whole.")
+    if with_this_content and all(kept):
+        build.already_done("The copy is whole.")
     else:
-        build.commit(remote.manifest, keep_existing=False)
+        build.commit(manifest, keep_existing=False)
+
+
+def _replaced_banks(present: Manifest, coming: Manifest) -> list[str]:
+    return [name for name, bank in present.banks.items() if coming.banks[name] != bank]

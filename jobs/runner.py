@@ -1,12 +1,11 @@
 """What a job needs from whatever runs its units, and the runner that needs no Ray."""
 
-import errno
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
 
-from shardmill.formats.errors import ShardmillError
-from shardmill.formats.output import DISK_FULL
+from shardmill.formats.waiting import patiently
 
 U = TypeVar("U")
 R = TypeVar("R")
@@ -20,9 +19,11 @@ class Runner(Protocol):
         """Yield each unit's number and result as it finishes. Closing the generator stops the work.
 
         A worker keeps one copy of `work` for all its units, so `work` may cache what is slow to load.
+        A unit that meets a passing fault of the machine runs again, after a pause.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """When this returns, no worker writes any more. It may be called twice."""
 
 
 class InlineRunner:
@@ -35,21 +36,17 @@ class InlineRunner:
         """There is nothing to start."""
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
+        def attempt(unit: U) -> R:
+            return patiently(f"The unit {unit}", partial(work, unit))
+
         if self._threads == 1:
-            yield from enumerate(map(work, units))
+            yield from enumerate(map(attempt, units))
             return
         pool = ThreadPoolExecutor(self._threads)
         try:
-            yield from enumerate(pool.map(work, units))
+            yield from enumerate(pool.map(attempt, units))
         finally:
             pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         """There is nothing to stop."""
-
-
-def is_final(error: BaseException) -> bool:
-    """Whether another attempt would only fail the same way."""
-    if isinstance(error, OSError):
-        return isinstance(error, PermissionError) or error.errno in (*DISK_FULL, errno.EROFS)
-    return isinstance(error, ShardmillError)

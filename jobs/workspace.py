@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from shardmill.formats.errors import ShardmillError
+from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.output import Output
-from shardmill.formats.storage import WORK, Folder
+from shardmill.formats.work import DATASET_JOB
 from shardmill.jobs.progress import Progress
 from shardmill.jobs.runner import InlineRunner, Runner
 
@@ -44,6 +45,7 @@ R = TypeVar("R")
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Of all that computes a unit. Nodes must agree on these, and so must a run and the one that it resumes."""
     package, code = Path(__file__).parents[1], hashlib.sha256()
     for part in ("formats", "jobs"):
         for path in sorted((package / part).rglob("*.py")):
@@ -86,11 +88,17 @@ class _Checked:
 
 
 class Workspace(Output):
-    def __init__(self, folder: Folder, runner: Runner, quiet: bool = False) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Folder, runner: Runner, quiet: bool = False, job: str = DATASET_JOB) -> None:
+        super().__init__(folder, job)
         self.runner, self.quiet = runner, quiet
-        self._marker = f"{WORK}/{uuid.uuid4().hex}.run"
-        self._marked = False
+        self.run_name = "export"  # the same for a rerun of the same command
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error:
+                self.runner.close()  # so that no worker writes once the lock is released
+        finally:
+            super().__exit__(kind, error, traceback)
 
     def run(
         self, label: str, work: Callable[[U], R], units: Sequence[U], done_bytes: int = 0, gpu: bool = False
@@ -100,9 +108,6 @@ class Workspace(Output):
             return
         checked: Callable[[U], R] = work
         if not isinstance(self.runner, InlineRunner):
-            if not self._marked:
-                self.folder.write(self._marker, b"", durable=False)
-                self._marked = True
             checked = _Checked(work, self.folder, self._marker, versions())
         with (
             Progress(label, done_bytes + sum(unit.size for unit in units), done_bytes, self.quiet) as progress,
@@ -111,6 +116,14 @@ class Workspace(Output):
             for number, result in results:
                 progress.advance(units[number].size)
                 yield number, result
+
+    @functools.cached_property
+    def _marker(self) -> str:
+        """A file that workers must see. No lock clears a bucket, so there a rerun takes over a killed run's."""
+        name = f"{WORK}/{uuid.uuid4().hex if self.folder.is_local else self.run_name}.run"
+        self.temporary.append(name)
+        self.folder.write(name, b"", durable=False)
+        return name
 
     def run_all(self, label: str, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
         results = dict(self.run(label, work, units))

@@ -1,6 +1,8 @@
 """What all datasets share."""
 
+import contextlib
 import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 import numpy as np
@@ -9,12 +11,13 @@ from numpy.typing import ArrayLike
 from torch.utils.data import ConcatDataset, Subset, default_collate
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.arrays import Array, Lazy, groups
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import UsageError, require
 from shardmill.formats.manifest import Kind, Vocabulary
 from shardmill.formats.storage import Location, is_local, locate
+from shardmill.loaders.collators import IGNORED
 
 T = TypeVar("T")
 
@@ -55,7 +58,9 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     size: int
     signature: dict[str, Any]  # JSON that tells this content from any other, wherever it lies
     vocabulary: Vocabulary | None = None
+    is_packed: bool | None = None  # whether its items are packs; None where they are no sequences, or unknown
     _epoch: torch.Tensor | None = None  # in shared memory, so that persistent workers see it change
+    _fetching_epoch: int | None = None  # this process's own, while a loader fetches through `[i]`
 
     def __len__(self) -> int:
         return self.size
@@ -65,7 +70,14 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
 
     @property
     def epoch(self) -> int:
+        if self._fetching_epoch is not None:
+            return self._fetching_epoch
         return 0 if self._epoch is None else int(self._epoch)
+
+    @property
+    def has_own_getitem(self) -> bool:
+        """Whether a user's subclass overrides `[i]`, which a faster way to a batch would pass by."""
+        return not type(self).__getitem__.__module__.startswith("shardmill.")
 
     def set_epoch(self, epoch: int) -> None:
         """For loaders other than `ResumableLoader`, which sends the epoch with each batch."""
@@ -74,7 +86,9 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
 
     def take(self, indices: ArrayLike, epoch: int | None = None) -> Any:
         """The collated batch of these indices."""
-        return self.fetch_batch(checked_indices(indices, self.size), self.epoch if epoch is None else epoch)
+        numbers, epoch = checked_indices(indices, len(self)), self.epoch if epoch is None else epoch
+        is_called_by_own_getitem = self._fetching_epoch is not None
+        return self.fetch_batch(numbers, epoch) if is_called_by_own_getitem else batch_of(self, numbers, epoch)
 
     def fetch_batch(self, indices: Array, epoch: int) -> Any:
         return self.collate(self.fetch_items(indices, epoch))
@@ -126,21 +140,66 @@ def lengths_of(dataset: Any) -> Array:
 
 def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:
     """From one of our datasets, or from any other."""
-    if isinstance(dataset, MapDataset):
+    if isinstance(dataset, MapDataset) and not dataset.has_own_getitem:
         return dataset.fetch_items(indices, epoch)
-    for part in parts_of(dataset):
-        if hasattr(part, "set_epoch"):
+    with _in_epoch(parts_of(dataset), epoch):
+        if getattr(dataset, "__getitems__", None):
+            return list(dataset.__getitems__(indices.tolist()))
+        return [dataset[index] for index in indices.tolist()]
+
+
+def batch_of(dataset: Any, indices: Array, epoch: int) -> Any:
+    if not isinstance(dataset, MapDataset):
+        return default_collate(items_of(dataset, indices, epoch))
+    if dataset.has_own_getitem:
+        return dataset.collate(items_of(dataset, indices, epoch))
+    return dataset.fetch_batch(indices, epoch)
+
+
+@contextlib.contextmanager
+def _in_epoch(parts: list[Any], epoch: int) -> Iterator[None]:
+    """Ours are told for this process alone: a mixture's workers can be in different epochs of one source."""
+    ours = [part for part in parts if isinstance(part, MapDataset)]
+    for part in parts:
+        if isinstance(part, MapDataset):
+            part._fetching_epoch = epoch
+        elif hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
-    if getattr(dataset, "__getitems__", None):
-        return list(dataset.__getitems__(indices.tolist()))
-    return [dataset[index] for index in indices.tolist()]
+    try:
+        yield
+    finally:
+        for part in ours:
+            part._fetching_epoch = None
 
 
 def count_trained_in(dataset: Any, indices: Array, epoch: int) -> int:
-    if isinstance(dataset, MapDataset):
+    if isinstance(dataset, MapDataset) and not dataset.has_own_getitem:
         return dataset.count_trained(indices, epoch)
+    if type(dataset) is Subset:
+        return count_trained_in(dataset.dataset, np.array([dataset.indices[n] for n in indices.tolist()], int), epoch)
+    if type(dataset) is ConcatDataset:
+        edges = np.array([0, *dataset.cumulative_sizes])
+        return sum(
+            count_trained_in(dataset.datasets[part], indices[places] - edges[part], epoch)
+            for part, places in groups(edges.searchsorted(indices, "right") - 1)
+        )
     return count_labels(items_of(dataset, indices, epoch))
 
 
 def count_labels(items: list[Any]) -> int:
-    return sum(int((np.asarray(item.get("labels", item["input_ids"]))[1:] != -100).sum()) for item in items)
+    return sum(int((_targets_of(item) != IGNORED).sum()) for item in items)
+
+
+def _targets_of(item: Any) -> Array:
+    """What the loss predicts, for the shapes of item that our datasets have."""
+    if isinstance(item, Mapping) and item.keys() & {"labels", "input_ids"}:
+        return np.asarray(item["labels" if "labels" in item else "input_ids"])[1:]
+    if _is_ids(item):
+        return np.asarray(item)[1:]
+    if isinstance(item, tuple) and len(item) == 2 and all(map(_is_ids, item)):  # inputs and targets
+        return np.asarray(item[1])
+    raise UsageError(f"An item is a {type(item).__name__} with no ids or `labels`, so it has no trained tokens.")
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1 and np.asarray(value).dtype.kind in "iu"

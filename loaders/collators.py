@@ -1,6 +1,6 @@
 """Items of uneven length, and how they become batches. PyTorch's default collation is taught both kinds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardmill.formats.arrays import Array, edges_of
-from shardmill.formats.errors import DataError
+from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign.steps import trained_range
 
 IGNORED = -100
+MIXED_PACKS = "Packs and unpacked examples cannot share a batch, since only the latter take a mask. Pack every source."
 Tensors = dict[str, torch.Tensor]
 
 
@@ -54,15 +55,21 @@ def _padded(rows: Sequence[Any], width: int, filler: int) -> torch.Tensor:
 class PadCollator:
     """Pads on the right to the longest member, rounded up: `input_ids`, `labels` and `attention_mask`.
 
-    Packs get `position_ids` and `cu_seqlens` in place of the mask, which would let their examples see each other.
+    Packs get no mask, which would let their examples see each other. Their batch says where each sequence starts, in
+    every form that an attention back end reads. With `flat=True`, packs or examples become one row with no padding,
+    as models with convolutions or recurrent layers need.
     """
 
     pad_id: int | None = None  # by default the dataset's, or 0 for records
     multiple_of: int = 8
+    flat: bool = False
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Tensors:
+        if self.flat:
+            return _collate_flat(examples)
         pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
-        if "position_ids" in examples[0]:
+        if packs := sum("position_ids" in example for example in examples):
+            require(packs == len(examples), MIXED_PACKS)
             return _collate_packs(examples, pad_id)
         lengths = torch.tensor([len(example["input_ids"]) for example in examples])
         width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
@@ -83,6 +90,7 @@ class StepsCollator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> tuple[torch.Tensor, torch.Tensor]:
         starts, trimmed = [], []
         for example in examples:
+            require("position_ids" not in example, "StepsCollator takes single examples, not packs.")
             if (trained := trained_range(np.asarray(example["labels"]) != IGNORED)) is None:
                 raise DataError("One mask_start cannot describe an example with several answers. See --train-on last.")
             starts.append(trained[0])
@@ -97,13 +105,39 @@ def _collate_packs(packs: Sequence[Mapping[str, Any]], pad_id: int) -> Tensors:
     positions = _padded([pack["position_ids"] for pack in packs], width, 0)
     for row, pack in zip(positions, packs, strict=True):
         row[len(pack["input_ids"]) :] = torch.arange(width - len(pack["input_ids"]))
-    starts = torch.nonzero(positions.flatten() == 0).flatten()
+    boundaries = _boundaries(positions)
     return {
         "input_ids": _padded([pack["input_ids"] for pack in packs], width, pad_id),
         "labels": _padded([pack["labels"] for pack in packs], width, IGNORED),
         "position_ids": positions,
-        "cu_seqlens": torch.cat([starts, torch.tensor([positions.numel()])]).int(),
+        "cu_seqlens": boundaries["cu_seq_lens_q"],
+        **boundaries,
     }
+
+
+def _collate_flat(examples: Sequence[Mapping[str, Any]]) -> Tensors:
+    """It has no `cu_seqlens`: hybrid models pass that name to their kernels themselves, and fail on a second one."""
+
+    def joined(rows: Iterable[Any]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([np.asarray(row, np.int64) for row in rows]))[None]
+
+    positions = joined(example.get("position_ids", np.arange(len(example["input_ids"]))) for example in examples)
+    labels = joined(example.get("labels", example["input_ids"]) for example in examples)
+    return {
+        "input_ids": joined(example["input_ids"] for example in examples),
+        "labels": labels.masked_fill(positions == 0, IGNORED),
+        "position_ids": positions,
+        "seq_idx": ((positions == 0).cumsum(1) - 1).int(),
+        **_boundaries(positions),
+    }
+
+
+def _boundaries(positions: torch.Tensor) -> Tensors:
+    """FlashAttention's arguments, as transformers names them. It infers them only for a batch of one row."""
+    starts = torch.nonzero(positions.flatten() == 0).flatten()
+    edges = torch.cat([starts, torch.tensor([positions.numel()])]).int()
+    longest = edges.diff().max()  # a tensor, so that a loop can still move every value of a batch to its device
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
 
 
 default_collate_fn_map[Example] = default_collate_fn_map[Pack] = lambda items, **_: PadCollator()(items)

@@ -18,6 +18,7 @@ class SftExamples(MapDataset[Example]):
     """`[i]` is `input_ids` and `labels`, unshifted, with -100 where untrained. A batch is padded by `PadCollator`."""
 
     vocabulary: Vocabulary
+    is_packed = False
 
     def __init__(self, path: Location, split: str = "train") -> None:
         dataset = open_local(path, "sft")

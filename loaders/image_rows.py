@@ -51,8 +51,12 @@ class BankReader(Lazy):
 class ImageRows(Lazy):
     """Rows are the first bank's, or else the samples, or else those of `keys`; less the ones dropped."""
 
-    def __init__(self, index: TarIndex, banks: list[BankReader], keys: Iterable[str] | None, drop: bool) -> None:
+    def __init__(
+        self, index: TarIndex, banks: list[BankReader], fields: list[str], keys: Iterable[str] | None, drop: bool
+    ) -> None:
         self._index, self._banks = index, banks
+        self._scarce_fields = [name for name in fields if index.dataset.manifest.fields[name] < len(index)]
+        self.dropped_for_fields = 0
         self.chosen = None if keys is None else self._look_up(list(keys))
         self._candidates = (
             len(self.chosen) if self.chosen is not None else banks[0].bank.vectors.rows if banks else len(index)
@@ -77,7 +81,7 @@ class ImageRows(Lazy):
 
     def _all_are_known_whole(self) -> bool:
         """Spares the usual case a pass over every row."""
-        if self._banks:
+        if self._banks or self._scarce_fields:
             return False
         fields = self._index.dataset.manifest.fields
         return any(fields.get(extension) == len(self._index) for extension in ("jpg", "jpeg", "png", "webp"))
@@ -95,12 +99,19 @@ class ImageRows(Lazy):
         """One bit for each candidate, in groups, and how many are kept before each group."""
         bits = np.zeros(-(-self._candidates // _GROUP_ROWS) * _GROUP_ROWS // 8, np.uint8)
         from_bank = bool(self._banks) and self.chosen is None
+        dropped_for_fields = 0
         for low, high in ranges(0, self._candidates, _CHECK_ROWS):
             members = self._banks[0].links[1].read(low, high) if from_bank else self._candidate(np.arange(low, high))[1]
             whole = members != NONE
             for bank in self._banks[from_bank:]:
                 whole &= bank.rows_of(members) != NONE
+            if self._scarce_fields:
+                rows = np.flatnonzero(whole)
+                lacking = ~self._index.have_fields(self._candidate(low + rows)[0], self._scarce_fields)
+                whole[rows[lacking]] = False
+                dropped_for_fields += int(lacking.sum())
             bits[low // 8 : -(-high // 8)] = np.packbits(whole)
+        self.dropped_for_fields = dropped_for_fields
         grouped = bits.reshape(-1, _GROUP_ROWS // 8)
         return grouped, edges_of(np.bitwise_count(grouped).sum(1))
 
@@ -108,11 +119,19 @@ class ImageRows(Lazy):
         samples, members = self._candidate(np.array([number]))
         key = self._banks[0].key(number) if samples[0] == NONE else self._index.key(int(samples[0]))
         lacking = [bank.name for bank in self._banks if bank.rows_of(members)[0] == NONE]
-        what = "no image" if members[0] == NONE else f"no vector in the bank {lacking[0]!r}"
+        remedy = 'Pass missing="drop" to leave them out, which renumbers the rows.'
+        if members[0] == NONE:
+            what = "no image"
+        elif lacking:
+            what = f"no vector in the bank {lacking[0]!r}"
+        else:
+            what = (
+                f"no {next(name for name in self._scarce_fields if not self._index.have_fields(samples, [name])[0])!r}"
+            )
+            remedy += " To take a field only where it is, name it in optional_fields=."
         return DataError(
-            f"{self._candidates - self._size:,} of {self._candidates:,} rows lack an image or a vector. "
-            f"The first is row {number:,}: {key!r} has {what}. "
-            'Pass missing="drop" to leave them out, which renumbers the rows.'
+            f"{self._candidates - self._size:,} of {self._candidates:,} rows lack an image, a vector or a field. "
+            f"The first is row {number:,}: {key!r} has {what}. {remedy}"
         )
 
     def _look_up(self, keys: list[str]) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,8 @@ from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.permutation import permute
 from shardmill.loaders.base import MapDataset, count_trained_in, items_of, parts_of, signature_of
+from shardmill.loaders.collators import MIXED_PACKS
+from shardmill.loaders.order import SampleOrder
 from shardmill.loaders.tars import TarImages
 
 
@@ -75,18 +78,41 @@ class Mixture(MapDataset[Any]):
     def count_trained(self, indices: Array, epoch: int) -> int:
         return sum(count_trained_in(dataset, rows, own) for dataset, rows, own, _ in self._resolve(indices, epoch))
 
+    def reshuffled(self, indices: Array, epoch: int, seed: int) -> Array:
+        """A permutation of an epoch's indices that keeps what a plain shuffle would undo.
+
+        Each index trades places with one of the same source and of the same pass through that source. So every
+        stretch keeps its proportions, and no sample repeats before its source is used up.
+        """
+        start, count = epoch * self.size, len(self.datasets)
+        before, after = self._drawn(start, 0, count), self._drawn(start + self.size, 0, count)
+        moved = np.empty(len(indices), np.int64)
+        for source, own_epoch, positions, places in self._passes(indices, epoch):
+            pass_start = own_epoch * len(self.datasets[source])
+            first = max(pass_start, before[source])
+            stop = min(pass_start + len(self.datasets[source]), after[source])
+            draws = first + permute(
+                pass_start + positions - first, stop - first, "draws", seed, epoch, source, own_epoch
+            )
+            moved[places] = [self._position_of(source, draw) - start for draw in draws.tolist()]
+        return moved
+
     def _item(self, index: int, epoch: int) -> Any:
         return self.fetch_items(np.array([index]), epoch)[0]
 
     def _resolve(self, indices: Array, epoch: int) -> Iterator[tuple[Any, Array, int, Array]]:
         """For each source and epoch of it: its rows, and their places among `indices`."""
+        for source, own_epoch, positions, places in self._passes(indices, epoch):
+            dataset = self.datasets[source]
+            yield dataset, permute(positions, len(dataset), "mixture", self.seed, source, own_epoch), own_epoch, places
+
+    def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
+        """For each source and epoch of it: how far into that epoch the draws are, and their places among `indices`."""
         draws = np.array([self._draw(epoch * self.size + index) for index in indices.tolist()]).reshape(-1, 2)
         for source, places in groups(draws[:, 0]):
-            dataset = self.datasets[source]
-            epochs, positions = np.divmod(draws[places, 1], len(dataset))
+            epochs, positions = np.divmod(draws[places, 1], len(self.datasets[source]))
             for own_epoch, within in groups(epochs):
-                rows = permute(positions[within], len(dataset), "mixture", self.seed, source, own_epoch)
-                yield dataset, rows, own_epoch, places[within]
+                yield source, own_epoch, positions[within], places[within]
 
     # The sources are halved again and again. Of any first n draws, the lower half gets its share, rounded.
 
@@ -106,6 +132,20 @@ class Mixture(MapDataset[Any]):
                 position, low = position - before, middle
         return low, position
 
+    def _position_of(self, source: int, draw: int, low: int = 0, high: int | None = None) -> int:
+        """The inverse of `_draw`."""
+        high = len(self.datasets) if high is None else high
+        if high - low == 1:
+            return draw
+        middle = (low + high) // 2
+        whole, lower = self._edges[high] - self._edges[low], self._edges[middle] - self._edges[low]
+        # The last position before which that half has had no more than `within` draws.
+        if source < middle:
+            within = self._position_of(source, draw, low, middle)
+            return ((within + 1) * whole - whole // 2 - 1) // lower
+        within = self._position_of(source, draw, middle, high)
+        return (within * whole + whole // 2) // (whole - lower)
+
     def _drawn(self, draws: int, low: int, high: int) -> list[int]:
         if high - low == 1:
             return [draws]
@@ -116,9 +156,15 @@ class Mixture(MapDataset[Any]):
     def _refuse_mismatches(self) -> None:
         parts = [part for dataset in self.datasets for part in parts_of(dataset)]
         require(
-            len(parts) == 1 or not any(isinstance(part, TarImages) and part.targets for part in parts),
+            len(parts) == 1
+            or not any(isinstance(part, TarImages) and part.targets and not part.has_own_getitem for part in parts),
             "In a mixture, `i` would not say whose `targets` it means. Wrap each source so that it returns the vector.",
         )
+        packed = {part.is_packed for part in parts if isinstance(part, MapDataset) and not part.has_own_getitem} - {
+            None
+        }
+        require(len(packed) < 2, MIXED_PACKS)
+        self.is_packed = packed.pop() if packed else None
         vocabularies = [d.vocabulary for d in parts if isinstance(d, MapDataset) and d.vocabulary]
         self.vocabulary = vocabularies[0] if vocabularies else None
         if len(vocabularies) > 1 and any(vocabulary.identity is None for vocabulary in vocabularies):
@@ -131,3 +177,21 @@ class Mixture(MapDataset[Any]):
             )
         lengths = {dataset.sequence_length for dataset in parts if hasattr(dataset, "sequence_length")}
         require(len(lengths) < 2, f"The sources have different sequence lengths: {sorted(lengths)}.")
+
+
+@dataclass(frozen=True)
+class MixtureOrder(SampleOrder):
+    """How a loader shuffles a mixture."""
+
+    mixture: Mixture
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return super().signature | {"within_sources": True}
+
+    def samples(self, positions: Array, epoch: int) -> Array:
+        return self.mixture.reshuffled(positions, epoch, self.seed)
+
+    def plain(self) -> SampleOrder:
+        """The order of states that were saved without `within_sources`."""
+        return SampleOrder(self.size, self.batch_size, self.seed, self.shuffle, self.block_size, self.keep_partial)

@@ -58,9 +58,15 @@ class Packed(MapDataset[Pack]):
     `[i]` has `input_ids`, `labels` (-100 at each example's first position), `position_ids` and `cu_seqlens`.
     """
 
+    is_packed = True
+
     def __init__(self, dataset: Any, capacity: int, too_long: Literal["error", "drop"] = "error") -> None:
         require(
             capacity > 0 and too_long in ("error", "drop"), 'capacity must be positive, and too_long "error" or "drop".'
+        )
+        require(
+            not any(getattr(part, "is_packed", None) for part in parts_of(dataset)),
+            "These are packs already. Packing them again would join the examples within each: pack the examples.",
         )
         self.dataset, self.capacity = dataset, capacity
         self.vocabulary = getattr(parts_of(dataset)[0], "vocabulary", None)

@@ -51,6 +51,6 @@ class Records(MapDataset[Record]):
             record: Record = decode_record(self._data[index].data)
         except DataError:
             raise
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise DataError(f"Record {index:,} of {self._table.folder.url} is damaged: {error}") from None
         return record

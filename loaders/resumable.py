@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed
-from torch.utils.data import DataLoader, Sampler, default_collate
+from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, count_trained_in, items_of, parts_of, signature_of
+from shardmill.loaders.base import MapDataset, batch_of, count_trained_in, items_of, parts_of, signature_of
 from shardmill.loaders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.mixture import Mixture, MixtureOrder
 from shardmill.loaders.order import Order, SampleOrder
 
 STATE_VERSION = 1
@@ -37,8 +38,9 @@ class _Rank:
 
 
 def _make_order(
-    size: int, batches: int | LengthBuckets, seed: int, shuffle: bool, block_size: int | None, evaluate: bool
+    dataset: Sized, batches: int | LengthBuckets, seed: int, shuffle: bool, block_size: int | None, evaluate: bool
 ) -> Order:
+    size = len(dataset)
     require(block_size is None or block_size > 0, "block_size must be positive.")
     if isinstance(batches, LengthBuckets):
         require(
@@ -48,7 +50,10 @@ def _make_order(
         order: Order = BucketOrder(batches, seed, shuffle, evaluate)
     else:
         require(batches > 0, "global_batch_size must be positive.")
-        order = SampleOrder(size, batches, seed, shuffle, block_size, evaluate)
+        if shuffle and isinstance(dataset, Mixture):
+            order = MixtureOrder(size, batches, seed, shuffle, block_size, evaluate, dataset)
+        else:
+            order = SampleOrder(size, batches, seed, shuffle, block_size, evaluate)
     require(evaluate or order.steps_left(0), f"The dataset's {size:,} samples do not fill one global batch.")
     return order
 
@@ -60,9 +65,9 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, step: tuple[int, Array]) -> Any:
         epoch, indices = step
-        if self.collate_fn is None and isinstance(self.dataset, MapDataset):
-            return self.dataset.fetch_batch(indices, epoch)
-        return (self.collate_fn or default_collate)(items_of(self.dataset, indices, epoch))
+        if self.collate_fn is None:
+            return batch_of(self.dataset, indices, epoch)
+        return self.collate_fn(items_of(self.dataset, indices, epoch))
 
 
 @dataclass
@@ -75,6 +80,13 @@ class _Steps:
     def __iter__(self) -> Iterator[tuple[int, Array]]:
         epoch, batches = self.epoch, self.order.batches(self.epoch, self.position)
         return ((epoch, share) for batch, _ in batches if len(share := self.rank.share(batch)))
+
+
+def _substitutes(dataset: Any) -> bool:
+    return any(
+        any(map(_substitutes, part.datasets)) if isinstance(part, Mixture) else getattr(part, "substitutes", False)
+        for part in parts_of(dataset)
+    )
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -106,10 +118,15 @@ class ResumableLoader:
     ) -> None:
         shuffle = not evaluate if shuffle is None else shuffle
         self.dataset, self._rank, self._evaluate = dataset, _Rank(rank, world_size), evaluate
-        self._order = _make_order(len(dataset), global_batch_size, int(seed), shuffle, block_size, evaluate)
+        self._order = _make_order(dataset, global_batch_size, int(seed), shuffle, block_size, evaluate)
         require(
             evaluate or self._order.smallest_batch >= self._rank.world_size,
             f"A global batch of {self._order.smallest_batch} is too small for {self._rank.world_size} ranks.",
+        )
+        require(
+            not (evaluate and _substitutes(dataset)),
+            'evaluate=True visits each sample once, and bad_images="substitute" would count some several times and '
+            "others never. Leave the bad images out with keys=.",
         )
         ours = options.keys() & {"batch_size", "sampler", "batch_sampler", "drop_last", "in_order"}
         require(not ours, f"ResumableLoader decides {sorted(ours)} itself.")
@@ -120,7 +137,7 @@ class ResumableLoader:
         self._loader = DataLoader(
             self._fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
         )
-        self._signature = {"dataset": signature_of(dataset), "order": self._order.signature}
+        self._own_order, self._dataset_signature = self._order, signature_of(dataset)
         self.epoch, self._position = 0, 0
         self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
         self._iteration = 0
@@ -160,16 +177,18 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches handed out, not those prefetched."""
-        state = {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signature}
-        return dict(json.loads(json.dumps(state, default=int)))
+        return {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signed(self._order)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise DataError(
                 f"The loader state has version {state.get('version')!r}; this shardmill reads {STATE_VERSION}."
             )
-        own = self.state_dict()
-        for part in self._signature:
+        order = self._own_order
+        if isinstance(order, MixtureOrder) and "within_sources" not in (state.get("order") or {}):
+            order = order.plain()  # a run goes on in the order in which it began
+        own = self._signed(order)
+        for part in own:
             saved = state.get(part) or {}
             if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
                 raise DataError(
@@ -179,8 +198,13 @@ class ResumableLoader:
         epoch, position = state.get("epoch"), state.get("position")
         if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= len(self.dataset):
             raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
+        self._order = self._steps.order = order
         self.epoch, self._position = (epoch, position) if self._order.steps_left(position) else (epoch + 1, 0)
         self._iteration += 1
+
+    def _signed(self, order: Order) -> dict[str, Any]:
+        """What a position means, as it would come back from a file."""
+        return dict(json.loads(json.dumps({"dataset": self._dataset_signature, "order": order.signature}, default=int)))
 
     def _last_batch(self) -> Array:
         require(len(self._last[0]), "No batch has been handed out yet.")
@@ -207,7 +231,7 @@ class ResumableSampler(Sampler[int]):
     ) -> None:
         require(not isinstance(global_batch_size, LengthBuckets), "LengthBuckets need a ResumableLoader.")
         self._dataset, self._rank, self._global_batch_size = dataset, _Rank(rank, world_size), global_batch_size
-        self._order = _make_order(len(dataset), global_batch_size, int(seed), shuffle, block_size, evaluate=False)
+        self._order = _make_order(dataset, global_batch_size, int(seed), shuffle, block_size, evaluate=False)
         self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
         require(global_batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks.")
         self.epoch, self._resumed = 0, (0, 0)

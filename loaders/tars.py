@@ -1,5 +1,6 @@
 """Samples and images straight from their tars, each image beside its own vectors."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, SupportsIndex
 
@@ -27,6 +28,26 @@ def _open_index(index: Location, root: Location | None) -> TarIndex:
         "://" not in first, f"Loaders read local tars. Copy {first} and the others, and pass their folder as root=."
     )
     return opened
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _warn_of_samples_left_out(index: TarIndex, first_bank: BankReader) -> None:
+    if (covered := first_bank.bank.samples_with_vector) < len(index):
+        warnings.warn(
+            f"The bank {first_bank.name!r} covers {covered:,} of the {len(index):,} samples in "
+            f"{index.dataset.folder.url}, and the rows are the bank's, so {len(index) - covered:,} samples are left "
+            "out. If tars were appended, run `bank` or `embed` again with --overwrite.",
+            stacklevel=3,
+        )
+
+
+def _collate_column(values: list[Any]) -> Any:
+    first = values[0]
+    is_fields = isinstance(first, dict) and all(isinstance(member, bytes) for member in first.values())
+    return values if is_fields or isinstance(first, Image.Image) else default_collate(values)
 
 
 class TarSamples(MapDataset[dict[str, Any]]):
@@ -76,8 +97,8 @@ class TarImages(MapDataset[tuple[Any, ...]]):
     """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
 
     With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows.
-    A row that lacks its image or a vector is an error, unless `missing="drop"`.
-    `fields` adds a third element: those members' bytes, by name.
+    A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
+    `fields` adds a third element: those members' bytes, by name. `optional_fields` are there where a sample has them.
     `decode_size` decodes JPEGs at a reduced scale, never below that size.
     `bad_images` is "error", "accept_truncated", or "substitute": the next good image, with its own `i`.
     """
@@ -92,6 +113,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         *,
         keys: Iterable[str] | None = None,
         fields: Sequence[str] = (),
+        optional_fields: Sequence[str] = (),
         bad_images: Literal["error", "accept_truncated", "substitute"] = "error",
         root: Location | None = None,
     ) -> None:
@@ -100,7 +122,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
             bad_images in ("error", "accept_truncated", "substitute"),
             'bad_images is "error", "accept_truncated" or "substitute".',
         )
-        banks, fields = ([names] if isinstance(names, str) else list(names) for names in (banks, fields))
+        banks, required, fields = _names(banks), _names(fields), [*_names(fields), *_names(optional_fields)]
         self._index, self.transform = _open_index(index, root), transform
         self._decode_size, self._fields, self._bad_images = decode_size, fields, bad_images
         known = list(self._index.field_names.values())
@@ -108,7 +130,9 @@ class TarImages(MapDataset[tuple[Any, ...]]):
             set(fields) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(fields)}."
         )
         readers = [BankReader(self._index.dataset, name) for name in banks]
-        self._rows = ImageRows(self._index, readers, keys, drop=missing == "drop")
+        self._rows = ImageRows(self._index, readers, required, keys, drop=missing == "drop")
+        if readers and keys is None:
+            _warn_of_samples_left_out(self._index, readers[0])
         self.size = len(self._rows)
         self.targets = {reader.name: Targets(self._rows, reader) for reader in readers}
         self.signature = {
@@ -117,21 +141,28 @@ class TarImages(MapDataset[tuple[Any, ...]]):
             "banks": [reader.content for reader in readers],
             "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
         }
+        if self._rows.dropped_for_fields:
+            self.signature["fields"] = sorted(required)
+
+    @property
+    def substitutes(self) -> bool:
+        return self._bad_images == "substitute"
 
     def key(self, index: SupportsIndex) -> str:
         return self._index.key(self._locate(checked_index(index, self.size))[0])
 
     def collate(self, items: list[tuple[Any, ...]]) -> Any:
         """Images that are still Pillow's, and fields, stay lists."""
-        images, numbers, *fields = map(list, zip(*items, strict=True))
-        return images if isinstance(images[0], Image.Image) else default_collate(images), torch.tensor(numbers), *fields
+        if not isinstance(items[0], tuple):  # a subclass's own
+            return _collate_column(items)
+        return tuple(_collate_column(list(column)) for column in zip(*items, strict=True))
 
     def _locate(self, index: int) -> tuple[int, int]:
         samples, members = self._rows.locate(np.array([index]))
         return int(samples[0]), int(members[0])
 
     def _item(self, index: int, epoch: int) -> tuple[Any, ...]:
-        tries = min(self.size, _MAX_SUBSTITUTES) if self._bad_images == "substitute" else 1
+        tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
         for number in range(index, index + tries):
             sample, member = self._locate(number % self.size)
             data = self._index.read_numbered(sample, member)

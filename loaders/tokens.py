@@ -63,6 +63,7 @@ class _Windows(MapDataset[T]):
     def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
         require(sequence_length > 0, "sequence_length must be positive.")
         self.sequence_length, self._path, self._with_documents = sequence_length, local_path(path), documents
+        self.is_packed = documents
         self._file: Segment | None = None
         if os.path.isfile(self._path):
             require(split == "train" and not documents, f"{self._path} is one file, with no splits or documents.")
@@ -156,7 +157,7 @@ class TokenWindows(_Windows[Any]):
         """Windows `start` to `start + size`, stacked."""
         if not 0 <= start <= start + size <= self.size:
             raise IndexError(f"Windows {start:,} to {start + size:,} are outside a dataset of {self.size:,}.")
-        return self.fetch_batch(np.arange(start, start + size), 0)
+        return self.take(np.arange(start, start + size))
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         return [index * self.stride for index in indices.tolist()]

@@ -61,3 +61,37 @@ def tokenize(tiny, tmp_path):
 def small_units(monkeypatch):
     """Cuts even small inputs into many units."""
     monkeypatch.setattr("shardmill.jobs.inputs.units.unit_bytes", lambda total: 3000)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Shortens every pause between attempts a hundredfold."""
+    monkeypatch.setenv("SHARDMILL_PATIENCE", "0.6")
+
+
+@pytest.fixture
+def worked(monkeypatch):
+    """The units of row jobs that were run. Work stops, as in a crash, once there are `worked.most`."""
+    from shardmill.jobs.rows.work import RowWork
+
+    class Worked(list):
+        most = None
+
+    units, original = Worked(), RowWork.__call__
+
+    def call(self, unit):
+        if len(units) == units.most:
+            raise KeyboardInterrupt
+        units.append(unit)
+        return original(self, unit)
+
+    monkeypatch.setattr(RowWork, "__call__", call)
+    return units
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One pytest worker takes the tests that share a cluster, and begins with them; the other takes the rest."""
+    for item in items:
+        if {"shared_cluster", "s3_server", "hub_server"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("servers"))

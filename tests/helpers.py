@@ -189,7 +189,7 @@ def wait_for(condition, seconds=60):
 
 
 def receipts(out):
-    return [path for path in Path(out, ".shardmill").glob("*.json") if path.name != "plan.json"]
+    return list(Path(out, ".shardmill").glob("*.json"))
 
 
 def picture(number=0, mode="RGB", format="JPEG", size=(48, 40)):

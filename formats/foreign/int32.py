@@ -8,7 +8,8 @@ from typing import Any
 
 from shardmill.formats.column import Segment
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Folder, Source, is_local, locate
+from shardmill.formats.folder import Folder
+from shardmill.formats.storage import Source, is_local, locate
 
 DESCRIPTION = "dataset.json"
 _PREPARATION, _READY = "preparation.json", "READY"

@@ -9,8 +9,10 @@ import numpy as np
 from shardmill.formats.arrays import Array
 from shardmill.formats.column import Segment
 from shardmill.formats.errors import DataError
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.folder import Folder
 from shardmill.formats.foreign.npy import open_array
-from shardmill.formats.storage import Folder, Location, Source
+from shardmill.formats.storage import Location, Source
 
 SPECIAL_TOKENS = "special_tokens.json"
 ARRAYS = ("ids", "mask_start", "len")
@@ -23,6 +25,7 @@ def read_special_tokens(path: Location) -> dict[str, int]:
         with open(file, "rb") as stream:
             tokens = json.load(stream)
     except (OSError, ValueError) as error:
+        raise_if_machine_fault(error)
         raise DataError(f"{file} cannot be read: {error}") from None
     if not isinstance(tokens, dict) or not all(type(id_) is int and id_ >= 0 for id_ in tokens.values()):
         raise DataError(f"{file} must map names to ids.")

@@ -11,7 +11,9 @@ import numpy as np
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Folder, Source
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.folder import Folder
+from shardmill.formats.storage import Source
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -23,6 +25,7 @@ def _load(data: bytes, where: str) -> Any:
     try:
         value = _PlainUnpickler(stream := io.BytesIO(data)).load()
     except Exception as error:  # a damaged pickle raises many types
+        raise_if_machine_fault(error)
         raise DataError(f"{where} cannot be read: {error or type(error).__name__}.") from None
     if stream.tell() != len(data):
         raise DataError(f"{where} ends {len(data) - stream.tell():,} bytes before its index says.")

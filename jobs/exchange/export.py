@@ -9,7 +9,8 @@ import msgspec
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
-from shardmill.formats.storage import WORK, Folder, Source, sync
+from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.storage import Source, kind_of, sync
 from shardmill.jobs.build import Build, Mode, Outcome
 from shardmill.jobs.exchange.layouts import ExportOptions, Layout, Part, lay_out
 from shardmill.jobs.rows.estimate import describe_sources
@@ -62,7 +63,7 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
         return Outcome("planned", len(layout.parts), plan=plan | {"estimated_output_bytes": size})
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
-    is_new = out.is_local and not os.path.lexists(out.url)
+    is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
     manifest = dataset.manifest
     content = [manifest.fingerprint, manifest.options, manifest.tokenizer, manifest.kind == "tars" and manifest.sources]
@@ -99,6 +100,7 @@ def export_in_place(build: Build, options: ExportOptions | None) -> None:
 
 def _write_and_move(workspace: Workspace, layout: Layout, record: ExportRecord, old_names: list[str]) -> None:
     folder = workspace.folder
+    workspace.temporary += map(_staged, record.sizes)
     hashes = workspace.run_all("export", _WritePart(folder), layout.parts)
     for name, data in layout.describe(dict(zip(map(str, layout.parts), hashes, strict=True))).items():
         folder.write(_staged(name), data)
@@ -113,5 +115,3 @@ def _write_and_move(workspace: Workspace, layout: Layout, record: ExportRecord, 
     folder.write(_RECORD, msgspec.json.encode(record))
     if folder.is_local:
         sync(folder.url)
-    else:
-        folder.remove(name for name in staged if name.endswith(".run"))

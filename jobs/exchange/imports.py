@@ -15,16 +15,18 @@ import numpy as np
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.column import Segment
 from shardmill.formats.errors import DataError, require
+from shardmill.formats.folder import Folder
 from shardmill.formats.foreign import freqtok, int32, megatron, npy, steps, swift
 from shardmill.formats.manifest import Kind, Ledger, Manifest, Vocabulary
 from shardmill.formats.provenance import Tally
 from shardmill.formats.records import RECORDS, encode_record, record_columns
-from shardmill.formats.storage import Folder, Source
+from shardmill.formats.storage import Source, is_local, kind_of
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.formats.tokens import check_ids, sft_schema, token_schema
 from shardmill.jobs.build import Build, Receipt
 from shardmill.jobs.inputs.listing import natural_key
 from shardmill.jobs.merge import Merge
+from shardmill.jobs.request import Request
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
@@ -89,7 +91,7 @@ def _id_blocks(ids: Segment, edges: Array, check: Callable[[], None] | None = No
 
 def _named_files(url: str, ending: str) -> list[tuple[str, Source]]:
     """A folder's files become splits by their stems; a single file is `train`."""
-    if url.endswith(ending) or os.path.isfile(url):
+    if url.endswith(ending) or (is_local(url) and kind_of(url) == "file"):
         return [("train", Source.at(url))]
     names = sorted((name for name in Folder(url).sizes() if name.endswith(ending) and name[0] != "."), key=natural_key)
     if not names:
@@ -263,7 +265,13 @@ def import_dataset(
     vocabulary = None if found.kind == "records" else _vocabulary(url, found, tokenizer, vocab_size, format_)
     stretches = [(s.split, s.source, s.rows, s.size) for s in found.stretches]
     settings = ["import", format_, vocabulary, stretches, found.depends_on]
-    if not build.begin(settings, vocabulary.identity if vocabulary else None):
+    sources = list(dict.fromkeys(stretch.source for stretch in found.stretches))
+    options = {"format": format_, "vocab_size": vocab_size}
+    if not build.begin(
+        Request(
+            title="import", kind=found.kind, identity=settings, sources=sources, options=options, vocabulary=vocabulary
+        )
+    ):
         return
     if build.mode.dry_run:
         size = sum(stretch.size for stretch in found.stretches)
@@ -288,7 +296,7 @@ def import_dataset(
     manifest = Manifest(
         kind=found.kind, options=found.options, tokenizer=vocabulary, boundaries=found.boundaries, **merge.tables()
     )
-    build.commit(manifest, keep_existing=False)
+    build.commit_rows(manifest)
 
 
 def _vocabulary(

@@ -17,6 +17,7 @@ from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
 from shardmill.formats.manifest import PLAIN_NAME
 from shardmill.formats.table import npy_header
 from shardmill.formats.tars import TarIndex
+from shardmill.formats.waiting import pulse
 from shardmill.jobs.exchange.stream import Point, Stream
 
 ExportFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc", "npz", "steps"]
@@ -74,6 +75,7 @@ class Layout:
 
 def _write(blocks: Callable[[], Blocks], file: BinaryIO) -> None:
     for block in blocks():
+        pulse.beat()
         file.write(block if isinstance(block, bytes) else np.ascontiguousarray(block).data)
 
 

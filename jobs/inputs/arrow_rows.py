@@ -1,30 +1,38 @@
 """Parquet and Arrow files. Only the columns that the job reads are fetched."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.formats.arrays import ranges
-from shardmill.formats.storage import Source
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.remote import RemoteFile
+from shardmill.formats.storage import Source, is_local
 from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreadable, bad, wanted_columns
 from shardmill.jobs.inputs.units import Piece
 
 _DAMAGE = (pa.ArrowException, OSError)
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
-# Each share of a row group decodes the rows before its own, so shares are few and large.
+# Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
+# would fetch those rows too, so there a group is never shared.
 _MAX_SHARES = 8
 
 
-def read_parquet(piece: Piece, file: BinaryIO, reading: Reading) -> Iterator[Batch]:
+def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
+    buffer_size = 256 << 10 if only_start else 4 << 20
     try:
-        parquet = pq.ParquetFile(file, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True)
+        parquet = pq.ParquetFile(file, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True)
     except _DAMAGE as error:
+        raise_if_machine_fault(error)
         raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
     columns = wanted_columns(parquet.schema_arrow.names, reading.fields)
+    owned = list(_owned_rows(parquet.metadata, piece))
+    if not only_start:
+        expect_row_groups(file, parquet.metadata, [group for group, _, _ in owned], columns)
     position = 0
-    for group, first, stop in _owned_rows(parquet.metadata, piece):
+    for group, first, stop in owned:
         described = parquet.metadata.row_group(group)
         batch_rows = max(1, min(4096, BATCH_BYTES * described.num_rows // max(described.total_byte_size, 1)))
         end, seen = position + stop - first, 0
@@ -37,10 +45,25 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading) -> Iterator[Bat
                     break
             cause = "it has fewer rows than the footer says"
         except _DAMAGE as error:
+            raise_if_machine_fault(error)
             cause = str(error).strip()
         for low, high in ranges(position, end, 4096):
             yield Batch([bad(f"row group {group} is damaged ({cause})")] * (high - low), range(low, high), high)
         position = end
+
+
+def expect_row_groups(file: BinaryIO, metadata: Any, groups: Iterable[int], columns: list[str]) -> None:
+    """Tell a remote file which bytes these columns take, so that it fetches them in few requests."""
+    if not isinstance(file, RemoteFile):
+        return
+    prefixes = tuple(f"{name}." for name in columns)
+    leaves = [n for n in range(metadata.num_columns) if f"{metadata.schema.column(n).path}.".startswith(prefixes)]
+    wanted = []
+    for group in map(metadata.row_group, groups):
+        for chunk in map(group.column, leaves):
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            wanted.append((start, start + chunk.total_compressed_size))
+    file.expect(wanted)
 
 
 def parquet_rows(source: Source) -> int:
@@ -51,9 +74,10 @@ def parquet_rows(source: Source) -> int:
 def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
     """The row groups, or shares of large ones, that fall to this piece when all are spread over the file's bytes."""
     total, size, before = metadata.num_rows, piece.source.size, 0
+    most_shares = _MAX_SHARES if is_local(piece.source.url) else 1
     for group in range(metadata.num_row_groups):
         rows = metadata.row_group(group).num_rows
-        shares = min(_MAX_SHARES, max(1, size * rows // max(total, 1) >> 22))
+        shares = min(most_shares, max(1, size * rows // max(total, 1) >> 22))
         edges = [rows * share // shares for share in range(shares + 1)]
         mine = [n for n in range(shares) if rows and piece.start <= (before + edges[n]) * size // total < piece.stop]
         if mine:
@@ -76,6 +100,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             yield from _batches(table.select(columns), position, reading)
             position += len(table)
     except _DAMAGE as error:
+        raise_if_machine_fault(error)
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
     marker = _STREAM_END if head.startswith(_STREAM_END[:4]) else _STREAM_END[4:]  # the latter before Arrow 0.15
     if reader is tables and (file.seek(-len(marker), 2), file.read(len(marker)))[1] != marker:

@@ -2,27 +2,48 @@
 
 import json
 import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from shardmill.formats.errors import DataError, listing
-from shardmill.formats.storage import WORK, Folder, Source, discard, filesystem, stamp_of
+from shardmill.formats.errors import DataError, ShardmillError, listing
+from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.remote import filesystem, is_hub_bucket, request, stamp_of
+from shardmill.formats.storage import Source
 
 _STAGED_BYTES = 256 << 20
 
 
+@dataclass(frozen=True)
+class Copy:
+    """What a staged file is a part of."""
+
+    label: str
+    rows_before: int
+
+
 def pin(url: str) -> str:
-    """Tie an `hf://` URL to the commit that it means now."""
-    if not url.startswith("hf://"):
+    """Tie an `hf://` URL to the commit that it means now. A bucket has no commits."""
+    if not url.startswith("hf://") or is_hub_bucket(url):
         return url
     from huggingface_hub import HfApi
 
-    try:
+    def look_up() -> str:
         path = filesystem(url).resolve_path(url)
-        commit = HfApi().repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision).sha
-    except OSError as error:
+        commit = path.revision
+        if not re.fullmatch("[0-9a-f]{40}", commit):
+            commit = HfApi().repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision).sha
+        prefix = "" if path.repo_type == "model" else f"{path.repo_type}s/"
+        return f"hf://{prefix}{path.repo_id}@{commit}/{path.path_in_repo}".rstrip("/")
+
+    try:
+        return request("Looking up", url, look_up)
+    except ShardmillError:
+        raise
+    except (OSError, ValueError) as error:
         raise DataError(f"{url} cannot be found on the Hub: {error}") from None
-    prefix = "" if path.repo_type == "model" else f"{path.repo_type}s/"
-    return f"hf://{prefix}{path.repo_id}@{commit}/{path.path_in_repo}".rstrip("/")
 
 
 def hub_files(name: str, subset: str | None, split: str) -> tuple[list[Source], dict[str, Any]]:
@@ -32,7 +53,9 @@ def hub_files(name: str, subset: str | None, split: str) -> tuple[list[Source], 
     # Either would contact another host, and the Parquet export is not pinned to the commit.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     try:
-        builder = datasets.load_dataset_builder(name, subset)
+        builder = request("Opening", f"hf://datasets/{name}", lambda: datasets.load_dataset_builder(name, subset))
+    except ShardmillError:
+        raise
     except (OSError, ValueError, RuntimeError) as error:  # an unknown subset's message lists the known ones
         raise DataError(f"The dataset {name} cannot be opened: {error}") from None
     files = builder.config.data_files or {}
@@ -40,18 +63,19 @@ def hub_files(name: str, subset: str | None, split: str) -> tuple[list[Source], 
         raise DataError(f"The dataset {name} has no split {split!r}. It has {listing([str(s) for s in files])}.")
     urls = [str(url) for url in files[split]]
     parent = "hf://" + os.path.commonpath([os.path.dirname(url.removeprefix("hf://")) for url in urls])
-    found = filesystem(parent).find(parent, detail=True)  # one listing, not one request a file
+    # One listing, not one request for each file.
+    found = request("Listing", parent, lambda: filesystem(parent).find(parent, detail=True))
     details = [found[url.removeprefix("hf://")] for url in urls]
     sources = [Source(url, entry["size"], stamp_of(entry)) for url, entry in zip(urls, details, strict=True)]
     return sources, _card_options(name, builder.name, vars(builder.config))
 
 
 def _card_options(name: str, builder: str, config: dict[str, Any]) -> dict[str, Any]:
-    if unsupported := [option for option in ("field", "names", "column_names", "filters") if config.get(option)]:
+    if unsupported := [option for option in ("names", "column_names", "filters") if config.get(option)]:
         raise DataError(
             f"The card of {name} sets {listing(unsupported)}. Load it with `datasets` and pass that object."
         )
-    options = {"encoding": config.get("encoding")}
+    options = {"encoding": config.get("encoding"), "rows_field": config.get("field")}
     if builder == "csv":
         options["delimiter"] = config.get("delimiter") or config.get("sep")
         options["skip_lines"] = config.get("skiprows")
@@ -81,23 +105,34 @@ def is_hub_object(value: object) -> bool:
     return type(value).__module__.startswith("datasets.")
 
 
-def stage(dataset: Any, folder: Folder) -> list[Source]:
-    """Write a `datasets.Dataset` where workers can read it, as selected, shuffled and filtered."""
+def stage(dataset: Any, folder: Folder, temporary: list[str]) -> Iterator[tuple[Source, Copy]]:
+    """Write a `datasets.Dataset` where workers can read it, as selected, shuffled and filtered.
+
+    The files' names are added to `temporary`, for the caller to remove.
+    """
     import pyarrow as pa
 
     if not hasattr(dataset, "iter"):
         raise DataError(f"A {type(dataset).__name__} has several splits. Pass one, such as dataset['train'].")
-    sources, tables = [], dataset.with_format("arrow").iter(batch_size=256)
+    rows, tables = 0, dataset.with_format("arrow").iter(batch_size=256)
     for first in tables:
-        path = folder.scratch()
-        try:
-            with pa.OSFile(path, "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
-                writer.write_table(first.combine_chunks())
-                while sink.tell() < _STAGED_BYTES and (table := next(tables, None)) is not None:
+        copy = Copy(_label_of(dataset), rows_before=rows)
+        with folder.scratch() as scratch:
+            with pa.OSFile(scratch.path, "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
+                for table in chain([first], tables):
                     writer.write_table(table.combine_chunks())
-            name = f"{WORK}/{Source.at(path).sha256()}.arrow"
-            sources.append(Source(folder / name, os.path.getsize(path)))
-            folder.publish(path, name)
-        finally:
-            discard(path)
-    return sources
+                    rows += len(table)
+                    if sink.tell() >= _STAGED_BYTES:
+                        break
+            written = Source.at(scratch.path)
+            name = f"{WORK}/{written.sha256()}.arrow"
+            temporary.append(name)
+            folder.publish(scratch.path, name)
+        yield Source(folder / name, written.size), copy
+
+
+def _label_of(dataset: Any) -> str:
+    """As in `datasets.Dataset(imdb, train, fingerprint 5f3c...)`."""
+    fingerprint = getattr(dataset, "_fingerprint", None)  # it changes with each filter, map and shuffle
+    known = [dataset.info.dataset_name, dataset.split, fingerprint and f"fingerprint {fingerprint}"]
+    return f"datasets.{type(dataset).__name__}({', '.join(str(part) for part in known if part)})"

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from shardmill.formats.errors import listing
 from shardmill.jobs.inputs.rows import (
     BATCH_BYTES,
     MAX_ROW_BYTES,
@@ -19,12 +20,14 @@ from shardmill.jobs.inputs.rows import (
     Unreadable,
     bad,
     batched,
+    folded,
 )
 from shardmill.jobs.inputs.streams import byte_blocks, refuse_wide_text, text_chunks
 from shardmill.jobs.inputs.units import Piece
 
 _BOM = b"\xef\xbb\xbf"
 _TOO_DEEP = "the JSON is nested too deeply; 500 levels is the limit that always holds"
+_TOO_LARGE = f"{TOO_LARGE}. If it is an object that holds the list of rows, name that list with --rows-field"
 _decode_object = msgspec.json.Decoder(dict).decode
 # An array, an object that opens on a line of its own or goes on after a comma, or one that opens a list and breaks.
 _NOT_LINES = re.compile(rb"\s*(\[|\{\s*?\n|\{[^\n]*[,\[{][ \r]*\n[ \t]+[\"{])")
@@ -44,9 +47,13 @@ def read_json(piece: Piece, file: BinaryIO, head: bytes, reading: Reading) -> tu
         head = next(blocks, b"")
         blocks = chain([head], blocks)
     refuse_wide_text(head, reading)
+    if reading.rows_field is not None:
+        return "item", batched(_numbered(_rows_under(_Cursor(text_chunks(blocks, Reading())), reading.rows_field)))
     if not is_lines(head[:4096]):
         # It cannot be cut, which the plan did not know: the first piece takes it all.
-        return "item", batched(_values(text_chunks(blocks, Reading()))) if piece.start == 0 else iter(())
+        return "item", batched(
+            _numbered(_values(_Cursor(text_chunks(blocks, Reading()))))
+        ) if piece.start == 0 else iter(())
     if not piece.compression and reading.is_utf8:
         blocks = _lines_beginning_in(file, piece.start, piece.stop)
     return "line", _line_batches(blocks)
@@ -77,7 +84,7 @@ def _line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
         if lines[-1].endswith(b"\n"):
             lines.append(b"")
         if open_size <= MAX_ROW_BYTES < (open_size + len(lines[0])):
-            yield Batch([bad(TOO_LARGE)], [count], count + 1)
+            yield Batch([bad(_TOO_LARGE)], [count], count + 1)
         open_size += len(lines[0])
         open_line = [*open_line, lines[0]] if open_size <= MAX_ROW_BYTES else []
         if len(lines) > 1:
@@ -153,13 +160,16 @@ class _Cursor:
                     error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 )
                 if near_end and len(self._text) - self._at > MAX_ROW_BYTES:
-                    raise Unreadable(TOO_LARGE) from None
+                    raise Unreadable(_TOO_LARGE) from None
                 if not (near_end and self._extend()):
                     cause = getattr(error, "msg", error)
                     raise Unreadable(f"this is not valid JSON ({cause}), and the rest of the file is lost") from None
             else:
-                size, self._at = end - self._at, end
-                return value, size
+                size = end - self._at
+                number_may_go_on = isinstance(value, int | float) and end > len(self._text) - 16
+                if not (number_may_go_on and self._extend()):
+                    self._at += size
+                    return value, size
 
     def _extend(self) -> bool:
         """Double the window, so that a long value is parsed only a few times."""
@@ -172,15 +182,56 @@ class _Cursor:
         return added > 0
 
 
-def _values(chunks: Iterator[str]) -> Iterator[tuple[int, Row, int]]:
-    cursor, number = _Cursor(chunks), 0
+def _numbered(values: Iterator[tuple[Any, int]]) -> Iterator[tuple[int, Row, int]]:
+    return ((number, _as_row(value), size) for number, (value, size) in enumerate(values))
+
+
+def _values(cursor: _Cursor) -> Iterator[tuple[Any, int]]:
+    """Each value of a run, or each item where it is an array, with its size."""
     while cursor.peek():
-        in_array = cursor.accept("[")
-        more = not (in_array and cursor.accept("]"))
-        while more:
-            value, size = cursor.value()
-            yield number, _as_row(value), size
-            number += 1
-            more = in_array and cursor.accept(",")
-            if in_array and not more and not cursor.accept("]"):
-                raise Unreadable("the JSON array is cut or damaged here, and the rest of the file is lost")
+        if cursor.peek() == "[":
+            yield from (cursor.value() for _ in _members(cursor, "[]"))
+        else:
+            yield cursor.value()
+
+
+def _members(cursor: _Cursor, brackets: str) -> Iterator[None]:
+    """Stops at each member of the array or object that opens here, for the caller to read it."""
+    opening, closing = brackets[0], brackets[1]
+    cursor.accept(opening)
+    more = not cursor.accept(closing)
+    while more:
+        yield
+        more = cursor.accept(",")
+        if not more and not cursor.accept(closing):
+            kind = "array" if opening == "[" else "object"
+            raise Unreadable(f"the JSON {kind} is cut or damaged here, and the rest of the file is lost")
+
+
+def _rows_under(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
+    """For a file of one object, or of a run of them. The list is never held whole."""
+    while cursor.peek():
+        yield from _items_at(cursor, path)
+
+
+def _items_at(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
+    if cursor.peek() != "{":
+        raise Unreadable(f"there is no object here that could hold the rows under {path!r}. Is --rows-field right?")
+    names, found = [], False
+    for _ in _members(cursor, "{}"):
+        name = cursor.value()[0]
+        if not (isinstance(name, str) and cursor.accept(":")):
+            raise Unreadable("the JSON object is cut or damaged here, and the rest of the file is lost")
+        names.append(name)
+        if folded(name) == folded(path):
+            if cursor.peek() != "[":
+                raise Unreadable(f"the field {name!r} is no list of rows. Is --rows-field right?")
+            yield from (cursor.value() for _ in _members(cursor, "[]"))
+            found = True
+        elif folded(path).startswith(f"{folded(name)}."):
+            yield from _items_at(cursor, path[len(name) + 1 :])
+            found = True
+        else:
+            cursor.value()
+    if not found:
+        raise Unreadable(f"there is no field {path!r}, only {listing(names, 30)}. Name the list with --rows-field")

@@ -3,16 +3,18 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import WORK, Folder, Location, Source, filesystem, is_local, locate, stamp_of
+from shardmill.formats.storage import Location, Source, is_local, kind_of, locate
 from shardmill.formats.table import ARRAYS
 from shardmill.jobs.inputs.hub import pin
+from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
 
 MAX_FILES = 1_000_000
 
@@ -33,6 +35,7 @@ class Listing:
     output: str = ""
     sources: dict[str, Source] = field(default_factory=dict)  # by real path, so a file is taken once
     passed_over: list[str] = field(default_factory=list)
+    _tree: Tree = field(default_factory=Tree)
 
     def collect(self, locations: Sequence[Location]) -> list[Source]:
         for location in locations:
@@ -46,21 +49,20 @@ class Listing:
 
     def add(self, location: Location) -> None:
         url = pin(locate(location))
-        if _exists(url):
-            return self._add_existing(url)
+        if self._add_if_there(url):
+            return
         try:
             patterns = list(braceexpand(url, escape=False))
         except ValueError:  # unbalanced braces
             patterns = [url]
         for pattern in patterns:
-            if _exists(pattern):
-                self._add_existing(pattern)
-            elif not glob.has_magic(pattern):
+            if pattern != url and self._add_if_there(pattern):
+                continue
+            if not glob.has_magic(pattern):
                 raise DataError(f"{pattern} does not exist.")
-            elif matches := _glob(pattern):
-                self._add_found(matches, os.path.dirname(re.split(r"[*?\[]", pattern)[0]))
-            else:
+            if not (matches := self._tree.glob(pattern)):
                 raise DataError(f"The pattern {pattern} matches nothing.")
+            self._add_found(matches, fixed_part(pattern))
 
     def take(self, source: Source) -> None:
         if re.search("[\ud800-\udfff]", source.url):
@@ -69,30 +71,35 @@ class Listing:
         if len(self.sources) > MAX_FILES:
             raise DataError(f"There are more than {MAX_FILES:,} input files. Add them in several runs, with --append.")
 
-    def _add_existing(self, url: str) -> None:
-        if os.path.isdir(url) if is_local(url) else filesystem(url).isdir(url):
-            self._add_found(dict(self._walk(url)), url)
-        else:
+    def _add_if_there(self, url: str) -> bool:
+        kind = kind_of(url) if is_local(url) or not glob.has_magic(url) else None
+        if kind == "folder":
+            self._add_folder(url)
+        elif kind:
             self.take(_regular_file(url))
+        return kind is not None
 
-    def _add_found(self, found: dict[str, Source | None], root: str) -> None:
-        datasets = [os.path.dirname(url) for url in found if url.endswith(f"/{MANIFEST}") and _is_dataset(url)]
+    def _add_folder(self, url: str) -> None:
+        self._add_found(list(self._tree.walk(url)), url)
+
+    def _add_found(self, found: list[Entry], root: str) -> None:
+        datasets = [os.path.dirname(entry.url) for entry in found if entry.name == MANIFEST and _is_dataset(entry.url)]
         # A dataset is passed over whole; but where it shares its folder with the inputs, only its own parts are.
         ours = tuple(
             f"{url}/{part}"
             for url in {*datasets, self.output} - {""}
             for part in ((f"{ARRAYS}/", "tokenizer-") if f"{root}/".startswith(f"{url}/") else ("",))
         )
-        for url in sorted(found, key=natural_key):
-            parts = url[len(root) :].strip("/").split("/")
+        for entry in sorted(found, key=lambda entry: natural_key(entry.url)):
+            url = entry.url
             if url.startswith(ours):
                 self._pass_over(next(folder for folder in ours if url.startswith(folder)))
-            elif any(part.startswith(".") or part == "__MACOSX" for part in parts):
+            elif any(part.startswith(".") or part == "__MACOSX" for part in url[len(root) :].split("/")):
                 self._pass_over(url)
-            elif is_local(url) and os.path.isdir(url):
-                self._add_existing(url)
+            elif entry.is_folder:
+                self._add_folder(url)
             elif self.is_data(url):
-                self.take(found[url] or _regular_file(url))
+                self.take(entry.source or _regular_file(url))
             else:
                 self._pass_over(url)
 
@@ -100,52 +107,12 @@ class Listing:
         if self.passed_over[-1:] != [url] and os.path.basename(url) != WORK:
             self.passed_over.append(url)
 
-    def _walk(self, root: str) -> Iterator[tuple[str, Source | None]]:
-        if not is_local(root):
-            yield from _remote_sources(root, filesystem(root).find(root, detail=True)).items()
-            return
-        seen = set()
-        for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
-            seen.add(os.path.realpath(folder))
-            hidden = [name for name in folders if name.startswith(".")]
-            folders[:] = sorted(n for n in folders if n not in hidden and os.path.realpath(f"{folder}/{n}") not in seen)
-            yield from ((os.path.join(folder, name), None) for name in (*names, *hidden))
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def _exists(url: str) -> bool:
-    return os.path.exists(url) if is_local(url) else not glob.has_magic(url) and filesystem(url).exists(url)
-
 
 def _regular_file(url: str) -> Source:
-    source = Source.at(url)
-    if is_local(url) and not os.path.isfile(url):
+    if is_local(url) and kind_of(url) == "other":
         raise DataError(f"{url} is a pipe or a device. Workers and resuming need a file.")
-    return source
+    return Source.at(url)
 
 
 def _is_dataset(manifest_url: str) -> bool:
     return b'"shardmill"' in (Folder(os.path.dirname(manifest_url)).read(MANIFEST, 64) or b"")
-
-
-def _glob(pattern: str) -> dict[str, Source | None]:
-    if is_local(pattern):
-        return dict.fromkeys(path.rstrip("/") for path in glob.glob(pattern, recursive=True))
-    matches = filesystem(pattern).glob(pattern, detail=True)
-    for name, details in list(matches.items()):
-        if details["type"] == "directory":
-            matches |= filesystem(pattern).find(name, detail=True)
-    return _remote_sources(pattern, matches)
-
-
-def _remote_sources(url: str, found: dict[str, dict[str, object]]) -> dict[str, Source | None]:
-    scheme = url.partition("://")[0]
-    urls = {name if "://" in name else f"{scheme}://{name}": details for name, details in found.items()}
-    return {
-        url: Source(url, int(str(details["size"])), stamp_of(details))
-        for url, details in urls.items()
-        if details["type"] == "file" and not url.endswith("/")
-    }

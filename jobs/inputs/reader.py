@@ -4,27 +4,34 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from shardmill.formats.remote import RemoteFile
+from shardmill.formats.waiting import pulse
 from shardmill.jobs.inputs.json_rows import read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad, batched
-from shardmill.jobs.inputs.streams import byte_blocks, check_head, open_raw, text_chunks
+from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
 from shardmill.jobs.inputs.text_rows import separated_rows, table_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
+
+_LAST_LINE_BYTES = 256 << 10  # a piece's last line ends beyond it
 
 
 class PieceReader:
     """Iterates a piece's batches. A failure of the whole file comes as one last rejected row."""
 
-    def __init__(self, piece: Piece, reading: Reading) -> None:
-        self._piece, self._reading = piece, reading
+    def __init__(self, piece: Piece, reading: Reading, only_start: bool = False) -> None:
+        """With `only_start`, the caller will stop after a batch or two, so a remote file is not fetched far ahead."""
+        self._piece, self._reading, self._only_start = piece, reading, only_start
         self.position = ""  # what a position is called; empty where there is only the file
         self._bytes_read = 0
 
     def __iter__(self) -> Iterator[Batch]:
-        end = 0
-        # Parquet asks for exact ranges, and reading ahead would fetch the columns in between.
-        with open_raw(self._piece.source, 1 if self._piece.format == "parquet" else 4 << 20) as file:
+        end, piece = 0, self._piece
+        with piece.source.open(self._block_size) as file:
+            if isinstance(file, RemoteFile) and piece.format != "parquet" and not self._only_start:
+                file.expect([(piece.start - 1, piece.stop + _LAST_LINE_BYTES)])
             try:
                 for batch in self._batches(file):
+                    pulse.beat()
                     end, self._bytes_read = batch.end, file.tell() - self._piece.start
                     yield batch
             except Unreadable as error:
@@ -39,6 +46,12 @@ class PieceReader:
         from shardmill.jobs.inputs.arrow_rows import parquet_rows
 
         return self._piece.source.size * positions / parquet_rows(self._piece.source)
+
+    @property
+    def _block_size(self) -> int:
+        if self._piece.format == "parquet":  # it asks for exact ranges, and more would fetch the columns in between
+            return 1
+        return 4 << 20 if self._only_start else _LAST_LINE_BYTES
 
     def _batches(self, file: BinaryIO) -> Iterator[Batch]:
         piece, reading = self._piece, self._reading
@@ -56,7 +69,7 @@ class PieceReader:
 
             self.position = "row"
             if piece.format == "parquet":
-                return arrow_rows.read_parquet(piece, file, reading)
+                return arrow_rows.read_parquet(piece, file, reading, self._only_start)
             return arrow_rows.read_arrow(file, head, reading)
         if piece.format == "text" and reading.separator is None:
             return batched(whole_text_row(chunks, reading))

@@ -1,6 +1,7 @@
 """What every reader gives: batches of rows, each a dict or the reason why it is none."""
 
 import codecs
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -24,6 +25,7 @@ class Reading:
     delimiter: str | None = None
     quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
     skip_lines: int = 0
+    rows_field: str | None = None  # where a JSON file's object holds the list of rows
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     stream_text: bool = False  # whether the job takes `LongText`
     drop_nulls: bool = False  # Arrow fills each struct with nulls for the members that only others have
@@ -34,11 +36,23 @@ class Reading:
         )
         require(self.separator != "", "--separator must not be empty.")
         require(self.delimiter is None or len(self.delimiter) == 1, "--delimiter must be one character.")
+        require(self.rows_field != "", "--rows-field must not be empty.")
         require(self.skip_lines >= 0, "--skip-lines must not be negative.")
         try:
             "a".encode(self.encoding)
         except LookupError:
             raise UsageError(f"--encoding {self.encoding} is no text encoding that Python knows.") from None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set."""
+        return {name: value for name, value in vars(self).items() if name != "rows_field" or value is not None}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that users set."""
+        set_by_the_job = ("fields", "stream_text", "drop_nulls")
+        return {name: value for name, value in vars(self).items() if name not in set_by_the_job}
 
     @property
     def is_utf8(self) -> bool:
@@ -101,7 +115,7 @@ def batched(rows: Iterable[tuple[int, Row, int]]) -> Iterator[Batch]:
 MISSING = object()
 
 
-def _folded(name: object) -> str:
+def folded(name: object) -> str:
     return str(name).strip().casefold()
 
 
@@ -110,7 +124,7 @@ def find_field(row: Any, name: str) -> Any:
     if isinstance(row, dict):
         if name in row:
             return row[name]
-        alike = [key for key in row if _folded(key) == _folded(name)]
+        alike = [key for key in row if folded(key) == folded(name)]
         if len(alike) > 1:
             raise Unreadable(f"{name!r} could be any of the fields {listing(alike)}")
         if alike:
@@ -128,7 +142,7 @@ def wanted_columns(columns: list[str], fields: tuple[str, ...] | None, hint: str
     if fields is None:
         wanted = columns
     else:
-        wanted = [c for c in columns if any(f"{_folded(field)}.".startswith(f"{_folded(c)}.") for field in fields)]
+        wanted = [c for c in columns if any(f"{folded(field)}.".startswith(f"{folded(c)}.") for field in fields)]
         if not wanted:
             raise Unreadable(no_such_field(fields, columns) + hint)
     if len(set(wanted)) < len(wanted):
@@ -137,9 +151,27 @@ def wanted_columns(columns: list[str], fields: tuple[str, ...] | None, hint: str
 
 
 def no_such_field(fields: Sequence[str], present: Iterable[str]) -> str:
+    """`present` is a table's columns, or a row."""
     flag = "--text-field" if len(fields) == 1 else "--messages-field, or --prompt-field and --completion-field"
-    found = listing(list(map(str, present)), 30)
-    return f"there is no field {listing(list(fields), 3)}, only {found}. Name it with {flag}"
+    advice = f"Name it with {flag}"
+    if holder := _holder_of_rows(present, fields):
+        advice = f"The rows seem to be the list under {holder!r}: pass --rows-field {shlex.quote(holder)}"
+    return f"there is no field {listing(list(fields), 3)}, only {listing(list(map(str, present)), 30)}. {advice}"
+
+
+def _holder_of_rows(value: object, fields: Sequence[str], depth: int = 3) -> str | None:
+    """The dotted path to a list of objects that have one of the fields, as `data` in `{"data": [rows]}`."""
+    for name, member in value.items() if isinstance(value, dict) and depth else ():
+        if isinstance(member, list) and member and any(find_field(member[0], f) is not MISSING for f in fields):
+            return str(name)
+        if inner := _holder_of_rows(member, fields, depth - 1):
+            return f"{name}.{inner}"
+    return None
+
+
+def as_text(value: Any) -> Any:
+    """Tables often hold text in a binary column. Bytes that are no UTF-8 fail later, like any others."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def utf8(text: str) -> bytes:

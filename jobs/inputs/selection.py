@@ -4,15 +4,25 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.formats.errors import DataError, listing, require
-from shardmill.formats.storage import Folder, Source, is_local, locate
-from shardmill.jobs.inputs.hub import hub_files, is_hub_object, saved_files, stage
+from shardmill.formats.folder import Folder
+from shardmill.formats.output import Output
+from shardmill.formats.storage import Source, is_local, kind_of, locate
+from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import is_data
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sources: list[Source]
+    reading: Reading  # a dataset card adds to the user's options
+    passed_over: list[str] = field(default_factory=list)
+    copies: dict[str, Copy] = field(default_factory=dict)  # by URL, for sources that were staged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,29 +37,29 @@ class Selection:
         require(not (len(self.inputs) and self.dataset), "Give either input files or --dataset.")
         require(self.dataset or not self.subset, "--subset goes with --dataset.")
 
-    def resolve(self, reading: Reading, output: str, staging: Folder) -> tuple[list[Source], list[str], Reading]:
-        """The sources, the files passed over, and how to read: a dataset card adds to the user's options."""
+    def resolve(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = self.inputs
         if self.dataset:
             name = os.fspath(self.dataset)
-            if is_local(name) and not os.path.exists(name) and not name.startswith(("/", ".")):
+            if is_local(name) and not kind_of(name) and not name.startswith(("/", ".")):
                 sources, card = hub_files(name, self.subset, self.split or "train")
                 unset = {
                     option: v for option, v in card.items() if getattr(reading, option) == getattr(Reading, option)
                 }
-                return sources, [], dataclasses.replace(reading, **unset)
+                return Inputs(sources, dataclasses.replace(reading, **unset))
             inputs = [os.path.join(name, self.subset) if self.subset else name]
-        found = Listing(lambda url: is_data(url, reading), output)
+        found, copies = Listing(lambda url: is_data(url, reading), output), {}
         for given in inputs:
             if is_hub_object(given):
-                for source in stage(given, staging):
+                for source, copy in stage(given, staging.folder, staging.temporary):
                     found.take(source)
+                    copies[source.url] = copy
             else:
                 self._add(found, locate(given))
-        return found.result(), found.passed_over, reading
+        return Inputs(found.result(), reading, found.passed_over, copies)
 
     def _add(self, found: Listing, url: str) -> None:
-        may_be_saved = os.path.isdir(url) if is_local(url) else not re.search(r"[*?\[{]|\.[a-z]+$", url)
+        may_be_saved = kind_of(url) == "folder" if is_local(url) else not re.search(r"[*?\[{]|\.[a-z]+$", url)
         if may_be_saved and (saved := saved_files(Folder(url), self.split)):
             found.passed_over += saved[1]
             for file in saved[0]:

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import contextlib
 import gzip
 import io
 import lzma
@@ -12,8 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from shardmill.formats.errors import ShardmillError
-from shardmill.formats.storage import Source, is_local
+from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import BATCH_BYTES, Reading, Unreadable
 from shardmill.jobs.inputs.units import Piece
 
@@ -23,42 +21,6 @@ else:
     from backports import zstd
 
 _MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz", b"BZh91AY": ".bz2"}
-
-
-class StorageFailure(Exception):
-    """Decoders report bad data as OSError too. This keeps a failed disk or network from passing as a bad row."""
-
-
-class _RawFile(io.RawIOBase):
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            return self._file.read(size)
-        except OSError as error:
-            raise StorageFailure(error) from error
-
-
-@contextlib.contextmanager
-def open_raw(source: Source, block_size: int = 4 << 20) -> Iterator[BinaryIO]:
-    with source.open(block_size) as file:
-        try:
-            yield _RawFile(file)  # type: ignore[misc]
-        except StorageFailure as failure:
-            if is_local(source.url):
-                raise ShardmillError(f"{source.url} cannot be read: {failure}") from None
-            source.read(0, 0)  # raises if the cause is that the object was replaced
-            raise OSError(f"{source.url} cannot be read: {failure}") from None
 
 
 def refuse_stand_ins(head: bytes, html: bool = True) -> None:
@@ -107,6 +69,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
                 yield b"".join(parts)
                 parts, size = [], 0
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        raise_if_machine_fault(error)
         failure = str(error)
     if parts:
         yield b"".join(parts)

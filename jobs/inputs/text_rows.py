@@ -69,6 +69,10 @@ def _swallows_rows(cells: list[str]) -> bool:
     return text.count("\t") == text.count("\n") * (len(cells) - 1) > 0
 
 
+def _stripped(names: list[str]) -> list[str]:
+    return [name.removeprefix("\ufeff").strip() for name in names]
+
+
 def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Iterator[tuple[int, Row, int]]:
     """Every cell stays the text that it is."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -93,11 +97,11 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
         if not any(map(str.strip, cells)):
             continue
         if not header:
-            header = cells
+            header = _stripped(cells)
             if len(header) == 1 and reading.delimiter is None and any(mark in header[0] for mark in ",;\t|"):
                 raise Unreadable(f"the header {header[0]!r:.200} is one column{_CSV_HINT}")
             places = {name: header.index(name) for name in wanted_columns(header, reading.fields, _CSV_HINT)}
-        elif len(header) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+        elif len(header) > 1 and cells[-1].strip() == header[-1] and _stripped(cells) == header:
             yield line, bad("the header stands here again, as where files were joined"), 0
         elif delimiter == "\t" and reading.quoting is None and _swallows_rows(cells):
             yield line, bad("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Source
+from shardmill.formats.storage import Source, is_local
 from shardmill.jobs.inputs.rows import InputFormat, Reading
 
 MIN_UNIT_BYTES = 1 << 20
 MAX_UNIT_BYTES = 256 << 20
 _MAX_UNIT_FILES = 2000
+_MIN_REMOTE_PARQUET_BYTES = 64 << 20  # each piece makes its own requests for the footer
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -83,6 +84,15 @@ def unit_bytes(total: int) -> int:
     return min(max(size, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
 
 
+def _pieces_in(source: Source, format_: InputFormat, reading: Reading, target: int) -> int:
+    may_be_lines = format_ == "json" and reading.is_utf8 and reading.rows_field is None
+    if not (may_be_lines or format_ == "parquet"):
+        return 1
+    if format_ == "parquet" and not is_local(source.url):
+        target = max(target, _MIN_REMOTE_PARQUET_BYTES)
+    return max(1, -(-source.size // target))
+
+
 def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
     target = unit_bytes(sum(source.size for source in sources))
     bundles: list[list[Piece]] = []
@@ -91,8 +101,7 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
         _, named_format, compression = name_parts(source.url)
         if (format_ := reading.input_format or named_format) is None:
             raise DataError(f"{source.url}: its name does not tell its format. Name it with --input-format.")
-        divisible = not compression and (format_ == "parquet" or (format_ == "json" and reading.is_utf8))
-        parts = max(1, -(-source.size // target)) if divisible else 1
+        parts = 1 if compression else _pieces_in(source, format_, reading, target)
         for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
             weight = (stop - start) * (4 if compression else 1)
             if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:

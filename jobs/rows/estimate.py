@@ -36,7 +36,7 @@ def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int,
     """Input bytes covered, and the rows, values and output bytes that they give."""
     if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 20:
         reading = dataclasses.replace(reading, separator="\n\n")
-    reader, rows, values, size = PieceReader(piece, reading), 0, 0, 0
+    reader, rows, values, size = PieceReader(piece, reading, only_start=True), 0, 0, 0
     covered = 0.0
     for number, batch in enumerate(reader, 1):
         parsed = recipe.parse(batch.rows)

@@ -2,26 +2,28 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import PLAIN_NAME, Kind, Manifest
+from shardmill.formats.output import Output
 from shardmill.formats.provenance import Tally
-from shardmill.formats.storage import WORK, Folder, Source, is_local
+from shardmill.formats.storage import Source, is_local
 from shardmill.jobs.append import check_appendable, new_sources
 from shardmill.jobs.build import Build
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading, Row
-from shardmill.jobs.inputs.selection import Selection, cautions
+from shardmill.jobs.inputs.selection import Inputs, Selection, cautions
 from shardmill.jobs.inputs.units import Piece, RowUnit, cut, name_parts
 from shardmill.jobs.merge import Merge
+from shardmill.jobs.request import Request
 from shardmill.jobs.rows.estimate import estimate
 from shardmill.jobs.rows.recipe import Recipe
 from shardmill.jobs.rows.work import RowWork, Survey
@@ -52,6 +54,9 @@ class Prepared:
     options: dict[str, Any]  # those that an append must repeat
     settings: object  # whatever else shapes a unit's output
     tokenizer: LoadedTokenizer | None = None
+    other_options: dict[str, Any] = field(default_factory=dict)  # the names that users have for those settings
+    revision: int = 1
+    runs_user_code: bool = False
 
 
 @dataclass
@@ -65,30 +70,39 @@ class RowJob:
 
     def run(self, build: Build) -> None:
         with contextlib.ExitStack() as stack:
-            staging = build.folder
+            staging: Output = build
             if build.mode.dry_run:
-                staging = Folder(stack.enter_context(tempfile.TemporaryDirectory()))
-                os.mkdir(staging / WORK)
-            sources, build.outcome.passed_over, self.reading = self.selection.resolve(
-                self.reading, build.folder.url, staging
-            )
+                staging = stack.enter_context(Output(Folder(stack.enter_context(tempfile.TemporaryDirectory()))))
+            inputs = self.selection.resolve(self.reading, build.folder.url, staging)
+            self.reading, build.outcome.passed_over = inputs.reading, inputs.passed_over
             if not self.sharing.split_by_stem and not self.selection.dataset:
-                build.outcome.remarks += cautions(sources)
-            self._run(build, sources)
+                build.outcome.remarks += cautions(inputs.sources)
+            self._run(build, inputs)
 
-    def _run(self, build: Build, sources: list[Source]) -> None:
+    def _run(self, build: Build, inputs: Inputs) -> None:
+        sources = inputs.sources
         units = self._cut(sources)
         build.expect_work()
         prepared = self.prepare(partial(self._first_rows, build, units[0].pieces[0]))
-        vocabulary = prepared.tokenizer.vocabulary if prepared.tokenizer else None
-        identity = vocabulary.identity if vocabulary else None
-        options = dict(prepared.options)
+        tokenizer = prepared.tokenizer
+        vocabulary = tokenizer.vocabulary if tokenizer else None
+        options = prepared.options | (tokenizer.options if tokenizer else {})
         if self.kind != "records" and not self.sharing.split_by_stem:
             options |= {"val_ratio": self.sharing.val_ratio, "seed": self.sharing.seed}
-        settings = [self.kind, identity, options, prepared.settings, self.reading]
-        if not build.begin([settings, self.sharing, sources], identity):
+        settings = [self.kind, vocabulary and vocabulary.identity, options, prepared.settings, self.reading.identity]
+        request = Request(
+            title=self.label,
+            kind=self.kind,
+            identity=[settings, self.sharing, sources],
+            sources=sources,
+            options=self._named_options(prepared) | options,
+            vocabulary=vocabulary,
+            revision=prepared.revision,
+            runs_user_code=prepared.runs_user_code,
+        )
+        if not build.begin(request):
             return
-        read_as = hash_json(self.reading)[:16]
+        read_as = hash_json(self.reading.identity)[:16]
         if build.base:
             check_appendable(build.base, self.kind, options, vocabulary)
             survey, peek = (
@@ -100,16 +114,18 @@ class RowJob:
             options = build.base.manifest.options | {n: options[n] for n in ("val_ratio", "seed") if n in options}
             if not units:
                 return
-        engine = prepared.tokenizer.describe_engine() if prepared.tokenizer else {}
+        if tokenizer and tokenizer.warning:
+            build.warn(tokenizer.warning)
+        engine = tokenizer.describe_engine() if tokenizer else {}
         if build.mode.dry_run:
             return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | engine)
 
         splits = [unit.split for unit in units if unit.split] or ["train", "val"][: 1 + (self.sharing.val_ratio > 0)]
-        merge = Merge(build, prepared.recipe.schema, splits, read_as)
-        self._work(build, prepared.recipe, units, settings, merge)
+        merge = Merge(build, prepared.recipe.schema, splits, read_as, inputs.copies)
+        self._work(build, prepared.recipe, units, [settings, tokenizer and tokenizer.files_hash], merge)
         base = build.base.manifest if build.base else None
-        if prepared.tokenizer and not base:
-            prepared.tokenizer.store(build)
+        if tokenizer and not base:
+            tokenizer.store(build)
         manifest = Manifest(
             kind=self.kind,
             options=options,
@@ -118,7 +134,18 @@ class RowJob:
             **merge.tables(),
             **engine,
         )
-        build.commit(manifest, keep_existing=base is not None)
+        build.commit_rows(manifest)
+
+    def _named_options(self, prepared: Prepared) -> dict[str, Any]:
+        sharing = self.sharing
+        named: dict[str, Any] = {
+            "files": sharing.split_by_stem,
+            "max_samples": sharing.max_samples,
+            "max_tokens": sharing.max_tokens,
+        }
+        if tokenizer := prepared.tokenizer:
+            named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
+        return named | self.reading.options | prepared.other_options
 
     def _cut(self, sources: list[Source]) -> list[RowUnit]:
         limits: dict[str, Any] = {"max_rows": self.sharing.max_samples, "max_tokens": self.sharing.max_tokens}
@@ -171,4 +198,4 @@ def _read_first_rows(reading: Reading, piece: Piece) -> list[Row]:
     reading = dataclasses.replace(reading, stream_text=False)
     if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 16:
         reading = dataclasses.replace(reading, separator="\n")
-    return next((batch.rows[:_SAMPLE_ROWS] for batch in PieceReader(piece, reading) if batch.rows), [])
+    return next((batch.rows[:_SAMPLE_ROWS] for batch in PieceReader(piece, reading, only_start=True) if batch.rows), [])

@@ -10,12 +10,12 @@ import numpy as np
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
 from shardmill.formats.digest import Digest
 from shardmill.formats.errors import printable
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger
 from shardmill.formats.permutation import in_validation
 from shardmill.formats.provenance import LOSSES, Tally
-from shardmill.formats.storage import Folder
 from shardmill.formats.table import Schema, ShardWriter
-from shardmill.jobs.build import Receipt
+from shardmill.jobs.build import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Reading, Rejected
 from shardmill.jobs.inputs.units import Piece, RowUnit
@@ -49,7 +49,7 @@ class Survey:
 
     def _tally(self, piece: Piece) -> Tally:
         tally = Tally()
-        for batch in PieceReader(piece, self.reading):
+        for batch in PieceReader(piece, self.reading, self.only_first):
             tally += _tally_of(self.recipe.parse(batch.rows).hashes)
             if self.only_first and tally.first:
                 break
@@ -126,6 +126,8 @@ class _UnitRun:
         tally.rows, tally.complete = int(kept.sum()), stop == len(batch.rows)
         tally.tokens = int(columns["ends"][kept].sum()) if "ids" in self._schema else 0
         tally.lost = self._record_losses({row: why for row, why in rejected.items() if why.cause}, origins)
+        if self._receipt.first_loss and (self._receipt.ledger.written or len(rows) > len(encoded.rejected)):
+            self._receipt.first_loss.beside_sound_rows = True
         dropped = Counter(why.reason for why in rejected.values())
         notes = {name: int((flags & kept).sum()) for name, flags in encoded.notes.items()}
         self._receipt.ledger += Ledger(stop, tally.rows, dropped, notes)
@@ -163,7 +165,8 @@ class _UnitRun:
         if losses:
             causes = [printable(why.cause) for why in losses.values()]
             position = int(origins[next(iter(losses))]) - self._origin
-            self._receipt.first_loss = self._receipt.first_loss or (len(self._receipt.tallies), position, causes[0])
+            if self._receipt.first_loss is None:
+                self._receipt.first_loss = FirstLoss(len(self._receipt.tallies), position, causes[0])
             messages, lengths = pack_bytes([cause.encode() for cause in causes])
             self._losses.append({"message": messages, "ends": lengths, "origin": origins[list(losses)]})
         return len(losses)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.formats.errors import listing
-from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field, no_such_field
+from shardmill.jobs.inputs.rows import MISSING, Unreadable, as_text, find_field, no_such_field
 
 Message = dict[str, Any]
 _ROLES = {
@@ -56,7 +56,7 @@ class RowShapes:
     def read(self, row: dict[str, Any]) -> Chat | Pair:
         def get(name: str) -> Any:
             value = find_field(row, name) if name in self.fields else None
-            return None if value is MISSING else value
+            return None if value is MISSING else as_text(value)
 
         system, tools = get("system"), _as_list(get("tools") or [], "tools")
         tools = tools or [_wrapped(function) for function in _as_list(get("functions") or [], "functions")]
@@ -72,7 +72,7 @@ class RowShapes:
                 {name: get(name) for name in ("instruction", "input", "output", "history")}, tools, system
             )
         if prompt is None and completion is None:
-            raise Unreadable(no_such_field(self.fields, [name for name in row if row[name] is not None]))
+            raise Unreadable(no_such_field(self.fields, {name: v for name, v in row.items() if v is not None}))
         if (system or tools) and not (self.prompt_field or self.completion_field):
             raise Unreadable(
                 "a prompt that is text has no place for the row's system text or tools. Use `messages`, or pass "

@@ -165,9 +165,10 @@ class FineTuning:
     eos_token: str | None
     engine: EngineChoice
     trust_remote_code: bool
+    tokenizer_as_saved: bool
 
     def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
-        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code)
+        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code, self.tokenizer_as_saved)
         has_eos = self.eos_token is not None or tokenizer.reference.eos_token_id is not None
         bos_id, eos_id = tokenizer.marker_ids(has_eos, self.bos, self.eos_token)
         sources, today = self._templates(tokenizer), datetime.date.today()
@@ -197,7 +198,9 @@ class FineTuning:
             "chat_template": hash_json([sources, variables]),
         }
         dated = str(today) if any("strftime_now" in source for source in sources.values()) else None
-        return Prepared(recipe, options, [shapes, dated, self.engine], tokenizer)
+        fields = {name: value for name, value in vars(shapes).items() if name.endswith("_field")}
+        other_options = fields | {"the template's date": dated, "engine": self.engine}
+        return Prepared(recipe, options, [shapes, dated, self.engine], tokenizer, other_options)
 
     def _templates(self, tokenizer: LoadedTokenizer) -> dict[str, str]:
         if self.chat_template is None:

@@ -12,6 +12,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from shardmill.formats.arrays import Lazy
+from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversations import Message
 
@@ -54,9 +55,8 @@ class Template(Lazy):
             # Sharing skips a copy of the globals, which is a third of a short render.
             context = self._compiled.new_context(self._globals | given, shared=True)
             return "".join(self._compiled.root_render_func(context))
-        except MemoryError:
-            raise
         except Exception as error:  # a template can raise anything
+            raise_if_machine_fault(error)
             raise Unreadable(f"the chat template fails on it: {error}") from None
 
     @cached_property

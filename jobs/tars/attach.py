@@ -14,6 +14,7 @@ from shardmill.formats.storage import Location
 from shardmill.formats.table import INT64, Field, Schema, Table, write_shards, write_table
 from shardmill.formats.tars import KEYS, NONE, TarIndex
 from shardmill.jobs.build import Build
+from shardmill.jobs.request import Request
 
 LINKS: Schema = {"sample": INT64, "member": INT64}
 _ROWS: Schema = {"row": INT64}
@@ -23,18 +24,31 @@ def vector_schema(dtype: str, width: int) -> Schema:
     return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
 
 
-def open_index(build: Build, name: str, root: Location | None) -> TarIndex:
+def bank_job(name: str) -> str:
+    """Each bank's unfinished work is its own."""
     require(re.match(PLAIN_NAME, name), f"{name!r} cannot be a bank's name.")
-    return TarIndex(build.existing or Dataset.open(build.folder.url), root)
+    return f"bank-{hash_json(name)[:16]}"
 
 
-def begin_bank(build: Build, index: TarIndex, name: str, request: object) -> bool:
+def open_index(build: Build, root: Location | None) -> TarIndex:
+    dataset = (build.existing or Dataset.open(build.folder.url)).expect("tars")
+    if damage := dataset.damage(dataset.manifest.own_tables()):
+        raise DataError(f"{damage} Run `index` again to mend it.")
+    return TarIndex(dataset, root)
+
+
+def begin_bank(build: Build, index: TarIndex, command: str, name: str, settings: object) -> bool:
     """False if the same command has already made this bank."""
-    build.request = hash_json([index.dataset.manifest.fingerprint, request])
+    identity = [index.dataset.manifest.fingerprint, settings]
+    build.name(Request(title=f"{command} --name {name}", kind="tars", identity=identity))
     if (bank := index.dataset.manifest.banks.get(name)) and not build.mode.overwrite:
-        if bank.request == build.request:
-            return build.nothing_to_do("This command has already been run.")
-        raise DataError(f"{build.folder.url} already has another bank named {name!r}. Pass --overwrite to replace it.")
+        if bank.request != build.request.digest:
+            raise DataError(
+                f"{build.folder.url} already has another bank named {name!r}. Pass --overwrite to replace it."
+            )
+        if not (damage := index.dataset.damage(bank.tables())):
+            return build.already_done()
+        build.warn(f"{damage} The bank is being made again.")
     build.expect_work(always=True)
     return True
 
@@ -69,7 +83,7 @@ def attach(
         samples_with_vector=int(np.count_nonzero(np.bincount(matched))),
         made_from=made_from,
         ledger=ledger,
-        request=build.request,
+        request=build.request.digest,
     )
     manifest = index.dataset.manifest
     build.commit(

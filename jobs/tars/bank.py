@@ -10,8 +10,9 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger
-from shardmill.formats.storage import Folder, Location
+from shardmill.formats.storage import Location
 from shardmill.formats.table import INT64, Schema, ShardWriter, TableReader, write_shards, write_table
 from shardmill.formats.tars import (
     FIELD,
@@ -108,13 +109,13 @@ def attach_bank(
     reader: FeatureReader,
     root: Location | None,
 ) -> None:
-    index, units = open_index(build, name, root), find_feature_files(files, expect_files)
+    index, units = open_index(build, root), find_feature_files(files, expect_files)
     fields = list(index.field_names.values())
     require(
         key_field is None or any(key_field.startswith(f"{field}.") for field in fields),
         f"--key-field is a member and a name in its JSON, as json.uid. The samples have {listing(fields)}.",
     )
-    if not begin_bank(build, index, name, [units, reader, key_field]):
+    if not begin_bank(build, index, "bank", name, [units, reader, key_field]):
         return
     if build.mode.dry_run:
         plan = describe_sources({unit.source.url: unit.size for unit in units})

@@ -1,5 +1,6 @@
 """`embed`: a bank computed by a Hugging Face vision or CLIP-style model."""
 
+import importlib.metadata
 import importlib.util
 import os
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any, Literal
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, pack_bytes, ranges
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError, ShardmillError, require
+from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.images import BadImage, decode_image
 from shardmill.formats.manifest import Ledger
 from shardmill.formats.storage import Location, Source
 from shardmill.formats.table import TableReader, write_shards, write_table
 from shardmill.formats.tars import NONE, TarIndex
+from shardmill.formats.waiting import patiently
 from shardmill.jobs.build import Build, Receipt
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import LINKS, attach, begin_bank, open_index, vector_schema
@@ -59,6 +62,7 @@ class Encoder(Lazy):
             kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
             model, report = kind.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **options)
         except Exception as error:  # transformers has no error type of its own
+            raise_if_machine_fault(error)
             raise DataError(f"The model {self.name} cannot be loaded: {str(error).strip()}") from None
         # Weights that a checkpoint lacks are random. A classifier's checkpoint often lacks just the pooler.
         missing = sorted(report["missing_keys"])
@@ -121,10 +125,10 @@ def embed_images(
         batch_size > 0 and dtype in ("float32", "float16"),
         "--batch-size must be positive, and --dtype float32 or float16.",
     )
-    index = open_index(build, name, root)
+    index = open_index(build, root)
     encoder, version = _pin(os.fspath(model), trust_remote_code)
     settings = ["embed", index.dataset.manifest.fingerprint, encoder.name, version, dtype, batch_size]
-    if not begin_bank(build, index, name, settings):
+    if not begin_bank(build, index, "embed", name, settings):
         return
     units = sample_ranges(index, _UNIT_SAMPLES)
     if build.mode.dry_run:
@@ -134,7 +138,8 @@ def embed_images(
         size = len(index) * encoder([Image.new("RGB", (224, 224))]).astype(dtype).nbytes
         plan = {"engine": encoder.name, "estimated_samples": len(index), "estimated_output_bytes": size}
         return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}) | plan)
-    receipts = list(build.receipts("embed", EmbedWork(index, encoder, dtype, batch_size), units, settings, gpu=True))
+    work, computation = EmbedWork(index, encoder, dtype, batch_size), [settings, importlib.metadata.version("torch")]
+    receipts = list(build.receipts("embed", work, units, computation, gpu=True))
     ledger, filled = sum((r.ledger for r in receipts), Ledger()), [receipt for receipt in receipts if receipt.shards]
     if not filled:
         raise DataError(f"{build.folder.url} has no readable image.")
@@ -155,7 +160,10 @@ def _pin(name: str, trust_remote_code: bool) -> tuple[Encoder, object]:
     from huggingface_hub import hf_hub_download
 
     try:
-        commit = os.path.basename(os.path.dirname(hf_hub_download(name, "config.json")))
+        config = patiently(f"Looking up the model {name}", lambda: hf_hub_download(name, "config.json"))
+    except ShardmillError:
+        raise
     except Exception as error:
         raise DataError(f"The model {name} cannot be found: {error}") from None
+    commit = os.path.basename(os.path.dirname(config))
     return Encoder(name, commit, trust_remote_code), commit

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from shardmill.formats.arrays import Array, ranges
-from shardmill.formats.errors import DataError, UsageError, listing
+from shardmill.formats.errors import DataError, ShardmillError, UsageError, listing
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.folder import Folder, Scratch
 from shardmill.formats.foreign.npy import open_array
-from shardmill.formats.storage import Folder, Location, Source, is_local, locate
+from shardmill.formats.storage import Location, Source, is_local, locate
 from shardmill.jobs.inputs.listing import Listing, natural_key
 
 _KEY_NAMES = ("keys", "key", "__key__", "uid", "id")
@@ -99,11 +100,10 @@ class FeatureReader:
             raise DataError(f"{file} is not a .pt, .parquet, .npz or .npy file.")
         try:
             yield from read(file)
-        except (DataError, UsageError, MemoryError):
+        except ShardmillError:
             raise
         except Exception as error:  # each library has its own types for a damaged file
-            if isinstance(error, OSError) and not is_local(file.source.url):
-                raise
+            raise_if_machine_fault(error)
             cause = re.search(r"Unsupported global: \S+ \S+", str(error))
             why = f"it needs more than tensors and strings to unpickle ({cause[0]})" if cause else str(error)[:300]
             raise DataError(f"{file} cannot be read: {why}") from None
@@ -134,12 +134,15 @@ class FeatureReader:
         import pyarrow.compute as pc
         import pyarrow.parquet as pq
 
+        from shardmill.jobs.inputs.arrow_rows import expect_row_groups
+
         with file.source.open(block_size=1) as stream:
             parquet = pq.ParquetFile(stream, buffer_size=4 << 20, pre_buffer=False)
             key = self._key_name(file, parquet.schema_arrow.names)
             vector = self._vector_name(
                 file, [field.name for field in parquet.schema_arrow if "list<" in str(field.type)]
             )
+            expect_row_groups(stream, parquet.metadata, range(parquet.num_row_groups), [key, vector])
             for batch in parquet.iter_batches(_BLOCK_ROWS, columns=[key, vector], use_threads=False):
                 values = batch[vector].flatten()
                 if (
@@ -213,7 +216,7 @@ def _local_path(source: Source) -> Iterator[str]:
         if is_local(source.url):
             yield source.url
             return
-        with tempfile.NamedTemporaryFile() as copy:
-            shutil.copyfileobj(stream, copy)
-            copy.flush()
-            yield copy.name
+        with Scratch() as scratch:
+            with open(scratch.path, "wb") as copy:
+                shutil.copyfileobj(stream, copy)
+            yield scratch.path

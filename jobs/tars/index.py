@@ -12,17 +12,19 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
 from shardmill.formats.digest import Digest, hash_each
-from shardmill.formats.errors import DataError, listing, printable
+from shardmill.formats.errors import DataError, printable
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger, Manifest
 from shardmill.formats.provenance import LOSSES, Tally
-from shardmill.formats.storage import Folder, Location, Source, is_local
+from shardmill.formats.storage import Location, Source, is_local
 from shardmill.formats.table import TableReader, write_shards, write_table
 from shardmill.formats.tars import LOOKUP, NONE, SAMPLES, hash_keys, image_rank, short_hash, sort_hashes, split_name
 from shardmill.jobs.append import check_appendable, new_sources
-from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.build import Build, FirstLoss, Receipt
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
 from shardmill.jobs.merge import Merge
+from shardmill.jobs.request import Request
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
 
@@ -124,17 +126,23 @@ class IndexWork:
         )
 
     def _loss(self, cause: str) -> Receipt:
-        message, lengths = pack_bytes([cause.encode()])
-        losses = write_shards(self.folder, LOSSES, {"message": message, "ends": lengths, "origin": [0]})
-        tallies = [Tally(span=1, position="", lost=1)]
-        return Receipt({}, Ledger(1, 0, {ERROR: 1}), tallies, losses, (0, 0, cause), halted=not self.skip_errors)
+        receipt = Receipt(
+            ledger=Ledger(read=1, dropped={ERROR: 1}),
+            tallies=[Tally(span=1, position="", lost=1)],
+            first_loss=FirstLoss(piece=0, position=0, cause=cause),
+            halted=not self.skip_errors,
+        )
+        if self.skip_errors:
+            message, lengths = pack_bytes([cause.encode()])
+            receipt.losses = write_shards(self.folder, LOSSES, {"message": message, "ends": lengths, "origin": [0]})
+        return receipt
 
 
 def index_tars(build: Build, tars: Sequence[Location]) -> None:
     found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
     sources, build.outcome.passed_over = found.collect(tars), found.passed_over
     build.expect_work()
-    if not build.begin(["tars", sources]):
+    if not build.begin(Request(title="index", kind="tars", identity=["tars", sources], sources=sources)):
         return
     work = IndexWork(build.folder, build.mode.skip_errors)
     if build.base:
@@ -161,24 +169,18 @@ def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
     tables = merge.tables(counted="members")
     hashes, rows = sort_hashes(TableReader(build.folder, tables["splits"]["train"]).gather("key_hash"))
     repeats = hashes[1:] == hashes[:-1]
-    banks = build.base.manifest.banks if build.base else {}
-    if banks:
+    if build.base and build.base.manifest.banks:
         build.outcome.remarks.append(
             "The banks do not cover the new tars until `bank` or `embed` is run with --overwrite."
-        )
-    elif build.existing and build.existing.manifest.banks:
-        build.outcome.remarks.append(
-            f"These banks went with the old index: {listing([*build.existing.manifest.banks])}."
         )
     manifest = Manifest(
         kind="tars",
         fields=dict(sorted(fields.items())),
         lookup=write_table(build.folder, LOOKUP, write_shards(build.folder, LOOKUP, {"key_hash": hashes, "row": rows})),
         duplicate_keys=int(repeats.sum() - (repeats[1:] & repeats[:-1]).sum()),
-        banks=banks,
         **tables,
     )
-    build.commit(manifest, keep_existing=build.base is not None)
+    build.commit_rows(manifest)
 
 
 def tally_tar(unit: TarUnit) -> Tally:

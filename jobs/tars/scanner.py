@@ -15,13 +15,14 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardmill.formats.storage import Source, is_local
+from shardmill.formats.waiting import pulse
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
 
 MAX_EXTENDED_HEADER = 1 << 20
 _BLOCK = 512
 _ZERO = bytes(_BLOCK)
-_CHECK_EVERY = 8192
+_CHECK_EVERY = 2048
 _CUT = "the download is probably incomplete"
 _DECOMPRESSORS = {".gz": "gunzip", ".zst": "zstd -d", ".xz": "xz -d", ".bz2": "bunzip2"}
 _REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
@@ -171,6 +172,7 @@ class _Scanner:
         return self._size
 
     def check_sums(self) -> None:
+        pulse.beat()
         blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
         stated = blocks[:, 148:156]
         sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")

@@ -1,8 +1,6 @@
 """Texts to ids, in a worker. Neither engine needs transformers, which takes seconds to import and brings torch."""
 
 import json
-import os
-import tempfile
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +13,7 @@ from shardmill.formats.arrays import Array, Lazy, edges_of
 from shardmill.formats.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
 from shardmill.jobs.tokenizer.guard import needs_reference
+from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference
 
 AUDIT_ONE_IN = 1000
 _REFERENCE_BATCH = 32
@@ -134,13 +133,8 @@ class Engine(Lazy):
 
     @cached_property
     def _auto_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in self.files.items():
-                with open(os.path.join(folder, name), "wb") as file:
-                    file.write(data)
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        with in_a_folder(self.files) as folder:
+            return open_reference(folder, self.trust_remote_code)
 
     @cached_property
     def _token_bytes(self) -> Array:

@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, ShardmillError, require
+from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.storage import Location
@@ -18,17 +18,19 @@ from shardmill.formats.table import File
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.guard import adds_prefix_space, probes, why_unsafe
+from shardmill.jobs.tokenizer.reference import (
+    CONFIG,
+    SAVED,
+    files_as_saved,
+    in_a_folder,
+    open_reference,
+    original_files,
+    saved_encoder,
+    short_example,
+)
 
 EngineChoice = Literal["auto", "reference"]
 AS_RUN = "tokenizer.as-run.json"  # the file on the Hub is not always what AutoTokenizer runs
-_COMMON_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-)
 # These are part of every stored identity. Never change them.
 _IDENTITY_PROBES = (
     "The mill turns all night, doesn't it? I'M sure.",
@@ -40,17 +42,19 @@ _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus", "_convert
 
 
 class LoadedTokenizer:
-    def __init__(self, name: Location, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer
-
+    def __init__(self, name: Location, trust_remote_code: bool = False, as_saved: bool = False) -> None:
         name = os.path.expanduser(name)
-        if name.startswith((".", "/")) and not os.path.isdir(name):
-            raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
-        try:
-            self.reference = reference = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except Exception as error:  # transformers has no error type of its own
-            hint = " To run its code, pass --trust-remote-code." if "trust_remote_code" in str(error) else ""
-            raise DataError(f"The tokenizer {name} cannot be loaded: {str(error).strip()}{hint}") from None
+        reference = open_reference(name, trust_remote_code)
+        self._files = original_files(name, reference, trust_remote_code)
+        # The identity below is of ids on a few strings. An edit of these files might show on others.
+        self.files_hash = hash_json([hashlib.sha256(self._files.get(n, b"")).hexdigest() for n in (SAVED, CONFIG)])
+        if as_saved:
+            self._files = files_as_saved(name, self._files, reference)
+            with in_a_folder(self._files) as folder:
+                reference = open_reference(folder, trust_remote_code=False)
+        self.reference, self.as_saved = reference, as_saved
+        self.options = {"tokenizer_as_saved": True} if as_saved else {}
+        self.warning: str | None = None
         self._config = _backend_config(reference)
         if self._config and self._config["model"].get("dropout"):
             raise DataError(f"The tokenizer {name} has BPE dropout, so its ids are random. Set `dropout` to null.")
@@ -58,7 +62,6 @@ class LoadedTokenizer:
         if len(ids) <= len(reference.all_special_tokens):
             raise DataError(f"The tokenizer {name} has no vocabulary. Are its files missing?")
 
-        self._files = _original_files(name, reference, trust_remote_code)
         backend = None
         if self._config:
             self._files[AS_RUN] = (backend := json.dumps(self._config, ensure_ascii=False)).encode()
@@ -83,8 +86,9 @@ class LoadedTokenizer:
         """Take the fastest engine that gives the reference's ids on the probes and on the first real texts."""
         require(choice in ("auto", "reference"), "--engine is auto or reference.")
         self.engine.special_as_text |= special_as_text
-        texts = probes(list(self.added_tokens)) + [text[:4000] for text in first_texts]
+        texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
         expected = self._reference_ids(texts)
+        self._compare_with_saved(texts, expected)
         self.engine_reason = "--engine reference was given" if choice == "reference" else None
         if self._config is None:
             self.engine_reason = f"{type(self.reference).__name__} tokenizes with its own Python code"
@@ -121,9 +125,25 @@ class LoadedTokenizer:
         return reference.bos_token_id if bos else None, eos_id if eos else None
 
     def store(self, output: Output) -> None:
-        output.refuse_links(self.vocabulary.folder)
-        for name, data in self._files.items():
-            output.folder.write(f"{self.vocabulary.folder}/{name}", data)
+        output.store_tokenizer(self.vocabulary, self._files)
+
+    def _compare_with_saved(self, texts: list[str], expected: list[list[int]]) -> None:
+        saved = saved_encoder(self._files, self.reference, self.engine.special_as_text)
+        differing = (text for text, ids in zip(texts, expected, strict=True) if saved and saved(text) != ids)
+        if saved is None or (text := next(differing, None)) is None:
+            return
+        example = short_example(text, saved, lambda part: self._reference_ids([part])[0])
+        shown = f"{example!r:.200} gives {self._reference_ids([example])[0]!r:.200}"
+        if self.as_saved:
+            raise DataError(
+                f"transformers does not run the {SAVED} of {self.vocabulary.name} as it is written: {shown}, and by "
+                f"that file {saved(example)!r:.200}. Check what its {CONFIG} sets."
+            )
+        self.warning = (
+            f"Warning: AutoTokenizer does not run the {SAVED} of {self.vocabulary.name} as it is written: {shown}, "
+            f"and by that file {saved(example)!r:.200}. These ids are AutoTokenizer's. If the model was trained or "
+            "will be served with its own file, pass --tokenizer-as-saved."
+        )
 
     def _reference_ids(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "split_special_tokens": self.engine.special_as_text, "verbose": False}
@@ -134,6 +154,7 @@ def _difference(engine: Engine, texts: list[str], expected: list[list[int]]) -> 
     try:
         ids, lengths = engine.encode(texts)
     except Exception as error:
+        raise_if_machine_fault(error)
         return f"fails on this tokenizer ({error})"
     for text, found, wanted in zip(texts, np.split(ids, lengths.cumsum()[:-1]), expected, strict=True):
         if found.tolist() != wanted:
@@ -151,14 +172,3 @@ def _backend_config(reference: Any) -> dict[str, Any] | None:
     # The post-processor only adds special tokens, which are not asked for, and trims offsets, which masks need whole.
     unused = {"truncation": None, "padding": None, "post_processor": None}
     return dict(json.loads(reference.backend_tokenizer.to_str()), **unused)
-
-
-def _original_files(name: str, reference: Any, with_code: bool) -> dict[str, bytes]:
-    from huggingface_hub import try_to_load_from_cache
-
-    names = sorted({*_COMMON_FILES, *reference.vocab_files_names.values()})
-    found = [os.path.join(name, file) if os.path.isdir(name) else try_to_load_from_cache(name, file) for file in names]
-    paths = [Path(path) for path in found if isinstance(path, str) and os.path.isfile(path)]
-    if with_code and paths:
-        paths += paths[0].parent.glob("*.py")
-    return {path.name: path.read_bytes() for path in paths}

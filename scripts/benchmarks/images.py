@@ -17,9 +17,10 @@ from PIL import Image
 import shardmill
 from benchmarks.measure import HERE, Bench, alternating, in_child, peak_megabytes, quietly, report, seconds
 from shardmill.formats.arrays import pack_bytes
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger
 from shardmill.formats.provenance import Tally
-from shardmill.formats.storage import Folder, Source
+from shardmill.formats.storage import Source
 from shardmill.formats.table import write_shards
 from shardmill.formats.tars import SAMPLES, hash_keys
 from shardmill.jobs.build import Build, Mode, Receipt

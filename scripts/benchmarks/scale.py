@@ -12,9 +12,9 @@ import psutil
 
 import shardmill
 from benchmarks.measure import GPT2, Bench, in_child, peak_megabytes, report, seconds
+from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.manifest import Ledger, Vocabulary
 from shardmill.formats.provenance import Tally
-from shardmill.formats.storage import WORK, Folder
 from shardmill.formats.table import Shard, write_shards
 from shardmill.formats.tokens import token_schema
 from shardmill.jobs.build import Receipt
@@ -40,7 +40,7 @@ def _prepare(scratch: Path) -> list[Shard]:
         (path := scratch / f"in/{number}.jsonl").write_text('{"text": "a"}\n' * 64)
         os.truncate(path, _UNITS_EACH * MAX_UNIT_BYTES)
     folder, schema = Folder(str(scratch / "out")), token_schema(Vocabulary(50257, 50257))
-    with mock.patch("shardmill.formats.storage.sync"):
+    with mock.patch("shardmill.formats.folder.sync"):
         columns = ({"ids": np.full(_TOKENS, n), "ends": [_TOKENS], "origin": [n]} for n in range(_FILES * _UNITS_EACH))
         return [shard for unit in columns for shard in write_shards(folder, schema, unit)]
 

@@ -1,12 +1,28 @@
 """Prepare training data on Ray. `shardmill.loaders` serves it to PyTorch."""
 
-from shardmill.api import bank, embed, export, import_, index, info, pull, records, sft, show, submit, tokenize, verify
-from shardmill.formats.errors import DataError, ShardmillError, UsageError
+from shardmill.api import (
+    bank,
+    embed,
+    export,
+    import_,
+    index,
+    info,
+    prune,
+    pull,
+    records,
+    sft,
+    show,
+    submit,
+    tokenize,
+    verify,
+)
+from shardmill.formats.errors import DataError, MachineError, ShardmillError, UsageError
 from shardmill.views.summary import Summary
 
 __version__ = "0.1.0"
 __all__ = [
     "DataError",
+    "MachineError",
     "ShardmillError",
     "Summary",
     "UsageError",
@@ -16,6 +32,7 @@ __all__ = [
     "import_",
     "index",
     "info",
+    "prune",
     "pull",
     "records",
     "sft",

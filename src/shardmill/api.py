@@ -41,6 +41,7 @@ def tokenize(
     context_length: int | None = None,
     engine: Engine = "auto",
     trust_remote_code: bool = False,
+    tokenizer_as_saved: bool = False,
     **options: Unpack[RowOptions],
 ) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
@@ -64,6 +65,7 @@ def tokenize(
         special_as_text=special_as_text,
         engine=engine,
         trust_remote_code=trust_remote_code,
+        tokenizer_as_saved=tokenizer_as_saved,
     )
     sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed, max_tokens=max_tokens, split_by_stem=bool(files))
     job = RowJob(
@@ -90,6 +92,7 @@ def sft(
     eos_token: str | None = None,
     engine: Engine = "auto",
     trust_remote_code: bool = False,
+    tokenizer_as_saved: bool = False,
     **options: Unpack[RowOptions],
 ) -> Summary:
     """Turn chats, or prompts and completions, into examples with loss masks."""
@@ -108,6 +111,7 @@ def sft(
         eos_token=eos_token,
         engine=engine,
         trust_remote_code=trust_remote_code,
+        tokenizer_as_saved=tokenizer_as_saved,
     )
     sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed)
     return _run(
@@ -129,14 +133,13 @@ def records(
     """Store each row, or what `map` makes of it, as a record. A row for which it gives None is dropped."""
     from shardmill.jobs.records import prepare_records
     from shardmill.jobs.rows.job import RowJob, Sharing
+    from shardmill.jobs.user_code import function_named
 
     _refuse_unknown(options, RowOptions)
     sharing = _made(Sharing, options, val_ratio=0)
-    return _run(
-        out,
-        options,
-        RowJob("records", "records", *_row_inputs(inputs, options), sharing, partial(prepare_records, map)).run,
-    )
+    with function_named(map) if isinstance(map, str) else contextlib.nullcontext(map) as function:
+        job = RowJob("records", "records", *_row_inputs(inputs, options), sharing, partial(prepare_records, function))
+        return _run(out, options, job.run)
 
 
 def index(
@@ -162,14 +165,22 @@ def bank(
     **options: Unpack[JobOptions],
 ) -> Summary:
     """Attach vectors from feature files to an index."""
+    from shardmill.jobs.tars.attach import bank_job
     from shardmill.jobs.tars.bank import attach_bank
     from shardmill.jobs.tars.features import FeatureReader
 
     _refuse_unknown(options, JobOptions)
     reader = FeatureReader(key_column, vector_column)
-    return _run(
-        index, options, lambda build: attach_bank(build, _listed(files), name, key_field, expect_files, reader, root)
+    job = partial(
+        attach_bank,
+        files=_listed(files),
+        name=name,
+        key_field=key_field,
+        expect_files=expect_files,
+        reader=reader,
+        root=root,
     )
+    return _run(index, options, job, job_name=bank_job(name))
 
 
 def embed(
@@ -184,18 +195,23 @@ def embed(
     **options: Unpack[JobOptions],
 ) -> Summary:
     """Compute a bank with a Hugging Face vision or CLIP-style model."""
+    from shardmill.jobs.tars.attach import bank_job
     from shardmill.jobs.tars.embed import embed_images
 
     _refuse_unknown(options, JobOptions)
     return _run(
-        index, options, lambda build: embed_images(build, model, name, dtype, batch_size, trust_remote_code, root)
+        index,
+        options,
+        lambda build: embed_images(build, model, name, dtype, batch_size, trust_remote_code, root),
+        job_name=bank_job(name),
     )
 
 
 def export(path: Location, *, format: ExportFormat, out: Location, **options: Unpack[ExportSettings]) -> Summary:
     """Write a dataset in another tool's format."""
     from shardmill.formats.dataset import Dataset
-    from shardmill.formats.storage import Folder, locate
+    from shardmill.formats.folder import Folder
+    from shardmill.formats.storage import locate
     from shardmill.jobs.build import Mode
     from shardmill.jobs.exchange.export import export_dataset
     from shardmill.jobs.exchange.layouts import ExportOptions
@@ -288,6 +304,15 @@ def pull(url: Location, out: Location, *, overwrite: bool = False, quiet: bool =
     return _summary(_build(out, {"overwrite": overwrite, "quiet": quiet}, InlineRunner(_THREADS), job))
 
 
+def prune(path: Location, names: str | Sequence[str] = (), *, quiet: bool = False) -> Summary:
+    """Drop the banks of these names. With no name, delete superseded files and all unfinished work."""
+    from shardmill.jobs.prune import JOB, prune_dataset
+    from shardmill.jobs.runner import InlineRunner
+
+    job = partial(prune_dataset, names=_listed(names))
+    return _summary(_build(path, {"quiet": quiet}, InlineRunner(), job, JOB))
+
+
 def submit(
     arguments: Sequence[str], *, address: str, runtime_env: Location | None = None, wait: bool = True
 ) -> tuple[str, int | None]:
@@ -332,22 +357,34 @@ def _runner(options: Mapping[str, Any]) -> Iterator["Runner"]:
         yield runner
 
 
-def _build(out: Location, options: Mapping[str, Any], runner: "Runner", job: Callable[["Build"], None]) -> "Build":
-    from shardmill.formats.storage import Folder, locate
+def _build(
+    out: Location,
+    options: Mapping[str, Any],
+    runner: "Runner",
+    job: Callable[["Build"], None],
+    job_name: str | None = None,
+) -> "Build":
+    from shardmill.formats.folder import Folder
+    from shardmill.formats.storage import locate
+    from shardmill.formats.work import DATASET_JOB
     from shardmill.jobs.build import Build, Mode
 
-    with Build(Folder(locate(out)), runner, _made(Mode, options)) as build:
+    with Build(Folder(locate(out)), runner, _made(Mode, options), job_name or DATASET_JOB) as build:
         job(build)
     return build
 
 
 def _run(
-    out: Location, options: Mapping[str, Any], job: Callable[["Build"], None], export: "ExportOptions | None" = None
+    out: Location,
+    options: Mapping[str, Any],
+    job: Callable[["Build"], None],
+    export: "ExportOptions | None" = None,
+    job_name: str | None = None,
 ) -> Summary:
     from shardmill.jobs.exchange.export import export_in_place
 
     with _runner(options) as runner:
-        build = _build(out, options, runner, job)
+        build = _build(out, options, runner, job, job_name)
         export_in_place(build, export)
     return _summary(build)
 

@@ -14,10 +14,11 @@ import click
 
 import shardmill
 from shardmill import api
-from shardmill.formats.errors import ShardmillError, UsageError, printable, require
+from shardmill.formats.errors import NoAnswer, ShardmillError, UsageError, printable, require
 
 Decorator = Callable[[Any], Any]
 option = click.option
+_RESUME = "Finished work is kept: run the same command again to resume."
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\f": "\f", "\\0": "\0"}
 
 
@@ -74,6 +75,7 @@ rows = together(
     option("--delimiter", callback=_unescape, help="Between a CSV file's cells."),
     option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
     option("--skip-lines", type=int, metavar="N", help="Lines above a CSV file's header."),
+    option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
 )
 tokens = together(
     option("--tokenizer", required=True, metavar="NAME", help="A Hub name or a folder."),
@@ -81,6 +83,7 @@ tokens = together(
     option("--seed", default=1234, show_default=True, help="Of the validation split."),
     flag("--bos", "Put BOS before each document or prompt."),
     option("--eos-token", metavar="TOKEN", help="Use this token as EOS."),
+    flag("--tokenizer-as-saved", "Run the model's tokenizer.json as written, not as AutoTokenizer rebuilds it."),
     choice("--engine", "auto reference", "reference never uses the fast engine.", default="auto"),
     remote_code,
 )
@@ -99,6 +102,8 @@ def _report(function: Callable[..., shardmill.Summary], as_json: bool, **argumen
     with contextlib.redirect_stdout(sys.stderr):  # where Ray reports lost nodes, and a --map function may print
         summary = function(**arguments)
     click.echo(json.dumps(asdict(summary), indent=1) if as_json else str(summary))
+    if summary.status == "damaged":
+        sys.exit(1)
 
 
 # Every flag is also accepted with underscores.
@@ -261,6 +266,15 @@ def pull(**arguments: Any) -> None:
 
 
 @cli.command()
+@click.argument("path", metavar="DIR")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@together(quiet, as_json)
+def prune(**arguments: Any) -> None:
+    """Drop banks by name, or else superseded files and unfinished work."""
+    _report(api.prune, **arguments)
+
+
+@cli.command()
 @option("--address", required=True, metavar="URL", help="The Jobs server, as http://HOST:8265.")
 @option("--runtime-env", metavar="FILE", help="Ray's runtime_env, as YAML or JSON.")
 @option("--wait/--no-wait", default=True, help="Follow the log, or print the job's id and return.")
@@ -285,14 +299,16 @@ def submit(arguments: tuple[str, ...], **settings: Any) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    leave: Callable[[int], None] = sys.exit
     try:
         sys.exit(cli.main(prog_name="shardmill", standalone_mode=False))
     except click.ClickException as error:
         error.show(usage := io.StringIO())
         click.echo(printable(usage.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
-    except (click.Abort, KeyboardInterrupt):
-        message, status = "Interrupted. Finished work is kept: run the same command again to resume.", 130
+    except (click.Abort, KeyboardInterrupt) as interrupt:
+        advice = getattr(interrupt.__cause__ or interrupt, "__notes__", [_RESUME])
+        message, status = " ".join(["Interrupted.", *advice]), 130
     except UsageError as error:
         message, status = str(error), 2
     except Exception as error:
@@ -301,5 +317,7 @@ def main() -> None:
         message, status = str(error), 1
         if not isinstance(error, ShardmillError | OSError):
             message = f"{type(error).__name__}: {error}\nSet SHARDMILL_TRACEBACK=1 to see where."
+        if isinstance(error, NoAnswer):  # a thread is stuck inside Ray, and would crash Python's own exit
+            leave = os._exit
     click.echo(f"shardmill: {printable(message)}", err=True)
-    sys.exit(status)
+    leave(status)

@@ -31,6 +31,7 @@ class RowOptions(JobOptions, total=False):
     delimiter: str | None
     quoting: bool | None
     skip_lines: int
+    rows_field: str | None
 
 
 class ExportSettings(JobOptions, total=False):

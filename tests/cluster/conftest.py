@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from shardmill.formats.storage import filesystem
+from shardmill.formats.remote import filesystem
 from tests.cluster.servers import S3, Cluster, Hub, each, family, serving
 from tests.helpers import command, wait_for, write_rows
 
@@ -25,7 +25,7 @@ def convert(row):
 """
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def s3_server():
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
     with serving(server := S3()) as url, pytest.MonkeyPatch.context() as patch:
@@ -40,16 +40,23 @@ def s3(s3_server, tmp_path):
     return s3_server
 
 
-@pytest.fixture(scope="package")
-def hub():
+@pytest.fixture(scope="session")
+def hub_server():
     with serving(server := Hub()) as server.url:
         yield server
 
 
-@pytest.fixture(scope="package")
-def shared_cluster(s3_server, hub):
+@pytest.fixture
+def hub(hub_server, tmp_path):
+    hub_server.fault, hub_server.requests = lambda request: None, []
+    hub_server.client = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+    return hub_server
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(s3_server, hub_server):
     # Nodes know the Hub by another host name than drivers do, so its log tells them apart.
-    with Cluster(HF_ENDPOINT=hub.url.replace("127.0.0.1", "localhost"), HF_HUB_OFFLINE="0") as cluster:
+    with Cluster(HF_ENDPOINT=hub_server.url.replace("127.0.0.1", "localhost"), HF_HUB_OFFLINE="0") as cluster:
         yield cluster
 
 

@@ -138,8 +138,15 @@ def serving(application):
     server.shutdown()
 
 
+def s3_error(code, status):
+    return Response(f"<Error><Code>{code}</Code></Error>", status)
+
+
 class S3:
-    """moto, with a log of what it sent. `fault(request)` may say "throttle" or "cut"; other words drop the answer."""
+    """moto, with a log of what it sent. `fault(request)` may give the answer itself, or say "throttle" or "cut".
+
+    Other words drop the answer.
+    """
 
     def __init__(self):
         from moto.server import create_backend_app
@@ -151,8 +158,10 @@ class S3:
         request = Request(environ)
         fault = self.fault(request)
         if fault == "throttle":
+            fault = s3_error("SlowDown", 503)
+        if isinstance(fault, Response):
             request.get_data()
-            return Response("<Error><Code>SlowDown</Code></Error>", 503)(environ, start_response)
+            return fault(environ, start_response)
         with self._lock:  # S3 decides a conditional write atomically, and moto does not
             response = Response.from_app(self._moto, environ, buffered=True)
         body = response.get_data()
@@ -165,19 +174,40 @@ class S3:
 
 
 class Hub:
-    """One dataset, `mill/grain`, whose files are `commits[main]`."""
+    """One dataset, `mill/grain`, whose files are `commits[main]`, and a bucket of that name with the same files.
+
+    `fault(request)` may give the answer itself.
+    """
 
     def __init__(self):
         self.commits, self.main, self.downloads = {}, None, []
+        self.fault, self.requests = lambda request: None, []
 
     def commit(self, files):
         self.main = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[self.main] = files
 
     def __call__(self, environ, start_response):
-        return self._answer(Request(environ))(environ, start_response)
+        request = Request(environ)
+        self.requests.append((request.host.partition(":")[0], request.path))
+        return (self.fault(request) or self._answer(request))(environ, start_response)
+
+    def _bucket(self, request, verb, path):
+        files = self.commits[self.main]
+        if verb == "resolve":
+            return Response(files[path]).make_conditional(request, True, len(files[path]))
+        body = {"id": "mill/grain", "private": False, "createdAt": "2026-01-01T00:00:00Z", "size": 0, "totalFiles": 0}
+        if verb == "tree":
+            body = [
+                {"type": "file", "path": name, "size": len(data), "xetHash": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+                if name.startswith(path)
+            ]
+        return Response(json.dumps(body), mimetype="application/json")
 
     def _answer(self, request):
+        if found := re.fullmatch(r"(?:/api)?/buckets/mill/grain/?([a-z]*)/?(.*)", request.path):
+            return self._bucket(request, *found.groups())
         found = re.fullmatch(r"(?:/api)?/datasets/mill/grain(?:/([a-z-]+)/([^/]+)/?(.*))?", request.path)
         if not found:
             return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})

@@ -10,10 +10,10 @@ from tests.cluster.servers import Cluster, each, family
 from tests.helpers import file_hashes, receipts, run, wait_for
 
 
-def assert_as_if_undisturbed(job, driver):
+def assert_as_if_undisturbed(job, driver, says=""):
     job.gate.unlink(missing_ok=True)
     output, errors = driver.communicate(timeout=120)
-    assert driver.returncode == 0, errors
+    assert driver.returncode == 0 and says in errors, errors
     run(*job.arguments, "--out", "calm", "--workers", 0, cwd=job.folder)
     assert file_hashes(job.folder / "out") == file_hashes(job.folder / "calm")
     return json.loads(output)
@@ -55,9 +55,9 @@ def test_a_killed_driver(job, start):
 
 def test_a_unit_that_keeps_running_out_of_memory_fails_by_name(job, cluster):
     job.gate.write_text("fatal")
-    failed = run(
-        *job.arguments, "--out", "out", "--address", cluster.address, cwd=job.folder, env=cluster.client, status=1
-    )
+    client = cluster.client | {"SHARDMILL_PATIENCE": "10"}
+    failed = run(*job.arguments, "--out", "out", "--address", cluster.address, cwd=job.folder, env=client, status=1)
+    assert "Trying again in" in failed.stderr
     assert re.search(r"rows.jsonl \(bytes 4,000.*\) failed 4 times. The last time: it ran out of memory", failed.stderr)
 
 

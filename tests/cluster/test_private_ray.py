@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.cluster.servers import family
-from tests.helpers import command, file_hashes, make_texts, receipts, run, wait_for, write_texts
+from tests.helpers import ROOT, command, file_hashes, make_texts, receipts, run, wait_for, write_texts
 
 
 def running(processes):
@@ -45,9 +45,12 @@ def test_it_is_on_loopback_wants_its_token_and_ends_with_ctrl_c(job, tmp_path):
         channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=20)
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
+    [scratch] = [p.cmdline()[-2] for p in processes if "shardmill.cluster.private_host" in p.cmdline()]
     driver.send_signal(signal.SIGINT)
+    wait_for(lambda: not (tmp_path / "out/.shardmill/lock").exists())
+    assert running(processes) in ([], [driver])
     assert "Interrupted" in driver.communicate(timeout=60)[1]
-    wait_for(lambda: not running(processes), 10)
+    assert not os.path.exists(scratch)
     assert not list(home.iterdir())
 
 
@@ -97,3 +100,33 @@ print("ray" in sys.modules)
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.split() == [inline.fingerprint, "{'fastokens'}", "False"]
     assert (tmp_path / "tries").read_text() == "tried"
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ("ray.__version__ = '2.99.0'", "only 2.52 to 2.61 have been checked"),
+        ("del services.start_api_server", "it has no services.start_api_server"),
+        ("ray_constants.ENABLE_RAY_CLUSTER = True", "it would listen beyond loopback"),
+        ("pass", "it would start its dashboard process"),
+    ],
+)
+def test_a_ray_that_cannot_be_made_quiet_is_not_started(change, why):
+    code = f"""
+import ray
+from ray._private import ray_constants, services
+from shardmill.cluster import quiet_ray
+{change}
+quiet_ray.silence()
+services.start_ray_process(["true"], "dashboard", fate_share=False)
+"""
+    environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "unused"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert f"cannot be kept off the network: {why}" in done.stderr
+
+
+def test_the_allowed_releases_are_those_that_were_checked():
+    from shardmill.cluster.quiet_ray import TRIED
+
+    (_, first), (_, last) = TRIED
+    assert f'"ray[default]>=2.{first},<2.{last + 1}"' in (ROOT / "pyproject.toml").read_text()

@@ -11,7 +11,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
-from shardmill.formats.storage import filesystem
+from shardmill.formats.remote import filesystem
 from shardmill.loaders import TarImages
 from tests.helpers import (
     HERE,
@@ -106,7 +106,8 @@ def test_only_the_text_column_and_tar_headers_are_fetched(s3, tiny, texts, tmp_p
     assert sum(size for method, _, size in s3.sent if method == "GET") < 1_200_000
 
 
-def test_an_object_replaced_during_a_job_is_refused(s3, tmp_path):
+def test_an_object_replaced_during_a_job_is_refused(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardmill.formats.remote.LARGEST_REQUEST", 4 << 20)
     url, reads = put(f"{s3.url}/a.txt", b"a\n" * 3_000_000), []
 
     def replace_after_the_first_read(request):
@@ -163,7 +164,7 @@ configs:
 def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, texts, tmp_path):
     files = {"wheat/train-0.parquet": parquet(text=texts[:200]), "wheat/train-1.parquet": parquet(text=texts[200:])}
     hub.commit(files | {"README.md": CARD, "wheat/test-0.parquet": parquet(text=["t"])})
-    client = cluster.client | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+    client = cluster.client | hub.client
 
     def job(*flags, status=0):
         return run(*flags, "--out", tmp_path / "out", "--overwrite", "--json", env=client, status=status)
@@ -183,6 +184,7 @@ def test_a_hub_dataset_is_pinned_and_read_by_the_workers(cluster, hub, tiny, tex
     )
     assert stored(tmp_path / "out") == expected_ids(tiny, texts)
     assert {host for host, path in hub.downloads if path != "README.md"} == {"localhost"}
+    assert not [path for host, path in hub.requests if host == "localhost" and path.startswith("/api")]
     assert f"@{hub.main}/wheat/train-1.parquet, row 100" in shardmill.show(tmp_path / "out", -1)
     here = "records", "--workers", 0
     assert json.loads(job(*here, "hf://datasets/mill/grain/wheat/train-*").stdout)["ledger"]["read"] == 300

@@ -263,10 +263,7 @@ def test_embed_gives_what_the_model_gives(tmp_path, kind):
     torch.testing.assert_close(images.targets["e"][:], wanted, atol=1e-3, rtol=1e-3)
 
 
-def test_banks_are_not_mixed_up_or_replaced_in_silence(index, tmp_path):
+def test_banks_are_not_mixed_up(index, tmp_path):
     shardmill.bank(index, write_bank(tmp_path / "b.pt", [3]), name="b", **HERE)
     with pytest.raises(ValueError, match="whose `targets`"):
         Mixture([TarImages(index, banks=["b"]), TarImages(index)], [1, 1], 9)
-    assert "went with the old index: 'b'" in str(
-        shardmill.index(tmp_path / "set/tars", out=index, overwrite=True, **HERE)
-    )

@@ -10,9 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
+from shardmill.formats.folder import Folder
 from shardmill.formats.output import Output
-from shardmill.formats.storage import Folder
-from shardmill.jobs.rows.work import RowWork
 from tests.helpers import (
     EOS,
     expected_ids,
@@ -126,25 +125,6 @@ def test_limits_take_a_prefix_over_both_splits(tokenize, tiny, texts, tmp_path, 
     summary = tokenize(source, val_ratio=0.5, **limit)
     assert sorted(stored(summary) + stored(summary, "val")) == sorted(wanted)
     assert summary.ledger["read"] == len(wanted)
-
-
-@pytest.fixture
-def worked(monkeypatch):
-    """The units that were run. Work stops, as in a crash, once there are `worked.most`."""
-
-    class Worked(list):
-        most = None
-
-    units, original = Worked(), RowWork.__call__
-
-    def call(self, unit):
-        if len(units) == units.most:
-            raise KeyboardInterrupt
-        units.append(unit)
-        return original(self, unit)
-
-    monkeypatch.setattr(RowWork, "__call__", call)
-    return units
 
 
 def test_a_limit_stops_the_work_early(tokenize, texts, small_units, worked):

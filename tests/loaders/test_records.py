@@ -34,7 +34,7 @@ def test_records_come_back_with_their_types_across_files(tmp_path):
     shardmill.verify(tmp_path)
 
 
-@pytest.mark.parametrize("value", [{1}, datetime.date.min, np.array([None]), object(), "\ud800"])
+@pytest.mark.parametrize("value", [{1}, datetime.UTC, np.array([None]), object(), "\ud800"])
 def test_another_type_is_a_clear_error_and_nothing_else_is_lost(tmp_path, value):
     with RecordWriter(tmp_path) as writer, pytest.raises(DataError, match="a record cannot"):
         writer.add_items([{"a": 1}, {"a": [value]}])

@@ -7,14 +7,16 @@ import msgspec
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import Folder, Location, locate
+from shardmill.formats.storage import Location, locate
 from shardmill.formats.table import Table
-from shardmill.jobs.build import read_plan, units_done
+from shardmill.formats.work import unfinished_jobs
 from shardmill.views.summary import Summary
 
 _COPIED = "kind", "version", "fingerprint", "options", "engine", "engine_reason", "boundaries"
 _COPIED_FOR_TARS = "fields", "duplicate_keys"
+_RESUME = "Run its command again to resume, unless it is still running."
 _LISTED_LOSSES = 5
 _HISTOGRAM_SHARDS = 64
 
@@ -52,17 +54,24 @@ def _counts(table: Table) -> dict[str, int]:
 
 def inspect(path: Location, all_losses: bool) -> Summary:
     folder = Folder(locate(path))
-    plan, resume = read_plan(folder), "Run its command again to resume, unless it is still running."
-    if plan and folder.read(MANIFEST, 1) is None:
-        return Summary(folder.url, "unfinished", len(plan.receipts), units_done(folder, plan), [resume])
+    plans = [(job, plan) for job in unfinished_jobs(folder) if (plan := job.read_plan())]
+    if plans and folder.read(MANIFEST, 1) is None:
+        job, plan = plans[0]
+        return Summary(folder.url, "unfinished", len(plan.receipts), job.units_done(plan), [_RESUME])
     dataset = Dataset.open(path)
+    if damage := dataset.damage():
+        advice = "Restore it from a copy, or run the command that made it again."
+        return Summary(folder.url, "damaged", remarks=[f"{damage} {advice}"])
     summary = Summary(folder.url, "complete", **describe(dataset, all_losses))
-    if plan and plan.request != dataset.manifest.request:
-        summary.remarks.append(
-            f"A later job has done {units_done(folder, plan):,} of {len(plan.receipts):,} units. {resume}"
-        )
+    finished = {dataset.manifest.request, *(bank.request for bank in dataset.manifest.banks.values())}
+    for job, plan in plans:
+        if plan.request not in finished or plan.overwriting:
+            summary.remarks.append(
+                f"A later job has done {job.units_done(plan):,} of {len(plan.receipts):,} units: `{plan.title}`. "
+                f"{_RESUME} `shardmill prune` discards its work."
+            )
     summary.sources = [
-        {"url": entry.url, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
+        {"url": entry.name, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
         for entry in dataset.provenance
     ]
     if dataset.manifest.boundaries and dataset.manifest.kind != "tars":

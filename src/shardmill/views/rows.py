@@ -17,6 +17,7 @@ from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
 from shardmill.views.summary import ROW_NAMES
 
 _MOST_TOKENS = 20_000
+_MOST_BYTES = 64
 _TEXT_FIELDS = ("txt", "json", "cls", "caption", "text")
 
 
@@ -47,7 +48,7 @@ class Viewer:
         heading = f"{self.split} {name} {number:,}, from {self.dataset.provenance.describe(table, number)}"
         if kind == "records":
             record = decode_record(table.ragged("data")[number].data)
-            return Shown(heading, [(pprint.pformat(record, compact=True, sort_dicts=False), False)])
+            return Shown(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
         ids = table.ragged("ids")
         start, stop = (int(bound[0]) for bound in ids.bounds(np.array([number])))
         low = start if token is None else max(start, token - self.most_tokens // 2)
@@ -102,6 +103,25 @@ class Viewer:
             runs.append((text[at:end], bool(marked[stop - 1])))
             at = end
         return runs
+
+
+@dataclass(repr=False)
+class _Blob:
+    data: bytes
+
+    def __repr__(self) -> str:
+        from shardmill.formats.images import describe_image
+
+        return f"<{', '.join(filter(None, [describe_image(self.data), f'{len(self.data):,} bytes']))}>"
+
+
+def _abridged(value: Any) -> Any:
+    """A record with its images and other long runs of bytes as their sizes."""
+    if isinstance(value, dict):
+        return {name: _abridged(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_abridged, value))
+    return _Blob(value) if isinstance(value, bytes) and len(value) > _MOST_BYTES else value
 
 
 def default_split(dataset: Dataset) -> str:

@@ -14,7 +14,7 @@ Line = tuple[str, str]
 @dataclass
 class Summary:
     path: str
-    status: str  # written, appended, unchanged or planned; from `info`, complete or unfinished
+    status: str  # written, appended, unchanged, planned or pruned; from `info`, complete, unfinished or damaged
 
     # What the command did
     units: int = 0
@@ -95,7 +95,7 @@ class Summary:
                 if (key := f"estimated_{what}") in self.plan
             ]
             yield "estimate", ", ".join([*guesses, f"{self.plan['estimated_output_bytes'] / 1e6:,.1f} MB of output"])
-        if self.status == "unfinished":
+        if self.status == "unfinished" and self.units:
             yield "units", f"{self.resumed_units:,} of {self.units:,} done"
         elif self.units:
             yield "units", f"{self.units:,}" + (f", {self.resumed_units:,} done before" if self.resumed_units else "")

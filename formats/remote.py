@@ -1,0 +1,175 @@
+"""Requests to object stores and the Hub. Each is retried, and none passes a failure off as a missing file."""
+
+import bisect
+import io
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from shardmill.formats.arrays import ranges
+from shardmill.formats.errors import MachineError, UsageError
+from shardmill.formats.faults import http_status
+from shardmill.formats.waiting import patiently, pulse
+
+T = TypeVar("T")
+Fetch = Callable[[int, int], bytes]  # start, stop
+LARGEST_REQUEST = 16 << 20
+_MOST_WASTE = 1 / 8  # of the needed bytes, fetched only to join two requests
+_PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
+
+
+def filesystem(url: str) -> Any:
+    import fsspec
+
+    # Other processes write to the same bucket, so a remembered listing is a wrong one. The Hub's file system cannot
+    # do without its listings, which is right for a commit; for a bucket they end with the instance.
+    options = {"use_listings_cache": False}
+    if url.startswith("hf://"):
+        options = {"skip_instance_cache": is_hub_bucket(url)}
+    try:
+        return fsspec.core.url_to_fs(url, **options)[0]
+    except (ImportError, ValueError) as error:
+        hint = " Install shardmill's `s3` extra." if url.startswith("s3") else ""
+        raise UsageError(f"{url} cannot be opened: {error}.{hint}") from None
+
+
+def is_s3(url: str) -> bool:
+    return url.startswith(("s3://", "s3a://"))
+
+
+def is_hub_bucket(url: str) -> bool:
+    return url.startswith("hf://buckets/")
+
+
+def stamp_of(details: dict[str, Any]) -> str:
+    """Whatever a remote store offers that changes with an object's content."""
+    names = ("ETag", "etag", "blob_id", "xet_hash", "generation", "mtime", "created")
+    return next((str(details[name]).strip('"') for name in names if details.get(name)), "")
+
+
+def request(verb: str, url: str, call: Callable[[], T]) -> T:
+    def attempt() -> T:
+        pulse.beat()
+        try:
+            return call()
+        except Exception as error:
+            if url.startswith("hf://") and http_status(error) in (401, 403):
+                raise not_logged_in(url) from None
+            raise
+
+    return patiently(f"{verb} {url}", attempt)
+
+
+def not_logged_in(what: str) -> MachineError:
+    """The Hub gives a stranger the same answer for a private repository as for none."""
+    return MachineError(
+        f"The Hub does not let {os.uname().nodename} read {what}. If the name is right, it is private or gated: log "
+        "in on that machine with `hf auth login`, or set HF_TOKEN there. On a cluster, every node needs the token."
+    )
+
+
+def pinned_hub_fetch(url: str) -> Fetch | None:
+    """Reads a file of one commit with no call to the Hub's API, whose rate limit all workers would share."""
+    if not (parts := _PINNED_HUB_FILE.fullmatch(url)):
+        return None
+    from huggingface_hub import constants, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    kind, repository, commit, path = parts.groups()
+    address = hf_hub_url(repository, path, repo_type=kind, revision=commit)
+
+    def fetch(start: int, stop: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(address, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        if response.status_code == 404 and response.headers.get("X-Error-Code") == "RepoNotFound":
+            raise not_logged_in(url)
+        if response.status_code == 404:
+            raise FileNotFoundError(url)
+        response.raise_for_status()
+        return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+
+    return fetch
+
+
+@dataclass
+class _Block:
+    """What one request fetches."""
+
+    start: int
+    stop: int
+    unread: int = 0  # of the bytes that the reader has said it will want
+    data: bytes = b""
+
+
+def _join_into_blocks(wanted: Iterable[tuple[int, int]]) -> list[_Block]:
+    blocks: list[_Block] = []
+    for start, stop in (part for low, high in sorted(wanted) for part in ranges(low, high, LARGEST_REQUEST)):
+        if blocks:
+            last = blocks[-1]
+            span, needed = stop - last.start, last.unread + stop - start
+            if span <= LARGEST_REQUEST and span - needed <= needed * _MOST_WASTE:
+                last.stop, last.unread = max(stop, last.stop), needed
+                continue
+        blocks.append(_Block(start, stop, unread=stop - start))
+    return blocks
+
+
+class RemoteFile(io.RawIOBase):
+    """A seekable file over ranged requests.
+
+    A reader that knows what it will need says so with `expect`, and those ranges come in a few large requests, each
+    held until it has been read. Any other read fetches `block_size` bytes or more.
+    """
+
+    def __init__(self, fetch: Fetch, size: int, block_size: int) -> None:
+        self._fetch, self._size, self._block_size = fetch, size, block_size
+        self._position = 0
+        self._expected: list[_Block] = []
+        self._held: list[_Block] = []
+
+    def expect(self, wanted: Iterable[tuple[int, int]]) -> None:
+        self._expected = _join_into_blocks((max(start, 0), min(stop, self._size)) for start, stop in wanted)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        if origin + offset < 0:
+            raise OSError("the offset lies before the start of the file")
+        self._position = origin + offset
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
+        parts = []
+        while self._position < stop:
+            block = self._block_at(self._position, stop)
+            parts.append(block.data[self._position - block.start : stop - block.start])
+            block.unread -= len(parts[-1])
+            self._position += len(parts[-1])
+        return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def _block_at(self, position: int, stop: int) -> _Block:
+        for block in self._held:
+            if block.start <= position < block.stop:
+                return block
+        self._held = [block for block in self._held if block.unread > 0]
+        before = bisect.bisect_right(self._expected, position, key=lambda block: block.start) - 1
+        if before >= 0 and position < self._expected[before].stop:
+            plan = self._expected[before]
+        else:
+            plan = _Block(position, min(max(stop, position + self._block_size), self._size))
+        self._held.append(_Block(plan.start, plan.stop, plan.unread, self._fetch(plan.start, plan.stop)))
+        return self._held[-1]

@@ -1,0 +1,146 @@
+"""Walking and globbing that fail where a folder cannot be listed.
+
+`glob.glob` and fsspec's `glob` and `walk` pass over such a folder in silence, and its files would be missing from the
+dataset.
+"""
+
+import fnmatch
+import glob
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill.formats.errors import DataError
+from shardmill.formats.remote import filesystem, is_s3, request, stamp_of
+from shardmill.formats.storage import Source, is_local
+from shardmill.formats.waiting import patiently
+
+
+@dataclass(frozen=True)
+class Entry:
+    url: str
+    is_folder: bool = False
+    source: Source | None = None  # where the listing has told the size and the stamp
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.name.startswith(".")
+
+
+def fixed_part(pattern: str) -> str:
+    """The folder in which a pattern's first wildcard stands."""
+    parts = pattern.split("/")
+    return "/".join(parts[: next(number for number, part in enumerate(parts) if glob.has_magic(part))])
+
+
+class Tree:
+    """Lists each folder once."""
+
+    def __init__(self) -> None:
+        self._children: dict[str, list[Entry]] = {}
+        self._listed_whole: set[str] = set()
+
+    def walk(self, root: str) -> Iterator[Entry]:
+        """Every file under a folder. A hidden folder stands for all that it holds."""
+        for folder in self._folders_from(root):
+            yield from (entry for entry in self._list(folder) if entry.is_hidden or not entry.is_folder)
+
+    def glob(self, pattern: str) -> list[Entry]:
+        """As a shell matches, with `**` for any number of folders."""
+        root = fixed_part(pattern)
+        *leading, last = pattern[len(root) + 1 :].split("/")
+        folders = [root]
+        for part in leading:
+            if part == "**":
+                folders = [inner for folder in folders for inner in self._folders_from(folder)]
+            else:
+                folders = [entry.url for entry in self._matching(folders, part) if _leads_on(entry, part)]
+        if last == "**":
+            return [entry for folder in folders for entry in self.walk(folder)]
+        return list(self._matching(folders, last))
+
+    def _matching(self, folders: list[str], part: str) -> Iterator[Entry]:
+        for folder in folders:
+            yield from (entry for entry in self._list(folder) if fnmatch.fnmatchcase(entry.name, part))
+
+    def _folders_from(self, root: str) -> Iterator[str]:
+        """A folder and the visible ones under it. One that links lead to twice comes once."""
+        if (is_s3(root) or root.startswith("hf://")) and root not in self._listed_whole:
+            self._list_whole(root)
+        waiting, seen = [root], set()
+        while waiting:
+            folder = waiting.pop()
+            place = os.path.realpath(folder) if is_local(folder) else folder
+            if place not in seen:
+                seen.add(place)
+                yield folder
+                inner = [entry.url for entry in self._list(folder) if entry.is_folder and not entry.is_hidden]
+                waiting += sorted(inner, reverse=True)
+
+    def _list(self, folder: str) -> list[Entry]:
+        if folder not in self._children:
+            try:
+                if is_local(f"{folder}/"):
+                    entries = patiently(f"Listing {folder}", lambda: _list_local(folder))
+                else:
+                    entries = request("Listing", folder, lambda: _list_remote(folder))
+            except (FileNotFoundError, NotADirectoryError):
+                entries = []
+            self._children[folder] = entries
+        return self._children[folder]
+
+    def _list_whole(self, root: str) -> None:
+        """These stores list all levels in one run of requests, and do raise when one fails."""
+        store = filesystem(root)
+        try:
+            found = request("Listing", root, lambda: store.find(root, detail=True))
+        except FileNotFoundError:
+            found = {}
+        prefix = f"{store._strip_protocol(root)}/"
+        children: dict[str, set[Entry]] = defaultdict(set, {root: set()})
+        for name, details in found.items():
+            if name.startswith(prefix) and not name.endswith("/") and details["type"] == "file":
+                entry = _remote_entry(f"{root}/{name.removeprefix(prefix)}", details)
+                while entry.url != root:
+                    parent = entry.url.rpartition("/")[0]
+                    children[parent].add(entry)
+                    entry = Entry(parent, is_folder=True)
+        self._children |= {folder: list(entries) for folder, entries in children.items()}
+        self._listed_whole.update(children)
+
+
+def _leads_on(entry: Entry, part: str) -> bool:
+    """Whether a match for a middle part of a pattern is a folder to look into."""
+    if entry.is_hidden and not part.startswith("."):
+        return False
+    if not entry.is_folder and is_local(entry.url) and not os.path.exists(entry.url):
+        raise DataError(f"The link {entry.url} leads nowhere. If it stands for a folder, is its disk mounted?")
+    return entry.is_folder
+
+
+def _list_local(folder: str) -> list[Entry]:
+    with os.scandir(f"{folder}/") as entries:
+        return [Entry(f"{folder}/{entry.name}", entry.is_dir()) for entry in entries]
+
+
+def _list_remote(folder: str) -> list[Entry]:
+    store, entries = filesystem(folder), []
+    for details in store.ls(folder, detail=True):
+        path = details["name"].rstrip("/")
+        if path != store._strip_protocol(folder).rstrip("/"):  # some stores list a marker for the folder itself
+            # The store's own name for it lacks parts of the URL, such as an Azure account.
+            entries.append(_remote_entry(f"{folder}/{path.rpartition('/')[2]}", details))
+    return entries
+
+
+def _remote_entry(url: str, details: dict[str, Any]) -> Entry:
+    if details["type"] == "directory":
+        return Entry(url, is_folder=True)
+    size = details.get("size")
+    return Entry(url, source=None if size is None else Source(url, int(size), stamp_of(details)))

@@ -1,0 +1,54 @@
+"""`prune`: drop banks by name, or else the files that no reader of the present manifest needs."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.folder import WORK
+from shardmill.formats.table import ARRAYS
+from shardmill.formats.work import LOCK, unfinished_jobs
+from shardmill.jobs.build import Build
+
+JOB = "prune"
+
+
+def prune_dataset(build: Build, names: Sequence[str]) -> None:
+    dataset = build.existing or Dataset.open(build.folder.url)
+    before = _sizes(build)
+    if names:
+        _drop_banks(build, dataset, names)
+    else:
+        _drop_unneeded(build, dataset)
+    after = _sizes(build)
+    if freed := [size for name, size in before.items() if name not in after]:
+        build.outcome.status = "pruned"
+        build.outcome.remarks.append(f"Deleted {len(freed):,} files, {sum(freed) / 1e6:,.1f} MB.")
+    elif not names:
+        build.nothing_to_do("Every file is needed.")
+
+
+def _drop_banks(build: Build, dataset: Dataset, names: Sequence[str]) -> None:
+    banks = dataset.manifest.banks
+    if unknown := [name for name in names if name not in banks]:
+        raise DataError(f"{build.folder.url} has no bank {listing(unknown)}. It has {listing(list(banks))}.")
+    build.warn(f"Dropping the banks {listing(list(names))}.")
+    kept = {name: bank for name, bank in banks.items() if name not in names}
+    build.commit(msgspec.structs.replace(dataset.manifest, banks=kept), keep_existing=False)
+
+
+def _drop_unneeded(build: Build, dataset: Dataset) -> None:
+    for job in unfinished_jobs(build.folder):
+        if plan := job.read_plan():
+            build.warn(f"Dropping the {job.units_done(plan):,} finished units of an unfinished `{plan.title}`.")
+    if dataset.manifest.superseded:
+        dataset = Dataset(build.folder, msgspec.structs.replace(dataset.manifest, superseded=[]))
+        build.commit(dataset.manifest, keep_existing=False)
+    build.tidy(dataset, spare_other_jobs=False)
+
+
+def _sizes(build: Build) -> dict[str, int]:
+    return {
+        name: size for name, size in (build.folder.sizes(ARRAYS) | build.folder.sizes(WORK)).items() if name != LOCK
+    }

@@ -1,0 +1,79 @@
+"""What a command asks for, and how that differs from what a folder holds."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.manifest import Kind, Manifest, Vocabulary
+from shardmill.formats.provenance import SourceEntry
+from shardmill.formats.storage import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    title: str  # the command's name
+    kind: Kind
+    # All that shapes the result. Stored datasets hold its hash, so a new option may join only where it is set.
+    identity: object
+    sources: Sequence[Source] = ()
+    options: dict[str, Any] = field(default_factory=dict)  # by the names that users know
+    vocabulary: Vocabulary | None = None
+    revision: int = 1  # raise it when a release makes other rows from the same command
+    runs_user_code: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        return hash_json(self.identity)
+
+    @property
+    def tokenizer(self) -> str | None:
+        return self.vocabulary.identity if self.vocabulary else None
+
+    def difference(self, manifest: Manifest, entries: list[SourceEntry], appending: bool) -> str | None:
+        """Why a dataset with these sources is not the result of this request, as part of a sentence."""
+        if manifest.kind != self.kind:
+            return f"it is a {manifest.kind} dataset"
+        if manifest.tokenizer and manifest.tokenizer.identity != self.tokenizer:
+            return f"it was made with another tokenizer, {manifest.tokenizer.name or 'an unknown one'}"
+        if option := differing_option(manifest.options | manifest.command, self.options):
+            return f"it {option}"
+        if not appending and (source := self._extra_source(entries)):
+            return source
+        # An earlier revision hashed its request in its own way.
+        is_comparable = manifest.revision == self.revision or appending
+        if is_comparable and manifest.request != self.digest:
+            return self._new_source(entries) or "its inputs came in another order, or were read in another way"
+        return None
+
+    def _extra_source(self, entries: list[SourceEntry]) -> str | None:
+        by_url = {source.url: source for source in self.sources}
+        for entry in entries:
+            if entry.url not in by_url:
+                return f"it holds {entry.name}, which is not among this command's inputs"
+            if by_url[entry.url] != Source(entry.url, entry.size, entry.stamp):
+                return f"{entry.name} has changed since"
+        return None
+
+    def _new_source(self, entries: list[SourceEntry]) -> str | None:
+        held = {entry.url for entry in entries}
+        return next((f"it does not hold {source.url}" for source in self.sources if source.url not in held), None)
+
+
+def differing_option(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
+    """Options that only one side knows are left to the request's hash."""
+    for name, value in json.loads(json.dumps(given)).items():
+        if stored.get(name, value) != value:
+            if name in _HASHED:
+                return f"was made with {_HASHED[name]}"
+            return f"was made with {name} = {stored[name]!r:.200}, and this command has {value!r:.200}"
+    return None
+
+
+_HASHED = {
+    "map": "another --map function, or before its code or values changed",
+    "chat_template": "another chat_template",
+    "tokenizer_files": "other tokenizer files",
+}

@@ -1,0 +1,107 @@
+"""Opening the reference: what AutoTokenizer gives, or the model's own tokenizer.json as it is written.
+
+AutoTokenizer rebuilds many pipelines from the vocabulary and the tokenizer's class, and can lose a step on the way:
+SmolLM2's file splits digits, and its class does not. Which of the two a model was trained with, only its makers know.
+"""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shardmill.formats.errors import DataError, ShardmillError
+from shardmill.formats.storage import kind_of
+from shardmill.formats.waiting import patiently
+
+Files = dict[str, bytes]
+Encode = Callable[[str], list[int]]
+SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
+_COMMON_FILES = (
+    *(SAVED, CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "config.json", "tekken.json"),
+)
+
+
+def open_reference(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    def load() -> Any:
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        # Where mistral-common is installed, AutoTokenizer hands Mistral's models to it. That class has no added tokens
+        # and no template, and a dataset must not depend on what else is installed.
+        return TokenizersBackend.from_pretrained(name) if type(loaded).__name__ == "MistralCommonBackend" else loaded
+
+    if name.startswith((".", "/")) and kind_of(name) != "folder":
+        raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
+    try:
+        return patiently(f"Loading the tokenizer {name}", load)
+    except ShardmillError:
+        raise
+    except Exception as error:  # transformers has no error type of its own
+        hint = " To run its code, pass --trust-remote-code." if "trust_remote_code" in str(error) else ""
+        raise DataError(f"The tokenizer {name} cannot be loaded: {str(error).strip()}{hint}") from None
+
+
+def original_files(name: str, reference: Any, with_code: bool) -> Files:
+    from huggingface_hub import try_to_load_from_cache
+
+    names, is_folder = sorted({*_COMMON_FILES, *reference.vocab_files_names.values()}), kind_of(name) == "folder"
+    found = [os.path.join(name, file) if is_folder else try_to_load_from_cache(name, file) for file in names]
+    paths = [Path(path) for path in found if isinstance(path, str) and kind_of(path) == "file"]
+    if with_code and paths:
+        paths += [path for path in paths[0].parent.iterdir() if path.suffix == ".py"]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def files_as_saved(name: str, files: Files, reference: Any) -> Files:
+    """The same tokenizer under a class that runs its tokenizer.json, so that AutoTokenizer rebuilds nothing."""
+    if SAVED not in files:
+        raise DataError(
+            f"The tokenizer {name} has no {SAVED}, so there is none to run. Leave out --tokenizer-as-saved."
+        )
+    config = json.loads(files.get(CONFIG, b"{}"))
+    for changes_the_pipeline in ("auto_map", "add_prefix_space", "fix_mistral_regex"):
+        config.pop(changes_the_pipeline, None)
+    # The old class may have supplied the special tokens. Both transformers 4 and 5 know this class name.
+    config |= reference.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    # These name the model's type, or another format, and either would choose a class again.
+    kept = {file: data for file, data in files.items() if file not in ("config.json", "tekken.json")}
+    return kept | {CONFIG: json.dumps(config, indent=2, ensure_ascii=False).encode()}
+
+
+@contextlib.contextmanager
+def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        yield folder
+
+
+def saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Encode | None:
+    """tokenizer.json as the `tokenizers` library runs it. Tokens that the other files add are no difference."""
+    from tokenizers import Tokenizer
+
+    if SAVED not in files:
+        return None
+    try:
+        saved = Tokenizer.from_buffer(files[SAVED])
+    except ValueError:  # a class with its own code may keep anything under that name
+        return None
+    saved.no_truncation()
+    saved.no_padding()
+    saved.encode_special_tokens = special_as_text
+    own = saved.get_added_tokens_decoder()
+    saved.add_tokens([token for id_, token in sorted(reference.added_tokens_decoder.items()) if id_ not in own])
+    return lambda text: list(saved.encode(text, add_special_tokens=False).ids)
+
+
+def short_example(text: str, first: Encode, second: Encode) -> str:
+    """Of a text on which two encoders differ, a part that shows it."""
+    step = len(text) // 2
+    while step:
+        shorter = next((part for part in (text[step:], text[:-step]) if part and first(part) != second(part)), None)
+        text, step = (shorter, min(step, len(shorter) // 2)) if shorter else (text, step // 2)
+    return text

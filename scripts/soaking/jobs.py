@@ -1,0 +1,161 @@
+"""The commands that are disturbed, each with what its output holds beforehand, and their small inputs."""
+
+import gzip
+import io
+import json
+import random
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+import shardmill
+
+Command = Callable[[str], object]  # is given the output
+HERE = {"workers": 0, "quiet": True}
+_WORDS = ["mill", "wheat", "déjà", "水車", "42", "stone,", "flour.", "turns"]
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+@dataclass
+class Scenario:
+    command: Command
+    before: list[Command] = field(default_factory=list)
+    local_only: bool = False
+
+
+def make_inputs(root: Path) -> None:
+    rng = random.Random(0)
+
+    def text() -> str:
+        return " ".join(rng.choices(_WORDS, k=rng.randint(3, 30)))
+
+    def lines(rows: list[dict[str, object]]) -> bytes:
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+    for folder in ("text/x", "text/y", "tars", "features", "models"):
+        (root / folder).mkdir(parents=True)
+    (root / "text/x/a.jsonl").write_bytes(lines([{"text": text()} for _ in range(30)]))
+    (root / "text/y/b.jsonl.gz").write_bytes(gzip.compress(lines([{"text": text()} for _ in range(9)])))
+    pq.write_table(pa.table({"text": [text() for _ in range(30)]}), root / "text/y/c.parquet", row_group_size=10)
+    (root / "more.jsonl").write_bytes(lines([{"text": text()}, {"text": None}, {"text": text()}]))
+    turns = ([{"role": role, "content": text()} for role in ("user", "assistant")] for _ in range(20))
+    (root / "chats.jsonl").write_bytes(lines([{"messages": messages} for messages in turns]))
+    for part in range(3):
+        keys = [f"{part}{n}" for n in range(3)]
+        _write_tar(root / f"tars/{part}.tar", keys, rng)
+        np.savez(root / f"features/{part}.npz", keys=keys, emb=np.full((3, 2), part, "f4"))
+    for name, size in (("tokenizer", 300), ("other", 290)):
+        _write_tokenizer(root / "models" / name, [text() for _ in range(99)], size)
+
+
+def _write_tar(path: Path, keys: list[str], rng: random.Random) -> None:
+    with tarfile.open(path, "w") as tar:
+        for key in keys:
+            Image.frombytes("RGB", (8, 8), rng.randbytes(192)).save(image := io.BytesIO(), "PNG")
+            for name, data in ((f"{key}.png", image.getvalue()), (f"{key}.json", json.dumps({"uid": key}).encode())):
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+
+
+def _write_tokenizer(folder: Path, texts: list[str], size: int) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<s>", "</s>"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    folder.mkdir()
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "TokenizersBackend", "eos_token": "</s>", "chat_template": _TEMPLATE, "size": size}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def make_derived_inputs(root: Path) -> None:
+    """Datasets to export, pull and import, and a tiny vision model."""
+    import torch
+    import transformers
+
+    for name in ("tokenizer", "other"):
+        shardmill.tokenize(
+            root / "text", tokenizer=root / "models" / name, out=root / f"by-{name}", val_ratio=0.2, **HERE
+        )
+    shardmill.export(root / "by-tokenizer", format="megatron", out=root / "megatron", **HERE)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.ViTModel(transformers.ViTConfig(image_size=16, **shape)).save_pretrained(root / "models/vision")
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(root / "models/vision")
+
+
+def _shout(row: dict[str, str]) -> dict[str, str] | None:
+    return None if row["text"].startswith("mill") else {"text": row["text"].upper()}
+
+
+def _stage(out: str) -> None:
+    import datasets
+
+    shardmill.records(datasets.Dataset.from_dict({"text": _WORDS}), out=out, **HERE)
+
+
+def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
+    """`inputs` is `root`, or a copy of it in a bucket."""
+
+    def job(function: Callable[..., object], *given: object, **options: object) -> Command:
+        return lambda out: function(*given, out=out, **HERE, **options)
+
+    def on_index(function: Callable[..., object], *given: object, **options: object) -> Command:
+        return lambda out: function(out, *given, **HERE, **options)
+
+    tokenize = partial(job, shardmill.tokenize, tokenizer=root / "models/tokenizer", val_ratio=0.2)
+    text, more, tars = f"{inputs}/text/*/*", f"{inputs}/more.jsonl", f"{inputs}/tars"
+    index, bank = job(shardmill.index, tars), partial(on_index, shardmill.bank, f"{inputs}/features", name="b")
+    export = partial(job, shardmill.export, f"{inputs}/by-tokenizer")
+    pull = partial(shardmill.pull, quiet=True)
+    return {
+        "tokenize": Scenario(tokenize(text)),
+        "tokenize --max-tokens": Scenario(tokenize(text, max_tokens=900)),
+        "tokenize --export": Scenario(tokenize(text, export="npy")),
+        "tokenize --append": Scenario(tokenize([text, more], append=True, skip_errors=True), [tokenize(text)]),
+        "tokenize --overwrite": Scenario(
+            tokenize(text, overwrite=True), [tokenize(text, tokenizer=root / "models/other")]
+        ),
+        "sft": Scenario(
+            job(shardmill.sft, f"{inputs}/chats.jsonl", tokenizer=root / "models/tokenizer", max_length=999)
+        ),
+        "records --map": Scenario(job(shardmill.records, text, map=_shout, skip_errors=True)),
+        "records of a datasets object": Scenario(_stage),
+        "index": Scenario(job(shardmill.index, tars, skip_errors=True)),
+        "index --append": Scenario(job(shardmill.index, tars, append=True), [job(shardmill.index, f"{tars}/0.tar")]),
+        "index --overwrite": Scenario(job(shardmill.index, tars, overwrite=True), [index, bank()]),
+        "bank": Scenario(bank(), [index]),
+        "bank --overwrite": Scenario(bank(key_field="json.uid", overwrite=True), [index, bank()]),
+        "embed": Scenario(on_index(shardmill.embed, model=root / "models/vision", name="e"), [index]),
+        "export": Scenario(export(format="int32", shard_tokens=900)),
+        "export --overwrite": Scenario(export(format="megatron", overwrite=True), [export(format="npy")]),
+        "import": Scenario(
+            job(shardmill.import_, f"{inputs}/megatron", format="megatron", tokenizer=root / "models/tokenizer")
+        ),
+        "pull": Scenario(partial(pull, f"{inputs}/by-tokenizer"), local_only=True),
+        "pull --overwrite": Scenario(
+            partial(pull, f"{inputs}/by-tokenizer", overwrite=True),
+            [partial(pull, f"{inputs}/by-other")],
+            local_only=True,
+        ),
+        "prune": Scenario(
+            partial(shardmill.prune, quiet=True),
+            [job(shardmill.index, f"{tars}/0.tar"), job(shardmill.index, tars, append=True)],
+        ),
+    }

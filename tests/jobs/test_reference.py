@@ -1,0 +1,79 @@
+"""Which tokenizer the ids are those of."""
+
+import json
+import shutil
+from importlib.resources import files
+
+import pytest
+from tokenizers import Tokenizer
+
+import shardmill
+from shardmill import DataError
+from tests.helpers import HERE, SAMPLES, expected_ids, reference, stored, write_rows
+
+SOURCE = SAMPLES / "failing/rebuilt-tokenizer.jsonl"
+TEXT = json.loads(SOURCE.read_text())["text"]
+
+
+@pytest.fixture(scope="module")
+def own_ids(smol):
+    ids = Tokenizer.from_file(f"{smol}/tokenizer.json").encode(TEXT, add_special_tokens=False).ids
+    assert [ids] != expected_ids(smol, [TEXT], eos=False)
+    return ids
+
+
+def test_a_rebuilt_pipeline_stays_the_default_and_is_warned_of(tokenize, smol, own_ids):
+    summary = tokenize(SOURCE, tokenizer=smol)
+    assert stored(summary) == expected_ids(smol, [TEXT])
+    [warning] = summary.remarks
+    assert "--tokenizer-as-saved" in warning
+    assert any(f"{TEXT[start:stop]!r} gives" in warning for start in range(40) for stop in range(start + 1, start + 6))
+    with pytest.raises(DataError, match="tokenizer_as_saved = False"):
+        tokenize(["more"], tokenizer=smol, tokenizer_as_saved=True, append=True)
+
+
+def test_as_saved_runs_the_file_and_the_stored_tokenizer_does_too(tokenize, smol, own_ids, tmp_path):
+    summary = tokenize(SOURCE, tokenizer=smol, tokenizer_as_saved=True)
+    assert (stored(summary), summary.remarks) == ([[*own_ids, reference(smol).eos_token_id]], [])
+    assert expected_ids(summary.tokenizer["folder"], [TEXT]) == stored(summary)
+    assert reference(summary.tokenizer["folder"]).chat_template == reference(smol).chat_template
+    with pytest.raises(DataError, match="tokenizer_as_saved = True"):
+        tokenize(["more"], tokenizer=smol, append=True)
+
+    chat = write_rows(tmp_path / "chat.jsonl", [{"instruction": "Depth?", "output": TEXT}])
+    options = {"max_length": 99, "val_ratio": 0, "tokenizer_as_saved": True, **HERE}
+    examples = shardmill.sft(chat, tokenizer=smol, out=tmp_path / "sft", **options)
+    [ids], [mask] = stored(examples), stored(examples, column="mask")
+    assert [id_ for id_, trained in zip(ids, mask, strict=True) if trained] == stored(summary)[0]
+
+
+def test_a_tokenizer_that_is_run_as_written_gets_no_warning_and_the_same_ids(tokenize, gpt2, texts):
+    default = tokenize(texts, tokenizer=gpt2)
+    assert default.remarks == []
+    assert tokenize(texts, "saved", tokenizer=gpt2, tokenizer_as_saved=True).fingerprint == default.fingerprint
+
+
+def test_an_edit_that_the_identity_misses_is_still_no_repetition(tokenize, tiny, tmp_path):
+    folder, source = shutil.copytree(tiny, tmp_path / "t"), write_rows(tmp_path / "a.jsonl", [{"text": "qq"}])
+    tokenize(source, tokenizer=folder)
+    config = json.loads((folder / "tokenizer.json").read_text())
+    config["normalizer"] = {"type": "Replace", "pattern": {"String": "qq"}, "content": "z"}
+    (folder / "tokenizer.json").write_text(json.dumps(config))
+    with pytest.raises(DataError, match="other tokenizer files"):
+        tokenize(source, tokenizer=folder)
+
+
+def test_mistrals_tokenizer_works_where_mistral_common_is_installed(tokenize, texts, tmp_path):
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+    from transformers import AutoTokenizer
+
+    tekken = json.loads((files("mistral_common") / "data/tekken_240911.json").read_text())
+    tekken["config"] |= {"default_vocab_size": 4000, "num_vocab_tokens": 3000}  # the whole takes long to load
+    tekken["vocab"] = tekken["vocab"][:3000]
+    (folder := tmp_path / "mistral").mkdir()
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    (folder / "config.json").write_text('{"model_type": "mistral"}')
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    assert type(AutoTokenizer.from_pretrained(folder)).__name__ == "MistralCommonBackend"
+    own = Tekkenizer.from_file(folder / "tekken.json")
+    assert stored(tokenize(texts, tokenizer=folder)) == [own.encode(text, bos=False, eos=True) for text in texts]
