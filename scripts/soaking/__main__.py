@@ -1,6 +1,7 @@
 """Each round strikes one command up to three times, runs it calmly, and compares every file with a calm run's."""
 
 import argparse
+import gc
 import importlib
 import os
 import random
@@ -86,11 +87,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--rounds", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first round; each later round takes the next")
-    parser.add_argument("--s3-share", type=float, default=0.15, help="of the rounds, which are ten times as slow")
+    parser.add_argument("--s3-share", type=float, default=0.1, help="of the rounds; these are much slower")
     arguments, failures = parser.parse_args(), 0
     with tempfile.TemporaryDirectory(prefix="soak-") as folder, s3_server():
         prepare(root := Path(folder))
         soak, disk, bucket = Soak(root), Disk(root), Bucket(root)
+        gc.freeze()  # or each fork's collector would copy every page
         for seed in range(arguments.seed, arguments.seed + arguments.rounds):
             rng = random.Random(seed)
             place = bucket if rng.random() < arguments.s3_share else disk

@@ -1,5 +1,6 @@
 """Where a round's output lies: on the disk, or in a bucket of a moto server on loopback."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -41,6 +42,7 @@ class Bucket:
     def __init__(self, root: Path) -> None:
         import boto3  # not s3fs, whose thread would not survive a fork
 
+        _load_s3s_description()
         self._client = boto3.client("s3")
         for bucket in ("inputs", "outputs"):
             self._client.create_bucket(Bucket=bucket)
@@ -58,6 +60,21 @@ class Bucket:
 
     def _keys(self) -> list[str]:
         return [entry["Key"] for entry in self._client.list_objects_v2(Bucket="outputs").get("Contents", [])]
+
+
+def _load_s3s_description() -> None:
+    """Once, in a session that every fork inherits. It takes longer than a whole job."""
+    import aiobotocore.session
+    import fsspec
+
+    session = aiobotocore.session.AioSession()
+
+    async def make_a_client() -> None:
+        async with session.create_client("s3"):
+            pass
+
+    asyncio.run(make_a_client())
+    fsspec.config.conf["s3"] = {"session": session}
 
 
 @contextlib.contextmanager
