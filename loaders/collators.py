@@ -47,7 +47,7 @@ class Pack(Tensors):
 def _padded(rows: Sequence[Any], width: int, filler: int) -> torch.Tensor:
     batch = np.full((len(rows), width), filler, np.int64)
     for number, row in enumerate(rows):
-        batch[number, : len(row)] = row
+        batch[number, : len(row)] = np.asarray(row)
     return torch.from_numpy(batch)
 
 

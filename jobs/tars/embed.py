@@ -52,11 +52,14 @@ class Encoder(Lazy):
         import torch
         import transformers
 
+        # By its own module: some releases demand torchvision for the package's name, though it can do without.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
         try:
-            processor = transformers.AutoImageProcessor.from_pretrained(self.name, **options)
+            processor = AutoImageProcessor.from_pretrained(self.name, **options)
             # AutoModel would load such a tower without its projection.
             saved_as = (transformers.AutoConfig.from_pretrained(self.name, **options).architectures or [""])[0]
             kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")

@@ -62,7 +62,7 @@ def assert_uniform(values, bins):
 
 def test_every_order_of_a_few_samples_is_equally_likely():
     orders = [permute(np.arange(5), 5, "test", seed) for seed in range(6000)]
-    assert_uniform(np.unique(orders, axis=0, return_inverse=True)[1], 120)
+    assert_uniform(np.unique(orders, axis=0, return_inverse=True)[1].ravel(), 120)
 
 
 @pytest.mark.parametrize("size", [1000, 5000, 10**6, 10**9 + 7])

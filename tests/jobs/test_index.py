@@ -228,6 +228,7 @@ def test_a_bad_bank_is_refused(index, tmp_path, monkeypatch, name, content, mess
 @pytest.mark.parametrize("kind", ["dinov2", "clip", "classifier"])
 def test_embed_gives_what_the_model_gives(tmp_path, kind):
     import transformers
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     name, size = (
         str(tmp_path / "model"),
@@ -252,7 +253,7 @@ def test_embed_gives_what_the_model_gives(tmp_path, kind):
     summary = shardmill.embed(tmp_path / "index", model=name, name="e", batch_size=2, **HERE)
     assert summary.banks["e"]["dropped"] == {"no image": 1, "unreadable image": 1}
 
-    inputs = transformers.AutoImageProcessor.from_pretrained(name)(
+    inputs = AutoImageProcessor.from_pretrained(name)(
         [Image.open(io.BytesIO(p)).convert("RGB") for p in pictures], return_tensors="pt"
     )
     with torch.no_grad():

@@ -70,6 +70,7 @@ def test_mistrals_tokenizer_works_where_mistral_common_is_installed(tokenize, te
     tekken = json.loads((files("mistral_common") / "data/tekken_240911.json").read_text())
     tekken["config"] |= {"default_vocab_size": 4000, "num_vocab_tokens": 3000}  # the whole takes long to load
     tekken["vocab"] = tekken["vocab"][:3000]
+    tekken["special_tokens"] = list(Tekkenizer.DEPRECATED_SPECIAL_TOKENS)  # later files list them
     (folder := tmp_path / "mistral").mkdir()
     (folder / "tekken.json").write_text(json.dumps(tekken))
     (folder / "config.json").write_text('{"model_type": "mistral"}')

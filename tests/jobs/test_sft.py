@@ -72,16 +72,23 @@ def random_chats(rng, with_tools):
                 ]
                 tools = TOOLS
             messages.append(
-                {"role": "assistant", "content": content()} | ({"thinking": "hm"} if rng.random() < 0.1 else {})
+                {"role": "assistant", "content": content()}
+                | ({"reasoning_content": "hm"} if rng.random() < 0.1 else {})
             )
         yield {"messages": messages + turns(content()) * (rng.random() < 0.1), "tools": tools}
 
 
 def assert_masks_are_the_tags(summary, tokenizer, rows, tagged):
-    options = {"chat_template": tagged, "return_assistant_tokens_mask": True}
-    wanted = [reference(str(tokenizer)).apply_chat_template(row["messages"], row["tools"], **options) for row in rows]
-    assert stored(summary) == [chat["input_ids"] for chat in wanted]
-    assert stored(summary, column="mask") == [chat["assistant_masks"] for chat in wanted]
+    """By transformers' spans and offsets. Its own masks miss tokens of a split character in older releases."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    loaded = reference(str(tokenizer))
+    options = {"chat_template": tagged, "return_assistant_tokens_mask": True, **loaded.special_tokens_map}
+    for row, ids, mask in zip(rows, stored(summary), stored(summary, column="mask"), strict=True):
+        assert ids == loaded.apply_chat_template(row["messages"], row["tools"], chat_template=tagged)["input_ids"]
+        [text], [spans] = render_jinja_template([row["messages"]], row["tools"], **options)
+        offsets = loaded(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        assert mask == [any(start < high and stop > low for low, high in spans) for start, stop in offsets]
 
 
 @pytest.mark.parametrize("engine", ["auto", "reference"])
@@ -237,7 +244,7 @@ def test_unusual_turns_never_bring_a_header_into_the_mask(sft, tiny):
 
 
 def test_parquet_and_older_forms_give_the_ids_of_plain_json(sft, tiny, tmp_path):
-    calls = [{"name": "weigh", "arguments": {"sack": "rye"}}, {"name": "grind", "arguments": {"turns": 2}}]
+    calls = [{"arguments": {"sack": "rye"}, "name": "weigh"}, {"arguments": {"turns": 2}, "name": "grind"}]
     question, system = turns("a"), {"role": "system", "content": "s"}
     answers = [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": c}]} for c in calls]
     rows = [{"messages": [system, *question, answer], "tools": TOOLS} for answer in answers]

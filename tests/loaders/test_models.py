@@ -43,6 +43,8 @@ def model_on(monkeypatch):
         config = getattr(transformers, f"{kind}Config")(**SHAPE, **more)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         if attention == "flash_attention_2":  # all of transformers' own path runs; only the CUDA kernels are replaced
+            if transformers.__version__ == "5.6.0":
+                pytest.skip("this release fails on any batch under FlashAttention")
             kernels = attend, attend_varlen, None, flash._pad_input, flash._unpad_input
             monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: kernels)
             monkeypatch.setattr(flash, "_loaded_implementation", None)
