@@ -5,10 +5,12 @@ connection with the same types as bad input, so any code that turns an exception
 `raise_if_machine_fault` first. In doubt the machine is blamed, because that fails a job and loses nothing.
 """
 
+import dis
 import enum
 import errno
 import os
 import re
+import subprocess
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,6 +34,8 @@ _NETWORK_TYPE = re.compile(
     r"|IncompleteRead|ChunkedEncoding|ClientPayload|ProtocolError|MaxRetry|HTTPClientError|RpcError"
 )
 _CREDENTIALS_TYPE = re.compile(r"Credential|Authenticat|PermissionDenied|Forbidden|Unauthorized")
+_PATH = re.compile(r"[^\s'\"]+\.\w+|/[^\s'\"]+")
+_KILLED, _NO_SUCH_PROGRAM = (-9, 137), 127  # how a child process ends; the out-of-memory killer sends signal 9
 TOO_MANY_REQUESTS = 429
 
 
@@ -62,10 +66,17 @@ def lacks_a_file(error: BaseException, row: object) -> bool:
     missing = next((link for link in _chain(error) if isinstance(link, FileNotFoundError)), None)
     if missing is None:
         return False
-    if not isinstance(missing.filename, str | os.PathLike):
-        return True
-    path = Path(missing.filename)
-    return path.stem not in repr(row) or not path.parent.is_dir()
+    # NumPy and Arrow name the file only in their message.
+    names = [missing.filename] if isinstance(missing.filename, str | os.PathLike) else _PATH.findall(str(missing))
+    return not any(path.parent.is_dir() and _is_named_by(path, row) for path in map(Path, names))
+
+
+def _is_named_by(path: Path, value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(_is_named_by(path, member) for member in (value.values() if isinstance(value, dict) else value))
+    if type(value) not in (str, int) or not (name := os.path.basename(str(value))) or name not in path.name:
+        return False
+    return bool(re.search(rf"(?<![^\W_])0*{re.escape(name)}(?![^\W_])", path.name))  # as a whole word, or padded
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -109,14 +120,21 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             waiting += link.exceptions
         if link.__cause__:
             waiting.append(link.__cause__)
-        elif link.__context__ and _caught_within(link.__context__, link):
+        elif link.__context__ and _follows_from(link, link.__context__):
             waiting.append(link.__context__)
 
 
-def _caught_within(earlier: BaseException, error: BaseException) -> bool:
-    """False for an error that some caller far above was handling anyway, as when it runs a failed job again."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return earlier.__traceback__ is not None and earlier.__traceback__.tb_frame in frames
+def _follows_from(error: BaseException, earlier: BaseException) -> bool:
+    """Whether an error that arose while an earlier one was being handled is that one's doing."""
+    handler = earlier.__traceback__ and earlier.__traceback__.tb_frame
+    steps = list(traceback.walk_tb(error.__traceback__))
+    if handler not in [frame for frame, _ in steps]:  # a caller far above was handling it, as when it reruns a job
+        return False
+    if isinstance(earlier, ImportError):  # its handler is often a fallback that works, so it must itself give up
+        frame, line = steps[-1]
+        raises = (s for s in dis.get_instructions(frame.f_code) if s.opname == "RAISE_VARARGS")
+        return frame is handler and any(step.positions and step.positions.lineno == line for step in raises)
+    return True
 
 
 def _status_of(error: BaseException) -> int | None:
@@ -141,6 +159,11 @@ def _fault_in_type(error: BaseException) -> Fault | None:
     type_names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, ImportError | PermissionError) or _CREDENTIALS_TYPE.search(type_names):
         return Fault.LASTING
+    exit_status = error.returncode if isinstance(error, subprocess.CalledProcessError) else None
+    if exit_status == _NO_SUCH_PROGRAM or (isinstance(error, OSError) and "cannot open shared object" in str(error)):
+        return Fault.LASTING
+    if exit_status in _KILLED or "OperationalError" in type_names:  # a database that is locked, or gone
+        return Fault.PASSING
     if is_out_of_memory(error) or _NETWORK_TYPE.search(type_names):
         return Fault.PASSING
     # A failed system call has a number. A decoder's OSError has none.

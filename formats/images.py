@@ -2,6 +2,7 @@
 
 import functools
 import io
+import mmap
 
 from PIL import Image, UnidentifiedImageError
 
@@ -10,6 +11,7 @@ from shardmill.formats.faults import raise_if_machine_fault
 
 # Pillow also knows formats that it hands to other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+_DECODING_BYTES_A_PIXEL, _BYTES_FOR_AN_UNKNOWN_SIZE = 16, 1 << 30
 _JPEG_END = b"\xff\xd9"
 
 
@@ -21,8 +23,10 @@ def decode_image(data: bytes, min_size: int | None = None, accept_truncated: boo
     """With `min_size`, a JPEG is decoded at the smallest scale that leaves both sides at least that long."""
     if accept_truncated and data.startswith(b"\xff\xd8") and not data.endswith(_JPEG_END):
         data += _JPEG_END
+    most_bytes = _BYTES_FOR_AN_UNKNOWN_SIZE
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
+        most_bytes = image.width * image.height * _DECODING_BYTES_A_PIXEL
         if min_size:
             image.draft("RGB", (min_size, min_size))
         try:
@@ -40,6 +44,8 @@ def decode_image(data: bytes, min_size: int | None = None, accept_truncated: boo
         raise BadImage("it is no image") from None
     except Exception as error:  # decoders raise many types
         raise_if_machine_fault(error)
+        # libjpeg and libwebp report a failed allocation as broken data. This raises if that could be the cause.
+        mmap.mmap(-1, max(most_bytes, 1)).close()
         raise BadImage(str(error)) from None
 
 

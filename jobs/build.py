@@ -24,7 +24,7 @@ from shardmill.formats.storage import Source
 from shardmill.formats.table import ARRAYS, Shard
 from shardmill.formats.waiting import say
 from shardmill.formats.work import DATASET_JOB, Plan
-from shardmill.jobs.request import Request
+from shardmill.jobs.request import USER_CODE, Request
 from shardmill.jobs.runner import Runner
 from shardmill.jobs.workspace import U, Unit, Workspace, versions
 
@@ -128,8 +128,8 @@ class Build(Workspace):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if self._plan and isinstance(error, DataError):
-                self._settle_failed_plan(self._plan)
+            if self._plan and isinstance(error, DataError | MachineError):
+                self._settle_failed_plan(self._plan, error)
         finally:
             super().__exit__(kind, error, traceback)
 
@@ -232,7 +232,7 @@ class Build(Workspace):
         missing = [number for number in range(len(units)) if number not in ready]
         done_bytes = sum(units[number].size for number in ready)
         results = self.run(label, _Recorded(work, self.folder), [keyed[n] for n in missing], done_bytes, gpu)
-        with contextlib.closing(results), _promising_to_resume():
+        with contextlib.closing(results):
             for number in range(len(units)):
                 while number not in ready:
                     finished, receipt = next(results)
@@ -250,6 +250,7 @@ class Build(Workspace):
                     f"{self._doubt} Making it again gave other content, so it was left as it is. "
                     "Pass --overwrite to replace it."
                 )
+            manifest.version = self.existing.manifest.version  # so that whatever could read it still can
             self.outcome.remarks.append("The content is the same as before.")
         if base:
             manifest.banks = base.manifest.banks
@@ -273,12 +274,17 @@ class Build(Workspace):
                 f"{self.folder.url} already holds a dataset, made from other inputs or options: {difference}. "
                 "Pass --append to add to it, or --overwrite to replace it."
             )
+        is_outdated = existing.manifest.revision != self.request.revision
         if difference:
+            if is_outdated:
+                self.warn(
+                    "The rows that the dataset holds were made by an earlier release, which got some inputs wrong. "
+                    "They stay as they are: build it again with --overwrite to have all rows made alike."
+                )
             return True
         if not damage:
             self.refuse_old_losses(existing, self.request.sources)
-        is_outdated = existing.manifest.revision != self.request.revision and not self.mode.append
-        if not (damage or is_outdated):
+        if not damage and (self.mode.append or not is_outdated):
             if damaged_bank := existing.damage() if existing.manifest.banks else None:
                 self.outcome.remarks.append(f"A bank is damaged: {damaged_bank} Make it again with --overwrite.")
             return self.already_done()
@@ -286,12 +292,19 @@ class Build(Workspace):
         self.warn(f"{self._doubt} It is being made again, and is replaced only by the same content.")
         return True
 
-    def _settle_failed_plan(self, plan: Plan) -> None:
-        """The data failed the job, so the user will change something before the next run."""
-        if self.request.runs_user_code and plan.overwriting:  # perhaps a file that the function reads, unseen by us
-            self.work.write_plan(msgspec.structs.replace(plan, overwriting=False))
-        if self._earlier_plan is None and not self.work.receipts():
+    def _settle_failed_plan(self, plan: Plan, error: Exception) -> None:
+        """Leave what the next run should find, and say what that run will do."""
+        if isinstance(error, DataError) and self._earlier_plan is None and not self.work.receipts():
             self.folder.remove([self.work.plan_name])
+            return
+        outlook = "Finished work is kept: run the same command again to resume."
+        if self.request.runs_user_code and USER_CODE in str(error):
+            # The mend may be an edit of a file that the function reads, which we cannot see.
+            outlook += " If you change a file that the function reads, pass --overwrite, so that all is done again."
+            if plan.overwriting:
+                self.work.write_plan(msgspec.structs.replace(plan, overwriting=False))
+                outlook = "The next --overwrite starts afresh, in case you change a file that the function reads."
+        error.args = (f"{error}\n{outlook}",)
 
     def _refuse_foreign_files(self) -> None:
         names = self.folder.sizes()
@@ -318,12 +331,3 @@ class Build(Workspace):
                 if is_whole and (self.mode.skip_errors or not receipt.first_loss):
                     ready[number] = receipt
         return ready
-
-
-@contextlib.contextmanager
-def _promising_to_resume() -> Generator[None]:
-    try:
-        yield
-    except MachineError as error:
-        error.args = (f"{error}\nFinished work is kept: run the same command again to resume.",)
-        raise

@@ -45,7 +45,7 @@ class Merge:
             if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
                 self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
                 if not self._build.mode.skip_errors:
-                    raise DataError("\n".join([self._first_loss, *self._advice(loss)]))
+                    raise DataError(self._first_loss + self._advice(loss))
         self.ledger += receipt.ledger
 
     def tables(self, counted: str | None = None) -> dict[str, Any]:
@@ -77,16 +77,10 @@ class Merge:
             self.sources[source.url] = entry
         return self.sources[source.url]
 
-    def _advice(self, loss: FirstLoss) -> list[str]:
+    def _advice(self, loss: FirstLoss) -> str:
         """Where no row has been sound, an option is more likely wrong than the data, and skipping would leave none."""
         has_sound_rows = loss.beside_sound_rows or self.ledger.written
         may_have_sound_files = len(self._build.request.sources) > 1 and not _NAMES_AN_OPTION.search(loss.cause)
-        advice = []
         if has_sound_rows or may_have_sound_files:
-            advice.append(
-                "Mend it and run the same command again, or pass --skip-errors to go on without it. "
-                "Finished work is kept."
-            )
-        if self.ledger.read and self._build.request.runs_user_code:
-            advice.append("If you change a file that the function reads, pass --overwrite, so that all is done again.")
-        return advice
+            return "\nMend it, or pass --skip-errors to go on without it."
+        return ""

@@ -12,6 +12,7 @@ from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
 from shardmill.formats.waiting import lasting_failure, pulse
 from shardmill.jobs.inputs.rows import Rejected, Row, bad
+from shardmill.jobs.request import USER_CODE
 from shardmill.jobs.rows.job import Prepared
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.user_code import UserFunction
@@ -50,11 +51,11 @@ def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
     """The row, unless the function failed for a reason that any row could have met."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"at {frame.filename}, line {frame.lineno}"
-    error.add_note(f"in the map function {where}")
+    error.add_note(f"in {USER_CODE} {where}")
     raise_if_machine_fault(error)
     if lacks_a_file(error, row):
         raise lasting_failure("The job", error) from error
-    return bad(f"the map function raised {error!r} {where}")
+    return bad(f"{USER_CODE} raised {error!r} {where}")
 
 
 def prepare_records(function: MapFunction | None, _first_rows: object) -> Prepared:

@@ -11,6 +11,8 @@ from shardmill.formats.manifest import Kind, Manifest, Vocabulary
 from shardmill.formats.provenance import SourceEntry
 from shardmill.formats.storage import Source
 
+USER_CODE = "the map function"  # as every message names it where it has failed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -43,8 +45,10 @@ class Request:
         if not appending and (source := self._extra_source(entries)):
             return source
         # An earlier revision hashed its request in its own way.
-        is_comparable = manifest.revision == self.revision or appending
-        if is_comparable and manifest.request != self.digest:
+        if manifest.revision != self.revision and not appending:
+            has_limit = self.options.get("max_samples") or self.options.get("max_tokens")
+            return None if has_limit else self._new_source(entries)
+        if manifest.request != self.digest:
             return self._new_source(entries) or "its inputs came in another order, or were read in another way"
         return None
 

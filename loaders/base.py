@@ -85,10 +85,8 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
             self._epoch.fill_(epoch)
 
     def take(self, indices: ArrayLike, epoch: int | None = None) -> Any:
-        """The collated batch of these indices."""
-        numbers, epoch = checked_indices(indices, len(self)), self.epoch if epoch is None else epoch
-        is_called_by_own_getitem = self._fetching_epoch is not None
-        return self.fetch_batch(numbers, epoch) if is_called_by_own_getitem else batch_of(self, numbers, epoch)
+        """The collated batch of these indices, as stored: a subclass's own `[i]` may be built on it."""
+        return self.fetch_batch(checked_indices(indices, self.size), self.epoch if epoch is None else epoch)
 
     def fetch_batch(self, indices: Array, epoch: int) -> Any:
         return self.collate(self.fetch_items(indices, epoch))

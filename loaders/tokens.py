@@ -157,7 +157,7 @@ class TokenWindows(_Windows[Any]):
         """Windows `start` to `start + size`, stacked."""
         if not 0 <= start <= start + size <= self.size:
             raise IndexError(f"Windows {start:,} to {start + size:,} are outside a dataset of {self.size:,}.")
-        return self.take(np.arange(start, start + size))
+        return self.fetch_batch(np.arange(start, start + size), 0)
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         return [index * self.stride for index in indices.tolist()]

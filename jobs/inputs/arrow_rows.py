@@ -96,7 +96,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             reader = tables = pa.ipc.open_stream(file)
         columns = wanted_columns(reader.schema.names, reading.fields)
         for table in tables:
-            table.validate(full=False)
+            _validate(table, columns)
             yield from _batches(table.select(columns), position, reading)
             position += len(table)
     except _DAMAGE as error:
@@ -105,6 +105,17 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
     marker = _STREAM_END if head.startswith(_STREAM_END[:4]) else _STREAM_END[4:]  # the latter before Arrow 0.15
     if reader is tables and (file.seek(-len(marker), 2), file.read(len(marker)))[1] != marker:
         raise Unreadable("the Arrow stream has no end marker. The download is probably incomplete")
+
+
+def _validate(table: Any, columns: list[str]) -> None:
+    """Arrow follows a damaged offset out of its buffer. Text that is no UTF-8 is left to cost only its row."""
+    table.validate(full=False)
+    for name in columns:
+        try:
+            table[name].validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):
+                raise
 
 
 def _batches(table: Any, position: int, reading: Reading) -> Iterator[Batch]:

@@ -59,6 +59,8 @@ class Tree:
         for part in leading:
             if part == "**":
                 folders = [inner for folder in folders for inner in self._folders_from(folder)]
+                for entry in self._matching(folders, "*"):
+                    _leads_on(entry, part)  # raises for a link that may have been one of these folders
             else:
                 folders = [entry.url for entry in self._matching(folders, part) if _leads_on(entry, part)]
         if last == "**":

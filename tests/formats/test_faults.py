@@ -3,7 +3,9 @@ import io
 import lzma
 import random
 import socket
+import sqlite3
 import ssl
+import subprocess
 import urllib.error
 import zlib
 
@@ -45,6 +47,10 @@ def answered(status, **headers):
         (answered(429), Fault.PASSING),
         (answered(503), Fault.PASSING),
         (ExceptionGroup("two", [ValueError(), TimeoutError()]), Fault.PASSING),
+        (subprocess.CalledProcessError(-9, "ffmpeg"), Fault.PASSING),
+        (sqlite3.OperationalError("database is locked"), Fault.PASSING),
+        (OSError("libx.so: cannot open shared object file"), Fault.LASTING),
+        (subprocess.CalledProcessError(1, "ffmpeg"), None),
         (answered(401), Fault.LASTING),
         (botocore.exceptions.NoCredentialsError(), Fault.LASTING),
         (PermissionError(), Fault.LASTING),
@@ -78,7 +84,16 @@ def test_a_wrapped_fault_counts_and_one_that_a_caller_was_handling_does_not():
         except Exception as error:
             return machine_fault(error)
 
+    def without_the_package(divisor):
+        try:
+            raise ImportError
+        except ImportError:
+            if divisor is None:
+                raise RuntimeError("install it") from None
+            return 1 / divisor
+
     assert fault_of(wrapping) is Fault.PASSING
+    assert [fault_of(lambda d=d: without_the_package(d)) for d in (None, 0)] == [Fault.LASTING, None]
     try:
         raise TimeoutError
     except TimeoutError:

@@ -10,6 +10,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -44,11 +45,12 @@ def test_a_folder_without_permission_fails_the_job_by_name(tmp_path, inputs):
     assert (done.returncode, f"{tmp_path}/d/y" in done.stderr, "ermission" in done.stderr) == (1, True, True)
 
 
-def test_a_link_to_a_folder_that_is_gone_fails_a_pattern(tmp_path):
+@pytest.mark.parametrize("folders", ["*", "**"])
+def test_a_link_to_a_folder_that_is_gone_fails_a_pattern(tmp_path, folders):
     write_texts(tmp_path / "d/x/a.jsonl", ["x"])
     (tmp_path / "d/y").symlink_to(tmp_path / "unmounted")
     with pytest.raises(DataError, match="d/y leads nowhere"):
-        shardmill.records(tmp_path / "d/*/*.jsonl", out=tmp_path / "out", **HERE)
+        shardmill.records(tmp_path / f"d/{folders}/*.jsonl", out=tmp_path / "out", **HERE)
 
 
 def test_patterns_match_what_the_standard_library_matches(tmp_path):
@@ -152,21 +154,44 @@ def test_a_missing_file_is_a_rows_fault_only_if_the_row_names_it_and_its_folder_
         )
 
     source = write_rows(tmp_path / "a.jsonl", [{"id": "rye"}, {"id": "oat"}])
-    (tmp_path / "rye.txt").touch()
+    (tmp_path / "rye.txt").write_text("1")
     assert job(lambda row: tmp_path / f"{row['id']}.txt", "named").ledger["dropped"] == {"error": 1}
-    for path_of in (lambda row: tmp_path / "table.txt", lambda row: tmp_path / f"unmounted/{row['id']}.txt"):
+    by_numpy = {"map": lambda row: {"a": np.loadtxt(tmp_path / f"{row['id']}.txt")}, "out": tmp_path / "numpy"}
+    assert shardmill.records(source, **by_numpy, **SKIPPING).ledger["dropped"] == {"error": 1}
+    for path_of in (lambda row: tmp_path / "id.txt", lambda row: tmp_path / f"unmounted/{row['id']}.txt"):
         with pytest.raises(MachineError, match="FileNotFoundError"):
             job(path_of, "lacking")
 
 
-def test_an_image_is_not_called_bad_for_want_of_memory(monkeypatch):
-    from shardmill.formats.images import decode_image
-    from tests.helpers import picture
+@pytest.mark.parametrize(("format", "options"), [("JPEG", {"progressive": True}), ("WEBP", {"method": 0})])
+def test_an_image_is_not_called_bad_for_want_of_memory(tmp_path, format, options):
+    from PIL import Image
 
-    def fail(_):
-        raise OSError("out of memory when reading image file")
+    Image.new("RGB", (4000, 4000)).save(tmp_path / "image", format, **options)
+    code = """
+import resource, psutil
+from shardmill.formats import faults, images
+data = open("image", "rb").read()
+images.describe_image(b"loads the plugins")
+for megabytes in range(10, 400, 15):
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (megabytes << 20), -1))
+    try:
+        print(images.decode_image(data).width)
+        break
+    except Exception as error:
+        print(faults.is_out_of_memory(error))
+"""
+    assert set(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()) == {
+        "True",
+        "4000",
+    }
 
-    data = picture()
-    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", fail)
-    with pytest.raises(OSError, match="out of memory"):
-        decode_image(data)
+
+def test_a_damaged_offset_in_an_arrow_file_is_damage_and_no_crash(tmp_path):
+    table = pa.table({"text": ["a" * 77, "b" * 77, "c"]})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    data, offsets = (tmp_path / "a.arrow").read_bytes(), np.int32([0, 77, 154]).tobytes()
+    (tmp_path / "a.arrow").write_bytes(data.replace(offsets, np.int32([0, 2**30, 154]).tobytes()))
+    with pytest.raises(DataError, match="Arrow data is cut or damaged"):
+        shardmill.records(tmp_path / "a.arrow", out=tmp_path / "out", **HERE)

@@ -35,8 +35,8 @@ class TestAFunctionThatReadsAFile:
     def job(self, tmp_path, small_units):
         def convert(row):
             value = (tmp_path / "value").read_text()
-            if value == "old" and row["n"] == 290:
-                raise KeyError(row["n"])
+            if value.startswith("old") and row["n"] == 290:
+                raise KeyError(row["n"]) if value == "old" else FileNotFoundError("late.txt")
             return {"value": value}
 
         source = write_rows(tmp_path / "a.jsonl", [{"n": n, "padding": "x" * 50} for n in range(300)])
@@ -47,10 +47,12 @@ class TestAFunctionThatReadsAFile:
 
         return run_with
 
-    @pytest.mark.parametrize("overwrite", [False, True])
-    def test_overwrite_after_a_failure_starts_afresh(self, job, overwrite):
-        with pytest.raises(DataError, match=r"line 291[\s\S]*a file that the function reads, pass --overwrite"):
-            job("old", overwrite=overwrite)
+    @pytest.mark.parametrize("value", ["old", "old, and another file is missing"])
+    @pytest.mark.parametrize(("overwrite", "outlook"), [(False, "reads, pass --overwrite"), (True, "starts afresh")])
+    def test_overwrite_after_a_failure_starts_afresh(self, job, value, overwrite, outlook):
+        with pytest.raises(shardmill.ShardmillError, match=outlook) as error:
+            job(value, overwrite=overwrite)
+        assert ("Finished work is kept" in str(error.value)) != overwrite
         summary = job("new", overwrite=True)
         assert {record["value"] for record in Records(summary.path)} == {"new"}
         assert (summary.resumed_units, "starts afresh" in str(summary)) == (0, True)
@@ -88,6 +90,11 @@ def test_a_dataset_of_an_earlier_computation_is_checked_and_not_trusted(tmp_path
     with pytest.raises(DataError, match="another way. Making it again gave other content"):
         shardmill.records(**job, map=lambda row: {"n": 2})
     assert list(Records(tmp_path / "out")) == [{"n": 1}]
+    more = {"inputs": [job["inputs"], write_rows(tmp_path / "b.jsonl", [{"n": 2}])]}
+    with pytest.raises(DataError, match="does not hold .*b.jsonl. Pass --append"):
+        shardmill.records(**job | more)
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    assert "made by an earlier release" in str(shardmill.records(**job | more | {"out": copy}, append=True))
     assert "The content is the same" in str(shardmill.records(**job))
     assert (file_hashes(tmp_path / "out"), shardmill.records(**job).status) == (before, "unchanged")
 

@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from pathlib import Path
@@ -259,7 +260,7 @@ def test_parquet_and_older_forms_give_the_ids_of_plain_json(sft, tiny, tmp_path)
         for call in calls
     ]
     assert sft(older, TEMPLATES["qwen3"], "older").fingerprint == wanted
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    pq.write_table(pa.Table.from_pylist([row | {"tools": json.dumps(TOOLS)} for row in rows]), tmp_path / "a.parquet")
     options = {"tokenizer": tiny, "chat_template": tmp_path / "chat.jinja", "max_length": 9999, "val_ratio": 0, **HERE}
     assert shardmill.sft(tmp_path / "a.parquet", out=tmp_path / "parquet", **options).fingerprint == wanted
 

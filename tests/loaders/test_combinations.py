@@ -41,18 +41,30 @@ def test_a_subclasss_getitem_is_called_in_the_right_epoch(tokens, wrap, workers)
     assert torch.stack(theirs).equal(torch.stack(ours) + 1000)
 
 
-def test_a_subclass_is_heeded_by_take_by_packs_and_by_the_count_of_trained_tokens(examples):
+def test_a_subclass_is_heeded_by_packs_and_by_the_count_of_trained_tokens(examples):
     class LastOnly(SftExamples):
         def __getitem__(self, index):
             example = super().__getitem__(index)
             example["labels"][:-1] = -100
             return example
 
-    assert (LastOnly(examples).take([0, 1])["labels"] != -100).sum() == 2
     packed = Packed(LastOnly(examples), 300)
     loader = ResumableLoader(packed, 2, shuffle=False)
     members = len(packed.members(0)) + len(packed.members(1))
     assert (next(iter(loader))["labels"] != -100).sum() == loader.trained_tokens == members
+
+
+def test_a_subclass_may_build_its_items_on_a_batch(tokens):
+    class Fours(TokenWindows):
+        def __getitem__(self, index):
+            return self.batch(4 * index, 4)
+
+        def __len__(self):
+            return self.size // 4
+
+    wanted = TokenWindows(tokens, 8).batch(0, 8).reshape(2, 4, 9)
+    assert Fours(tokens, 8)[1].equal(wanted[1])
+    assert next(iter(ResumableLoader(Fours(tokens, 8), 2, shuffle=False))).equal(wanted)
 
 
 def test_the_default_order_of_a_mixture_uses_a_source_up_before_repeating_it():
