@@ -14,6 +14,8 @@ from shardmill.formats.table import Count, File, Sha256, Table
 MANIFEST = "manifest.json"
 VERSION = 2
 MAX_MANIFEST_BYTES = 16 << 20
+UNREAD_ENDING = ", which nothing reads"
+_MOST_NOTES, _OTHER_NOTES = 200, "with further keys or fields that nothing reads"
 PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
 
 Kind = Literal["tokens", "sft", "records", "tars"]
@@ -39,6 +41,10 @@ class Ledger(msgspec.Struct):
             return dict(sorted((Counter(first) + Counter(second)).items())) if second else first
 
         dropped, notes = added(self.dropped, other.dropped), added(self.notes, other.notes)
+        if len(notes) > _MOST_NOTES:  # some are named after users' keys, of which there can be any number
+            rare = [name for name in list(notes)[_MOST_NOTES:] if name.endswith(UNREAD_ENDING)]
+            rest = {_OTHER_NOTES: sum(notes[name] for name in rare)}
+            notes = added({name: count for name, count in notes.items() if name not in rare}, rest)
         return Ledger(self.read + other.read, self.written + other.written, dropped, notes)
 
     def check(self, stored: int) -> None:

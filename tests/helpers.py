@@ -81,6 +81,13 @@ def expected_ids(tokenizer, texts, eos=True, **options):
 
 
 def train_bpe(seed=0, pattern=None, size=600):
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(_trained_bpe(seed, pattern, size))
+
+
+@functools.cache
+def _trained_bpe(seed, pattern, size):
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     backend = Tokenizer(models.BPE())
@@ -95,7 +102,7 @@ def train_bpe(seed=0, pattern=None, size=600):
     )
     rng = random.Random(seed)
     backend.train_from_iterator(make_texts(400, rng) + [hard_text(rng) for _ in range(400)], trainer)
-    return backend
+    return backend.to_str()
 
 
 def hard_text(rng, length=30):

@@ -1,6 +1,7 @@
 """Parquet and Arrow files. Only the columns that the job reads are fetched."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -10,7 +11,8 @@ from shardmill.formats.arrays import ranges
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.remote import RemoteFile
 from shardmill.formats.storage import Source, is_local
-from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreadable, bad, wanted_columns
+from shardmill.jobs.inputs.arrow_json import as_json_row
+from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreadable, bad, unread_columns, wanted_columns
 from shardmill.jobs.inputs.units import Piece
 
 _DAMAGE = (pa.ArrowException, OSError)
@@ -27,7 +29,8 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
     except _DAMAGE as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
-    columns = wanted_columns(parquet.schema_arrow.names, reading.fields)
+    columns = wanted_columns(parquet.schema_arrow.names, reading)
+    convert = _row_converter(parquet.schema_arrow, columns, reading)
     owned = list(_owned_rows(parquet.metadata, piece))
     if not only_start:
         expect_row_groups(file, parquet.metadata, [group for group, _, _ in owned], columns)
@@ -39,7 +42,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
         try:
             for table in parquet.iter_batches(batch_rows, [group], columns, use_threads=False):
                 part = table.slice(max(first - seen, 0), max(min(stop, seen + len(table)) - max(first, seen), 0))
-                yield from _batches(part, position, reading)
+                yield from _batches(part, position, convert)
                 position, seen = position + len(part), seen + len(table)
                 if seen >= stop:
                     break
@@ -94,10 +97,11 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             tables = map(reader.get_batch, range(reader.num_record_batches))
         else:
             reader = tables = pa.ipc.open_stream(file)
-        columns = wanted_columns(reader.schema.names, reading.fields)
+        columns = wanted_columns(reader.schema.names, reading)
+        convert = _row_converter(reader.schema, columns, reading)
         for table in tables:
             _validate(table, columns)
-            yield from _batches(table.select(columns), position, reading)
+            yield from _batches(table.select(columns), position, convert)
             position += len(table)
     except _DAMAGE as error:
         raise_if_machine_fault(error)
@@ -118,7 +122,15 @@ def _validate(table: Any, columns: list[str]) -> None:
                 raise
 
 
-def _batches(table: Any, position: int, reading: Reading) -> Iterator[Batch]:
+def _row_converter(schema: Any, columns: list[str], reading: Reading) -> Callable[[Row], Row] | None:
+    if not reading.as_json:
+        return None
+    return partial(
+        as_json_row, {name: schema.field(name).type for name in columns}, unread_columns(schema.names, columns, reading)
+    )
+
+
+def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) -> Iterator[Batch]:
     for low, high in ranges(0, len(table), max(1, 2 * BATCH_BYTES * len(table) // max(table.nbytes, 1))):
         part = table.slice(low, high - low)
         try:
@@ -126,16 +138,8 @@ def _batches(table: Any, position: int, reading: Reading) -> Iterator[Batch]:
         except UnicodeDecodeError:
             rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
         yield Batch(
-            _without_nulls(rows) if reading.drop_nulls else rows,
-            range(position + low, position + high),
-            position + high,
+            list(map(convert, rows)) if convert else rows, range(position + low, position + high), position + high
         )
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(member) for name, member in value.items() if member is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _one_row(table: Any) -> Row:

@@ -27,8 +27,9 @@ class Reading:
     skip_lines: int = 0
     rows_field: str | None = None  # where a JSON file's object holds the list of rows
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
+    other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     stream_text: bool = False  # whether the job takes `LongText`
-    drop_nulls: bool = False  # Arrow fills each struct with nulls for the members that only others have
+    as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
 
     def __post_init__(self) -> None:
         require(
@@ -46,12 +47,13 @@ class Reading:
     @property
     def identity(self) -> dict[str, Any]:
         """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set."""
-        return {name: value for name, value in vars(self).items() if name != "rows_field" or value is not None}
+        known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
+        return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
 
     @property
     def options(self) -> dict[str, Any]:
         """Those that users set."""
-        set_by_the_job = ("fields", "stream_text", "drop_nulls")
+        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json")
         return {name: value for name, value in vars(self).items() if name not in set_by_the_job}
 
     @property
@@ -113,6 +115,7 @@ def batched(rows: Iterable[tuple[int, Row, int]]) -> Iterator[Batch]:
 
 
 MISSING = object()
+UNREAD = object()  # stands in a row for a column that was not fetched, so that the job can say so
 
 
 def folded(name: object) -> str:
@@ -137,17 +140,25 @@ def find_field(row: Any, name: str) -> Any:
     return MISSING
 
 
-def wanted_columns(columns: list[str], fields: tuple[str, ...] | None, hint: str = "") -> list[str]:
-    """The columns of a table that can hold `fields`."""
-    if fields is None:
-        wanted = columns
-    else:
-        wanted = [c for c in columns if any(f"{folded(field)}.".startswith(f"{folded(c)}.") for field in fields)]
-        if not wanted:
-            raise Unreadable(no_such_field(fields, columns) + hint)
+def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list[str]:
+    """The columns of a table that can hold the job's fields."""
+    wanted = columns
+    if reading.fields is not None:
+        if not _holding(columns, reading.fields):
+            raise Unreadable(no_such_field(reading.fields, columns) + hint)
+        wanted = _holding(columns, (*reading.fields, *reading.other_fields))
     if len(set(wanted)) < len(wanted):
         raise Unreadable(f"a column's name is repeated among {listing(columns)}{hint}")
     return wanted
+
+
+def _holding(columns: list[str], fields: tuple[str, ...]) -> list[str]:
+    return [name for name in columns if any(f"{folded(field)}.".startswith(f"{folded(name)}.") for field in fields)]
+
+
+def unread_columns(columns: list[str], wanted: list[str], reading: Reading) -> dict[str, object]:
+    """To add to each row, for a job that wants its rows as they would be in JSON."""
+    return {name: UNREAD for name in columns if name and name not in wanted} if reading.as_json else {}
 
 
 def no_such_field(fields: Sequence[str], present: Iterable[str]) -> str:

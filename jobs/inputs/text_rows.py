@@ -12,6 +12,7 @@ from shardmill.jobs.inputs.rows import (
     Row,
     Unreadable,
     bad,
+    unread_columns,
     wanted_columns,
 )
 
@@ -81,6 +82,7 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
     records = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
     header: list[str] = []
     places: dict[str, int] = {}
+    unread: dict[str, object] = {}
     while True:
         line = reading.skip_lines + records.line_num
         try:
@@ -100,12 +102,13 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
             header = _stripped(cells)
             if len(header) == 1 and reading.delimiter is None and any(mark in header[0] for mark in ",;\t|"):
                 raise Unreadable(f"the header {header[0]!r:.200} is one column{_CSV_HINT}")
-            places = {name: header.index(name) for name in wanted_columns(header, reading.fields, _CSV_HINT)}
+            places = {name: header.index(name) for name in wanted_columns(header, reading, _CSV_HINT)}
+            unread = unread_columns(header, list(places), reading)
         elif len(header) > 1 and cells[-1].strip() == header[-1] and _stripped(cells) == header:
             yield line, bad("the header stands here again, as where files were joined"), 0
         elif delimiter == "\t" and reading.quoting is None and _swallows_rows(cells):
             yield line, bad("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0
         elif len(cells) == len(header) or (len(cells) > len(header) > 1 and not any(cells[len(header) :])):
-            yield line, {name: cells[place] for name, place in places.items()}, sum(map(len, cells))
+            yield line, {name: cells[place] for name, place in places.items()} | unread, sum(map(len, cells))
         else:
             yield line, bad(f"the row has {len(cells)} cells and the header has {len(header)}{_CSV_HINT}"), 0

@@ -43,7 +43,7 @@ def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int,
         if not parsed.items and (causes := [why.cause for why in parsed.rejected.values() if why.cause]):
             raise DataError(f"{piece.source.url}: {causes[0]}")
         if parsed.items and isinstance(encoded := recipe.encode(parsed), Encoded):
-            rows += len(parsed.items) - len(encoded.rejected)
+            rows += len(encoded.columns["ends"]) - len(encoded.rejected)
             values += int(encoded.columns["ends"].sum())
             size += sum(column.nbytes for column in encoded.columns.values()) + 8 * len(parsed.items)
         covered = reader.bytes_covered(batch.end)

@@ -1,6 +1,6 @@
 """The part of a row job that differs from job to job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,9 +20,12 @@ class Parsed:
 
 @dataclass
 class Encoded:
-    columns: dict[str, Array]  # for every item, with lengths under "ends"
-    rejected: dict[int, Rejected] = field(default_factory=dict)  # by item
-    notes: dict[str, Array] = field(default_factory=dict)  # a flag for each item
+    """What a batch's items become: one output each, unless `items` says otherwise."""
+
+    columns: dict[str, Array]  # for every output, with lengths under "ends"
+    rejected: dict[int, Rejected] = field(default_factory=dict)  # by output
+    notes: Mapping[str, list[int]] = field(default_factory=dict)  # the outputs that each is about
+    items: Array | None = None  # each output's item, in order; every item has at least one
 
 
 class Recipe(Protocol):

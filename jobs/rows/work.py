@@ -19,7 +19,8 @@ from shardmill.jobs.build import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Reading, Rejected
 from shardmill.jobs.inputs.units import Piece, RowUnit
-from shardmill.jobs.rows.recipe import Encoded, Recipe
+from shardmill.jobs.rows.entries import Entries
+from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 
 
 @dataclass
@@ -104,35 +105,36 @@ class _UnitRun:
 
     def _take_batch(self, batch: Batch) -> Tally:
         parsed = self._work.recipe.parse(batch.rows)
-        rows = np.delete(np.arange(len(batch.rows)), list(parsed.rejected))  # each item's row in the batch
-        origins = self._origin + np.asarray(batch.positions, np.int64)
-        splits = self._splits(parsed.hashes)
-        encoded = self._work.recipe.encode(parsed) if parsed.items else Encoded({"ends": np.empty(0, np.int64)})
-        if not isinstance(encoded, Encoded):
-            encoded = self._stream(encoded, next(name for name, chosen in splits.items() if chosen[0]))
+        encoded = self._encode(parsed)
+        entries = Entries.of(len(batch.rows), parsed, encoded)
+        taken = entries.first(self._entries_to_take(entries))
+        origins = self._origin + np.asarray(batch.positions, np.int64)[entries.rows]
 
-        rejected = dict(sorted((parsed.rejected | {int(rows[n]): why for n, why in encoded.rejected.items()}).items()))
-        kept = np.ones(len(rows), bool)
-        kept[list(encoded.rejected)] = False
-        stop = self._stop(len(batch.rows), rows[kept], encoded.columns["ends"][kept], rejected)
-        kept &= rows < stop
-        rejected = {row: why for row, why in rejected.items() if row < stop}
-
-        columns = {**encoded.columns, "origin": origins[rows]}
-        for name, chosen in splits.items():
-            if (chosen := chosen & kept).any():
+        columns = {**encoded.columns, "origin": origins[entries.outputs]}
+        for name, in_split in self._splits(parsed.hashes).items():
+            if (chosen := in_split[entries.items] & taken.is_stored).any():
                 self._writers[name].append(_select(self._schema, columns, chosen))
-        tally = _tally_of(parsed.hashes[rows < stop])
-        tally.rows, tally.complete = int(kept.sum()), stop == len(batch.rows)
-        tally.tokens = int(columns["ends"][kept].sum()) if "ids" in self._schema else 0
-        tally.lost = self._record_losses({row: why for row, why in rejected.items() if why.cause}, origins)
-        if self._receipt.first_loss and (self._receipt.ledger.written or len(rows) > len(encoded.rejected)):
+
+        tally = _tally_of(parsed.hashes[: taken.item_count])
+        tally.rows, tally.complete = int(taken.is_stored.sum()), taken.count == entries.count
+        tally.tokens = int(entries.lengths[taken.is_stored].sum()) if "ids" in self._schema else 0
+        tally.lost = self._record_losses({at: why for at, why in taken.rejected.items() if why.cause}, origins)
+        if self._receipt.first_loss and (self._receipt.ledger.written or entries.is_stored.any()):
             self._receipt.first_loss.beside_sound_rows = True
-        dropped = Counter(why.reason for why in rejected.values())
-        notes = {name: int((flags & kept).sum()) for name, flags in encoded.notes.items()}
-        self._receipt.ledger += Ledger(stop, tally.rows, dropped, notes)
+        dropped = Counter(why.reason for why in taken.rejected.values())
+        notes = {name: int(taken.is_stored[outputs].sum()) for name, outputs in encoded.notes.items()}
+        self._receipt.ledger += Ledger(read=taken.count, written=tally.rows, dropped=dropped, notes=notes)
         self._tokens += tally.tokens
         return tally
+
+    def _encode(self, parsed: Parsed) -> Encoded:
+        if not parsed.items:
+            return Encoded({"ends": np.empty(0, np.int64)})
+        encoded = self._work.recipe.encode(parsed)
+        if isinstance(encoded, Encoded):
+            return encoded
+        [split] = [name for name, in_split in self._splits(parsed.hashes).items() if in_split[0]]
+        return self._stream(encoded, split)
 
     def _splits(self, hashes: Array) -> dict[str, Array]:
         if self._unit.split:
@@ -147,19 +149,21 @@ class _UnitRun:
             length += len(ids)
         return Encoded({"ends": np.array([length])})
 
-    def _stop(self, count: int, rows: Array, lengths: Array, rejected: dict[int, Rejected]) -> int:
-        """How many of a batch's rows count: up to the one that reaches a limit, or to the first fatal error."""
-        unit, needed = self._unit, len(rows) + 1
+    def _entries_to_take(self, entries: Entries) -> int:
+        """Up to the one that reaches a limit, or to the first error if that ends the job."""
+        unit, stored = self._unit, entries.outputs[entries.is_stored]
+        needed = len(stored) + 1
         if unit.max_rows:
             needed = min(needed, unit.max_rows - self._receipt.ledger.written)
         if unit.max_tokens:
-            needed = min(needed, int(lengths.cumsum().searchsorted(unit.max_tokens - self._tokens)) + 1)
-        stop = int(rows[needed - 1]) + 1 if needed <= len(rows) else count
-        error = next((row for row, why in rejected.items() if why.cause), stop)
-        if error < stop and not self._work.skip_errors:
+            tokens_so_far = entries.lengths[entries.is_stored].cumsum()
+            needed = min(needed, int(tokens_so_far.searchsorted(unit.max_tokens - self._tokens)) + 1)
+        count = int(stored[needed - 1]) + 1 if needed <= len(stored) else entries.count
+        first_error = next((at for at, why in entries.rejected.items() if why.cause), count)
+        if first_error < count and not self._work.skip_errors:
             self._receipt.halted = True
-            return error + 1
-        return stop
+            return first_error + 1
+        return count
 
     def _record_losses(self, losses: dict[int, Rejected], origins: Array) -> int:
         if losses:

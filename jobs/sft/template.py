@@ -1,23 +1,129 @@
 """Chat templates, rendered as transformers renders them but without importing it. Planning compares the two."""
 
+import dataclasses
 import datetime
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.sandbox
+import jinja2.utils
 
 from shardmill.formats.arrays import Lazy
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.sft.conversations import Message
+from shardmill.jobs.sft.conversation import Json, Message
 
+Tools = list[Json] | None
 TAG_OPENS, TAG_CLOSES = "\ufdd0", "\ufdd1"  # noncharacters
 _SHOW_TAGS = "shardmill_shows_tags"
+# These are the job's to set, or are options of `apply_chat_template` that never reach a template.
+_RESERVED = {
+    *("messages", "conversation", "tools", "add_generation_prompt", "continue_final_message", "chat_template"),
+    *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", _SHOW_TAGS),
+}
+
+
+def check_arguments(arguments: Mapping[str, Json], error: type[Exception]) -> dict[str, Json]:
+    if reserved := sorted(_RESERVED.intersection(arguments)):
+        raise error(f"{reserved[0]!r} cannot be a template argument: it is shardmill's to set")
+    return dict(arguments)
+
+
+@dataclass
+class Template(Lazy):
+    source: str
+    special_tokens: dict[str, Any]  # as `eos_token` and so on
+    today: datetime.date  # fixed by the driver, so that all workers print one date
+    arguments: dict[str, Json] = dataclasses.field(default_factory=dict)
+
+    def with_arguments(self, arguments: dict[str, Json]) -> "Template":
+        return dataclasses.replace(self, arguments=self.arguments | arguments)
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, tags: bool = False) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _SHOW_TAGS: tags}
+        try:
+            # Sharing skips a copy of the globals, which is a third of a short render.
+            context = self._compiled.new_context(self._globals | given, shared=True)
+            return "".join(self._compiled.root_render_func(context))
+        except Exception as error:  # a template can raise anything
+            raise_if_machine_fault(error)
+            raise Unreadable(f"the chat template fails on it: {error}") from None
+
+    def try_render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """For probes, to which a failure is an answer: it writes nothing."""
+        try:
+            return self.render(messages, tools, prompt)
+        except Unreadable:
+            return ""
+
+    def reads(self, variable: str) -> bool:
+        return variable in _variables_in(self.source)
+
+    @property
+    def argument_names(self) -> set[str]:
+        """The variables that it reads and nothing sets."""
+        return _variables_in(self.source) - _RESERVED - {"strftime_now", *self.special_tokens}
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        return _compile(self.source)
+
+    @cached_property
+    def _globals(self) -> dict[str, Any]:
+        helpers = {"strftime_now": lambda form: self.today.strftime(form), "documents": None}
+        return {**self._compiled.globals, **helpers, **self.special_tokens, **self.arguments}
+
+
+@functools.lru_cache(8)
+def _compile(source: str) -> jinja2.Template:
+    return _sandbox().from_string(source)
+
+
+@functools.lru_cache(8)
+def _variables_in(source: str) -> set[str]:
+    try:
+        return jinja2.meta.find_undeclared_variables(_sandbox().parse(source))
+    except jinja2.TemplateSyntaxError:  # rendering reports it
+        return set()
+
+
+def _sandbox() -> jinja2.Environment:
+    extensions = [_Generation, jinja2.ext.loopcontrols]
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, namespace=_PublicNamespace, dict=_DictMaker())
+    return sandbox
+
+
+class _PublicNamespace(jinja2.utils.Namespace):
+    """The sandbox guards the reading of private attributes. A namespace would let a template plant them."""
+
+    def __init__(self, /, *given: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*given, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot have the private attribute {name!r}")
+        super().__setitem__(name, value)
+
+
+class _DictMaker:
+    """Makes dicts, without handing out the class, whose unbound methods would change any dict."""
+
+    def __call__(self, /, *given: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*given, **named)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
 
 
 class _Generation(jinja2.ext.Extension):
@@ -41,38 +147,3 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-@dataclass
-class Template(Lazy):
-    source: str
-    variables: dict[str, Any]  # the tokenizer's special tokens
-    today: datetime.date  # fixed by the driver, so that all workers print one date
-
-    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False, tags: bool = False) -> str:
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _SHOW_TAGS: tags}
-        try:
-            # Sharing skips a copy of the globals, which is a third of a short render.
-            context = self._compiled.new_context(self._globals | given, shared=True)
-            return "".join(self._compiled.root_render_func(context))
-        except Exception as error:  # a template can raise anything
-            raise_if_machine_fault(error)
-            raise Unreadable(f"the chat template fails on it: {error}") from None
-
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        extensions = [_Generation, jinja2.ext.loopcontrols]
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=extensions
-        )
-        sandbox.filters["tojson"] = _to_json
-        return sandbox.from_string(self.source)
-
-    @cached_property
-    def _globals(self) -> dict[str, Any]:
-        helpers = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: self.today.strftime(form),
-            "documents": None,
-        }
-        return {**self._compiled.globals, **helpers, **self.variables}

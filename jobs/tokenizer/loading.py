@@ -79,7 +79,7 @@ class LoadedTokenizer:
             identity=hash_json([ids, merges, self._reference_ids(identity_probes)]),
             pad_id=next((id_ for id_ in (reference.pad_token_id, reference.eos_token_id) if id_ is not None), 0),
             special_tokens={t: ids[t] for t in sorted(special.union(reference.all_special_tokens)) if t in ids},
-            files={n: File(hashlib.sha256(data).hexdigest(), len(data)) for n, data in sorted(self._files.items())},
+            files=_described(self._files),
         )
 
     def choose_engine(self, choice: EngineChoice, first_texts: list[str], special_as_text: bool = False) -> Engine:
@@ -124,6 +124,15 @@ class LoadedTokenizer:
         )
         return reference.bos_token_id if bos else None, eos_id if eos else None
 
+    def store_templates(self, templates: dict[str, str]) -> None:
+        """Make these the chat templates of the stored tokenizer."""
+        config = json.loads(self._files.get(CONFIG, b"{}"))
+        named = [{"name": name, "template": source} for name, source in templates.items()]
+        config["chat_template"] = templates["default"] if templates.keys() == {"default"} else named
+        self._files[CONFIG] = json.dumps(config, indent=2, ensure_ascii=False).encode()
+        self._files.pop("chat_template.jinja", None)  # it would win
+        self.vocabulary.files = _described(self._files)
+
     def store(self, output: Output) -> None:
         output.store_tokenizer(self.vocabulary, self._files)
 
@@ -148,6 +157,10 @@ class LoadedTokenizer:
     def _reference_ids(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "split_special_tokens": self.engine.special_as_text, "verbose": False}
         return [self.reference(text, **options)["input_ids"] for text in texts]
+
+
+def _described(files: dict[str, bytes]) -> dict[str, File]:
+    return {name: File(hashlib.sha256(data).hexdigest(), len(data)) for name, data in sorted(files.items())}
 
 
 def _difference(engine: Engine, texts: list[str], expected: list[list[int]]) -> str | None:

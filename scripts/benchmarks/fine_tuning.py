@@ -42,7 +42,7 @@ def chats(bench: Bench) -> None:
     job = cli("sft", source, "--tokenizer", _MODEL, "--max-length", 16384, "--out", bench.scratch / "out")
     quietly([*job, "--dry-run"])
     ours, theirs = seconds(partial(quietly, job)), seconds(partial(in_child, _mapped, source, bench.scratch / "cache"))
-    report("200,000 chats against datasets.map", theirs / ours, "times", f"{ours:.1f} s, {theirs:.1f} s", least=6)
+    report("200,000 chats against datasets.map", theirs / ours, "times", f"{ours:.1f} s, {theirs:.1f} s", least=8)
 
 
 def batching(bench: Bench) -> None:

@@ -83,7 +83,9 @@ def sft(
     val_ratio: float = 0.02,
     seed: int = 1234,
     chat_template: Location | None = None,
-    train_on: Literal["all", "last"] = "all",
+    train_on: Literal["all", "last", "each"] = "all",
+    template_arg: Mapping[str, Any] | Sequence[str] = (),
+    labelled: Literal["refuse", "good", "all"] = "refuse",
     too_long: Literal["drop", "truncate", "error"] = "drop",
     messages_field: str | None = None,
     prompt_field: str | None = None,
@@ -97,16 +99,21 @@ def sft(
 ) -> Summary:
     """Turn chats, or prompts and completions, into examples with loss masks."""
     from shardmill.jobs.rows.job import RowJob, Sharing
-    from shardmill.jobs.sft.conversations import RowShapes
-    from shardmill.jobs.sft.examples import FineTuning, Shaping
+    from shardmill.jobs.sft.dialects import Dialects
+    from shardmill.jobs.sft.examples import LengthPolicy
+    from shardmill.jobs.sft.preparation import FineTuning, parse_template_arguments
 
     _refuse_unknown(options, RowOptions)
-    shapes = RowShapes(messages_field=messages_field, prompt_field=prompt_field, completion_field=completion_field)
+    dialects = Dialects(
+        messages_field=messages_field, prompt_field=prompt_field, completion_field=completion_field, labelled=labelled
+    )
     prepare = FineTuning(
         tokenizer=tokenizer,
         chat_template=chat_template,
-        shapes=shapes,
-        shaping=Shaping(max_length=max_length, too_long=too_long, train_on=train_on),
+        template_arguments=parse_template_arguments(template_arg),
+        dialects=dialects,
+        lengths=LengthPolicy(max_length=max_length, too_long=too_long),
+        train_on=train_on,
         bos=bos,
         eos_token=eos_token,
         engine=engine,
@@ -114,13 +121,8 @@ def sft(
         tokenizer_as_saved=tokenizer_as_saved,
     )
     sharing = _made(Sharing, options, val_ratio=val_ratio, seed=seed)
-    return _run(
-        out,
-        options,
-        RowJob(
-            "sft", "sft", *_row_inputs(inputs, options, fields=shapes.fields, drop_nulls=True), sharing, prepare
-        ).run,
-    )
+    row_inputs = _row_inputs(inputs, options, fields=dialects.fields, other_fields=dialects.other_fields, as_json=True)
+    return _run(out, options, RowJob("sft", "sft", *row_inputs, sharing, prepare).run)
 
 
 def records(
@@ -257,7 +259,7 @@ def info(path: Location, *, html: Location | None = None, losses: bool = False) 
 
 def show(
     path: Location,
-    number: int | None = None,
+    number: int | range | slice | None = None,
     *,
     token: int | None = None,
     key: str | None = None,
@@ -265,7 +267,10 @@ def show(
     root: Location | None = None,
     colour: bool = False,
 ) -> str:
-    """One row as text: by number, by a token's offset in the split's stream, or by a tar sample's key."""
+    """One row as text: by number, by a token's offset in the split's stream, or by a tar sample's key.
+
+    A range or a slice of numbers gives several.
+    """
     from shardmill.views.rows import show_row
 
     return show_row(path, number, token, key, split, root, colour)
@@ -391,7 +396,9 @@ def _run(
 
 def _summary(build: "Build") -> Summary:
     from shardmill.formats.dataset import Dataset
+    from shardmill.jobs.sft.notes import warnings_of
     from shardmill.views.describe import describe
 
     facts = {} if build.outcome.status == "planned" else describe(Dataset.open(build.folder.url))
+    build.outcome.remarks += warnings_of(facts["ledger"]["notes"] if facts else {})
     return Summary(build.folder.url, **vars(build.outcome), **facts)

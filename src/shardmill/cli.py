@@ -45,6 +45,16 @@ def _unescape(_context: object, _option: object, text: str | None) -> str | None
     return text
 
 
+def _rows(_context: object, _option: object, text: str | None) -> int | slice | None:
+    try:
+        if text and text.count(":") == 1:
+            start, stop = (int(end) if end else None for end in text.split(":"))
+            return slice(start, stop)
+        return None if text is None else int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither a number nor a range such as 10:20.") from None
+
+
 out = option("--out", required=True, metavar="DIR", help="The output: a folder or a URL.")
 as_json = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 root = option("--root", metavar="DIR", help="Where the tars are, if they have moved.")
@@ -145,7 +155,21 @@ def tokenize(files: bool, num_proc: int, **arguments: Any) -> None:
 @tokens
 @option("--max-length", type=int, required=True, metavar="N", help="The most tokens in an example.")
 @choice("--too-long", "drop truncate error", "What to do with longer ones.", default="drop", show_default=True)
-@choice("--train-on", "all last", "Which assistant turns are trained.", default="all", show_default=True)
+@choice(
+    "--train-on",
+    "all last each",
+    "All answers, the last, or each in an example of its own.",
+    default="all",
+    show_default=True,
+)
+@option("--template-arg", multiple=True, metavar="NAME=VALUE", help="A variable for the template. Repeat it for more.")
+@choice(
+    "--labelled",
+    "refuse good all",
+    "Which rows to take where they are labelled good or bad.",
+    default="refuse",
+    show_default=True,
+)
 @option("--chat-template", metavar="FILE", help="A Jinja template, in place of the tokenizer's.")
 @option("--messages-field", metavar="F", help="[default: messages or conversations]")
 @option("--prompt-field", metavar="F", help="[default: prompt]")
@@ -236,13 +260,13 @@ def info(**arguments: Any) -> None:
 
 @cli.command(context_settings={"ignore_unknown_options": True})
 @click.argument("path")
-@click.argument("number", type=int, required=False)
+@click.argument("number", callback=_rows, required=False, metavar="[NUMBER | START:STOP]")
 @option("--token", type=int, metavar="OFFSET", help="Show the row that holds this token of the split's stream.")
 @option("--key", help="Show the tar sample with this key.")
 @option("--split", metavar="NAME", help="[default: train]")
 @root
 def show(**arguments: Any) -> None:
-    """Print one document, example, sample or record."""
+    """Print a document, example, sample or record, or those from START up to STOP."""
     click.echo(api.show(**arguments, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
 

@@ -12,6 +12,7 @@ from shardmill.formats.manifest import MANIFEST
 from shardmill.formats.storage import Location, locate
 from shardmill.formats.table import Table
 from shardmill.formats.work import unfinished_jobs
+from shardmill.jobs.sft.notes import warnings_of
 from shardmill.views.summary import Summary
 
 _COPIED = "kind", "version", "fingerprint", "options", "engine", "engine_reason", "boundaries"
@@ -63,6 +64,10 @@ def inspect(path: Location, all_losses: bool) -> Summary:
         advice = "Restore it from a copy, or run the command that made it again."
         return Summary(folder.url, "damaged", remarks=[f"{damage} {advice}"])
     summary = Summary(folder.url, "complete", **describe(dataset, all_losses))
+    summary.remarks += warnings_of(dataset.manifest.ledger.notes)
+    if dataset.manifest.kind == "sft":
+        for name, counts in summary.splits.items():
+            counts["trained"] = sum(int(block.sum()) for block in dataset.split(name).column("trained").blocks())
     finished = {dataset.manifest.request, *(bank.request for bank in dataset.manifest.banks.values())}
     for job, plan in plans:
         if plan.request not in finished or plan.overwriting:

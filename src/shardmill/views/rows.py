@@ -18,6 +18,7 @@ from shardmill.views.summary import ROW_NAMES
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
+_MOST_ROWS = 10_000
 _TEXT_FIELDS = ("txt", "json", "cls", "caption", "text")
 
 
@@ -131,7 +132,7 @@ def default_split(dataset: Dataset) -> str:
 
 def show_row(
     path: Location,
-    number: int | None,
+    number: int | range | slice | None,
     token: int | None,
     key: str | None,
     split: str | None,
@@ -153,7 +154,22 @@ def show_row(
                 f"The split {viewer.split} has {len(ids.values):,} tokens, so there is no offset {token:,}."
             )
         number = ids.row_at(token)
-    shown = viewer.row(number or 0, token)
+    if isinstance(number, range | slice):
+        return "\n\n".join(_as_text(viewer.row(row), colour) for row in _rows_in(number, viewer))
+    return _as_text(viewer.row(number or 0, token), colour)
+
+
+def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
+    """A slice is cut to the split's length, as in Python."""
+    size = len(viewer.dataset.split(viewer.split))
+    rows = range(size)[wanted] if isinstance(wanted, slice) else wanted
+    if not rows:
+        raise DataError(f"The split {viewer.split} has {size:,} rows, and none is in that range.")
+    require(len(rows) <= _MOST_ROWS, f"That range has {len(rows):,} rows, and the limit is {_MOST_ROWS:,}.")
+    return rows
+
+
+def _as_text(shown: Shown, colour: bool) -> str:
     opening, closing = ("\x1b[1;32m\u27e6", "\u27e7\x1b[0m") if colour else ("\u27e6", "\u27e7")
     body = "".join(opening + _plain(text) + closing if marked else _plain(text) for text, marked in shown.runs)
     legend = f" (\u27e6{shown.marks}\u27e7)" if shown.marks else ""

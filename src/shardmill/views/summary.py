@@ -52,7 +52,10 @@ class Summary:
     def lines(self) -> Iterator[Line]:
         """The facts, each with its label."""
         for name, counts in self.splits.items():
-            labels = {"rows": ROW_NAMES[self.kind or ""] if self.boundaries else "stretches"}
+            labels = {
+                "rows": ROW_NAMES[self.kind or ""] if self.boundaries else "stretches",
+                "trained": "of them trained",
+            }
             yield name, ", ".join(f"{count:,} {labels.get(what, what)}" for what, count in counts.items())
         if not self.boundaries:
             yield "boundaries", "unknown: imported from a format that has none"

@@ -1,0 +1,272 @@
+"""Which fields of a row hold its example: the layouts of OpenAI, ShareGPT, Alpaca, ms-swift, Axolotl and TRL."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from shardmill.formats.arrays import Lazy
+from shardmill.jobs.inputs.rows import MISSING, Rejected, Unreadable, as_text, find_field, folded, no_such_field
+from shardmill.jobs.sft import notes
+from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
+from shardmill.jobs.sft.template import check_arguments
+from shardmill.jobs.sft.turns import as_list, as_object, from_json, is_plain, typed_turn, with_openai_names, wrapped
+
+Labelled = Literal["refuse", "good", "all"]
+_MESSAGES = ("messages", "conversations", "conversation")
+_REQUESTS = ("instruction", "query")  # each becomes a user's message, where a `prompt` stays bare text
+_ANSWERS = ("completion", "output", "response")
+_SYSTEM = ("system", "system_prompt")
+_CONTEXT = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
+_CHOSEN = ("chosen", "chosen_response", "preferred_output")
+_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+_LABELS = ("label", "kto_tag")
+_LABELLED_BAD = Rejected("labelled bad")
+_TRUTH = {"true": True, "false": False}  # as a CSV file has it
+
+
+@dataclass
+class Item:
+    """One row, read."""
+
+    example: Chat | Pair
+    content: Json  # what its hash is taken of
+    notes: set[str] = field(default_factory=set)
+
+
+class _Fields:
+    """A row that remembers which of its fields have been used."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.row = row
+        self.unused = {folded(name): name for name, value in row.items() if value is not None}
+        self._names = set(self.unused)
+
+    def peek(self, name: str) -> Any:
+        if "." not in name and folded(name) not in self._names:
+            return None
+        value = find_field(self.row, name)
+        return None if value is MISSING else as_text(value)
+
+    def first_of(self, names: tuple[str, ...]) -> str | None:
+        """The names are our own, so they are folded already."""
+        return None if self._names.isdisjoint(names) else next(name for name in names if name in self._names)
+
+    def take(self, name: str | None) -> Any:
+        if name is None or (value := self.peek(name)) is None:
+            return None
+        self.unused.pop(folded(name), None)
+        self.unused.pop(folded(name).partition(".")[0], None)
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialects(Lazy):
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    labelled: Labelled = "refuse"
+    has_template: bool = False
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """Those that can hold the example. A table without any of them is the wrong one."""
+        if self.messages_field:
+            return (self.messages_field,)
+        prompts = (self.prompt_field,) if self.prompt_field else ("prompt", *_MESSAGES[1:], *_REQUESTS)
+        answers = (self.completion_field,) if self.completion_field else _ANSWERS
+        return (*([] if self.prompt_field else ["messages"]), prompts[0], answers[0], *prompts[1:], *answers[1:])
+
+    @property
+    def other_fields(self) -> tuple[str, ...]:
+        return "input", "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *_LABELS
+
+    def read(self, row: dict[str, Any]) -> Item | Rejected:
+        fields = _Fields(row)
+        self._refuse_preferences(fields)
+        if self._is_labelled_bad(fields):
+            return _LABELLED_BAD
+        item = self._read_example(fields)
+        if isinstance(item.example, Chat) and fields.first_of(_CHOSEN) and _lacks_its_answer(item.example):
+            raise Unreadable(self._preference_advice(fields))
+        item.notes.update(notes.unread_field(name) for name in fields.unused.values())
+        return item
+
+    def _read_example(self, fields: _Fields) -> Item:
+        names_a_pair = self.prompt_field or self.completion_field
+        if self.messages_field or not names_a_pair:
+            name = self.messages_field or fields.first_of(_MESSAGES)
+            if name and (messages := fields.take(name)) is not None:
+                return _chat(fields, as_list(messages, name))
+            if self.messages_field:
+                raise self._missing(fields)
+
+        answer_name = self.completion_field or fields.first_of(_ANSWERS)
+        prompt_name = self.prompt_field or self._prompt_name(fields, answer_name)
+        prompt, answer = fields.take(prompt_name), fields.take(answer_name)
+        if prompt is None and answer is None:
+            raise self._missing(fields)
+        prompt_name, answer_name = prompt_name or "prompt", answer_name or "completion"
+        if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's preference rows nest theirs under `input`
+            raise Unreadable(
+                f"the field {prompt_name!r} is an object. Name its list: --prompt-field {prompt_name}.messages"
+            )
+        if prompt_name in _MESSAGES or (
+            prompt is not None and not {type(prompt), type(answer)}.isdisjoint((list, dict))
+        ):
+            before = _as_messages(from_json(prompt, prompt_name) if prompt_name in _MESSAGES else prompt, "user")
+            return _chat(fields, before + _as_messages(answer, "assistant"), untrained=before)
+        prompt, answer = _text(prompt, prompt_name), _text(answer, answer_name)
+        if prompt_name in _REQUESTS and not self.prompt_field:
+            return self._alpaca(fields, prompt, answer)
+        if not names_a_pair and any(fields.peek(name) for name in (*_SYSTEM, "tools", "functions", "history")):
+            raise Unreadable(
+                "a prompt that is text has no place for the row's system text, tools or history. Use `messages`, or "
+                "pass --prompt-field prompt to leave them out"
+            )
+        return _pair(prompt, answer)
+
+    def _prompt_name(self, fields: _Fields, answer_name: str | None) -> str | None:
+        if answer_name == "output" and fields.first_of(("instruction",)):  # Alpaca's `prompt` only repeats it
+            return "instruction"
+        return fields.first_of(("prompt", *_REQUESTS, *_MESSAGES))
+
+    def _alpaca(self, fields: _Fields, instruction: str, answer: str) -> Item:
+        request = "\n\n".join(filter(None, [instruction, _text(fields.take("input") or "", "input")]))
+        history = as_list(fields.take("history") or [], "history")
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise Unreadable("the field 'history' is not a list of [request, answer] pairs")
+        if not (self.has_template or history or _has_tools(fields)):
+            system = fields.take(fields.first_of(_SYSTEM))
+            return _pair("".join(f"{part}\n\n" for part in (system, request) if part), answer)
+        messages = []
+        for question, reply in (*history, (request, answer)):
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        return _chat(fields, messages)
+
+    def _missing(self, fields: _Fields) -> Unreadable:
+        present = {name: value for name, value in fields.row.items() if value is not None}
+        return Unreadable(no_such_field((*self.fields, "completion") if self.messages_field else self.fields, present))
+
+    def _refuse_preferences(self, fields: _Fields) -> None:
+        """Naming the field to train on says that the user knows."""
+        if not (self.messages_field or self.completion_field) and fields.peek(fields.first_of(_REJECTED) or "rejected"):
+            raise Unreadable(self._preference_advice(fields))
+
+    def _preference_advice(self, fields: _Fields) -> str:
+        name = fields.first_of(_CHOSEN)
+        chosen = name and fields.peek(name)
+        is_whole_chat = isinstance(chosen, list) and len(chosen) > 1 and _role_of(chosen[0]) != "assistant"
+        if is_whole_chat:
+            flags = f"--messages-field {name}"
+        elif name and fields.peek("input.messages"):
+            flags = f"--prompt-field input.messages --completion-field {name}"
+        elif name:
+            flags = f"--completion-field {name}"
+        elif messages := fields.first_of(_MESSAGES):  # ms-swift keeps the chosen answer in the usual place
+            flags = f"--messages-field {messages}"
+        else:
+            flags = f"--completion-field {fields.first_of(_ANSWERS) or 'FIELD'}"
+        return (
+            f"this is preference data, with a chosen and a rejected answer. To train on the chosen ones, pass {flags}"
+        )
+
+    def _is_labelled_bad(self, fields: _Fields) -> bool:
+        name = fields.first_of(_LABELS)
+        if name is None or self.labelled == "all" or name in (self.completion_field, self.prompt_field):
+            return False
+        label = fields.peek(name)
+        label = _TRUTH.get(label.strip().lower()) if isinstance(label, str) else label
+        if self.labelled == "good" and label in (True, False):  # also 1 and 0, now that the user says what they mean
+            fields.take(name)
+            return not label
+        if self.labelled == "good":
+            raise Unreadable(f"the field {name!r} is {fields.peek(name)!r:.60}, neither true nor false")
+        if isinstance(label, bool):
+            raise Unreadable(
+                f"the field {name!r} labels this answer {'good' if label else 'bad'}, as in KTO data. Pass --labelled "
+                "good to train on the good ones only, or --labelled all if the field means something else"
+            )
+        return False
+
+
+def _lacks_its_answer(chat: Chat) -> bool:
+    return bool(chat.turns) and chat.turns[-1].role != "assistant"
+
+
+def _has_tools(fields: _Fields) -> bool:
+    return any(as_list(fields.peek(name) or [], name) for name in ("tools", "functions"))
+
+
+def _role_of(message: Any) -> str:
+    return str(with_openai_names([message])[0]["role"])
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise Unreadable(f"the field {name!r} is {'missing or null' if value is None else repr(value)[:60]}, not text")
+    return value
+
+
+def _as_messages(value: Any, role: str) -> list[Any]:
+    """A prompt or a completion may be a list of messages, one message, or just its text."""
+    if isinstance(value, list):
+        return value
+    return [value if isinstance(value, dict) else {"role": role, "content": value}]
+
+
+def _pair(prompt: str, completion: str) -> Item:
+    return Item(Pair(prompt, completion), [prompt, completion])
+
+
+def _chat(fields: _Fields, given: list[Any], untrained: list[Any] | None = None) -> Item:
+    """`untrained` is the beginning of `given` that is a prompt."""
+    found: set[str] = set()
+    first_trained = len(with_openai_names(untrained)) if untrained else 0
+    plain = all(map(is_plain, given)) and all(message["content"].strip() for message in given)
+    messages = given if plain else with_openai_names(given)
+    if not messages:
+        return Item(Chat([]), [[], None])
+    if system := _system_message(fields, messages[0]):
+        messages, first_trained = [system, *messages], first_trained + 1
+    if plain:
+        turns = [
+            Turn(m["role"], m["content"], m["role"] == "assistant" and number >= first_trained)
+            for number, m in enumerate(messages)
+        ]
+    else:
+        turns = [typed_turn(message, number >= first_trained, found) for number, message in enumerate(messages)]
+    chat = Chat(turns, is_plain=plain)
+    if not fields.unused:
+        return Item(chat, [messages, None], found)
+    tools = _given_tools(fields)
+    chat.tools = [_schema(tool) for tool in tools] if tools else None
+    if arguments := fields.take("chat_template_kwargs"):
+        chat.template_args = check_arguments(as_object(arguments, "chat_template_kwargs"), Unreadable)
+    return Item(chat, [messages, tools], found)
+
+
+def _system_message(fields: _Fields, first: dict[str, Any]) -> dict[str, str] | None:
+    """The row's own system text, unless its messages begin with one. If that is another, the field goes unread."""
+    name = fields.first_of(_SYSTEM)
+    if name is None:
+        return None
+    text = fields.peek(name)
+    if text and first["role"] != "system":
+        return {"role": "system", "content": _text(fields.take(name), name)}
+    if not text or first.get("content") == text:
+        fields.take(name)
+    return None
+
+
+def _given_tools(fields: _Fields) -> list[Any] | None:
+    if tools := as_list(fields.take("tools") or [], "tools"):
+        return [as_object(tool, "a tool") for tool in tools]
+    functions = as_list(fields.take("functions") or [], "functions")
+    return [wrapped(as_object(function, "a function")) for function in functions] or None
+
+
+def _schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's wrapping. A built-in tool, such as `{"type": "web_search"}`, has none."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    return wrapped({key: value for key, value in tool.items() if key != "type"})

@@ -1,0 +1,188 @@
+"""What `sft` does on the driver: load the tokenizer and its templates, and show that they render as in transformers."""
+
+import dataclasses
+import datetime
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError, UsageError, listing, require
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.storage import Location
+from shardmill.formats.tokens import sft_schema
+from shardmill.jobs.inputs.rows import Row, Unreadable, utf8
+from shardmill.jobs.rows.job import Prepared
+from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
+from shardmill.jobs.sft.dialects import Dialects, Labelled
+from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy, canonical
+from shardmill.jobs.sft.rendering import Renderer, TrainOn
+from shardmill.jobs.sft.template import Template, check_arguments
+from shardmill.jobs.tokenizer.loading import EngineChoice, LoadedTokenizer
+
+REVISION = 2
+TemplateArguments = Mapping[str, Json] | Sequence[str]
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("assistant", "\n1 & 'two'"))
+
+
+def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
+    """From a mapping, or from `NAME=VALUE` texts. A value that is no JSON is text."""
+    if isinstance(given, Mapping):
+        try:
+            return check_arguments(json.loads(json.dumps(dict(given))), UsageError)
+        except TypeError as error:
+            raise UsageError(f"A template argument must be a JSON value: {error}") from None
+    arguments = {}
+    for text in [given] if isinstance(given, str) else given:
+        name, equals, value = text.partition("=")
+        require(equals and name.isidentifier(), f"--template-arg takes NAME=VALUE, not {text!r}.")
+        try:
+            arguments[name] = json.loads(value)
+        except ValueError:
+            arguments[name] = _PYTHON_WORDS.get(value, value)
+    return check_arguments(arguments, UsageError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineTuning:
+    tokenizer: Location
+    chat_template: Location | None
+    template_arguments: dict[str, Json]
+    dialects: Dialects
+    lengths: LengthPolicy
+    train_on: TrainOn
+    bos: bool
+    eos_token: str | None
+    engine: EngineChoice
+    trust_remote_code: bool
+    tokenizer_as_saved: bool
+
+    def __post_init__(self) -> None:
+        require(self.train_on in get_args(TrainOn), f"--train-on is one of {get_args(TrainOn)}.")
+        require(self.dialects.labelled in get_args(Labelled), f"--labelled is one of {get_args(Labelled)}.")
+
+    def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
+        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code, self.tokenizer_as_saved)
+        sources, today = self._template_sources(tokenizer), datetime.date.today()
+        if sources and (self.chat_template or len(sources) > 1):
+            tokenizer.store_templates(sources)
+        special_tokens = dict(tokenizer.reference.special_tokens_map)
+        templates = {
+            name: Template(text, special_tokens, today, self.template_arguments) for name, text in sources.items()
+        }
+        self._refuse_unread_arguments(list(templates.values()))
+
+        recipe = self._recipe(tokenizer, templates)
+        recipe.engine = tokenizer.choose_engine(self.engine, self._first_texts(tokenizer, recipe, first_rows()))
+        if recipe.engine.backend is None:
+            why = f"{self.tokenizer} gives no token offsets, so chats cannot be masked"
+            recipe.renderers = dict.fromkeys(recipe.renderers, why)
+
+        options = {
+            **vars(self.lengths),
+            "train_on": self.train_on,
+            "bos_id": recipe.bos_id,
+            "eos_id": recipe.eos_id,
+            "chat_template": hash_json([sources, special_tokens]),
+        }
+        if self.template_arguments:
+            options["template_arg"] = self.template_arguments
+        is_dated = any("strftime_now" in source for source in sources.values())
+        other_options = {
+            **{name: getattr(self.dialects, name) for name in ("messages_field", "prompt_field", "completion_field")},
+            "labelled": self.dialects.labelled,
+            "template_arg": self.template_arguments,
+            "eos_token": self.eos_token,
+            "the template's date": str(today) if is_dated else None,
+            "engine": self.engine,
+        }
+        return Prepared(recipe, options, other_options, tokenizer, other_options, REVISION)
+
+    @property
+    def _template_name(self) -> str:
+        return str(self.chat_template or self.tokenizer)
+
+    def _template_sources(self, tokenizer: LoadedTokenizer) -> dict[str, str]:
+        if self.chat_template is None:
+            stock = tokenizer.reference.chat_template or {}
+            if isinstance(stock, str):
+                return {"default": stock}
+            return {name: stock[name] for name in ("default", "tool_use") if name in stock}
+        try:
+            return {"default": Path(self.chat_template).read_text("utf-8-sig")}
+        except (OSError, UnicodeError) as error:
+            raise_if_machine_fault(error)
+            raise DataError(f"The chat template {self.chat_template} cannot be read: {error}") from None
+
+    def _refuse_unread_arguments(self, templates: list[Template]) -> None:
+        unread = [name for name in self.template_arguments if not any(template.reads(name) for template in templates)]
+        if unread:
+            known = sorted({name for template in templates for name in template.argument_names})
+            raise UsageError(
+                f"The chat template of {self._template_name} does not read {listing(unread)}, so --template-arg would "
+                f"change nothing. It reads {listing(known, 30)}."
+            )
+
+    def _recipe(self, tokenizer: LoadedTokenizer, templates: dict[str, Template]) -> ExampleRecipe:
+        has_eos = self.eos_token is not None or tokenizer.reference.eos_token_id is not None
+        bos_id, eos_id = tokenizer.marker_ids(has_eos, self.bos, self.eos_token)
+        special = list(tokenizer.vocabulary.special_tokens)
+        renderers = {name: self._renderer(template, special) for name, template in templates.items()}
+        renderers.setdefault("default", f"{self.tokenizer} has no chat template. Give one with --chat-template")
+        return ExampleRecipe(
+            schema=sft_schema(tokenizer.vocabulary),
+            engine=tokenizer.engine,
+            dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
+            lengths=self.lengths,
+            renderers=renderers,
+            special_text=re.compile(b"|".join(re.escape(canonical(token)[1:-1]) for token in special) or b"(?!)"),
+            bos_id=bos_id,
+            eos_id=eos_id,
+        )
+
+    def _renderer(self, template: Template, special_tokens: list[str]) -> Renderer | str:
+        try:
+            return Renderer(template, special_tokens, self.train_on, closer=self.eos_token)
+        except Unreadable as error:
+            refusal = f"the chat template of {self._template_name} is refused: {error}"
+            if "loss mask" not in str(error):
+                return refusal
+            return (
+                f"{refusal}. Give --chat-template a copy that wraps each answer and its end-of-turn token in "
+                "{% generation %} tags"
+            )
+
+    def _first_texts(self, tokenizer: LoadedTokenizer, recipe: ExampleRecipe, rows: list[Row]) -> list[str]:
+        """The first rows as they will be tokenized."""
+        examples = [item.example for item in recipe.parse(rows).items]
+        texts = [text for pair in examples if isinstance(pair, Pair) for text in (pair.prompt, pair.completion)]
+        if chats := [chat for chat in examples if isinstance(chat, Chat)]:
+            if getattr(tokenizer.reference, "sanitize_control_tokens", False):
+                raise DataError(f"{self.tokenizer} sets sanitize_control_tokens, under which masks cannot be found.")
+            probe = [Turn(role, content) for role, content in _PROBE_TURNS]
+            for chat in (*chats, Chat(probe), Chat(probe[1:])):
+                texts += self._render_both_ways(tokenizer.reference, recipe, chat)
+        return texts
+
+    def _render_both_ways(self, reference: Any, recipe: ExampleRecipe, chat: Chat) -> list[str]:
+        """A chat as text, once it is shown that `apply_chat_template` gives the same."""
+        if isinstance(renderer := recipe.renderer_for(chat), str):
+            raise DataError(f"The input has chats, and {renderer}.")
+        try:
+            renderer = renderer.for_chat(chat)
+            template, messages = renderer.template, renderer.messages(chat)
+            text = template.render(messages, chat.tools)
+            utf8(text)
+        except Unreadable:
+            return []  # the worker reports it, with its line
+        options = {"tools": chat.tools, "chat_template": template.source, "tokenize": False, **template.arguments}
+        if text != reference.apply_chat_template(messages, **options):
+            raise DataError(
+                f"The chat template of {self._template_name} renders differently from run to run, or in "
+                f"transformers, for {json.dumps(messages)[:200]}."
+            )
+        return [text]

@@ -1,0 +1,155 @@
+"""From a chat to its examples' texts, with the spans to train and notes on all that was left out."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from shardmill.formats.arrays import Lazy
+from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.sft import notes
+from shardmill.jobs.sft.conversation import Chat, Message, Turn
+from shardmill.jobs.sft.edges import unknown_mask
+from shardmill.jobs.sft.forms import Forms
+from shardmill.jobs.sft.masking import Masker
+from shardmill.jobs.sft.skeleton import Layout, Span, Spans
+from shardmill.jobs.sft.stand_ins import holds_stand_in
+from shardmill.jobs.sft.template import Template
+from shardmill.jobs.sft.tracing import Tracer
+
+TrainOn = Literal["all", "last", "each"]
+_MOST_CACHED = 4096
+_MOST_CHARACTERS = 256 << 20  # in all the examples of one chat
+
+
+@dataclass(slots=True)
+class Rendered:
+    text: str
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What is the same for every plain chat with the same roles and tools."""
+
+    layout: Layout | None
+    notes: set[str]
+
+
+class Renderer(Lazy):
+    """For one template with one set of arguments."""
+
+    def __init__(self, template: Template, special_tokens: list[str], train_on: TrainOn, closer: str | None) -> None:
+        """`closer` is put after a last answer that the template leaves open. Raises if answers cannot be found."""
+        self.template, self._special_tokens, self._train_on, self._closer = template, special_tokens, train_on, closer
+        self.forms = Forms(template)
+        self._masker = Masker(template, self.forms, special_tokens)
+        self._tracer = Tracer(template, self.forms)
+
+    def for_chat(self, chat: Chat) -> "Renderer":
+        """A row's own arguments can change all that was learned of the template."""
+        used = {name: value for name, value in (chat.template_args or {}).items() if self.template.reads(name)}
+        if not used:
+            return self
+        if (key := json.dumps(used)) not in self._variants:
+            variant = Renderer(self.template.with_arguments(used), self._special_tokens, self._train_on, self._closer)
+            _remember(self._variants, key, variant)
+        return self._variants[key]
+
+    def examples(self, chat: Chat) -> tuple[list[Rendered], set[str]]:
+        messages, stops = self.messages(chat), self._stops(chat)
+        texts = self._texts(messages, chat, stops)
+        found = {notes.unread_argument(name) for name in chat.template_args or () if not self.template.reads(name)}
+        if stops[-1] < len(messages):
+            found.add(notes.TRAILING_MESSAGES)
+
+        spans = [
+            self._spans_by_shape(chat, messages[:stop], text, found) for stop, text in zip(stops, texts, strict=True)
+        ]
+        if None in spans:
+            found |= self._tracer.check(chat, stops)
+        examples = []
+        for stop, text, known in zip(stops, texts, spans, strict=True):
+            own = self._masker.spans(text, messages[:stop], chat.tools) if known is None else known
+            example = Rendered(text, self._trained_among(own, chat, stop))
+            self._close_last_answer(example, chat, stop, found)
+            examples.append(example)
+        return examples, found
+
+    def messages(self, chat: Chat) -> list[Message]:
+        if chat.is_plain and self.forms.takes_plain_messages:
+            return [{"role": turn.role, "content": turn.content} for turn in chat.turns]
+        return self.forms.messages(chat.turns)
+
+    def _stops(self, chat: Chat) -> list[int]:
+        """How many turns each example has."""
+        if self._train_on == "each":
+            return [number + 1 for number, turn in enumerate(chat.turns) if turn.trained]
+        return [len(chat.turns)]
+
+    def _texts(self, messages: list[Message], chat: Chat, stops: list[int]) -> list[str]:
+        longest = self.template.render(messages[: stops[-1]], chat.tools)
+        if holds_stand_in(longest):
+            raise unknown_mask("the chat holds a string that shardmill reserves")
+        if len(longest) * len(stops) > 2 * _MOST_CHARACTERS:
+            raise Unreadable(f"its {len(stops):,} examples would pass the limit of {_MOST_CHARACTERS >> 20} MiB")
+        return [*(self.template.render(messages[:stop], chat.tools) for stop in stops[:-1]), longest]
+
+    def _spans_by_shape(self, chat: Chat, messages: list[Message], text: str, found: set[str]) -> Spans | None:
+        """The usual case: the text is a known layout filled with the chat's texts, so nothing of them is lost."""
+        if not chat.is_plain:
+            return None
+        key = (*[message["role"] for message in messages], chat.tools and json.dumps(chat.tools))
+        if key not in self._shapes:
+            _remember(self._shapes, key, self._shape_of(chat, messages))
+        shape, texts = self._shapes[key], [turn.content for turn in chat.turns]
+        if shape.layout is None or self._may_repeat_the_prompt(chat):
+            return None
+        spans = shape.layout.spans_in(text, texts)  # type: ignore[arg-type]
+        if spans is not None:
+            found |= shape.notes
+        return spans
+
+    def _shape_of(self, chat: Chat, messages: list[Message]) -> _Shape:
+        turns = [Turn(turn.role, "text", turn.trained) for turn in chat.turns[: len(messages)]]
+        try:
+            found = self._tracer.check(Chat(turns, chat.tools), [len(turns)])
+        except Unreadable:  # each such chat is traced by itself, and named with its own text
+            return _Shape(None, set())
+        return _Shape(self._masker.layout_for(messages, chat.tools), found)
+
+    def _may_repeat_the_prompt(self, chat: Chat) -> bool:
+        """An answer that opens its reasoning itself, where the generation prompt would, starts later than others."""
+        edges = self._masker.edges
+        if not (edges and edges.supplies_more_than_header):
+            return False
+        return any(turn.trained and str(turn.content).lstrip().startswith(("<", "[")) for turn in chat.turns)
+
+    def _trained_among(self, spans: Spans, chat: Chat, stop: int) -> list[Span]:
+        answers = [turn for turn in chat.turns[:stop] if turn.role == "assistant"]
+        first = 0 if self._train_on == "all" else len(answers) - 1
+        return [span for own, turn in zip(spans[first:], answers[first:], strict=True) if turn.trained for span in own]
+
+    def _close_last_answer(self, example: Rendered, chat: Chat, stop: int, found: set[str]) -> None:
+        edges, last = self._masker.edges, chat.turns[stop - 1]
+        if not (edges and edges.ends_by_next_header and last.trained):
+            return
+        if self._closer is None:
+            found.add(notes.UNCLOSED_ANSWER)
+            return
+        example.text += edges.before_result.closer if last.calls else self._closer
+        example.spans[-1] = example.spans[-1][0], len(example.text)
+
+    @cached_property
+    def _shapes(self) -> dict[tuple[Any, ...], _Shape]:
+        return {}
+
+    @cached_property
+    def _variants(self) -> dict[str, "Renderer"]:
+        return {}
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(cache) >= _MOST_CACHED:
+        cache.clear()
+    cache[key] = value

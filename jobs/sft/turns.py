@@ -1,0 +1,284 @@
+"""A list of messages, as any tool spells them, into turns.
+
+The first step gives each message OpenAI's names and changes nothing else. Its result is what a row's hash is taken of,
+and so decides the row's split: it must stay as it is for every message that it has ever taken. The second step gives
+the types.
+"""
+
+import json
+import re
+from typing import Any
+
+from shardmill.formats.errors import listing
+from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.sft import notes
+from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn
+
+_CALL_ROLE = "tool_call"  # ms-swift's: one message for each call, after the text of the same answer
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", _CALL_ROLE)},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "observations", "function", "function_response", "tool_response"), "tool"),
+}
+_PLAIN_ROLES = ("user", "assistant", "system")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+# OpenAI's; ms-swift's two; LLaMA-Factory's; Axolotl's two. Each switches the loss off when it is false or 0.
+_LOSS_FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
+_LOSS_RANGES = ("train_detail", "training_detail")  # Axolotl's, for stretches of a message
+_FLAG_WORDS = {"true": 1.0, "false": 0.0}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning")
+_PART_TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
+_WRAPPED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """Tables often hold nested values as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise Unreadable(f"the field {name!r} is text, and not valid JSON") from None
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if not isinstance(value := from_json(value, name), list):
+        raise Unreadable(f"the field {name!r} is not a list")
+    return value
+
+
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    """`datasets` stores a list of its `Json()` feature as a list of JSON texts."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = from_json(value, what)
+    if not isinstance(value, dict):
+        raise Unreadable(f"{what} is {value!r:.60}, not an object")
+    return value
+
+
+def wrapped(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+def is_plain(message: Any) -> bool:
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and message.get("role") in _PLAIN_ROLES
+        and type(message.get("content")) is str
+    )
+
+
+# The first step: names
+
+
+def with_openai_names(given: list[Any]) -> list[Message]:
+    messages: list[Message] = []
+    for entry in given:
+        if is_plain(entry):
+            messages.append(entry)
+            continue
+        for message in map(_renamed, _unpaired(as_object(entry, "a message"))):
+            if message["role"] == _CALL_ROLE:
+                _add_calls(messages, message)
+            else:
+                messages.append(message)
+    return messages
+
+
+def _unpaired(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """ms-swift's ShareGPT has both sides of an exchange in one object, under their roles."""
+    if entry and not entry.keys() & {"role", "from"} and entry.keys() <= _ROLES.keys():
+        in_order = sorted(entry, key=lambda name: (_ROLES[name] != "system", _ROLES[name] == "assistant"))
+        return [{"role": name, "content": entry[name]} for name in in_order]
+    return [entry]
+
+
+def _renamed(entry: dict[str, Any]) -> Message:
+    """As `apply_chat_template` shows it to a template: without nulls, and with its reasoning under both names."""
+    message = {key: value for key, value in entry.items() if value is not None}
+    speaker = str(message.pop("role" if "role" in message else "from", None)).lower().replace("-", "_")
+    if speaker not in _ROLES:
+        raise Unreadable(f"a message's role is {speaker!r:.60}, which is none of {listing(list(_ROLES), 20)}")
+    if "value" in message and "content" not in message:
+        message["content"] = message.pop("value")
+    if speaker in ("function_call", _CALL_ROLE):
+        text, calls = _text_and_calls(message.get("content"), speaker)
+        message |= {"content": text, "tool_calls": list(map(wrapped, calls))}
+    if "function_call" in message and "tool_calls" not in message:  # OpenAI's older form
+        message["tool_calls"] = [wrapped(message.pop("function_call"))]
+    if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return {"role": _ROLES[speaker], **message}
+
+
+def _text_and_calls(content: Any, role: str) -> tuple[str, list[Any]]:
+    """LLaMA-Factory lets reasoning come before the JSON, and any text around calls that stand in tags."""
+    text, sources = "", [content]
+    if isinstance(content, str) and not content.lstrip().startswith(("{", "[")):
+        if tagged := _WRAPPED_CALLS.findall(content):
+            text, sources = _WRAPPED_CALLS.sub("", content), tagged
+        else:
+            reasoning, closer, rest = content.rpartition("</think>")
+            text, sources = reasoning + closer, [rest]
+    parsed = [from_json(source, role) for source in sources]
+    return text, [call for calls in parsed for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _add_calls(messages: list[Message], calls: Message) -> None:
+    """They join the answer before them, unless the two disagree on something such as the loss."""
+    calls["role"] = "assistant"
+    answer = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    others = calls.keys() - {"role", "content", "tool_calls"}
+    can_join = (
+        answer is not None
+        and not calls["content"]
+        and _weight_of(answer) == _weight_of(calls)
+        and all(answer.get(key, calls[key]) == calls[key] for key in others)
+    )
+    if answer and can_join:
+        messages[-1] = calls | answer | {"tool_calls": [*answer.get("tool_calls", []), *calls["tool_calls"]]}
+    else:
+        messages.append(calls)
+
+
+# The second step: types
+
+
+def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
+    """`found` takes notes for the ledger."""
+    role, extras = message["role"], {k: v for k, v in message.items() if k not in ("role", "content", "tool_calls")}
+    calls = [_call(call, found) for call in as_list(message.get("tool_calls") or [], "tool_calls")]
+    turn = Turn(role, message.get("content"), calls=calls, reasoning=_take_reasoning(extras))
+    weight = _weight_of(message)
+    if role in ("tool", "ipython") and _is_data(turn.content):
+        turn.content = ToolData(turn.content)
+    elif isinstance(turn.content, list):
+        weight = _take_parts(turn, turn.content, weight, found)
+    elif not isinstance(turn.content, str) and not (turn.content is None and turn.calls):
+        raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
+    if "tool_calls" not in message and not turn.calls:
+        turn.calls = None
+
+    if role == "assistant":
+        turn.trained = may_train and weight != 0
+        if turn.trained and weight not in (None, 1):
+            found.add(notes.ODD_WEIGHT)
+        if turn.trained and not _says_something(turn):
+            turn.trained = False
+            found.add(notes.EMPTY_ANSWER)
+    elif weight:
+        found.add(notes.TRAINS_OTHER_ROLE)
+    turn.extras = {key: value for key, value in extras.items() if key not in (*_LOSS_FLAGS, *_LOSS_RANGES)}
+    return turn
+
+
+def _take_reasoning(extras: dict[str, Json]) -> str | None:
+    """A second name that holds something else stays among the extras."""
+    reasoning = extras.get("reasoning_content")
+    if not isinstance(reasoning, str | None):
+        raise Unreadable(f"a message's reasoning is {reasoning!r:.60}, not text")
+    for name in _REASONING:
+        if name in extras and extras[name] == reasoning:
+            del extras[name]
+    return reasoning
+
+
+def _weight_of(holder: dict[str, Any]) -> float | None:
+    """Of a message or a part, if it says. Of several flags, one that switches the loss off wins."""
+    weights = [_as_weight(name, holder[name]) for name in _LOSS_FLAGS if holder.get(name) is not None]
+    for name in _LOSS_RANGES:
+        if ranges := [as_object(entry, name) for entry in as_list(holder.get(name) or [], name)]:
+            if any(_weight_of(entry) for entry in ranges):
+                raise _partly_trained(name)
+            weights.append(0)
+    return min(weights, default=None)
+
+
+def _as_weight(name: str, value: Any) -> float:
+    try:
+        weight = float(_FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        weight = -1
+    if not weight >= 0:
+        raise Unreadable(f"a message's {name!r} is {value!r:.60}, which does not say whether to train it")
+    return weight
+
+
+def _partly_trained(by: str) -> Unreadable:
+    return Unreadable(
+        f"a message's {by!r} trains only a part of it, and a mask here covers whole answers. Give the message "
+        '"weight": 0 or 1 instead'
+    )
+
+
+def _is_data(content: Any) -> bool:
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and _kind_of(part) and _looks_like_a_part(part) for part in content)
+    return isinstance(content, dict | int | float)
+
+
+def _looks_like_a_part(part: dict[str, Any]) -> bool:
+    """A tool's own objects may have a `type` too."""
+    kind = _kind_of(part)
+    is_text = kind in _TEXT_PARTS and any(isinstance(part.get(key), str) for key in _PART_TEXT_KEYS)
+    return ("type" in part and is_text) or bool(re.search("image|audio|video", kind))
+
+
+def _kind_of(part: dict[str, Any]) -> str:
+    return str(part.get("type") or ("text" if "text" in part else ""))
+
+
+def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[str]) -> float | None:
+    """Sort them into the turn's content, reasoning and calls. Gives the weight that they and the message agree on."""
+    parts: list[Part] = []
+    weights = set()
+    for part in given:
+        if isinstance(part, str):
+            part = {"type": "text", "text": part}
+        part = {key: value for key, value in as_object(part, "a part of a message").items() if value is not None}
+        kind, key = _kind_of(part), next((key for key in _PART_TEXT_KEYS if isinstance(part.get(key), str)), None)
+        weights.add(own if (own := _weight_of(part)) is not None else weight)
+        if key and kind in _TEXT_PARTS:
+            parts.append(part[key])
+        elif key and kind in _REASONING_PARTS:
+            turn.reasoning = (turn.reasoning or "") + part[key]
+        elif key and kind == _CALL_ROLE:  # LLaMA-Factory's
+            turn.calls = [*(turn.calls or []), _call(part[key], found)]
+        else:
+            parts.append(part)
+            continue
+        found.update(notes.unread_key(f"content.{name}") for name in part.keys() - {"type", key, *_LOSS_FLAGS})
+    turn.content = parts
+    if 0 in weights and len(weights) > 1 and turn.role == "assistant":
+        raise _partly_trained("content")
+    return 0 if weight == 0 else max((weight for weight in weights if weight is not None), default=weight)
+
+
+def _call(entry: Any, found: set[str]) -> Call:
+    given = as_object(entry, "a tool call")
+    if "function" not in given:
+        outer = {key: value for key, value in given.items() if key in ("id", "type")}
+        given = wrapped({key: value for key, value in given.items() if key not in outer}) | outer
+    function = as_object(given["function"], "a tool call's function")
+    if not isinstance(name := function.get("name"), str):
+        raise Unreadable(f"a tool call has no name: {entry!r:.100}")
+    if "parameters" in function and "arguments" not in function:  # as Llama writes it
+        function = {("arguments" if key == "parameters" else key): value for key, value in function.items()}
+    unread = (given.keys() - {"id", "type", "function", "index"}) | (function.keys() - {"name", "arguments"})
+    found.update(notes.unread_key(f"tool_calls.{key}") for key in unread)
+    arguments = function.get("arguments")
+    text = arguments if isinstance(arguments, str) and arguments.strip() else None
+    if text:
+        try:
+            arguments = json.loads(text)
+        except (ValueError, RecursionError):
+            arguments = text  # which only a template that writes the text itself can take
+    elif arguments is None or isinstance(arguments, str):
+        arguments = {}
+    return Call(name, arguments, text, given | {"function": function})
+
+
+def _says_something(turn: Turn) -> bool:
+    has_other_parts = isinstance(turn.content, list) and len(turn.texts) < len(turn.content)
+    return bool(turn.calls or has_other_parts or any(text.strip() for text in turn.texts))

@@ -1,0 +1,503 @@
+"""Chats as people have them: every word is trained on, or accounted for."""
+
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill import DataError, UsageError
+from tests.helpers import HERE, SAMPLES, reference, run, stored, write_rows
+from tests.jobs.chats import SCHEMA, TOOLS, Stock, call_of, say
+
+FAILING = SAMPLES / "failing"
+DROPPED, EARLIER = "with reasoning that the template drops", "with reasoning that the template drops from earlier turns"
+CHAT = [say("user", "a"), say("assistant", "one"), say("user", "b"), say("assistant", "two")]
+
+
+@pytest.fixture
+def stock(tmp_path):
+    def make(name):
+        (tmp_path / name).mkdir()
+        return Stock(name, tmp_path / name)
+
+    return make
+
+
+def test_content_in_parts_is_written_and_trained(stock):
+    qwen = stock("qwen3")
+    summary = qwen.sft(FAILING / "content-parts.jsonl")
+    assert stored(summary) == [qwen.applied([say("user", "Name a bird."), say("assistant", "Wren.")])]
+    assert qwen.trained(summary)[0][0].endswith("Wren.<|im_end|>")
+
+
+def test_a_part_that_is_no_text_is_refused_unless_the_template_writes_it(stock):
+    def asking(kind):
+        return [
+            say("user", [{"type": kind, kind: "a.png"}, {"type": "text", "text": "What?"}]),
+            say("assistant", "Rye"),
+        ]
+
+    seeing = stock("qwen2_5_vl")
+    assert stored(seeing.sft([{"messages": asking("image")}])) == [seeing.applied(asking("image"))]
+    for template, kind in ((stock("qwen3"), "image"), (seeing, "file")):
+        with pytest.raises(DataError, match=f"a part of the type '{kind}', which the template does not write"):
+            template.sft([{"messages": asking(kind)}])
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        *((name, '{"bay": "East"}') for name in ("qwen2_5", "llama3_1", "gptoss", "deepseekv3")),
+        ("qwen3_5_think", "<parameter=bay>\nEast\n"),
+    ],
+)
+def test_arguments_as_text_are_not_quoted_twice(stock, name, written):
+    template = stock(name)
+    [[trained]] = template.trained(template.sft(FAILING / "string-arguments.jsonl"))
+    assert written in trained and "\\" not in trained
+
+
+def test_what_a_template_took_rightly_before_stays_as_it_was_given(stock):
+    compact = [say("user", "a"), say("assistant", "", tool_calls=[call_of('{"bay":"East"}')])]
+    parts = [say("user", [{"type": "text", "text": " a "}, {"type": "text", "text": " b "}]), say("assistant", "c")]
+    for template, messages in ((stock("qwen3"), compact), (stock("gemma3"), parts)):
+        assert stored(template.sft([{"messages": messages}])) == [template.applied(messages)]
+
+
+def test_the_split_of_a_chat_is_the_one_that_version_1_gave_it(stock):
+    def chat(n):
+        calling = {"from": "function_call", "value": json.dumps({"name": "tide", "arguments": {"bay": f"{n}"}})}
+        turns = [{"from": "human", "value": "a"}, calling, {"from": "observation", "value": "b"}]
+        answer = say("assistant", "c", thinking="d", weight=1)
+        return (
+            {"conversations": [*turns, answer], "system": "s", "functions": [SCHEMA]}
+            if n % 2
+            else {"messages": [say("user", f"{n}"), CHAT[1]]}
+        )
+
+    summary = stock("qwen3").sft(list(map(chat, range(40))), val_ratio=0.5)
+    assert summary.fingerprint == "e298e3e76ae31f90b505f1dc1bdc62894a6af3ff53c52be0baabda9a99f0e329"
+
+
+@pytest.mark.parametrize("name", ["json-messages", "json-tools"])
+def test_the_json_feature_of_datasets_gives_what_json_lines_gives(stock, name):
+    qwen, rows = stock("qwen2_5"), pq.read_table(FAILING / f"{name}.parquet").to_pylist()
+    for row in rows:
+        row["messages"] = [json.loads(one) if isinstance(one, str) else one for one in row["messages"]]
+        for parameters in (tool["function"]["parameters"] for tool in row.get("tools", [])):
+            parameters["properties"] = json.loads(parameters["properties"])
+    wanted = [qwen.applied(row["messages"], tools=row.get("tools")) for row in rows]
+    assert stored(qwen.sft(FAILING / f"{name}.parquet")) == wanted
+
+
+def test_json_deep_in_a_table_keeps_its_nulls_and_other_columns_are_counted(stock, tmp_path):
+    content = pa.array([json.dumps("Tide?"), json.dumps([{"type": "text", "text": "So."}])], pa.json_())
+    calls = pa.array([None, json.dumps([call_of({"bay": None})])], pa.json_())
+    turns = pa.StructArray.from_arrays([["user", "assistant"], content, calls], ["role", "content", "tool_calls"])
+    pq.write_table(pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns), "id": [7]}), tmp_path / "a.parquet")
+    qwen = stock("qwen2_5")
+    summary = qwen.sft(tmp_path / "a.parquet")
+    wanted = [say("user", "Tide?"), say("assistant", "So.", tool_calls=[call_of({"bay": None})])]
+    assert stored(summary) == [qwen.applied(wanted)]
+    assert summary.ledger["notes"] == {"with the field 'id', which nothing reads": 1}
+
+
+def test_bare_tools_are_wrapped(stock):
+    template = stock("gptoss")
+    tool = json.loads(json.loads((FAILING / "bare-tools.jsonl").read_text())["tools"])[0]
+    wanted = template.applied(
+        [say("user", "Hi"), say("assistant", "Hello.")], tools=[{"type": "function", "function": tool}]
+    )
+    assert stored(template.sft(FAILING / "bare-tools.jsonl")) == [wanted]
+
+
+def test_every_tools_spelling_of_a_turn_that_is_not_trained(stock):
+    flags = [{"weight": 0}, {"loss": False}, {"loss": "false"}, {"loss_scale": 0.0}, {"loss_weight": 0}]
+    flags += [{"train": False}, {"training": False}, {"train_detail": [{"begin_offset": 0, "train": False}]}]
+    flags += [{"content": [{"type": "text", "text": "one", "train": False}]}]
+    qwen = stock("qwen2_5")
+    summary = qwen.sft([{"messages": [CHAT[0], CHAT[1] | flag, CHAT[2], CHAT[3] | {"loss": True}]} for flag in flags])
+    assert (qwen.trained(summary), summary.ledger["notes"]) == ([["two<|im_end|>"]] * len(flags), {})
+    assert qwen.trained(qwen.sft(FAILING / "loss-false.jsonl")) == [["Four.<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train_detail": [{"train": True}, {"train": False}]}, "only a part"),
+        ({"content": [{"type": "text", "text": "a", "weight": 0}, {"type": "text", "text": "b"}]}, "only a part"),
+        ({"loss": "maybe"}, "does not say whether to train"),
+        ({"tool_calls": [call_of("{bay: East")]}, "not valid JSON"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(stock, change, message):
+    with pytest.raises(DataError, match=message):
+        stock("qwen2_5").sft([{"messages": [CHAT[0], CHAT[1] | change]}])
+
+
+def test_the_dialects_give_one_example(stock):
+    first, second = ({"name": "tide", "arguments": {"bay": bay}} for bay in ("East", "West"))
+    answer, results = say("assistant", "High", reasoning_content="Hm"), [say("tool", "1"), say("tool", '{"m": 2}')]
+    calling = say("assistant", "Wait", tool_calls=[call_of(json.dumps(call["arguments"])) for call in (first, second)])
+    openai = {"messages": [say("system", "Be"), say("user", "Tide?"), calling, *results, answer], "tools": TOOLS}
+    swift = [
+        say("user", "Tide?"),
+        say("assistant", "Wait"),
+        *(say("tool_call", json.dumps(c)) for c in (first, second)),
+    ]
+    swift += [say("tool_response", "1"), say("tool_response", {"m": 2}), say("assistant", "High", reasoning="Hm")]
+    tagged = f"Wait<tool_call>{json.dumps([first, second])}</tool_call>"
+    sharegpt = [("human", "Tide?"), ("function_call", tagged), ("observation", "1"), ("observation", '{"m": 2}')]
+    sharegpt = [{"from": role, "value": text} for role, text in [*sharegpt, ("gpt", "<think>\nHm\n</think>\n\nHigh")]]
+    valued = [
+        ("user", [("text", "Tide?")]),
+        ("assistant", [("text", "Wait"), *(("tool_call", json.dumps(c)) for c in (first, second))]),
+    ]
+    valued += [
+        ("tool", [("text", "1")]),
+        ("tool", [("text", '{"m": 2}')]),
+        ("assistant", [("reasoning", "Hm"), ("text", "High")]),
+    ]
+    factory = [say(role, [{"type": kind, "value": text} for kind, text in parts]) for role, parts in valued]
+    bare_calls = say("assistant", [{"type": "output_text", "text": "Wait"}], tool_calls=[first, second])
+    rows = [
+        openai,
+        {"messages": swift, "system_prompt": "Be", "tools": json.dumps(TOOLS)},
+        {"conversations": sharegpt, "system": "Be", "tools": json.dumps([SCHEMA])},
+        {"messages": factory, "system": "Be", "tools": [{"type": "function", **SCHEMA}]},
+        {
+            "prompt": [say("developer", "Be"), say("user", "Tide?")],
+            "completion": [bare_calls, *results, answer],
+            "tools": TOOLS,
+        },
+    ]
+    qwen = stock("qwen3")
+    summary = qwen.sft(rows)
+    assert stored(summary) == [qwen.applied(openai["messages"], tools=TOOLS)] * len(rows)
+    assert (len({tuple(mask) for mask in stored(summary, column="mask")}), summary.ledger["notes"]) == (1, {})
+    pairs = [{"human": "a", "assistant": "one"}, {"human": "b", "assistant": "two"}]
+    rows = [{"conversation": pairs}, {"query": "b", "response": "two", "history": [["a", "one"]]}]
+    assert stored(qwen.sft(rows)) == [qwen.applied(CHAT)] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "lost"),
+    [
+        ("phi4", [*CHAT[:2], say("tool", "two"), CHAT[3]], "message 3, the tool's: 'two'"),
+        ("llama3_1", [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})])], "the assistant's: 'Wait'"),
+        ("qwen3", [CHAT[0], say("assistant", "So <think>hm</think> yes")], "the assistant's: 'So'"),
+        ("gptoss", [CHAT[0], say("assistant", "", tool_calls=[call_of({}), call_of({}, "wind")])], "calls: 'wind'"),
+        (
+            "gptoss",
+            [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})]), say("tool", "1"), CHAT[3]],
+            "--train-on each",
+        ),
+    ],
+)
+def test_lost_text_or_calls_refuse_the_row_even_if_their_words_stand_elsewhere(stock, name, messages, lost):
+    with pytest.raises(DataError, match=f"line 1: the template does not write .*{lost}"):
+        stock(name).sft([{"messages": messages}])
+
+
+def test_text_that_gemma_4_writes_after_a_calls_result_is_trained(stock):
+    gemma = stock("gemma4_v5")
+    messages = [
+        CHAT[0],
+        say("assistant", "Wait", tool_calls=[call_of({"bay": "East"})]),
+        say("tool", "Result"),
+        CHAT[3],
+    ]
+    [[call, rest]] = gemma.trained(gemma.sft([{"messages": messages}]))
+    assert ("East" in call, rest) == (True, "Waittwo<turn|>")
+
+
+def test_keys_that_nothing_reads_are_counted_by_name_and_warned_of(stock):
+    rows = [
+        {"messages": [CHAT[0] | {"name": "Ann", "mood": 3}, CHAT[1]]},
+        {"messages": [CHAT[0] | {"name": "Bo"}, CHAT[1]]},
+    ]
+    summary = stock("qwen2_5").sft(rows)
+    name, mood = (f"with the message key '{key}', which nothing reads" for key in ("name", "mood"))
+    assert summary.ledger["notes"] == {mood: 1, name: 2}
+    assert f"Warning: 2 examples {name}" in str(summary) and f"Warning: 2 examples {name}" in str(
+        shardmill.info(summary.path)
+    )
+
+
+def test_endless_names_of_keys_cannot_overfill_the_manifest(stock):
+    summary = stock("qwen2_5").sft([{"messages": CHAT, f"field {n}": n} for n in range(900)])
+    assert (len(summary.ledger["notes"]) < 210, sum(summary.ledger["notes"].values())) == (True, 900)
+
+
+class TestReasoning:
+    THINKING = tuple(m | {"reasoning_content": f"Thought{n}"} if n % 2 else m for n, m in enumerate(CHAT))
+    INLINE = tuple(
+        m | {"content": f"<think>\nThought{n}\n</think>\n\n{m['content']}"} if n % 2 else m for n, m in enumerate(CHAT)
+    )
+
+    def test_a_template_that_never_writes_it(self, stock):
+        summary = stock("qwen2_5").sft(FAILING / "reasoning.jsonl")
+        assert summary.ledger["notes"] == {DROPPED: 1}
+        assert "Warning: 1 example with reasoning" in str(summary) and "--train-on each" not in str(summary)
+        assert stock("deepseek_r1_distill").sft([{"messages": self.INLINE}]).ledger["notes"] == {DROPPED: 1}
+
+    @pytest.mark.parametrize("chat", [THINKING, INLINE])
+    @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe"])
+    def test_each_trains_all_of_it_as_the_model_would_see_it(self, stock, name, chat):
+        template = stock(name)
+        whole = template.sft([{"messages": chat}])
+        assert whole.ledger["notes"][EARLIER] == 1 and "--train-on each" in str(whole)
+        each = template.sft([{"messages": chat}], train_on="each")
+        assert stored(each) == [template.applied(list(chat[:stop])) for stop in (2, 4)]
+        assert not {DROPPED, EARLIER} & each.ledger["notes"].keys()
+        for ids, [trained], stop in zip(stored(each), template.trained(each), (1, 3), strict=True):
+            prompt = template.decode(template.applied(list(chat[:stop]), add_generation_prompt=True))
+            assert template.decode(ids).startswith(prompt + trained) and f"Thought{stop}" in trained
+
+    def test_a_chats_examples_share_a_split_and_the_ledger_balances(self, stock, small_units):
+        def chat(n):
+            turns = [
+                say("user", f"<{n}>"),
+                *CHAT[1:],
+                say("user", "c"),
+                say("assistant", "long " * 99 if n % 2 else "!"),
+            ]
+            return {"messages": [turns[0], turns[1] | {"weight": n % 3 > 0}, *turns[2:]]}
+
+        qwen, rows = stock("qwen2_5"), [*map(chat, range(60)), {"messages": 7}]
+        summary = qwen.sft(rows, train_on="each", val_ratio=0.5, max_length=200, skip_errors=True)
+        train, val = (
+            {text.split("<|im_start|>user\n")[1] for text in qwen.texts(summary, split)} for split in ("train", "val")
+        )
+        assert train and val and not train & val
+        assert (summary.ledger["read"], summary.ledger["written"]) == (161, 130)
+        assert summary.ledger["dropped"] == {"error": 1, "too long": 30}
+        assert "line 61" in summary.losses[0]
+        shardmill.verify(summary.path, quiet=True)
+        limited = qwen.sft(rows, train_on="each", max_samples=4)
+        assert [text.count("assistant\n") for text in qwen.texts(limited)] == [2, 3, 1, 2]
+        assert "line 2" in shardmill.show(limited.path, 3)
+
+    def test_an_answer_that_opens_it_where_the_prompt_does(self, stock):
+        olmo = stock("olmo3_think")
+        rows = [{"messages": CHAT[:2]}, {"messages": [CHAT[0], say("assistant", "<think>hm</think>so")]}]
+        assert olmo.trained(olmo.sft(rows)) == [["one</s>"], ["hm</think>so</s>"]]
+
+
+def test_template_arguments_come_from_the_command_and_from_the_row(stock):
+    template = stock("gptoss")
+    assert "Reasoning: high" in template.texts(template.sft(FAILING / "template-kwargs.jsonl"))[0]
+    rows = [{"messages": CHAT}, {"messages": CHAT, "chat_template_kwargs": '{"reasoning_effort": "high", "x": 1}'}]
+    summary = template.sft(rows, template_arg=["reasoning_effort=low"])
+    assert stored(summary) == [template.applied(CHAT, reasoning_effort=effort) for effort in ("low", "high")]
+    assert summary.ledger["notes"] == {"with the template argument 'x', which nothing reads": 1}
+    with pytest.raises(DataError, match="template_arg = {'reasoning_effort': 'low'}"):
+        template.sft(rows[:1], out=summary.path, append=True)
+    with pytest.raises(UsageError, match="does not read 'effort'.*It reads .*'reasoning_effort'"):
+        template.sft(rows, template_arg={"effort": "low"})
+    with pytest.raises(UsageError, match="'messages' cannot be"):
+        template.sft(rows, template_arg={"messages": []})
+
+
+@pytest.mark.parametrize("spelled", ["false", "False"])
+def test_an_argument_that_lengthens_the_prompt_shortens_what_is_trained(stock, spelled):
+    qwen, rows = stock("qwen3"), [{"messages": CHAT[:2]}]
+    assert qwen.trained(qwen.sft(rows)) == [["<think>\n\n</think>\n\none<|im_end|>"]]
+    assert qwen.trained(qwen.sft(rows, template_arg=[f"enable_thinking={spelled}"])) == [["one<|im_end|>"]]
+
+
+def test_glms_last_answer_has_no_end_unless_one_is_named(stock):
+    glm, calling = stock("glm4moe"), [CHAT[0], say("assistant", "", tool_calls=[call_of({})])]
+    assert "Warning: 1 example with no token to end the last answer" in str(glm.sft([{"messages": CHAT}]))
+    closed = glm.sft([{"messages": CHAT}, {"messages": calling}], eos_token="<|user|>")
+    assert [own[-1].rpartition("<")[2] for own in glm.trained(closed)] == ["|user|>", "|observation|>"]
+    assert (stored(closed)[0][:-1], closed.ledger["notes"]) == (glm.applied(CHAT), {})
+
+
+PREFERENCES = [
+    json.loads((FAILING / "preference-pair.jsonl").read_text()),
+    {"prompt": [say("user", "2+2?")], "chosen": [say("assistant", "Four.")], "rejected": [say("assistant", "Five.")]},
+    {
+        "prompt": "2+2?",
+        **{
+            side: [say("user", "2+2?"), say("assistant", text)]
+            for side, text in (("chosen", "Four."), ("rejected", "Five."))
+        },
+    },
+    {"prompt": "2+2?", "chosen": "Four.", "rejected": "Five."},
+    {"instruction": "Add", "input": "2 2", "chosen": "Four.", "rejected": "Five."},
+    {"messages": [say("user", "2+2?"), say("assistant", "Four.")], "rejected_response": "Five."},
+    {"query": "2+2?", "response": "Four.", "rejected_response": "Five."},
+    {
+        "input": {"messages": [say("user", "2+2?")]},
+        "preferred_output": [say("assistant", "Four.")],
+        "non_preferred_output": [say("assistant", "Five.")],
+    },
+]
+
+
+@pytest.mark.parametrize("row", PREFERENCES)
+def test_preference_data_is_refused_with_flags_that_train_the_chosen_answer(stock, row):
+    qwen = stock("qwen2_5")
+    with pytest.raises(DataError, match="this is preference data") as refusal:
+        qwen.sft([row, row])
+    words = str(refusal.value).partition("pass ")[2].split()
+    summary = qwen.sft(
+        [row], **{flag[2:].replace("-", "_"): name for flag, name in zip(words[::2], words[1::2], strict=True)}
+    )
+    assert qwen.trained(summary)[0] in (["Four.<|im_end|>"], ["Four.</s>"])
+    assert "Five" not in qwen.texts(summary)[0] and "2" in qwen.texts(summary)[0]
+
+
+def test_naming_only_the_prompt_of_preference_data_is_refused_too(stock):
+    with pytest.raises(DataError, match="--completion-field chosen"):
+        stock("qwen2_5").sft(FAILING / "preference-pair.jsonl", messages_field="conversations")
+
+
+@pytest.mark.parametrize("field", ["label", "kto_tag"])
+def test_labelled_data_is_refused_until_the_user_chooses(stock, field):
+    qwen, rows = stock("qwen2_5"), [{"messages": CHAT[:2], field: True}, {"messages": CHAT[2:], field: False}]
+    with pytest.raises(DataError, match=r"line 1: .* --labelled good[^\n]*$"):
+        qwen.sft(rows)
+    good = qwen.sft(rows, labelled="good")
+    assert (qwen.trained(good), good.ledger["dropped"]) == ([["one<|im_end|>"]], {"labelled bad": 1})
+    assert qwen.sft(rows, labelled="all").ledger["written"] == 2
+
+
+def test_the_stored_tokenizer_has_the_template_that_built_the_data(smol, tmp_path):
+    options = {"tokenizer": smol, "max_length": 99, "val_ratio": 0, "out": tmp_path / "out", **HERE}
+    template = SAMPLES.parent / "jobs/templates/qwen3.jinja"
+    summary = shardmill.sft(write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}]), chat_template=template, **options)
+    assert stored(summary) == [reference(summary.tokenizer["folder"]).apply_chat_template(CHAT)["input_ids"]]
+    assert reference(summary.tokenizer["folder"]).chat_template == template.read_text()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "{% set n = namespace(_x=1) %}",
+        "{% set n = namespace() %}{% set n._x = 1 %}",
+        "{{ dict.update(messages[0], role='x') }}",
+        "{{ messages.append(1) }}",
+        "{{ messages.__class__.__mro__.x }}",
+    ],
+)
+def test_the_sandbox_refuses_what_that_of_transformers_refuses(stock, tmp_path, statement):
+    qwen = stock("qwen2_5")
+    (tmp_path / "unsafe.jinja").write_text(statement + qwen.source)
+    with pytest.raises(DataError, match="unsafe.jinja is refused: the chat template fails"):
+        qwen.sft([{"messages": CHAT}], chat_template=tmp_path / "unsafe.jinja")
+
+
+def test_info_gives_the_trained_tokens_and_show_takes_a_range(stock):
+    summary = stock("qwen2_5").sft([{"messages": [say("user", f"q{n}"), CHAT[1]]} for n in range(5)])
+    trained = sum(map(sum, stored(summary, column="mask")))
+    assert f"{trained} of them trained" in str(shardmill.info(summary.path))
+    singly = [shardmill.show(summary.path, number) for number in range(5)]
+    assert run("show", summary.path, "1:3").stdout == "\n\n".join(singly[1:3]) + "\n"
+    assert (
+        shardmill.show(summary.path, slice(-2, 99))
+        == shardmill.show(summary.path, range(3, 5))
+        == "\n\n".join(singly[3:])
+    )
+    assert "neither a number nor a range" in run("show", summary.path, "1-3", status=2).stderr
+
+
+class Planter:
+    """Makes a random chat with a distinct word in every part, and remembers what kind of part each is in."""
+
+    def __init__(self, rng):
+        self.rng, self.words = rng, {}
+
+    def word(self, kind):
+        self.words[word := f"W{len(self.words)}w"] = kind
+        return word
+
+    def content(self, kind):
+        if self.rng.random() < 0.7:
+            return self.word(kind)
+        return [{"type": "text", "text": self.word(kind)} for _ in range(self.rng.randint(1, 2))]
+
+    def message(self, role, content):
+        message = say(role, content)
+        if self.rng.random() < 0.15:
+            key = self.rng.choice(["name", "mood"])
+            message[key] = self.word(f"key '{key}'")
+        return message
+
+    def answer(self, has_text=True):
+        message = self.message("assistant", self.content("answer") if has_text else self.rng.choice(["", None]))
+        how = self.rng.choice([None, None, "reasoning_content", "thinking", "reasoning", "inline"])
+        if how == "inline" and isinstance(message["content"], str):
+            message["content"] = f"<think>{self.word('reasoning')}</think>{message['content']}"
+        elif how not in (None, "inline"):
+            message[how] = self.word("reasoning")
+        return message
+
+    def row(self):
+        rng, messages, row = self.rng, [], {}
+        if rng.random() < 0.3:
+            messages.append(self.message(rng.choice(["system", "developer"]), self.content("context")))
+        if rng.random() < 0.2:
+            row["system"] = self.word("field 'system'")
+        for _ in range(rng.randint(1, 3)):
+            messages.append(self.message("user", self.content("context")))
+            if rng.random() < 0.3:
+                arguments = [{self.word("answer"): self.word("answer")} for _ in range(rng.choice([1, 1, 2]))]
+                calls = [call_of(rng.choice([given, json.dumps(given)]), self.word("answer")) for given in arguments]
+                messages.append(self.answer(has_text=rng.random() < 0.3) | {"tool_calls": calls})
+                messages += [self.message("tool", self.content("context")) for _ in calls]
+            messages.append(self.answer())
+        if rng.random() < 0.3:
+            row["tools"] = [SCHEMA | {"name": self.word("tools"), "description": self.word("tools")}]
+        if rng.random() < 0.2:
+            row["origin"] = self.word("field 'origin'")
+        return row | {"messages": messages}
+
+
+@pytest.mark.parametrize("train_on", ["all", "each"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "qwen2_5",
+        "llama3_1",
+        "gptoss",
+        "glm4moe",
+        "nemotron_3_nano",
+        "gemma4_v5",
+        "deepseekv3",
+        "mistral_large_4",
+        "phi4",
+    ],
+)
+def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(stock, name, train_on):
+    template, rng = stock(name), random.Random(name)
+    planters = [Planter(rng) for _ in range(60)]
+    rows = [planter.row() for planter in planters]
+    summary = template.sft(rows, train_on=train_on, skip_errors=True)
+    refused = {
+        int(loss.split("line ")[1].split(":")[0]) - 1 for loss in shardmill.info(summary.path, losses=True).losses
+    }
+    seen, trained, examples = ({number: kind() for number in range(len(rows))} for kind in (str, str, int))
+    for example, (text, runs) in enumerate(zip(template.texts(summary), template.trained(summary), strict=True)):
+        number = int(shardmill.show(summary.path, example).split("line ")[1].split(";")[0]) - 1
+        seen[number], trained[number] = seen[number] + text, trained[number] + "".join(runs)
+        examples[number] += 1
+
+    lacking = {}  # how many examples lack a word of each kind
+    for number in sorted(set(range(len(rows))) - refused):
+        words = planters[number].words
+        for word, kind in words.items():
+            assert word in seen[number] or kind not in ("answer", "context"), (rows[number], word)
+            if kind in ("answer", "context", "reasoning"):
+                assert (word in trained[number]) == (word in seen[number] and kind != "context"), (rows[number], word)
+        for kind in {kind for word, kind in words.items() if word not in seen[number]}:
+            lacking[kind] = lacking.get(kind, 0) + examples[number]
+    for kind, count in lacking.items():
+        noted = [n for note, n in summary.ledger["notes"].items() if kind in note]
+        assert max(noted, default=0) <= count <= sum(noted), (kind, summary.ledger["notes"])
+    assert len(refused) < 45 and summary.ledger["dropped"].get("error", 0) == len(refused)
