@@ -1,7 +1,10 @@
 """Datasets and loader states as each released version stored them. They are never written again."""
 
+import datetime
+import decimal
 import json
 import shutil
+import uuid
 
 import numpy as np
 import pytest
@@ -22,20 +25,25 @@ from shardmill.loaders import (
 )
 from tests.helpers import HERE, ROOT, number_of, reference, write_texts
 
-V1 = ROOT / "tests/stored/v1"
+STORED = ROOT / "tests/stored"
 
 
-def loaders():
-    windows, examples = TokenWindows(V1 / "tokens", 2), SftExamples(V1 / "sft")
+@pytest.fixture(params=["v1", "v2"])
+def version(request):
+    return STORED / request.param
+
+
+def loaders(version):
+    windows, examples = TokenWindows(version / "tokens", 2), SftExamples(version / "sft")
     datasets = {
-        "documents": TokenDocuments(V1 / "tokens"),
+        "documents": TokenDocuments(version / "tokens"),
         "windows": windows,
-        "random windows": RandomWindows(V1 / "tokens", 2, 5, seed=1),
-        "mixture": Mixture([windows, TokenWindows(V1 / "tokens", 2, "val")], [2, 1], 9),
+        "random windows": RandomWindows(version / "tokens", 2, 5, seed=1),
+        "mixture": Mixture([windows, TokenWindows(version / "tokens", 2, "val")], [2, 1], 9),
         "packed": Packed(examples, 9),
-        "records": Records(V1 / "records"),
-        "samples": TarSamples(V1 / "tars"),
-        "images": TarImages(V1 / "tars", number_of, ["teacher"]),
+        "records": Records(version / "records"),
+        "samples": TarSamples(version / "tars"),
+        "images": TarImages(version / "tars", number_of, ["teacher"]),
     }
     made = {name: ResumableLoader(dataset, 1, seed=5, collate_fn=summarised) for name, dataset in datasets.items()}
     return made | {"buckets": ResumableLoader(examples, LengthBuckets(examples.lengths, 1), collate_fn=summarised)}
@@ -49,17 +57,17 @@ def summarised(items):
 
 
 @pytest.mark.parametrize("kind", ["tokens", "sft", "records", "tars"])
-def test_each_kind_verifies(kind):
-    assert "all is whole" in shardmill.verify(V1 / kind, quiet=True)
+def test_each_kind_verifies(version, kind):
+    assert "all is whole" in shardmill.verify(version / kind, quiet=True)
 
 
-def test_each_kind_gives_its_content():
-    summary = shardmill.info(V1 / "tokens")
+def test_each_kind_gives_its_content(version):
+    summary = shardmill.info(version / "tokens")
     decode = reference(summary.tokenizer["folder"]).decode
-    texts = [decode(ids) for split in ("train", "val") for ids in TokenDocuments(V1 / "tokens", split)]
+    texts = [decode(ids) for split in ("train", "val") for ids in TokenDocuments(version / "tokens", split)]
     assert sorted(texts) == [f"{text}<|endoftext|>" for text in ("barley", "déjà vu", "oats", "rye", "wheat")]
     assert "first.jsonl, line 3: the field 'text' is null" in summary.losses[0]
-    assert "⟦rye<|endoftext|>⟧" in shardmill.show(V1 / "sft", 0)
+    assert "⟦rye<|endoftext|>⟧" in shardmill.show(version / "sft", 0)
     record = {
         "length": 2,
         "pair": (1, 2**70),
@@ -67,14 +75,28 @@ def test_each_kind_gives_its_content():
         "scalar": np.float32(1.5),
         "raw": b"\xff",
     }
-    assert repr(Records(V1 / "records")[0]) == repr(record)
-    images = TarImages(V1 / "tars", number_of, ["teacher"])
+    assert repr(Records(version / "records")[0]) == repr(record)
+    images = TarImages(version / "tars", number_of, ["teacher"])
     assert [(number, images.targets["teacher"][row][0]) for number, row in images] == [(2, 2), (0, 0), (1, 1)]
-    assert TarSamples(V1 / "tars")["001"]["txt"] == b"caption 1"
+    assert TarSamples(version / "tars")["001"]["txt"] == b"caption 1"
 
 
-def test_an_append_knows_the_tokenizer_and_the_sources(tmp_path):
-    path = shutil.copytree(V1 / "tokens", tmp_path / "tokens")
+def test_what_version_2_added():
+    assert Records(STORED / "v2/records")[3] == {
+        "length": 1,
+        "when": [datetime.datetime(2024, 2, 29, 12, tzinfo=datetime.UTC), datetime.date(2024, 2, 29), datetime.time(6)],
+        "for": datetime.timedelta(days=-1, microseconds=5),
+        "price": decimal.Decimal("1.10"),
+        "id": uuid.UUID(int=7),
+    }
+    chats = shardmill.info(STORED / "v2/chats")
+    assert chats.ledger["notes"] == {"from a chat's further answers": 1}
+    assert "⟦oats<|im_end|>⟧" in shardmill.show(chats.path, 1)
+    assert reference(chats.tokenizer["folder"]).chat_template.startswith("{% for message in messages %}")
+
+
+def test_an_append_knows_the_tokenizer_and_the_sources(version, tmp_path):
+    path = shutil.copytree(version / "tokens", tmp_path / "tokens")
     options = {
         "tokenizer": shardmill.info(path).tokenizer["folder"],
         "out": path,
@@ -87,8 +109,8 @@ def test_an_append_knows_the_tokenizer_and_the_sources(tmp_path):
     shardmill.verify(path, quiet=True)
 
 
-def test_loader_states_go_on_as_they_would_have():
-    saved = json.loads((V1 / "loader-states.json").read_text())
-    for name, loader in loaders().items():
+def test_loader_states_go_on_as_they_would_have(version):
+    saved = json.loads((version / "loader-states.json").read_text())
+    for name, loader in loaders(version).items():
         loader.load_state_dict(saved[name]["state"])
         assert [*loader, *loader] == saved[name]["rest of this epoch and the next"]
