@@ -1,17 +1,10 @@
 """Choosing where a job's units run."""
 
-import os
 import sys
-from pathlib import Path
 
+from shardmill.cluster.surroundings import inside_ray_job
 from shardmill.formats.errors import require
-from shardmill.jobs.runner import InlineRunner, Runner
-
-PACKAGE = str(Path(__file__).parents[1])
-
-
-def inside_ray_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+from shardmill.jobs.frame.runner import InlineRunner, Runner
 
 
 def open_runner(address: str | None, workers: int | None) -> Runner:

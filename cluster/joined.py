@@ -11,10 +11,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from queue import Empty, Queue
 
 from shardmill.cluster.answers import answer_of, await_answer, in_background
-from shardmill.cluster.connect import PACKAGE, inside_ray_job
-from shardmill.cluster.payload import Event, Order, results_among
+from shardmill.cluster.payload import Event, WorkOrder, results_among
+from shardmill.cluster.surroundings import PACKAGE, inside_ray_job
 from shardmill.formats.errors import MachineError, NoAnswer
-from shardmill.jobs.runner import R, U
+from shardmill.jobs.frame.runner import R, U
 
 
 class JoinedRay:
@@ -34,7 +34,10 @@ class JoinedRay:
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
         self.warm()
-        with self._abandoning_a_silent_ray(), contextlib.closing(self._events(Order.pack(work, units, gpu))) as events:
+        with (
+            self._abandoning_a_silent_ray(),
+            contextlib.closing(self._events(WorkOrder.pack(work, units, gpu))) as events,
+        ):
             yield from results_among(events)
 
     def close(self) -> None:
@@ -56,7 +59,7 @@ class JoinedRay:
         except Exception as error:
             raise MachineError(f"{self._who} cannot be joined: {error}") from None
 
-    def _events(self, order: Order) -> Generator[Event]:
+    def _events(self, order: WorkOrder) -> Generator[Event]:
         """The scheduler runs on a thread of its own, so that this one can tell when Ray has stopped answering it."""
         from shardmill.cluster.scheduler import Scheduler
 

@@ -17,7 +17,7 @@ ALIVE = ""  # there is nothing to tell, but the scheduler still hears from Ray
 
 
 @dataclass
-class Order:
+class WorkOrder:
     work: bytes
     units: list[bytes]
     names: list[str]
@@ -25,7 +25,7 @@ class Order:
     patience: float
 
     @classmethod
-    def pack(cls, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool) -> "Order":
+    def pack(cls, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool) -> "WorkOrder":
         try:
             packed = cloudpickle.dumps(work)
         except (pickle.PicklingError, TypeError) as error:

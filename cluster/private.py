@@ -15,12 +15,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing import Pipe
 
 from shardmill.cluster.answers import await_answer
-from shardmill.cluster.connect import PACKAGE
-from shardmill.cluster.payload import Event, Order, results_among
+from shardmill.cluster.payload import Event, WorkOrder, results_among
 from shardmill.cluster.quota import default_workers
 from shardmill.cluster.session import end_session
+from shardmill.cluster.surroundings import PACKAGE
 from shardmill.formats.errors import MachineError
-from shardmill.jobs.runner import R, U
+from shardmill.jobs.frame.runner import R, U
 
 _QUIET_AND_PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
@@ -65,7 +65,7 @@ class PrivateRay:
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
         self.warm()
-        order = Order.pack(work, units, gpu)
+        order = WorkOrder.pack(work, units, gpu)
         with self._closing_if_broken():
             if not self._is_ready:
                 self._is_ready = list(self._events()) == []

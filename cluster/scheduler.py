@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardmill.cluster.payload import ALIVE, Event, Order
+from shardmill.cluster.payload import ALIVE, Event, WorkOrder
 from shardmill.cluster.watch import Report, Watch
 from shardmill.cluster.worker import REPORTS_IN_A_PATIENCE, Run, attempt_unit, end_workers
 from shardmill.formats.errors import MachineError
@@ -30,7 +30,7 @@ _CANCEL_SECONDS = 5
 
 
 class Scheduler:
-    def __init__(self, order: Order, workers: int | None) -> None:
+    def __init__(self, order: WorkOrder, workers: int | None) -> None:
         self._order, self._workers, self._patience = order, workers, order.patience
         self._run = Run(uuid.uuid4().hex, order.patience, hashlib.sha256(order.work).hexdigest(), ray.put(order.work))
         self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in ray.nodes() if node["Alive"])

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from shardmill.cluster.answers import answer_of, in_background
-from shardmill.cluster.connect import PACKAGE
+from shardmill.cluster.surroundings import PACKAGE
 from shardmill.formats.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
 from shardmill.formats.storage import Location, refuse_credentials
 from shardmill.formats.waiting import patience, patiently, say

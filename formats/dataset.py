@@ -6,7 +6,8 @@ from functools import cached_property
 from shardmill.formats.arrays import Lazy
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Kind, Manifest, Vocabulary, decode_manifest
+from shardmill.formats.kinds import Kind
+from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.provenance import Provenance
 from shardmill.formats.storage import Location, Source, kind_of, locate
 from shardmill.formats.table import ARRAYS, File, Table, TableReader, array_name

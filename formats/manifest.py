@@ -9,6 +9,7 @@ import msgspec
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
+from shardmill.formats.kinds import KINDS, Kind, Traits
 from shardmill.formats.table import Count, File, Sha256, Table
 
 MANIFEST = "manifest.json"
@@ -18,14 +19,7 @@ UNREAD_ENDING = ", which nothing reads"
 _MOST_NOTES, _OTHER_NOTES = 200, "with further keys or fields that nothing reads"
 PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
 
-Kind = Literal["tokens", "sft", "records", "tars"]
 PlainName = Annotated[str, msgspec.Meta(pattern=PLAIN_NAME)]
-COLUMNS: dict[str, set[str]] = {
-    "tokens": {"ids", "ends", "origin"},
-    "sft": {"ids", "mask", "ends", "trained", "origin"},
-    "records": {"data", "ends", "length", "origin"},
-    "tars": {"keys", "key_ends", "key_hash", "members", "ends", "image"},
-}
 
 
 class Ledger(msgspec.Struct):
@@ -117,11 +111,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
 
     def __post_init__(self) -> None:
-        if not self.splits or any(set(table.columns) != COLUMNS[self.kind] for table in self.splits.values()):
+        if not self.splits or any(set(table.columns) != self.traits.columns for table in self.splits.values()):
             raise ValueError(f"its splits are not those of a {self.kind} dataset")
-        has_ids, has_keys = self.kind in ("tokens", "sft"), self.kind == "tars"
-        if has_ids != (self.tokenizer is not None) or has_keys != (self.lookup is not None):
+        if self.traits.has_ids != (self.tokenizer is not None) or self.traits.is_index != (self.lookup is not None):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
+
+    @property
+    def traits(self) -> Traits:
+        return KINDS[self.kind]
 
     def own_tables(self) -> list[Table]:
         """Those that are not attached."""

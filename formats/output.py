@@ -26,8 +26,9 @@ _MANIFEST_OPENING = b'{\n "format": "shardmill"'
 
 
 class Output:
-    def __init__(self, folder: Folder, job: str = DATASET_JOB) -> None:
+    def __init__(self, folder: Folder, job: str = DATASET_JOB, takes_lock: bool = True) -> None:
         self.folder, self.work = folder, JobFiles(folder, job)
+        self._takes_lock = takes_lock and folder.is_local
         self.existing: Dataset | None = None
         self.temporary: list[str] = []  # files of this run alone, which go when it ends
         self._seen: tuple[bytes | None, str] | None = None  # the manifest and its version, once read
@@ -35,7 +36,7 @@ class Output:
         self._created = False
 
     def __enter__(self) -> Self:
-        if self.folder.is_local:
+        if self._takes_lock:
             if (kind := kind_of(self.folder.url)) == "file":
                 raise DataError(f"{self.folder.url} is a file. The output must be a folder.")
             self.refuse_links(WORK, ARRAYS)

@@ -2,6 +2,7 @@
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError
+from shardmill.formats.kinds import KINDS, Kind
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.table import INT64, Field, Schema
 
@@ -13,6 +14,10 @@ def token_schema(vocabulary: Vocabulary) -> Schema:
 def sft_schema(vocabulary: Vocabulary) -> Schema:
     """`trained` counts the masked tokens after the first, since nothing predicts an example's first token."""
     return {**token_schema(vocabulary), "mask": Field("|u1", ends="ends"), "trained": INT64}
+
+
+def schema_with_ids(kind: Kind, vocabulary: Vocabulary) -> Schema:
+    return sft_schema(vocabulary) if KINDS[kind].has_masks else token_schema(vocabulary)
 
 
 def check_ids(ids: Array, limit: int, where: str) -> Array:

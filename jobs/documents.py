@@ -1,7 +1,9 @@
 """`tokenize`: each row's text becomes one document of ids."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,27 +12,30 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.digest import hash_each
-from shardmill.formats.storage import Location
+from shardmill.formats.errors import require
 from shardmill.formats.table import Schema
 from shardmill.formats.tokens import token_schema
+from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import (
     MISSING,
     LongText,
+    Reading,
     Rejected,
     Row,
     Unreadable,
     as_text,
-    bad,
+    bad_row,
     find_field,
     no_such_field,
     not_text,
     utf8,
 )
-from shardmill.jobs.rows.job import Prepared
+from shardmill.jobs.options import TokenizeOptions, as_list
+from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.loading import EngineChoice, LoadedTokenizer
+from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
 _BLANK = Rejected("blank")
 
@@ -111,7 +116,7 @@ class DocumentRecipe:
                 lines += piece.count("\n")
                 why = why if piece.isspace() else None  # type: ignore[assignment]
         except Unreadable as error:
-            why = bad(str(error))
+            why = bad_row(str(error))
         return Parsed([], hash_each([]), {0: why}) if why else Parsed([text], np.array([content.intdigest()], "u8"), {})
 
     def _encode_long(self, text: LongText) -> Iterator[Array]:
@@ -121,29 +126,36 @@ class DocumentRecipe:
         yield self._marker(self.eos_id)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tokenizing:
-    tokenizer: Location
-    text_field: str
-    eos: bool
-    bos: bool
-    eos_token: str | None
-    special_as_text: bool
-    engine: EngineChoice
-    trust_remote_code: bool
-    tokenizer_as_saved: bool
+def tokenize_job(options: TokenizeOptions) -> RowJob:
+    if options.files:
+        require(not as_list(options.inputs), "Give either inputs or --files.")
+        options = dataclasses.replace(options, inputs=options.files, input_format="text")
+    return RowJob(
+        title="tokenize",
+        kind="tokens",
+        inputs=NamedInputs.of(options),
+        reading=dataclasses.replace(Reading.of(options), fields=(options.text_field,), stream_text=True),
+        taking=SplitAndLimits(
+            val_ratio=options.val_ratio,
+            seed=options.seed,
+            max_samples=options.max_samples,
+            max_tokens=options.max_tokens,
+            split_by_stem=bool(options.files),
+        ),
+        prepare=partial(_prepare, options),
+    )
 
-    def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
-        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code, self.tokenizer_as_saved)
-        bos_id, eos_id = tokenizer.marker_ids(self.eos, self.bos, self.eos_token)
-        recipe = DocumentRecipe(token_schema(tokenizer.vocabulary), tokenizer.engine, self.text_field, bos_id, eos_id)
-        recipe.engine = tokenizer.choose_engine(self.engine, recipe.parse(first_rows()).items, self.special_as_text)
-        options = {"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text}
+
+def _prepare(options: TokenizeOptions, first_rows: Callable[[], list[Row]]) -> Prepared:
+    tokenizer = LoadedTokenizer(options.tokenizer, options.trust_remote_code, options.tokenizer_as_saved)
+    bos_id, eos_id = tokenizer.marker_ids(options.eos, options.bos, options.eos_token)
+    recipe = DocumentRecipe(token_schema(tokenizer.vocabulary), tokenizer.engine, options.text_field, bos_id, eos_id)
+    recipe.engine = tokenizer.choose_engine(options.engine, recipe.parse(first_rows()).items, options.special_as_text)
+    return Prepared(
+        recipe=recipe,
+        tokenizer=tokenizer,
+        content_options={"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text},
         # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
-        return Prepared(
-            recipe,
-            options,
-            [self.text_field, self.engine],
-            tokenizer,
-            {"text_field": self.text_field, "engine": self.engine},
-        )
+        run_options={"text_field": options.text_field, "engine": options.engine},
+        run_identity=[options.text_field, options.engine],
+    )

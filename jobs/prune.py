@@ -9,7 +9,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK
 from shardmill.formats.table import ARRAYS
 from shardmill.formats.work import LOCK, unfinished_jobs
-from shardmill.jobs.build import Build
+from shardmill.jobs.frame.build import Build
 
 JOB = "prune"
 
@@ -45,7 +45,7 @@ def _drop_unneeded(build: Build, dataset: Dataset) -> None:
     if dataset.manifest.superseded:
         dataset = Dataset(build.folder, msgspec.structs.replace(dataset.manifest, superseded=[]))
         build.commit(dataset.manifest, keep_existing=False)
-    build.tidy(dataset, spare_other_jobs=False)
+    build.output.tidy(dataset, spare_other_jobs=False)
 
 
 def _sizes(build: Build) -> dict[str, int]:

@@ -12,8 +12,8 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.storage import Source
-from shardmill.jobs.build import Build
-from shardmill.jobs.request import Request
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.request import Request
 from shardmill.jobs.verify import check_file
 
 
@@ -47,19 +47,19 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     if present and present != remote.manifest and not build.mode.overwrite:
         raise DataError(f"{build.folder.url} holds another dataset, or an older copy. Pass --overwrite to replace it.")
     manifest = msgspec.structs.replace(remote.manifest)
-    build.keep_banks(manifest)
+    build.output.keep_banks(manifest)
     if present and (replaced := _replaced_banks(present, manifest)):
         build.warn(f"The banks {listing(replaced)} are replaced by those of the same names in {remote.folder.url}.")
 
     build.name(Request(title="pull", kind=manifest.kind, identity=remote.manifest, vocabulary=manifest.tokenizer))
     copies = [_Copy(name, file.size, file.sha256) for name, file in remote.files().items()]
-    build.refuse_links(*{os.path.dirname(copy.name) for copy in copies})
+    build.output.refuse_links(*{os.path.dirname(copy.name) for copy in copies})
     with_this_content = present == manifest
     if not with_this_content:
         build.store_plan()
         if manifest.tokenizer:
-            build.note_tokenizer(manifest.tokenizer)
-    kept = build.run_all("pull", lambda copy: _fetch(remote.folder, build.folder, copy), copies)
+            build.output.note_tokenizer(manifest.tokenizer)
+    kept = build.workers.run_all("pull", lambda copy: _fetch(remote.folder, build.folder, copy), copies)
     build.outcome.units, build.outcome.resumed_units = len(kept), sum(kept)
     if with_this_content and all(kept):
         build.already_done("The copy is whole.")

@@ -1,23 +1,23 @@
 """`records`: each row, or what the user's function makes of it, becomes one record."""
 
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError
 from shardmill.formats.faults import lacks_a_file, raise_if_machine_fault
 from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
 from shardmill.formats.waiting import lasting_failure, pulse
-from shardmill.jobs.inputs.rows import Rejected, Row, bad
-from shardmill.jobs.request import USER_CODE
-from shardmill.jobs.rows.job import Prepared
+from shardmill.jobs.frame.request import USER_CODE
+from shardmill.jobs.inputs.named import NamedInputs
+from shardmill.jobs.inputs.rows import Reading, Rejected, Row, bad_row
+from shardmill.jobs.options import MapFunction, RecordsOptions
+from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.user_code import UserFunction
 
-MapFunction = Callable[[dict[str, Any]], dict[str, Any] | None]
 REVISION = 2
 
 
@@ -44,7 +44,7 @@ class RecordRecipe:
         try:
             return Rejected("filtered") if record is None else encode_record(record)
         except DataError as error:
-            return bad(str(error))
+            return bad_row(str(error))
 
 
 def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
@@ -55,18 +55,29 @@ def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
     raise_if_machine_fault(error)
     if lacks_a_file(error, row):
         raise lasting_failure("The job", error) from error
-    return bad(f"{USER_CODE} raised {error!r} {where}")
+    return bad_row(f"{USER_CODE} raised {error!r} {where}")
 
 
-def prepare_records(function: MapFunction | None, _first_rows: object) -> Prepared:
-    require(function is None or callable(function), "--map must be a function.")
+def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob:
+    """`function` is the one that `options.map` is or names."""
+    return RowJob(
+        title="records",
+        kind="records",
+        inputs=NamedInputs.of(options),
+        reading=Reading.of(options),
+        taking=SplitAndLimits(val_ratio=0, max_samples=options.max_samples),
+        prepare=lambda _first_rows: _prepare(function),
+    )
+
+
+def _prepare(function: MapFunction | None) -> Prepared:
     shipped = UserFunction(function) if function else None
     identity = shipped.identity if shipped else hash_json("None")
     return Prepared(
-        RecordRecipe(shipped),
-        options={},
-        settings=identity,
-        other_options={"map": identity},
+        recipe=RecordRecipe(shipped),
+        content_options={},
+        run_identity=identity,
+        run_options={"map": identity},
         revision=REVISION,
         runs_user_code=shipped is not None,
     )

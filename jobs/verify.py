@@ -11,8 +11,8 @@ from shardmill.formats.storage import Location, Source
 from shardmill.formats.table import HEADER_BYTES, TableReader, npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.tokens import check_ids
-from shardmill.jobs.progress import Progress
-from shardmill.jobs.runner import Runner
+from shardmill.jobs.frame.progress import Progress
+from shardmill.jobs.frame.runner import Runner
 from shardmill.jobs.tars.index import TarUnit, tally_tar
 
 
@@ -86,7 +86,7 @@ def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quie
         sizes = sum(table.shards[f"{n}_count"] * field.type.itemsize for n, field in table.table.columns.items())
         units += [_ShardUnit(number, shard, size) for shard, size in enumerate(np.asarray(sizes).tolist())]
     id_limit = manifest.tokenizer.id_limit if manifest.tokenizer else 0
-    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.kind == "tars" else None)
+    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.traits.is_index else None)
     results = {}
     with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
         for number, result in runner.run(work, units):

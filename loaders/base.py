@@ -15,7 +15,8 @@ from shardmill.formats.arrays import Array, Lazy, groups
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import UsageError, require
-from shardmill.formats.manifest import Kind, Vocabulary
+from shardmill.formats.kinds import Kind
+from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.storage import Location, is_local, locate
 from shardmill.loaders.collators import IGNORED
 

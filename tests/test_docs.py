@@ -7,7 +7,7 @@ import pytest
 import torch  # noqa: F401  (a command hides torch from transformers unless it is loaded already)
 
 from shardmill.cli import cli
-from shardmill.jobs.runner import InlineRunner
+from shardmill.jobs.frame.runner import InlineRunner
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

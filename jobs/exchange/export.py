@@ -10,12 +10,14 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.output import Output
 from shardmill.formats.storage import Source, kind_of, sync
-from shardmill.jobs.build import Build, Mode, Outcome
-from shardmill.jobs.exchange.layouts import ExportOptions, Layout, Part, lay_out
+from shardmill.jobs.exchange.layouts import ExportSettings, Layout, Part, lay_out
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.jobs.frame.workers import Workers
 from shardmill.jobs.rows.estimate import describe_sources
-from shardmill.jobs.runner import InlineRunner, Runner
-from shardmill.jobs.workspace import Workspace
 
 _RECORD = ".shardmill-export.json"
 
@@ -24,7 +26,7 @@ class ExportRecord(msgspec.Struct):
     """Lies beside an export, to tell its files from the user's."""
 
     content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
-    options: ExportOptions
+    options: ExportSettings
     sizes: dict[Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*\Z")], int]
 
     def untouched(self, present: dict[str, int]) -> list[str]:
@@ -54,7 +56,7 @@ class _WritePart:
             return Source.at(file.name).sha256() if part.hashed else ""
 
 
-def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner: Runner, mode: Mode) -> Outcome:
+def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, mode: Mode) -> Outcome:
     layout = lay_out(dataset, options)
     names = [*(part.name for part in layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
     outcome = Outcome(units=len(layout.parts), files=[out / name for name in names])
@@ -66,9 +68,14 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
     manifest = dataset.manifest
-    content = [manifest.fingerprint, manifest.options, manifest.tokenizer, manifest.kind == "tars" and manifest.sources]
+    content = [
+        manifest.fingerprint,
+        manifest.options,
+        manifest.tokenizer,
+        manifest.traits.is_index and manifest.sources,
+    ]
     wanted = ExportRecord(hash_json(content), options, dict.fromkeys(names, 0))
-    with Workspace(folder, runner if layout.sharded else InlineRunner(), mode.quiet) as workspace:
+    with Output(folder) as output, Workers(runner if layout.sharded else InlineRunner(), output, mode.quiet) as workers:
         present, old = folder.sizes(), read_record(folder)
         ours = old.untouched(present) if old else []
         if foreign := [name for name in names if name in present and name not in ours]:
@@ -81,27 +88,31 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportOptions, runner
             return outcome
         if old and old.content and ours and not (same or mode.overwrite or is_new or out == dataset.folder):
             raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
-        _write_and_move(workspace, layout, wanted, ours)
+        _write_and_move(output, workers, layout, wanted, ours)
     if is_new:
         os.rename(folder.url, out.url)
     return outcome
 
 
-def export_in_place(build: Build, options: ExportOptions | None) -> None:
+def export_in_place(build: Build, options: ExportSettings | None) -> None:
     """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
     if build.mode.dry_run:
         return
     if options := options or (record.options if (record := read_record(build.folder)) else None):
-        exported = export_dataset(Dataset.open(build.folder.url), build.folder, options, build.runner, build.mode)
+        exported = export_dataset(
+            Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode
+        )
         build.outcome.files = exported.files
         if build.outcome.status == "unchanged" and exported.status != "unchanged":
             build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
 
 
-def _write_and_move(workspace: Workspace, layout: Layout, record: ExportRecord, old_names: list[str]) -> None:
-    folder = workspace.folder
-    workspace.temporary += map(_staged, record.sizes)
-    hashes = workspace.run_all("export", _WritePart(folder), layout.parts)
+def _write_and_move(
+    output: Output, workers: Workers, layout: Layout, record: ExportRecord, old_names: list[str]
+) -> None:
+    folder = output.folder
+    output.temporary += map(_staged, record.sizes)
+    hashes = workers.run_all("export", _WritePart(folder), layout.parts)
     for name, data in layout.describe(dict(zip(map(str, layout.parts), hashes, strict=True))).items():
         folder.write(_staged(name), data)
     staged = folder.sizes(WORK)

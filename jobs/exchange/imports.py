@@ -8,35 +8,37 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.column import Segment
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError
 from shardmill.formats.folder import Folder
 from shardmill.formats.foreign import freqtok, int32, megatron, npy, steps, swift
-from shardmill.formats.manifest import Kind, Ledger, Manifest, Vocabulary
+from shardmill.formats.kinds import KINDS, Kind
+from shardmill.formats.manifest import Ledger, Manifest, Vocabulary
 from shardmill.formats.provenance import Tally
 from shardmill.formats.records import RECORDS, encode_record, record_columns
-from shardmill.formats.storage import Source, is_local, kind_of
+from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.formats.table import Schema, ShardWriter
-from shardmill.formats.tokens import check_ids, sft_schema, token_schema
-from shardmill.jobs.build import Build, Receipt
+from shardmill.formats.tokens import check_ids, schema_with_ids
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.listing import natural_key
-from shardmill.jobs.merge import Merge
-from shardmill.jobs.request import Request
+from shardmill.jobs.options import ImportOptions
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
-ImportFormat = Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"]
 _UNIT_BYTES = 256 << 20
 Blocks = Iterator[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FilePart:
     """Part of a foreign file. `blocks` gives its columns; `rows` counts what it holds, stored or not."""
 
     split: str
@@ -51,7 +53,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class _Numbered:
-    """A stretch by its place in the plan, which is all that a unit's key needs."""
+    """A part by its place in the plan, which is all that a unit's key needs."""
 
     number: int
     size: int
@@ -62,15 +64,17 @@ class _Numbered:
 
 
 @dataclass
-class Found:
+class ForeignData:
+    """What a format's reader has found in another tool's files."""
+
     kind: Kind = "tokens"
-    stretches: list[Stretch] = field(default_factory=list)
+    parts: list[FilePart] = field(default_factory=list)
     vocab_size: int | None = None  # as the files state it
     width: int = 2  # of their ids, in bytes
     boundaries: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     pad_id: int | None = None
-    depends_on: list[object] = field(default_factory=list)  # whatever is read beyond the stretches' own sources
+    depends_on: list[object] = field(default_factory=list)  # whatever is read beyond the parts' own sources
 
     def add_ids(self, split: str, ids: Segment, check: Callable[[], None] | None = None) -> None:
         """With no boundaries known, each unit's ids are stored as one row."""
@@ -78,7 +82,7 @@ class Found:
         self.depends_on.append(ids.offset)
         for low, high in ranges(0, ids.count, _UNIT_BYTES // ids.dtype.itemsize):
             blocks = partial(_id_blocks, ids, np.array([low, high]), check if low == 0 else None)
-            self.stretches.append(Stretch(split, ids.source, 1, (high - low) * ids.dtype.itemsize, blocks))
+            self.parts.append(FilePart(split, ids.source, 1, (high - low) * ids.dtype.itemsize, blocks))
 
 
 def _id_blocks(ids: Segment, edges: Array, check: Callable[[], None] | None = None) -> Blocks:
@@ -99,8 +103,8 @@ def _named_files(url: str, ending: str) -> list[tuple[str, Source]]:
     return [(name.removesuffix(ending), Source.at(f"{url}/{name}")) for name in names]
 
 
-def _freqtok(url: str) -> Found:
-    found = Found()
+def _freqtok(url: str) -> ForeignData:
+    found = ForeignData()
     for split, source in _named_files(url, ".bin"):
         ids, size = freqtok.open_ids(source)
         if found.vocab_size not in (None, size):
@@ -112,26 +116,26 @@ def _freqtok(url: str) -> Found:
     return found
 
 
-def _npy(url: str) -> Found:
-    found = Found()
+def _npy(url: str) -> ForeignData:
+    found = ForeignData()
     for split, source in _named_files(url, ".npy"):
         found.add_ids(split, npy.open_array(source, 1))
     return found
 
 
-def _int32(url: str) -> Found:
+def _int32(url: str) -> ForeignData:
     description = int32.open_description(url)
-    found = Found(vocab_size=description.settings.get("vocab_size"))
+    found = ForeignData(vocab_size=description.settings.get("vocab_size"))
     for split, entries in description.splits.items():
         for entry in entries:
             found.add_ids("train" if split == "train" else "val", entry.ids, entry.verify if entry.sha256 else None)
     return found
 
 
-def _megatron(url: str) -> Found:
+def _megatron(url: str) -> ForeignData:
     prefix = url.removesuffix(".bin").removesuffix(".idx")
     files = _named_files(f"{prefix}.idx" if prefix != url or not Folder(url).sizes() else url, ".idx")
-    found, as_splits = Found(boundaries=True), "train" in dict(files)
+    found, as_splits = ForeignData(boundaries=True), "train" in dict(files)
     for stem, index in files:
         data = megatron.open_pair(index, Source.at(f"{index.url.removesuffix('.idx')}.bin"))
         found.width = max(found.width, data.ids.dtype.itemsize)
@@ -140,7 +144,7 @@ def _megatron(url: str) -> Found:
         step = min(max(_UNIT_BYTES * data.documents // max(data.ids.source.size, 1), 1), 1 << 20)
         for low, high in ranges(0, data.documents, step):
             size, blocks = data.ids.source.size * (high - low) // data.documents, partial(_documents, data, low, high)
-            found.stretches.append(Stretch(split, data.ids.source, high - low, size, blocks))
+            found.parts.append(FilePart(split, data.ids.source, high - low, size, blocks))
     return found
 
 
@@ -154,8 +158,8 @@ def _documents(data: megatron.Indexed, start: int, stop: int) -> Blocks:
     return _id_blocks(data.ids, data.token_edges(start, stop))
 
 
-def _steps(url: str) -> Found:
-    found = Found("sft", boundaries=True)
+def _steps(url: str) -> ForeignData:
+    found = ForeignData("sft", boundaries=True)
     for split, source in _named_files(url, "_ids.npy"):
         data = steps.open_split(
             Folder(os.path.dirname(source.url)), os.path.basename(source.url).removesuffix("_ids.npy")
@@ -168,8 +172,8 @@ def _steps(url: str) -> Found:
         if found.pad_id is None and (lengths < width).any():
             found.pad_id = int(ids[lengths.argmin(), -1])
         for low, high in ranges(0, data.ids.count, _UNIT_BYTES // row_bytes + 1):
-            found.stretches.append(
-                Stretch(split, source, high - low, (high - low) * row_bytes, partial(_examples, data, low, high))
+            found.parts.append(
+                FilePart(split, source, high - low, (high - low) * row_bytes, partial(_examples, data, low, high))
             )
     return found
 
@@ -190,14 +194,14 @@ def _examples(data: steps.Steps, start: int, stop: int) -> Blocks:
         }
 
 
-def _swift(url: str) -> Found:
-    found = Found("records", boundaries=True)
+def _swift(url: str) -> ForeignData:
+    found = ForeignData("records", boundaries=True)
     for file in swift.open_store(Folder(url.removesuffix("/data.idx"))):
         cuts = np.unique([*file.edges.searchsorted(range(0, file.source.size, _UNIT_BYTES)), len(file.edges) - 1])
         for low, high in pairwise(cuts.tolist()):
             part = swift.DataFile(file.source, file.edges[low : high + 1])
             size = int(part.edges[-1] - part.edges[0])
-            found.stretches.append(Stretch("train", file.source, high - low, size, partial(_records, part)))
+            found.parts.append(FilePart("train", file.source, high - low, size, partial(_records, part)))
     return found
 
 
@@ -217,80 +221,60 @@ class ImportWork:
     folder: Folder
     schema: Schema
     id_limit: int
-    stretches: list[Stretch]
+    parts: list[FilePart]
 
     def __call__(self, unit: _Numbered) -> Receipt:
-        stretch, tokens, largest = self.stretches[unit.number], 0, 0
+        part, tokens, largest = self.parts[unit.number], 0, 0
         with ShardWriter(self.folder, self.schema) as writer:
-            for columns in stretch.blocks():
+            for columns in part.blocks():
                 if "ids" in columns:
-                    check_ids(columns["ids"], self.id_limit, stretch.source.url)
+                    check_ids(columns["ids"], self.id_limit, part.source.url)
                     largest = max(largest, int(columns["ids"].max(initial=0)))
                     tokens += len(columns["ids"])
                 writer.append(columns)
             shards = writer.finish()
         rows = sum(shard.rows for shard in shards)
-        dropped = +Counter({"nothing to train" if "mask" in self.schema else "blank": stretch.rows - rows})
-        tally = Tally(span=stretch.rows, rows=rows, tokens=tokens)
-        return Receipt(
-            {stretch.split: shards}, Ledger(stretch.rows, rows, dropped), [tally], facts={"largest": largest}
-        )
+        dropped = +Counter({"nothing to train" if "mask" in self.schema else "blank": part.rows - rows})
+        tally = Tally(span=part.rows, rows=rows, tokens=tokens)
+        return Receipt({part.split: shards}, Ledger(part.rows, rows, dropped), [tally], facts={"largest": largest})
 
 
-def import_dataset(
-    build: Build,
-    url: str,
-    format_: ImportFormat,
-    load_tokenizer: Callable[[], LoadedTokenizer] | None,
-    vocab_size: int | None,
-) -> None:
-    require(format_ in get_args(ImportFormat), f"The import format is one of {get_args(ImportFormat)}.")
-    require(
-        format_ != "swift" or not (load_tokenizer or vocab_size), "swift records take no --tokenizer or --vocab-size."
-    )
-    require(not (load_tokenizer and vocab_size), "--tokenizer and --vocab-size exclude each other.")
-    readers = {
-        "freqtok": _freqtok,
-        "npy": _npy,
-        "int32": _int32,
-        "megatron": _megatron,
-        "steps": _steps,
-        "swift": _swift,
-    }
-    found = readers[format_](url)
-    if not found.stretches:
+_READERS = {"freqtok": _freqtok, "npy": _npy, "int32": _int32, "megatron": _megatron, "steps": _steps, "swift": _swift}
+
+
+def import_dataset(build: Build, options: ImportOptions) -> None:
+    url, format_, vocab_size = locate(options.path), options.format, options.vocab_size
+    found = _READERS[format_](url)
+    if not found.parts:
         raise DataError(f"{url} holds no data.")
     build.expect_work()
-    tokenizer = load_tokenizer() if load_tokenizer else None
-    vocabulary = None if found.kind == "records" else _vocabulary(url, found, tokenizer, vocab_size, format_)
-    stretches = [(s.split, s.source, s.rows, s.size) for s in found.stretches]
-    settings = ["import", format_, vocabulary, stretches, found.depends_on]
-    sources = list(dict.fromkeys(stretch.source for stretch in found.stretches))
-    options = {"format": format_, "vocab_size": vocab_size}
-    if not build.begin(
-        Request(
-            title="import", kind=found.kind, identity=settings, sources=sources, options=options, vocabulary=vocabulary
-        )
-    ):
+    tokenizer = None if options.tokenizer is None else LoadedTokenizer(options.tokenizer, options.trust_remote_code)
+    vocabulary = _vocabulary(url, found, tokenizer, vocab_size, format_) if KINDS[found.kind].has_ids else None
+    parts = [(part.split, part.source, part.rows, part.size) for part in found.parts]
+    settings = ["import", format_, vocabulary, parts, found.depends_on]
+    request = Request(
+        title="import",
+        kind=found.kind,
+        identity=settings,
+        sources=list(dict.fromkeys(part.source for part in found.parts)),
+        options={"format": format_, "vocab_size": vocab_size},
+        vocabulary=vocabulary,
+    )
+    if not build.begin(request):
         return
     if build.mode.dry_run:
-        size = sum(stretch.size for stretch in found.stretches)
-        plan = describe_sources({s.source.url: s.source.size for s in found.stretches})
-        if found.kind == "tokens" and vocabulary:
-            plan["estimated_tokens"] = size // found.width
-            size = size // found.width * np.dtype(vocabulary.dtype).itemsize
-        return build.planned(len(found.stretches), plan | {"estimated_output_bytes": size})
+        return build.planned(len(found.parts), _estimate(found, vocabulary))
 
-    schema = RECORDS if vocabulary is None else (sft_schema if found.kind == "sft" else token_schema)(vocabulary)
-    work = ImportWork(build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.stretches)
-    units = [_Numbered(number, stretch.size, str(stretch)) for number, stretch in enumerate(found.stretches)]
-    merge, largest = Merge(build, schema, [stretch.split for stretch in found.stretches]), 0
+    schema = RECORDS if vocabulary is None else schema_with_ids(found.kind, vocabulary)
+    work = ImportWork(build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.parts)
+    units = [_Numbered(number, part.size, str(part)) for number, part in enumerate(found.parts)]
+    merge, largest = Merge(build, schema, [part.split for part in found.parts]), 0
     with contextlib.closing(build.receipts("import", work, units, settings)) as receipts:
-        for stretch, receipt in zip(found.stretches, receipts, strict=True):
-            merge.add([stretch.source], receipt)
+        for part, receipt in zip(found.parts, receipts, strict=True):
+            merge.add([part.source], receipt)
             largest = max(largest, receipt.facts["largest"])
     if tokenizer:
-        tokenizer.store(build)
+        tokenizer.store(build.output)
     elif vocabulary and not (vocab_size or found.vocab_size):
         vocabulary.size = vocabulary.id_limit = max(largest, vocabulary.pad_id) + 1
     manifest = Manifest(
@@ -299,8 +283,17 @@ def import_dataset(
     build.commit_rows(manifest)
 
 
+def _estimate(found: ForeignData, vocabulary: Vocabulary | None) -> dict[str, Any]:
+    size = sum(part.size for part in found.parts)
+    plan = describe_sources({part.source.url: part.source.size for part in found.parts})
+    if vocabulary and not KINDS[found.kind].has_masks:  # examples are padded, so their files do not tell
+        plan["estimated_tokens"] = size // found.width
+        size = plan["estimated_tokens"] * np.dtype(vocabulary.dtype).itemsize
+    return plan | {"estimated_output_bytes": size}
+
+
 def _vocabulary(
-    url: str, found: Found, tokenizer: LoadedTokenizer | None, size: int | None, format_: str
+    url: str, found: ForeignData, tokenizer: LoadedTokenizer | None, size: int | None, format_: str
 ) -> Vocabulary:
     if found.vocab_size is not None and not (type(found.vocab_size) is int and 0 < found.vocab_size <= 2**32):
         raise DataError(f"{url} states a vocabulary size of {found.vocab_size!r}.")

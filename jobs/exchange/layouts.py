@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, Literal, get_args
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 
@@ -19,23 +19,35 @@ from shardmill.formats.table import npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.exchange.stream import Point, Stream
+from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, require_choice
 
-ExportFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc", "npz", "steps"]
-TOKEN_FORMATS = ("freqtok", "int32", "npy", "megatron", "llmc")
 Blocks = Iterable[bytes | Array]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions:
+class ExportSettings:
+    """What shapes an export's files. Its record stores these."""
+
     format: ExportFormat
     shuffle: int | None = None
     context_length: int | None = None
     vocab_size: int | None = None
-    shard_tokens: int = 10**8
+    shard_tokens: int = ExportOptions.shard_tokens
     name: str | None = None
 
+    @classmethod
+    def of(cls, options: ExportOptions) -> "ExportSettings":
+        return cls(
+            format=options.format,
+            shuffle=options.shuffle,
+            context_length=options.context_length,
+            vocab_size=options.vocab_size,
+            shard_tokens=options.shard_tokens,
+            name=options.name,
+        )
+
     def __post_init__(self) -> None:
-        require(self.format in get_args(ExportFormat), f"The export format is one of {get_args(ExportFormat)}.")
+        require_choice("--format", self.format, ExportFormat)
         require(0 < self.shard_tokens <= llmc.MAX_TOKENS, "--shard-tokens must be positive and below 2**31.")
         require(self.context_length is None or self.context_length > 0, "--context-length must be positive.")
         require(self.name is None or re.match(PLAIN_NAME, self.name), "--name must be a plain file name.")
@@ -43,7 +55,7 @@ class ExportOptions:
             "context_length": ("int32", "steps"),
             "vocab_size": ("int32",),
             "name": ("llmc",),
-            "shuffle": (*TOKEN_FORMATS, "steps"),
+            "shuffle": (*get_args(TokenFormat), "steps"),
         }
         for option, formats in uses.items():
             given = getattr(self, option) is not None
@@ -103,7 +115,7 @@ def _ids_part(
     )
 
 
-def lay_out(dataset: Dataset, options: ExportOptions) -> Layout:
+def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
     if options.format == "npz":
         index = TarIndex(dataset)
         return Layout([Part(npz.NAME, 64 * len(index), partial(npz.write_offset_index, index))])
@@ -122,7 +134,7 @@ def _need_ids_below(dataset: Dataset, limit: int, format_: str) -> None:
         )
 
 
-def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
     size = dataset.vocabulary.size
     _need_ids_below(dataset, size, "freqtok, for this tokenizer,")
     return Layout(
@@ -130,12 +142,12 @@ def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layou
     )
 
 
-def _npy(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+def _npy(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
     dtype = dataset.vocabulary.dtype
     return Layout([_ids_part(f"{s.split}.npy", npy_header(np.dtype(dtype), s.tokens), s, dtype) for s in streams])
 
 
-def _megatron(dataset: Dataset, streams: list[Stream], _: ExportOptions) -> Layout:
+def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
     dataset.need_boundaries("megatron")
     _need_ids_below(dataset, 2**31, "megatron")
     dtype, parts = megatron.id_type(dataset.vocabulary.id_limit), []
@@ -155,7 +167,7 @@ def _need_train_and_val(dataset: Dataset, streams: list[Stream], format_: str) -
         )
 
 
-def _int32(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
     _need_train_and_val(dataset, streams, "int32")
     vocab_size = options.vocab_size or dataset.vocabulary.id_limit
     _need_ids_below(dataset, min(vocab_size, 2**31), "this int32 export")
@@ -183,29 +195,32 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> L
             settings, preparation | {"tokenizer": vocabulary.name, "tokenizer_identity": vocabulary.identity}
         )
 
-    return Layout(parts, len(parts) > len(streams), describe)
+    return Layout(parts, sharded=len(parts) > len(streams), describe=describe)
 
 
-def _llmc(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
     _need_train_and_val(dataset, streams, "llmc")
     bos, eos = (dataset.manifest.options.get(name) for name in ("bos_id", "eos_id"))
     if not dataset.manifest.boundaries or (bos is None and eos is None):
         raise DataError(f"llmc has a delimiter before each document, and {dataset.folder.url} has no known BOS or EOS.")
-    # Moving the last EOS to the front puts one before each document instead of after it.
-    dtype, shift = dataset.vocabulary.dtype, int(bos is None)
+    # With no BOS, moving the last EOS to the front puts one before each document instead of after it.
+    dtype = dataset.vocabulary.dtype
+    opening = np.array([eos] if bos is None else [], dtype)
+    prefix = options.name or os.path.basename(dataset.folder.url)
     parts: list[Part] = []
     for stream in sorted(streams, key=lambda stream: stream.split == "train"):
+        split = "train" if stream.split == "train" else "val"
         cuts = list(ranges(0, stream.tokens, options.shard_tokens))
-        for (low, high), point in zip(cuts, stream.points([max(low - shift, 0) for low, _ in cuts]), strict=True):
-            moved = np.array([eos] * (shift and low == 0), dtype)
-            split = "train" if stream.split == "train" else "val"
-            name = f"{options.name or os.path.basename(dataset.folder.url)}_{split}_{len(parts):06d}.bin"
-            head = llmc.header(high - low, dtype) + moved.tobytes()
-            parts.append(_ids_part(name, head, stream, dtype, point, high - low - len(moved)))
-    return Layout(parts, len(parts) > len(streams))
+        points = stream.points([max(low - len(opening), 0) for low, _ in cuts])
+        for (low, high), point in zip(cuts, points, strict=True):
+            head, count = llmc.header(high - low, dtype), high - low
+            if low == 0:
+                head, count = head + opening.tobytes(), count - len(opening)
+            parts.append(_ids_part(f"{prefix}_{split}_{len(parts):06d}.bin", head, stream, dtype, point, count))
+    return Layout(parts, sharded=len(parts) > len(streams))
 
 
-def _steps(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> Layout:
+def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
     _need_ids_below(dataset, 1 << 16, "steps")
     width, parts = options.context_length or int(dataset.manifest.options["max_length"]), []
     for stream in streams:
@@ -217,21 +232,30 @@ def _steps(dataset: Dataset, streams: list[Stream], options: ExportOptions) -> L
 
 
 def _steps_array(stream: Stream, name: str, width: int) -> Iterator[bytes | Array]:
-    dataset, table = stream.dataset, stream.dataset.split(stream.split)
-    masks = table.ragged("mask")
-    yield npy_header(np.dtype(("<u2", (width,)) if name == "ids" else "<i8"), len(masks))
-    for row in (row for rows in stream.row_blocks() for row in rows.tolist()):
-        trained = steps.trained_range(masks[row])
-        if trained is None or trained[1] > width:
-            why = (
-                f"has {trained[1]:,} tokens, more than {width:,}"
-                if trained
-                else "trains on several answers, and steps has one mask_start. Prepare it with --train-on last"
-            )
-            raise DataError(f"The example from {dataset.provenance.describe(table, row)} {why}.")
+    """`ids` has each example padded to `width`. The others have where its trained tokens start, or end."""
+    yield npy_header(np.dtype(("<u2", (width,)) if name == "ids" else "<i8"), len(stream.documents))
+    for row, start, stop in _trained_ranges(stream, width):
         if name == "ids":
-            padded = np.full(width, dataset.vocabulary.pad_id, "<u2")
-            padded[: trained[1]] = stream.documents[row][: trained[1]]
+            padded = np.full(width, stream.dataset.vocabulary.pad_id, "<u2")
+            padded[:stop] = stream.documents[row][:stop]
             yield padded
         else:
-            yield trained[name == "len"].to_bytes(8, "little")
+            yield (stop if name == "len" else start).to_bytes(8, "little")
+
+
+def _trained_ranges(stream: Stream, width: int) -> Iterator[tuple[int, int, int]]:
+    table = stream.dataset.split(stream.split)
+    masks = table.ragged("mask")
+
+    def refusal(row: int, why: str) -> DataError:
+        return DataError(f"The example from {stream.dataset.provenance.describe(table, row)} {why}.")
+
+    for rows in stream.row_blocks():
+        for row in rows.tolist():
+            if (trained := steps.trained_range(masks[row])) is None:
+                why = "trains on several answers, and steps has one mask_start. Prepare it with --train-on last"
+                raise refusal(row, why)
+            start, stop = trained
+            if stop > width:
+                raise refusal(row, f"has {stop:,} tokens, more than {width:,}")
+            yield row, start, stop

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from shardmill.jobs.inputs.rows import Rejected, Row, as_text, bad
+from shardmill.jobs.inputs.rows import Rejected, Row, as_text, bad_row
 
 _JSON_SCALARS = (str, int, float)
 
@@ -17,7 +17,7 @@ def as_json_row(types: dict[str, Any], unread: dict[str, object], row: Row) -> R
     try:
         return {name: _as_json(value, types[name]) for name, value in row.items() if value is not None} | unread
     except (ValueError, RecursionError) as error:
-        return bad(f"a JSON column holds invalid JSON ({error})")
+        return bad_row(f"a JSON column holds invalid JSON ({error})")
 
 
 def _as_json(value: Any, kind: Any) -> Any:

@@ -12,7 +12,16 @@ from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.remote import RemoteFile
 from shardmill.formats.storage import Source, is_local
 from shardmill.jobs.inputs.arrow_json import as_json_row
-from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Row, Unreadable, bad, unread_columns, wanted_columns
+from shardmill.jobs.inputs.rows import (
+    BATCH_BYTES,
+    Batch,
+    Reading,
+    Row,
+    Unreadable,
+    bad_row,
+    unread_columns,
+    wanted_columns,
+)
 from shardmill.jobs.inputs.units import Piece
 
 _DAMAGE = (pa.ArrowException, OSError)
@@ -51,7 +60,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
             raise_if_machine_fault(error)
             cause = str(error).strip()
         for low, high in ranges(position, end, 4096):
-            yield Batch([bad(f"row group {group} is damaged ({cause})")] * (high - low), range(low, high), high)
+            yield Batch([bad_row(f"row group {group} is damaged ({cause})")] * (high - low), range(low, high), high)
         position = end
 
 
@@ -146,4 +155,4 @@ def _one_row(table: Any) -> Row:
     try:
         return dict(table.to_pylist()[0])
     except UnicodeDecodeError as error:
-        return bad(f"a string is invalid UTF-8 ({error.reason})")
+        return bad_row(f"a string is invalid UTF-8 ({error.reason})")

@@ -18,7 +18,7 @@ from shardmill.jobs.inputs.rows import (
     Reading,
     Row,
     Unreadable,
-    bad,
+    bad_row,
     batched,
     folded,
 )
@@ -84,7 +84,7 @@ def _line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
         if lines[-1].endswith(b"\n"):
             lines.append(b"")
         if open_size <= MAX_ROW_BYTES < (open_size + len(lines[0])):
-            yield Batch([bad(_TOO_LARGE)], [count], count + 1)
+            yield Batch([bad_row(_TOO_LARGE)], [count], count + 1)
         open_size += len(lines[0])
         open_line = [*open_line, lines[0]] if open_size <= MAX_ROW_BYTES else []
         if len(lines) > 1:
@@ -113,11 +113,11 @@ def _parse_line(line: bytes) -> Row:
         try:
             return _as_row(json.loads(line.removeprefix(_BOM).decode(errors="surrogateescape")))
         except RecursionError:
-            return bad(_TOO_DEEP)
+            return bad_row(_TOO_DEEP)
         except ValueError as error:
             if b"}\r{" in line:
-                return bad("its lines end in CR alone, and JSON Lines needs LF or CRLF")
-            return bad(f"this is not valid JSON ({_cause(error)}): {line[:60].decode(errors='replace')!r}")
+                return bad_row("its lines end in CR alone, and JSON Lines needs LF or CRLF")
+            return bad_row(f"this is not valid JSON ({_cause(error)}): {line[:60].decode(errors='replace')!r}")
     return row
 
 
@@ -126,7 +126,7 @@ def _cause(error: ValueError) -> str:
 
 
 def _as_row(value: Any) -> Row:
-    return value if isinstance(value, dict) else bad(f"a row must be a JSON object, and this is {value!r:.60}")
+    return value if isinstance(value, dict) else bad_row(f"a row must be a JSON object, and this is {value!r:.60}")
 
 
 class _Cursor:

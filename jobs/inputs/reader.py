@@ -7,7 +7,7 @@ from typing import BinaryIO
 from shardmill.formats.remote import RemoteFile
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.inputs.json_rows import read_json
-from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad, batched
+from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched
 from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
 from shardmill.jobs.inputs.text_rows import separated_rows, table_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
@@ -37,7 +37,7 @@ class PieceReader:
             except Unreadable as error:
                 if not end:
                     self.position = ""
-                yield Batch([bad(str(error))], [end], end + 1)
+                yield Batch([bad_row(str(error))], [end], end + 1)
 
     def bytes_covered(self, positions: int) -> float:
         """About how much of the file the rows so far stand for."""

@@ -4,11 +4,11 @@ import codecs
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 from shardmill.formats.errors import DataError, UsageError, listing, require
+from shardmill.jobs.options import InputFormat, RowOptions, require_choice
 
-InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text"]
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 128 << 20
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB, the limit"
@@ -20,7 +20,7 @@ class Reading:
     """How files are read."""
 
     input_format: InputFormat | None = None
-    encoding: str = "utf-8"
+    encoding: str = RowOptions.encoding
     separator: str | None = None
     delimiter: str | None = None
     quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
@@ -31,10 +31,22 @@ class Reading:
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
 
-    def __post_init__(self) -> None:
-        require(
-            self.input_format in (None, *get_args(InputFormat)), f"--input-format is one of {get_args(InputFormat)}."
+    @classmethod
+    def of(cls, options: RowOptions) -> "Reading":
+        """With what the user has set. A job adds what it needs."""
+        return cls(
+            input_format=options.input_format,
+            encoding=options.encoding,
+            separator=options.separator,
+            delimiter=options.delimiter,
+            quoting=options.quoting,
+            skip_lines=options.skip_lines,
+            rows_field=options.rows_field,
         )
+
+    def __post_init__(self) -> None:
+        if self.input_format is not None:
+            require_choice("--input-format", self.input_format, InputFormat)
         require(self.separator != "", "--separator must not be empty.")
         require(self.delimiter is None or len(self.delimiter) == 1, "--delimiter must be one character.")
         require(self.rows_field != "", "--rows-field must not be empty.")
@@ -69,7 +81,7 @@ class Rejected:
     cause: str = ""
 
 
-def bad(cause: str) -> Rejected:
+def bad_row(cause: str) -> Rejected:
     return Rejected(ERROR, cause[:2000])
 
 

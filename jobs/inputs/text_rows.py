@@ -11,7 +11,7 @@ from shardmill.jobs.inputs.rows import (
     Reading,
     Row,
     Unreadable,
-    bad,
+    bad_row,
     unread_columns,
     wanted_columns,
 )
@@ -41,7 +41,7 @@ def _split(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str | N
 
 def separated_rows(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, Row, int]]:
     for line, text in _split(chunks, separator):
-        yield (line, bad(TOO_LARGE), MAX_ROW_BYTES) if text is None else (line, {"text": text}, len(text))
+        yield (line, bad_row(TOO_LARGE), MAX_ROW_BYTES) if text is None else (line, {"text": text}, len(text))
 
 
 def whole_text_row(chunks: Callable[[], Iterator[str]], reading: Reading) -> Iterator[tuple[int, Row, int]]:
@@ -92,7 +92,7 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
             cause = f"its quotes do not pair up over {spanned:,} lines ({error}). If they are text, pass --no-quoting"
             if not header:
                 raise Unreadable(f"in the header, {cause}{_CSV_HINT}") from None
-            yield line, bad(cause), 0
+            yield line, bad_row(cause), 0
             continue
         if cells is None:
             return
@@ -105,10 +105,10 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
             places = {name: header.index(name) for name in wanted_columns(header, reading, _CSV_HINT)}
             unread = unread_columns(header, list(places), reading)
         elif len(header) > 1 and cells[-1].strip() == header[-1] and _stripped(cells) == header:
-            yield line, bad("the header stands here again, as where files were joined"), 0
+            yield line, bad_row("the header stands here again, as where files were joined"), 0
         elif delimiter == "\t" and reading.quoting is None and _swallows_rows(cells):
-            yield line, bad("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0
+            yield line, bad_row("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0
         elif len(cells) == len(header) or (len(cells) > len(header) > 1 and not any(cells[len(header) :])):
             yield line, {name: cells[place] for name, place in places.items()} | unread, sum(map(len, cells))
         else:
-            yield line, bad(f"the row has {len(cells)} cells and the header has {len(header)}{_CSV_HINT}"), 0
+            yield line, bad_row(f"the row has {len(cells)} cells and the header has {len(header)}{_CSV_HINT}"), 0

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from shardmill.formats.errors import DataError
 from shardmill.formats.storage import Source, is_local
-from shardmill.jobs.inputs.rows import InputFormat, Reading
+from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.options import InputFormat
 
 MIN_UNIT_BYTES = 1 << 20
 MAX_UNIT_BYTES = 256 << 20

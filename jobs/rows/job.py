@@ -5,39 +5,41 @@ import dataclasses
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import PLAIN_NAME, Kind, Manifest
+from shardmill.formats.kinds import KINDS, Kind
+from shardmill.formats.manifest import PLAIN_NAME, Manifest, Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.provenance import Tally
 from shardmill.formats.storage import Source, is_local
-from shardmill.jobs.append import check_appendable, new_sources
-from shardmill.jobs.build import Build
+from shardmill.jobs.frame.append import check_appendable, new_sources
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.inputs.named import Inputs, NamedInputs, cautions
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading, Row
-from shardmill.jobs.inputs.selection import Inputs, Selection, cautions
 from shardmill.jobs.inputs.units import Piece, RowUnit, cut, name_parts
-from shardmill.jobs.merge import Merge
-from shardmill.jobs.request import Request
+from shardmill.jobs.options import TokenizerOptions
 from shardmill.jobs.rows.estimate import estimate
 from shardmill.jobs.rows.recipe import Recipe
-from shardmill.jobs.rows.work import RowWork, Survey
+from shardmill.jobs.rows.work import RowWork, TallyWork
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
 _SAMPLE_ROWS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sharing:
-    """Which rows are taken, and into which split."""
+class SplitAndLimits:
+    """Which rows are taken, and into which split. Stored requests hash these fields, by their names."""
 
-    val_ratio: float = 0.02
-    seed: int = 1234
+    val_ratio: float
+    seed: int = TokenizerOptions.seed
     max_samples: int = 0
     max_tokens: int = 0
     split_by_stem: bool = False
@@ -48,108 +50,113 @@ class Sharing:
         object.__setattr__(self, "val_ratio", float(self.val_ratio))  # 0 and 0.0 are the same command
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Prepared:
+    """What a job has worked out on the driver."""
+
     recipe: Recipe
-    options: dict[str, Any]  # those that an append must repeat
-    settings: object  # whatever else shapes a unit's output
     tokenizer: LoadedTokenizer | None = None
-    other_options: dict[str, Any] = field(default_factory=dict)  # the names that users have for those settings
+    content_options: dict[str, Any]  # what a row means: stored with the dataset, and repeated by every append
+    run_options: dict[str, Any]  # what else shapes this run's rows, by the names that users know
+    run_identity: object  # the same, in the form that stored requests have hashed
     revision: int = 1
     runs_user_code: bool = False
 
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return self.tokenizer.vocabulary if self.tokenizer else None
 
-@dataclass
+
+@dataclass(kw_only=True)
 class RowJob:
-    label: str
+    title: str
     kind: Kind
-    selection: Selection
+    inputs: NamedInputs
     reading: Reading
-    sharing: Sharing
+    taking: SplitAndLimits
     prepare: Callable[[Callable[[], list[Row]]], Prepared]  # is given a way to see the first rows
 
     def run(self, build: Build) -> None:
         with contextlib.ExitStack() as stack:
-            staging: Output = build
+            staging = build.output
             if build.mode.dry_run:
                 staging = stack.enter_context(Output(Folder(stack.enter_context(tempfile.TemporaryDirectory()))))
-            inputs = self.selection.resolve(self.reading, build.folder.url, staging)
+            inputs = self.inputs.resolve(self.reading, build.folder.url, staging)
             self.reading, build.outcome.passed_over = inputs.reading, inputs.passed_over
-            if not self.sharing.split_by_stem and not self.selection.dataset:
+            if not self.taking.split_by_stem and not self.inputs.dataset:
                 build.outcome.remarks += cautions(inputs.sources)
             self._run(build, inputs)
 
     def _run(self, build: Build, inputs: Inputs) -> None:
-        sources = inputs.sources
-        units = self._cut(sources)
+        units = self._cut(inputs.sources)
         build.expect_work()
         prepared = self.prepare(partial(self._first_rows, build, units[0].pieces[0]))
-        tokenizer = prepared.tokenizer
-        vocabulary = tokenizer.vocabulary if tokenizer else None
-        options = prepared.options | (tokenizer.options if tokenizer else {})
-        if self.kind != "records" and not self.sharing.split_by_stem:
-            options |= {"val_ratio": self.sharing.val_ratio, "seed": self.sharing.seed}
-        settings = [self.kind, vocabulary and vocabulary.identity, options, prepared.settings, self.reading.identity]
-        request = Request(
-            title=self.label,
+        if not build.begin(self._request(prepared, inputs.sources)):
+            return
+        if build.base:
+            check_appendable(build.base, self.kind, self._content_options(prepared), prepared.vocabulary)
+            if not (units := self._cut(self._new_sources(build, prepared.recipe, inputs.sources))):
+                return
+        if prepared.tokenizer and prepared.tokenizer.warning:
+            build.warn(prepared.tokenizer.warning)
+        if build.mode.dry_run:
+            return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | _engine_of(prepared))
+
+        merge = Merge(build, prepared.recipe.schema, self._splits(units), self._read_as, inputs.copies)
+        self._work(build, prepared, units, merge)
+        if prepared.tokenizer and not build.base:
+            prepared.tokenizer.store(build.output)
+        build.commit_rows(self._manifest(build, prepared, merge))
+
+    # What the command is
+
+    def _request(self, prepared: Prepared, sources: list[Source]) -> Request:
+        return Request(
+            title=self.title,
             kind=self.kind,
-            identity=[settings, self.sharing, sources],
+            identity=[self._row_identity(prepared), self.taking, sources],
             sources=sources,
-            options=self._named_options(prepared) | options,
-            vocabulary=vocabulary,
+            options=self._run_options(prepared) | self._content_options(prepared),
+            vocabulary=prepared.vocabulary,
             revision=prepared.revision,
             runs_user_code=prepared.runs_user_code,
         )
-        if not build.begin(request):
-            return
-        read_as = hash_json(self.reading.identity)[:16]
-        if build.base:
-            check_appendable(build.base, self.kind, options, vocabulary)
-            survey, peek = (
-                partial(self._survey, build, Survey(prepared.recipe, self.reading, only_first))
-                for only_first in (False, True)
-            )
-            units = self._cut(new_sources(build, sources, survey, peek, read_as))
-            # What was asked of the new rows need not hold for the old ones, as after an import.
-            options = build.base.manifest.options | {n: options[n] for n in ("val_ratio", "seed") if n in options}
-            if not units:
-                return
-        if tokenizer and tokenizer.warning:
-            build.warn(tokenizer.warning)
-        engine = tokenizer.describe_engine() if tokenizer else {}
-        if build.mode.dry_run:
-            return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | engine)
 
-        splits = [unit.split for unit in units if unit.split] or ["train", "val"][: 1 + (self.sharing.val_ratio > 0)]
-        merge = Merge(build, prepared.recipe.schema, splits, read_as, inputs.copies)
-        self._work(build, prepared.recipe, units, [settings, tokenizer and tokenizer.files_hash], merge)
-        base = build.base.manifest if build.base else None
-        if tokenizer and not base:
-            tokenizer.store(build)
-        manifest = Manifest(
-            kind=self.kind,
-            options=options,
-            tokenizer=base.tokenizer if base else vocabulary,
-            boundaries=base.boundaries if base else True,
-            **merge.tables(),
-            **engine,
-        )
-        build.commit_rows(manifest)
+    def _row_identity(self, prepared: Prepared) -> object:
+        """All that decides what becomes of one row."""
+        tokenizer = prepared.vocabulary.identity if prepared.vocabulary else None
+        return [self.kind, tokenizer, self._content_options(prepared), prepared.run_identity, self.reading.identity]
 
-    def _named_options(self, prepared: Prepared) -> dict[str, Any]:
-        sharing = self.sharing
+    def _content_options(self, prepared: Prepared) -> dict[str, Any]:
+        tokenizer_options = prepared.tokenizer.options if prepared.tokenizer else {}
+        return prepared.content_options | tokenizer_options | self._split_options
+
+    @property
+    def _split_options(self) -> dict[str, Any]:
+        if not KINDS[self.kind].has_ids or self.taking.split_by_stem:
+            return {}
+        return {"val_ratio": self.taking.val_ratio, "seed": self.taking.seed}
+
+    def _run_options(self, prepared: Prepared) -> dict[str, Any]:
         named: dict[str, Any] = {
-            "files": sharing.split_by_stem,
-            "max_samples": sharing.max_samples,
-            "max_tokens": sharing.max_tokens,
+            "files": self.taking.split_by_stem,
+            "max_samples": self.taking.max_samples,
+            "max_tokens": self.taking.max_tokens,
         }
         if tokenizer := prepared.tokenizer:
             named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
-        return named | self.reading.options | prepared.other_options
+        return named | self.reading.options | prepared.run_options
+
+    @property
+    def _read_as(self) -> str:
+        """Stored with each source, since the same file gives other rows when it is read in another way."""
+        return hash_json(self.reading.identity)[:16]
+
+    # Planning
 
     def _cut(self, sources: list[Source]) -> list[RowUnit]:
-        limits: dict[str, Any] = {"max_rows": self.sharing.max_samples, "max_tokens": self.sharing.max_tokens}
-        if not self.sharing.split_by_stem:
+        limits: dict[str, Any] = {"max_rows": self.taking.max_samples, "max_tokens": self.taking.max_tokens}
+        if not self.taking.split_by_stem:
             return [dataclasses.replace(unit, **limits) for unit in cut(sources, self.reading)]
         by_stem: dict[str, Source] = {}
         for source in sources:
@@ -162,36 +169,71 @@ class RowJob:
                 )
         return [RowUnit(cut([source], self.reading)[0].pieces, stem, **limits) for stem, source in by_stem.items()]
 
+    def _splits(self, units: list[RowUnit]) -> list[str]:
+        if self.taking.split_by_stem:
+            return [unit.split for unit in units if unit.split]
+        return ["train", "val"] if self.taking.val_ratio else ["train"]
+
+    def _new_sources(self, build: Build, recipe: Recipe, sources: list[Source]) -> list[Source]:
+        read_whole = partial(self._tally, build, TallyWork(recipe, self.reading, only_first=False))
+        read_start = partial(self._tally, build, TallyWork(recipe, self.reading, only_first=True))
+        return new_sources(build, sources, read_whole, read_start, self._read_as)
+
     def _first_rows(self, build: Build, piece: Piece) -> list[Row]:
         read = partial(_read_first_rows, self.reading)
         if is_local(piece.source.url) or build.mode.dry_run:
             return read(piece)
-        return dict(build.runner.run(read, [piece]))[0]  # the driver downloads no data
+        return dict(build.workers.runner.run(read, [piece]))[0]  # the driver downloads no data
 
-    def _survey(self, build: Build, work: Survey, sources: list[Source]) -> dict[str, Tally]:
+    def _tally(self, build: Build, work: TallyWork, sources: list[Source]) -> dict[str, Tally]:
         units, tallies = cut(sources, self.reading), dict.fromkeys((source.url for source in sources), Tally())
-        for unit, found in zip(units, build.run_all("compare", work, units), strict=True):
+        for unit, found in zip(units, build.workers.run_all("compare", work, units), strict=True):
             for source, tally in zip(unit.sources, found, strict=True):
                 tallies[source.url] += tally
         return tallies
 
-    def _work(self, build: Build, recipe: Recipe, units: list[RowUnit], settings: object, merge: Merge) -> None:
+    # Work and its result
+
+    def _work(self, build: Build, prepared: Prepared, units: list[RowUnit], merge: Merge) -> None:
         """Every unit runs under the whole limit. The one in which the limit falls runs again, under what is left."""
-        sharing = self.sharing
-        work = RowWork(recipe, self.reading, build.folder, sharing.val_ratio, sharing.seed, build.mode.skip_errors)
+        taking = self.taking
+        work = RowWork(
+            prepared.recipe, self.reading, build.folder, taking.val_ratio, taking.seed, build.mode.skip_errors
+        )
+        settings = [self._row_identity(prepared), prepared.tokenizer and prepared.tokenizer.files_hash]
         tokens = 0
-        with contextlib.closing(build.receipts(self.label, work, units, settings)) as receipts:
+        with contextlib.closing(build.receipts(self.title, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
-                rows_left = sharing.max_samples and sharing.max_samples - merge.ledger.written
-                tokens_left = sharing.max_tokens and sharing.max_tokens - tokens
+                rows_left = taking.max_samples - merge.ledger.written if taking.max_samples else 0
+                tokens_left = taking.max_tokens - tokens if taking.max_tokens else 0
                 unit_tokens = sum(tally.tokens for tally in receipt.tallies)
-                if 0 < rows_left <= receipt.ledger.written or 0 < tokens_left <= unit_tokens:
+                reaches_a_limit = 0 < rows_left <= receipt.ledger.written or 0 < tokens_left <= unit_tokens
+                if reaches_a_limit:
                     receipts.close()
                     if (last := dataclasses.replace(unit, max_rows=rows_left, max_tokens=tokens_left)) != unit:
                         [receipt] = build.receipts("last unit", work, [last], settings)
                     return merge.add(unit.sources, receipt)
                 merge.add(unit.sources, receipt)
                 tokens += unit_tokens
+
+    def _manifest(self, build: Build, prepared: Prepared, merge: Merge) -> Manifest:
+        options, vocabulary, boundaries = self._content_options(prepared), prepared.vocabulary, True
+        if build.base:
+            base = build.base.manifest
+            # What was asked of the new rows need not hold for the old ones, as after an import.
+            options, vocabulary, boundaries = base.options | self._split_options, base.tokenizer, base.boundaries
+        return Manifest(
+            kind=self.kind,
+            options=options,
+            tokenizer=vocabulary,
+            boundaries=boundaries,
+            **merge.tables(),
+            **_engine_of(prepared),
+        )
+
+
+def _engine_of(prepared: Prepared) -> dict[str, Any]:
+    return prepared.tokenizer.describe_engine() if prepared.tokenizer else {}
 
 
 def _read_first_rows(reading: Reading, piece: Piece) -> list[Row]:

@@ -8,7 +8,7 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.digest import hash_each
 from shardmill.formats.errors import DataError
 from shardmill.formats.table import Schema
-from shardmill.jobs.inputs.rows import Rejected, Row, bad
+from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 
 
 @dataclass
@@ -46,7 +46,7 @@ def parse_each(rows: list[Row], parse: Callable[[dict[str, Any]], tuple[Any, byt
         try:
             result = row if isinstance(row, Rejected) else parse(row)
         except DataError as error:
-            result = bad(str(error))
+            result = bad_row(str(error))
         if isinstance(result, Rejected):
             rejected[number] = result
         else:

@@ -15,7 +15,7 @@ from shardmill.formats.manifest import Ledger
 from shardmill.formats.permutation import in_validation
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
-from shardmill.jobs.build import FirstLoss, Receipt
+from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Reading, Rejected
 from shardmill.jobs.inputs.units import Piece, RowUnit
@@ -38,7 +38,7 @@ class RowWork:
 
 
 @dataclass
-class Survey:
+class TallyWork:
     """Reads a unit only to learn its sources' digests, or just their first rows' hashes."""
 
     recipe: Recipe
@@ -115,16 +115,18 @@ class _UnitRun:
             if (chosen := in_split[entries.items] & taken.is_stored).any():
                 self._writers[name].append(_select(self._schema, columns, chosen))
 
-        tally = _tally_of(parsed.hashes[: taken.item_count])
-        tally.rows, tally.complete = int(taken.is_stored.sum()), taken.count == entries.count
-        tally.tokens = int(entries.lengths[taken.is_stored].sum()) if "ids" in self._schema else 0
-        tally.lost = self._record_losses({at: why for at, why in taken.rejected.items() if why.cause}, origins)
+        errors = {at: why for at, why in taken.rejected.items() if why.cause}
+        self._record_losses(errors, origins)
         if self._receipt.first_loss and (self._receipt.ledger.written or entries.is_stored.any()):
             self._receipt.first_loss.beside_sound_rows = True
-        dropped = Counter(why.reason for why in taken.rejected.values())
-        notes = {name: int(taken.is_stored[outputs].sum()) for name, outputs in encoded.notes.items()}
-        self._receipt.ledger += Ledger(read=taken.count, written=tally.rows, dropped=dropped, notes=notes)
-        self._tokens += tally.tokens
+        ledger = _ledger_of(taken, encoded)
+        self._receipt.ledger += ledger
+
+        tally = _tally_of(parsed.hashes[: taken.item_count])
+        tally.rows, tally.lost, tally.complete = ledger.written, len(errors), taken.count == entries.count
+        if "ids" in self._schema:
+            tally.tokens = int(entries.lengths[taken.is_stored].sum())
+            self._tokens += tally.tokens
         return tally
 
     def _encode(self, parsed: Parsed) -> Encoded:
@@ -165,21 +167,32 @@ class _UnitRun:
             return first_error + 1
         return count
 
-    def _record_losses(self, losses: dict[int, Rejected], origins: Array) -> int:
-        if losses:
-            causes = [printable(why.cause) for why in losses.values()]
-            position = int(origins[next(iter(losses))]) - self._origin
-            if self._receipt.first_loss is None:
-                self._receipt.first_loss = FirstLoss(len(self._receipt.tallies), position, causes[0])
-            messages, lengths = pack_bytes([cause.encode() for cause in causes])
-            self._losses.append({"message": messages, "ends": lengths, "origin": origins[list(losses)]})
-        return len(losses)
+    def _record_losses(self, losses: dict[int, Rejected], origins: Array) -> None:
+        if not losses:
+            return
+        causes, places = [printable(why.cause) for why in losses.values()], origins[list(losses)]
+        if self._receipt.first_loss is None:
+            piece, position = len(self._receipt.tallies), int(places[0]) - self._origin
+            self._receipt.first_loss = FirstLoss(piece=piece, position=position, cause=causes[0])
+        messages, lengths = pack_bytes([cause.encode() for cause in causes])
+        self._losses.append({"message": messages, "ends": lengths, "origin": places})
+
+
+def _ledger_of(taken: Entries, encoded: Encoded) -> Ledger:
+    return Ledger(
+        read=taken.count,
+        written=int(taken.is_stored.sum()),
+        dropped=Counter(why.reason for why in taken.rejected.values()),
+        notes={name: int(taken.is_stored[outputs].sum()) for name, outputs in encoded.notes.items()},
+    )
 
 
 def _select(schema: Schema, columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
     if chosen.all():
         return columns
-    runs = edges_of(columns["ends"])[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].reshape(-1, 2)
+    # Chosen rows mostly stand together, so ragged values are copied a run at a time.
+    changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+    runs = edges_of(columns["ends"])[changes].reshape(-1, 2)
     return {
         name: np.concatenate([values[low:high] for low, high in runs.tolist()]) if schema[name].ends else values[chosen]
         for name, values in columns.items()

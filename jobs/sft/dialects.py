@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from shardmill.formats.arrays import Lazy
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Unreadable, as_text, find_field, folded, no_such_field
+from shardmill.jobs.options import Labelled
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
 from shardmill.jobs.sft.turns import as_list, as_object, from_json, is_plain, typed_turn, with_openai_names, wrapped
 
-Labelled = Literal["refuse", "good", "all"]
 _MESSAGES = ("messages", "conversations", "conversation")
 _REQUESTS = ("instruction", "query")  # each becomes a user's message, where a `prompt` stays bare text
 _ANSWERS = ("completion", "output", "response")

@@ -3,16 +3,16 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of
-from shardmill.formats.errors import require
 from shardmill.formats.table import Schema
 from shardmill.formats.waiting import pulse
-from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad, not_text, utf8
+from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text, utf8
+from shardmill.jobs.options import TooLong
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Pair
@@ -21,7 +21,6 @@ from shardmill.jobs.sft.rendering import Rendered, Renderer
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
 
-TooLong = Literal["drop", "truncate", "error"]
 canonical = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
 _NOTHING_TO_TRAIN = Rejected("nothing to train")
 _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
@@ -31,10 +30,6 @@ _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
 class LengthPolicy:
     max_length: int
     too_long: TooLong
-
-    def __post_init__(self) -> None:
-        require(self.max_length >= 2, "--max-length must be at least 2.")
-        require(self.too_long in get_args(TooLong), f"--too-long is one of {get_args(TooLong)}.")
 
 
 class _Example(msgspec.Struct):
@@ -100,7 +95,7 @@ class ExampleRecipe:
             if not item.example.is_plain or item.example.template_args:
                 utf8([first, *further][-1].text)  # JSON text within the row can hide a surrogate from its hash
         except Unreadable as error:
-            return [_Example(number, bad(str(error)), set())]
+            return [_Example(number, bad_row(str(error)), set())]
         found |= item.notes
         return [
             _Example(number, first, found),
@@ -155,7 +150,7 @@ class ExampleRecipe:
         if isinstance(example.source, Rejected):
             return example.source
         if length > most and self.lengths.too_long == "error":
-            return bad(f"the example has {length:,} tokens, and --max-length is {most:,}. See --too-long")
+            return bad_row(f"the example has {length:,} tokens, and --max-length is {most:,}. See --too-long")
         if length > most and self.lengths.too_long == "drop":
             return Rejected("too long")
         return None if trained else _NOTHING_TO_TRAIN

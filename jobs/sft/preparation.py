@@ -5,23 +5,23 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, UsageError, listing, require
 from shardmill.formats.faults import raise_if_machine_fault
-from shardmill.formats.storage import Location
 from shardmill.formats.tokens import sft_schema
-from shardmill.jobs.inputs.rows import Row, Unreadable, utf8
-from shardmill.jobs.rows.job import Prepared
+from shardmill.jobs.inputs.named import NamedInputs
+from shardmill.jobs.inputs.rows import Reading, Row, Unreadable, utf8
+from shardmill.jobs.options import SftOptions
+from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
-from shardmill.jobs.sft.dialects import Dialects, Labelled
+from shardmill.jobs.sft.dialects import Dialects
 from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy, canonical
-from shardmill.jobs.sft.rendering import Renderer, TrainOn
+from shardmill.jobs.sft.rendering import Renderer
 from shardmill.jobs.sft.template import Template, check_arguments
-from shardmill.jobs.tokenizer.loading import EngineChoice, LoadedTokenizer
+from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
 REVISION = 2
 TemplateArguments = Mapping[str, Json] | Sequence[str]
@@ -47,28 +47,37 @@ def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
     return check_arguments(arguments, UsageError)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FineTuning:
-    tokenizer: Location
-    chat_template: Location | None
-    template_arguments: dict[str, Json]
-    dialects: Dialects
-    lengths: LengthPolicy
-    train_on: TrainOn
-    bos: bool
-    eos_token: str | None
-    engine: EngineChoice
-    trust_remote_code: bool
-    tokenizer_as_saved: bool
+def sft_job(options: SftOptions) -> RowJob:
+    preparation = _Preparation(options)
+    fields, other_fields = preparation.dialects.fields, preparation.dialects.other_fields
+    return RowJob(
+        title="sft",
+        kind="sft",
+        inputs=NamedInputs.of(options),
+        reading=dataclasses.replace(Reading.of(options), fields=fields, other_fields=other_fields, as_json=True),
+        taking=SplitAndLimits(val_ratio=options.val_ratio, seed=options.seed, max_samples=options.max_samples),
+        prepare=preparation,
+    )
 
-    def __post_init__(self) -> None:
-        require(self.train_on in get_args(TrainOn), f"--train-on is one of {get_args(TrainOn)}.")
-        require(self.dialects.labelled in get_args(Labelled), f"--labelled is one of {get_args(Labelled)}.")
+
+class _Preparation:
+    def __init__(self, options: SftOptions) -> None:
+        self.options = options
+        self.template_arguments = parse_template_arguments(options.template_arg)
+        self.lengths = LengthPolicy(max_length=options.max_length, too_long=options.too_long)
+        self.dialects = Dialects(
+            messages_field=options.messages_field,
+            prompt_field=options.prompt_field,
+            completion_field=options.completion_field,
+            labelled=options.labelled,
+        )
 
     def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
-        tokenizer = LoadedTokenizer(self.tokenizer, self.trust_remote_code, self.tokenizer_as_saved)
+        tokenizer = LoadedTokenizer(
+            self.options.tokenizer, self.options.trust_remote_code, self.options.tokenizer_as_saved
+        )
         sources, today = self._template_sources(tokenizer), datetime.date.today()
-        if sources and (self.chat_template or len(sources) > 1):
+        if sources and (self.options.chat_template or len(sources) > 1):
             tokenizer.store_templates(sources)
         special_tokens = dict(tokenizer.reference.special_tokens_map)
         templates = {
@@ -77,46 +86,53 @@ class FineTuning:
         self._refuse_unread_arguments(list(templates.values()))
 
         recipe = self._recipe(tokenizer, templates)
-        recipe.engine = tokenizer.choose_engine(self.engine, self._first_texts(tokenizer, recipe, first_rows()))
+        recipe.engine = tokenizer.choose_engine(self.options.engine, self._first_texts(tokenizer, recipe, first_rows()))
         if recipe.engine.backend is None:
-            why = f"{self.tokenizer} gives no token offsets, so chats cannot be masked"
+            why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)
 
-        options = {
+        content_options = {
             **vars(self.lengths),
-            "train_on": self.train_on,
+            "train_on": self.options.train_on,
             "bos_id": recipe.bos_id,
             "eos_id": recipe.eos_id,
             "chat_template": hash_json([sources, special_tokens]),
         }
         if self.template_arguments:
-            options["template_arg"] = self.template_arguments
+            content_options["template_arg"] = self.template_arguments
         is_dated = any("strftime_now" in source for source in sources.values())
-        other_options = {
+        run_options = {
             **{name: getattr(self.dialects, name) for name in ("messages_field", "prompt_field", "completion_field")},
             "labelled": self.dialects.labelled,
             "template_arg": self.template_arguments,
-            "eos_token": self.eos_token,
+            "eos_token": self.options.eos_token,
             "the template's date": str(today) if is_dated else None,
-            "engine": self.engine,
+            "engine": self.options.engine,
         }
-        return Prepared(recipe, options, other_options, tokenizer, other_options, REVISION)
+        return Prepared(
+            recipe=recipe,
+            tokenizer=tokenizer,
+            content_options=content_options,
+            run_options=run_options,
+            run_identity=run_options,
+            revision=REVISION,
+        )
 
     @property
     def _template_name(self) -> str:
-        return str(self.chat_template or self.tokenizer)
+        return str(self.options.chat_template or self.options.tokenizer)
 
     def _template_sources(self, tokenizer: LoadedTokenizer) -> dict[str, str]:
-        if self.chat_template is None:
+        if self.options.chat_template is None:
             stock = tokenizer.reference.chat_template or {}
             if isinstance(stock, str):
                 return {"default": stock}
             return {name: stock[name] for name in ("default", "tool_use") if name in stock}
         try:
-            return {"default": Path(self.chat_template).read_text("utf-8-sig")}
+            return {"default": Path(self.options.chat_template).read_text("utf-8-sig")}
         except (OSError, UnicodeError) as error:
             raise_if_machine_fault(error)
-            raise DataError(f"The chat template {self.chat_template} cannot be read: {error}") from None
+            raise DataError(f"The chat template {self.options.chat_template} cannot be read: {error}") from None
 
     def _refuse_unread_arguments(self, templates: list[Template]) -> None:
         unread = [name for name in self.template_arguments if not any(template.reads(name) for template in templates)]
@@ -128,11 +144,11 @@ class FineTuning:
             )
 
     def _recipe(self, tokenizer: LoadedTokenizer, templates: dict[str, Template]) -> ExampleRecipe:
-        has_eos = self.eos_token is not None or tokenizer.reference.eos_token_id is not None
-        bos_id, eos_id = tokenizer.marker_ids(has_eos, self.bos, self.eos_token)
+        has_eos = self.options.eos_token is not None or tokenizer.reference.eos_token_id is not None
+        bos_id, eos_id = tokenizer.marker_ids(has_eos, self.options.bos, self.options.eos_token)
         special = list(tokenizer.vocabulary.special_tokens)
         renderers = {name: self._renderer(template, special) for name, template in templates.items()}
-        renderers.setdefault("default", f"{self.tokenizer} has no chat template. Give one with --chat-template")
+        renderers.setdefault("default", f"{self.options.tokenizer} has no chat template. Give one with --chat-template")
         return ExampleRecipe(
             schema=sft_schema(tokenizer.vocabulary),
             engine=tokenizer.engine,
@@ -146,7 +162,7 @@ class FineTuning:
 
     def _renderer(self, template: Template, special_tokens: list[str]) -> Renderer | str:
         try:
-            return Renderer(template, special_tokens, self.train_on, closer=self.eos_token)
+            return Renderer(template, special_tokens, self.options.train_on, closer=self.options.eos_token)
         except Unreadable as error:
             refusal = f"the chat template of {self._template_name} is refused: {error}"
             if "loss mask" not in str(error):
@@ -162,7 +178,9 @@ class FineTuning:
         texts = [text for pair in examples if isinstance(pair, Pair) for text in (pair.prompt, pair.completion)]
         if chats := [chat for chat in examples if isinstance(chat, Chat)]:
             if getattr(tokenizer.reference, "sanitize_control_tokens", False):
-                raise DataError(f"{self.tokenizer} sets sanitize_control_tokens, under which masks cannot be found.")
+                raise DataError(
+                    f"{self.options.tokenizer} sets sanitize_control_tokens, under which masks cannot be found."
+                )
             probe = [Turn(role, content) for role, content in _PROBE_TURNS]
             for chat in (*chats, Chat(probe), Chat(probe[1:])):
                 texts += self._render_both_ways(tokenizer.reference, recipe, chat)

@@ -3,10 +3,11 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from shardmill.formats.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.options import TrainOn
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Message, Turn
 from shardmill.jobs.sft.edges import unknown_mask
@@ -17,7 +18,6 @@ from shardmill.jobs.sft.stand_ins import holds_stand_in
 from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.tracing import Tracer
 
-TrainOn = Literal["all", "last", "each"]
 _MOST_CACHED = 4096
 _MOST_CHARACTERS = 256 << 20  # in all the examples of one chat
 

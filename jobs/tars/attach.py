@@ -13,8 +13,8 @@ from shardmill.formats.manifest import PLAIN_NAME, Bank, Ledger
 from shardmill.formats.storage import Location
 from shardmill.formats.table import INT64, Field, Schema, Table, write_shards, write_table
 from shardmill.formats.tars import KEYS, NONE, TarIndex
-from shardmill.jobs.build import Build
-from shardmill.jobs.request import Request
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.request import Request
 
 LINKS: Schema = {"sample": INT64, "member": INT64}
 _ROWS: Schema = {"row": INT64}

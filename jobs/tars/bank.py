@@ -1,7 +1,6 @@
 """`bank`: units convert feature files; the merge joins their keys to the samples by 128-bit hashes."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -12,7 +11,6 @@ from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger
-from shardmill.formats.storage import Location
 from shardmill.formats.table import INT64, Schema, ShardWriter, TableReader, write_shards, write_table
 from shardmill.formats.tars import (
     FIELD,
@@ -26,8 +24,10 @@ from shardmill.formats.tars import (
     sort_hashes,
     split_name,
 )
-from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.rows import MISSING, find_field
+from shardmill.jobs.options import BankOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import attach, begin_bank, open_index, vector_schema
 from shardmill.jobs.tars.features import FeatureFile, FeatureReader, find_feature_files
@@ -100,16 +100,9 @@ class FieldWork:
         return Receipt({"hashes": write_shards(self.index.dataset.folder, _HASHES, {"key_hash": hashes})})
 
 
-def attach_bank(
-    build: Build,
-    files: Sequence[Location],
-    name: str,
-    key_field: str | None,
-    expect_files: int | None,
-    reader: FeatureReader,
-    root: Location | None,
-) -> None:
-    index, units = open_index(build, root), find_feature_files(files, expect_files)
+def attach_bank(build: Build, options: BankOptions) -> None:
+    name, key_field, reader = options.name, options.key_field, FeatureReader(options.key_column, options.vector_column)
+    index, units = open_index(build, options.root), find_feature_files(as_list(options.files), options.expect_files)
     fields = list(index.field_names.values())
     require(
         key_field is None or any(key_field.startswith(f"{field}.") for field in fields),

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +14,17 @@ from shardmill.formats.errors import DataError, ShardmillError, require
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.images import BadImage, decode_image
 from shardmill.formats.manifest import Ledger
-from shardmill.formats.storage import Location, Source
+from shardmill.formats.storage import Source
 from shardmill.formats.table import TableReader, write_shards, write_table
 from shardmill.formats.tars import NONE, TarIndex
 from shardmill.formats.waiting import patiently
-from shardmill.jobs.build import Build, Receipt
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.options import EmbedOptions, VectorType
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import LINKS, attach, begin_bank, open_index, vector_schema
 from shardmill.jobs.tars.samples import SampleRange, sample_ranges
 
-VectorType = Literal["float32", "float16"]
 _UNIT_SAMPLES = 2048
 
 
@@ -114,22 +115,11 @@ class EmbedWork:
         return Receipt(shards, ledger, facts={"width": vectors.shape[1]})
 
 
-def embed_images(
-    build: Build,
-    model: Location,
-    name: str,
-    dtype: VectorType,
-    batch_size: int,
-    trust_remote_code: bool,
-    root: Location | None,
-) -> None:
+def embed_images(build: Build, options: EmbedOptions) -> None:
     require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
-    require(
-        batch_size > 0 and dtype in ("float32", "float16"),
-        "--batch-size must be positive, and --dtype float32 or float16.",
-    )
-    index = open_index(build, root)
-    encoder, version = _pin(os.fspath(model), trust_remote_code)
+    name, dtype, batch_size = options.name, options.dtype, options.batch_size
+    index = open_index(build, options.root)
+    encoder, version = _pin(os.fspath(options.model), options.trust_remote_code)
     settings = ["embed", index.dataset.manifest.fingerprint, encoder.name, version, dtype, batch_size]
     if not begin_bank(build, index, "embed", name, settings):
         return

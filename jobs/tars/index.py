@@ -3,88 +3,37 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, edges_of, pack_bytes
+from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.digest import Digest, hash_each
 from shardmill.formats.errors import DataError, printable
 from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Ledger, Manifest
 from shardmill.formats.provenance import LOSSES, Tally
-from shardmill.formats.storage import Location, Source, is_local
+from shardmill.formats.storage import Source, is_local
 from shardmill.formats.table import TableReader, write_shards, write_table
-from shardmill.formats.tars import LOOKUP, NONE, SAMPLES, hash_keys, image_rank, short_hash, sort_hashes, split_name
-from shardmill.jobs.append import check_appendable, new_sources
-from shardmill.jobs.build import Build, FirstLoss, Receipt
+from shardmill.formats.tars import (
+    LOOKUP,
+    SAMPLES,
+    sort_hashes,
+)
+from shardmill.jobs.frame.append import check_appendable, new_sources
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
-from shardmill.jobs.merge import Merge
-from shardmill.jobs.request import Request
+from shardmill.jobs.options import IndexOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.tars.grouping import MAX_FIELDS, group_samples
 from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
 
-MAX_FIELDS = 10_000
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
-_NOT_AN_IMAGE = 1 << 20
-_SLASH, _UNDERSCORE = b"/_"
-
-
-def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
-    """A tar's columns, and how many samples have each field. What is no sample's member is counted as skipped."""
-    keys: list[bytes] = []
-    rows: dict[bytes, int] = {}
-    fields: dict[bytes, int] = {}
-    held: list[int] = []  # each sample's fields, as bits
-    kept, sample_of, field_of = [], [], []
-    for number, name in enumerate(found.names):
-        key, _, field = name.partition(b".")
-        if (code := fields.get(field)) is None:  # else it has no slash and no capital, and the quick split was right
-            key, field = split_name(name)
-        if not field or not key or key[-1] == _SLASH or (key[0] == _UNDERSCORE and _is_metadata(name)):
-            found.skipped["not a sample's file"] += 1
-            continue
-        if code is None:
-            code = fields.setdefault(field, len(fields))
-            if code == MAX_FIELDS:
-                raise Unreadable(f"its members have more than {MAX_FIELDS:,} different extensions, the limit")
-        row = rows.get(key)
-        if row is None or held[row] >> code & 1:  # the same name again, as in concatenated tars, is another sample
-            row = rows[key] = len(keys)
-            keys.append(key)
-            held.append(0)
-        held[row] |= 1 << code
-        kept.append(number)
-        sample_of.append(row)
-        field_of.append(code)
-
-    names = [field.decode(errors="backslashreplace") for field in fields]
-    order = np.argsort(sample_of, kind="stable")
-    places = np.fromiter(chain.from_iterable(found.places), np.int64).reshape(-1, 4)[np.array(kept, int)[order]]
-    codes = np.array(field_of, int)[order]
-    ids = np.array([short_hash(name.encode()) for name in names], np.int64)[codes]
-    counts = np.bincount(np.array(sample_of, int))
-    ranks = np.array([_NOT_AN_IMAGE if (rank := image_rank(name)) is None else rank for name in names], np.int64)[codes]
-    best = np.minimum.reduceat(ranks << 40 | np.arange(len(ranks)), edges_of(counts)[:-1])
-    key_bytes, key_lengths = pack_bytes(keys)
-    columns = {
-        "keys": key_bytes,
-        "key_ends": key_lengths,
-        "key_hash": hash_keys(keys),
-        "members": np.insert(places, 3, ids, axis=1),
-        "ends": counts,
-        "image": np.where(best >> 40 == _NOT_AN_IMAGE, NONE, best & (1 << 40) - 1),
-    }
-    return columns, dict(zip(names, np.bincount(codes).tolist(), strict=True))
-
-
-def _is_metadata(name: bytes) -> bool:
-    first = name.partition(b"/")[0]
-    return (first.startswith(b"__") and first.endswith(b"__")) or first == b"__MACOSX"
 
 
 def content_digest(found: Scan, read: ReadAt) -> Digest:
@@ -120,7 +69,7 @@ class IndexWork:
             return self._loss(printable(str(error)))
         return Receipt(
             shards={"train": write_shards(self.folder, SAMPLES, columns)},
-            ledger=Ledger(found.members, len(columns["members"]), dict(found.skipped)),
+            ledger=Ledger(read=found.members, written=len(columns["members"]), dropped=dict(found.skipped)),
             tallies=[Tally(span=1, position="", rows=len(columns["ends"]), digest=digest)],
             facts=fields,
         )
@@ -138,20 +87,19 @@ class IndexWork:
         return receipt
 
 
-def index_tars(build: Build, tars: Sequence[Location]) -> None:
+def index_tars(build: Build, options: IndexOptions) -> None:
     found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
-    sources, build.outcome.passed_over = found.collect(tars), found.passed_over
+    sources, build.outcome.passed_over = found.collect(as_list(options.tars)), found.passed_over
     build.expect_work()
     if not build.begin(Request(title="index", kind="tars", identity=["tars", sources], sources=sources)):
         return
-    work = IndexWork(build.folder, build.mode.skip_errors)
     if build.base:
         check_appendable(build.base, "tars", {}, None)
         if not (sources := new_sources(build, sources, lambda suspects: _survey(build, suspects))):
             return
     if build.mode.dry_run:
         return build.planned(len(sources), _estimate(sources))
-    merge = Merge(build, SAMPLES, ["train"])
+    work, merge = IndexWork(build.folder, build.mode.skip_errors), Merge(build, SAMPLES, ["train"])
     fields = Counter(build.base.manifest.fields if build.base else {})
     with contextlib.closing(build.receipts("index", work, list(map(TarUnit, sources)), "tars")) as receipts:
         for source, receipt in zip(sources, receipts, strict=True):
@@ -168,7 +116,6 @@ def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
             entry.relative = os.path.relpath(entry.url, build.folder.url)
     tables = merge.tables(counted="members")
     hashes, rows = sort_hashes(TableReader(build.folder, tables["splits"]["train"]).gather("key_hash"))
-    repeats = hashes[1:] == hashes[:-1]
     if build.base and build.base.manifest.banks:
         build.outcome.remarks.append(
             "The banks do not cover the new tars until `bank` or `embed` is run with --overwrite."
@@ -177,10 +124,17 @@ def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
         kind="tars",
         fields=dict(sorted(fields.items())),
         lookup=write_table(build.folder, LOOKUP, write_shards(build.folder, LOOKUP, {"key_hash": hashes, "row": rows})),
-        duplicate_keys=int(repeats.sum() - (repeats[1:] & repeats[:-1]).sum()),
+        duplicate_keys=_count_repeated(hashes),
         **tables,
     )
     build.commit_rows(manifest)
+
+
+def _count_repeated(sorted_hashes: Array) -> int:
+    """How many different values stand more than once."""
+    is_repeat = sorted_hashes[1:] == sorted_hashes[:-1]
+    is_further_repeat = is_repeat[1:] & is_repeat[:-1]
+    return int(is_repeat.sum() - is_further_repeat.sum())
 
 
 def tally_tar(unit: TarUnit) -> Tally:
@@ -190,7 +144,7 @@ def tally_tar(unit: TarUnit) -> Tally:
 
 
 def _survey(build: Build, sources: list[Source]) -> dict[str, Tally]:
-    tallies = build.run_all("compare", tally_tar, list(map(TarUnit, sources)))
+    tallies = build.workers.run_all("compare", tally_tar, list(map(TarUnit, sources)))
     return {source.url: tally for source, tally in zip(sources, tallies, strict=True)}
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.storage import Location
 from shardmill.formats.table import File
+from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.guard import adds_prefix_space, probes, why_unsafe
@@ -29,7 +30,6 @@ from shardmill.jobs.tokenizer.reference import (
     short_example,
 )
 
-EngineChoice = Literal["auto", "reference"]
 AS_RUN = "tokenizer.as-run.json"  # the file on the Hub is not always what AutoTokenizer runs
 # These are part of every stored identity. Never change them.
 _IDENTITY_PROBES = (

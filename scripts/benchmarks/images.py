@@ -23,11 +23,15 @@ from shardmill.formats.provenance import Tally
 from shardmill.formats.storage import Source
 from shardmill.formats.table import write_shards
 from shardmill.formats.tars import SAMPLES, hash_keys
-from shardmill.jobs.build import Build, Mode, Receipt
-from shardmill.jobs.merge import Merge
-from shardmill.jobs.runner import InlineRunner
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.mode import Mode
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.runner import InlineRunner
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.tars import scanner
-from shardmill.jobs.tars.index import finish_index, group_samples
+from shardmill.jobs.tars.grouping import group_samples
+from shardmill.jobs.tars.index import finish_index
 
 _TARS, _SAMPLES_EACH = 2176, 5515
 
@@ -87,7 +91,9 @@ def _merged(scratch: Path) -> tuple[float, float]:
             (member := tarfile.TarInfo(name)).size = jpeg.tell()
             archive.addfile(member, io.BytesIO(jpeg.getvalue()))
     columns, fields = _scanned(first)
-    with Build(Folder(str(scratch / "index")), InlineRunner(), Mode()) as build:
+    build = Build(Folder(str(scratch / "index")), InlineRunner(), Mode())
+    with build.running():
+        build.begin(Request(title="index", kind="tars", identity="synthetic"))
         merge = Merge(build, SAMPLES, ["train"])
         for tar in range(_TARS):
             os.link(first, path := scratch / f"{tar}.tar")

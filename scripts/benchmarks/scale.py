@@ -17,7 +17,7 @@ from shardmill.formats.manifest import Ledger, Vocabulary
 from shardmill.formats.provenance import Tally
 from shardmill.formats.table import Shard, write_shards
 from shardmill.formats.tokens import token_schema
-from shardmill.jobs.build import Receipt
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.units import MAX_UNIT_BYTES, RowUnit
 
 _FILES, _UNITS_EACH, _TOKENS = 10_000, 4, 300
@@ -59,7 +59,7 @@ def _drive(scratch: Path, shards: list[Shard], killed: bool) -> tuple[float, flo
         contextlib.ExitStack() as stack,
     ):
         if killed:
-            stack.enter_context(mock.patch("shardmill.jobs.build.Build.commit", stop))
+            stack.enter_context(mock.patch("shardmill.jobs.frame.build.Build.commit", stop))
         start = time.perf_counter()
         with contextlib.suppress(KeyboardInterrupt):
             shardmill.tokenize(scratch / "in", tokenizer=GPT2, out=scratch / "out", val_ratio=0, quiet=True)

@@ -97,7 +97,7 @@ def _steady_seconds(marks: list[tuple[float, int]]) -> float:
 def _job_seconds(source: Path, out: Path, workers: int) -> float:
     marks: list[tuple[float, int]] = []
     with mock.patch(
-        "shardmill.jobs.progress.Progress.advance", lambda _, size: marks.append((time.perf_counter(), size))
+        "shardmill.jobs.frame.progress.Progress.advance", lambda _, size: marks.append((time.perf_counter(), size))
     ):
         shardmill.tokenize(source, tokenizer=GPT2, out=out, workers=workers, quiet=True)
     shutil.rmtree(out)

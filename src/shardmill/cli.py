@@ -13,36 +13,24 @@ from typing import Any
 import click
 
 import shardmill
-from shardmill import api
+from shardmill import api, flags
+from shardmill.flags import choice, flag, group, option
 from shardmill.formats.errors import NoAnswer, ShardmillError, UsageError, printable, require
+from shardmill.jobs.options import (
+    EmbedOptions,
+    ExportFormat,
+    ExportOptions,
+    ImportFormat,
+    Labelled,
+    SftOptions,
+    TokenFormat,
+    TokenizeOptions,
+    TooLong,
+    TrainOn,
+    VectorType,
+)
 
-Decorator = Callable[[Any], Any]
-option = click.option
 _RESUME = "Finished work is kept: run the same command again to resume."
-_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\f": "\f", "\\0": "\0"}
-
-
-def flag(name: str, description: str) -> Decorator:
-    return option(name, is_flag=True, help=description)
-
-
-def choice(name: str, values: str, description: str, **settings: Any) -> Decorator:
-    return option(name, type=click.Choice(values.split()), help=description, **settings)
-
-
-def together(*decorators: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-def _unescape(_context: object, _option: object, text: str | None) -> str | None:
-    for spelled, character in _ESCAPES.items():
-        text = text and text.replace(spelled, character)
-    return text
 
 
 def _rows(_context: object, _option: object, text: str | None) -> int | slice | None:
@@ -53,54 +41,6 @@ def _rows(_context: object, _option: object, text: str | None) -> int | slice | 
         return None if text is None else int(text)
     except ValueError:
         raise click.BadParameter(f"{text!r} is neither a number nor a range such as 10:20.") from None
-
-
-out = option("--out", required=True, metavar="DIR", help="The output: a folder or a URL.")
-as_json = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-root = option("--root", metavar="DIR", help="Where the tars are, if they have moved.")
-append = flag("--append", "Add new inputs to the dataset.")
-overwrite = flag("--overwrite", "Replace what is there, once its successor is ready.")
-remote_code = flag("--trust-remote-code", "Run the code that comes with the tokenizer or model.")
-quiet = flag("--quiet", "Show no progress.")
-job = together(
-    option("--address", metavar="RAY", help="Join this Ray cluster.  [default: a private local Ray]"),
-    option("--workers", type=int, metavar="N", help="Units at once; 0 uses no Ray.  [default: every core]"),
-    flag("--skip-errors", "Go on past bad rows and files, and list each in the dataset."),
-    overwrite,
-    flag("--dry-run", "Print the plan and an estimate, and write nothing."),
-    quiet,
-    as_json,
-)
-rows = together(
-    click.argument("inputs", nargs=-1),
-    out,
-    append,
-    option("--max-samples", type=int, metavar="N", help="Take only the first N rows."),
-    option("--dataset", metavar="NAME", help="Read a Hugging Face dataset, by its Hub name or its folder."),
-    option("--subset", metavar="NAME", help="The dataset's subset."),
-    option("--split", metavar="NAME", help="The dataset's split.  [default: train]"),
-    choice("--input-format", "json parquet arrow csv tsv text", "Read every file so, whatever its name."),
-    option("--encoding", metavar="NAME", help="Of JSON, CSV and text files.  [default: utf-8]"),
-    option("--separator", callback=_unescape, help="Cut text files into documents here, as at '\\n\\n'."),
-    option("--delimiter", callback=_unescape, help="Between a CSV file's cells."),
-    option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
-    option("--skip-lines", type=int, metavar="N", help="Lines above a CSV file's header."),
-    option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
-)
-tokens = together(
-    option("--tokenizer", required=True, metavar="NAME", help="A Hub name or a folder."),
-    option("--val-ratio", default=0.02, show_default=True, help="The share of rows for validation."),
-    option("--seed", default=1234, show_default=True, help="Of the validation split."),
-    flag("--bos", "Put BOS before each document or prompt."),
-    option("--eos-token", metavar="TOKEN", help="Use this token as EOS."),
-    flag("--tokenizer-as-saved", "Run the model's tokenizer.json as written, not as AutoTokenizer rebuilds it."),
-    choice("--engine", "auto reference", "reference never uses the fast engine.", default="auto"),
-    remote_code,
-)
-exporting = together(
-    option("--shuffle", type=int, metavar="SEED", help="Permute the exported documents."),
-    option("--context-length", type=int, metavar="N", help="For int32 and steps."),
-)
 
 
 def _report(function: Callable[..., shardmill.Summary], as_json: bool, **arguments: Any) -> None:
@@ -129,19 +69,51 @@ def cli() -> None:
     """Prepare training data on Ray, for PyTorch. To resume a job, run the same command again."""
 
 
-@cli.command()
-@tokens
-@option("--text-field", default="text", show_default=True, help="The field to read; a dotted path for a nested one.")
-@option("--eos/--no-eos", default=True, help="Put EOS after each document.  [default: eos]")
-@flag("--special-as-text", "Encode special tokens' text inside documents as plain text.")
-@option("--max-tokens", default=0, metavar="N", help="Stop with the document that reaches N tokens.")
-@flag("--files", "Each input is one text, and becomes the split named by its stem.")
-@choice("--export", "freqtok int32 npy megatron llmc", "Also export, directly into --out.")
-@exporting
-@rows
-@job
-@option("--num-proc", default=0, metavar="N", help="As --workers, but 0 means every core.")
-@option("--streaming", is_flag=True, expose_value=False, help="Accepted; everything streams.")
+cli.command_class = flags.Command
+
+
+@cli.command(example="corpus --tokenizer openai-community/gpt2 --out tokens")
+@click.argument("inputs", nargs=-1)
+@group(
+    "Documents",
+    option(
+        "--text-field",
+        default=TokenizeOptions.text_field,
+        metavar="F",
+        help="The field to read; a dotted path for a nested one.",
+    ),
+    option("--eos/--no-eos", default=TokenizeOptions.eos, help="Put EOS after each document."),
+    flag("--special-as-text", "Encode special tokens' text inside documents as plain text."),
+    flag("--files", "Each input is one text, and becomes the split named by its stem."),
+)
+@flags.tokenizer
+@group(
+    "Output",
+    flags.out,
+    flags.append,
+    flags.overwrite,
+    *flags.validation,
+    flags.max_samples,
+    option(
+        "--max-tokens",
+        default=TokenizeOptions.max_tokens,
+        metavar="N",
+        help="Stop with the document that reaches N tokens.",
+    ),
+)
+@group(
+    "Exporting too",
+    choice("--export", TokenFormat, "Also write this format into --out."),
+    flags.shuffle,
+    flags.context_length,
+)
+@flags.reading
+@group(
+    "Running",
+    *flags.run,
+    option("--num-proc", default=0, metavar="N", help="As --workers, but 0 means every core."),
+    option("--streaming", is_flag=True, expose_value=False, help="Changes nothing: every job streams."),
+)
 def tokenize(files: bool, num_proc: int, **arguments: Any) -> None:
     """Tokenize text files, folders and globs."""
     if files:
@@ -151,154 +123,195 @@ def tokenize(files: bool, num_proc: int, **arguments: Any) -> None:
     _report(api.tokenize, **arguments)
 
 
-@cli.command()
-@tokens
-@option("--max-length", type=int, required=True, metavar="N", help="The most tokens in an example.")
-@choice("--too-long", "drop truncate error", "What to do with longer ones.", default="drop", show_default=True)
-@choice(
-    "--train-on",
-    "all last each",
-    "All answers, the last, or each in an example of its own.",
-    default="all",
-    show_default=True,
+@cli.command(example="chats.jsonl --tokenizer Qwen/Qwen3-8B --max-length 4096 --train-on each --out chats")
+@click.argument("inputs", nargs=-1)
+@group(
+    "Examples",
+    option("--max-length", type=int, required=True, metavar="N", help="The most tokens in an example."),
+    choice("--too-long", TooLong, "What to do with an example that has more.", default=SftOptions.too_long),
+    choice(
+        "--train-on",
+        TrainOn,
+        "Train all answers, the last, or each in an example of its own.",
+        default=SftOptions.train_on,
+    ),
+    choice(
+        "--labelled", Labelled, "Which rows to take where they are labelled good or bad.", default=SftOptions.labelled
+    ),
+    option("--chat-template", metavar="FILE", help="A Jinja template, in place of the tokenizer's."),
+    option(
+        "--template-arg",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Set a variable of the template. Repeat it for more.",
+    ),
+    option("--messages-field", metavar="F", help="The field with the chat.  [default: messages or conversations]"),
+    option("--prompt-field", metavar="F", help="The field with the prompt.  [default: prompt]"),
+    option("--completion-field", metavar="F", help="The field with the answer.  [default: completion]"),
 )
-@option("--template-arg", multiple=True, metavar="NAME=VALUE", help="A variable for the template. Repeat it for more.")
-@choice(
-    "--labelled",
-    "refuse good all",
-    "Which rows to take where they are labelled good or bad.",
-    default="refuse",
-    show_default=True,
-)
-@option("--chat-template", metavar="FILE", help="A Jinja template, in place of the tokenizer's.")
-@option("--messages-field", metavar="F", help="[default: messages or conversations]")
-@option("--prompt-field", metavar="F", help="[default: prompt]")
-@option("--completion-field", metavar="F", help="[default: completion]")
-@rows
-@job
+@flags.tokenizer
+@group("Output", flags.out, flags.append, flags.overwrite, *flags.validation, flags.max_samples)
+@flags.reading
+@flags.running
 def sft(**arguments: Any) -> None:
     """Make fine-tuning examples with loss masks."""
     _report(api.sft, **arguments)
 
 
-@cli.command()
-@option("--map", metavar="MODULE:FUNCTION", help="Turns a row into a record, or into None to drop it.")
-@rows
-@job
+@cli.command(example="rows.parquet --map my_module:to_record --out records")
+@click.argument("inputs", nargs=-1)
+@group(
+    "Records", option("--map", metavar="MODULE:FUNCTION", help="Turns a row into a record, or into None to drop it.")
+)
+@group("Output", flags.out, flags.append, flags.overwrite, flags.max_samples)
+@flags.reading
+@flags.running
 def records(**arguments: Any) -> None:
     """Store rows as records, for random access."""
     _report(api.records, **arguments)
 
 
-@cli.command()
+@cli.command(example="'tars/{00000..00099}.tar' --out index")
 @click.argument("tars", nargs=-1, required=True)
-@together(out, append, job)
+@group("Output", flags.out, flags.append, flags.overwrite)
+@flags.running
 def index(**arguments: Any) -> None:
     """Index WebDataset tars: files, folders, globs, brace ranges."""
     _report(api.index, **arguments)
 
 
-@cli.command()
+@cli.command(example="index features --name teacher")
 @click.argument("index")
 @click.argument("files", nargs=-1, required=True)
-@option("--name", required=True, help="The bank's name.")
-@option("--key-field", metavar="json.F", help="Join by this field of each sample's JSON.")
-@option("--expect-files", type=int, metavar="N", help="Fail unless there are N files.")
-@option("--key-column", metavar="C", help="Where the files hold their keys.")
-@option("--vector-column", metavar="C", help="Where they hold their vectors.")
-@together(root, job)
+@group("Output", flags.bank_name, flags.overwrite)
+@group(
+    "Reading the inputs",
+    option("--key-field", metavar="json.F", help="Join by this field of each sample's JSON, and not by its key."),
+    option("--key-column", metavar="C", help="The column or array with the keys."),
+    option("--vector-column", metavar="C", help="The column or array with the vectors."),
+    option("--expect-files", type=int, metavar="N", help="Fail unless there are N files."),
+    flags.root,
+)
+@flags.running
 def bank(**arguments: Any) -> None:
     """Attach vectors from .pt, Parquet, .npz or .npy files to an index."""
     _report(api.bank, **arguments)
 
 
-@cli.command()
+@cli.command(example="index --model facebook/dinov2-small --name dino")
 @click.argument("index")
-@option("--model", required=True, help="A Hub name or a folder.")
-@option("--name", required=True, help="The bank's name.")
-@choice("--dtype", "float32 float16", "Of the stored vectors.", default="float32", show_default=True)
-@option("--batch-size", default=32, show_default=True)
-@together(remote_code, root, job)
+@group(
+    "Model",
+    option("--model", required=True, metavar="NAME", help="The model's Hub name or folder."),
+    option("--batch-size", default=EmbedOptions.batch_size, metavar="N", help="Give the model N images at once."),
+    flags.remote_code,
+)
+@group(
+    "Output",
+    flags.bank_name,
+    choice("--dtype", VectorType, "Store the vectors in this type.", default=EmbedOptions.dtype),
+    flags.overwrite,
+)
+@group("Running", flags.root, *flags.run)
 def embed(**arguments: Any) -> None:
     """Compute a bank with a vision or CLIP-style model."""
     _report(api.embed, **arguments)
 
 
-@cli.command()
+@cli.command(example="tokens --format megatron --out for-megatron")
 @click.argument("path")
-@choice("--format", "freqtok int32 npy megatron llmc npz steps", "The format to write.", required=True)
-@together(out, exporting)
-@option("--vocab-size", type=int, metavar="N", help="For int32: the model's, if it is padded.")
-@option("--shard-tokens", type=int, metavar="N", help="For int32 and llmc.  [default: 100000000]")
-@option("--name", help="For llmc: how file names begin.  [default: the dataset's folder]")
-@job
+@group(
+    "Format",
+    choice("--format", ExportFormat, "The format to write.", required=True),
+    flags.shuffle,
+    flags.context_length,
+    option("--vocab-size", type=int, metavar="N", help="The model's vocabulary size if it is padded, for int32."),
+    option(
+        "--shard-tokens",
+        default=ExportOptions.shard_tokens,
+        metavar="N",
+        help="Tokens in each file, for int32 and llmc.",
+    ),
+    option("--name", help="How file names begin, for llmc.  [default: the dataset's folder]"),
+)
+@group("Output", flags.out, flags.overwrite)
+@flags.running
 def export(**arguments: Any) -> None:
     """Write a dataset in another tool's format."""
     _report(api.export, **arguments)
 
 
-@cli.command("import")
+@cli.command("import", example="old --format megatron --tokenizer openai-community/gpt2 --out tokens")
 @click.argument("path")
-@choice("--format", "freqtok int32 npy megatron steps swift", "The format to read.", required=True)
-@option("--tokenizer", metavar="NAME", help="The one that made the ids. Appending and mixing need it.")
-@option("--vocab-size", type=int, metavar="N", help="If there is no tokenizer to name.")
-@together(out, remote_code, job)
+@group(
+    "Reading the inputs",
+    choice("--format", ImportFormat, "The format to read.", required=True),
+    option("--tokenizer", metavar="NAME", help="The tokenizer that made the ids. Appending and mixing need it."),
+    option("--vocab-size", type=int, metavar="N", help="The vocabulary's size, if there is no tokenizer to name."),
+    flags.remote_code,
+)
+@group("Output", flags.out, flags.overwrite)
+@flags.running
 def import_(**arguments: Any) -> None:
     """Turn another tool's files into a dataset."""
     _report(api.import_, **arguments)
 
 
-@cli.command()
+@cli.command(example="tokens --html report.html")
 @click.argument("path")
 @option("--html", metavar="FILE", help="Also write a self-contained page.")
 @flag("--losses", "List every row that --skip-errors passed.")
-@as_json
+@flags.as_json
 def info(**arguments: Any) -> None:
     """Describe a dataset, or how far an unfinished one is."""
     _report(api.info, **arguments)
 
 
-@cli.command(context_settings={"ignore_unknown_options": True})
+@cli.command(example="chats 10:20", context_settings={"ignore_unknown_options": True})
 @click.argument("path")
 @click.argument("number", callback=_rows, required=False, metavar="[NUMBER | START:STOP]")
 @option("--token", type=int, metavar="OFFSET", help="Show the row that holds this token of the split's stream.")
 @option("--key", help="Show the tar sample with this key.")
-@option("--split", metavar="NAME", help="[default: train]")
-@root
+@option("--split", metavar="NAME", help="Show rows of this split.  [default: train]")
+@flags.root
 def show(**arguments: Any) -> None:
     """Print a document, example, sample or record, or those from START up to STOP."""
     click.echo(api.show(**arguments, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
 
 
-@cli.command()
+@cli.command(example="tokens")
 @click.argument("path")
 @option("--address", metavar="RAY", help="Verify on this Ray cluster.  [default: on threads here]")
-@option("--workers", type=int, metavar="N", help="Shards at once.")
-@together(root, quiet)
+@option("--workers", type=int, metavar="N", help="Check N shards at once.")
+@flags.root
+@flags.quiet
 def verify(**arguments: Any) -> None:
     """Check every hash, size, boundary and id."""
     click.echo(api.verify(**arguments))
 
 
-@cli.command()
+@cli.command(example="s3://bucket/tokens tokens")
 @click.argument("url")
 @click.argument("out", metavar="DIR")
-@together(overwrite, quiet, as_json)
+@flags.overwrite
+@flags.quiet
+@flags.as_json
 def pull(**arguments: Any) -> None:
     """Make a verified local copy of a dataset."""
     _report(api.pull, **arguments)
 
 
-@cli.command()
+@cli.command(example="index teacher")
 @click.argument("path", metavar="DIR")
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@together(quiet, as_json)
+@flags.quiet
+@flags.as_json
 def prune(**arguments: Any) -> None:
     """Drop banks by name, or else superseded files and unfinished work."""
     _report(api.prune, **arguments)
 
 
-@cli.command()
+@cli.command(example="--address http://head:8265 -- index s3://bucket/tars --out s3://bucket/index")
 @option("--address", required=True, metavar="URL", help="The Jobs server, as http://HOST:8265.")
 @option("--runtime-env", metavar="FILE", help="Ray's runtime_env, as YAML or JSON.")
 @option("--wait/--no-wait", default=True, help="Follow the log, or print the job's id and return.")

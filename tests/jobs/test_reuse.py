@@ -9,7 +9,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError
-from shardmill.jobs import build
+from shardmill.jobs.frame import stage
 from shardmill.jobs.tars.bank import ConvertWork
 from shardmill.loaders import Records, RecordWriter, TarImages
 from tests.helpers import HERE, ROOT, file_hashes, resign, run, write_bank, write_rows, write_samples, write_texts
@@ -72,9 +72,9 @@ def test_units_of_two_releases_never_mix(tokenize, texts, tmp_path, small_units,
     source, worked.most = write_texts(tmp_path / "a.jsonl", texts), 4
     with pytest.raises(KeyboardInterrupt):
         tokenize(source)
-    worked.most, versions = None, build.versions()
+    worked.most, versions = None, stage.versions()
     assert changed in versions
-    monkeypatch.setattr(build, "versions", lambda: versions | {changed: "next"})
+    monkeypatch.setattr(stage, "versions", lambda: versions | {changed: "next"})
     summary = tokenize(source)
     assert (summary.resumed_units, "finished 4 units with other inputs, options or code" in str(summary)) == (0, True)
 

@@ -65,7 +65,7 @@ def inspect(path: Location, all_losses: bool) -> Summary:
         return Summary(folder.url, "damaged", remarks=[f"{damage} {advice}"])
     summary = Summary(folder.url, "complete", **describe(dataset, all_losses))
     summary.remarks += warnings_of(dataset.manifest.ledger.notes)
-    if dataset.manifest.kind == "sft":
+    if dataset.manifest.traits.has_masks:
         for name, counts in summary.splits.items():
             counts["trained"] = sum(int(block.sum()) for block in dataset.split(name).column("trained").blocks())
     finished = {dataset.manifest.request, *(bank.request for bank in dataset.manifest.banks.values())}
@@ -79,7 +79,7 @@ def inspect(path: Location, all_losses: bool) -> Summary:
         {"url": entry.name, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
         for entry in dataset.provenance
     ]
-    if dataset.manifest.boundaries and dataset.manifest.kind != "tars":
+    if dataset.manifest.boundaries and not dataset.manifest.traits.is_index:
         _add_histogram(dataset, summary)
     return summary
 

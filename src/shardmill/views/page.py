@@ -11,10 +11,11 @@ import numpy as np
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, printable
 from shardmill.formats.images import decode_image
+from shardmill.formats.kinds import KINDS
 from shardmill.formats.storage import Location
 from shardmill.formats.tars import NONE
 from shardmill.views.rows import Viewer, default_split
-from shardmill.views.summary import ROW_NAMES, Summary
+from shardmill.views.summary import Summary
 
 _SAMPLE_ROWS, _SAMPLE_IMAGES, _THUMBNAIL = 6, 48, 128
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -88,11 +89,11 @@ def _sections(summary: Summary) -> Iterator[str]:
     yield from (f"<p>{_text(remark)}" for remark in summary.remarks)
     if summary.kind is None:
         return
-    dataset, rows = Dataset.open(summary.path), ROW_NAMES[summary.kind]
+    dataset, rows = Dataset.open(summary.path), KINDS[summary.kind].rows_name
     yield from _bars(f"Lengths in {'tokens' if summary.tokenizer else 'bytes'}", summary.histogram)
     yield from _bars(f"{'Tokens' if summary.tokenizer else rows.title()} by source", summary.largest_sources())
     viewer = Viewer(dataset, default_split(dataset), most_tokens=1000)
-    if summary.kind == "tars":
+    if dataset.manifest.traits.is_index:
         samples = summary.splits["train"]["rows"]
         yield from _bars("Samples with each field", summary.fields, samples)
         covered = {name: samples - bank["samples_without_vector"] for name, bank in summary.banks.items()}

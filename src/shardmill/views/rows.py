@@ -14,7 +14,6 @@ from shardmill.formats.errors import DataError, printable, require
 from shardmill.formats.records import decode_record
 from shardmill.formats.storage import Location
 from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
-from shardmill.views.summary import ROW_NAMES
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
@@ -37,17 +36,17 @@ class Viewer:
     most_tokens: int = _MOST_TOKENS
 
     def row(self, number: int, token: int | None = None) -> Shown:
-        table, kind = self.dataset.split(self.split), self.dataset.manifest.kind
+        table, traits = self.dataset.split(self.split), self.dataset.manifest.traits
         if not -len(table) <= number < len(table):
             raise DataError(
-                f"The split {self.split} has {len(table):,} {ROW_NAMES[kind]}, so there is no number {number:,}."
+                f"The split {self.split} has {len(table):,} {traits.rows_name}, so there is no number {number:,}."
             )
         number %= len(table)
-        if kind == "tars":
+        if traits.is_index:
             return self._sample(number)
-        name = ROW_NAMES[kind][:-1] if self.dataset.manifest.boundaries else "stretch"
+        name = traits.row_name if self.dataset.manifest.boundaries else "stretch"
         heading = f"{self.split} {name} {number:,}, from {self.dataset.provenance.describe(table, number)}"
-        if kind == "records":
+        if not traits.has_ids:
             record = decode_record(table.ragged("data")[number].data)
             return Shown(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
         ids = table.ragged("ids")
@@ -59,7 +58,7 @@ class Viewer:
             heading += f", of which {low:,} to {high:,} are shown"
         if token is not None:
             marked, marks = np.arange(low, high) == token, f"token {token:,}"
-        elif kind == "sft":
+        elif traits.has_masks:
             marked, marks = table.column("mask").read(low, high) > 0, "trained"
         else:
             marked, marks = np.zeros(high - low, bool), ""

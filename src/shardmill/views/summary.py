@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.formats.errors import listing, printable
+from shardmill.formats.kinds import KINDS, Traits
 
-ROW_NAMES = {"tokens": "documents", "sft": "examples", "records": "records", "tars": "samples"}
 _MOST_SOURCES = 20
 Line = tuple[str, str]
 
@@ -53,7 +53,7 @@ class Summary:
         """The facts, each with its label."""
         for name, counts in self.splits.items():
             labels = {
-                "rows": ROW_NAMES[self.kind or ""] if self.boundaries else "stretches",
+                "rows": self._traits.rows_name if self.boundaries else "stretches",
                 "trained": "of them trained",
             }
             yield name, ", ".join(f"{count:,} {labels.get(what, what)}" for what, count in counts.items())
@@ -76,8 +76,12 @@ class Summary:
             yield "fingerprint", self.fingerprint
         yield from self._run_lines()
 
+    @property
+    def _traits(self) -> Traits:
+        return KINDS[self.kind or ""]
+
     def _tar_lines(self) -> Iterator[Line]:
-        if self.kind != "tars":
+        if not (self.kind and self._traits.is_index):
             return
         samples = max(self.splits["train"]["rows"], 1)
         yield "fields", ", ".join(f"{name} {_share(count, samples)}" for name, count in list(self.fields.items())[:30])
@@ -116,7 +120,7 @@ class Summary:
         for number, (lengths, count) in enumerate(self.histogram.items()):
             yield "lengths" * (number == 0), f"{lengths:>17} {count:>12,} {'#' * -(-40 * count // tallest)}".rstrip()
         for number, (url, count) in enumerate(self.largest_sources().items()):
-            unit = "tokens" if self.tokenizer else ROW_NAMES[self.kind or ""]
+            unit = "tokens" if self.tokenizer else self._traits.rows_name
             yield "sources" * (number == 0), f"{count:>17,} {unit}  {url}"
         if len(self.sources) > _MOST_SOURCES:
             yield "", f"and {len(self.sources) - _MOST_SOURCES:,} smaller ones: see --json"

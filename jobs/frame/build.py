@@ -1,137 +1,65 @@
 """The life of a dataset under a job: decide what the command means, resume its units, and swap the manifest.
 
-Earlier work is reused at two levels. A finished dataset stands if it is whole and was made by the same request. A
-finished unit stands if its receipt's name matches, which hashes the unit, the job's settings, our own code and the
-libraries' versions, and if its files are there.
+Earlier work is reused at two levels. A finished dataset stands if it is whole and was made by the same request, which
+is decided here. Finished units are a `Stage`'s concern.
 """
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
 
 import msgspec
-from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, MachineError, require
+from shardmill.formats.errors import DataError, MachineError
 from shardmill.formats.folder import Condition, Folder
-from shardmill.formats.manifest import Ledger, Manifest
-from shardmill.formats.provenance import Tally
+from shardmill.formats.kinds import KINDS
+from shardmill.formats.manifest import Manifest
+from shardmill.formats.output import Output
 from shardmill.formats.remote import is_s3
 from shardmill.formats.storage import Source
-from shardmill.formats.table import ARRAYS, Shard
 from shardmill.formats.waiting import say
 from shardmill.formats.work import DATASET_JOB, Plan
-from shardmill.jobs.request import USER_CODE, Request
-from shardmill.jobs.runner import Runner
-from shardmill.jobs.workspace import U, Unit, Workspace, versions
+from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.request import USER_CODE, Request
+from shardmill.jobs.frame.runner import Runner
+from shardmill.jobs.frame.stage import Receipt, Stage
+from shardmill.jobs.frame.workers import U, Workers
 
 ALREADY_RUN = "This command has already been run."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mode:
-    """How any job treats its output and its errors."""
+class Build:
+    """What a job is handed: its output under the lock, its workers, and the outcome that it reports."""
 
-    append: bool = False
-    overwrite: bool = False
-    skip_errors: bool = False
-    dry_run: bool = False
-    quiet: bool = False
-
-    def __post_init__(self) -> None:
-        require(not (self.append and self.overwrite), "--append and --overwrite exclude each other.")
-
-
-@dataclass
-class Outcome:
-    """What a command did, beyond what the dataset says of itself."""
-
-    status: str = "written"  # or appended, unchanged, planned
-    units: int = 0
-    resumed_units: int = 0
-    remarks: list[str] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
-    plan: dict[str, Any] = field(default_factory=dict)  # a dry run's findings
-    files: list[str] = field(default_factory=list)  # an export's
-
-
-class FirstLoss(msgspec.Struct):
-    piece: int
-    position: int
-    cause: str
-    beside_sound_rows: bool = False  # whether the unit has seen any row that it could take
-
-
-class Receipt(msgspec.Struct):
-    """All that a unit sends back."""
-
-    shards: dict[str, list[Shard]] = {}  # by split
-    ledger: Ledger = msgspec.field(default_factory=Ledger)
-    tallies: list[Tally] = []  # one for each piece of the unit
-    losses: list[Shard] = []
-    first_loss: FirstLoss | None = None
-    halted: bool = False  # at that loss, so this is no finished unit
-    facts: dict[str, Any] = {}  # whatever else its merge needs
-
-
-@dataclass(frozen=True)
-class _Keyed:
-    unit: Unit
-    receipt: str
-
-    @property
-    def size(self) -> int:
-        return self.unit.size
-
-    def __str__(self) -> str:
-        return str(self.unit)
-
-
-@dataclass
-class _Recorded:
-    """The worker stores the receipt, so that work finished after the driver's death counts too."""
-
-    work: Callable[[Any], Receipt]
-    folder: Folder
-
-    def __call__(self, keyed: _Keyed) -> Receipt:
-        receipt = self.work(keyed.unit)
-        if not receipt.halted:
-            self.folder.write(keyed.receipt, msgspec.json.encode(receipt), durable=False)
-        return receipt
-
-
-class Build(Workspace):
     request: Request  # once it has been named
 
     def __init__(self, folder: Folder, runner: Runner, mode: Mode, job: str = DATASET_JOB) -> None:
-        super().__init__(folder, runner, mode.quiet, job)
-        self.mode, self.outcome = mode, Outcome()
+        self.folder, self.mode, self.outcome = folder, mode, Outcome()
+        self.output = Output(folder, job, takes_lock=not mode.dry_run)
+        self.workers = Workers(runner, self.output, mode.quiet)
+        self._work = self.output.work
         self._earlier_plan: Plan | None = None
         self._plan: Plan | None = None  # while this run's is stored, and not being committed
         self._doubt: str | None = None  # why a dataset that this request made is being made again
 
-    def __enter__(self) -> Self:
-        if not self.mode.dry_run:
-            super().__enter__()
-        try:
-            if not self.open_existing(self.mode.overwrite) and self.mode.append:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.output, self.workers:
+            if not self.output.open_existing(self.mode.overwrite) and self.mode.append:
                 self._refuse_foreign_files()
-            self._earlier_plan = self.work.read_plan()
-        except BaseException as error:
-            super().__exit__(None, error, None)
-            raise
-        return self
+            self._earlier_plan = self._work.read_plan()
+            try:
+                yield
+            except (DataError, MachineError) as error:
+                if self._plan:
+                    self._settle_failed_plan(self._plan, error)
+                raise
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if self._plan and isinstance(error, DataError | MachineError):
-                self._settle_failed_plan(self._plan, error)
-        finally:
-            super().__exit__(kind, error, traceback)
+    @property
+    def existing(self) -> Dataset | None:
+        """The dataset that was there when the job began."""
+        return self.output.existing
 
     @property
     def base(self) -> Dataset | None:
@@ -141,20 +69,20 @@ class Build(Workspace):
     def expect_work(self, always: bool = False) -> None:
         """Start the runner now, behind the planning, unless the command looks like a repetition."""
         if not self.mode.dry_run and (always or self.existing is None or self.mode.append or self.mode.overwrite):
-            self.runner.warm()
+            self.workers.runner.warm()
 
     def name(self, request: Request) -> None:
-        self.request, self.run_name = request, request.digest
+        self.request, self.workers.run_name = request, request.digest
 
     def begin(self, request: Request) -> bool:
         """For a job that makes or extends the rows. False if its result is already there."""
         self.name(request)
         if self.mode.overwrite:
-            if request.kind != "tars":
-                self.refuse_to_lose_banks()
+            if not KINDS[request.kind].is_index:
+                self.output.refuse_to_lose_banks()
         elif self.existing:
             return self._begin_on(self.existing)
-        elif (plan := self._earlier_plan) and plan.tokenizer != request.tokenizer and self.work.units_done(plan):
+        elif (plan := self._earlier_plan) and plan.tokenizer != request.tokenizer and self._work.units_done(plan):
             raise DataError(
                 f"{self.folder.url} holds unfinished work made with another tokenizer. "
                 "Resume with that tokenizer, or pass --overwrite to start again."
@@ -165,7 +93,7 @@ class Build(Workspace):
         """Nothing to do, unless the run that did it was killed while tidying."""
         was_cut_short = self._earlier_plan and self._earlier_plan.request == self.request.digest
         if self.existing and was_cut_short and not self.mode.dry_run:
-            self.tidy(self.existing)
+            self.output.tidy(self.existing)
         return self.nothing_to_do(why)
 
     def nothing_to_do(self, why: str) -> bool:
@@ -201,43 +129,33 @@ class Build(Workspace):
         earlier, request = self._earlier_plan, self.request
         self._plan = Plan(request.digest, request.title, request.tokenizer, self.mode.overwrite, list(receipts))
         if self.mode.overwrite and not (earlier and earlier.overwriting):
-            if finished := self.work.receipts():
+            if finished := self._work.receipts():
                 self.warn(
                     f"--overwrite starts afresh, without the {len(finished):,} units that an earlier run finished."
                 )
                 self.folder.remove(finished)
         elif earlier and earlier.receipts != self._plan.receipts:
-            unusable = set(self.work.receipts()) - set(receipts)
+            unusable = set(self._work.receipts()) - set(receipts)
             if unusable:
                 self.warn(
                     f"An earlier run finished {len(unusable):,} units with other inputs, options or code. They are "
                     "not used, and are deleted when this job finishes."
                 )
-        self.work.write_plan(self._plan)
-        if self.condition is Condition.NONE and is_s3(self.folder.url):
+        self._work.write_plan(self._plan)
+        if self.output.condition is Condition.NONE and is_s3(self.folder.url):
             self.warn("This store has no conditional writes, so run only one job at a time on this output.")
 
     def receipts(
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, gpu: bool = False
     ) -> Generator[Receipt]:
         """Each unit's receipt, in order: the stored one if the same unit was done in the same way."""
-        salt = hash_json([versions(), settings]).encode()
-        keyed = [_Keyed(u, self.work.receipt_name(xxh3_128_hexdigest(salt + msgspec.msgpack.encode(u)))) for u in units]
-        is_first_stage = self._plan is None
-        if is_first_stage:
-            self.store_plan([unit.receipt for unit in keyed])
-        ready = self._stored(keyed)
-        if is_first_stage:
-            self.outcome.units, self.outcome.resumed_units = len(units), len(ready)
-        missing = [number for number in range(len(units)) if number not in ready]
-        done_bytes = sum(units[number].size for number in ready)
-        results = self.run(label, _Recorded(work, self.folder), [keyed[n] for n in missing], done_bytes, gpu)
-        with contextlib.closing(results):
-            for number in range(len(units)):
-                while number not in ready:
-                    finished, receipt = next(results)
-                    ready[missing[finished]] = receipt
-                yield ready.pop(number)
+        stage, is_first = Stage(label, work, units, settings, self._work), self._plan is None
+        if is_first:
+            self.store_plan(stage.receipt_names)
+        finished = stage.finished(accept_losses=self.mode.skip_errors)
+        if is_first:
+            self.outcome.units, self.outcome.resumed_units = len(units), len(finished)
+        yield from stage.receipts(self.workers, finished, gpu)
 
     def commit_rows(self, manifest: Manifest) -> None:
         """End a job that makes or extends the rows."""
@@ -255,12 +173,12 @@ class Build(Workspace):
         if base:
             manifest.banks = base.manifest.banks
         else:
-            self.keep_banks(manifest)
+            self.output.keep_banks(manifest)
         self.commit(manifest, keep_existing=bool(base or self._doubt))
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         self._plan = None
-        super().commit(manifest, keep_existing)
+        self.output.commit(manifest, keep_existing)
         self.outcome.status = "appended" if self.base else "written"
 
     def _begin_on(self, existing: Dataset) -> bool:
@@ -294,15 +212,15 @@ class Build(Workspace):
 
     def _settle_failed_plan(self, plan: Plan, error: Exception) -> None:
         """Leave what the next run should find, and say what that run will do."""
-        if isinstance(error, DataError) and self._earlier_plan is None and not self.work.receipts():
-            self.folder.remove([self.work.plan_name])
+        if isinstance(error, DataError) and self._earlier_plan is None and not self._work.receipts():
+            self.folder.remove([self._work.plan_name])
             return
         outlook = "Finished work is kept: run the same command again to resume."
         if self.request.runs_user_code and USER_CODE in str(error):
             # The mend may be an edit of a file that the function reads, which we cannot see.
             outlook += " If you change a file that the function reads, pass --overwrite, so that all is done again."
             if plan.overwriting:
-                self.work.write_plan(msgspec.structs.replace(plan, overwriting=False))
+                self._work.write_plan(msgspec.structs.replace(plan, overwriting=False))
                 outlook = "The next --overwrite starts afresh, in case you change a file that the function reads."
         error.args = (f"{error}\n{outlook}",)
 
@@ -319,15 +237,3 @@ class Build(Workspace):
                     f"{self.folder / name} is not a shardmill dataset, so it cannot be appended to. First run: "
                     f"shardmill import {self.folder.url} --format {format_} --tokenizer NAME --out NEW_FOLDER"
                 )
-
-    def _stored(self, keyed: list[_Keyed]) -> dict[int, Receipt]:
-        names = set(self.work.receipts())
-        numbers = [number for number, unit in enumerate(keyed) if unit.receipt in names]
-        present, ready = self.folder.sizes(ARRAYS) if numbers else {}, {}
-        for number, data in zip(numbers, self.folder.read_many([keyed[n].receipt for n in numbers]), strict=True):
-            with contextlib.suppress(msgspec.DecodeError):  # receipts are not synced, so a power cut can tear one
-                receipt = msgspec.json.decode(data or b"", type=Receipt)
-                is_whole = all(s.is_among(present) for part in (*receipt.shards.values(), receipt.losses) for s in part)
-                if is_whole and (self.mode.skip_errors or not receipt.first_loss):
-                    ready[number] = receipt
-        return ready

@@ -10,7 +10,8 @@ from shardmill.formats.manifest import Ledger
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.storage import Source
 from shardmill.formats.table import Schema, Shard, Table, write_table
-from shardmill.jobs.build import Build, FirstLoss, Receipt
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.hub import Copy
 
 # All the files of a job share these, so a cause that names one would come again in the next file.

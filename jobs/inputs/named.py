@@ -15,6 +15,7 @@ from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_file
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import is_data
+from shardmill.jobs.options import RowOptions, as_list
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,15 @@ class Inputs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class NamedInputs:
     inputs: Sequence[Any] = ()
     dataset: str | None = None
     subset: str | None = None
     split: str | None = None
+
+    @classmethod
+    def of(cls, options: RowOptions) -> "NamedInputs":
+        return cls(inputs=as_list(options.inputs), dataset=options.dataset, subset=options.subset, split=options.split)
 
     def __post_init__(self) -> None:
         require(len(self.inputs) or self.dataset, "Name some input: files, folders, globs or --dataset.")

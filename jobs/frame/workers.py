@@ -9,14 +9,13 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from shardmill.formats.errors import ShardmillError
 from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.output import Output
-from shardmill.formats.work import DATASET_JOB
-from shardmill.jobs.progress import Progress
-from shardmill.jobs.runner import InlineRunner, Runner
+from shardmill.jobs.frame.progress import Progress
+from shardmill.jobs.frame.runner import InlineRunner, Runner
 
 _SHAPE_THE_OUTPUT = (
     "fastokens",
@@ -46,7 +45,7 @@ R = TypeVar("R")
 @functools.cache
 def versions() -> dict[str, str]:
     """Of all that computes a unit. Nodes must agree on these, and so must a run and the one that it resumes."""
-    package, code = Path(__file__).parents[1], hashlib.sha256()
+    package, code = Path(__file__).parents[2], hashlib.sha256()
     for part in ("formats", "jobs"):
         for path in sorted((package / part).rglob("*.py")):
             code.update(path.read_bytes())
@@ -87,18 +86,20 @@ class _Checked:
         return self.work(unit)
 
 
-class Workspace(Output):
-    def __init__(self, folder: Folder, runner: Runner, quiet: bool = False, job: str = DATASET_JOB) -> None:
-        super().__init__(folder, job)
-        self.runner, self.quiet = runner, quiet
+class Workers:
+    """A runner that works for one output."""
+
+    def __init__(self, runner: Runner, output: Output, quiet: bool) -> None:
+        self.runner, self._output, self._quiet = runner, output, quiet
         self.run_name = "export"  # the same for a rerun of the same command
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if error:
-                self.runner.close()  # so that no worker writes once the lock is released
-        finally:
-            super().__exit__(kind, error, traceback)
+    def __enter__(self) -> Self:
+        """Enter this inside the output, so that no worker writes once the output's lock is released."""
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error:
+            self.runner.close()
 
     def run(
         self, label: str, work: Callable[[U], R], units: Sequence[U], done_bytes: int = 0, gpu: bool = False
@@ -108,9 +109,9 @@ class Workspace(Output):
             return
         checked: Callable[[U], R] = work
         if not isinstance(self.runner, InlineRunner):
-            checked = _Checked(work, self.folder, self._marker, versions())
+            checked = _Checked(work, self._output.folder, self._marker, versions())
         with (
-            Progress(label, done_bytes + sum(unit.size for unit in units), done_bytes, self.quiet) as progress,
+            Progress(label, done_bytes + sum(unit.size for unit in units), done_bytes, self._quiet) as progress,
             contextlib.closing(self.runner.run(checked, units, gpu)) as results,
         ):
             for number, result in results:
@@ -120,9 +121,10 @@ class Workspace(Output):
     @functools.cached_property
     def _marker(self) -> str:
         """A file that workers must see. No lock clears a bucket, so there a rerun takes over a killed run's."""
-        name = f"{WORK}/{uuid.uuid4().hex if self.folder.is_local else self.run_name}.run"
-        self.temporary.append(name)
-        self.folder.write(name, b"", durable=False)
+        folder = self._output.folder
+        name = f"{WORK}/{uuid.uuid4().hex if folder.is_local else self.run_name}.run"
+        self._output.temporary.append(name)
+        folder.write(name, b"", durable=False)
         return name
 
     def run_all(self, label: str, work: Callable[[U], R], units: Sequence[U]) -> list[R]:

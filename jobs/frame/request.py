@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from shardmill.formats.digest import hash_json
-from shardmill.formats.manifest import Kind, Manifest, Vocabulary
+from shardmill.formats.kinds import Kind
+from shardmill.formats.manifest import Manifest, Vocabulary
 from shardmill.formats.provenance import SourceEntry
 from shardmill.formats.storage import Source
 

@@ -1,0 +1,36 @@
+"""The kinds of dataset, and all that tells them apart. Other code asks for a trait, not for a kind's name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["tokens", "sft", "records", "tars"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    row_name: str
+    columns: frozenset[str]
+    has_ids: bool = False  # and so a tokenizer, and a validation split
+    has_masks: bool = False
+    is_index: bool = False  # its rows point into files that lie elsewhere, have keys, and can have banks
+
+    @property
+    def rows_name(self) -> str:
+        return f"{self.row_name}s"
+
+
+KINDS: dict[str, Traits] = {
+    "tokens": Traits(row_name="document", columns=frozenset({"ids", "ends", "origin"}), has_ids=True),
+    "sft": Traits(
+        row_name="example",
+        columns=frozenset({"ids", "mask", "ends", "trained", "origin"}),
+        has_ids=True,
+        has_masks=True,
+    ),
+    "records": Traits(row_name="record", columns=frozenset({"data", "ends", "length", "origin"})),
+    "tars": Traits(
+        row_name="sample",
+        columns=frozenset({"keys", "key_ends", "key_hash", "members", "ends", "image"}),
+        is_index=True,
+    ),
+}

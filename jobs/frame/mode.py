@@ -1,0 +1,33 @@
+"""What every job is told about its output, and what it tells of its run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmill.formats.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mode:
+    """How a job treats its output and its errors."""
+
+    append: bool = False
+    overwrite: bool = False
+    skip_errors: bool = False
+    dry_run: bool = False
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        require(not (self.append and self.overwrite), "--append and --overwrite exclude each other.")
+
+
+@dataclass
+class Outcome:
+    """What a command did, beyond what the dataset says of itself."""
+
+    status: str = "written"  # or appended, unchanged, planned, pruned
+    units: int = 0
+    resumed_units: int = 0
+    remarks: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    plan: dict[str, Any] = field(default_factory=dict)  # a dry run's findings
+    files: list[str] = field(default_factory=list)  # an export's

@@ -1,0 +1,110 @@
+"""One pass of a job over its units, which resumes by itself.
+
+A unit writes its shards to the output and answers with a small receipt, so no data crosses the driver. The receipt is
+stored under a name that hashes the unit, the stage's settings, our own code and the libraries' versions. A later run
+that arrives at the same name, and finds the unit's files, does not run it again.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.folder import Folder
+from shardmill.formats.manifest import Ledger
+from shardmill.formats.provenance import Tally
+from shardmill.formats.table import ARRAYS, Shard
+from shardmill.formats.work import JobFiles
+from shardmill.jobs.frame.workers import U, Unit, Workers, versions
+
+
+class FirstLoss(msgspec.Struct):
+    piece: int
+    position: int
+    cause: str
+    beside_sound_rows: bool = False  # whether the unit has seen any row that it could take
+
+
+class Receipt(msgspec.Struct):
+    """All that a unit sends back."""
+
+    shards: dict[str, list[Shard]] = {}  # by split
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+    tallies: list[Tally] = []  # one for each piece of the unit
+    losses: list[Shard] = []
+    first_loss: FirstLoss | None = None
+    halted: bool = False  # at that loss, so this is no finished unit
+    facts: dict[str, Any] = {}  # whatever else its merge needs
+
+
+@dataclass(frozen=True)
+class _NamedUnit:
+    unit: Unit
+    receipt_name: str
+
+    @property
+    def size(self) -> int:
+        return self.unit.size
+
+    def __str__(self) -> str:
+        return str(self.unit)
+
+
+@dataclass
+class _StoringReceipts:
+    """The worker stores the receipt, so that work finished after the driver's death counts too."""
+
+    work: Callable[[Any], Receipt]
+    folder: Folder
+
+    def __call__(self, named: _NamedUnit) -> Receipt:
+        receipt = self.work(named.unit)
+        if not receipt.halted:
+            self.folder.write(named.receipt_name, msgspec.json.encode(receipt), durable=False)
+        return receipt
+
+
+class Stage:
+    def __init__(
+        self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, files: JobFiles
+    ) -> None:
+        """`settings` is all that shapes a unit's output, besides the unit itself."""
+        self._label, self._files, self._work = label, files, _StoringReceipts(work, files.folder)
+        salt = hash_json([versions(), settings]).encode()
+        keys = (xxh3_128_hexdigest(salt + msgspec.msgpack.encode(unit)) for unit in units)
+        self._units = [_NamedUnit(unit, files.receipt_name(key)) for unit, key in zip(units, keys, strict=True)]
+
+    @property
+    def receipt_names(self) -> list[str]:
+        return [unit.receipt_name for unit in self._units]
+
+    def finished(self, accept_losses: bool) -> dict[int, Receipt]:
+        """The receipts that earlier runs have left and that still stand, by their units' numbers."""
+        folder, stored = self._files.folder, set(self._files.receipts())
+        names = {number: name for number, name in enumerate(self.receipt_names) if name in stored}
+        present = folder.sizes(ARRAYS) if names else {}
+        finished = {}
+        for number, data in zip(names, folder.read_many(list(names.values())), strict=True):
+            with contextlib.suppress(msgspec.DecodeError):  # receipts are not synced, so a power cut can tear one
+                receipt = msgspec.json.decode(data or b"", type=Receipt)
+                has_its_files = all(s.is_among(present) for s in chain(*receipt.shards.values(), receipt.losses))
+                if has_its_files and (accept_losses or not receipt.first_loss):
+                    finished[number] = receipt
+        return finished
+
+    def receipts(self, workers: Workers, finished: dict[int, Receipt], gpu: bool) -> Generator[Receipt]:
+        """Run the other units, and give every receipt in order. Each leaves `finished` as it is given."""
+        missing = [number for number in range(len(self._units)) if number not in finished]
+        done_bytes = sum(self._units[number].size for number in finished)
+        results = workers.run(self._label, self._work, [self._units[number] for number in missing], done_bytes, gpu)
+        with contextlib.closing(results):
+            for number in range(len(self._units)):
+                while number not in finished:
+                    place, receipt = next(results)
+                    finished[missing[place]] = receipt
+                yield finished.pop(number)

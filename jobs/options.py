@@ -1,0 +1,215 @@
+"""Each job's options, as one frozen object.
+
+A field is an argument of the job's function and, with dashes, a flag of its command. Its default and its choices are
+written here alone. The module imports nothing heavy, since `--help` needs it.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from shardmill.formats.errors import listing, require
+from shardmill.jobs.frame.mode import Mode
+
+Location = str | os.PathLike[str]
+Inputs = Location | Sequence[Location] | Any  # or a `datasets.Dataset`
+MapFunction = Callable[[dict[str, Any]], dict[str, Any] | None]
+
+InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text"]
+EngineChoice = Literal["auto", "reference"]
+TrainOn = Literal["all", "last", "each"]
+Labelled = Literal["refuse", "good", "all"]
+TooLong = Literal["drop", "truncate", "error"]
+VectorType = Literal["float32", "float16"]
+TokenFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc"]
+ExportFormat = Literal[TokenFormat, "npz", "steps"]
+ImportFormat = Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"]
+
+
+def require_choice(flag: str, value: object, choices: Any) -> None:
+    require(value in get_args(choices), f"{flag} is one of {listing(list(get_args(choices)))}, not {value!r}.")
+
+
+def as_list(given: Inputs) -> list[Any]:
+    """One input, or several."""
+    from shardmill.jobs.inputs.hub import is_hub_object
+
+    return [given] if isinstance(given, str | os.PathLike) or is_hub_object(given) else list(given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions:
+    address: str | None = None  # a Ray cluster to join; by default a running Ray is used, or a private one started
+    workers: int | None = None  # 0 runs in this process
+    overwrite: bool = False
+    skip_errors: bool = False
+    dry_run: bool = False
+    quiet: bool = False  # no progress on standard error
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(
+            append=self._appends,
+            overwrite=self.overwrite,
+            skip_errors=self.skip_errors,
+            dry_run=self.dry_run,
+            quiet=self.quiet,
+        )
+
+    @property
+    def _appends(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendableOptions(JobOptions):
+    out: Location
+    append: bool = False
+
+    @property
+    def _appends(self) -> bool:
+        return self.append
+
+
+@dataclass(frozen=True)
+class RowOptions(AppendableOptions):
+    """For `tokenize`, `sft` and `records`."""
+
+    inputs: Inputs = ()
+    _: KW_ONLY
+    max_samples: int = 0
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    input_format: InputFormat | None = None
+    encoding: str = "utf-8"
+    separator: str | None = None
+    delimiter: str | None = None
+    quoting: bool | None = None
+    skip_lines: int = 0
+    rows_field: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions(RowOptions):
+    """For `tokenize` and `sft`."""
+
+    tokenizer: Location
+    val_ratio: float = 0.02
+    seed: int = 1234
+    bos: bool = False
+    eos_token: str | None = None
+    engine: EngineChoice = "auto"
+    trust_remote_code: bool = False
+    tokenizer_as_saved: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions(TokenizerOptions):
+    text_field: str = "text"
+    eos: bool = True
+    special_as_text: bool = False
+    max_tokens: int = 0
+    files: Sequence[Location] = ()  # in place of `inputs`: each is one text, and its own split
+    export: TokenFormat | None = None
+    shuffle: int | None = None
+    context_length: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.export is None:
+            has_no_export_options = self.shuffle is None and self.context_length is None
+            require(has_no_export_options, "--shuffle and --context-length go with --export.")
+        else:
+            require_choice("--export", self.export, TokenFormat)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftOptions(TokenizerOptions):
+    max_length: int
+    too_long: TooLong = "drop"
+    train_on: TrainOn = "all"
+    labelled: Labelled = "refuse"
+    chat_template: Location | None = None
+    template_arg: Mapping[str, Any] | Sequence[str] = ()
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.max_length >= 2, "--max-length must be at least 2.")
+        require_choice("--too-long", self.too_long, TooLong)
+        require_choice("--train-on", self.train_on, TrainOn)
+        require_choice("--labelled", self.labelled, Labelled)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordsOptions(RowOptions):
+    map: MapFunction | str | None = None  # or its name, as `module:function`
+
+    def __post_init__(self) -> None:
+        require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
+
+
+@dataclass(frozen=True)
+class IndexOptions(AppendableOptions):
+    tars: Location | Sequence[Location]
+
+
+@dataclass(frozen=True)
+class BankOptions(JobOptions):
+    index: Location
+    files: Location | Sequence[Location]
+    _: KW_ONLY
+    name: str
+    key_field: str | None = None
+    expect_files: int | None = None
+    key_column: str | None = None
+    vector_column: str | None = None
+    root: Location | None = None
+
+
+@dataclass(frozen=True)
+class EmbedOptions(JobOptions):
+    index: Location
+    _: KW_ONLY
+    model: Location
+    name: str
+    dtype: VectorType = "float32"
+    batch_size: int = 32
+    trust_remote_code: bool = False
+    root: Location | None = None
+
+    def __post_init__(self) -> None:
+        require(self.batch_size > 0, "--batch-size must be positive.")
+        require_choice("--dtype", self.dtype, VectorType)
+
+
+@dataclass(frozen=True)
+class ExportOptions(JobOptions):
+    path: Location
+    _: KW_ONLY
+    format: ExportFormat
+    out: Location
+    shuffle: int | None = None
+    context_length: int | None = None
+    vocab_size: int | None = None
+    shard_tokens: int = 10**8
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class ImportOptions(JobOptions):
+    path: Location
+    _: KW_ONLY
+    format: ImportFormat
+    out: Location
+    tokenizer: Location | None = None
+    vocab_size: int | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("--format", self.format, ImportFormat)
+        names_a_vocabulary = self.tokenizer is not None or self.vocab_size
+        require(self.format != "swift" or not names_a_vocabulary, "swift records take no --tokenizer or --vocab-size.")
+        require(self.tokenizer is None or not self.vocab_size, "--tokenizer and --vocab-size exclude each other.")

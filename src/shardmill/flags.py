@@ -1,0 +1,114 @@
+"""The flags that several commands share, and help that lists flags in groups and ends with an example."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from shardmill.jobs.options import EngineChoice, InputFormat, RowOptions, TokenizerOptions
+
+Decorator = Callable[[Any], Any]
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\f": "\f", "\\0": "\0"}
+_OWN_GROUP = "Options"
+
+
+class _Option(click.Option):
+    group = _OWN_GROUP
+
+
+class Command(click.Command):
+    def __init__(self, *arguments: Any, example: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.example = example
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [parameter for parameter in self.params if isinstance(parameter, _Option)]
+        for title, members in itertools.groupby(options, key=lambda option: option.group):
+            with formatter.section(title):
+                formatter.write_dl([record for option in members if (record := option.get_help_record(context))])
+
+    def format_epilog(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            formatter.write(f"  shardmill {self.name} {self.example}\n")  # unwrapped, so that it can be copied
+
+
+def option(*names: str, **settings: Any) -> Decorator:
+    """A default is shown, unless it means that the option is off."""
+    settings.setdefault("show_default", bool(settings.get("default")))
+    return click.option(*names, cls=_Option, **settings)
+
+
+def flag(name: str, description: str) -> Decorator:
+    return option(name, is_flag=True, help=description)
+
+
+def choice(name: str, values: Any, description: str, **settings: Any) -> Decorator:
+    """`values` is a `Literal`."""
+    return option(name, type=click.Choice(get_args(values)), help=description, **settings)
+
+
+def group(title: str, *options: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(options):
+            decorator(function).__click_params__[-1].group = title
+        return function
+
+    return apply
+
+
+def _unescape(_context: object, _option: object, text: str | None) -> str | None:
+    for spelled, character in _ESCAPES.items():
+        text = text and text.replace(spelled, character)
+    return text
+
+
+out = option("--out", required=True, metavar="DIR", help="Where to write: a folder or a URL.")
+append = flag("--append", "Add new inputs to the dataset that is there.")
+overwrite = flag("--overwrite", "Replace what is there, once its successor is ready.")
+as_json = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet = flag("--quiet", "Show no progress.")
+root = option("--root", metavar="DIR", help="The folder that holds the tars, if they have moved.")
+bank_name = option("--name", required=True, metavar="NAME", help="What to call the bank.")
+remote_code = flag("--trust-remote-code", "Run the code that comes with the tokenizer or model.")
+max_samples = option(
+    "--max-samples", default=RowOptions.max_samples, metavar="N", help="Stop after N rows have been stored."
+)
+shuffle = option("--shuffle", type=int, metavar="SEED", help="Permute the exported documents.")
+context_length = option("--context-length", type=int, metavar="N", help="The model's context, for int32 and steps.")
+validation = (
+    option("--val-ratio", default=TokenizerOptions.val_ratio, help="The share of rows to hold out for validation."),
+    option("--seed", default=TokenizerOptions.seed, help="Decides which rows are held out."),
+)
+run = (
+    option("--address", metavar="RAY", help="Join this Ray cluster.  [default: a private local Ray]"),
+    option("--workers", type=int, metavar="N", help="Run N units at once; 0 uses no Ray.  [default: every core]"),
+    flag("--skip-errors", "Go on past bad rows and files, and list each in the dataset."),
+    flag("--dry-run", "Print the plan and an estimate, and write nothing."),
+    quiet,
+    as_json,
+)
+
+running = group("Running", *run)
+tokenizer = group(
+    "Tokenizer",
+    option("--tokenizer", required=True, metavar="NAME", help="The tokenizer's Hub name or folder."),
+    flag("--bos", "Put BOS before each document or prompt."),
+    option("--eos-token", metavar="TOKEN", help="Use this token as EOS."),
+    flag("--tokenizer-as-saved", "Run the model's tokenizer.json as written, not as AutoTokenizer rebuilds it."),
+    choice("--engine", EngineChoice, "With reference, the fast engine is never used.", default=TokenizerOptions.engine),
+    remote_code,
+)
+reading = group(
+    "Reading the inputs",
+    option("--dataset", metavar="NAME", help="Read a Hugging Face dataset, by its Hub name or its folder."),
+    option("--subset", metavar="NAME", help="Read this subset of the dataset."),
+    option("--split", metavar="NAME", help="Read this split of the dataset.  [default: train]"),
+    choice("--input-format", InputFormat, "Read every file in this format, whatever its name."),
+    option("--encoding", default=RowOptions.encoding, metavar="NAME", help="The encoding of JSON, CSV and text files."),
+    option("--separator", callback=_unescape, help="Cut text files into documents here, as at '\\n\\n'."),
+    option("--delimiter", callback=_unescape, help="The character between a CSV file's cells."),
+    option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
+    option("--skip-lines", default=RowOptions.skip_lines, metavar="N", help="Skip N lines above a CSV file's header."),
+    option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
+)

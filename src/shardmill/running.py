@@ -1,0 +1,86 @@
+"""From a call of a public function to its `Summary`: the options, a runner, and a build around the job."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from shardmill.jobs.frame.mode import Mode
+from shardmill.jobs.options import JobOptions, Location
+from shardmill.views.summary import Summary
+
+if TYPE_CHECKING:
+    from shardmill.jobs.exchange.layouts import ExportSettings
+    from shardmill.jobs.frame.build import Build
+    from shardmill.jobs.frame.runner import Runner
+
+Job = Callable[["Build"], None]
+Arguments = ParamSpec("Arguments")
+Options = TypeVar("Options", bound=JobOptions)
+_NONE_MEANS_DEFAULT = ("max_samples", "encoding", "skip_lines", "shard_tokens")  # released programs may pass it
+
+
+def takes(kind: Callable[Arguments, Options]) -> Callable[[Callable[[Options], Summary]], Callable[Arguments, Summary]]:
+    """Give a function of one options object that object's fields as its arguments, for editors and `help` too."""
+
+    def decorate(function: Callable[[Options], Summary]) -> Callable[Arguments, Summary]:
+        @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Summary:
+            for name in _NONE_MEANS_DEFAULT:
+                if name in named and named[name] is None:
+                    del named[name]
+            return function(kind(*positional, **named))
+
+        call.__signature__ = inspect.signature(kind).replace(return_annotation=Summary)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+def runner_for(options: JobOptions) -> "contextlib.closing[Runner]":
+    from shardmill.cluster.connect import open_runner
+
+    return contextlib.closing(open_runner(options.address, options.workers))
+
+
+def run_job(
+    job: Job, out: Location, options: JobOptions, export: "ExportSettings | None" = None, job_name: str | None = None
+) -> Summary:
+    """`job_name` is for a job whose unfinished work is its own, and not that on the dataset's rows."""
+    from shardmill.jobs.exchange.export import export_in_place
+
+    with runner_for(options) as runner:
+        build = _build(job, out, options.mode, runner, job_name)
+        export_in_place(build, export)
+    return _summary(build)
+
+
+def run_here(job: Job, out: Location, mode: Mode, threads: int = 1, job_name: str | None = None) -> Summary:
+    from shardmill.jobs.frame.runner import InlineRunner
+
+    return _summary(_build(job, out, mode, InlineRunner(threads), job_name))
+
+
+def _build(job: Job, out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
+    from shardmill.formats.folder import Folder
+    from shardmill.formats.storage import locate
+    from shardmill.formats.work import DATASET_JOB
+    from shardmill.jobs.frame.build import Build
+
+    build = Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB)
+    with build.running():
+        job(build)
+    return build
+
+
+def _summary(build: "Build") -> Summary:
+    from shardmill.formats.dataset import Dataset
+    from shardmill.jobs.sft.notes import warnings_of
+    from shardmill.views.describe import describe
+
+    if build.outcome.status == "planned":
+        return Summary(build.folder.url, **vars(build.outcome))
+    facts = describe(Dataset.open(build.folder.url))
+    build.outcome.remarks += warnings_of(facts["ledger"]["notes"])
+    return Summary(build.folder.url, **vars(build.outcome), **facts)

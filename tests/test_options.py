@@ -1,0 +1,64 @@
+"""Functions, commands and their help agree with each other, and with the released ones."""
+
+import inspect
+import json
+import shlex
+
+import pytest
+from click.testing import CliRunner
+
+import shardmill
+from shardmill.cli import cli
+from tests.helpers import HERE, ROOT, write_texts
+
+RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
+JOBS = ["tokenize", "sft", "records", "index", "bank", "embed", "export", "import"]
+ONLY_FLAGS = {"as_json", "num_proc", "streaming"}
+
+
+def arguments_of(command):
+    return inspect.signature(getattr(shardmill, command.replace("import", "import_"))).parameters
+
+
+def flags_of(command):
+    return [name for parameter in cli.commands[command].params for name in (*parameter.opts, *parameter.secondary_opts)]
+
+
+@pytest.mark.parametrize("command", RELEASED)
+def test_every_released_argument_and_flag_is_still_there(command):
+    released, arguments = RELEASED[command], arguments_of(command)
+    positional = [name for name, argument in arguments.items() if argument.kind is argument.POSITIONAL_OR_KEYWORD]
+    assert positional == released["positional"]
+    assert set(released["arguments"]) <= set(arguments) and set(released["flags"]) <= set(flags_of(command))
+    assert {name: repr(arguments[name].default) for name in released["defaults"]} == released["defaults"]
+
+
+@pytest.mark.parametrize("command", JOBS)
+def test_a_job_has_a_flag_for_each_argument(command):
+    assert {parameter.name for parameter in cli.commands[command].params} - ONLY_FLAGS == set(arguments_of(command))
+
+
+@pytest.mark.parametrize("command", cli.commands)
+def test_help_explains_every_flag_once_and_ends_with_an_example_that_parses(command):
+    lines = CliRunner().invoke(cli, [command, "--help"]).output.splitlines()
+    options = [parameter for parameter in cli.commands[command].params if parameter.param_type_name == "option"]
+    assert [line.split()[0] for line in lines if line.startswith("  --")] == [option.opts[0] for option in options]
+    assert all(len(option.help.split()) >= 3 for option in options)
+    headings = [line for line in lines if line.endswith(":") and not line.startswith(" ")]
+    assert len(headings) == len(set(headings)) and lines[-2] == "Example:"
+    program, name, *words = shlex.split(lines[-1])
+    assert (program, name) == ("shardmill", command)
+    cli.commands[command].make_context(command, words)
+
+
+def test_none_is_the_default_where_the_first_release_took_it_so(tmp_path):
+    source = write_texts(tmp_path / "a.jsonl", ["rye"])
+    first = shardmill.records(source, out=tmp_path / "out", **HERE)
+    unset = dict.fromkeys(("max_samples", "encoding", "skip_lines", "append", "overwrite", "skip_errors", "dry_run"))
+    again = shardmill.records(source, out=tmp_path / "out", **unset, **HERE)
+    assert (again.status, again.fingerprint) == ("unchanged", first.fingerprint)
+
+
+def test_a_misspelt_argument_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'max_sample'"):
+        shardmill.records("a.jsonl", out=tmp_path, max_sample=1)
