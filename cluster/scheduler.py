@@ -6,10 +6,9 @@ a frozen worker. Units write files that are named by their content, so running o
 
 import contextlib
 import hashlib
-import heapq
 import time
 import uuid
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -17,33 +16,27 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardmill.cluster.payload import ALIVE, Event, WorkOrder
+from shardmill.cluster.unit_queue import UnitQueue
 from shardmill.cluster.watch import Report, Watch
 from shardmill.cluster.worker import REPORTS_IN_A_PATIENCE, Run, attempt_unit, end_workers
 from shardmill.formats.errors import MachineError
-from shardmill.formats.waiting import PATIENCE, Backoff, Setback
+from shardmill.formats.waiting import PATIENCE, Setback
 
-MAX_NODE_LOSSES = 50
-_MIN_IN_FLIGHT = 8  # waiting tasks are what makes an autoscaler add the first nodes
 _QUEUE_PATIENCES = 360  # a shared cluster can be busy for hours
-_MORE_PATIENCE = 4  # after each stall of a unit, in case it was only one very slow step
 _CANCEL_SECONDS = 5
 
 
 class Scheduler:
     def __init__(self, order: WorkOrder, workers: int | None) -> None:
-        self._order, self._workers, self._patience = order, workers, order.patience
+        self._order, self._patience = order, order.patience
         self._run = Run(uuid.uuid4().hex, order.patience, hashlib.sha256(order.work).hexdigest(), ray.put(order.work))
         self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in ray.nodes() if node["Alive"])
         self._resource = "GPU" if self._gpu else "CPU"
         self._task = self._new_task()
 
-        self._waiting = deque(range(len(order.units)))
-        self._resting: list[tuple[float, int]] = []  # a heap of failed units, by when to try them again
+        self._queue = UnitQueue(order.names, workers)
         self._flying: dict[Any, Watch] = {}  # by task
         self._attempts = self._latest_started = 0
-        self._backoffs: dict[int, Backoff] = {}
-        self._stalls: Counter[int] = Counter()
-        self._node_losses: Counter[int] = Counter()
 
         self._alive: set[str] = set()
         self._slots = 0
@@ -58,7 +51,7 @@ class Scheduler:
         poll_seconds = min(1.0, report_seconds)
         last_look = time.monotonic()
         try:
-            while self._waiting or self._resting or self._flying:
+            while self._queue or self._flying:
                 if self._is_due("poll", poll_seconds):
                     self._poll_nodes()
                     yield ALIVE
@@ -80,12 +73,8 @@ class Scheduler:
         return ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(attempt_unit)
 
     def _submit(self) -> None:
-        while self._resting and self._resting[0][0] <= time.monotonic():
-            self._waiting.appendleft(heapq.heappop(self._resting)[1])
-        capacity = self._workers or max(_MIN_IN_FLIGHT, 2 * self._slots)
-        # A resting unit keeps its place, so that a fault which strikes every unit does not run through them all.
-        while self._waiting and len(self._flying) + len(self._resting) < capacity:
-            unit, self._attempts = self._waiting.popleft(), self._attempts + 1
+        for unit in self._queue.to_start(len(self._flying), self._slots, time.monotonic()):
+            self._attempts += 1
             task = self._task.remote(self._run, self._attempts, self._order.names[unit], self._order.units[unit])
             self._flying[task] = Watch(unit, self._attempts)
 
@@ -104,7 +93,7 @@ class Scheduler:
         try:
             result = ray.get(task)
         except (ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError):
-            self._retry_for_lost_node(watch.unit)
+            self._queue.lost_its_node(watch.unit)
             return None
         except ray.exceptions.OutOfMemoryError:
             result = Setback("it ran out of memory")
@@ -120,10 +109,7 @@ class Scheduler:
         return None
 
     def _retry(self, unit: int, setback: Setback) -> None:
-        backoff = self._backoffs.setdefault(unit, Backoff(f"The unit {self._order.names[unit]}"))
-        seconds = backoff.after(setback)
-        heapq.heappush(self._resting, (time.monotonic() + seconds, unit))
-        self._tell(setback.cause[:40], backoff.announcement(setback, seconds))
+        self._tell(setback.cause[:40], self._queue.failed(unit, setback, time.monotonic()))
 
     # Nodes
 
@@ -150,13 +136,7 @@ class Scheduler:
             elif node_of[watch.attempt] not in alive:
                 del self._flying[task]
                 ray.cancel(task)
-                self._retry_for_lost_node(watch.unit)
-
-    def _retry_for_lost_node(self, unit: int) -> None:
-        self._node_losses[unit] += 1
-        if self._node_losses[unit] >= MAX_NODE_LOSSES:
-            raise MachineError(f"The unit {self._order.names[unit]} lost its node {MAX_NODE_LOSSES} times.")
-        self._waiting.appendleft(unit)
+                self._queue.lost_its_node(watch.unit)
 
     # Workers
 
@@ -170,7 +150,7 @@ class Scheduler:
             if watch.report is None:
                 if watch.overtaken_seconds >= self._patience:  # it was handed to a worker that never took it up
                     self._requeue(task)
-            elif stalled := watch.stalled_for(self._patience * _MORE_PATIENCE ** self._stalls[watch.unit]):
+            elif stalled := watch.stalled_for(self._queue.patience_with(watch.unit, self._patience)):
                 self._replace_stalled(task, watch.report, stalled)
             elif (said := watch.report.last_said) and not (earlier and earlier.last_said == said):
                 self._tell("worker", f"On {watch.report.host}: {said}")
@@ -184,7 +164,7 @@ class Scheduler:
         unit = self._flying.pop(task).unit
         ray.cancel(task)
         self._end([worker], only_if_stopped=False)
-        self._stalls[unit] += 1
+        self._queue.note_stall(unit)
         cause = f"it made no progress for {seconds:,.0f} s on {worker.host}, so its worker was ended"
         self._retry(unit, Setback(f"{cause} (if one step can take that long, raise {PATIENCE})"))
 
@@ -230,7 +210,7 @@ class Scheduler:
 
     def _requeue(self, task: Any) -> None:
         ray.cancel(task)
-        self._waiting.appendleft(self._flying.pop(task).unit)
+        self._queue.put_back(self._flying.pop(task).unit)
 
     def _tell(self, topic: str, notice: str, seconds: float | None = None) -> None:
         """A thousand workers can meet one fault at once, and one of them is enough to hear of."""

@@ -9,7 +9,8 @@ from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
 from shardmill.formats.column import Column
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
-from shardmill.formats.tars import NONE, TarIndex, encode_name, hash_keys
+from shardmill.formats.tars import IMAGE_EXTENSIONS, NONE, TarIndex, encode_name, hash_keys, image_rank
+from shardmill.loaders.handover import HandsOver
 
 _CHECK_ROWS = 1 << 18
 _GROUP_ROWS = 256
@@ -48,8 +49,10 @@ class BankReader(Lazy):
         return self._dataset.read(self.bank.vectors).ragged("keys")[row].tobytes().decode(errors="replace")
 
 
-class ImageRows(Lazy):
+class ImageRows(HandsOver):
     """Rows are the first bank's, or else the samples, or else those of `keys`; less the ones dropped."""
+
+    _costly = "_kept"
 
     def __init__(
         self, index: TarIndex, banks: list[BankReader], fields: list[str], keys: Iterable[str] | None, drop: bool
@@ -80,11 +83,19 @@ class ImageRows(Lazy):
         return self._candidate(rows)
 
     def _all_are_known_whole(self) -> bool:
-        """Spares the usual case a pass over every row."""
-        if self._banks or self._scarce_fields:
+        """By the manifest's counts alone, which spares the usual case a pass over every row."""
+        fields, samples = self._index.dataset.manifest.fields, len(self._index)
+        all_have_an_image = any(fields.get(extension) == samples for extension in IMAGE_EXTENSIONS)
+        if self._scarce_fields or not all_have_an_image:
             return False
-        fields = self._index.dataset.manifest.fields
-        return any(fields.get(extension) == len(self._index) for extension in ("jpg", "jpeg", "png", "webp"))
+        if not self._banks:
+            return True
+        first, *others = (reader.bank for reader in self._banks)
+        # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
+        has_named_images = any("." in field and image_rank(field) is not None for field in fields)
+        if others and has_named_images:
+            return False
+        return first.matched == first.vectors.rows and all(bank.samples_with_vector == samples for bank in others)
 
     def _candidate(self, numbers: Array) -> tuple[Array, Array]:
         if self.chosen is not None:

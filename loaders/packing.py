@@ -11,6 +11,7 @@ from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.errors import DataError, require
 from shardmill.loaders.base import MapDataset, count_trained_in, items_of, lengths_of, parts_of, signature_of
 from shardmill.loaders.collators import Pack
+from shardmill.loaders.handover import HandsOver
 
 
 def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
@@ -52,13 +53,14 @@ def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
     return packs
 
 
-class Packed(MapDataset[Pack]):
+class Packed(HandsOver, MapDataset[Pack]):
     """Whole examples or records, end to end, up to `capacity` tokens. None is ever split.
 
     `[i]` has `input_ids`, `labels` (-100 at each example's first position), `position_ids` and `cu_seqlens`.
     """
 
     is_packed = True
+    _costly = "_packs"
 
     def __init__(self, dataset: Any, capacity: int, too_long: Literal["error", "drop"] = "error") -> None:
         require(
@@ -83,23 +85,24 @@ class Packed(MapDataset[Pack]):
 
     @cached_property
     def lengths(self) -> Array:
-        members, edges = self._packs
+        members, edges, _ = self._packs
         return np.diff(edges_of(self._example_lengths[members])[edges])
 
-    @cached_property
+    @property
     def _example_lengths(self) -> Array:
-        return lengths_of(self.dataset)
+        return self._packs[2]
 
     @cached_property
-    def _packs(self) -> tuple[Array, Array]:
-        lengths = self._example_lengths
+    def _packs(self) -> tuple[Array, Array, Array]:
+        """The examples in the order of their packs, where each pack begins among them, and every example's length."""
+        lengths = lengths_of(self.dataset)
         fitting = np.flatnonzero((lengths > 0) & (lengths <= self.capacity))
         packs = best_fit_decreasing(lengths[fitting], self.capacity)
-        return fitting[np.argsort(packs, kind="stable")], edges_of(np.bincount(packs))
+        return fitting[np.argsort(packs, kind="stable")], edges_of(np.bincount(packs)), lengths
 
     def members(self, index: int) -> Array:
         """The examples in a pack."""
-        members, edges = self._packs
+        members, edges, _ = self._packs
         return members[edges[index] : edges[index + 1]]
 
     def count_trained(self, indices: Array, epoch: int) -> int:

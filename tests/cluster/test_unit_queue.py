@@ -1,0 +1,76 @@
+"""The scheduler's decisions, without a cluster."""
+
+import random
+
+import pytest
+
+from shardmill import MachineError
+from shardmill.cluster.unit_queue import MAX_NODE_LOSSES, UnitQueue
+from shardmill.formats.waiting import PATIENCE, Setback
+
+RESET = Setback("a reset")
+
+
+@pytest.fixture(autouse=True)
+def usual_patience(monkeypatch):
+    monkeypatch.delenv(PATIENCE, raising=False)
+
+
+def queue_of(count, workers=None):
+    return UnitQueue([f"part-{number}" for number in range(count)], workers)
+
+
+def started(queue, in_flight=0, slots=1, now=0):
+    return list(queue.to_start(in_flight, slots, now))
+
+
+@pytest.mark.parametrize(("workers", "slots", "count"), [(3, 100, 3), (None, 100, 200), (None, 0, 8)])
+def test_tasks_in_flight_are_the_workers_or_twice_the_cluster_and_some_even_with_no_node(workers, slots, count):
+    queue = queue_of(1000, workers)
+    assert started(queue, slots=slots) == list(range(count))
+    assert started(queue, in_flight=count, slots=slots) == []
+    assert started(queue, in_flight=count - 1, slots=slots) == [count]
+
+
+def test_a_failed_unit_rests_ever_longer_keeps_its_place_and_ends_the_job_at_the_fourth_time():
+    queue, now = queue_of(9, workers=1), 0
+    assert started(queue) == [0]
+    for rest in (1, 4, 16):
+        assert queue.failed(0, RESET, now) == f"The unit part-0 failed: a reset. Trying again in {rest} s."
+        assert started(queue, now=now + rest - 0.01) == []
+        assert started(queue, now=(now := now + rest)) == [0]
+    with pytest.raises(MachineError, match="part-0 failed 4 times. The last time: a reset"):
+        queue.failed(0, RESET, now)
+
+
+def test_a_lost_node_is_no_failure_and_has_its_own_limit():
+    queue = queue_of(9, workers=1)
+    for _ in range(MAX_NODE_LOSSES - 1):
+        assert started(queue) == [0]
+        queue.lost_its_node(0)
+    assert started(queue) == [0] and "in 1 s" in queue.failed(0, RESET, 0)
+    with pytest.raises(MachineError, match="part-0 lost its node 50 times"):
+        queue.lost_its_node(0)
+
+
+def test_only_the_unit_that_stalled_gets_more_patience():
+    queue = queue_of(2)
+    queue.note_stall(1), queue.note_stall(1)
+    assert [queue.patience_with(unit, 60) for unit in (0, 1)] == [60, 960]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_befalls_them_every_unit_finishes_once_and_never_runs_twice_at_a_time(seed):
+    rng, queue = random.Random(seed), queue_of(60, workers=5)
+    flying, finished, failures, now = [], [], [], 0
+    while queue or flying:
+        flying += started(queue, len(flying), now=(now := now + 1))
+        assert len(set(flying)) == len(flying) <= 5
+        if flying:
+            unit, fate = flying.pop(rng.randrange(len(flying))), rng.randrange(6)
+            if fate == 0 and failures.count(unit) < 3:
+                failures.append(unit)
+                queue.failed(unit, RESET, now)
+            else:
+                {1: queue.put_back, 2: queue.lost_its_node}.get(fate, finished.append)(unit)
+    assert sorted(finished) == list(range(60))
