@@ -38,7 +38,8 @@ def test_a_failed_unit_rests_ever_longer_keeps_its_place_and_ends_the_job_at_the
     for rest in (1, 4, 16):
         assert queue.failed(0, RESET, now) == f"The unit part-0 failed: a reset. Trying again in {rest} s."
         assert started(queue, now=now + rest - 0.01) == []
-        assert started(queue, now=(now := now + rest)) == [0]
+        now += rest
+        assert started(queue, now=now) == [0]
     with pytest.raises(MachineError, match="part-0 failed 4 times. The last time: a reset"):
         queue.failed(0, RESET, now)
 
@@ -64,7 +65,8 @@ def test_whatever_befalls_them_every_unit_finishes_once_and_never_runs_twice_at_
     rng, queue = random.Random(seed), queue_of(60, workers=5)
     flying, finished, failures, now = [], [], [], 0
     while queue or flying:
-        flying += started(queue, len(flying), now=(now := now + 1))
+        now += 1
+        flying += started(queue, len(flying), now=now)
         assert len(set(flying)) == len(flying) <= 5
         if flying:
             unit, fate = flying.pop(rng.randrange(len(flying))), rng.randrange(6)
