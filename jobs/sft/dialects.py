@@ -10,16 +10,27 @@ from shardmill.jobs.options import Labelled
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
-from shardmill.jobs.sft.turns import as_list, as_object, from_json, is_plain, typed_turn, with_openai_names, wrapped
+from shardmill.jobs.sft.turns import (
+    as_list,
+    as_object,
+    from_json,
+    is_plain,
+    messages_in,
+    typed_turn,
+    with_openai_names,
+    wrapped,
+)
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _REQUESTS = ("instruction", "query")  # each becomes a user's message, where a `prompt` stays bare text
 _ANSWERS = ("completion", "output", "response")
+_INPUTS = ("input", "context")  # Alpaca's and Dolly's
 _SYSTEM = ("system", "system_prompt")
 _CONTEXT = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _CHOSEN = ("chosen", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 _LABELS = ("label", "kto_tag")
+_SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
 _LABELLED_BAD = Rejected("labelled bad")
 _TRUTH = {"true": True, "false": False}  # as a CSV file has it
 
@@ -78,7 +89,7 @@ class Dialects(Lazy):
 
     @property
     def other_fields(self) -> tuple[str, ...]:
-        return "input", "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *_LABELS
+        return *_INPUTS, "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *_LABELS
 
     def read(self, row: dict[str, Any]) -> Item | Rejected:
         fields = _Fields(row)
@@ -110,11 +121,14 @@ class Dialects(Lazy):
             raise Unreadable(
                 f"the field {prompt_name!r} is an object. Name its list: --prompt-field {prompt_name}.messages"
             )
-        if prompt_name in _MESSAGES or (
-            prompt is not None and not {type(prompt), type(answer)}.isdisjoint((list, dict))
-        ):
-            before = _as_messages(from_json(prompt, prompt_name) if prompt_name in _MESSAGES else prompt, "user")
-            return _chat(fields, before + _as_messages(answer, "assistant"), untrained=before)
+        if prompt_name in _MESSAGES:
+            prompt = from_json(prompt, prompt_name)
+        elif prompt_name not in _REQUESTS:
+            prompt = messages_in(prompt) or prompt
+        if isinstance(prompt, list | dict):
+            return _continued_chat(fields, prompt, messages_in(answer) or answer)
+        if prompt is not None and (prompt_name in _MESSAGES or isinstance(answer, list | dict)):
+            return _continued_chat(fields, prompt, answer)
         prompt, answer = _text(prompt, prompt_name), _text(answer, answer_name)
         if prompt_name in _REQUESTS and not self.prompt_field:
             return self._alpaca(fields, prompt, answer)
@@ -131,7 +145,8 @@ class Dialects(Lazy):
         return fields.first_of(("prompt", *_REQUESTS, *_MESSAGES))
 
     def _alpaca(self, fields: _Fields, instruction: str, answer: str) -> Item:
-        request = "\n\n".join(filter(None, [instruction, _text(fields.take("input") or "", "input")]))
+        input_name = fields.first_of(_INPUTS) or "input"
+        request = "\n\n".join(filter(None, [instruction, _text(fields.take(input_name) or "", input_name)]))
         history = as_list(fields.take("history") or [], "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Unreadable("the field 'history' is not a list of [request, answer] pairs")
@@ -181,7 +196,7 @@ class Dialects(Lazy):
             return not label
         if self.labelled == "good":
             raise Unreadable(f"the field {name!r} is {fields.peek(name)!r:.60}, neither true nor false")
-        if isinstance(label, bool):
+        if isinstance(label, bool) or (name == "kto_tag" and label in (0, 1)):
             raise Unreadable(
                 f"the field {name!r} labels this answer {'good' if label else 'bad'}, as in KTO data. Pass --labelled "
                 "good to train on the good ones only, or --labelled all if the field means something else"
@@ -215,7 +230,16 @@ def _as_messages(value: Any, role: str) -> list[Any]:
 
 
 def _pair(prompt: str, completion: str) -> Item:
-    return Item(Pair(prompt, completion), [prompt, completion])
+    # After a prompt that is text, it may be just what the model should write.
+    found = {notes.MESSAGES_AS_TEXT} if messages_in(completion) else set()
+    return Item(Pair(prompt, completion), [prompt, completion], found)
+
+
+def _continued_chat(fields: _Fields, prompt: Any, answer: Any) -> Item:
+    before, after = _as_messages(prompt, "user"), _as_messages(answer, "assistant")
+    if len(after) > len(before) and with_openai_names(after[: len(before)]) == with_openai_names(before):
+        after = after[len(before) :]  # UltraFeedback's answers are whole chats, which repeat the prompt
+    return _chat(fields, before + after, untrained=before)
 
 
 def _chat(fields: _Fields, given: list[Any], untrained: list[Any] | None = None) -> Item:
@@ -269,4 +293,4 @@ def _schema(tool: dict[str, Any]) -> dict[str, Any]:
     """In OpenAI's wrapping. A built-in tool, such as `{"type": "web_search"}`, has none."""
     if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
         return tool
-    return wrapped({key: value for key, value in tool.items() if key != "type"})
+    return wrapped({_SCHEMA_KEYS.get(key, key): value for key, value in tool.items() if key != "type"})

@@ -122,7 +122,7 @@ class TurnEdges(Lazy):
     def _start(self, before: list[Message], answer: Message, tools: Tools, text: str, after: int) -> int:
         if before and before[-1]["role"] == "assistant":
             return self._start_after_an_answer(text, after)
-        prompted = self._template.render(before, tools, prompt=True) if before else ""
+        prompted = self._template.try_render(before, tools, prompt=True)  # some insist on a question, unlike a greeting
         anchors = list(STAND_IN.finditer(prompted))
         if anchors and (at := text.find(anchors[-1][0], after)) >= 0:
             anchor = anchors[-1]

@@ -38,6 +38,13 @@ class Forms(Lazy):
         """A question, a call and its result."""
         return self._chat_around("tool", self._content(Turn("tool", probe_word(2))))[:3]
 
+    def refuse_unwritable_calls(self, turns: list[Turn]) -> None:
+        most = max(len(turn.calls or ()) for turn in turns)
+        if most and not (self._writes_call("") or self._writes_call(None)):
+            raise Unreadable("the template does not write this chat's tool calls, or any. Use one that has tools")
+        if most > 1 and not self._writes_parallel_calls:
+            raise Unreadable(f"the template writes one tool call for each message, and a message has {most:,}")
+
     @cached_property
     def takes_plain_messages(self) -> bool:
         return not any(map(self._needs_parts, ("system", "user", "assistant")))
@@ -142,6 +149,12 @@ class Forms(Lazy):
     def _takes_arguments_as_text(self) -> bool:
         as_object, as_text = self._calls_rendered({_KEY: _WORD}), self._calls_rendered(json.dumps({_KEY: _WORD}))
         return _WORD in as_text and (as_text == as_object or not self._takes_arguments_as_object)
+
+    @cached_property
+    def _writes_parallel_calls(self) -> bool:
+        calls = [Call("probe", {_KEY: word}, None, wrapped({}) | {"id": _CALL_ID}) for word in (_WORD, _OTHER_WORD)]
+        text = self._template.try_render(self.messages([Turn("user", _FILLER), Turn("assistant", "", calls=calls)]))
+        return _WORD in text and _OTHER_WORD in text
 
     def _writes_call(self, content: str | None) -> bool:
         if (key := ("call", repr(content))) not in self._answers:

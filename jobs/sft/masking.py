@@ -51,11 +51,13 @@ class Masker(Lazy):
     def _spans_by(
         self, edges: TurnEdges, text: str, messages: list[Message], tools: Tools, keep_answers: bool
     ) -> Spans:
-        skeleton = Skeleton.of(messages, keep_answers)
-        spans = self._lay_out(edges, skeleton, tools).spans_in(text, skeleton.texts)
-        if spans is None:
-            raise unknown_mask("the template rewrites a system, user or tool message of this chat")
-        return spans
+        # A stand-in for an empty message anchors the next answer, unless the template treats that one apart.
+        has_empty = any(message.get("content") == "" and message["role"] != "assistant" for message in messages)
+        for mark_empty in (True, False) if has_empty else (False,):
+            skeleton = Skeleton.of(messages, keep_answers, mark_empty)
+            if (spans := self._lay_out(edges, skeleton, tools).spans_in(text, skeleton.texts)) is not None:
+                return spans
+        raise unknown_mask("the template rewrites a system, user or tool message of this chat")
 
     def _lay_out(self, edges: TurnEdges, skeleton: Skeleton, tools: Tools) -> Layout:
         text = self._template.render(skeleton.messages, tools)

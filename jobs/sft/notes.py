@@ -15,6 +15,8 @@ IGNORED_TOOLS = "with tools that the template ignores"
 DROPPED_REASONING = "with reasoning that the template drops"
 EARLIER_REASONING = "with reasoning that the template drops from earlier turns"
 UNCLOSED_ANSWER = "with no token to end the last answer"
+MESSAGES_AS_TEXT = "with a completion that is messages as JSON, after a prompt that is plain text"
+_UNREAD_LABEL = f"with the field 'label'{UNREAD_ENDING}"
 _UNREAD_KEY = "with the message key "
 
 _ADVICE = {
@@ -23,6 +25,8 @@ _ADVICE = {
     EARLIER_REASONING: "It is not trained. --train-on each makes an example of every answer, with its reasoning.",
     UNCLOSED_ANSWER: "This template ends an answer with the next message's header, so the model does not learn to "
     "stop there. Name that token with --eos-token, and it is added.",
+    MESSAGES_AS_TEXT: "That JSON is trained as it is. If it is the whole chat, name it with --messages-field.",
+    _UNREAD_LABEL: "If 1 marks the good answers and 0 the bad, pass --labelled good.",
     ODD_WEIGHT: "A mask cannot hold weights.",
     TRAINS_OTHER_ROLE: "Only the assistant's messages are trained.",
 }

@@ -9,6 +9,7 @@ from shardmill.formats.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.options import TrainOn
 from shardmill.jobs.sft import notes
+from shardmill.jobs.sft.adapting import Adapter
 from shardmill.jobs.sft.conversation import Chat, Message, Turn
 from shardmill.jobs.sft.edges import unknown_mask
 from shardmill.jobs.sft.forms import Forms
@@ -43,6 +44,7 @@ class Renderer(Lazy):
         """`closer` is put after a last answer that the template leaves open. Raises if answers cannot be found."""
         self.template, self._special_tokens, self._train_on, self._closer = template, special_tokens, train_on, closer
         self.forms = Forms(template)
+        self._adapter = Adapter(template, self.forms)
         self._masker = Masker(template, self.forms, special_tokens)
         self._tracer = Tracer(template, self.forms)
 
@@ -57,6 +59,7 @@ class Renderer(Lazy):
         return self._variants[key]
 
     def examples(self, chat: Chat) -> tuple[list[Rendered], set[str]]:
+        chat = self._adapter.adapt(chat)
         messages, stops = self.messages(chat), self._stops(chat)
         texts = self._texts(messages, chat, stops)
         found = {notes.unread_argument(name) for name in chat.template_args or () if not self.template.reads(name)}
@@ -88,7 +91,11 @@ class Renderer(Lazy):
         return [len(chat.turns)]
 
     def _texts(self, messages: list[Message], chat: Chat, stops: list[int]) -> list[str]:
-        longest = self.template.render(messages[: stops[-1]], chat.tools)
+        try:
+            longest = self.template.render(messages[: stops[-1]], chat.tools)
+        except Unreadable:
+            self.forms.refuse_unwritable_calls(chat.turns)  # a likelier cause than the template's own words
+            raise
         if holds_stand_in(longest):
             raise unknown_mask("the chat holds a string that shardmill reserves")
         if len(longest) * len(stops) > 2 * _MOST_CHARACTERS:

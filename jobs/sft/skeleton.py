@@ -19,11 +19,13 @@ class Skeleton:
     owners: list[int] = field(default_factory=list)  # each stand-in's message
 
     @classmethod
-    def of(cls, messages: list[Message], keep_answers: bool) -> "Skeleton":
+    def of(cls, messages: list[Message], keep_answers: bool, mark_empty: bool = False) -> "Skeleton":
         """Templates look into answers, for their reasoning. Those can be left as they are."""
         skeleton = cls()
         for message in messages:
-            if message.get("content") and not (keep_answers and message["role"] == "assistant"):
+            is_answer, content = message["role"] == "assistant", message.get("content")
+            has_text = content or (mark_empty and content == "" and not is_answer)
+            if has_text and not (keep_answers and is_answer):
                 message = message | {"content": skeleton._replace_in(message["content"])}
             skeleton.messages.append(message)
         return skeleton

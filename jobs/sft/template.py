@@ -49,7 +49,7 @@ class Template(Lazy):
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, tags: bool = False) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _SHOW_TAGS: tags}
         try:
-            # SplitAndLimits skips a copy of the globals, which is a third of a short render.
+            # Sharing skips a copy of the globals, which is a third of a short render.
             context = self._compiled.new_context(self._globals | given, shared=True)
             return "".join(self._compiled.root_render_func(context))
         except Exception as error:  # a template can raise anything

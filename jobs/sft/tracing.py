@@ -61,6 +61,8 @@ class Tracer(Lazy):
                 if each_would_help and chat.turns[lost.turn].trained
                 else notes.DROPPED_REASONING
             )
+        if lost.kind == "call":
+            self._forms.refuse_unwritable_calls(chat.turns)
         what = "this chat's tool calls" if lost.kind == "call" else f"the text of message {lost.turn + 1}, the {role}'s"
         advice = ". It does in the last turn, so --train-on each would keep it" if each_would_help else ""
         raise Unreadable(f"the template does not write {what}: {lost.text!r:.60} would be lost{advice}")
@@ -68,9 +70,8 @@ class Tracer(Lazy):
     def _shows_when_last(self, chat: Chat, lost: _Traced) -> bool:
         """Asked of the template with a probe, since a long chat can lose reasoning in every turn."""
         with_call = bool(chat.turns[lost.turn].calls)
-        if lost.kind == "call" or (
-            lost.kind == "text" and not with_call
-        ):  # gpt-oss takes text beside a call as reasoning
+        # gpt-oss takes text beside a call as reasoning.
+        if lost.kind == "call" or (lost.kind == "text" and not with_call):
             return False
         if (key := (lost.kind, with_call)) not in self._last_turn_answers:
             word, calls = probe_word(0), chat.turns[lost.turn].calls
@@ -156,7 +157,12 @@ class _Tagger:
         if not isinstance(function, dict):
             return tool | {"type": self._around(str(tool.get("type", "tool")), "tool")}
         named = {key: function[key] for key in ("name", "description") if isinstance(function.get(key), str)}
-        return tool | {"function": function | {key: self._around(text, "tool") for key, text in named.items()}}
+        traced: dict[str, Json] = {key: self._around(text, "tool") for key, text in named.items()}
+        parameters = function.get("parameters")
+        if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties"), dict):
+            renamed = {self._tracer("tool", name) + name: schema for name, schema in properties.items()}
+            traced["parameters"] = parameters | {"properties": renamed}
+        return tool | {"function": function | traced}
 
     def _part(self, part: Part, role: str) -> Part:
         return self._text(part, role) if isinstance(part, str) else part

@@ -21,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "observations", "function", "function_response", "tool_response"), "tool"),
 }
+RESULT_ROLES = ("tool", "ipython")
 _PLAIN_ROLES = ("user", "assistant", "system")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # OpenAI's; ms-swift's two; LLaMA-Factory's; Axolotl's two. Each switches the loss off when it is false or 0.
@@ -30,6 +31,7 @@ _FLAG_WORDS = {"true": 1.0, "false": 0.0}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _PART_TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
+_OPENS_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _WRAPPED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -54,6 +56,18 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Unreadable(f"{what} is {value!r:.60}, not an object")
     return value
+
+
+def messages_in(value: Any) -> list[Any] | None:
+    """The messages that a value is, if it is a list of them written as JSON text."""
+    if not (isinstance(value, str) and _OPENS_A_LIST_OF_OBJECTS.match(value)):
+        return None
+    try:
+        entries = json.loads(value)
+    except (ValueError, RecursionError):
+        return None
+    are_messages = all(isinstance(e, dict) and str(e.get("role", e.get("from"))).lower() in _ROLES for e in entries)
+    return entries if are_messages else None
 
 
 def wrapped(function: Any) -> dict[str, Any]:
@@ -150,15 +164,18 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
     role, extras = message["role"], {k: v for k, v in message.items() if k not in ("role", "content", "tool_calls")}
     calls = [_call(call, found) for call in as_list(message.get("tool_calls") or [], "tool_calls")]
     turn = Turn(role, message.get("content"), calls=calls, reasoning=_take_reasoning(extras))
+    if not turn.content and role == "assistant" and isinstance(extras.get("refusal"), str) and extras["refusal"]:
+        turn.content = extras.pop("refusal")  # where OpenAI puts the text of an answer that declines
     weight = _weight_of(message)
-    if role in ("tool", "ipython") and _is_data(turn.content):
+    if role in RESULT_ROLES and _is_data(turn.content):
         turn.content = ToolData(turn.content)
     elif isinstance(turn.content, list):
         weight = _take_parts(turn, turn.content, weight, found)
     elif not isinstance(turn.content, str) and not (turn.content is None and turn.calls):
         raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
-    if "tool_calls" not in message and not turn.calls:
-        turn.calls = None
+    turn.calls = turn.calls or None  # SDKs dump an empty list, which templates take for a call
+    if turn.reasoning == "" and any("</think>" in text for text in turn.texts):
+        turn.reasoning = None  # or a template would not look for it in the text
 
     if role == "assistant":
         turn.trained = may_train and weight != 0
@@ -175,11 +192,11 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
 
 def _take_reasoning(extras: dict[str, Json]) -> str | None:
     """A second name that holds something else stays among the extras."""
-    reasoning = extras.get("reasoning_content")
+    reasoning = next(filter(None, map(extras.get, _REASONING)), extras.get("reasoning_content"))
     if not isinstance(reasoning, str | None):
         raise Unreadable(f"a message's reasoning is {reasoning!r:.60}, not text")
     for name in _REASONING:
-        if name in extras and extras[name] == reasoning:
+        if name in extras and extras[name] in (reasoning, ""):
             del extras[name]
     return reasoning
 
