@@ -75,7 +75,7 @@ def test_a_killed_run_resumes_to_the_bytes_of_a_run_without_ray(tokenize, tiny, 
 def test_workers_stay_light_limits_hold_and_data_errors_are_not_retried(tiny, tmp_path):
     code = f"""
 import contextlib, pathlib, sys
-import shardmill
+import shardmill.cluster.connect
 from shardmill.cluster.private import PrivateRay
 
 def refuse(path):
