@@ -37,12 +37,25 @@ def open_reference(name: str, trust_remote_code: bool) -> Any:
     if name.startswith((".", "/")) and kind_of(name) != "folder":
         raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
     try:
-        return patiently(f"Loading the tokenizer {name}", load)
+        reference = patiently(f"Loading the tokenizer {name}", load)
     except ShardmillError:
         raise
     except Exception as error:  # transformers has no error type of its own
         hint = " To run its code, pass --trust-remote-code." if "trust_remote_code" in str(error) else ""
         raise DataError(f"The tokenizer {name} cannot be loaded: {str(error).strip()}{hint}") from None
+    _refuse_misread_tekken(name, reference)
+    return reference
+
+
+def _refuse_misread_tekken(name: str, reference: Any) -> None:
+    """transformers 5.6 numbers that file's ordinary tokens from 0, over the special ones."""
+    if str(getattr(reference, "vocab_file", "")).endswith("tekken.json"):
+        ids = list(reference.get_vocab().values())
+        if len(set(ids)) < len(ids):
+            raise DataError(
+                f"This release of transformers misreads the tekken.json of {name}: it gives two tokens one id, so the "
+                "ids would not be the model's. Upgrade transformers."
+            )
 
 
 def original_files(name: str, reference: Any, with_code: bool) -> Files:

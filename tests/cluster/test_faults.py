@@ -2,12 +2,17 @@ import json
 import os
 import re
 import signal
+from importlib.metadata import version
 
 import pytest
 
 import shardmill
 from tests.cluster.servers import Cluster, each, family
 from tests.helpers import file_hashes, receipts, run, wait_for
+
+strikes_a_node = pytest.mark.skipif(
+    version("ray").startswith("2.52."), reason="on one machine this Ray may seat the driver on the node that is struck"
+)
 
 
 def assert_as_if_undisturbed(job, driver, says=""):
@@ -24,6 +29,7 @@ def start(job, cluster):
     return lambda out="out": job.start("--out", out, "--address", cluster.address, env=cluster.client)
 
 
+@strikes_a_node
 def test_a_killed_worker_and_then_a_killed_node(job, cluster, start):
     driver, worker = start()
     os.kill(worker, signal.SIGKILL)
@@ -31,6 +37,7 @@ def test_a_killed_worker_and_then_a_killed_node(job, cluster, start):
     assert_as_if_undisturbed(job, driver)
 
 
+@strikes_a_node
 def test_a_frozen_node_that_thaws_after_its_unit_has_moved(job, cluster, start):
     driver, worker = start()
     frozen = family(node := cluster.node_of(worker))
@@ -68,15 +75,18 @@ def test_an_output_that_is_not_shared_is_a_message(job, cluster):
     assert not (job.folder / "out/manifest.json").exists()
 
 
+@strikes_a_node
 def test_a_late_node_with_other_versions_is_refused(job, cluster, start, tmp_path):
     (tmp_path / "site/msgpack-0.1.dist-info").mkdir(parents=True)
     (tmp_path / "site/msgpack-0.1.dist-info/METADATA").write_text("Name: msgpack\nVersion: 0.1\n")
     driver, _ = start()
     late = cluster.add_node(PYTHONPATH=str(tmp_path / "site"))
-    for node in cluster.started[1:-1]:
-        cluster.kill(node)
-    assert "has msgpack 0.1, and the driver has" in driver.communicate(timeout=120)[1]
-    cluster.kill(late)
+    try:
+        for node in cluster.started[1:-1]:
+            cluster.kill(node)
+        assert "has msgpack 0.1, and the driver has" in driver.communicate(timeout=120)[1]
+    finally:
+        cluster.kill(late)  # or it would fail every later test
 
 
 def test_an_autoscaling_cluster_grows_from_no_workers(job, tmp_path):

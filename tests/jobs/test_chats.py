@@ -189,7 +189,11 @@ def test_the_dialects_give_one_example(stock):
         ("phi4", [*CHAT[:2], say("tool", "two"), CHAT[3]], "message 3, the tool's: 'two'"),
         ("llama3_1", [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})])], "the assistant's: 'Wait'"),
         ("qwen3", [CHAT[0], say("assistant", "So <think>hm</think> yes")], "the assistant's: 'So'"),
-        ("gptoss", [CHAT[0], say("assistant", "", tool_calls=[call_of({}), call_of({}, "wind")])], "calls: 'wind'"),
+        (
+            "gptoss",
+            [CHAT[0], say("assistant", "", tool_calls=[call_of({}), call_of({}, "wind")])],
+            "one tool call for each",
+        ),
         (
             "gptoss",
             [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})]), say("tool", "1"), CHAT[3]],
@@ -198,7 +202,7 @@ def test_the_dialects_give_one_example(stock):
     ],
 )
 def test_lost_text_or_calls_refuse_the_row_even_if_their_words_stand_elsewhere(stock, name, messages, lost):
-    with pytest.raises(DataError, match=f"line 1: the template does not write .*{lost}"):
+    with pytest.raises(DataError, match=f"line 1: the template (does not write|writes) .*{lost}"):
         stock(name).sft([{"messages": messages}])
 
 

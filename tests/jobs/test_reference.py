@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from importlib.resources import files
 
 import pytest
@@ -77,4 +78,8 @@ def test_mistrals_tokenizer_works_where_mistral_common_is_installed(tokenize, te
     (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
     assert type(AutoTokenizer.from_pretrained(folder)).__name__ == "MistralCommonBackend"
     own = Tekkenizer.from_file(folder / "tekken.json")
+    if version("transformers").startswith("5.6."):
+        with pytest.raises(DataError, match="misreads the tekken.json"):
+            tokenize(texts, tokenizer=folder)
+        return
     assert stored(tokenize(texts, tokenizer=folder)) == [own.encode(text, bos=False, eos=True) for text in texts]
