@@ -29,6 +29,10 @@ from shardmill.jobs.frame.workers import U, Workers
 ALREADY_RUN = "This command has already been run."
 
 
+class NothingToStore(DataError):
+    """All the work is done, so resuming would end in the same way."""
+
+
 class Build:
     """What a job is handed: its output under the lock, its workers, and the outcome that it reports."""
 
@@ -214,6 +218,8 @@ class Build:
         """Leave what the next run should find, and say what that run will do."""
         if isinstance(error, DataError) and self._earlier_plan is None and not self._work.receipts():
             self.folder.remove([self._work.plan_name])
+            return
+        if isinstance(error, NothingToStore) and USER_CODE not in str(error):
             return
         outlook = "Finished work is kept: run the same command again to resume."
         if self.request.runs_user_code and USER_CODE in str(error):

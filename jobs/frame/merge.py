@@ -10,7 +10,7 @@ from shardmill.formats.manifest import Ledger
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.storage import Source
 from shardmill.formats.table import Schema, Shard, Table, write_table
-from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.hub import Copy
 
@@ -54,7 +54,7 @@ class Merge:
         before, folder = self._before, self._build.folder
         if not self.ledger.written and not before:
             dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.ledger.dropped.items())
-            raise DataError(
+            raise NothingToStore(
                 f"The inputs give nothing to store (dropped: {dropped or 'none'}). {self._first_loss}".strip()
             )
         splits: dict[str, Table] = dict(before.splits) if before else {}

@@ -119,3 +119,9 @@ def test_show_gives_an_images_size_and_not_its_bytes(tmp_path):
     for part in (f"<JPEG image of 64 x 48, {len(image['bytes'])} bytes>", "<9,000 bytes>", r"b'\xff'"):
         assert part in shown
     assert len(shown) < 400
+
+
+def test_inputs_that_give_nothing_are_not_advised_to_resume(tokenize, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": " "}\n')
+    with pytest.raises(DataError, match=r"nothing to store \(dropped: 1 blank\)\.$"):
+        tokenize(tmp_path / "a.jsonl")
