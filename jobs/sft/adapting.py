@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from shardmill.formats.arrays import Lazy
 from shardmill.jobs.sft.conversation import Call, Chat, Json, Turn
-from shardmill.jobs.sft.forms import Forms
+from shardmill.jobs.sft.forms import Forms, probe_call
 from shardmill.jobs.sft.stand_ins import probe_word
 from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.turns import RESULT_ROLES, wrapped
@@ -50,8 +50,7 @@ class Adapter(Lazy):
     @cached_property
     def _takes_reasoning_only_apart(self) -> dict[bool, bool]:
         """By whether the answer has calls. Gemma 4 writes reasoning only beside those."""
-        call = Call("probe", {}, None, wrapped({}) | {"id": "call12345"})
-        return {False: self._ask_about_reasoning(None), True: self._ask_about_reasoning([call])}
+        return {False: self._ask_about_reasoning(None), True: self._ask_about_reasoning([probe_call({})])}
 
     def _ask_about_reasoning(self, calls: list[Call] | None) -> bool:
         """Whether it writes reasoning, and would not make the same of `<think>` in an answer's text."""

@@ -17,6 +17,7 @@ from shardmill.jobs.sft.forms import Forms
 from shardmill.jobs.sft.skeleton import Skeleton, Span, Spans
 from shardmill.jobs.sft.stand_ins import STAND_IN, probe_word
 from shardmill.jobs.sft.template import Template, Tools
+from shardmill.jobs.sft.turns import RESULT_ROLES
 
 # A generation prompt may go on to open a reasoning block, or to close one, where a finished answer does neither.
 _REASONING_MARKER = re.compile(r"\s*[<\[][^<>\[\]\s]*(think|thought|reason|channel)", re.IGNORECASE)
@@ -195,7 +196,7 @@ class TurnEdges(Lazy):
         return Ending(final[0], "") if is_its_own else usual
 
     def _header_of(self, role: str) -> Ending:
-        if role in ("tool", "ipython"):
+        if role in RESULT_ROLES:
             return self.before_result
         raise unknown_mask(f"a message of the {role} follows an answer, and nothing ends that answer")
 

@@ -152,7 +152,7 @@ class Forms(Lazy):
 
     @cached_property
     def _writes_parallel_calls(self) -> bool:
-        calls = [Call("probe", {_KEY: word}, None, wrapped({}) | {"id": _CALL_ID}) for word in (_WORD, _OTHER_WORD)]
+        calls = [probe_call({_KEY: word}) for word in (_WORD, _OTHER_WORD)]
         text = self._template.try_render(self.messages([Turn("user", _FILLER), Turn("assistant", "", calls=calls)]))
         return _WORD in text and _OTHER_WORD in text
 
@@ -167,6 +167,10 @@ class Forms(Lazy):
 
     def _call_rendered(self, arguments: Json, content: str | None) -> str:
         return self._template.try_render([self._filler("user"), _calling(arguments, content)])
+
+
+def probe_call(arguments: Json) -> Call:
+    return Call("probe", arguments, None, wrapped({}) | {"id": _CALL_ID})
 
 
 def unwritten_part(part: dict[str, Any]) -> Unreadable:
