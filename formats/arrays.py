@@ -20,6 +20,12 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
         yield first, min(first + step, stop)
 
 
+def spread(starts: Array, stops: Array) -> Array:
+    """All the numbers of many ranges: [1, 7] and [3, 8] give [1, 2, 7]."""
+    lengths = stops - starts
+    return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - edges_of(lengths)[:-1], lengths))
+
+
 def pack_bytes(items: list[bytes]) -> tuple[Array, Array]:
     """The values and lengths of a ragged array of bytes."""
     return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))

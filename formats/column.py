@@ -100,6 +100,10 @@ class Column:
         for segment, low, high in self._overlaps(start, len(self) if stop is None else stop):
             yield from segment.blocks(low, high)
 
+    def fetch(self, start: int, stop: int) -> Array:
+        """A range in memory, read rather than mapped."""
+        return np.concatenate([np.empty(0, self.dtype), *self.blocks(start, stop)])
+
     def take(self, indices: Array) -> Array:
         taken = np.empty(len(indices), self.dtype)
         for number, places in groups(self.edges.searchsorted(indices, "right") - 1):
@@ -147,6 +151,17 @@ class Ragged:
         """Where each row starts and stops among all the values."""
         return np.where(rows > 0, self._stops(np.maximum(rows - 1, 0)), 0), self._stops(rows)
 
+    def edges(self, start: int, stop: int) -> Array:
+        """Where each of a range of rows starts among all the values, and where the last one stops."""
+        rows = np.arange(max(start - 1, 0), stop)
+        stops = self.ends.fetch(max(start - 1, 0), stop) + self._first_values(rows)
+        return stops if start else np.concatenate([[0], stops])
+
+    def fetch(self, start: int, stop: int) -> tuple[Array, Array]:
+        """A range of rows in memory: their values, and their edges among those."""
+        edges = self.edges(start, stop)
+        return self.values.fetch(int(edges[0]), int(edges[-1])), edges - edges[0]
+
     def row_at(self, position: int) -> int:
         """The row that holds a value."""
         shard, local = self.values.find(position)
@@ -164,4 +179,8 @@ class Ragged:
         return np.concatenate([np.empty(0, np.int64), *self.length_blocks()])
 
     def _stops(self, rows: Array) -> Array:
-        return np.asarray(self.ends.take(rows) + self.values.edges[self.ends.edges.searchsorted(rows, "right") - 1])
+        return np.asarray(self.ends.take(rows) + self._first_values(rows))
+
+    def _first_values(self, rows: Array) -> Array:
+        """Where each row's shard begins among all the values."""
+        return np.asarray(self.values.edges[self.ends.edges.searchsorted(rows, "right") - 1])

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
+from shardmill.formats.array_files import stored_arrays
 from shardmill.formats.arrays import Lazy
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
@@ -10,7 +12,7 @@ from shardmill.formats.kinds import Kind
 from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.provenance import Provenance
 from shardmill.formats.storage import Location, Source, kind_of, locate
-from shardmill.formats.table import ARRAYS, File, Table, TableReader, array_name
+from shardmill.formats.table import File, Table, TableReader
 
 
 class Dataset(Lazy):
@@ -22,7 +24,7 @@ class Dataset(Lazy):
         folder = Folder(locate(location))
         data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
         if data is None:
-            if folder.sizes(WORK) or folder.sizes(ARRAYS):
+            if folder.sizes(WORK) or stored_arrays(folder):
                 raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
             raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
         return cls(folder, decode_manifest(data, folder / MANIFEST)).expect(*kinds)
@@ -62,32 +64,25 @@ class Dataset(Lazy):
 
     def damage(self, tables: Iterable[Table] | None = None) -> str | None:
         """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too."""
-        present = self.folder.sizes(ARRAYS)
-        wanted = self._known_files(self.manifest.tables() if tables is None else tables)
+        present = stored_arrays(self.folder)
         if self.manifest.tokenizer:
-            wanted.update(self.tokenizer_files())
             present |= self.folder.sizes(self.manifest.tokenizer.folder)
-        broken = [name for name, file in wanted.items() if present.get(name) != file.size]
+        wanted = chain(self.known_arrays(tables), self.tokenizer_files())
+        broken = list(dict.fromkeys(name for name, file in wanted if present.get(name) != file.size))
         if not broken:
             return None
         others = f", like {len(broken) - 1:,} more of its files" if len(broken) > 1 else ""
         return f"{self.folder / broken[0]} is missing or cut{others}."
 
-    def array_hashes(self) -> set[str]:
-        return {file.sha256 for file in self._known_files(self.manifest.tables()).values()}
-
-    def _known_files(self, tables: Iterable[Table]) -> dict[str, File]:
-        """Of a table whose list of shards is lost, only that list is known."""
-        files: dict[str, File] = {}
-        for table in tables:
-            name = array_name(table.shards.sha256)
+    def known_arrays(self, tables: Iterable[Table] | None = None) -> Iterator[tuple[str, File]]:
+        """Of all tables or of some. Of one whose list of shards is lost, only that list is known."""
+        for table in self.manifest.tables() if tables is None else tables:
             try:
-                files.update(self.read(table).files())
+                yield from self.read(table).files()
             except DataError:
-                if kind_of(self.folder / name) and Source.at(self.folder / name).size == table.shards.size:
+                url = self.folder / table.list_name
+                if kind_of(url) and Source.at(url).size == table.shards.size:
                     raise
-                files[name] = table.shards
-        return files
 
     def files(self) -> dict[str, File]:
         """Every file that the manifest leads to, by its name in the folder."""

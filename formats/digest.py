@@ -56,6 +56,12 @@ def digest_rows(values: Segment, ends: Segment) -> Digest:
     return digest
 
 
+def digest_values(values: Segment) -> Digest:
+    """The digest of one shard of a column of numbers. Each value's own bits are its digit."""
+    unsigned = f"<u{values.dtype.itemsize}"
+    return sum((Digest.of(block.view(unsigned)) for block in values.blocks()), Digest())
+
+
 def hash_json(value: Any) -> str:
     """The SHA-256 of a value as compact ASCII JSON with sorted keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=msgspec.to_builtins)

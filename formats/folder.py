@@ -85,22 +85,39 @@ class Folder:
         # One that failed is asked for again by itself, which tells a missing file from a failed request.
         return [data if isinstance(data, bytes) else self.read(name) for name, data in zip(names, found, strict=True)]
 
-    def sizes(self, subfolder: str = "") -> dict[str, int]:
-        """The files directly in a subfolder, by their names in this folder."""
+    def sizes(self, subfolder: str = "", with_subfolders: bool = False) -> dict[str, int]:
+        """The files in a subfolder, and perhaps those one level below, by their names in this folder."""
+        if with_subfolders and is_s3(self.url):  # one listing has them all
+            found = request("Listing", self / subfolder, lambda: self._store.find(self / subfolder, detail=True))
+            root = f"{self._store._strip_protocol(self.url)}/"
+            return {path.removeprefix(root): details["size"] for path, details in found.items()}
+        sizes = {}
+        for name, size in self._entries(subfolder):
+            if size is not None:
+                sizes[name] = size
+            elif with_subfolders:
+                sizes.update(self.sizes(name))
+        return sizes
+
+    def _entries(self, subfolder: str) -> Iterator[tuple[str, int | None]]:
+        """Each file with its size, and each folder with None."""
         prefix = f"{subfolder}/" if subfolder else ""
-        found = {}
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
                 with os.scandir(self / subfolder) as entries:
                     for entry in entries:
-                        if entry.is_file():
-                            with contextlib.suppress(FileNotFoundError):
-                                found[prefix + entry.name] = entry.stat().st_size
+                        with contextlib.suppress(FileNotFoundError):
+                            if entry.is_file():
+                                yield prefix + entry.name, entry.stat().st_size
+                            elif entry.is_dir():
+                                yield prefix + entry.name, None
             else:
                 for details in request("Listing", self / subfolder, lambda: self._store.ls(self / subfolder, True)):
-                    if details["type"] == "file":
-                        found[prefix + details["name"].rpartition("/")[2]] = details["size"]
-        return found
+                    name = prefix + details["name"].rstrip("/").rpartition("/")[2]
+                    yield name, details["size"] if details["type"] == "file" else None
+
+    def subfolders(self, subfolder: str) -> list[str]:
+        return [name for name, size in self._entries(subfolder) if size is None]
 
     def scratch(self) -> Scratch:
         """A new local file to fill and then `publish`."""
@@ -143,6 +160,14 @@ class Folder:
         else:
             request("Writing", self / new_name, lambda: self._store.cp_file(self / name, self / new_name))
             self.remove([name])
+
+    def join(self, names: list[str], new_name: str) -> None:
+        """Turn some files into one. Only S3 can do so with several, and each but the last needs 5 MB."""
+        if len(names) == 1:
+            return self.rename(names[0], new_name)
+        sources = [self._store._strip_protocol(self / name) for name in names]
+        request("Writing", self / new_name, lambda: self._store.merge(self / new_name, sources))
+        self.remove(names)
 
     def remove(self, names: Iterable[str]) -> None:
         urls = [self / name for name in names]

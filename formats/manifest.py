@@ -1,53 +1,21 @@
 """`manifest.json`: the one file that changes. It is untrusted input, so it holds hashes and plain names, no paths."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import msgspec
 
+from shardmill.formats.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
 from shardmill.formats.kinds import KINDS, Kind, Traits
-from shardmill.formats.table import Count, File, Sha256, Table
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 
 MANIFEST = "manifest.json"
 VERSION = 2
 MAX_MANIFEST_BYTES = 16 << 20
-UNREAD_ENDING = ", which nothing reads"
-_MOST_NOTES, _OTHER_NOTES = 200, "with further keys or fields that nothing reads"
-PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
-
-PlainName = Annotated[str, msgspec.Meta(pattern=PLAIN_NAME)]
-
-
-class Ledger(msgspec.Struct):
-    """Every row that was read was written, or dropped for a reason. Notes count rows worth a look."""
-
-    read: Count = 0
-    written: Count = 0
-    dropped: dict[str, Count] = {}
-    notes: dict[str, Count] = {}
-
-    def __add__(self, other: "Ledger") -> "Ledger":
-        def added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
-            return dict(sorted((Counter(first) + Counter(second)).items())) if second else first
-
-        dropped, notes = added(self.dropped, other.dropped), added(self.notes, other.notes)
-        if len(notes) > _MOST_NOTES:  # some are named after users' keys, of which there can be any number
-            rare = [name for name in list(notes)[_MOST_NOTES:] if name.endswith(UNREAD_ENDING)]
-            rest = {_OTHER_NOTES: sum(notes[name] for name in rare)}
-            notes = added({name: count for name, count in notes.items() if name not in rare}, rest)
-        return Ledger(self.read + other.read, self.written + other.written, dropped, notes)
-
-    def check(self, stored: int) -> None:
-        dropped = sum(self.dropped.values())
-        if self.read != self.written + dropped or self.written != stored:
-            raise DataError(
-                f"The ledger does not balance: {self.read:,} rows read, {self.written:,} written, "
-                f"{dropped:,} dropped, and {stored:,} in the shards."
-            )
 
 
 class Vocabulary(msgspec.Struct):
@@ -70,23 +38,6 @@ class Vocabulary(msgspec.Struct):
         return "<u2" if self.id_limit <= 1 << 16 else "<u4"
 
 
-class Bank(msgspec.Struct):
-    """Vectors attached to a tar index."""
-
-    dtype: str  # NumPy's name, or bfloat16, which is stored as uint16
-    vectors: Table  # by bank row: vector, keys
-    links: Table  # by bank row: sample and image member, or -1
-    rows: Table  # by member: bank row, or -1
-    matched: Count
-    samples_with_vector: Count
-    made_from: str
-    ledger: Ledger
-    request: Sha256
-
-    def tables(self) -> list[Table]:
-        return [self.vectors, self.links, self.rows]
-
-
 class Manifest(msgspec.Struct, kw_only=True):
     format: Literal["shardmill"] = "shardmill"
     version: int = VERSION
@@ -102,9 +53,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     sources: Table
     losses: Table
     fields: dict[str, Count] = {}  # tars: how many samples have each field
-    lookup: Table | None = None  # tars: key hashes in order, with their rows
+    lookup: Table | None = None  # tars: sorted runs of key hashes, with their rows
     duplicate_keys: Count = 0  # tars: keys that several samples have
     banks: dict[PlainName, Bank] = {}
+    attributes: dict[PlainName, Attribute] = {}
+    selections: dict[PlainName, Selection] = {}
     request: str = ""  # a hash of the command that wrote this, to recognise its repetition
     command: dict[str, Any] = {}  # that command's options, to say how another one differs
     revision: int = 1  # of the job's computation, which rises when the same command would give other rows
@@ -115,10 +68,27 @@ class Manifest(msgspec.Struct, kw_only=True):
             raise ValueError(f"its splits are not those of a {self.kind} dataset")
         if self.traits.has_ids != (self.tokenizer is not None) or self.traits.is_index != (self.lookup is not None):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
+        if len(self.attachments) < len(self.banks) + len(self.attributes) + len(self.selections):
+            raise ValueError("two of its attachments have one name")
+        if any(name in self.splits or chosen.split not in self.splits for name, chosen in self.selections.items()):
+            raise ValueError("a selection has a split's name, or lists rows of none")
 
     @property
     def traits(self) -> Traits:
         return KINDS[self.kind]
+
+    @property
+    def attachments(self) -> dict[str, Attachment]:
+        return {**self.banks, **self.attributes, **self.selections}
+
+    def with_attachments(self, attachments: Mapping[str, Attachment]) -> "Manifest":
+        """A copy that has these and no others."""
+        return msgspec.structs.replace(
+            self,
+            banks={name: each for name, each in attachments.items() if isinstance(each, Bank)},
+            attributes={name: each for name, each in attachments.items() if isinstance(each, Attribute)},
+            selections={name: each for name, each in attachments.items() if isinstance(each, Selection)},
+        )
 
     def own_tables(self) -> list[Table]:
         """Those that are not attached."""
@@ -126,8 +96,8 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def tables(self) -> Iterator[Table]:
         yield from self.own_tables()
-        for bank in self.banks.values():
-            yield from bank.tables()
+        for attachment in self.attachments.values():
+            yield from attachment.tables()
 
     def content_fingerprint(self) -> str:
         return hash_json([self.kind, {name: table.digests for name, table in self.splits.items() if table.rows}])

@@ -10,17 +10,18 @@ from typing import Self
 
 import msgspec
 
+from shardmill.formats.array_files import ARRAYS, SUBFOLDERS, hash_in, stored_arrays
+from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, MachineError, ShardmillError, listing
+from shardmill.formats.errors import DataError, MachineError, ShardmillError
 from shardmill.formats.faults import DISK_FULL
 from shardmill.formats.folder import WORK, Condition, Folder
-from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, PlainName, Vocabulary, decode_manifest
+from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.storage import kind_of, sync
-from shardmill.formats.table import ARRAYS, Table, array_name
+from shardmill.formats.table import PlainName, Table
 from shardmill.formats.work import DATASET_JOB, LOCK, JobFiles, unfinished_jobs
 
 _OF_ONE_RUN = (".tmp", ".run", ".arrow")  # scratch files, the node check's marker, and a staged `datasets` object
-_OUR_ARRAY = re.compile(rf"{ARRAYS}/[0-9a-f]{{64}}\.npy")
 _TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.files")
 _MANIFEST_OPENING = b'{\n "format": "shardmill"'
 
@@ -39,7 +40,7 @@ class Output:
         if self._takes_lock:
             if (kind := kind_of(self.folder.url)) == "file":
                 raise DataError(f"{self.folder.url} is a file. The output must be a folder.")
-            self.refuse_links(WORK, ARRAYS)
+            self.refuse_links(WORK, ARRAYS, *SUBFOLDERS)
             self._created = kind is None
             self._take_lock()
         return self
@@ -96,20 +97,24 @@ class Output:
         """Record which files of its folder are ours, since no manifest may be left to say so."""
         self.folder.write(f"{WORK}/{vocabulary.folder}.files", msgspec.json.encode(list(vocabulary.files)))
 
-    def refuse_to_lose_banks(self, kept: Iterable[str] = ()) -> None:
-        if self.existing and (lost := sorted(self.existing.manifest.banks.keys() - set(kept))):
+    def refuse_to_lose_attachments(self, kept: Iterable[str] = ()) -> None:
+        lost = self.existing.manifest.attachments if self.existing else {}
+        for name in kept:
+            lost.pop(name, None)
+        if lost:
             raise DataError(
-                f"{self.folder.url} has the banks {listing(lost)}, which would be lost: they belong to the samples "
-                "that it holds now. Nothing was changed. Add tars with --append, write to another folder, or first "
-                "drop the banks with `shardmill prune DIR NAME`."
+                f"{self.folder.url} has {describe_by_role(lost)}, which would be lost with the rows that it holds "
+                "now. Nothing was changed. Add inputs with --append, write to another folder, or first drop each "
+                "with `shardmill prune DIR NAME`."
             )
 
-    def keep_banks(self, manifest: Manifest) -> None:
-        """Give a replacement the present banks, if it has the same samples."""
+    def with_attachments_kept(self, manifest: Manifest) -> Manifest:
+        """A replacement has the present attachments too, if it has the same rows. If not, it must bring its own."""
         present = self.existing.manifest if self.existing else None
-        if present and present.banks and present.fingerprint == manifest.content_fingerprint():
-            manifest.banks = present.banks | manifest.banks
-        self.refuse_to_lose_banks(kept=manifest.banks)
+        if present and present.fingerprint == manifest.content_fingerprint():
+            manifest = manifest.with_attachments(present.attachments | manifest.attachments)
+        self.refuse_to_lose_attachments(kept=manifest.attachments)
+        return manifest
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         """Swap the manifest. With `keep_existing`, loaders of the present one can go on."""
@@ -118,12 +123,12 @@ class Output:
         if hole := dataset.damage(self._tables_to_vouch_for(manifest)):
             raise DataError(f"{hole} The dataset would have a hole.")
         if keep_existing and self.existing:
-            replaced = self.existing.array_hashes() - dataset.array_hashes()
-            manifest.superseded = sorted(replaced.union(self.existing.manifest.superseded))
+            manifest.superseded = _superseded(self.existing, dataset)
         if self.existing and self.existing.manifest.tokenizer:
             self.note_tokenizer(self.existing.manifest.tokenizer)
         if self.folder.is_local:
-            sync(self.folder / ARRAYS)
+            for subfolder in (*self.folder.subfolders(ARRAYS), ARRAYS):
+                sync(self.folder / subfolder)
         if not self.folder.swap(MANIFEST, manifest.encode(), *self._seen, self.condition):
             raise self._lost_race()
         self._seen = None
@@ -132,12 +137,7 @@ class Output:
     def tidy(self, dataset: Dataset, spare_other_jobs: bool = True) -> None:
         """Remove what we wrote and no longer need. A kill anywhere in this leaves enough to do it again."""
         others = [job for job in unfinished_jobs(self.folder) if spare_other_jobs and job != self.work]
-        needed = set(map(array_name, dataset.array_hashes().union(dataset.manifest.superseded)))
-        needed = needed.union(*(job.arrays() for job in others))
-        present = self.folder.sizes(ARRAYS)
-        # Where a list of shards is lost, nobody knows which arrays are that table's, and it may yet be restored.
-        if all(present.get(array_name(t.shards.sha256)) == t.shards.size for t in dataset.manifest.tables()):
-            self.folder.remove(name for name in present if name not in needed and _OUR_ARRAY.fullmatch(name))
+        self._remove_unneeded_arrays(dataset, others)
         done = [name for name in self.folder.sizes(WORK) if name != LOCK and not any(j.owns(name) for j in others)]
         current = dataset.manifest.tokenizer.folder if dataset.manifest.tokenizer else None
         for note in filter(None, map(_TOKENIZER_NOTE.fullmatch, done)):
@@ -147,11 +147,24 @@ class Output:
         self.folder.remove(name for name in done if name.endswith(".plan"))
         self.temporary.clear()
 
+    def _remove_unneeded_arrays(self, dataset: Dataset, other_jobs: list[JobFiles]) -> None:
+        unneeded = stored_arrays(self.folder)
+        # Where a list of shards is lost, nobody knows which arrays are that table's, and it may yet be restored.
+        if any(unneeded.get(table.list_name) != table.shards.size for table in dataset.manifest.tables()):
+            return
+        for name, _ in dataset.known_arrays():
+            unneeded.pop(name, None)
+        spared = set(dataset.manifest.superseded).union(*(job.array_hashes() for job in other_jobs))
+        self.folder.remove(name for name in unneeded if (sha256 := hash_in(name)) and sha256 not in spared)
+        for subfolder in self.folder.subfolders(ARRAYS) if self.folder.is_local else ():
+            if subfolder in SUBFOLDERS:
+                self.folder.remove_if_empty(subfolder)
+
     def _tables_to_vouch_for(self, manifest: Manifest) -> list[Table]:
-        """A damaged bank that is only carried along must not stop a job from mending the index, or another bank."""
-        carried = self.existing.manifest.banks if self.existing else {}
-        new_banks = [bank for name, bank in manifest.banks.items() if carried.get(name) != bank]
-        return [*manifest.own_tables(), *(table for bank in new_banks for table in bank.tables())]
+        """A damaged attachment that is only carried along must not stop a job from mending the rows, or another."""
+        carried = self.existing.manifest.attachments if self.existing else {}
+        new = [attachment for name, attachment in manifest.attachments.items() if carried.get(name) != attachment]
+        return [*manifest.own_tables(), *(table for attachment in new for table in attachment.tables())]
 
     def _remove_tokenizer(self, subfolder: str, note: bytes) -> None:
         if os.path.islink(self.folder / subfolder):
@@ -197,3 +210,10 @@ class Output:
 
     def _lost_race(self) -> ShardmillError:
         return ShardmillError(f"Another run finished {self.folder.url} first. Its dataset stands; this run's does not.")
+
+
+def _superseded(old: Dataset, new: Dataset) -> list[str]:
+    """The hashes of the files that loaders of earlier manifests may still open."""
+    replaced = {name for name, _ in old.known_arrays()}
+    replaced.difference_update(name for name, _ in new.known_arrays())
+    return sorted({*filter(None, map(hash_in, replaced)), *old.manifest.superseded})

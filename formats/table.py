@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import io
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, BinaryIO, Self
 
@@ -16,25 +16,23 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shardmill.formats.array_files import array_name
 from shardmill.formats.arrays import Array, Lazy
 from shardmill.formats.column import Column, Ragged, Segment
-from shardmill.formats.digest import Digest, digest_rows
+from shardmill.formats.digest import Digest, digest_rows, digest_values
 from shardmill.formats.errors import DataError
 from shardmill.formats.folder import Folder
 from shardmill.formats.storage import Source
 from shardmill.formats.waiting import pulse
 
-ARRAYS = "arrays"
 HEADER_BYTES = 128
 SHARD_BYTES = 1 << 30
+PLAIN_NAME = r"\A[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}\Z"
 
+PlainName = Annotated[str, msgspec.Meta(pattern=PLAIN_NAME)]
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Name = Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]{1,40}\Z")]
-
-
-def array_name(sha256: str) -> str:
-    return f"{ARRAYS}/{sha256}.npy"
 
 
 def npy_header(dtype: np.dtype[Any], count: int) -> bytes:
@@ -51,9 +49,18 @@ class File(msgspec.Struct, frozen=True):
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     """The type of one column."""
 
-    dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[iu]1|<[iuf][248]|\|S16)\Z")]
+    dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248]|\|S16)\Z")]
     width: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0  # 0 for scalars
     ends: Name | None = None
+    digested: bool = False  # for a column of plain numbers; a ragged one always has a digest
+
+    def __post_init__(self) -> None:
+        if self.digested and (self.width or self.ends or self.type.itemsize > 8):
+            raise ValueError("a column is marked as digested, and holds no plain numbers")
+
+    @property
+    def has_digest(self) -> bool:
+        return self.digested or self.ends is not None
 
     @property
     def type(self) -> np.dtype[Any]:
@@ -70,7 +77,7 @@ Schema = dict[Name, Field]
 class Shard(msgspec.Struct, array_like=True):
     rows: int
     files: dict[str, tuple[Sha256, int, int]]  # column: its file's hash, number of values and size
-    digests: dict[str, Digest]  # for the ragged columns
+    digests: dict[str, Digest]
     first_row: int = 0  # what to add to the `origin` column; the merge sets it
 
     def is_among(self, sizes: dict[str, int]) -> bool:
@@ -85,13 +92,29 @@ class Table(msgspec.Struct):
     counts: dict[Name, Count]
     digests: dict[Name, Digest]
     shards: File
+    # How many of the first shards are flat files. None in version 1, where all are, and their list too.
+    flat_shards: Count | None = None
 
     def __post_init__(self) -> None:
-        ragged = {name: field.ends for name, field in self.columns.items() if field.ends}
-        if set(self.counts) != set(self.columns) or set(self.digests) != set(ragged):
+        with_digest = {name for name, field in self.columns.items() if field.has_digest}
+        if set(self.counts) != set(self.columns) or set(self.digests) != with_digest:
             raise ValueError("a table's counts and digests do not match its columns")
-        if any(self.columns.get(ends) != INT64 for ends in ragged.values()):
+        if any(field.ends and self.columns.get(field.ends) != INT64 for field in self.columns.values()):
             raise ValueError("a ragged column has no ends")
+
+    @property
+    def list_name(self) -> str:
+        return array_name(self.shards.sha256, flat=self.flat_shards is None)
+
+
+def digest_shard(schema: Schema, segment_of: Callable[[str], Segment]) -> dict[str, Digest]:
+    digests = {}
+    for name, field in schema.items():
+        if field.ends:
+            digests[name] = digest_rows(segment_of(name), segment_of(field.ends))
+        elif field.digested:
+            digests[name] = digest_values(segment_of(name))
+    return digests
 
 
 def _shard_list_type(schema: Schema) -> np.dtype[Any]:
@@ -156,7 +179,7 @@ class ShardWriter:
         if rows := segments[self._row_column].count:
             with self._folder.syncing([file.name for file in self._files.values()]):
                 files = {name: (s.source.sha256(), s.count, s.source.size) for name, s in segments.items()}
-                digests = {n: digest_rows(segments[n], segments[f.ends]) for n, f in self._schema.items() if f.ends}
+                digests = digest_shard(self._schema, segments.__getitem__)
             for name, file in self._files.items():
                 self._folder.publish(file.name, array_name(files[name][0]), durable=False)
             self._shards.append(Shard(rows, files, digests))
@@ -170,21 +193,40 @@ def write_shards(folder: Folder, schema: Schema, columns: Mapping[str, ArrayLike
         return writer.finish()
 
 
-def write_table(folder: Folder, schema: Schema, shards: list[Shard], before: Table | None = None) -> Table:
-    """List shards, after those of `before`. No data is copied: their order is the merge."""
-    names = sorted(schema)
-    entries = [(s.rows, s.first_row, *(part for name in names for part in s.files[name][:2])) for s in shards]
-    listed = np.array(entries, _shard_list_type(schema))
-    digests = {name: Digest() for name, field in schema.items() if field.ends}
-    if before:
-        listed, digests = np.concatenate([TableReader(folder, before).shards, listed]), before.digests
-    digests = {name: sum((shard.digests[name] for shard in shards), digest) for name, digest in digests.items()}
-    buffer = io.BytesIO()
-    np.save(buffer, listed)
-    file = File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
-    folder.write(array_name(file.sha256), buffer.getvalue())
-    counts = {name: int(listed[f"{name}_count"].sum()) for name in schema}
-    return Table(int(listed["rows"].sum()), schema, counts, digests, file)
+class TableBuilder:
+    """Lists shards, after those of `before`. No data is copied: their order is the merge.
+
+    It keeps only each shard's entry in the list, since a driver adds hundreds of thousands.
+    """
+
+    def __init__(self, folder: Folder, schema: Schema, before: Table | None = None) -> None:
+        self._folder, self._schema, self._entry_type = folder, schema, _shard_list_type(schema)
+        self._entries, self._flat_shards = bytearray(), 0
+        self._digests = {name: Digest() for name, field in schema.items() if field.has_digest}
+        if before:
+            earlier = TableReader(folder, before)
+            self._entries += earlier.shards.tobytes()
+            self._flat_shards, self._digests = earlier.flat_shards, before.digests
+
+    def add(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            files = (part for name in sorted(self._schema) for part in shard.files[name][:2])
+            self._entries += np.array((shard.rows, shard.first_row, *files), self._entry_type).tobytes()
+            self._digests = {name: digest + shard.digests[name] for name, digest in self._digests.items()}
+
+    def write(self) -> Table:
+        listed = np.frombuffer(self._entries, self._entry_type)
+        np.save(buffer := io.BytesIO(), listed)
+        file = File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
+        self._folder.write(array_name(file.sha256), buffer.getvalue())
+        counts = {name: int(listed[f"{name}_count"].sum()) for name in self._schema}
+        return Table(int(listed["rows"].sum()), self._schema, counts, self._digests, file, self._flat_shards)
+
+
+def write_table(folder: Folder, schema: Schema, shards: Iterable[Shard], before: Table | None = None) -> Table:
+    builder = TableBuilder(folder, schema, before)
+    builder.add(shards)
+    return builder.write()
 
 
 class TableReader(Lazy):
@@ -197,7 +239,7 @@ class TableReader(Lazy):
     @cached_property
     def shards(self) -> Array:
         file = self.table.shards
-        url = self.folder / array_name(file.sha256)
+        url = self.folder / self.table.list_name
         data = Source(url, file.size).read(0, file.size)
         if hashlib.sha256(data).hexdigest() != file.sha256:
             raise DataError(f"{url} is damaged: its SHA-256 is not the one in the manifest.")
@@ -211,24 +253,21 @@ class TableReader(Lazy):
             raise DataError(f"{url} is not the list of shards that {self.folder / 'manifest.json'} describes.")
         return shards
 
+    @property
+    def flat_shards(self) -> int:
+        return len(self.shards) if self.table.flat_shards is None else self.table.flat_shards
+
     def segment(self, name: str, shard: int) -> Segment:
         field, entry = self.table.columns[name], self.shards[shard]
         count = int(entry[f"{name}_count"])
-        source = Source(self.folder / array_name(entry[name].decode()), field.file_size(count))
+        file_name = array_name(entry[name].decode(), flat=shard < self.flat_shards)
+        source = Source(self.folder / file_name, field.file_size(count))
         return Segment(source, field.type, HEADER_BYTES, count)
 
     def whole(self, name: str, shard: int) -> Array:
         """One column of one shard, read without mapping it."""
         segment = self.segment(name, shard)
         return np.concatenate([np.empty(0, segment.dtype), *segment.blocks()])
-
-    def gather(self, name: str) -> Array:
-        """A whole column in memory, read without mapping it."""
-        values, at = np.empty(self.table.counts[name], self.table.columns[name].type), 0
-        for block in self.column(name).blocks():
-            values[at : at + len(block)] = block
-            at += len(block)
-        return values
 
     def column(self, name: str) -> Column:
         dtype = self.table.columns[name].type
@@ -238,8 +277,9 @@ class TableReader(Lazy):
         return Ragged(self.column(name), self.column(str(self.table.columns[name].ends)))
 
     def files(self) -> Iterator[tuple[str, File]]:
-        yield array_name(self.table.shards.sha256), self.table.shards
+        yield self.table.list_name, self.table.shards
+        flat_shards = self.flat_shards
         for name, field in self.table.columns.items():
-            size = field.type.itemsize
-            for sha, count in zip(self.shards[name].tolist(), self.shards[f"{name}_count"].tolist(), strict=True):
-                yield array_name(sha.decode()), File(sha.decode(), HEADER_BYTES + count * size)
+            size, counts = field.type.itemsize, self.shards[f"{name}_count"].tolist()
+            for shard, sha256 in enumerate(map(bytes.decode, self.shards[name])):
+                yield array_name(sha256, flat=shard < flat_shards), File(sha256, HEADER_BYTES + counts[shard] * size)

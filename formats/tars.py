@@ -1,26 +1,24 @@
 """The index of WebDataset tars: one shard for each tar, one row for each sample."""
 
 import os
-from bisect import bisect_left
 from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from shardmill.formats.arrays import Array, Lazy, edges_of
+from shardmill.formats.arrays import Array, Lazy, spread
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.lookup import KEY_HASH, Lookup
 from shardmill.formats.storage import Location, Source, is_local, locate
 from shardmill.formats.table import INT64, Field, Schema
 
 # A member: where its headers start, where its bytes start, their size, its field's id, and its headers' hash.
 START, OFFSET, SIZE, FIELD, HEADER_HASH = range(5)
 KEYS: Schema = {"keys": Field("|u1", ends="key_ends"), "key_ends": INT64}
-KEY_HASH = Field("|S16")
 SAMPLES: Schema = {**KEYS, "key_hash": KEY_HASH, "members": Field("<i8", 5, "ends"), "ends": INT64, "image": INT64}
-LOOKUP: Schema = {"key_hash": KEY_HASH, "row": INT64}
 NONE = -1
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
 
@@ -49,13 +47,6 @@ def image_rank(field: str) -> int | None:
     return IMAGE_EXTENSIONS.index(extension) + 100 * bool(stem) if extension in IMAGE_EXTENSIONS else None
 
 
-def sort_hashes(hashes: Array) -> tuple[Array, Array]:
-    """The hashes in order, and where each stood. Sorting by their first half first is several times faster."""
-    order = np.argsort(hashes.view(">u8")[::2].astype(np.uint64), kind="stable")
-    order = order[np.argsort(hashes[order], kind="stable")]
-    return hashes[order], order
-
-
 class TarIndex(Lazy):
     def __init__(self, dataset: Dataset, root: Location | None = None) -> None:
         self.dataset = dataset.expect("tars")
@@ -78,10 +69,9 @@ class TarIndex(Lazy):
         return {short_hash(name.encode()): name for name in self.dataset.manifest.fields}
 
     @cached_property
-    def lookup(self) -> tuple[Column, Column]:
+    def lookup(self) -> Lookup:
         assert self.dataset.manifest.lookup
-        table = self.dataset.read(self.dataset.manifest.lookup)
-        return table.column("key_hash"), table.column("row")
+        return Lookup(self.dataset.read(self.dataset.manifest.lookup))
 
     @cached_property
     def _images(self) -> Column:
@@ -96,12 +86,7 @@ class TarIndex(Lazy):
 
     def row(self, key: str) -> int:
         """The row of a key. An unknown or ambiguous one is a `KeyError`."""
-        (hashes, rows), wanted = self.lookup, hash_keys([encode_name(key)])[0]
-        found: list[int] = []
-        at = bisect_left(hashes, wanted)
-        while at < len(hashes) and hashes[at] == wanted and len(found) < 10:
-            found.append(int(rows[at]))
-            at += 1
+        found = self.lookup.rows_with(hash_keys([encode_name(key)])[0], most=10)
         if len(found) != 1:
             raise KeyError(self.ambiguity(key, found) if found else f"{self.dataset.folder.url} has no key {key!r}.")
         return found[0]
@@ -111,15 +96,21 @@ class TarIndex(Lazy):
 
     def image_members(self, rows: Array) -> Array:
         """Each sample's image, by its number among all members, or NONE."""
-        local = self._images.take(rows)
+        return self._among_all_members(self._images.take(rows), rows)
+
+    def image_members_between(self, start: int, stop: int) -> Array:
+        """The same for a range of samples, read rather than mapped."""
+        return self._among_all_members(self._images.fetch(start, stop), np.arange(start, stop))
+
+    def _among_all_members(self, in_shard: Array, rows: Array) -> Array:
         first = self.members.values.edges[self._images.edges.searchsorted(rows, "right") - 1]
-        return np.where(local == NONE, NONE, first + local)
+        return np.where(in_shard == NONE, NONE, first + in_shard)
 
     def have_fields(self, rows: Array, names: list[str]) -> Array:
         """For each sample, whether it has all of these fields."""
         starts, stops = self.members.bounds(rows)
         owners = np.repeat(np.arange(len(rows)), stops - starts)
-        members = np.arange(len(owners)) + (starts - edges_of(stops - starts)[:-1])[owners]
+        members = spread(starts, stops)
         wanted = {short_hash(name.encode()) for name in names}
         is_wanted = np.isin(self.members.values.take(members)[:, FIELD], list(wanted))
         return np.asarray(np.bincount(owners[is_wanted], minlength=len(rows)) == len(wanted))

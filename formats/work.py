@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import msgspec
 
 from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.table import array_name
 
 LOCK = f"{WORK}/lock"
 DATASET_JOB = "dataset"  # whichever command makes or extends the rows
@@ -23,7 +22,11 @@ class Plan(msgspec.Struct):
     title: str  # as people would call it
     tokenizer: str | None = None
     overwriting: bool = False  # whether another --overwrite may take up its units
-    receipts: list[str] = []
+    stages: dict[str, list[str]] = {}  # those that it has begun, each with the names of its receipts
+
+    @property
+    def receipts(self) -> list[str]:
+        return [name for names in self.stages.values() for name in names]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class JobFiles:
 
     def receipt_name(self, key: str) -> str:
         return f"{WORK}/{self.job}.{key}.json"
+
+    def staged_name(self, key: str) -> str:
+        """For a file that is no array, and waits to be moved into place."""
+        return f"{WORK}/{self.job}.{key}.staged"
 
     def owns(self, name: str) -> bool:
         return name.startswith(f"{WORK}/{self.job}.")
@@ -53,13 +60,17 @@ class JobFiles:
     def receipts(self) -> list[str]:
         return [name for name in self.folder.sizes(WORK) if self.owns(name) and name.endswith(".json")]
 
+    def remove_all(self) -> None:
+        self.folder.remove([name for name in self.folder.sizes(WORK) if self.owns(name) and name != self.plan_name])
+        self.folder.remove([self.plan_name])
+
     def units_done(self, plan: Plan) -> int:
         return len(set(self.receipts()).intersection(plan.receipts))
 
-    def arrays(self) -> set[str]:
-        """The files that its finished units have written."""
+    def array_hashes(self) -> set[str]:
+        """Of the files that its finished units have written."""
         receipts = self.folder.read_many(self.receipts())
-        return {array_name(sha.decode()) for data in receipts for sha in re.findall(rb"[0-9a-f]{64}", data or b"")}
+        return {sha.decode() for data in receipts for sha in re.findall(rb"[0-9a-f]{64}", data or b"")}
 
 
 def unfinished_jobs(folder: Folder) -> list[JobFiles]:

@@ -1,13 +1,14 @@
-"""`prune`: drop banks by name, or else the files that no reader of the present manifest needs."""
+"""`prune`: drop attachments by name, or else the files that no reader of the present manifest needs."""
 
 from collections.abc import Sequence
 
 import msgspec
 
+from shardmill.formats.array_files import stored_arrays
+from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK
-from shardmill.formats.table import ARRAYS
 from shardmill.formats.work import LOCK, unfinished_jobs
 from shardmill.jobs.frame.build import Build
 
@@ -18,7 +19,7 @@ def prune_dataset(build: Build, names: Sequence[str]) -> None:
     dataset = build.existing or Dataset.open(build.folder.url)
     before = _sizes(build)
     if names:
-        _drop_banks(build, dataset, names)
+        _drop_attachments(build, dataset, names)
     else:
         _drop_unneeded(build, dataset)
     after = _sizes(build)
@@ -29,13 +30,15 @@ def prune_dataset(build: Build, names: Sequence[str]) -> None:
         build.nothing_to_do("Every file is needed.")
 
 
-def _drop_banks(build: Build, dataset: Dataset, names: Sequence[str]) -> None:
-    banks = dataset.manifest.banks
-    if unknown := [name for name in names if name not in banks]:
-        raise DataError(f"{build.folder.url} has no bank {listing(unknown)}. It has {listing(list(banks))}.")
-    build.warn(f"Dropping the banks {listing(list(names))}.")
-    kept = {name: bank for name, bank in banks.items() if name not in names}
-    build.commit(msgspec.structs.replace(dataset.manifest, banks=kept), keep_existing=False)
+def _drop_attachments(build: Build, dataset: Dataset, names: Sequence[str]) -> None:
+    kept = dataset.manifest.attachments
+    if unknown := [name for name in names if name not in kept]:
+        raise DataError(
+            f"{build.folder.url} has no bank, attribute or selection {listing(unknown)}. It has {listing(list(kept))}."
+        )
+    dropped = {name: kept.pop(name) for name in set(names)}
+    build.warn(f"Dropping {describe_by_role(dropped)}.")
+    build.commit(dataset.manifest.with_attachments(kept), keep_existing=False)
 
 
 def _drop_unneeded(build: Build, dataset: Dataset) -> None:
@@ -50,5 +53,5 @@ def _drop_unneeded(build: Build, dataset: Dataset) -> None:
 
 def _sizes(build: Build) -> dict[str, int]:
     return {
-        name: size for name, size in (build.folder.sizes(ARRAYS) | build.folder.sizes(WORK)).items() if name != LOCK
+        name: size for name, size in (stored_arrays(build.folder) | build.folder.sizes(WORK)).items() if name != LOCK
     }

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardmill.formats.attachments import Attachment, describe_by_role
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, listing
+from shardmill.formats.errors import DataError
 from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.storage import Source
@@ -46,10 +47,11 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     present = build.existing.manifest if build.existing else None
     if present and present != remote.manifest and not build.mode.overwrite:
         raise DataError(f"{build.folder.url} holds another dataset, or an older copy. Pass --overwrite to replace it.")
-    manifest = msgspec.structs.replace(remote.manifest)
-    build.output.keep_banks(manifest)
-    if present and (replaced := _replaced_banks(present, manifest)):
-        build.warn(f"The banks {listing(replaced)} are replaced by those of the same names in {remote.folder.url}.")
+    manifest = build.output.with_attachments_kept(msgspec.structs.replace(remote.manifest))
+    if present and manifest.attachments != remote.manifest.attachments:
+        manifest.version = max(manifest.version, present.version)
+    if present and (replaced := _replaced_attachments(present, manifest)):
+        build.warn(f"The copy from {remote.folder.url} replaces {describe_by_role(replaced)}.")
 
     build.name(Request(title="pull", kind=manifest.kind, identity=remote.manifest, vocabulary=manifest.tokenizer))
     copies = [_Copy(name, file.size, file.sha256) for name, file in remote.files().items()]
@@ -67,5 +69,5 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
         build.commit(manifest, keep_existing=False)
 
 
-def _replaced_banks(present: Manifest, coming: Manifest) -> list[str]:
-    return [name for name, bank in present.banks.items() if coming.banks[name] != bank]
+def _replaced_attachments(present: Manifest, coming: Manifest) -> dict[str, Attachment]:
+    return {name: each for name, each in present.attachments.items() if coming.attachments[name] != each}

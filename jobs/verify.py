@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.digest import Digest, digest_rows
+from shardmill.formats.digest import Digest
 from shardmill.formats.errors import DataError
 from shardmill.formats.storage import Location, Source
-from shardmill.formats.table import HEADER_BYTES, TableReader, npy_header
+from shardmill.formats.table import HEADER_BYTES, TableReader, digest_shard, npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.tokens import check_ids
 from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import Runner
 from shardmill.jobs.tars.index import TarUnit, tally_tar
+
+_MOST_PROBLEMS = 20
 
 
 def check_file(source: Source, sha256: str) -> None:
@@ -45,12 +47,10 @@ class _CheckShard:
                 self._check_column(table, name, unit.shard)
             if self.index and unit.table == 0:
                 self._check_tar(self.index, unit.shard)
-            ragged = {name: field.ends for name, field in table.table.columns.items() if field.ends}
-            for name, ends in ragged.items():
-                self._check_ends(table, name, ends, unit.shard)
-            return {
-                n: digest_rows(table.segment(n, unit.shard), table.segment(e, unit.shard)) for n, e in ragged.items()
-            }
+            for name, field in table.table.columns.items():
+                if field.ends:
+                    self._check_ends(table, name, field.ends, unit.shard)
+            return digest_shard(table.table.columns, lambda name: table.segment(name, unit.shard))
         except DataError as error:
             return str(error)
 
@@ -109,8 +109,9 @@ def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quie
         except DataError as error:
             problems.append(str(error))
     if problems:
-        more = [f"... and {len(problems) - 20:,} more."] * (len(problems) > 20)
-        raise DataError("\n".join([f"{dataset.folder.url} does not verify.", *problems[:20], *more]))
+        if len(problems) > _MOST_PROBLEMS:
+            problems[_MOST_PROBLEMS:] = [f"... and {len(problems) - _MOST_PROBLEMS:,} more."]
+        raise DataError("\n".join([f"{dataset.folder.url} does not verify.", *problems]))
     manifest.ledger.check(sum(t.counts.get("members", t.rows) for t in manifest.splits.values()))
     files = dataset.files()
     return f"Verified {len(files):,} files, {sum(file.size for file in files.values()):,} bytes: all is whole."

@@ -36,6 +36,11 @@ class BankReader(Lazy):
         return table.column("sample"), table.column("member")
 
     @cached_property
+    def rows_with_image(self) -> Column:
+        assert self.bank.with_image
+        return self._dataset.read(self.bank.with_image).column("row")
+
+    @cached_property
     def _rows(self) -> Column:
         return self._dataset.read(self.bank.rows).column("row")
 
@@ -64,9 +69,9 @@ class ImageRows(HandsOver):
         self._candidates = (
             len(self.chosen) if self.chosen is not None else banks[0].bank.vectors.rows if banks else len(index)
         )
-        self._size = self._candidates
-        if self.chosen is not None or not self._all_are_known_whole():
-            self._size = int(self._kept[1][-1])
+        known_size = self._size_by_the_manifest() if self.chosen is None else None
+        self._is_scanned = known_size is None
+        self._size = int(self._kept[1][-1]) if known_size is None else known_size
         if self._size < self._candidates and not drop:
             raise self._missing_error(int(np.unpackbits(self._kept[0]).argmin()))
 
@@ -75,27 +80,32 @@ class ImageRows(HandsOver):
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
         """Each row's sample, and its image among the members."""
-        if self._size < self._candidates:
+        if self._size < self._candidates and not self._is_scanned:
+            rows = self._banks[0].rows_with_image.take(rows)
+        elif self._size < self._candidates:
             bits, counts = self._kept
             group = counts.searchsorted(rows, "right") - 1
             kept_so_far = np.unpackbits(bits[group], axis=1).cumsum(1, dtype=np.int16)
             rows = group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1)
         return self._candidate(rows)
 
-    def _all_are_known_whole(self) -> bool:
-        """By the manifest's counts alone, which spares the usual case a pass over every row."""
+    def _size_by_the_manifest(self) -> int | None:
+        """How many rows are whole, where the manifest's counts tell. That spares the usual cases a pass over all."""
         fields, samples = self._index.dataset.manifest.fields, len(self._index)
-        all_have_an_image = any(fields.get(extension) == samples for extension in IMAGE_EXTENSIONS)
-        if self._scarce_fields or not all_have_an_image:
-            return False
+        all_samples_have_images = any(fields.get(extension) == samples for extension in IMAGE_EXTENSIONS)
+        if self._scarce_fields:
+            return None
         if not self._banks:
-            return True
+            return samples if all_samples_have_images else None
         first, *others = (reader.bank for reader in self._banks)
         # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
         has_named_images = any("." in field and image_rank(field) is not None for field in fields)
-        if others and has_named_images:
-            return False
-        return first.matched == first.vectors.rows and all(bank.samples_with_vector == samples for bank in others)
+        if others and (has_named_images or any(bank.samples_with_vector < samples for bank in others)):
+            return None
+        if first.with_image:
+            return first.with_image.rows
+        is_whole = first.all_have_images or (all_samples_have_images and first.matched == first.vectors.rows)
+        return first.vectors.rows if is_whole else None
 
     def _candidate(self, numbers: Array) -> tuple[Array, Array]:
         if self.chosen is not None:
@@ -147,15 +157,13 @@ class ImageRows(HandsOver):
 
     def _look_up(self, keys: list[str]) -> Array:
         """Each key's sample and image. A key is a sample's, or a member's name without its extension."""
-        hashes, rows = (column.read(0, len(column)) for column in self._index.lookup)
-        wanted = hash_keys(encode_name(str(key)) for key in keys)
-        first, stop = hashes.searchsorted(wanted, "left"), hashes.searchsorted(wanted, "right")
-        if (stop - first > 1).any():
-            at = int((stop - first).argmax())
-            raise DataError(self._index.ambiguity(keys[at], rows[first[at] : stop[at]][:10].tolist()))
-        chosen, found = np.full((len(keys), 2), NONE), stop > first
-        chosen[found, 0] = rows[first[found]]
-        chosen[found, 1] = self._index.image_members(chosen[found, 0])
+        places, rows = self._index.lookup.matches(hash_keys(encode_name(str(key)) for key in keys))
+        counts = np.bincount(places, minlength=len(keys))
+        if (counts > 1).any():
+            at = int(counts.argmax())
+            raise DataError(self._index.ambiguity(keys[at], rows[places == at][:10].tolist()))
+        chosen, found = np.full((len(keys), 2), NONE), counts > 0
+        chosen[places, 0], chosen[places, 1] = rows, self._index.image_members(rows)
         for at in np.flatnonzero(~found).tolist():
             chosen[at] = self._index.named_image(str(keys[at]))
         if unknown := [str(keys[at]) for at in np.flatnonzero(chosen[:, 0] == NONE)]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Ledger, Manifest
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.records import RECORDS, encode_record, record_columns
@@ -34,7 +35,7 @@ class RecordWriter:
             self._output = stack.enter_context(Output(Folder(local_path(path))))
             if self._output.open_existing(overwrite) and not overwrite:
                 raise DataError(f"{path} already holds a dataset. Pass overwrite=True to replace it.")
-            self._output.refuse_to_lose_banks()
+            self._output.refuse_to_lose_attachments()
             self._shards = stack.enter_context(ShardWriter(self._output.folder, RECORDS, shard_bytes))
             self._thread = stack.enter_context(ThreadPoolExecutor(1))
             self._open = stack.pop_all()

@@ -25,7 +25,7 @@ class Records(MapDataset[Record]):
     @cached_property
     def lengths(self) -> Array:
         """Each record's `length` field, without reading the records."""
-        lengths = self._table.gather("length")
+        lengths = self._table.column("length").fetch(0, self.size)
         if (lengths == NO_LENGTH).any():
             raise DataError(
                 f"Record {lengths.argmin():,} of {self._table.folder.url} has no whole number under `length`."

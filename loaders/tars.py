@@ -39,7 +39,7 @@ def _warn_of_samples_left_out(index: TarIndex, first_bank: BankReader) -> None:
         warnings.warn(
             f"The bank {first_bank.name!r} covers {covered:,} of the {len(index):,} samples in "
             f"{index.dataset.folder.url}, and the rows are the bank's, so {len(index) - covered:,} samples are left "
-            "out. If tars were appended, run `bank` or `embed` again with --overwrite.",
+            "out. If tars were appended, run `bank` or `embed` again.",
             stacklevel=3,
         )
 

@@ -146,13 +146,21 @@ def save_tokenizer(backend, folder, **config):
     return folder
 
 
+def array_file(path, sha256):
+    return Path(path, "arrays", sha256[:2], f"{sha256}.npy")
+
+
+def arrays_in(path):
+    return list(Path(path, "arrays").rglob("*.npy"))
+
+
 def stored(path, split="train", column="ids"):
     """A split's rows, read with NumPy alone, as docs/format.md says."""
     path = Path(getattr(path, "path", path))
     table = json.loads((path / "manifest.json").read_text())["splits"][split]
     rows = []
-    for shard in np.load(path / f"arrays/{table['shards']['sha256']}.npy"):
-        values, ends = (np.load(path / f"arrays/{shard[name].decode()}.npy") for name in (column, "ends"))
+    for shard in np.load(array_file(path, table["shards"]["sha256"])):
+        values, ends = (np.load(array_file(path, shard[name].decode())) for name in (column, "ends"))
         rows += [row.tolist() for row in np.split(values, ends[:-1])]
     return rows
 

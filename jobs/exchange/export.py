@@ -1,7 +1,6 @@
 """`export`: files are written out of sight, then moved into place."""
 
 import os
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
@@ -9,16 +8,18 @@ import msgspec
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.output import Output
-from shardmill.formats.storage import Source, kind_of, sync
-from shardmill.jobs.exchange.layouts import ExportSettings, Layout, Part, lay_out
+from shardmill.formats.folder import Folder
+from shardmill.formats.storage import kind_of, sync
+from shardmill.jobs.exchange import staging
+from shardmill.jobs.exchange.layouts import ExportSettings, Layout, lay_out
+from shardmill.jobs.exchange.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
-from shardmill.jobs.frame.workers import Workers
 from shardmill.jobs.rows.estimate import describe_sources
 
+JOB = "export"
 _RECORD = ".shardmill-export.json"
 
 
@@ -41,57 +42,80 @@ def read_record(folder: Folder) -> ExportRecord | None:
         return None
 
 
-def _staged(name: str) -> str:
-    return f"{WORK}/{name}.tmp"
-
-
-@dataclass
-class _WritePart:
-    folder: Folder
-
-    def __call__(self, part: Part) -> str:
-        with self.folder.writing(_staged(part.name)) as file:
-            part.write(file)
-            file.flush()
-            return Source.at(file.name).sha256() if part.hashed else ""
-
-
 def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, mode: Mode) -> Outcome:
     layout = lay_out(dataset, options)
-    names = [*(part.name for part in layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
-    outcome = Outcome(units=len(layout.parts), files=[out / name for name in names])
+    size = sum(part.size for part in layout.parts)
     if mode.dry_run:
-        size = sum(part.size for part in layout.parts)
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
         return Outcome("planned", len(layout.parts), plan=plan | {"estimated_output_bytes": size})
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
-    manifest = dataset.manifest
-    content = [
-        manifest.fingerprint,
-        manifest.options,
-        manifest.tokenizer,
-        manifest.traits.is_index and manifest.sources,
-    ]
-    wanted = ExportRecord(hash_json(content), options, dict.fromkeys(names, 0))
-    with Output(folder) as output, Workers(runner if layout.sharded else InlineRunner(), output, mode.quiet) as workers:
-        present, old = folder.sizes(), read_record(folder)
-        ours = old.untouched(present) if old else []
-        if foreign := [name for name in names if name in present and name not in ours]:
-            raise DataError(
-                f"{out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away."
-            )
-        same = old and (old.content, old.options) == (wanted.content, options)
-        if old and same and old.sizes.items() <= present.items() and not (mode.overwrite or is_new):
-            outcome.status, outcome.remarks = "unchanged", ["Nothing to do. This export has already been made."]
-            return outcome
-        if old and old.content and ours and not (same or mode.overwrite or is_new or out == dataset.folder):
-            raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
-        _write_and_move(output, workers, layout, wanted, ours)
+    is_worth_a_ray = layout.sharded or size > staging.PIECE_BYTES
+    build = Build(folder, runner if is_worth_a_ray else InlineRunner(), mode, JOB)
+    with build.running(on_a_dataset=False):
+        _Export(build, dataset, layout, options, out).run()
     if is_new:
         os.rename(folder.url, out.url)
-    return outcome
+    return build.outcome
+
+
+class _Export:
+    def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
+        self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
+        self._names = [*map(str, layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
+        manifest = dataset.manifest
+        # Records hold this hash, so the list of tars counts as version 1 spelled it.
+        tars = manifest.traits.is_index and msgspec.to_builtins(manifest.sources)
+        if tars:
+            del tars["flat_shards"]
+        self._content = hash_json([manifest.fingerprint, manifest.options, manifest.tokenizer, tars])
+
+    def run(self) -> None:
+        build, present, old = self._build, self._build.folder.sizes(), read_record(self._build.folder)
+        identity = [self._content, self._options, self._names]
+        build.name(
+            Request(
+                title=f"export --format {self._options.format}", kind=self._dataset.manifest.kind, identity=identity
+            )
+        )
+        build.outcome.units, build.outcome.files = len(self._layout.parts), [self._out / name for name in self._names]
+        ours = old.untouched(present) if old else []
+        if foreign := [name for name in self._names if name in present and name not in ours]:
+            raise DataError(
+                f"{self._out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away."
+            )
+        if old and not build.mode.overwrite and build.folder == self._out:
+            is_the_same = (old.content, old.options) == (self._content, self._options)
+            if is_the_same and old.sizes.items() <= present.items():
+                build.discard_work()
+                build.nothing_to_do("This export has already been made.")
+                return
+            if old.content and ours and not is_the_same and self._out != self._dataset.folder:
+                raise DataError(f"{self._out.url} already holds another export. Pass --overwrite to replace it.")
+        self._move_into_place(self._stage(), old_names=ours)
+        build.discard_work()
+
+    def _stage(self) -> dict[str, StagedFile]:
+        try:
+            files = stage_parts(self._build, self._layout.parts)
+        except DataError:  # the format cannot hold this dataset, so there is nothing to resume
+            self._build.workers.runner.close()
+            self._build.discard_work()
+            raise
+        described = self._layout.describe({name: file.sha256 for name, file in files.items()})
+        return files | {name: stage_bytes(self._build, name, data) for name, data in described.items()}
+
+    def _move_into_place(self, files: dict[str, StagedFile], old_names: list[str]) -> None:
+        folder, sizes = self._build.folder, {name: file.size for name, file in files.items()}
+        while_moving = ExportRecord("", self._options, dict.fromkeys(old_names, 0) | sizes)
+        folder.write(_RECORD, msgspec.json.encode(while_moving))
+        folder.remove(reversed(old_names))
+        for name, file in files.items():
+            folder.join(file.names, name)
+        folder.write(_RECORD, msgspec.json.encode(ExportRecord(self._content, self._options, sizes)))
+        if folder.is_local:
+            sync(folder.url)
 
 
 def export_in_place(build: Build, options: ExportSettings | None) -> None:
@@ -105,24 +129,3 @@ def export_in_place(build: Build, options: ExportSettings | None) -> None:
         build.outcome.files = exported.files
         if build.outcome.status == "unchanged" and exported.status != "unchanged":
             build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
-
-
-def _write_and_move(
-    output: Output, workers: Workers, layout: Layout, record: ExportRecord, old_names: list[str]
-) -> None:
-    folder = output.folder
-    output.temporary += map(_staged, record.sizes)
-    hashes = workers.run_all("export", _WritePart(folder), layout.parts)
-    for name, data in layout.describe(dict(zip(map(str, layout.parts), hashes, strict=True))).items():
-        folder.write(_staged(name), data)
-    staged = folder.sizes(WORK)
-    record.sizes = {name: staged[_staged(name)] for name in record.sizes}
-    folder.write(
-        _RECORD, msgspec.json.encode(ExportRecord("", record.options, dict.fromkeys(old_names, 0) | record.sizes))
-    )
-    folder.remove(reversed(old_names))
-    for name in record.sizes:
-        folder.rename(_staged(name), name)
-    folder.write(_RECORD, msgspec.json.encode(record))
-    if folder.is_local:
-        sync(folder.url)

@@ -18,7 +18,8 @@ from shardmill.formats.errors import DataError
 from shardmill.formats.folder import Folder
 from shardmill.formats.foreign import freqtok, int32, megatron, npy, steps, swift
 from shardmill.formats.kinds import KINDS, Kind
-from shardmill.formats.manifest import Ledger, Manifest, Vocabulary
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.manifest import Manifest, Vocabulary
 from shardmill.formats.provenance import Tally
 from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.storage import Source, is_local, kind_of, locate
@@ -27,7 +28,7 @@ from shardmill.formats.tokens import check_ids, schema_with_ids
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.inputs.listing import natural_key
 from shardmill.jobs.options import ImportOptions
 from shardmill.jobs.rows.estimate import describe_sources
@@ -49,18 +50,6 @@ class FilePart:
 
     def __str__(self) -> str:
         return self.source.url
-
-
-@dataclass(frozen=True)
-class _Numbered:
-    """A part by its place in the plan, which is all that a unit's key needs."""
-
-    number: int
-    size: int
-    name: str
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass
@@ -223,7 +212,7 @@ class ImportWork:
     id_limit: int
     parts: list[FilePart]
 
-    def __call__(self, unit: _Numbered) -> Receipt:
+    def __call__(self, unit: NumberedUnit) -> Receipt:
         part, tokens, largest = self.parts[unit.number], 0, 0
         with ShardWriter(self.folder, self.schema) as writer:
             for columns in part.blocks():
@@ -267,7 +256,7 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
 
     schema = RECORDS if vocabulary is None else schema_with_ids(found.kind, vocabulary)
     work = ImportWork(build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.parts)
-    units = [_Numbered(number, part.size, str(part)) for number, part in enumerate(found.parts)]
+    units = [NumberedUnit(number, part.size, str(part)) for number, part in enumerate(found.parts)]
     merge, largest = Merge(build, schema, [part.split for part in found.parts]), 0
     with contextlib.closing(build.receipts("import", work, units, settings)) as receipts:
         for part, receipt in zip(found.parts, receipts, strict=True):

@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, BinaryIO, get_args
 
 import numpy as np
@@ -14,8 +15,7 @@ from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
-from shardmill.formats.manifest import PLAIN_NAME
-from shardmill.formats.table import npy_header
+from shardmill.formats.table import PLAIN_NAME, npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.exchange.stream import Point, Stream
@@ -65,13 +65,30 @@ class ExportSettings:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Some bytes of a long file."""
+
+    name: str
+    offset: int
+    size: int
+    blocks: Callable[[], Blocks]
+
+    def write(self, file: BinaryIO) -> None:
+        _write(self.blocks, file)
+
+    def __str__(self) -> str:
+        return f"{self.name} (bytes {self.offset:,} to {self.offset + self.size:,})"
+
+
+@dataclass(frozen=True)
 class Part:
     """One file of an export."""
 
     name: str
-    size: int  # an estimate will do
+    size: int  # an estimate will do, unless it can be cut
     write: Callable[[BinaryIO], None]
     hashed: bool = False
+    cut: Callable[[int], list[Piece]] | None = None  # into pieces of about so many bytes
 
     def __str__(self) -> str:
         return self.name
@@ -80,7 +97,7 @@ class Part:
 @dataclass
 class Layout:
     parts: list[Part]
-    sharded: bool = False  # whether there are enough files to be worth a Ray
+    sharded: bool = False  # whether its splits are cut into several files
     # From the parts' hashes to the small files that are written last.
     describe: Callable[[dict[str, str]], dict[str, bytes]] = field(default=lambda hashes: {})
 
@@ -88,7 +105,11 @@ class Layout:
 def _write(blocks: Callable[[], Blocks], file: BinaryIO) -> None:
     for block in blocks():
         pulse.beat()
-        file.write(block if isinstance(block, bytes) else np.ascontiguousarray(block).data)
+        file.write(as_bytes(block))
+
+
+def as_bytes(block: bytes | Array) -> bytes | memoryview:
+    return block if isinstance(block, bytes) else np.ascontiguousarray(block).data
 
 
 def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:
@@ -101,18 +122,29 @@ def _ids(head: bytes, stream: Stream, point: Point, count: int, dtype: str) -> B
 
 
 def _ids_part(
-    name: str,
-    head: bytes,
-    stream: Stream,
-    dtype: str,
-    point: Point = (0, 0),
-    count: int | None = None,
-    hashed: bool = False,
+    name: str, head: bytes, stream: Stream, dtype: str, point: Point, count: int, hashed: bool = False
 ) -> Part:
-    count = stream.tokens if count is None else count
-    return _part(
-        name, len(head) + count * np.dtype(dtype).itemsize, _ids, head, stream, point, count, dtype, hashed=hashed
-    )
+    size = len(head) + count * np.dtype(dtype).itemsize
+    return _part(name, size, _ids, head, stream, point, count, dtype, hashed=hashed)
+
+
+def _stream_part(name: str, head: bytes, stream: Stream, dtype: str) -> Part:
+    """All of a split's ids in one file."""
+    whole = _ids_part(name, head, stream, dtype, (0, 0), stream.tokens)
+    return replace(whole, cut=partial(_cut_stream, name, head, stream, dtype))
+
+
+def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, piece_bytes: int) -> list[Piece]:
+    """Pieces begin at round offsets, so that no two machines write to one page of the file."""
+    width = np.dtype(dtype).itemsize
+    starts = [0, *range((piece_bytes - len(head)) // width, stream.tokens, piece_bytes // width)]
+    pieces, offset = [], 0
+    for (start, stop), point in zip(pairwise([*starts, stream.tokens]), stream.points(starts), strict=True):
+        opening = b"" if start else head
+        size = len(opening) + (stop - start) * width
+        pieces.append(Piece(name, offset, size, partial(_ids, opening, stream, point, stop - start, dtype)))
+        offset += size
+    return pieces
 
 
 def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
@@ -138,13 +170,13 @@ def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layo
     size = dataset.vocabulary.size
     _need_ids_below(dataset, size, "freqtok, for this tokenizer,")
     return Layout(
-        [_ids_part(f"{s.split}.bin", freqtok.header(s.tokens, size), s, freqtok.id_type(size)) for s in streams]
+        [_stream_part(f"{s.split}.bin", freqtok.header(s.tokens, size), s, freqtok.id_type(size)) for s in streams]
     )
 
 
 def _npy(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
     dtype = dataset.vocabulary.dtype
-    return Layout([_ids_part(f"{s.split}.npy", npy_header(np.dtype(dtype), s.tokens), s, dtype) for s in streams])
+    return Layout([_stream_part(f"{s.split}.npy", npy_header(np.dtype(dtype), s.tokens), s, dtype) for s in streams])
 
 
 def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
@@ -153,7 +185,7 @@ def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Lay
     dtype, parts = megatron.id_type(dataset.vocabulary.id_limit), []
     for stream in streams:
         count = len(stream.documents)
-        parts.append(_ids_part(f"{stream.split}.bin", b"", stream, dtype))
+        parts.append(_stream_part(f"{stream.split}.bin", b"", stream, dtype))
         parts.append(
             _part(f"{stream.split}.idx", 20 * count, megatron.index_blocks, count, dtype, stream.length_blocks)
         )

@@ -10,14 +10,15 @@ from typing import Any
 
 import msgspec
 
+from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, MachineError
 from shardmill.formats.folder import Condition, Folder
-from shardmill.formats.kinds import KINDS
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
 from shardmill.formats.remote import is_s3
 from shardmill.formats.storage import Source
+from shardmill.formats.table import Table
 from shardmill.formats.waiting import say
 from shardmill.formats.work import DATASET_JOB, Plan
 from shardmill.jobs.frame.mode import Mode, Outcome
@@ -46,11 +47,12 @@ class Build:
         self._earlier_plan: Plan | None = None
         self._plan: Plan | None = None  # while this run's is stored, and not being committed
         self._doubt: str | None = None  # why a dataset that this request made is being made again
+        self._is_damaged = False
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, on_a_dataset: bool = True) -> Iterator[None]:
         with self.output, self.workers:
-            if not self.output.open_existing(self.mode.overwrite) and self.mode.append:
+            if on_a_dataset and not self.output.open_existing(self.mode.overwrite) and self.mode.append:
                 self._refuse_foreign_files()
             self._earlier_plan = self._work.read_plan()
             try:
@@ -82,8 +84,7 @@ class Build:
         """For a job that makes or extends the rows. False if its result is already there."""
         self.name(request)
         if self.mode.overwrite:
-            if not KINDS[request.kind].is_index:
-                self.output.refuse_to_lose_banks()
+            self._warn_of_attachments()
         elif self.existing:
             return self._begin_on(self.existing)
         elif (plan := self._earlier_plan) and plan.tokenizer != request.tokenizer and self._work.units_done(plan):
@@ -128,18 +129,18 @@ class Build:
         """End a dry run."""
         self.outcome.status, self.outcome.units, self.outcome.plan = "planned", units, plan
 
-    def store_plan(self, receipts: Sequence[str] = ()) -> None:
+    def store_plan(self, first_stage: dict[str, list[str]] | None = None) -> None:
         """This comes before the job's first array."""
         earlier, request = self._earlier_plan, self.request
-        self._plan = Plan(request.digest, request.title, request.tokenizer, self.mode.overwrite, list(receipts))
+        self._plan = Plan(request.digest, request.title, request.tokenizer, self.mode.overwrite, first_stage or {})
         if self.mode.overwrite and not (earlier and earlier.overwriting):
             if finished := self._work.receipts():
                 self.warn(
                     f"--overwrite starts afresh, without the {len(finished):,} units that an earlier run finished."
                 )
                 self.folder.remove(finished)
-        elif earlier and earlier.receipts != self._plan.receipts:
-            unusable = set(self._work.receipts()) - set(receipts)
+        elif earlier and next(iter(earlier.stages.values()), []) != self._plan.receipts:
+            unusable = set(self._work.receipts()) - set(self._plan.receipts)
             if unusable:
                 self.warn(
                     f"An earlier run finished {len(unusable):,} units with other inputs, options or code. They are "
@@ -152,13 +153,17 @@ class Build:
     def receipts(
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, gpu: bool = False
     ) -> Generator[Receipt]:
-        """Each unit's receipt, in order: the stored one if the same unit was done in the same way."""
-        stage, is_first = Stage(label, work, units, settings, self._work), self._plan is None
-        if is_first:
-            self.store_plan(stage.receipt_names)
+        """Run a stage. Gives each unit's receipt, in order: the stored one if it was done in the same way before."""
+        stage = Stage(label, work, units, settings, self._work)
+        if self._plan is None:
+            self.store_plan({label: stage.receipt_names})
+        else:
+            self._plan.stages[label] = stage.receipt_names
+            self._work.write_plan(self._plan)
         finished = stage.finished(accept_losses=self.mode.skip_errors)
-        if is_first:
+        if not self.outcome.stages:
             self.outcome.units, self.outcome.resumed_units = len(units), len(finished)
+        self.outcome.stages[label] = {"units": len(units), "resumed_units": len(finished)}
         yield from stage.receipts(self.workers, finished, gpu)
 
     def commit_rows(self, manifest: Manifest) -> None:
@@ -172,18 +177,41 @@ class Build:
                     f"{self._doubt} Making it again gave other content, so it was left as it is. "
                     "Pass --overwrite to replace it."
                 )
-            manifest.version = self.existing.manifest.version  # so that whatever could read it still can
+            if not self._is_damaged:
+                _keep_equal_tables(manifest, self.existing.manifest)
             self.outcome.remarks.append("The content is the same as before.")
         if base:
-            manifest.banks = base.manifest.banks
+            if outgrown := base.manifest.attachments:
+                self.outcome.remarks.append(
+                    f"The new rows are not in {describe_by_role(outgrown)}. Run the same commands again to add them."
+                )
+            manifest = manifest.with_attachments(outgrown)
         else:
-            self.output.keep_banks(manifest)
-        self.commit(manifest, keep_existing=bool(base or self._doubt))
+            manifest = self.output.with_attachments_kept(manifest)
+        self.commit(manifest, keep_existing=bool(base or self._doubt) and not self._is_damaged)
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         self._plan = None
         self.output.commit(manifest, keep_existing)
         self.outcome.status = "appended" if self.base else "written"
+
+    def discard_work(self) -> None:
+        """End a job that writes no dataset."""
+        if self._plan or self._earlier_plan:
+            self._plan = None
+            self._work.remove_all()
+
+    def _warn_of_attachments(self) -> None:
+        """Whether a replacement has the same rows, and so keeps them, shows only when the work is done."""
+        if not (self.existing and (attachments := self.existing.manifest.attachments)):
+            return
+        if self.existing.manifest.kind != self.request.kind:
+            self.output.refuse_to_lose_attachments()
+        if not self.mode.quiet:
+            say(
+                f"{self.folder.url} has {describe_by_role(attachments)}. If the rows turn out to be others, the job "
+                "stops before it replaces them, and keeps its work."
+            )
 
     def _begin_on(self, existing: Dataset) -> bool:
         damage = existing.damage(existing.manifest.own_tables())
@@ -207,12 +235,19 @@ class Build:
         if not damage:
             self.refuse_old_losses(existing, self.request.sources)
         if not damage and (self.mode.append or not is_outdated):
-            if damaged_bank := existing.damage() if existing.manifest.banks else None:
-                self.outcome.remarks.append(f"A bank is damaged: {damaged_bank} Make it again with --overwrite.")
+            self._report_damaged_attachments(existing)
             return self.already_done()
+        self._is_damaged = bool(damage)
         self._doubt = damage or f"{self.folder.url} was made by a release that computed its rows in another way."
         self.warn(f"{self._doubt} It is being made again, and is replaced only by the same content.")
         return True
+
+    def _report_damaged_attachments(self, dataset: Dataset) -> None:
+        if dataset.manifest.attachments and dataset.damage():
+            for name, attachment in dataset.manifest.attachments.items():
+                if damage := dataset.damage(attachment.tables()):
+                    advice = "Run its command again to mend it."
+                    self.outcome.remarks.append(f"The {attachment.role} {name!r} is damaged: {damage} {advice}")
 
     def _settle_failed_plan(self, plan: Plan, error: Exception) -> None:
         """Leave what the next run should find, and say what that run will do."""
@@ -243,3 +278,15 @@ class Build:
                     f"{self.folder / name} is not a shardmill dataset, so it cannot be appended to. First run: "
                     f"shardmill import {self.folder.url} --format {format_} --tokenizer NAME --out NEW_FOLDER"
                 )
+
+
+def _keep_equal_tables(manifest: Manifest, earlier: Manifest) -> None:
+    """Tables that came out the same stay in their files. If all did, whatever could read the dataset still can."""
+
+    def kept(table: Table, old: Table | None) -> Table:
+        return old if old and old.shards == table.shards else table
+
+    manifest.splits = {name: kept(table, earlier.splits.get(name)) for name, table in manifest.splits.items()}
+    manifest.sources, manifest.losses = kept(manifest.sources, earlier.sources), kept(manifest.losses, earlier.losses)
+    if manifest.own_tables() == earlier.own_tables():
+        manifest.version = earlier.version

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 
 from shardmill.formats.errors import DataError
-from shardmill.formats.manifest import Ledger
+from shardmill.formats.ledger import Ledger
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.storage import Source
-from shardmill.formats.table import Schema, Shard, Table, write_table
+from shardmill.formats.table import Schema, Table, TableBuilder, write_table
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.hub import Copy
@@ -22,10 +22,11 @@ class Merge:
     def __init__(
         self, build: Build, schema: Schema, splits: list[str], read_as: str = "", copies: Mapping[str, Copy] = {}
     ) -> None:
-        self._build, self._schema, self._read_as, self._copies = build, schema, read_as, copies
+        self._build, self._read_as, self._copies = build, read_as, copies
         self._before = build.base.manifest if build.base else None
-        self._shards: dict[str, list[Shard]] = {name: [] for name in splits}
-        self._losses: list[Shard] = []
+        tables = self._before.splits if self._before else {}
+        self._splits = {name: TableBuilder(build.folder, schema, tables.get(name)) for name in splits}
+        self._losses = TableBuilder(build.folder, LOSSES, self._before.losses if self._before else None)
         self._origin = int(build.base.provenance.edges[-1]) if build.base else 0
         self._first_loss = ""
         self.sources: dict[str, SourceEntry] = {}
@@ -36,8 +37,8 @@ class Merge:
         for shard in chain(*receipt.shards.values(), receipt.losses):
             shard.first_row = self._origin
         for split, shards in receipt.shards.items():
-            self._shards[split] += shards
-        self._losses += receipt.losses
+            self._splits[split].add(shards)
+        self._losses.add(receipt.losses)
         for piece, tally in enumerate(receipt.tallies):  # a limit can end a unit before its last source
             entry = self._entry_of(sources[piece])
             positions_before = entry.taken.span
@@ -58,8 +59,7 @@ class Merge:
                 f"The inputs give nothing to store (dropped: {dropped or 'none'}). {self._first_loss}".strip()
             )
         splits: dict[str, Table] = dict(before.splits) if before else {}
-        for name, shards in self._shards.items():
-            splits[name] = write_table(folder, self._schema, shards, splits.get(name))
+        splits |= {name: builder.write() for name, builder in self._splits.items()}
         ledger = before.ledger + self.ledger if before else self.ledger
         ledger.check(sum(table.counts[counted] if counted else table.rows for table in splits.values()))
         sources = write_sources(folder, list(self.sources.values()))
@@ -67,7 +67,7 @@ class Merge:
             "ledger": ledger,
             "splits": splits,
             "sources": write_table(folder, SOURCES, sources, before.sources if before else None),
-            "losses": write_table(folder, LOSSES, self._losses, before.losses if before else None),
+            "losses": self._losses.write(),
         }
 
     def _entry_of(self, source: Source) -> SourceEntry:

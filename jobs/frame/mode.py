@@ -25,8 +25,9 @@ class Outcome:
     """What a command did, beyond what the dataset says of itself."""
 
     status: str = "written"  # or appended, unchanged, planned, pruned
-    units: int = 0
+    units: int = 0  # of the first stage
     resumed_units: int = 0
+    stages: dict[str, dict[str, int]] = field(default_factory=dict)  # the same two counts for every stage
     remarks: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)  # a dry run's findings

@@ -14,11 +14,12 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
+from shardmill.formats.array_files import stored_arrays
 from shardmill.formats.digest import hash_json
-from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Ledger
+from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.ledger import Ledger
 from shardmill.formats.provenance import Tally
-from shardmill.formats.table import ARRAYS, Shard
+from shardmill.formats.table import Shard
 from shardmill.formats.work import JobFiles
 from shardmill.jobs.frame.workers import U, Unit, Workers, versions
 
@@ -33,16 +34,33 @@ class FirstLoss(msgspec.Struct):
 class Receipt(msgspec.Struct):
     """All that a unit sends back."""
 
-    shards: dict[str, list[Shard]] = {}  # by split
+    shards: dict[str, list[Shard]] = {}  # by split, or by whatever the job calls them
     ledger: Ledger = msgspec.field(default_factory=Ledger)
     tallies: list[Tally] = []  # one for each piece of the unit
     losses: list[Shard] = []
     first_loss: FirstLoss | None = None
     halted: bool = False  # at that loss, so this is no finished unit
     facts: dict[str, Any] = {}  # whatever else its merge needs
+    staged: dict[str, int] = {}  # the sizes of the files that it has written, if they are no arrays
+
+    def has_its_files(self, sizes: dict[str, int]) -> bool:
+        has_its_shards = all(shard.is_among(sizes) for shard in chain(*self.shards.values(), self.losses))
+        return has_its_shards and self.staged.items() <= sizes.items()
 
 
 @dataclass(frozen=True)
+class NumberedUnit:
+    """One that its work knows by number, because it is no plain data. The stage's settings must then describe it."""
+
+    number: int
+    size: int
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, slots=True)
 class _NamedUnit:
     unit: Unit
     receipt_name: str
@@ -62,11 +80,12 @@ class _StoringReceipts:
     work: Callable[[Any], Receipt]
     folder: Folder
 
-    def __call__(self, named: _NamedUnit) -> Receipt:
+    def __call__(self, named: _NamedUnit) -> bytes:
         receipt = self.work(named.unit)
+        data = msgspec.json.encode(receipt)
         if not receipt.halted:
-            self.folder.write(named.receipt_name, msgspec.json.encode(receipt), durable=False)
-        return receipt
+            self.folder.write(named.receipt_name, data, durable=False)
+        return data
 
 
 class Stage:
@@ -75,7 +94,7 @@ class Stage:
     ) -> None:
         """`settings` is all that shapes a unit's output, besides the unit itself."""
         self._label, self._files, self._work = label, files, _StoringReceipts(work, files.folder)
-        salt = hash_json([versions(), settings]).encode()
+        salt = hash_json([versions(), label, settings]).encode()
         keys = (xxh3_128_hexdigest(salt + msgspec.msgpack.encode(unit)) for unit in units)
         self._units = [_NamedUnit(unit, files.receipt_name(key)) for unit, key in zip(units, keys, strict=True)]
 
@@ -83,21 +102,28 @@ class Stage:
     def receipt_names(self) -> list[str]:
         return [unit.receipt_name for unit in self._units]
 
-    def finished(self, accept_losses: bool) -> dict[int, Receipt]:
-        """The receipts that earlier runs have left and that still stand, by their units' numbers."""
+    def finished(self, accept_losses: bool) -> dict[int, bytes]:
+        """The receipts that earlier runs have left and that still stand, by their units' numbers.
+
+        They stay encoded, which takes a fifth of the memory. One that has lost its files is deleted.
+        """
         folder, stored = self._files.folder, set(self._files.receipts())
         names = {number: name for number, name in enumerate(self.receipt_names) if name in stored}
-        present = folder.sizes(ARRAYS) if names else {}
-        finished = {}
+        if not names:
+            return {}
+        present = stored_arrays(folder)
+        present.update((name, size) for name, size in folder.sizes(WORK).items() if name not in stored)
+        finished, void = {}, []
         for number, data in zip(names, folder.read_many(list(names.values())), strict=True):
-            with contextlib.suppress(msgspec.DecodeError):  # receipts are not synced, so a power cut can tear one
-                receipt = msgspec.json.decode(data or b"", type=Receipt)
-                has_its_files = all(s.is_among(present) for s in chain(*receipt.shards.values(), receipt.losses))
-                if has_its_files and (accept_losses or not receipt.first_loss):
-                    finished[number] = receipt
+            receipt = _decode(data)
+            if not (data and receipt and receipt.has_its_files(present)):
+                void.append(names[number])
+            elif accept_losses or not receipt.first_loss:
+                finished[number] = data
+        folder.remove(void)
         return finished
 
-    def receipts(self, workers: Workers, finished: dict[int, Receipt], gpu: bool) -> Generator[Receipt]:
+    def receipts(self, workers: Workers, finished: dict[int, bytes], gpu: bool) -> Generator[Receipt]:
         """Run the other units, and give every receipt in order. Each leaves `finished` as it is given."""
         missing = [number for number in range(len(self._units)) if number not in finished]
         done_bytes = sum(self._units[number].size for number in finished)
@@ -105,6 +131,13 @@ class Stage:
         with contextlib.closing(results):
             for number in range(len(self._units)):
                 while number not in finished:
-                    place, receipt = next(results)
-                    finished[missing[place]] = receipt
-                yield finished.pop(number)
+                    place, data = next(results)
+                    finished[missing[place]] = data
+                yield msgspec.json.decode(finished.pop(number), type=Receipt)
+
+
+def _decode(data: bytes | None) -> Receipt | None:
+    try:
+        return msgspec.json.decode(data or b"", type=Receipt)
+    except msgspec.DecodeError:  # receipts are not synced, so a power cut can tear one
+        return None

@@ -91,7 +91,7 @@ class Workers:
 
     def __init__(self, runner: Runner, output: Output, quiet: bool) -> None:
         self.runner, self._output, self._quiet = runner, output, quiet
-        self.run_name = "export"  # the same for a rerun of the same command
+        self.run_name = "job"  # the same for a rerun of the same command
 
     def __enter__(self) -> Self:
         """Enter this inside the output, so that no worker writes once the output's lock is released."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
+from shardmill.formats.array_files import ARRAYS
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.manifest import MANIFEST
 from shardmill.formats.storage import Location, Source, is_local, kind_of, locate
-from shardmill.formats.table import ARRAYS
 from shardmill.jobs.inputs.hub import pin
 from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
 

@@ -13,10 +13,11 @@ from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.kinds import KINDS, Kind
-from shardmill.formats.manifest import PLAIN_NAME, Manifest, Vocabulary
+from shardmill.formats.manifest import Manifest, Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.provenance import Tally
 from shardmill.formats.storage import Source, is_local
+from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge

@@ -11,7 +11,7 @@ from shardmill.formats.arrays import Array, edges_of, pack_bytes
 from shardmill.formats.digest import Digest
 from shardmill.formats.errors import printable
 from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Ledger
+from shardmill.formats.ledger import Ledger
 from shardmill.formats.permutation import in_validation
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter

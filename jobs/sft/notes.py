@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from shardmill.formats.manifest import UNREAD_ENDING
+from shardmill.formats.ledger import UNREAD_ENDING
 
 SPECIAL_TEXT = "with special-token text"
 TRUNCATED = "truncated"

@@ -1,92 +1,110 @@
-"""Attaching a bank to an index: what `bank` and `embed` share."""
+"""From vectors that know their images to a bank in which each image also knows its vector: for `bank` and `embed`."""
 
-import re
+from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.dataset import Dataset
-from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, require
-from shardmill.formats.manifest import PLAIN_NAME, Bank, Ledger
-from shardmill.formats.storage import Location
-from shardmill.formats.table import INT64, Field, Schema, Table, write_shards, write_table
+from shardmill.formats.attachments import Bank
+from shardmill.formats.errors import DataError
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.table import INT64, Field, Schema, Table, TableReader, write_shards, write_table
 from shardmill.formats.tars import KEYS, NONE, TarIndex
-from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.attaching import Attaching
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
+from shardmill.jobs.frame.stage import Receipt
 
 LINKS: Schema = {"sample": INT64, "member": INT64}
 _ROWS: Schema = {"row": INT64}
+_LINK = np.dtype([("sample", "<i8"), ("member", "<i8"), ("row", "<i8")])
 
 
 def vector_schema(dtype: str, width: int) -> Schema:
     return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
 
 
-def bank_job(name: str) -> str:
-    """Each bank's unfinished work is its own."""
-    require(re.match(PLAIN_NAME, name), f"{name!r} cannot be a bank's name.")
-    return f"bank-{hash_json(name)[:16]}"
+@dataclass(frozen=True, kw_only=True)
+class LinkedVectors:
+    vectors: Table
+    links: Table  # each vector's sample and image member, or NONE
+    dtype: str
+    made_from: str
+    ledger: Ledger
 
 
-def open_index(build: Build, root: Location | None) -> TarIndex:
-    dataset = (build.existing or Dataset.open(build.folder.url)).expect("tars")
-    if damage := dataset.damage(dataset.manifest.own_tables()):
-        raise DataError(f"{damage} Run `index` again to mend it.")
-    return TarIndex(dataset, root)
+@dataclass
+class _SortLinks:
+    links: TableReader
+    by_sample: ByPosition
 
-
-def begin_bank(build: Build, index: TarIndex, command: str, name: str, settings: object) -> bool:
-    """False if the same command has already made this bank."""
-    identity = [index.dataset.manifest.fingerprint, settings]
-    build.name(Request(title=f"{command} --name {name}", kind="tars", identity=identity))
-    if (bank := index.dataset.manifest.banks.get(name)) and not build.mode.overwrite:
-        if bank.request != build.request.digest:
-            raise DataError(
-                f"{build.folder.url} already has another bank named {name!r}. Pass --overwrite to replace it."
-            )
-        if not (damage := index.dataset.damage(bank.tables())):
-            return build.already_done()
-        build.warn(f"{damage} The bank is being made again.")
-    build.expect_work(always=True)
-    return True
-
-
-def attach(
-    build: Build,
-    index: TarIndex,
-    name: str,
-    vectors: Table,
-    links: dict[str, Array],
-    dtype: str,
-    made_from: str,
-    ledger: Ledger,
-) -> None:
-    """`links` gives each vector's sample and image member, or NONE."""
-    ledger.check(vectors.rows)
-    has_image, matched = np.flatnonzero(links["member"] != NONE), links["sample"][links["sample"] != NONE]
-    rows = np.full(index.table.table.counts["members"], NONE, np.int64)
-    rows[links["member"][has_image]] = has_image
-    if (clashes := has_image[rows[links["member"][has_image]] != has_image]).size:
-        keys = index.dataset.read(vectors).ragged("keys")
-        first, second = (
-            keys[int(row)].tobytes().decode(errors="replace") for row in (clashes[0], rows[links["member"][clashes[0]]])
+    def __call__(self, unit: RowRange) -> Receipt:
+        folder, links = self.links.folder, np.empty(unit.stop - unit.start, _LINK)
+        links["row"] = np.arange(unit.start, unit.stop)
+        for name in LINKS:
+            links[name] = self.links.column(name).fetch(unit.start, unit.stop)
+        return Receipt(
+            {
+                "runs": self.by_sample.write_run(folder, links[links["sample"] != NONE]),
+                "with image": write_shards(folder, _ROWS, {"row": links["row"][links["member"] != NONE]}),
+            }
         )
+
+
+@dataclass
+class _WriteRows:
+    index: TarIndex
+    links: Shuffled
+    by_sample: ByPosition
+
+    def __call__(self, unit: Partition) -> Receipt:
+        (start, stop), links = self.by_sample.rows_of(unit.number), self.links.read(unit)
+        has_vector = np.zeros(stop - start, bool)
+        has_vector[links["sample"] - start] = True
+
+        edges, links = self.index.members.edges(start, stop), links[links["member"] != NONE]
+        rows, places = np.full(edges[-1] - edges[0], NONE), links["member"] - edges[0]
+        rows[places] = links["row"]
+        overwritten = np.flatnonzero(rows[places] != links["row"])[:1]
+        facts = {
+            "without vector": Finding.of(start + np.flatnonzero(~has_vector)),
+            "clash": [*links["row"][overwritten].tolist(), *rows[places[overwritten]].tolist()],
+        }
+        return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
+
+
+def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Finding:
+    """Commit the bank. Gives the samples that have no vector."""
+    build, folder = attaching.build, attaching.build.folder
+    linked.ledger.check(linked.vectors.rows)
+    by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
+    sort, units = (
+        _SortLinks(TableReader(folder, linked.links), by_sample),
+        row_ranges(linked.links.rows, _LINK.itemsize),
+    )
+    sorted_ = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
+    with_image = write_table(folder, _ROWS, (shard for receipt in sorted_ for shard in receipt.shards["with image"]))
+    links = shuffle(build, "links", by_sample, (run for receipt in sorted_ for run in receipt.shards["runs"]))
+
+    write, settings = _WriteRows(index, links, by_sample), [links.identity, index.table.table]
+    written = list(build.receipts("write rows", write, links.units(), settings))
+    if clash := next(filter(None, (receipt.facts["clash"] for receipt in written)), None):
+        keys = index.dataset.read(linked.vectors).ragged("keys")
+        first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clash))
         raise DataError(f"The bank's keys {first!r} and {second!r} are duplicates: they name one image.")
+
+    without_vector, all_have_images = Finding.among(written, "without vector"), with_image.rows == linked.vectors.rows
     bank = Bank(
-        dtype=dtype,
-        vectors=vectors,
-        links=write_table(build.folder, LINKS, write_shards(build.folder, LINKS, links)),
-        rows=write_table(build.folder, _ROWS, write_shards(build.folder, _ROWS, {"row": rows})),
-        matched=len(matched),
-        samples_with_vector=int(np.count_nonzero(np.bincount(matched))),
-        made_from=made_from,
-        ledger=ledger,
-        request=build.request.digest,
+        dtype=linked.dtype,
+        vectors=linked.vectors,
+        links=linked.links,
+        rows=write_table(folder, _ROWS, (shard for receipt in written for shard in receipt.shards["rows"])),
+        with_image=None if all_have_images else with_image,
+        all_have_images=all_have_images,
+        matched=links.count,
+        samples_with_vector=len(index) - without_vector.count,
+        made_from=linked.made_from,
+        ledger=linked.ledger,
+        **attaching.hashes,
     )
-    manifest = index.dataset.manifest
-    build.commit(
-        msgspec.structs.replace(manifest, banks={**manifest.banks, name: bank}),
-        keep_existing=name not in manifest.banks,
-    )
+    attaching.commit(bank)
+    return without_vector

@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, pack_bytes, ranges
+from shardmill.formats.attachments import Bank
 from shardmill.formats.errors import DataError, ShardmillError, require
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.images import BadImage, decode_image
-from shardmill.formats.manifest import Ledger
+from shardmill.formats.ledger import Ledger
 from shardmill.formats.storage import Source
-from shardmill.formats.table import TableReader, write_shards, write_table
+from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.tars import NONE, TarIndex
 from shardmill.formats.waiting import patiently
+from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.options import EmbedOptions, VectorType
 from shardmill.jobs.rows.estimate import describe_sources
-from shardmill.jobs.tars.attach import LINKS, attach, begin_bank, open_index, vector_schema
+from shardmill.jobs.tars.attach import LINKS, LinkedVectors, attach, vector_schema
 from shardmill.jobs.tars.samples import SampleRange, sample_ranges
 
 _UNIT_SAMPLES = 2048
@@ -84,7 +86,7 @@ class EmbedWork:
 
     def __call__(self, unit: SampleRange) -> Receipt:
         rows = np.arange(unit.start, unit.stop)
-        members = self.index.image_members(rows)
+        members = self.index.image_members_between(unit.start, unit.stop)
         readable, blocks = members != NONE, []
         for low, high in ranges(0, len(rows), self.batch_size):
             images = []
@@ -117,32 +119,55 @@ class EmbedWork:
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
     require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
-    name, dtype, batch_size = options.name, options.dtype, options.batch_size
-    index = open_index(build, options.root)
+    index = TarIndex(dataset_to_attach_to(build, "tars"), options.root)
     encoder, version = _pin(os.fspath(options.model), options.trust_remote_code)
-    settings = ["embed", index.dataset.manifest.fingerprint, encoder.name, version, dtype, batch_size]
-    if not begin_bank(build, index, "embed", name, settings):
-        return
-    units = sample_ranges(index, _UNIT_SAMPLES)
-    if build.mode.dry_run:
-        from PIL import Image
-
-        tars = map(index.tar, range(len(index.table.shards)))
-        size = len(index) * encoder([Image.new("RGB", (224, 224))]).astype(dtype).nbytes
-        plan = {"engine": encoder.name, "estimated_samples": len(index), "estimated_output_bytes": size}
-        return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}) | plan)
-    work, computation = EmbedWork(index, encoder, dtype, batch_size), [settings, importlib.metadata.version("torch")]
-    receipts = list(build.receipts("embed", work, units, computation, gpu=True))
-    ledger, filled = sum((r.ledger for r in receipts), Ledger()), [receipt for receipt in receipts if receipt.shards]
-    if not filled:
-        raise DataError(f"{build.folder.url} has no readable image.")
-    vectors, links = (
-        write_table(build.folder, schema, [shard for receipt in filled for shard in receipt.shards[part]])
-        for part, schema in (("vectors", vector_schema(dtype, filled[0].facts["width"])), ("links", LINKS))
+    command = [encoder.name, version, options.dtype, options.batch_size]
+    attaching = Attaching(
+        build=build,
+        dataset=index.dataset,
+        name=options.name,
+        kind=Bank,
+        title=f"embed --name {options.name}",
+        command=command,
+        in_full=["embed", index.dataset.manifest.fingerprint, *command],
     )
-    gathered = {column: TableReader(build.folder, links).gather(column) for column in LINKS}
-    made_from = "@".join(filter(None, [encoder.name, encoder.revision]))
-    attach(build, index, name, vectors, gathered, dtype, made_from, ledger)
+    if not attaching.begin():
+        return
+    before: Bank | None = attaching.outgrown
+    ledger = before.ledger if before else Ledger()
+    units = [unit for unit in sample_ranges(index, _UNIT_SAMPLES) if unit.start >= ledger.read]
+    if build.mode.dry_run:
+        return build.planned(len(units), _estimate(index, encoder, options.dtype, len(index) - ledger.read))
+
+    work = EmbedWork(index, encoder, options.dtype, options.batch_size)
+    settings = [attaching.in_full, importlib.metadata.version("torch")]
+    vectors = TableBuilder(build.folder, before.vectors.columns, before.vectors) if before else None
+    links = TableBuilder(build.folder, LINKS, before.links if before else None)
+    for receipt in build.receipts("embed", work, units, settings, gpu=True):
+        ledger += receipt.ledger
+        if receipt.shards:
+            vectors = vectors or TableBuilder(build.folder, vector_schema(options.dtype, receipt.facts["width"]))
+            vectors.add(receipt.shards["vectors"])
+            links.add(receipt.shards["links"])
+    if vectors is None:
+        raise DataError(f"{build.folder.url} has no readable image.")
+    linked = LinkedVectors(
+        vectors=vectors.write(),
+        links=links.write(),
+        dtype=options.dtype,
+        made_from=f"{encoder.name}@{encoder.revision}" if encoder.revision else encoder.name,
+        ledger=ledger,
+    )
+    attach(attaching, index, linked)
+
+
+def _estimate(index: TarIndex, encoder: Encoder, dtype: VectorType, samples: int) -> dict[str, Any]:
+    from PIL import Image
+
+    tars = map(index.tar, range(len(index.table.shards)))
+    vector_bytes = encoder([Image.new("RGB", (224, 224))]).astype(dtype).nbytes
+    plan = {"engine": encoder.name, "estimated_samples": samples, "estimated_output_bytes": samples * vector_bytes}
+    return describe_sources({tar.url: tar.size for tar in tars}) | plan
 
 
 def _pin(name: str, trust_remote_code: bool) -> tuple[Encoder, object]:

@@ -1,4 +1,4 @@
-"""`index`: one unit scans one tar; the merge sorts all the keys' hashes for look-up."""
+"""`index`: one unit scans one tar; two further stages make the look-up of their keys."""
 
 import contextlib
 import os
@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, pack_bytes
+from shardmill.formats.arrays import pack_bytes
 from shardmill.formats.digest import Digest, hash_each
 from shardmill.formats.errors import DataError, printable
 from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Ledger, Manifest
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.manifest import Manifest
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.storage import Source, is_local
-from shardmill.formats.table import TableReader, write_shards, write_table
+from shardmill.formats.table import write_shards
 from shardmill.formats.tars import (
-    LOOKUP,
     SAMPLES,
-    sort_hashes,
 )
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
@@ -31,6 +30,7 @@ from shardmill.jobs.inputs.rows import ERROR, Unreadable
 from shardmill.jobs.options import IndexOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.grouping import MAX_FIELDS, group_samples
+from shardmill.jobs.tars.lookup import write_lookup
 from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
 
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
@@ -105,36 +105,22 @@ def index_tars(build: Build, options: IndexOptions) -> None:
         for source, receipt in zip(sources, receipts, strict=True):
             merge.add([source], receipt)
             fields.update(receipt.facts)
-    finish_index(build, merge, fields)
+    _finish(build, merge, fields)
 
 
-def finish_index(build: Build, merge: Merge, fields: dict[str, int]) -> None:
+def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
     if len(fields) > MAX_FIELDS:
         raise DataError(f"The tars' members have more than {MAX_FIELDS:,} different extensions, the limit.")
     for entry in merge.sources.values():
         if is_local(entry.url) and build.folder.is_local:
             entry.relative = os.path.relpath(entry.url, build.folder.url)
     tables = merge.tables(counted="members")
-    hashes, rows = sort_hashes(TableReader(build.folder, tables["splits"]["train"]).gather("key_hash"))
-    if build.base and build.base.manifest.banks:
-        build.outcome.remarks.append(
-            "The banks do not cover the new tars until `bank` or `embed` is run with --overwrite."
+    lookup, duplicate_keys = write_lookup(build, tables["splits"]["train"])
+    build.commit_rows(
+        Manifest(
+            kind="tars", fields=dict(sorted(fields.items())), lookup=lookup, duplicate_keys=duplicate_keys, **tables
         )
-    manifest = Manifest(
-        kind="tars",
-        fields=dict(sorted(fields.items())),
-        lookup=write_table(build.folder, LOOKUP, write_shards(build.folder, LOOKUP, {"key_hash": hashes, "row": rows})),
-        duplicate_keys=_count_repeated(hashes),
-        **tables,
     )
-    build.commit_rows(manifest)
-
-
-def _count_repeated(sorted_hashes: Array) -> int:
-    """How many different values stand more than once."""
-    is_repeat = sorted_hashes[1:] == sorted_hashes[:-1]
-    is_further_repeat = is_repeat[1:] & is_repeat[:-1]
-    return int(is_repeat.sum() - is_further_repeat.sum())
 
 
 def tally_tar(unit: TarUnit) -> Tally:

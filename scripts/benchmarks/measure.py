@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -81,20 +82,46 @@ def peak_megabytes(pid: int | str = "self") -> float:
     return int(status[0]) * 1024 / 1e6 if status else 0.0
 
 
-def watched(command: list[str]) -> tuple[float, float, float]:
-    """A command's seconds, and the peak megabytes of its own process and of its largest Ray worker."""
-    start, driver, worker = time.perf_counter(), 0.0, 0.0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
+class Usage(NamedTuple):
+    seconds: float
+    driver: float  # peak megabytes, together with the process that holds its private Ray and schedules the units
+    worker: float  # peak megabytes of the largest
+    driver_cpu_seconds: float
+
+
+def _watch(process: psutil.Process, has_ended: Callable[[float], bool]) -> Usage:
+    start, worker = time.perf_counter(), 0.0
+    peaks: dict[int, float] = {}
+    cpu_seconds: dict[int, float] = {}
+    while not has_ended(0.25):
         with contextlib.suppress(psutil.Error, OSError):
-            driver = max(driver, peak_megabytes(process.pid))
+            for driver in (process, *process.children()):
+                peaks[driver.pid] = peak_megabytes(driver.pid) or peaks.get(driver.pid, 0)
+                cpu_seconds[driver.pid] = sum(driver.cpu_times()[:2])
             workers = [child for child in process.children(recursive=True) if child.name().startswith("ray::")]
             worker = max([worker, *(peak_megabytes(child.pid) for child in workers)])
-        with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(0.5)
+    return Usage(time.perf_counter() - start, sum(peaks.values()), worker, sum(cpu_seconds.values()))
+
+
+def usage_of(function: Callable[..., object], *arguments: Any) -> Usage:
+    """Of a job that runs in a new process."""
+    child = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    child.start()
+    usage = _watch(
+        psutil.Process(child.pid), lambda wait: bool(multiprocessing.connection.wait([child.sentinel], wait))
+    )
+    child.join()
+    if child.exitcode:
+        sys.exit(f"{function.__name__} failed.")
+    return usage
+
+
+def watched(command: list[str]) -> Usage:
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    usage = _watch(process, lambda wait: not psutil.wait_procs([process], wait)[1])
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed.")
-    return time.perf_counter() - start, driver, worker
+    return usage
 
 
 def in_children(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:

@@ -67,19 +67,19 @@ def index(options: IndexOptions) -> Summary:
 @takes(BankOptions)
 def bank(options: BankOptions) -> Summary:
     """Attach vectors from feature files to an index."""
-    from shardmill.jobs.tars.attach import bank_job
+    from shardmill.jobs.frame.attaching import job_attaching
     from shardmill.jobs.tars.bank import attach_bank
 
-    return run_job(partial(attach_bank, options=options), options.index, options, job_name=bank_job(options.name))
+    return run_job(partial(attach_bank, options=options), options.index, options, job_name=job_attaching(options.name))
 
 
 @takes(EmbedOptions)
 def embed(options: EmbedOptions) -> Summary:
     """Compute a bank with a Hugging Face vision or CLIP-style model."""
-    from shardmill.jobs.tars.attach import bank_job
+    from shardmill.jobs.frame.attaching import job_attaching
     from shardmill.jobs.tars.embed import embed_images
 
-    return run_job(partial(embed_images, options=options), options.index, options, job_name=bank_job(options.name))
+    return run_job(partial(embed_images, options=options), options.index, options, job_name=job_attaching(options.name))
 
 
 @takes(ExportOptions)
@@ -169,7 +169,7 @@ def pull(url: Location, out: Location, *, overwrite: bool = False, quiet: bool =
 
 
 def prune(path: Location, names: str | Sequence[str] = (), *, quiet: bool = False) -> Summary:
-    """Drop the banks of these names. With no name, delete superseded files and all unfinished work."""
+    """Drop the attachments of these names. With no name, delete superseded files and all unfinished work."""
     from shardmill.jobs.prune import JOB, prune_dataset
 
     job = partial(prune_dataset, names=as_list(names))

@@ -307,7 +307,7 @@ def pull(**arguments: Any) -> None:
 @flags.quiet
 @flags.as_json
 def prune(**arguments: Any) -> None:
-    """Drop banks by name, or else superseded files and unfinished work."""
+    """Drop banks, attributes or selections by name, or else superseded files and unfinished work."""
     _report(api.prune, **arguments)
 
 

@@ -127,8 +127,8 @@ def test_banks_leave_the_fingerprint_and_survive_an_append(index, tmp_path):
     shardmill.index(write_samples(tmp_path / "more.tar", [11]), out=index, append=True, **HERE)
     assert pairs(TarImages(index, banks=["b"], keys=["011", "003"], missing="drop")) == [(3, 3)]
     with pytest.raises(DataError, match="--overwrite"):
-        shardmill.bank(index, file, name="b", **HERE)
-    shardmill.bank(index, file, name="b", overwrite=True, **HERE)
+        shardmill.bank(index, write_bank(tmp_path / "other.pt", [3]), name="b", **HERE)
+    shardmill.bank(index, file, name="b", **HERE)
     assert pairs(TarImages(index, banks=["b"])) == [(3, 3), (11, 11)]
 
 

@@ -12,11 +12,22 @@ from shardmill import DataError
 from shardmill.jobs.frame import stage
 from shardmill.jobs.tars.bank import ConvertWork
 from shardmill.loaders import Records, RecordWriter, TarImages
-from tests.helpers import HERE, ROOT, file_hashes, resign, run, write_bank, write_rows, write_samples, write_texts
+from tests.helpers import (
+    HERE,
+    ROOT,
+    arrays_in,
+    file_hashes,
+    resign,
+    run,
+    write_bank,
+    write_rows,
+    write_samples,
+    write_texts,
+)
 
 
 def largest_array(folder):
-    return max(Path(folder, "arrays").iterdir(), key=lambda path: path.stat().st_size)
+    return max(arrays_in(folder), key=lambda path: path.stat().st_size)
 
 
 @pytest.mark.parametrize("append", [False, True])
@@ -115,7 +126,7 @@ def test_damage_is_reported_by_info_and_mended_by_the_same_command(tokenize, tex
     before = file_hashes(out := tokenize(source).path)
     file = next(Path(out).glob("tokenizer-*/tokenizer.json")) if "tokenizer" in harm else largest_array(out)
     if harm == "delete all":
-        shutil.rmtree(file := file.parent)
+        shutil.rmtree(file := Path(out, "arrays"))
     elif harm == "cut":
         os.truncate(file, 200)
     else:
@@ -185,20 +196,20 @@ class TestBanks:
             lambda: RecordWriter(index, overwrite=True),
             lambda: shardmill.index(other_tar, out=index, overwrite=True, **HERE),
         ):
-            with pytest.raises(DataError, match="the banks 'teacher', which would be lost.*shardmill prune"):
+            with pytest.raises(DataError, match="the bank 'teacher', which would be lost.*shardmill prune"):
                 replace()
             assert before.items() <= file_hashes(index).items()
-        with pytest.raises(DataError, match="no bank 'techer'. It has 'teacher'"):
+        with pytest.raises(DataError, match="no bank, attribute or selection 'techer'. It has 'teacher'"):
             shardmill.prune(index, "techer")
-        assert "Dropping the banks 'teacher'" in run("prune", index, "teacher").stdout
+        assert "Dropping the bank 'teacher'" in run("prune", index, "teacher").stdout
         assert shardmill.index(other_tar, out=index, overwrite=True, **HERE).resumed_units == 1
         assert file_hashes(index) == file_hashes(other)
 
     def test_a_damaged_one_is_made_again(self, index, tmp_path):
         before = file_hashes(index)
         vectors = shardmill.formats.dataset.Dataset.open(index).manifest.banks["teacher"].vectors
-        Path(index, f"arrays/{vectors.shards.sha256}.npy").unlink()
-        assert "A bank is damaged" in str(shardmill.index(tmp_path / "tars/a.tar", out=index, **HERE))
+        Path(index, vectors.list_name).unlink()
+        assert "The bank 'teacher' is damaged" in str(shardmill.index(tmp_path / "tars/a.tar", out=index, **HERE))
         assert "being made again" in str(shardmill.bank(index, tmp_path / "b.pt", name="teacher", **HERE))
         assert file_hashes(index) == before
 

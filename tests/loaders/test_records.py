@@ -8,6 +8,7 @@ import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats.table import ShardWriter
 from shardmill.loaders import Records, RecordWriter
+from tests.helpers import arrays_in
 
 
 def random_value(rng, depth=0):
@@ -28,7 +29,7 @@ def test_records_come_back_with_their_types_across_files(tmp_path):
     store = Records(tmp_path)
     assert repr(list(store)) == repr(records)
     assert (store[-1]["length"], store.length_list) == (599, list(range(600)))
-    assert len(list((tmp_path / "arrays").iterdir())) > 40
+    assert len(arrays_in(tmp_path)) > 40
     with pytest.raises(IndexError):
         store[-601]
     shardmill.verify(tmp_path)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from shardmill import DataError, UsageError
 from shardmill.formats import mapping
 from shardmill.loaders import Mixture, RandomWindows, TokenDocuments, TokenWindows
-from tests.helpers import EOS, save_tokenizer, stored, train_bpe
+from tests.helpers import EOS, arrays_in, save_tokenizer, stored, train_bpe
 
 
 @pytest.fixture(params=["mmap", "ENODEV", "past the cap"])
@@ -75,7 +75,7 @@ def test_positions_restart_where_the_index_says(tokenize, texts, small_units):
 
 def test_an_id_outside_the_vocabulary_is_refused(tokenize):
     path = Path(tokenize(["wheat " * 999]).path)
-    file = max((path / "arrays").iterdir(), key=lambda file: file.stat().st_size)
+    file = max(arrays_in(path), key=lambda file: file.stat().st_size)
     file.write_bytes(file.read_bytes()[:-2] + b"\xff\xff")
     for read in (lambda: TokenDocuments(path)[0], lambda: TokenWindows(path, 1, stride=1)[-1]):
         with pytest.raises(DataError, match="65,535, outside the vocabulary"):
@@ -110,7 +110,7 @@ from shardmill.loaders import *
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 print(sum(int(batch.sum()) for batch in ResumableLoader(TokenWindows({path!r}, 1), 64, evaluate=True)))
 """
-    assert len(list(Path(path, "arrays").iterdir())) > 300
+    assert len(arrays_in(path)) > 300
     assert int(subprocess.check_output([sys.executable, "-c", code])) == sum(chain(*stored(path)))
 
 

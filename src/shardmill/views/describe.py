@@ -11,7 +11,7 @@ from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import MANIFEST
 from shardmill.formats.storage import Location, locate
 from shardmill.formats.table import Table
-from shardmill.formats.work import unfinished_jobs
+from shardmill.formats.work import Plan, unfinished_jobs
 from shardmill.jobs.sft.notes import warnings_of
 from shardmill.views.summary import Summary
 
@@ -58,7 +58,9 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     plans = [(job, plan) for job in unfinished_jobs(folder) if (plan := job.read_plan())]
     if plans and folder.read(MANIFEST, 1) is None:
         job, plan = plans[0]
-        return Summary(folder.url, "unfinished", len(plan.receipts), job.units_done(plan), [_RESUME])
+        return Summary(
+            folder.url, "unfinished", len(plan.receipts), job.units_done(plan), [_later_stage(plan) + _RESUME]
+        )
     dataset = Dataset.open(path)
     if damage := dataset.damage():
         advice = "Restore it from a copy, or run the command that made it again."
@@ -68,12 +70,12 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     if dataset.manifest.traits.has_masks:
         for name, counts in summary.splits.items():
             counts["trained"] = sum(int(block.sum()) for block in dataset.split(name).column("trained").blocks())
-    finished = {dataset.manifest.request, *(bank.request for bank in dataset.manifest.banks.values())}
+    finished = {dataset.manifest.request, *(each.request for each in dataset.manifest.attachments.values())}
     for job, plan in plans:
         if plan.request not in finished or plan.overwriting:
             summary.remarks.append(
                 f"A later job has done {job.units_done(plan):,} of {len(plan.receipts):,} units: `{plan.title}`. "
-                f"{_RESUME} `shardmill prune` discards its work."
+                f"{_later_stage(plan)}{_RESUME} `shardmill prune` discards its work."
             )
     summary.sources = [
         {"url": entry.name, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
@@ -82,6 +84,11 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     if dataset.manifest.boundaries and not dataset.manifest.traits.is_index:
         _add_histogram(dataset, summary)
     return summary
+
+
+def _later_stage(plan: Plan) -> str:
+    """A stage's units are known only once it has begun."""
+    return f"It has reached the stage {list(plan.stages)[-1]!r}. " if len(plan.stages) > 1 else ""
 
 
 def _add_histogram(dataset: Dataset, summary: Summary) -> None:

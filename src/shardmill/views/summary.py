@@ -44,6 +44,8 @@ class Summary:
     sources: list[dict[str, Any]] = field(default_factory=list)
     histogram: dict[str, int] = field(default_factory=dict)
 
+    stages: dict[str, dict[str, int]] = field(default_factory=dict)  # `units` and `resumed_units` of each
+
     def __str__(self) -> str:
         heading = f"{self.path}: {f'{self.kind}, ' if self.kind else ''}{self.status}"
         body = [f"  {name:<12} {text}" for name, text in (*self.lines(), *self._plot_lines())]
@@ -106,6 +108,10 @@ class Summary:
             yield "units", f"{self.resumed_units:,} of {self.units:,} done"
         elif self.units:
             yield "units", f"{self.units:,}" + (f", {self.resumed_units:,} done before" if self.resumed_units else "")
+        if len(self.stages) > 1 and self.resumed_units:
+            later = list(self.stages.values())[1:]
+            units, resumed = (sum(stage[count] for stage in later) for count in ("units", "resumed_units"))
+            yield "", f"and {units:,} in later stages, {resumed:,} done before"
         if self.files:
             yield "exported", listing([url.rpartition("/")[2] for url in self.files], 6)
         if self.passed_over:

@@ -1,0 +1,100 @@
+"""Tables attached to a dataset's rows: banks, attributes and selections. One set of rules holds for all three.
+
+- They share one space of names, and no split's fingerprint depends on them.
+- Rows are only ever added after the old ones, so an attachment stays true through an append. It then covers the old
+  rows alone, and its command extends it.
+- No command destroys one without naming it first. A replacement with the same rows keeps them all.
+"""
+
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from shardmill.formats.digest import Digest
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.table import INT64, Count, Field, Name, PlainName, Schema, Sha256, Table
+
+ValueType = Literal["boolean", "integer", "float", "string"]
+_KNOWN = Field("|b1", digested=True)  # false for a null
+VALUE_COLUMNS: dict[ValueType, Schema] = {
+    "boolean": {"known": _KNOWN, "value": Field("|b1", digested=True)},
+    "integer": {"known": _KNOWN, "value": Field("<i8", digested=True)},
+    "float": {"known": _KNOWN, "value": Field("<f8", digested=True)},
+    "string": {"known": _KNOWN, "value": Field("|u1", ends="ends"), "ends": INT64},
+}
+SELECTED_ROW = Field("<i8", digested=True)
+
+
+class Attachment(msgspec.Struct, kw_only=True):
+    role: ClassVar[str]
+
+    made_from: str  # for people
+    request: Sha256  # a hash of the command and of the rows that it met, to recognise its repetition
+    command: str = ""  # a hash of the command alone, to recognise it after an append
+
+    def tables(self) -> list[Table]:
+        raise NotImplementedError
+
+
+class Bank(Attachment, kw_only=True):
+    """Vectors for the images of an index."""
+
+    role = "bank"
+
+    dtype: str  # NumPy's name, or bfloat16, which is stored as uint16
+    vectors: Table  # by bank row: vector, keys
+    links: Table  # by bank row: sample and image member, or -1
+    rows: Table  # by member: bank row, or -1
+    with_image: Table | None = None  # the bank rows that have an image, unless all do
+    all_have_images: bool | None = None  # version 1 does not say
+    matched: Count
+    samples_with_vector: Count
+    ledger: Ledger
+
+    def tables(self) -> list[Table]:
+        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image])]
+
+
+class Attribute(Attachment, kw_only=True):
+    """Extra columns beside each split's own, which give its rows one named value."""
+
+    role = "attribute"
+
+    type: ValueType
+    splits: dict[PlainName, Table]
+    evidence: dict[PlainName, Table] = {}  # what its job keeps in order to explain a value, or to go on later
+    facts: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if any(table.columns != VALUE_COLUMNS[self.type] for table in self.splits.values()):
+            raise ValueError(f"an attribute's columns are not those of a {self.type}")
+
+    def tables(self) -> list[Table]:
+        return [*self.splits.values(), *self.evidence.values()]
+
+
+class Selection(Attachment, kw_only=True):
+    """A split that lists rows of another one."""
+
+    role = "selection"
+
+    split: PlainName
+    rows: Table  # their numbers in that split, rising
+    counts: dict[Name, Count]  # as in a table of just these rows
+    digests: dict[Name, Digest]  # likewise
+    facts: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.rows.columns.get("row") != SELECTED_ROW:
+            raise ValueError("a selection has no column of rows")
+
+    def tables(self) -> list[Table]:
+        return [self.rows]
+
+
+def describe_by_role(attachments: dict[str, Attachment]) -> str:
+    """As in "the banks 'a', 'b' and the selection 'c'"."""
+    names: dict[str, list[str]] = {}
+    for name, attachment in sorted(attachments.items()):
+        names.setdefault(attachment.role, []).append(repr(name))
+    return " and ".join(f"the {role}{'s' if len(own) > 1 else ''} {', '.join(own)}" for role, own in names.items())

@@ -1,0 +1,30 @@
+"""How many rows of some sort a stage has met, with the first few to show. Units send these in their receipts."""
+
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.jobs.frame.stage import Receipt
+
+_SHOWN = 3
+
+
+class Finding(msgspec.Struct, frozen=True):
+    count: int = 0
+    first_rows: list[int] = []
+
+    @classmethod
+    def of(cls, rows: Array) -> "Finding":
+        lowest = np.partition(rows, _SHOWN)[:_SHOWN] if len(rows) > _SHOWN else rows
+        return cls(len(rows), sorted(lowest.tolist()))
+
+    @classmethod
+    def among(cls, receipts: Iterable[Receipt], name: str) -> "Finding":
+        """The sum of what each receipt holds under this name."""
+        each = [msgspec.convert(receipt.facts[name], cls) for receipt in receipts]
+        return cls(sum(one.count for one in each), sorted(row for one in each for row in one.first_rows)[:_SHOWN])
+
+    def __bool__(self) -> bool:
+        return self.count > 0

@@ -1,0 +1,248 @@
+"""The shuffle between two stages: many units emit records, and each unit of the next stage takes one partition of all.
+
+Ray only schedules. A unit writes a *run*: its records in the order of their partitions, with each partition's offset.
+That is one shard of a ragged table, whose rows are the partitions. The reader of a partition fetches its range of
+every run. Where runs are many, neighbouring ones are first combined, each time into runs that cover fewer partitions,
+so that no unit makes thousands of requests and none holds more than about a run.
+
+The partitions depend on the data alone, and a partition's records keep the order in which they were emitted. The
+result is therefore the same on any cluster.
+"""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.array_files import array_name
+from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.column import Segment
+from shardmill.formats.digest import hash_json
+from shardmill.formats.folder import Folder
+from shardmill.formats.storage import Source
+from shardmill.formats.table import HEADER_BYTES, INT64, Field, Shard, write_shards
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import Receipt
+
+UNIT_RECORDS = 1 << 21  # about what one unit emits or takes. A worker holds a few copies of them
+MOST_RUNS = 512  # that the reader of a partition may have to visit
+RUNS_COMBINED = 64
+_PARALLEL_REQUESTS = 16
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    """What the two sides of a shuffle agree on. The first field of a record decides its partition."""
+
+    record: np.dtype[Any]
+    partitions: int
+
+    def partition_of(self, keys: Array) -> Array:
+        raise NotImplementedError
+
+    def write_run(self, folder: Folder, records: Array) -> list[Shard]:
+        keys = records[self.record.names[0]] if self.record.names else records
+        return _write_run(folder, records, self.partition_of(np.ascontiguousarray(keys)))
+
+    @property
+    def identity(self) -> str:
+        return repr(self)
+
+
+@dataclass(frozen=True)
+class ByHash(Partitioning):
+    """By the top bits of a uniform hash, which is a uint64 or a string of bytes."""
+
+    @classmethod
+    def fitting(cls, record: np.dtype[Any], count: int) -> "ByHash":
+        needed = -(-count // UNIT_RECORDS)
+        return cls(record, 1 << max(needed - 1, 0).bit_length())
+
+    def partition_of(self, keys: Array) -> Array:
+        first_words = keys.view(">u8")[:: keys.itemsize // 8] if keys.dtype.kind == "S" else keys
+        return np.asarray((first_words >> 32) * self.partitions >> 32)
+
+
+@dataclass(frozen=True)
+class ByPosition(Partitioning):
+    """By stretches of row numbers, to bring results back into the order of a table."""
+
+    rows: int
+    step: int
+
+    @classmethod
+    def fitting(cls, record: np.dtype[Any], rows: int, values_in_all: int = 0) -> "ByPosition":
+        """`values_in_all` is for a reader that holds more than one value for each row."""
+        step = max(UNIT_RECORDS * rows // max(values_in_all, rows, 1), 1)
+        return cls(record, -(-rows // step), rows, step)
+
+    def partition_of(self, keys: Array) -> Array:
+        return keys // self.step
+
+    def rows_of(self, partition: int) -> tuple[int, int]:
+        return partition * self.step, min((partition + 1) * self.step, self.rows)
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """A unit that reads some rows of a table."""
+
+    start: int
+    stop: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"rows {self.start:,} to {self.stop:,}"
+
+
+def row_ranges(rows: int, bytes_each: int, records_each: float = 1) -> list[RowRange]:
+    """Units that each emit about one run."""
+    step = max(int(UNIT_RECORDS / records_each), 1)
+    return [RowRange(start, stop, (stop - start) * bytes_each) for start, stop in ranges(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """A unit that takes one partition."""
+
+    number: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"partition {self.number:,}"
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """The runs of a finished stage, ready to be read by partition."""
+
+    folder: Folder
+    partitioning: Partitioning
+    runs: list[Shard]
+
+    @property
+    def identity(self) -> str:
+        """For the settings of the stage that reads it."""
+        return hash_json([self.partitioning.identity, self.runs])
+
+    @property
+    def count(self) -> int:
+        return sum(map(_count_in, self.runs))
+
+    def units(self) -> list[Partition]:
+        size = self.count * self.partitioning.record.itemsize // max(self.partitioning.partitions, 1)
+        return [Partition(number, size) for number in range(self.partitioning.partitions)]
+
+    def read(self, partition: Partition) -> Array:
+        return self.read_between(partition.number, partition.number + 1)[0]
+
+    def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
+        """The records of some partitions, run after run, and the partition of each."""
+        record = self.partitioning.record
+        read = partial(_read_run, self.folder, record, first, stop)
+        runs = [run for run in self.runs if run.first_row < stop and first < run.first_row + run.rows]
+        with ThreadPoolExecutor(1 if self.folder.is_local else _PARALLEL_REQUESTS) as pool:
+            parts = [(np.empty(0, record), np.empty(0, np.uint32)), *pool.map(read, runs)]
+        return np.concatenate([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
+
+
+def shuffle(build: Build, label: str, partitioning: Partitioning, runs: Iterable[Shard]) -> Shuffled:
+    """Take the runs that a stage has written, and combine them until each partition lies in few."""
+    shuffled = Shuffled(build.folder, partitioning, list(runs))
+    spans, round_ = [_Span(0, partitioning.partitions, 0, len(shuffled.runs))], 0
+    while any(span.stop_run - span.first_run > MOST_RUNS for span in spans):
+        round_ += 1
+        shuffled, spans = _combine(build, f"combine {label}, round {round_}", shuffled, spans)
+    return shuffled
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Some neighbouring partitions, in some neighbouring runs."""
+
+    first: int
+    stop: int
+    first_run: int
+    stop_run: int
+    size: int = 0
+
+    def __str__(self) -> str:
+        return f"partitions {self.first:,} to {self.stop:,} of runs {self.first_run:,} to {self.stop_run:,}"
+
+
+@dataclass
+class _CombineWork:
+    shuffled: Shuffled
+
+    def __call__(self, span: _Span) -> Receipt:
+        whole = self.shuffled
+        group = Shuffled(whole.folder, whole.partitioning, whole.runs[span.first_run : span.stop_run])
+        return Receipt({"runs": _write_run(whole.folder, *group.read_between(span.first, span.stop))})
+
+
+def _combine(build: Build, label: str, shuffled: Shuffled, spans: list[_Span]) -> tuple[Shuffled, list[_Span]]:
+    """One round. It gives the new runs, and which of them hold each stretch of partitions."""
+    stretches = [units for span in spans for units in _divide(span, shuffled)]
+    units = [unit for units in stretches for unit in units]
+    receipts = iter(list(build.receipts(label, _CombineWork(shuffled), units, shuffled.identity)))
+    runs: list[Shard] = []
+    new_spans = []
+    for stretch in stretches:
+        first_run = len(runs)
+        for _ in stretch:
+            runs += next(receipts).shards["runs"]
+        new_spans.append(_Span(stretch[0].first, stretch[0].stop, first_run, len(runs)))
+    return Shuffled(shuffled.folder, shuffled.partitioning, runs), new_spans
+
+
+def _divide(span: _Span, shuffled: Shuffled) -> list[list[_Span]]:
+    """Cut a span's partitions into stretches, and give each stretch a unit for every group of runs."""
+    groups = list(ranges(span.first_run, span.stop_run, RUNS_COMBINED))
+    if not groups:
+        return []
+    counts = [sum(map(_count_in, shuffled.runs[first:stop])) for first, stop in groups]
+    partitions = span.stop - span.first
+    stretches = min(-(-max(counts) // UNIT_RECORDS), partitions)
+    cuts = [span.first + partitions * number // stretches for number in range(stretches + 1)]
+    sizes = [count * shuffled.partitioning.record.itemsize // stretches for count in counts]
+    return [
+        [_Span(first, stop, *group, size) for group, size in zip(groups, sizes, strict=True)]
+        for first, stop in pairwise(cuts)
+    ]
+
+
+def _count_in(run: Shard) -> int:
+    return run.files["records"][1]
+
+
+def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]:
+    """It covers the partitions from its first record's to its last's. No records give no run."""
+    if not len(records):
+        return []
+    first = int(partitions.min())
+    within = partitions - first
+    within = within.astype(np.min_scalar_type(within.max()))  # NumPy sorts 16 bits or fewer in linear time
+    schema = {"records": Field("|u1", records.itemsize, "ends"), "ends": INT64}
+    in_order = records[np.argsort(within, kind="stable")]
+    [run] = write_shards(folder, schema, {"records": in_order.view(np.uint8), "ends": np.bincount(within)})
+    run.first_row = first
+    return [run]
+
+
+def _read_run(folder: Folder, record: np.dtype[Any], first: int, stop: int, run: Shard) -> tuple[Array, Array]:
+    def segment(name: str, dtype: Any) -> Segment:
+        sha256, count, size = run.files[name]
+        return Segment(Source(folder / array_name(sha256), size), dtype, HEADER_BYTES, count, mapped=False)
+
+    low, high = max(first - run.first_row, 0), min(stop - run.first_row, run.rows)
+    edges = segment("ends", np.int64).read(max(low - 1, 0), high)
+    if low == 0:
+        edges = np.concatenate([[0], edges])
+    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_row, np.diff(edges))
+    if not len(partitions):
+        return np.empty(0, record), partitions
+    return segment("records", record).read(int(edges[0]), int(edges[-1])), partitions

@@ -1,0 +1,241 @@
+"""Joining a bank's keys to an index's images: both sides are shuffled by the 128-bit hashes of their names.
+
+A name is a sample's key, which means its image, or a member's name without its extension: `a.v2` for `a.v2.jpg`. With
+`--key-field` it is a value in the sample's JSON instead. The matches are shuffled once more, into the bank's order.
+"""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.lookup import KEY_HASH, order_of_hashes
+from shardmill.formats.table import Table, TableReader, write_shards, write_table
+from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, image_rank, short_hash, split_name
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.inputs.rows import MISSING, find_field
+from shardmill.jobs.tars.attach import LINKS
+from shardmill.jobs.tars.samples import SampleRange, sample_ranges
+
+_VECTOR = np.dtype([("name", KEY_HASH.dtype), ("row", "<i8")])
+_IMAGE = np.dtype([("name", KEY_HASH.dtype), ("sample", "<i8"), ("member", "<i8")])
+_MATCH = np.dtype([("row", "<i8"), ("sample", "<i8"), ("member", "<i8")])
+_BLOCK_ROWS = 1 << 16
+_JSON_SAMPLES = 1 << 14  # in a unit that reads each one's JSON
+_MOST_NAMESAKES = 10
+
+
+def _hash_names(key_hashes: Array, stem_hashes: Array | int) -> Array:
+    """The stem of `a.v2` is `v2`. A name without one, whose stem's hash is 0, has its key's hash."""
+    names = key_hashes.copy()
+    names.view(np.int64)[1::2] ^= stem_hashes
+    return names
+
+
+def _images(names: Array, samples: Array, members: Array) -> Array:
+    records = np.empty(len(names), _IMAGE)
+    records["name"], records["sample"], records["member"] = names, samples, members
+    return records
+
+
+@dataclass
+class _NameVectors:
+    vectors: TableReader
+    by_hash: ByHash
+    has_stems: bool
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        records, all_keys = np.empty(unit.stop - unit.start, _VECTOR), self.vectors.ragged("keys")
+        records["row"] = np.arange(unit.start, unit.stop)
+        for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
+            values, edges = all_keys.fetch(start, stop)
+            records["name"][start - unit.start : stop - unit.start] = self._hash(values.tobytes(), edges)
+        return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)})
+
+    def _hash(self, text: bytes, edges: Array) -> Array:
+        keys = [text[low:high] for low, high in pairwise(edges.tolist())]
+        if not self.has_stems or b"." not in text:
+            return hash_keys(keys)
+        parts = list(map(split_name, keys))
+        stems = np.array([short_hash(stem) if stem else 0 for _, stem in parts], np.int64)
+        return _hash_names(hash_keys(key for key, _ in parts), stems)
+
+
+@dataclass
+class _NameImages:
+    index: TarIndex
+    by_hash: ByHash
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        keys = self.index.table.column("key_hash").fetch(unit.start, unit.stop)
+        parts = [
+            _images(keys, np.arange(unit.start, unit.stop), self.index.image_members_between(unit.start, unit.stop))
+        ]
+        if _named_image_fields(self.index):
+            for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
+                parts += self._named_images(start, stop, keys[start - unit.start : stop - unit.start])
+        return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, np.concatenate(parts))})
+
+    def _named_images(self, start: int, stop: int, keys: Array) -> list[Array]:
+        edges = self.index.members.edges(start, stop)
+        fields = self.index.members.values.fetch(int(edges[0]), int(edges[-1]))[:, FIELD]
+        owners, found = np.repeat(np.arange(stop - start), np.diff(edges)), []
+        for stem, names in _named_image_fields(self.index).items():
+            member_of = np.full(stop - start, NONE)
+            for name in reversed(names):  # so that the best is written last
+                places = np.flatnonzero(fields == short_hash(name.encode()))
+                member_of[owners[places]] = edges[0] + places
+            rows = np.flatnonzero(member_of != NONE)
+            found.append(_images(_hash_names(keys[rows], short_hash(stem.encode())), start + rows, member_of[rows]))
+        return found
+
+
+def _named_image_fields(index: TarIndex) -> dict[str, list[str]]:
+    """For each stem, as `v2`, the fields that are its images, the best first."""
+    ranks = {name: rank for name in index.dataset.manifest.fields if "." in name and (rank := image_rank(name))}
+    by_stem: dict[str, list[str]] = {}
+    for name in sorted(ranks, key=ranks.__getitem__):
+        by_stem.setdefault(name.rpartition(".")[0], []).append(name)
+    return by_stem
+
+
+@dataclass
+class _NameImagesByField:
+    index: TarIndex
+    by_hash: ByHash
+    key_field: str
+
+    def __call__(self, unit: SampleRange) -> Receipt:
+        values = {row: _field_value(self.index, row, self.key_field) for row in range(unit.start, unit.stop)}
+        known = {row: value for row, value in values.items() if value is not None}
+        names = hash_keys(value.encode(errors="surrogatepass") for value in known.values())
+        samples = np.array(list(known), np.int64)
+        members = self.index.image_members_between(unit.start, unit.stop)[samples - unit.start]
+        return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, _images(names, samples, members))})
+
+
+def _field_value(index: TarIndex, row: int, key_field: str) -> str | None:
+    """`json.uid` is the value `uid` in the sample's member `json`."""
+    member = max((name for name in index.field_names.values() if key_field.startswith(f"{name}.")), key=len)
+    data = index.fields(row, [member]).get(member)
+    try:
+        value = MISSING if data is None else find_field(json.loads(data), key_field[len(member) + 1 :])
+    except (ValueError, RecursionError):
+        return None
+    return str(value) if type(value) in (str, int) else None
+
+
+@dataclass
+class _Match:
+    vectors: Shuffled
+    images: Shuffled
+    by_row: ByPosition
+
+    def __call__(self, unit: Partition) -> Receipt:
+        vectors, images = self.vectors.read(unit), self.images.read(unit)
+        vectors, images = vectors[order_of_hashes(vectors["name"])], images[order_of_hashes(images["name"])]
+        wanted, known = np.ascontiguousarray(vectors["name"]), np.ascontiguousarray(images["name"])
+        first, after = known.searchsorted(wanted, "left"), known.searchsorted(wanted, "right")
+
+        found, ambiguous = np.flatnonzero(after > first), np.flatnonzero(after - first > 1)
+        matches = np.empty(len(found), _MATCH)
+        matches["row"] = vectors["row"][found]
+        matches["sample"], matches["member"] = images["sample"][first[found]], images["member"][first[found]]
+        namesakes = []
+        if len(ambiguous):
+            at = ambiguous[vectors["row"][ambiguous].argmin()]
+            namesakes = images["sample"][first[at] : after[at]][:_MOST_NAMESAKES].tolist()
+        facts = {
+            "repeated": Finding.of(vectors["row"][1:][wanted[1:] == wanted[:-1]]),
+            "ambiguous": Finding.of(vectors["row"][ambiguous]),
+            "namesakes": namesakes,  # the samples that the first ambiguous key could mean
+        }
+        return Receipt({"runs": self.by_row.write_run(self.vectors.folder, matches)}, facts=facts)
+
+
+@dataclass
+class _WriteLinks:
+    matches: Shuffled
+    by_row: ByPosition
+
+    def __call__(self, unit: Partition) -> Receipt:
+        (start, stop), matches = self.by_row.rows_of(unit.number), self.matches.read(unit)
+        links = {name: np.full(stop - start, NONE) for name in LINKS}
+        for name, column in links.items():
+            column[matches["row"] - start] = matches[name]
+        unmatched = Finding.of(start + np.flatnonzero(links["sample"] == NONE))
+        return Receipt({"links": write_shards(self.matches.folder, LINKS, links)}, facts={"unmatched": unmatched})
+
+
+@dataclass
+class Join:
+    build: Build
+    index: TarIndex
+    vectors: TableReader
+    key_field: str | None
+
+    def links(self) -> tuple[Table, Finding]:
+        """Each vector's sample and image, and the vectors that have no sample."""
+        build, by_row = self.build, ByPosition.fitting(_MATCH, len(self.vectors))
+        named = sum(self.index.dataset.manifest.fields[name] for names in self._stems.values() for name in names)
+        count = max(len(self.vectors), len(self.index) + named)
+        vectors = self._shuffled_vectors(ByHash.fitting(_VECTOR, count))
+        images = self._shuffled_images(ByHash.fitting(_IMAGE, count), records_each=1 + named / len(self.index))
+
+        settings = [vectors.identity, images.identity]
+        receipts = list(build.receipts("join", _Match(vectors, images, by_row), vectors.units(), settings))
+        self._refuse_what_is_unclear(receipts)
+        matches = shuffle(build, "matches", by_row, (run for receipt in receipts for run in receipt.shards["runs"]))
+        if not matches.count:
+            raise DataError(f"No key of the bank matches a sample. {self._examples()} See --key-field.")
+
+        receipts = list(build.receipts("write links", _WriteLinks(matches, by_row), matches.units(), matches.identity))
+        links = write_table(build.folder, LINKS, (shard for receipt in receipts for shard in receipt.shards["links"]))
+        return links, Finding.among(receipts, "unmatched")
+
+    def keys_at(self, rows: list[int]) -> list[str]:
+        keys = self.vectors.ragged("keys")
+        return [keys[row].tobytes().decode(errors="replace") for row in rows]
+
+    @property
+    def _stems(self) -> dict[str, list[str]]:
+        return {} if self.key_field else _named_image_fields(self.index)
+
+    def _shuffled_vectors(self, by_hash: ByHash) -> Shuffled:
+        work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None)
+        units, settings = row_ranges(len(self.vectors), _VECTOR.itemsize), [self.vectors.table, self.key_field]
+        receipts = self.build.receipts("sort the bank's keys", work, units, [settings, by_hash.identity])
+        return shuffle(self.build, "the bank's keys", by_hash, (run for r in receipts for run in r.shards["runs"]))
+
+    def _shuffled_images(self, by_hash: ByHash, records_each: float) -> Shuffled:
+        build, index = self.build, self.index
+        settings = [index.table.table, self.key_field, by_hash.identity]
+        if self.key_field:
+            by_field = _NameImagesByField(index, by_hash, self.key_field)
+            receipts = build.receipts("read keys", by_field, sample_ranges(index, _JSON_SAMPLES), settings)
+        else:
+            units = row_ranges(len(index), _IMAGE.itemsize, records_each)
+            receipts = build.receipts("sort the samples' keys", _NameImages(index, by_hash), units, settings)
+        return shuffle(build, "the samples' keys", by_hash, (run for r in receipts for run in r.shards["runs"]))
+
+    def _refuse_what_is_unclear(self, receipts: list[Receipt]) -> None:
+        if repeated := Finding.among(receipts, "repeated"):
+            some = listing(self.keys_at(repeated.first_rows))
+            raise DataError(f"The bank has {repeated.count:,} duplicate keys: {some}. {self._examples()}")
+        if ambiguous := Finding.among(receipts, "ambiguous"):
+            first = ambiguous.first_rows[0]
+            receipt = next(r for r in receipts if first in Finding.among([r], "ambiguous").first_rows)
+            message = self.index.ambiguity(self.keys_at([first])[0], receipt.facts["namesakes"])
+            raise DataError(f"{message} {ambiguous.count:,} of the bank's keys are duplicates in the index.")
+
+    def _examples(self) -> str:
+        index, field, rows = self.index, self.key_field, range(min(3, len(self.index)))
+        theirs = [str(_field_value(index, row, field)) if field else index.key(row) for row in rows]
+        ours = self.keys_at(list(range(min(3, len(self.vectors)))))
+        return f"The bank's keys begin {listing(ours)}; the samples' begin {listing(theirs)}."
