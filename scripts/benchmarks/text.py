@@ -212,7 +212,7 @@ def long_file(bench: Bench) -> None:
     with open(path := bench.scratch / "long.txt", "w", encoding="utf-8") as file:
         while file.tell() < 2.5e9:
             file.writelines(texts_of(files))
-    taken, _, worker = watched(_tokenize(bench, path))
+    taken, _, worker, _ = watched(_tokenize(bench, path))
     report(
         "peak memory on one text file", worker, "MB", f"{path.stat().st_size / 1e9:.1f} GB in {taken:.0f} s", most=1000
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 import shardmill
+from shardmill.jobs.exchange import staging
+from shardmill.jobs.frame import shuffle
 
 Command = Callable[[str], object]  # is given the output
 HERE = {"workers": 0, "quiet": True}
@@ -110,6 +113,19 @@ def _stage(out: str) -> None:
     shardmill.records(datasets.Dataset.from_dict({"text": _WORDS}), out=out, **HERE)
 
 
+def _in_small_units(command: Command) -> Command:
+    """So that a shuffle combines its runs, and an export cuts its files."""
+
+    def run(out: str) -> None:
+        with (
+            mock.patch.multiple(shuffle, UNIT_RECORDS=3, MOST_RUNS=2, RUNS_COMBINED=2),
+            mock.patch.object(staging, "PIECE_BYTES", 1024),
+        ):
+            command(out)
+
+    return run
+
+
 def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     """`inputs` is `root`, or a copy of it in a bucket."""
 
@@ -141,9 +157,11 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
         "index --append": Scenario(job(shardmill.index, tars, append=True), [job(shardmill.index, f"{tars}/0.tar")]),
         "index --overwrite": Scenario(job(shardmill.index, tars, overwrite=True), [index, bank()]),
         "bank": Scenario(bank(), [index]),
+        "bank in many units": Scenario(_in_small_units(bank()), [index], local_only=True),
         "bank --overwrite": Scenario(bank(key_field="json.uid", overwrite=True), [index, bank()]),
         "embed": Scenario(on_index(shardmill.embed, model=root / "models/vision", name="e"), [index]),
         "export": Scenario(export(format="int32", shard_tokens=900)),
+        "export in pieces": Scenario(_in_small_units(export(format="freqtok", shuffle=1)), local_only=True),
         "export --overwrite": Scenario(export(format="megatron", overwrite=True), [export(format="npy")]),
         "import": Scenario(
             job(shardmill.import_, f"{inputs}/megatron", format="megatron", tokenizer=root / "models/tokenizer")

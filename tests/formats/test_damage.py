@@ -102,8 +102,11 @@ def test_no_path_in_a_manifest_reaches_outside(dataset, tokenize, tmp_path, chan
     assert file_hashes(tmp_path / "mine") == before
 
 
-def test_a_linked_folder_is_not_written_through(dataset, tokenize, tmp_path):
-    (dataset / "arrays").symlink_to(shutil.move(dataset / "arrays", tmp_path / "elsewhere"))
+@pytest.mark.parametrize("pattern", ["arrays", "arrays/*"])
+def test_a_linked_folder_is_not_written_through(dataset, tokenize, tmp_path, pattern):
+    folder = next(dataset.glob(pattern))
+    folder.symlink_to(shutil.move(folder, tmp_path / "elsewhere"))
+    assert shardmill.info(dataset).status == "complete"
     with pytest.raises(DataError, match="is a link"):
         tokenize(["new"], overwrite=True)
 

@@ -23,7 +23,7 @@ from shardmill.loaders import (
     TokenDocuments,
     TokenWindows,
 )
-from tests.helpers import HERE, ROOT, number_of, reference, write_texts
+from tests.helpers import HERE, ROOT, file_hashes, number_of, reference, write_bank, write_samples, write_texts
 
 STORED = ROOT / "tests/stored"
 
@@ -114,3 +114,24 @@ def test_loader_states_go_on_as_they_would_have(version):
     for name, loader in loaders(version).items():
         loader.load_state_dict(saved[name]["state"])
         assert [*loader, *loader] == saved[name]["rest of this epoch and the next"]
+
+
+def test_an_index_takes_an_append_and_a_bank_in_place(version, tmp_path):
+    copy = shutil.copytree(version, tmp_path / "copy")
+    index, opened, before = copy / "tars", loaders(copy), file_hashes(copy / "tars/arrays")
+    fingerprint = shardmill.info(index).fingerprint
+    summary = shardmill.bank(index, write_bank(tmp_path / "b.pt", [1, 7, 2]), name="pupil", **HERE)
+    assert (summary.version, summary.fingerprint) == (2, fingerprint)
+    saved = json.loads((version / "loader-states.json").read_text())["images"]
+    opened_later = loaders(copy)
+    shardmill.index(write_samples(tmp_path / "more.tar", [7, 8]), out=index, append=True, **HERE)
+    for loader in (opened["images"], opened_later["images"]):
+        loader.load_state_dict(saved["state"])
+        assert [*loader, *loader] == saved["rest of this epoch and the next"]
+    shardmill.bank(index, tmp_path / "b.pt", name="pupil", **HERE)
+    images = TarImages(index, number_of, ["pupil"])
+    assert [(number, images.targets["pupil"][row][0]) for number, row in images] == [(1, 1), (7, 7), (2, 2)]
+    assert [TarSamples(index).row(key) for key in ("001", "008")] == [1, 4]
+    assert before.items() <= file_hashes(index / "arrays").items()
+    shardmill.prune(index, quiet=True)
+    shardmill.verify(shardmill.pull(index, tmp_path / "copy/pulled", quiet=True).path, quiet=True)

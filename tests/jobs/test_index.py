@@ -263,6 +263,13 @@ def test_embed_gives_what_the_model_gives(tmp_path, kind):
     assert [images.key(row) for row in range(3)] == ["a", "b", "c"]
     torch.testing.assert_close(images.targets["e"][:], wanted, atol=1e-3, rtol=1e-3)
 
+    more = write_tar(tmp_path / "b.tar", [("d.jpg", pictures[2])])
+    assert "not in the bank 'e'" in str(shardmill.index(more, out=tmp_path / "index", append=True, **HERE))
+    summary = shardmill.embed(tmp_path / "index", model=name, name="e", batch_size=2, **HERE)
+    assert (summary.units, summary.banks["e"]["samples_without_vector"]) == (1, 2)
+    extended = TarImages(tmp_path / "index", banks=["e"]).targets["e"][:]
+    torch.testing.assert_close(extended, wanted[[0, 1, 2, 2]], atol=1e-3, rtol=1e-3)
+
 
 def test_banks_are_not_mixed_up(index, tmp_path):
     shardmill.bank(index, write_bank(tmp_path / "b.pt", [3]), name="b", **HERE)

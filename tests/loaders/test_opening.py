@@ -64,6 +64,14 @@ def test_banks_that_cover_their_rows_are_not_read_on_opening(tmp_path, monkeypat
         TarImages(index, banks=["every", "some"])
 
 
+def test_nor_is_one_whose_vectors_lack_their_images(tmp_path, monkeypatch):
+    index = with_banks(tmp_path, write_samples(tmp_path / "a.tar", range(4)), b=([9, 3, 8, 7, 1], "{:03d}"))
+    with monkeypatch.context() as patch:
+        patch.delattr(BankReader, "links")
+        images = TarImages(index, banks=["b"], missing="drop")
+    assert images.targets["b"][:][:, 0].tolist() == [3, 1] == [int(images.key(row)) for row in range(len(images))]
+
+
 def test_banks_of_different_images_of_the_same_samples_do_not_pass_for_whole(tmp_path):
     tar = write_tar(tmp_path / "a.tar", [("1.jpg", picture(1)), ("1.v2.jpg", picture(2))])
     index = with_banks(tmp_path, tar, plain=([1], "{}"), named=([1], "{}.v2"))
