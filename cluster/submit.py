@@ -17,7 +17,8 @@ import yaml
 from shardmill.cluster.answers import answer_of, in_background
 from shardmill.cluster.surroundings import PACKAGE
 from shardmill.formats.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
-from shardmill.formats.storage import Location, refuse_credentials
+from shardmill.formats.location import Location
+from shardmill.formats.storage import refuse_credentials
 from shardmill.formats.waiting import patience, patiently, say
 
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|PASSWD|(^|_)TOKEN$|(ACCESS|API|ACCOUNT|PRIVATE)_KEY", re.IGNORECASE)

@@ -9,9 +9,10 @@ from shardmill.formats.arrays import Lazy
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.kinds import Kind
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.provenance import Provenance
-from shardmill.formats.storage import Location, Source, kind_of, locate
+from shardmill.formats.storage import Source, kind_of, locate
 from shardmill.formats.table import File, Table, TableReader
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+RESUME = "Finished work is kept: run the same command again to resume."
 # Control characters but newline and tab, the bidirectional overrides, and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

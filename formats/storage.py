@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, BinaryIO, Literal, cast
 
 from shardmill.formats.errors import DataError, ShardmillError, UsageError
+from shardmill.formats.location import Location
 from shardmill.formats.remote import Fetch, RemoteFile, filesystem, pinned_hub_fetch, request, stamp_of
 from shardmill.formats.waiting import lasting_failure, pulse
 
-Location = str | os.PathLike[str]
 # In these, what stands before the @ is a container, a bucket or a repository.
 _NAME_BEFORE_HOST = r"\b(abfss?|wasbs?|az|adl|oci|ocilake|hf)://[^/:@]+@"
 

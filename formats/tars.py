@@ -11,8 +11,9 @@ from shardmill.formats.arrays import Array, Lazy, spread
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.location import Location
 from shardmill.formats.lookup import KEY_HASH, Lookup
-from shardmill.formats.storage import Location, Source, is_local, locate
+from shardmill.formats.storage import Source, is_local, locate
 from shardmill.formats.table import INT64, Field, Schema
 
 # A member: where its headers start, where its bytes start, their size, its field's id, and its headers' hash.

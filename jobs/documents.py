@@ -66,13 +66,8 @@ class DocumentRecipe:
         ids, lengths = self.engine.encode(parsed.items, parsed.hashes)
         rejected = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), Rejected("no tokens"))
         before, after = self._marker(self.bos_id), self._marker(self.eos_id)
-        narrow = ids.astype(before.dtype, copy=False)
-        if markers := len(before) + len(after):
-            data, parts = narrow.tobytes(), pairwise((edges_of(lengths) * narrow.itemsize).tolist())
-            between = after.tobytes() + before.tobytes()
-            joined = between.join([b"", *[data[low:high] for low, high in parts], b""])
-            narrow = np.frombuffer(joined, narrow.dtype)[len(after) : len(ids) + markers * len(lengths) + len(after)]
-        return Encoded({"ids": narrow, "ends": lengths + markers}, rejected)
+        marked = _with_markers(ids.astype(before.dtype, copy=False), lengths, before, after)
+        return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected)
 
     def _marker(self, id_: int | None) -> Array:
         return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
@@ -106,7 +101,7 @@ class DocumentRecipe:
 
     def _parse_long(self, text: LongText) -> Parsed:
         """A first pass: the hash decides the split, and an error must show before any id is written."""
-        content, lines, why = xxh3_64(), 0, _BLANK
+        content, lines, is_blank = xxh3_64(), 0, True
         try:
             for piece in self._pieces(text.chunks()):
                 try:
@@ -114,16 +109,29 @@ class DocumentRecipe:
                 except UnicodeEncodeError as error:
                     raise not_text(piece, error.start, lines) from None
                 lines += piece.count("\n")
-                why = why if piece.isspace() else None  # type: ignore[assignment]
+                is_blank = is_blank and piece.isspace()
         except Unreadable as error:
-            why = bad_row(str(error))
-        return Parsed([], hash_each([]), {0: why}) if why else Parsed([text], np.array([content.intdigest()], "u8"), {})
+            return Parsed([], hash_each([]), {0: bad_row(str(error))})
+        if is_blank:
+            return Parsed([], hash_each([]), {0: _BLANK})
+        return Parsed([text], np.array([content.intdigest()], np.uint64), {})
 
     def _encode_long(self, text: LongText) -> Iterator[Array]:
         yield self._marker(self.bos_id)
         for piece in self._pieces(text.chunks()):
             yield self.engine.encode([piece], np.array([xxh3_64_intdigest(piece[:256].encode())], "u8"))[0]
         yield self._marker(self.eos_id)
+
+
+def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Array:
+    """Put some ids around each document. Joining bytes is several times faster than `np.insert`."""
+    if not len(before) and not len(after):
+        return ids
+    data, edges = ids.tobytes(), (edges_of(lengths) * ids.itemsize).tolist()
+    documents = [data[low:high] for low, high in pairwise(edges)]
+    documents[0] = before.tobytes() + documents[0]
+    documents[-1] += after.tobytes()
+    return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)
 
 
 def tokenize_job(options: TokenizeOptions) -> RowJob:

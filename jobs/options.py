@@ -10,9 +10,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
 from shardmill.formats.errors import listing, require
+from shardmill.formats.location import Location
 from shardmill.jobs.frame.mode import Mode
 
-Location = str | os.PathLike[str]
 Inputs = Location | Sequence[Location] | Any  # or a `datasets.Dataset`
 MapFunction = Callable[[dict[str, Any]], dict[str, Any] | None]
 

@@ -7,7 +7,8 @@ import numpy as np
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import Digest
 from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Location, Source
+from shardmill.formats.location import Location
+from shardmill.formats.storage import Source
 from shardmill.formats.table import HEADER_BYTES, TableReader, digest_shard, npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.tokens import check_ids

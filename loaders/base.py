@@ -16,8 +16,9 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import UsageError, require
 from shardmill.formats.kinds import Kind
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.storage import Location, is_local, locate
+from shardmill.formats.storage import is_local, locate
 from shardmill.loaders.collators import IGNORED
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import torch
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.column import Column, Ragged
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.storage import Location
 from shardmill.formats.tokens import check_ids
 from shardmill.loaders.base import MapDataset, open_local, split_content
 from shardmill.loaders.collators import IGNORED, Example

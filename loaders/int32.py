@@ -14,8 +14,8 @@ from shardmill.formats.column import Column
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.storage import Location
 from shardmill.formats.tokens import check_ids
 from shardmill.loaders.base import MapDataset, local_path
 

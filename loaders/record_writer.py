@@ -11,11 +11,11 @@ import numpy as np
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.records import RECORDS, encode_record, record_columns
-from shardmill.formats.storage import Location
 from shardmill.formats.table import SHARD_BYTES, ShardWriter, write_table
 from shardmill.loaders.base import local_path
 

@@ -6,8 +6,8 @@ from typing import Any
 from shardmill.formats.arrays import Array
 from shardmill.formats.column import Ragged
 from shardmill.formats.errors import DataError
+from shardmill.formats.location import Location
 from shardmill.formats.records import NO_LENGTH, decode_record
-from shardmill.formats.storage import Location
 from shardmill.loaders.base import MapDataset, count_labels, open_local, split_content
 
 Record = dict[Any, Any]

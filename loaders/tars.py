@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.errors import listing, require
 from shardmill.formats.images import BadImage, decode_image
-from shardmill.formats.storage import Location
+from shardmill.formats.location import Location
 from shardmill.formats.tars import TarIndex
 from shardmill.loaders.base import MapDataset, checked_index, checked_indices, local_path, open_local
 from shardmill.loaders.image_rows import BankReader, ImageRows

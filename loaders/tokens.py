@@ -12,9 +12,10 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.column import Column, Ragged, Segment
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign import freqtok, npy
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import derive_keys, mix
-from shardmill.formats.storage import Location, Source
+from shardmill.formats.storage import Source
 from shardmill.formats.tokens import check_ids
 from shardmill.loaders.base import MapDataset, T, count_labels, local_path, open_local, split_content
 from shardmill.loaders.collators import Pack

@@ -12,7 +12,8 @@ from shardmill.formats.errors import DataError
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.folder import Folder
 from shardmill.formats.foreign.npy import open_array
-from shardmill.formats.storage import Location, Source
+from shardmill.formats.location import Location
+from shardmill.formats.storage import Source
 
 SPECIAL_TOKENS = "special_tokens.json"
 ARRAYS = ("ids", "mask_start", "len")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -140,7 +139,9 @@ def _megatron(url: str) -> ForeignData:
 def _split_named_in(stem: str) -> str:
     """As in `wiki_valid_text_document`."""
     words = set(re.findall("[a-z]+", stem.lower()))
-    return "val" if words & {"val", "valid", "validation", "dev"} else "test" if "test" in words else "train"
+    if words & {"val", "valid", "validation", "dev"}:
+        return "val"
+    return "test" if "test" in words else "train"
 
 
 def _documents(data: megatron.Indexed, start: int, stop: int) -> Blocks:
@@ -223,9 +224,15 @@ class ImportWork:
                 writer.append(columns)
             shards = writer.finish()
         rows = sum(shard.rows for shard in shards)
-        dropped = +Counter({"nothing to train" if "mask" in self.schema else "blank": part.rows - rows})
+        reason = "nothing to train" if "mask" in self.schema else "blank"
+        dropped = {reason: part.rows - rows} if rows < part.rows else {}
         tally = Tally(span=part.rows, rows=rows, tokens=tokens)
-        return Receipt({part.split: shards}, Ledger(part.rows, rows, dropped), [tally], facts={"largest": largest})
+        return Receipt(
+            {part.split: shards},
+            Ledger(read=part.rows, written=rows, dropped=dropped),
+            [tally],
+            facts={"largest": largest},
+        )
 
 
 _READERS = {"freqtok": _freqtok, "npy": _npy, "int32": _int32, "megatron": _megatron, "steps": _steps, "swift": _swift}

@@ -12,7 +12,7 @@ import msgspec
 
 from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, MachineError
+from shardmill.formats.errors import RESUME, DataError, MachineError
 from shardmill.formats.folder import Condition, Folder
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
@@ -256,7 +256,7 @@ class Build:
             return
         if isinstance(error, NothingToStore) and USER_CODE not in str(error):
             return
-        outlook = "Finished work is kept: run the same command again to resume."
+        outlook = RESUME
         if self.request.runs_user_code and USER_CODE in str(error):
             # The mend may be an edit of a file that the function reads, which we cannot see.
             outlook += " If you change a file that the function reads, pass --overwrite, so that all is done again."

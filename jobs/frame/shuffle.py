@@ -26,7 +26,7 @@ from shardmill.formats.folder import Folder
 from shardmill.formats.storage import Source
 from shardmill.formats.table import HEADER_BYTES, INT64, Field, Shard, write_shards
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import Receipt, shards_in
 
 UNIT_RECORDS = 1 << 21  # about what one unit emits or takes. A worker holds a few copies of them
 MOST_RUNS = 512  # that the reader of a partition may have to visit
@@ -150,9 +150,9 @@ class Shuffled:
         return np.concatenate([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
 
 
-def shuffle(build: Build, label: str, partitioning: Partitioning, runs: Iterable[Shard]) -> Shuffled:
-    """Take the runs that a stage has written, and combine them until each partition lies in few."""
-    shuffled = Shuffled(build.folder, partitioning, list(runs))
+def shuffle(build: Build, label: str, partitioning: Partitioning, receipts: Iterable[Receipt]) -> Shuffled:
+    """Take the shards that a stage has written as "runs", and combine them until each partition lies in few."""
+    shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, "runs")))
     spans, round_ = [_Span(0, partitioning.partitions, 0, len(shuffled.runs))], 0
     while any(span.stop_run - span.first_run > MOST_RUNS for span in spans):
         round_ += 1

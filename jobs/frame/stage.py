@@ -6,7 +6,7 @@ that arrives at the same name, and finds the unit's files, does not run it again
 """
 
 import contextlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -46,6 +46,10 @@ class Receipt(msgspec.Struct):
     def has_its_files(self, sizes: dict[str, int]) -> bool:
         has_its_shards = all(shard.is_among(sizes) for shard in chain(*self.shards.values(), self.losses))
         return has_its_shards and self.staged.items() <= sizes.items()
+
+
+def shards_in(receipts: Iterable[Receipt], name: str) -> Iterator[Shard]:
+    return (shard for receipt in receipts for shard in receipt.shards[name])
 
 
 @dataclass(frozen=True)

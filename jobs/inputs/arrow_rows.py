@@ -1,5 +1,6 @@
 """Parquet and Arrow files. Only the columns that the job reads are fetched."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
@@ -115,8 +116,15 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
     except _DAMAGE as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
+    if reader is tables:
+        _require_end_marker(file, head)
+
+
+def _require_end_marker(file: BinaryIO, head: bytes) -> None:
+    """A stream that was cut between two batches reads without an error."""
     marker = _STREAM_END if head.startswith(_STREAM_END[:4]) else _STREAM_END[4:]  # the latter before Arrow 0.15
-    if reader is tables and (file.seek(-len(marker), 2), file.read(len(marker)))[1] != marker:
+    file.seek(-len(marker), os.SEEK_END)
+    if file.read(len(marker)) != marker:
         raise Unreadable("the Arrow stream has no end marker. The download is probably incomplete")
 
 

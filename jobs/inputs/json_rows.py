@@ -50,10 +50,9 @@ def read_json(piece: Piece, file: BinaryIO, head: bytes, reading: Reading) -> tu
     if reading.rows_field is not None:
         return "item", batched(_numbered(_rows_under(_Cursor(text_chunks(blocks, Reading())), reading.rows_field)))
     if not is_lines(head[:4096]):
-        # It cannot be cut, which the plan did not know: the first piece takes it all.
-        return "item", batched(
-            _numbered(_values(_Cursor(text_chunks(blocks, Reading()))))
-        ) if piece.start == 0 else iter(())
+        if piece.start:  # it cannot be cut, which the plan did not know: the first piece takes it all
+            return "item", iter(())
+        return "item", batched(_numbered(_values(_Cursor(text_chunks(blocks, Reading())))))
     if not piece.compression and reading.is_utf8:
         blocks = _lines_beginning_in(file, piece.start, piece.stop)
     return "line", _line_batches(blocks)
@@ -71,11 +70,12 @@ def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes
         else:
             yield block
     while not in_earlier_line and not block.endswith(b"\n") and (block := file.read(1 << 16)):
-        block = block[: block.find(b"\n") + 1 or None]
-        yield block
+        rest_of_line, newline, _ = block.partition(b"\n")
+        yield (block := rest_of_line + newline)
 
 
 def _line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
+    """A block's last line stays open for the next block to end. One that passes the limit is reported, and not held."""
     count, open_line, open_size = 0, [b""], 0
     for block in chain(filter(None, blocks), [None]):
         if block is None and not open_size:

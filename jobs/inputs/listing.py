@@ -11,8 +11,9 @@ from braceexpand import braceexpand
 from shardmill.formats.array_files import ARRAYS
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import Location, Source, is_local, kind_of, locate
+from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.jobs.inputs.hub import pin
 from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
 
@@ -85,11 +86,10 @@ class Listing:
     def _add_found(self, found: list[Entry], root: str) -> None:
         datasets = [os.path.dirname(entry.url) for entry in found if entry.name == MANIFEST and _is_dataset(entry.url)]
         # A dataset is passed over whole; but where it shares its folder with the inputs, only its own parts are.
-        ours = tuple(
-            f"{url}/{part}"
-            for url in {*datasets, self.output} - {""}
-            for part in ((f"{ARRAYS}/", "tokenizer-") if f"{root}/".startswith(f"{url}/") else ("",))
-        )
+        ours: tuple[str, ...] = ()
+        for dataset in {*datasets, self.output} - {""}:
+            holds_the_inputs = f"{root}/".startswith(f"{dataset}/")
+            ours += (f"{dataset}/{ARRAYS}/", f"{dataset}/tokenizer-") if holds_the_inputs else (f"{dataset}/",)
         for entry in sorted(found, key=lambda entry: natural_key(entry.url)):
             url = entry.url
             if url.startswith(ours):

@@ -66,8 +66,9 @@ class NamedInputs:
     def _add(self, found: Listing, url: str) -> None:
         may_be_saved = kind_of(url) == "folder" if is_local(url) else not re.search(r"[*?\[{]|\.[a-z]+$", url)
         if may_be_saved and (saved := saved_files(Folder(url), self.split)):
-            found.passed_over += saved[1]
-            for file in saved[0]:
+            files, other_splits = saved
+            found.passed_over += other_splits
+            for file in files:
                 found.add(file)
             return
         earlier = len(found.sources)

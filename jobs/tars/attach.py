@@ -12,7 +12,7 @@ from shardmill.formats.tars import KEYS, NONE, TarIndex
 from shardmill.jobs.frame.attaching import Attaching
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import Receipt, shards_in
 
 LINKS: Schema = {"sample": INT64, "member": INT64}
 _ROWS: Schema = {"row": INT64}
@@ -81,9 +81,9 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         _SortLinks(TableReader(folder, linked.links), by_sample),
         row_ranges(linked.links.rows, _LINK.itemsize),
     )
-    sorted_ = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
-    with_image = write_table(folder, _ROWS, (shard for receipt in sorted_ for shard in receipt.shards["with image"]))
-    links = shuffle(build, "links", by_sample, (run for receipt in sorted_ for run in receipt.shards["runs"]))
+    receipts = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
+    with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
+    links = shuffle(build, "links", by_sample, receipts)
 
     write, settings = _WriteRows(index, links, by_sample), [links.identity, index.table.table]
     written = list(build.receipts("write rows", write, links.units(), settings))
@@ -97,7 +97,7 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         dtype=linked.dtype,
         vectors=linked.vectors,
         links=linked.links,
-        rows=write_table(folder, _ROWS, (shard for receipt in written for shard in receipt.shards["rows"])),
+        rows=write_table(folder, _ROWS, shards_in(written, "rows")),
         with_image=None if all_have_images else with_image,
         all_have_images=all_have_images,
         matched=links.count,

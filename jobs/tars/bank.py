@@ -14,7 +14,7 @@ from shardmill.formats.table import ShardWriter, Table, write_table
 from shardmill.formats.tars import TarIndex, encode_name
 from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.options import BankOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import LinkedVectors, attach, vector_schema
@@ -114,6 +114,6 @@ def _convert(build: Build, files: list[FeatureFile], reader: FeatureReader) -> t
                 f"{file} has {receipt.facts['dtype']} vectors of width {receipt.facts['width']}, "
                 f"and {first} has {dtype} of width {width}."
             )
-    shards = (shard for receipt in filled.values() for shard in receipt.shards["vectors"])
+    shards = shards_in(filled.values(), "vectors")
     ledger = sum((receipt.ledger for receipt in filled.values()), Ledger())
     return write_table(build.folder, vector_schema(dtype, width), shards), dtype, ledger

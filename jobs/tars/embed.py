@@ -44,11 +44,8 @@ class Encoder(Lazy):
         with torch.inference_mode():
             inputs = processor(images=images, return_tensors="pt").to(model.device)
             output = getattr(model, "get_image_features", model)(**inputs)
-            if not torch.is_tensor(output):
-                pooled = output.get("image_embeds", output.get("pooler_output") if has_pooler else None)
-                hidden = output.get("last_hidden_state")
-                output = pooled if pooled is not None else hidden[:, 0] if hidden.dim() == 3 else hidden.mean((2, 3))
-            return np.asarray(output.flatten(1).float().cpu().numpy())
+            features = output if torch.is_tensor(output) else _features_in(output, has_pooler)
+            return np.asarray(features.flatten(1).float().cpu().numpy())
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any, bool]:
@@ -75,6 +72,15 @@ class Encoder(Lazy):
         if random := [key for key in missing if "pooler" not in key]:
             raise DataError(f"The checkpoint of {self.name} lacks weights that its model needs, such as {random[0]}.")
         return processor, model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), not missing
+
+
+def _features_in(output: Any, has_pooler: bool) -> Any:
+    pooled = output.get("image_embeds", output.get("pooler_output") if has_pooler else None)
+    if pooled is not None:
+        return pooled
+    hidden = output["last_hidden_state"]
+    has_tokens = hidden.dim() == 3  # a convolutional model has a map of features instead
+    return hidden[:, 0] if has_tokens else hidden.mean((2, 3))
 
 
 @dataclass

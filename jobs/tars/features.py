@@ -16,12 +16,14 @@ from shardmill.formats.errors import DataError, ShardmillError, UsageError, list
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.folder import Folder, Scratch
 from shardmill.formats.foreign.npy import open_array
-from shardmill.formats.storage import Location, Source, is_local, locate
+from shardmill.formats.location import Location
+from shardmill.formats.storage import Source, is_local, locate
 from shardmill.jobs.inputs.listing import Listing, natural_key
 
 _KEY_NAMES = ("keys", "key", "__key__", "uid", "id")
 _KEY_FILES = (".parquet", ".keys.txt", "_keys.txt", ".txt", ".keys.npy", "_keys.npy")
 _IN_A_FOLDER = (r"features_.*\.pt", r"(?!.*[._]keys\.npy$|jpg_offset_index).*\.np[yz]", r".*\.parquet")
+_NUMBERED = re.compile(r"(?P<stem>.*/(?:.*[_.-])?)(?P<number>[0-9]+)\.\w+")
 _BLOCK_ROWS = 8192
 
 Block = tuple[list[Any], Array, str]  # keys, vectors, and the name of their dtype
@@ -46,7 +48,7 @@ def find_feature_files(locations: Sequence[Location], expected: int | None) -> l
     for location in locations:
         folder = Folder(locate(location))
         names = [] if re.search(r"[*?\[{]|\.(pt|np[yz]|parquet)$", folder.url) else list(folder.sizes())
-        chosen = next(filter(None, ([n for n in names if re.fullmatch(kind, n)] for kind in _IN_A_FOLDER)), [])
+        chosen = _of_the_first_kind(names)
         if names and not chosen:
             raise DataError(f"{folder.url} has no features_*.pt, .npz, .npy or .parquet file, only {listing(names)}.")
         whole_folder |= bool(chosen)
@@ -61,18 +63,28 @@ def find_feature_files(locations: Sequence[Location], expected: int | None) -> l
     return [FeatureFile(source, _keys_beside(source.url)) for source in sources]
 
 
+def _of_the_first_kind(names: list[str]) -> list[str]:
+    for kind in _IN_A_FOLDER:
+        if chosen := [name for name in names if re.fullmatch(kind, name)]:
+            return chosen
+    return []
+
+
 def _refuse_gaps(urls: list[str], from_zero: bool) -> None:
     """A missing part would shift every later row."""
-    numbered = [re.fullmatch(r"(.*/(?:.*[_.-])?)([0-9]+)(\.\w+)", url) for url in urls]
-    parts = [(found[1], int(found[2]), found[0]) for found in numbered if found]
-    if from_zero and parts and parts[0][0].endswith("/features_") and parts[0][1]:
+    numbered = [found for url in urls if (found := _NUMBERED.fullmatch(url))]
+    if from_zero and numbered and numbered[0]["stem"].endswith("/features_") and int(numbered[0]["number"]):
         raise DataError(
-            f"The first file is {parts[0][2]}: number 0 is missing. If that is right, name the files themselves."
+            f"The first file is {numbered[0].string}: number 0 is missing. If that is right, name the files themselves."
         )
-    for (stem, number, url), (next_stem, next_number, next_url) in pairwise(parts if len(parts) == len(urls) else []):
-        if stem == next_stem and next_number > number + 1:
+    if len(numbered) < len(urls):
+        return
+    for file, following in pairwise(numbered):
+        expected = int(file["number"]) + 1
+        if file["stem"] == following["stem"] and int(following["number"]) > expected:
             raise DataError(
-                f"There is a gap in the file numbers: {number + 1} is missing between {url} and {next_url}."
+                f"There is a gap in the file numbers: {expected} is missing between {file.string} and "
+                f"{following.string}."
             )
 
 

@@ -18,7 +18,7 @@ from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, image_rank,
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.inputs.rows import MISSING, find_field
 from shardmill.jobs.tars.attach import LINKS
 from shardmill.jobs.tars.samples import SampleRange, sample_ranges
@@ -191,12 +191,12 @@ class Join:
         settings = [vectors.identity, images.identity]
         receipts = list(build.receipts("join", _Match(vectors, images, by_row), vectors.units(), settings))
         self._refuse_what_is_unclear(receipts)
-        matches = shuffle(build, "matches", by_row, (run for receipt in receipts for run in receipt.shards["runs"]))
+        matches = shuffle(build, "matches", by_row, receipts)
         if not matches.count:
             raise DataError(f"No key of the bank matches a sample. {self._examples()} See --key-field.")
 
         receipts = list(build.receipts("write links", _WriteLinks(matches, by_row), matches.units(), matches.identity))
-        links = write_table(build.folder, LINKS, (shard for receipt in receipts for shard in receipt.shards["links"]))
+        links = write_table(build.folder, LINKS, shards_in(receipts, "links"))
         return links, Finding.among(receipts, "unmatched")
 
     def keys_at(self, rows: list[int]) -> list[str]:
@@ -211,7 +211,7 @@ class Join:
         work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None)
         units, settings = row_ranges(len(self.vectors), _VECTOR.itemsize), [self.vectors.table, self.key_field]
         receipts = self.build.receipts("sort the bank's keys", work, units, [settings, by_hash.identity])
-        return shuffle(self.build, "the bank's keys", by_hash, (run for r in receipts for run in r.shards["runs"]))
+        return shuffle(self.build, "the bank's keys", by_hash, receipts)
 
     def _shuffled_images(self, by_hash: ByHash, records_each: float) -> Shuffled:
         build, index = self.build, self.index
@@ -222,7 +222,7 @@ class Join:
         else:
             units = row_ranges(len(index), _IMAGE.itemsize, records_each)
             receipts = build.receipts("sort the samples' keys", _NameImages(index, by_hash), units, settings)
-        return shuffle(build, "the samples' keys", by_hash, (run for r in receipts for run in r.shards["runs"]))
+        return shuffle(build, "the samples' keys", by_hash, receipts)
 
     def _refuse_what_is_unclear(self, receipts: list[Receipt]) -> None:
         if repeated := Finding.among(receipts, "repeated"):

@@ -46,7 +46,7 @@ def write_lookup(build: Build, samples: Table) -> tuple[Table, int]:
     by_hash = ByHash.fitting(_KEYED_ROW, samples.rows)
     sort = _SortKeys(TableReader(build.folder, samples), by_hash)
     receipts = build.receipts("sort keys", sort, row_ranges(samples.rows, KEY_HASH.type.itemsize), samples)
-    keys = shuffle(build, "keys", by_hash, (run for receipt in receipts for run in receipt.shards["runs"]))
+    keys = shuffle(build, "keys", by_hash, receipts)
 
     before = build.base.manifest.lookup if build.base else None
     write = _WriteLookup(keys, first_new_row=before.rows if before else 0)

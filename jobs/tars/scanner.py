@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -53,7 +54,12 @@ def reading_at(source: Source) -> Iterator[ReadAt]:
         if is_local(source.url):
             yield partial(os.pread, file.fileno())
         else:
-            yield lambda size, offset: (file.seek(offset), file.read(size))[1]
+            yield partial(_seek_and_read, file)
+
+
+def _seek_and_read(file: BinaryIO, size: int, offset: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
 
 
 def scan(read: ReadAt, size: int) -> Scan:
@@ -135,7 +141,11 @@ class _Scanner:
                 name = records[:size].partition(b"\0")[0]
             elif kind != ord("K"):  # a GNU link's long target
                 name, long_size = _pax_overrides(records[:size], kind, at + _BLOCK, name, long_size)
-        offset, size = start + len(data), 0 if kind in _WITHOUT_DATA else size if long_size is None else long_size
+        offset = start + len(data)
+        if kind in _WITHOUT_DATA:
+            size = 0
+        elif long_size is not None:
+            size = long_size
         if offset + _padded(size) > self._size:
             raise Unreadable(f"it ends at byte {self._size:,}, inside the data that starts at byte {offset:,}: {_CUT}")
         if kind in b"SM":
@@ -176,8 +186,9 @@ class _Scanner:
         blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
         stated = blocks[:, 148:156]
         sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")
-        usual = ((sums[:, None] >> np.arange(15, -1, -3) & 7) + ord("0") == stated[:, :6]).all(1) & (stated[:, 6] == 0)
-        for row in np.flatnonzero(~usual | (stated[:, 7] != ord(" "))).tolist():  # other spellings, or signed sums
+        octal_digits = (sums[:, None] >> np.arange(15, -1, -3) & 7) + ord("0")
+        is_usual = (stated[:, :6] == octal_digits).all(1) & (stated[:, 6] == 0) & (stated[:, 7] == ord(" "))
+        for row in np.flatnonzero(~is_usual).tolist():  # other spellings, or signed sums
             signed = sums[row] - 256 * int((blocks[row] > 127).sum())
             if stated[row].tobytes().strip(b" \0").lstrip(b"0") not in (b"%o" % sums[row], b"%o" % signed):
                 what = (
@@ -204,7 +215,8 @@ def _size_in(header: bytes, position: int) -> int:
 
 def _name_in(header: bytes) -> bytes:
     prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-    return (prefix and prefix + b"/") + header[:100].partition(b"\0")[0]
+    name = header[:100].partition(b"\0")[0]
+    return prefix + b"/" + name if prefix else name
 
 
 def _pax_overrides(

@@ -50,13 +50,12 @@ class Engine(Lazy):
         audited = [] if hashes is None else np.flatnonzero(hashes % AUDIT_ONE_IN == 0).tolist()
         if max(map(len, texts), default=0) <= 4 * PIECE_CHARACTERS:
             return self._guarded(texts, audited)
-        rows = [
-            np.concatenate(
-                [self._guarded([piece], [0] * (number in audited))[0] for piece in self.cutter.pieces([text])]
-            )
-            for number, text in enumerate(texts)
-        ]
+        rows = [self._in_pieces(self.cutter, text, number in audited) for number, text in enumerate(texts)]
         return np.concatenate(rows), np.array([len(row) for row in rows])
+
+    def _in_pieces(self, cutter: Cutter, text: str, is_audited: bool) -> Array:
+        audited = [0] if is_audited else []
+        return np.concatenate([self._guarded([piece], audited)[0] for piece in cutter.pieces([text])])
 
     def reference_ids(self, texts: list[str]) -> list[list[int]]:
         if self.backend is None:
@@ -74,7 +73,11 @@ class Engine(Lazy):
         ]
 
     def overlaps(self, texts: list[str], ids: Array, lengths: Array, spans: list[list[tuple[int, int]]]) -> Array:
-        """For each id of `encode(texts)`, whether its token overlaps one of its text's spans of characters."""
+        """For each id of `encode(texts)`, whether its token overlaps one of its text's spans of characters.
+
+        The fast engine gives no offsets, but its tokens' bytes lie end to end. `steps` gains one at each span's first
+        token and loses one after its last, so its running sum is positive within the spans.
+        """
         edges, steps = edges_of(lengths), np.zeros(len(ids) + 1, np.int8)
         byte_ends = edges_of(self._token_bytes[ids]) if self.cutter and not self.cutter.prefix_space else None
         bounds: list[int] = []

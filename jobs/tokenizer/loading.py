@@ -11,9 +11,9 @@ import numpy as np
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, ShardmillError, require
 from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.output import Output
-from shardmill.formats.storage import Location
 from shardmill.formats.table import File
 from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.cuts import Cutter
@@ -89,23 +89,24 @@ class LoadedTokenizer:
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
         expected = self._reference_ids(texts)
         self._compare_with_saved(texts, expected)
-        self.engine_reason = "--engine reference was given" if choice == "reference" else None
-        if self._config is None:
-            self.engine_reason = f"{type(self.reference).__name__} tokenizes with its own Python code"
-        elif not (reason := self.engine_reason or why_unsafe(self._config)):
+        self.engine_reason = self._why_not_fast(choice)
+        if self._config and self.engine_reason is None:
             cutter = Cutter(tuple(filter(None, self.added_tokens)), adds_prefix_space(self._config))
             fast = dataclasses.replace(self.engine, cutter=cutter)
-            if not (reason := _difference(fast, texts, expected)):
+            if not (difference := _difference(fast, texts, expected)):
                 self.engine = fast
                 return fast
-            self.engine_reason = f"the fast engine {reason}"
-        else:
-            self.engine_reason = reason
+            self.engine_reason = f"the fast engine {difference}"
         if self._config is None or _difference(self.engine, texts, expected):
             self.engine = dataclasses.replace(self.engine, backend=None, files=self._files)
             if difference := _difference(self.engine, texts, expected):
                 raise ShardmillError(f"A copy of {self.vocabulary.name} made from its files {difference}.")
         return self.engine
+
+    def _why_not_fast(self, choice: EngineChoice) -> str | None:
+        if self._config is None:
+            return f"{type(self.reference).__name__} tokenizes with its own Python code"
+        return "--engine reference was given" if choice == "reference" else why_unsafe(self._config)
 
     def describe_engine(self) -> dict[str, Any]:
         return {"engine": "fastokens" if self.engine.cutter else "reference", "engine_reason": self.engine_reason}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shardmill.formats.errors import require
+from shardmill.formats.location import Location
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import (
     BankOptions,
@@ -12,7 +13,6 @@ from shardmill.jobs.options import (
     ExportOptions,
     ImportOptions,
     IndexOptions,
-    Location,
     RecordsOptions,
     SftOptions,
     TokenizeOptions,

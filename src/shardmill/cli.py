@@ -15,7 +15,7 @@ import click
 import shardmill
 from shardmill import api, flags
 from shardmill.flags import choice, flag, group, option
-from shardmill.formats.errors import NoAnswer, ShardmillError, UsageError, printable, require
+from shardmill.formats.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable, require
 from shardmill.jobs.options import (
     EmbedOptions,
     ExportFormat,
@@ -29,8 +29,6 @@ from shardmill.jobs.options import (
     TrainOn,
     VectorType,
 )
-
-_RESUME = "Finished work is kept: run the same command again to resume."
 
 
 def _rows(_context: object, _option: object, text: str | None) -> int | slice | None:
@@ -344,7 +342,7 @@ def main() -> None:
         click.echo(printable(usage.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt) as interrupt:
-        advice = getattr(interrupt.__cause__ or interrupt, "__notes__", [_RESUME])
+        advice = getattr(interrupt.__cause__ or interrupt, "__notes__", [RESUME])
         message, status = " ".join(["Interrupted.", *advice]), 130
     except UsageError as error:
         message, status = str(error), 2

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+from shardmill.formats.location import Location
 from shardmill.jobs.frame.mode import Mode
-from shardmill.jobs.options import JobOptions, Location
+from shardmill.jobs.options import JobOptions
 from shardmill.views.summary import Summary
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition
+from shardmill.jobs.frame.stage import Receipt
 
 
 @pytest.fixture
@@ -19,6 +20,11 @@ def build(tmp_path, monkeypatch):
     with build.running():
         build.name(Request(title="test", kind="records", identity=""))
         yield build
+
+
+def shuffled_from(build, partitioning, emitted):
+    receipts = [Receipt({"runs": partitioning.write_run(build.folder, records)}) for records in emitted]
+    return shuffle.shuffle(build, "records", partitioning, receipts)
 
 
 def keyed(rng, kind, count):
@@ -44,8 +50,7 @@ def test_each_partition_has_its_records_in_the_order_of_their_emitting(build, mo
     keys, partitioning, partition_of = keyed(rng, kind, rng.choice([1, 50, 200]))
     records = np.array(list(zip(keys, range(len(keys)), strict=True)), partitioning.record)
     emitted = np.split(records, sorted(rng.choices(range(len(keys)), k=15)))
-    runs = [run for part in emitted for run in partitioning.write_run(build.folder, part)]
-    shuffled = shuffle.shuffle(build, "records", partitioning, runs)
+    shuffled = shuffled_from(build, partitioning, emitted)
     found = [shuffled.read(unit)["number"].tolist() for unit in shuffled.units()]
     assert found == [[n for n, key in enumerate(keys) if partition_of(key) == part] for part in range(len(found))]
     assert sum(map(len, found)) == shuffled.count == len(keys)
@@ -58,7 +63,7 @@ def test_no_unit_visits_many_runs_or_holds_much_more_than_one(build, monkeypatch
     emitted = rng.integers(2**64, size=(64, 200), dtype="<u8").view(by_hash.record)
     visits, read_run = [], shuffle._read_run
     monkeypatch.setattr(shuffle, "_read_run", lambda *arguments: visits.append(1) or read_run(*arguments))
-    shuffled = shuffle.shuffle(build, "keys", by_hash, [r for e in emitted for r in by_hash.write_run(build.folder, e)])
+    shuffled = shuffled_from(build, by_hash, emitted)
     assert max(run.files["records"][1] for run in shuffled.runs) < 400
     assert sum(len(shuffled.read(unit)) for unit in shuffled.units()) == 64 * 200
     assert len(visits) < 64 * 64 / 3  # every partition in every run would be 64 * 64

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.folder import Folder
+from shardmill.formats.location import Location
 from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import Location, locate
+from shardmill.formats.storage import locate
 from shardmill.formats.table import Table
 from shardmill.formats.work import Plan, unfinished_jobs
 from shardmill.jobs.sft.notes import warnings_of

@@ -12,7 +12,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, printable
 from shardmill.formats.images import decode_image
 from shardmill.formats.kinds import KINDS
-from shardmill.formats.storage import Location
+from shardmill.formats.location import Location
 from shardmill.formats.tars import NONE
 from shardmill.views.rows import Viewer, default_split
 from shardmill.views.summary import Summary

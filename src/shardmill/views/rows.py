@@ -11,8 +11,8 @@ import numpy as np
 from shardmill.formats.arrays import Array
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, printable, require
+from shardmill.formats.location import Location
 from shardmill.formats.records import decode_record
-from shardmill.formats.storage import Location
 from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
 
 _MOST_TOKENS = 20_000
