@@ -10,9 +10,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from shardmill.formats.digest import Digest
 from shardmill.formats.ledger import Ledger
-from shardmill.formats.table import INT64, Count, Field, Name, PlainName, Schema, Sha256, Table
+from shardmill.formats.table import INT64, Count, Field, PlainName, Schema, Sha256, Table
 
 ValueType = Literal["boolean", "integer", "float", "string"]
 _KNOWN = Field("|b1", digested=True)  # false for a null
@@ -22,7 +21,8 @@ VALUE_COLUMNS: dict[ValueType, Schema] = {
     "float": {"known": _KNOWN, "value": Field("<f8", digested=True)},
     "string": {"known": _KNOWN, "value": Field("|u1", ends="ends"), "ends": INT64},
 }
-SELECTED_ROW = Field("<i8", digested=True)
+# Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
+SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
 
 
 class Attachment(msgspec.Struct, kw_only=True):
@@ -62,6 +62,7 @@ class Attribute(Attachment, kw_only=True):
 
     type: ValueType
     splits: dict[PlainName, Table]
+    is_kept: bool = False  # whether the job that makes the rows makes it too
     evidence: dict[PlainName, Table] = {}  # what its job keeps in order to explain a value, or to go on later
     facts: dict[str, Any] = {}
 
@@ -80,13 +81,13 @@ class Selection(Attachment, kw_only=True):
 
     split: PlainName
     rows: Table  # their numbers in that split, rising
-    counts: dict[Name, Count]  # as in a table of just these rows
-    digests: dict[Name, Digest]  # likewise
+    values: Count  # their tokens, bytes or members
+    fingerprint: Sha256  # of the split as it was, and of the numbers
     facts: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        if self.rows.columns.get("row") != SELECTED_ROW:
-            raise ValueError("a selection has no column of rows")
+        if self.rows.columns != SELECTED or not self.rows.rows:
+            raise ValueError("a selection lists no rows")
 
     def tables(self) -> list[Table]:
         return [self.rows]

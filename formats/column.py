@@ -1,6 +1,6 @@
 """Reading arrays that lie in many files. Every loader, native or foreign, reads through these three classes."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from shardmill.formats.mapping import map_file
 from shardmill.formats.storage import Source, is_local
 
 BLOCK_BYTES = 4 << 20
+_WORTH_SKIPPING = 256 << 10  # bytes between two ranges, above which each gets a read of its own
 
 
 class Segment:
@@ -104,6 +105,24 @@ class Column:
         """A range in memory, read rather than mapped."""
         return np.concatenate([np.empty(0, self.dtype), *self.blocks(start, stop)])
 
+    def gather(self, starts: Array, stops: Array) -> Array:
+        """Rising ranges end to end, read rather than mapped. Those that lie close share a read."""
+        size = self.dtype.itemsize
+        is_far = (starts[1:] - stops[:-1]) * size > _WORTH_SKIPPING
+        is_in_next_block = np.diff(starts * size // BLOCK_BYTES) > 0
+        parts = [np.empty(0, self.dtype)]
+        for low, high in pairwise([0, *(np.flatnonzero(is_far | is_in_next_block) + 1).tolist(), len(starts)]):
+            if low < high:
+                first = int(starts[low])
+                block = self.fetch(first, int(stops[high - 1]))
+                bounds = zip((starts[low:high] - first).tolist(), (stops[low:high] - first).tolist(), strict=True)
+                parts += [block[start:stop] for start, stop in bounds]
+        return np.concatenate(parts)
+
+    def search(self, value: int) -> int:
+        """In a rising column, the first place that has this value or more."""
+        return bisect_left(self, value)
+
     def take(self, indices: Array) -> Array:
         taken = np.empty(len(indices), self.dtype)
         for number, places in groups(self.edges.searchsorted(indices, "right") - 1):
@@ -161,6 +180,15 @@ class Ragged:
         """A range of rows in memory: their values, and their edges among those."""
         edges = self.edges(start, stop)
         return self.values.fetch(int(edges[0]), int(edges[-1])), edges - edges[0]
+
+    def row_blocks(self, start: int, stop: int, most_values: int, most_rows: int) -> Iterator[tuple[int, Array]]:
+        """Cut a range of rows into blocks: each one's first row and edges. Only a single row can have more values."""
+        edges, at = self.edges(start, stop), 0
+        while at < stop - start:
+            fitting = int(edges.searchsorted(edges[at] + most_values, "right")) - 1 - at
+            count = min(max(fitting, 1), most_rows)
+            yield start + at, edges[at : at + count + 1]
+            at += count
 
     def row_at(self, position: int) -> int:
         """The row that holds a value."""

@@ -14,6 +14,7 @@ from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, V
 from shardmill.formats.provenance import Provenance
 from shardmill.formats.storage import Source, kind_of, locate
 from shardmill.formats.table import File, Table, TableReader
+from shardmill.formats.work import LOCK
 
 
 class Dataset(Lazy):
@@ -25,7 +26,7 @@ class Dataset(Lazy):
         folder = Folder(locate(location))
         data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
         if data is None:
-            if folder.sizes(WORK) or stored_arrays(folder):
+            if folder.sizes(WORK).keys() - {LOCK} or stored_arrays(folder):
                 raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
             raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
         return cls(folder, decode_manifest(data, folder / MANIFEST)).expect(*kinds)
@@ -49,8 +50,10 @@ class Dataset(Lazy):
         return TableReader(self.folder, table)
 
     def split(self, name: str) -> TableReader:
+        """A stored one. `Split` reads selections too."""
         if name not in self.manifest.splits:
-            raise DataError(f"{self.folder.url} has no split {name!r}. It has {listing(list(self.manifest.splits))}.")
+            known = [*self.manifest.splits, *self.manifest.selections]
+            raise DataError(f"{self.folder.url} has no split {name!r}. It has {listing(known)}.")
         return self.read(self.manifest.splits[name])
 
     def need_boundaries(self, purpose: str) -> None:

@@ -10,6 +10,7 @@ Kind = Literal["tokens", "sft", "records", "tars"]
 class Traits:
     row_name: str
     columns: frozenset[str]
+    content_column: str = "ids"  # the ragged one that `ends` cuts
     has_ids: bool = False  # and so a tokenizer, and a validation split
     has_masks: bool = False
     is_index: bool = False  # its rows point into files that lie elsewhere, have keys, and can have banks
@@ -27,9 +28,12 @@ KINDS: dict[str, Traits] = {
         has_ids=True,
         has_masks=True,
     ),
-    "records": Traits(row_name="record", columns=frozenset({"data", "ends", "length", "origin"})),
+    "records": Traits(
+        row_name="record", content_column="data", columns=frozenset({"data", "ends", "length", "origin"})
+    ),
     "tars": Traits(
         row_name="sample",
+        content_column="members",
         columns=frozenset({"keys", "key_ends", "key_hash", "members", "ends", "image"}),
         is_index=True,
     ),

@@ -16,6 +16,7 @@ from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 MANIFEST = "manifest.json"
 VERSION = 2
 MAX_MANIFEST_BYTES = 16 << 20
+AS_RUN = "tokenizer.as-run.json"  # among a tokenizer's files: the one on the Hub is not always what AutoTokenizer runs
 
 
 class Vocabulary(msgspec.Struct):
@@ -72,6 +73,9 @@ class Manifest(msgspec.Struct, kw_only=True):
             raise ValueError("two of its attachments have one name")
         if any(name in self.splits or chosen.split not in self.splits for name, chosen in self.selections.items()):
             raise ValueError("a selection has a split's name, or lists rows of none")
+        for attribute in self.attributes.values():
+            if any(name not in self.splits or t.rows > self.splits[name].rows for name, t in attribute.splits.items()):
+                raise ValueError("an attribute has values for rows that are not there")
 
     @property
     def traits(self) -> Traits:

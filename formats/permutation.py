@@ -29,7 +29,12 @@ def mix(values: Array, key: np.uint64 | Array) -> Array:
 
 
 def in_validation(hashes: Array, seed: int, ratio: float) -> Array:
-    return mix(hashes, derive_keys(1, "split", seed)[0]) >> 11 < int(ratio * 2**53)
+    return in_share(hashes, ratio, "split", seed)
+
+
+def in_share(hashes: Array, share: float, *labels: int | str) -> Array:
+    """Under the same labels, a smaller share lies within a larger one."""
+    return mix(hashes, derive_keys(1, *labels)[0]) >> 11 < int(share * 2**53)
 
 
 def permute(positions: Array, size: int, *labels: int | str) -> Array:

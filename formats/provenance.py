@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import msgspec
+import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
 from shardmill.formats.column import Ragged
@@ -97,6 +98,14 @@ class Provenance(Lazy):
 
     def source_at(self, origin: int) -> int:
         return int(self.edges.searchsorted(origin, "right")) - 1
+
+    def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
+        """The number of the source of each of a range of rows."""
+        shards = edges_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
+        origins = table.shards["first_row"][shards]
+        if "origin" in table.table.columns:  # an index has none, since each of its shards is one source
+            origins = origins + table.column("origin").fetch(start, stop)
+        return np.asarray(self.edges.searchsorted(origins, "right") - 1)
 
     def describe(self, table: TableReader, row: int) -> str:
         """The file and line that a row of `table` came from."""

@@ -14,7 +14,7 @@ from typing import Annotated, Any, BinaryIO, Self
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.formats.array_files import array_name
 from shardmill.formats.arrays import Array, Lazy
@@ -79,6 +79,14 @@ class Shard(msgspec.Struct, array_like=True):
     files: dict[str, tuple[Sha256, int, int]]  # column: its file's hash, number of values and size
     digests: dict[str, Digest]
     first_row: int = 0  # what to add to the `origin` column; the merge sets it
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, _, size in self.files.values())
+
+    def segment(self, folder: Folder, name: str, dtype: DTypeLike) -> Segment:
+        sha256, count, size = self.files[name]
+        return Segment(Source(folder / array_name(sha256), size), dtype, HEADER_BYTES, count, mapped=False)
 
     def is_among(self, sizes: dict[str, int]) -> bool:
         return all(sizes.get(array_name(sha256)) == size for sha256, _, size in self.files.values())
@@ -193,6 +201,11 @@ def write_shards(folder: Folder, schema: Schema, columns: Mapping[str, ArrayLike
         return writer.finish()
 
 
+def read_shard(folder: Folder, schema: Schema, shard: Shard) -> dict[str, Array]:
+    segments = {name: shard.segment(folder, name, field.type) for name, field in schema.items()}
+    return {name: segment.read(0, segment.count) for name, segment in segments.items()}
+
+
 class TableBuilder:
     """Lists shards, after those of `before`. No data is copied: their order is the merge.
 
@@ -263,6 +276,14 @@ class TableReader(Lazy):
         file_name = array_name(entry[name].decode(), flat=shard < self.flat_shards)
         source = Source(self.folder / file_name, field.file_size(count))
         return Segment(source, field.type, HEADER_BYTES, count)
+
+    def shard(self, number: int) -> Shard:
+        """Enough to read one again. It has no digests, and must not be flat."""
+        entry, files = self.shards[number], {}
+        for name, field in self.table.columns.items():
+            count = int(entry[f"{name}_count"])
+            files[name] = entry[name].decode(), count, field.file_size(count)
+        return Shard(int(entry["rows"]), files, digests={})
 
     def whole(self, name: str, shard: int) -> Array:
         """One column of one shard, read without mapping it."""

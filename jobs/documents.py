@@ -30,7 +30,8 @@ from shardmill.jobs.inputs.rows import (
     not_text,
     utf8,
 )
-from shardmill.jobs.options import TokenizeOptions, as_list
+from shardmill.jobs.options import MapFunction, TokenizeOptions, as_list
+from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
@@ -134,7 +135,7 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
     return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)
 
 
-def tokenize_job(options: TokenizeOptions) -> RowJob:
+def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJob:
     if options.files:
         require(not as_list(options.inputs), "Give either inputs or --files.")
         options = dataclasses.replace(options, inputs=options.files, input_format="text")
@@ -151,6 +152,7 @@ def tokenize_job(options: TokenizeOptions) -> RowJob:
             split_by_stem=bool(options.files),
         ),
         prepare=partial(_prepare, options),
+        choices=RowChoices.of(options, function),
     )
 
 

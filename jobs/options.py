@@ -72,8 +72,21 @@ class AppendableOptions(JobOptions):
         return self.append
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """For every job that reads rows from files."""
+
+    input_format: InputFormat | None = None
+    encoding: str = "utf-8"
+    separator: str | None = None
+    delimiter: str | None = None
+    quoting: bool | None = None
+    skip_lines: int = 0
+    rows_field: str | None = None
+
+
 @dataclass(frozen=True)
-class RowOptions(AppendableOptions):
+class RowOptions(ReadingOptions, AppendableOptions):
     """For `tokenize`, `sft` and `records`."""
 
     inputs: Inputs = ()
@@ -82,13 +95,12 @@ class RowOptions(AppendableOptions):
     dataset: str | None = None
     subset: str | None = None
     split: str | None = None
-    input_format: InputFormat | None = None
-    encoding: str = "utf-8"
-    separator: str | None = None
-    delimiter: str | None = None
-    quoting: bool | None = None
-    skip_lines: int = 0
-    rows_field: str | None = None
+    keep: str | Sequence[str] = ()
+    where: str | None = None
+    map: MapFunction | str | None = None  # or its name, as `module:function`
+
+    def __post_init__(self) -> None:
+        require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +129,7 @@ class TokenizeOptions(TokenizerOptions):
     context_length: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.export is None:
             has_no_export_options = self.shuffle is None and self.context_length is None
             require(has_no_export_options, "--shuffle and --context-length go with --export.")
@@ -137,6 +150,7 @@ class SftOptions(TokenizerOptions):
     completion_field: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.max_length >= 2, "--max-length must be at least 2.")
         require_choice("--too-long", self.too_long, TooLong)
         require_choice("--train-on", self.train_on, TrainOn)
@@ -145,10 +159,7 @@ class SftOptions(TokenizerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RecordsOptions(RowOptions):
-    map: MapFunction | str | None = None  # or its name, as `module:function`
-
-    def __post_init__(self) -> None:
-        require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
+    """It has none of its own."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +197,53 @@ class EmbedOptions(JobOptions):
 
 
 @dataclass(frozen=True)
+class AnnotateOptions(ReadingOptions, JobOptions):
+    path: Location
+    _: KW_ONLY
+    from_: Inputs
+    on: str
+    keep: str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class DedupOptions(JobOptions):
+    paths: Location | Sequence[Location]
+    _: KW_ONLY
+    threshold: float = 0.8
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        require(0.5 <= self.threshold <= 1, f"--threshold must be from 0.5 to 1, not {self.threshold}.")
+        require(not self.exact or self.threshold == DedupOptions.threshold, "--exact takes no --threshold.")
+
+
+@dataclass(frozen=True)
+class DecontaminateOptions(ReadingOptions, JobOptions):
+    path: Location
+    _: KW_ONLY
+    against: Inputs
+    field: str | Sequence[str] = ()
+    min_words: int = 5
+
+    def __post_init__(self) -> None:
+        require(1 <= self.min_words <= 13, f"--min-words must be from 1 to 13, not {self.min_words}.")
+
+
+@dataclass(frozen=True)
+class SelectOptions(JobOptions):
+    path: Location
+    _: KW_ONLY
+    name: str
+    where: str | None = None
+    split: str = "train"
+    fraction: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(0 < self.fraction <= 1, f"--fraction must be above 0 and at most 1, not {self.fraction}.")
+
+
+@dataclass(frozen=True)
 class ExportOptions(JobOptions):
     path: Location
     _: KW_ONLY
@@ -196,6 +254,7 @@ class ExportOptions(JobOptions):
     vocab_size: int | None = None
     shard_tokens: int = 10**8
     name: str | None = None
+    split: str | Sequence[str] = ()  # splits or selections; all the stored splits by default
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,16 @@
 """`records`: each row, or what the user's function makes of it, becomes one record."""
 
-import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
-from shardmill.formats.faults import lacks_a_file, raise_if_machine_fault
 from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
-from shardmill.formats.waiting import lasting_failure, pulse
-from shardmill.jobs.frame.request import USER_CODE
 from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RecordsOptions
+from shardmill.jobs.rows.filters import RowChoices, call_on_row
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.user_code import UserFunction
@@ -31,31 +28,18 @@ class RecordRecipe:
         return parse_each(rows, lambda row: (row, repr(row).encode()))
 
     def encode(self, parsed: Parsed) -> Encoded:
-        results = [self._encode_row(row) for row in parsed.items]
+        records = [call_on_row(self.function, row) for row in parsed.items] if self.function else parsed.items
+        results = list(map(_encode, records))
         rejected = {number: result for number, result in enumerate(results) if isinstance(result, Rejected)}
-        return Encoded(record_columns([(b"", 0) if isinstance(r, Rejected) else r for r in results]), rejected)
-
-    def _encode_row(self, row: dict[str, Any]) -> tuple[bytes, int] | Rejected:
-        pulse.beat()
-        try:
-            record = self.function(row) if self.function else row
-        except Exception as error:
-            return _blame(error, row)
-        try:
-            return Rejected("filtered") if record is None else encode_record(record)
-        except DataError as error:
-            return bad_row(str(error))
+        columns = record_columns([(b"", 0) if isinstance(result, Rejected) else result for result in results])
+        return Encoded(columns, rejected, mapped=records if self.function else None)
 
 
-def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
-    """The row, unless the function failed for a reason that any row could have met."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"at {frame.filename}, line {frame.lineno}"
-    error.add_note(f"in {USER_CODE} {where}")
-    raise_if_machine_fault(error)
-    if lacks_a_file(error, row):
-        raise lasting_failure("The job", error) from error
-    return bad_row(f"{USER_CODE} raised {error!r} {where}")
+def _encode(record: Any) -> tuple[bytes, int] | Rejected:
+    try:
+        return record if isinstance(record, Rejected) else encode_record(record)
+    except DataError as error:
+        return bad_row(str(error))
 
 
 def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob:
@@ -67,6 +51,7 @@ def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob
         reading=Reading.of(options),
         taking=SplitAndLimits(val_ratio=0, max_samples=options.max_samples),
         prepare=lambda _first_rows: _prepare(function),
+        choices=RowChoices.of(options),  # the recipe calls the function, since stored hashes are of the rows before it
     )
 
 

@@ -76,8 +76,11 @@ class UserFunction:
 
 
 @contextlib.contextmanager
-def function_named(name: str) -> Iterator[Callable[..., Any]]:
-    """`module:function`. The current folder stays importable while it is in use, for the imports in its body."""
+def function_given(name: str | Callable[..., Any] | None) -> Iterator[Callable[..., Any] | None]:
+    """As it is, or by `module:function`. The current folder then stays importable, for the imports in its body."""
+    if not isinstance(name, str):
+        yield name
+        return
     module, _, attribute = name.partition(":")
     require(module and attribute, f"--map takes module:function, not {name!r}.")
     sys.path.insert(0, here := os.getcwd())

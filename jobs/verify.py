@@ -8,6 +8,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import Digest
 from shardmill.formats.errors import DataError
 from shardmill.formats.location import Location
+from shardmill.formats.splits import Split
 from shardmill.formats.storage import Source
 from shardmill.formats.table import HEADER_BYTES, TableReader, digest_shard, npy_header
 from shardmill.formats.tars import TarIndex
@@ -39,6 +40,7 @@ class _CheckShard:
     tables: list[TableReader]
     id_limit: int
     index: TarIndex | None
+    selections: dict[int, Split]  # by the number of the table that lists their rows
 
     def __call__(self, unit: _ShardUnit) -> dict[str, Digest] | str:
         """The shard's digests, or what is wrong with it."""
@@ -48,6 +50,8 @@ class _CheckShard:
                 self._check_column(table, name, unit.shard)
             if self.index and unit.table == 0:
                 self._check_tar(self.index, unit.shard)
+            if unit.table in self.selections:
+                self._check_selection(self.selections[unit.table], table, unit.shard)
             for name, field in table.table.columns.items():
                 if field.ends:
                     self._check_ends(table, name, field.ends, unit.shard)
@@ -73,6 +77,17 @@ class _CheckShard:
         if not rising or last != table.segment(name, shard).count:
             raise DataError(f"{segment.source.url} has boundaries that fall, or that miss the end of the {name}.")
 
+    def _check_selection(self, split: Split, listed: TableReader, shard: int) -> None:
+        rows, starts, ends = (listed.whole(name, shard) for name in ("row", "start", "ends"))
+        values = np.diff(listed.shards["first_row"], append=split.value_count)[shard]
+        first = int(listed.shards["rows"][:shard].sum())
+        row_before = split.stored_row(first - 1) if first else -1
+        if (np.diff(rows, prepend=row_before) > 0).all() and rows[-1] < len(split.stored) and ends[-1] == values:
+            edges, places = split.stored_content.edges(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
+            if (edges[places] == starts).all() and (edges[places + 1] - starts == np.diff(ends, prepend=0)).all():
+                return
+        raise DataError(f"The selection {split.name!r} does not list rows of {split.stored_name} as they are stored.")
+
     def _check_tar(self, index: TarIndex, shard: int) -> None:
         entry, tar = index.dataset.provenance.source(int(index.table.shards["first_row"][shard])), index.tar(shard)
         if tally_tar(TarUnit(tar)).digest != entry.taken.digest:
@@ -87,7 +102,13 @@ def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quie
         sizes = sum(table.shards[f"{n}_count"] * field.type.itemsize for n, field in table.table.columns.items())
         units += [_ShardUnit(number, shard, size) for shard, size in enumerate(np.asarray(sizes).tolist())]
     id_limit = manifest.tokenizer.id_limit if manifest.tokenizer else 0
-    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.traits.is_index else None)
+    selections = {
+        number: Split(dataset, name)
+        for name, selection in manifest.selections.items()
+        for number, table in enumerate(tables)
+        if table.table is selection.rows
+    }
+    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.traits.is_index else None, selections)
     results = {}
     with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
         for number, result in runner.run(work, units):

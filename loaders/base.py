@@ -12,12 +12,14 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.arrays import Array, Lazy, groups
+from shardmill.formats.attributes import attribute_at
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import UsageError, require
 from shardmill.formats.kinds import Kind
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.splits import Split
 from shardmill.formats.storage import is_local, locate
 from shardmill.loaders.collators import IGNORED
 
@@ -32,11 +34,6 @@ def local_path(path: Location) -> str:
 
 def open_local(path: Location, kind: Kind) -> Dataset:
     return Dataset.open(local_path(path), kind)
-
-
-def split_content(dataset: Dataset, split: str) -> str:
-    """A split's content, whatever happens to the other splits."""
-    return "-".join(digest.value for _, digest in sorted(dataset.split(split).table.digests.items()))
 
 
 def checked_index(index: SupportsIndex, size: int) -> int:
@@ -108,6 +105,22 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
 
     def _vary_by_epoch(self) -> None:
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+
+
+class RowDataset(MapDataset[T], Generic[T]):
+    """One whose items are the rows of a split or a selection."""
+
+    _split: Split
+
+    def _open(self, name: str, dataset: Dataset, split: str) -> None:
+        self._split = Split(dataset, split)
+        self.size = len(self._split)
+        self.signature = {"dataset": name, "content": self._split.content}
+
+    def attribute(self, name: str) -> Array:
+        """A value for each row. Strings are objects, with None for a null; other arrays are masked if they have one."""
+        rows = self._split.stored_rows(np.arange(self.size))
+        return attribute_at(self._split.dataset, name, self._split.stored_name, rows)
 
 
 def parts_of(dataset: Any) -> list[Any]:

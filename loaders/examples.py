@@ -10,11 +10,11 @@ from shardmill.formats.column import Column, Ragged
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.tokens import check_ids
-from shardmill.loaders.base import MapDataset, open_local, split_content
+from shardmill.loaders.base import RowDataset, open_local
 from shardmill.loaders.collators import IGNORED, Example
 
 
-class SftExamples(MapDataset[Example]):
+class SftExamples(RowDataset[Example]):
     """`[i]` is `input_ids` and `labels`, unshifted, with -100 where untrained. A batch is padded by `PadCollator`."""
 
     vocabulary: Vocabulary
@@ -22,9 +22,8 @@ class SftExamples(MapDataset[Example]):
 
     def __init__(self, path: Location, split: str = "train") -> None:
         dataset = open_local(path, "sft")
-        self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
-        self.size, self.pad_id = len(self._table), self.vocabulary.pad_id
-        self.signature = {"dataset": "SftExamples", "content": split_content(dataset, split)}
+        self._open("SftExamples", dataset, split)
+        self.vocabulary, self.pad_id = dataset.vocabulary, dataset.vocabulary.pad_id
 
     @cached_property
     def lengths(self) -> Array:
@@ -32,14 +31,13 @@ class SftExamples(MapDataset[Example]):
 
     @cached_property
     def _columns(self) -> tuple[Ragged, Ragged, Column]:
-        ids = self._table.ragged("ids")
-        return ids, Ragged(self._table.column("mask"), ids.ends), self._table.column("trained")
+        return self._split.ragged("ids"), self._split.ragged("mask"), self._split.column("trained")
 
     def count_trained(self, indices: Array, epoch: int) -> int:
         return int(self._columns[2].take(indices).sum())
 
     def _item(self, index: int, epoch: int) -> Example:
-        ids = check_ids(self._columns[0][index], self.vocabulary.id_limit, self._table.folder.url).astype(np.int64)
+        ids = check_ids(self._columns[0][index], self.vocabulary.id_limit, self._split.url).astype(np.int64)
         labels = np.where(self._columns[1][index], ids, IGNORED)
         example = Example(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
         example.pad_id = self.pad_id

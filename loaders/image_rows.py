@@ -9,6 +9,7 @@ from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
 from shardmill.formats.column import Column
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.splits import Split
 from shardmill.formats.tars import IMAGE_EXTENSIONS, NONE, TarIndex, encode_name, hash_keys, image_rank
 from shardmill.loaders.handover import HandsOver
 
@@ -55,20 +56,28 @@ class BankReader(Lazy):
 
 
 class ImageRows(HandsOver):
-    """Rows are the first bank's, or else the samples, or else those of `keys`; less the ones dropped."""
+    """Rows are the first bank's, or else the samples; or those of `keys` or of a selection; less the ones dropped."""
 
     _costly = "_kept"
 
     def __init__(
-        self, index: TarIndex, banks: list[BankReader], fields: list[str], keys: Iterable[str] | None, drop: bool
+        self,
+        index: TarIndex,
+        split: Split,
+        banks: list[BankReader],
+        fields: list[str],
+        keys: Iterable[str] | None,
+        drop: bool,
     ) -> None:
-        self._index, self._banks = index, banks
+        self._index, self._split, self._banks = index, split, banks
         self._scarce_fields = [name for name in fields if index.dataset.manifest.fields[name] < len(index)]
         self.dropped_for_fields = 0
         self.chosen = None if keys is None else self._look_up(list(keys))
-        self._candidates = (
-            len(self.chosen) if self.chosen is not None else banks[0].bank.vectors.rows if banks else len(index)
-        )
+        self._are_the_banks = bool(banks) and keys is None and not split.selection
+        if self.chosen is not None:
+            self._candidates = len(self.chosen)
+        else:
+            self._candidates = banks[0].bank.vectors.rows if self._are_the_banks else len(split)
         known_size = self._size_by_the_manifest() if self.chosen is None else None
         self._is_scanned = known_size is None
         self._size = int(self._kept[1][-1]) if known_size is None else known_size
@@ -95,36 +104,42 @@ class ImageRows(HandsOver):
         all_samples_have_images = any(fields.get(extension) == samples for extension in IMAGE_EXTENSIONS)
         if self._scarce_fields:
             return None
-        if not self._banks:
-            return samples if all_samples_have_images else None
-        first, *others = (reader.bank for reader in self._banks)
+        others = [reader.bank for reader in self._other_banks]
         # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
         has_named_images = any("." in field and image_rank(field) is not None for field in fields)
         if others and (has_named_images or any(bank.samples_with_vector < samples for bank in others)):
             return None
+        if not self._are_the_banks:
+            return self._candidates if all_samples_have_images else None
+        first = self._banks[0].bank
         if first.with_image:
             return first.with_image.rows
         is_whole = first.all_have_images or (all_samples_have_images and first.matched == first.vectors.rows)
         return first.vectors.rows if is_whole else None
 
+    @property
+    def _other_banks(self) -> list[BankReader]:
+        """Those that may lack a row."""
+        return self._banks[1:] if self._are_the_banks else self._banks
+
     def _candidate(self, numbers: Array) -> tuple[Array, Array]:
         if self.chosen is not None:
             return self.chosen[numbers, 0], self.chosen[numbers, 1]
-        if self._banks:
+        if self._are_the_banks:
             samples, members = self._banks[0].links
             return samples.take(numbers), members.take(numbers)
-        return numbers, self._index.image_members(numbers)
+        rows = self._split.stored_rows(numbers)
+        return rows, self._index.image_members(rows)
 
     @cached_property
     def _kept(self) -> tuple[Array, Array]:
         """One bit for each candidate, in groups, and how many are kept before each group."""
         bits = np.zeros(-(-self._candidates // _GROUP_ROWS) * _GROUP_ROWS // 8, np.uint8)
-        from_bank = bool(self._banks) and self.chosen is None
         dropped_for_fields = 0
         for low, high in ranges(0, self._candidates, _CHECK_ROWS):
-            members = self._banks[0].links[1].read(low, high) if from_bank else self._candidate(np.arange(low, high))[1]
+            members = self._members_between(low, high)
             whole = members != NONE
-            for bank in self._banks[from_bank:]:
+            for bank in self._other_banks:
                 whole &= bank.rows_of(members) != NONE
             if self._scarce_fields:
                 rows = np.flatnonzero(whole)
@@ -135,6 +150,11 @@ class ImageRows(HandsOver):
         self.dropped_for_fields = dropped_for_fields
         grouped = bits.reshape(-1, _GROUP_ROWS // 8)
         return grouped, edges_of(np.bitwise_count(grouped).sum(1))
+
+    def _members_between(self, low: int, high: int) -> Array:
+        if self._are_the_banks:
+            return self._banks[0].links[1].read(low, high)
+        return self._candidate(np.arange(low, high))[1]
 
     def _missing_error(self, number: int) -> DataError:
         samples, members = self._candidate(np.array([number]))

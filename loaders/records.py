@@ -8,28 +8,23 @@ from shardmill.formats.column import Ragged
 from shardmill.formats.errors import DataError
 from shardmill.formats.location import Location
 from shardmill.formats.records import NO_LENGTH, decode_record
-from shardmill.loaders.base import MapDataset, count_labels, open_local, split_content
+from shardmill.loaders.base import RowDataset, count_labels, open_local
 
 Record = dict[Any, Any]
 
 
-class Records(MapDataset[Record]):
+class Records(RowDataset[Record]):
     """`[i]` is a dict. A batch is a list of them."""
 
-    def __init__(self, path: Location) -> None:
-        dataset = open_local(path, "records")
-        self._table = dataset.split("train")
-        self.size = len(self._table)
-        self.signature = {"dataset": "Records", "content": split_content(dataset, "train")}
+    def __init__(self, path: Location, split: str = "train") -> None:
+        self._open("Records", open_local(path, "records"), split)
 
     @cached_property
     def lengths(self) -> Array:
         """Each record's `length` field, without reading the records."""
-        lengths = self._table.column("length").fetch(0, self.size)
+        lengths = self._split.column("length").fetch(0, self.size)
         if (lengths == NO_LENGTH).any():
-            raise DataError(
-                f"Record {lengths.argmin():,} of {self._table.folder.url} has no whole number under `length`."
-            )
+            raise DataError(f"Record {lengths.argmin():,} of {self._split.url} has no whole number under `length`.")
         return lengths
 
     @cached_property
@@ -38,7 +33,7 @@ class Records(MapDataset[Record]):
 
     @cached_property
     def _data(self) -> Ragged:
-        return self._table.ragged("data")
+        return self._split.ragged("data")
 
     def collate(self, items: list[Record]) -> list[Record]:
         return items
@@ -52,5 +47,5 @@ class Records(MapDataset[Record]):
         except DataError:
             raise
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            raise DataError(f"Record {index:,} of {self._table.folder.url} is damaged: {error}") from None
+            raise DataError(f"Record {index:,} of {self._split.url} is damaged: {error}") from None
         return record

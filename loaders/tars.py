@@ -11,11 +11,14 @@ from PIL import Image
 from torch.utils.data import default_collate
 from xxhash import xxh3_128_hexdigest
 
+from shardmill.formats.arrays import Array
+from shardmill.formats.attributes import attribute_at
 from shardmill.formats.errors import listing, require
 from shardmill.formats.images import BadImage, decode_image
 from shardmill.formats.location import Location
+from shardmill.formats.splits import Split
 from shardmill.formats.tars import TarIndex
-from shardmill.loaders.base import MapDataset, checked_index, checked_indices, local_path, open_local
+from shardmill.loaders.base import MapDataset, RowDataset, checked_index, checked_indices, local_path, open_local
 from shardmill.loaders.image_rows import BankReader, ImageRows
 
 _MAX_SUBSTITUTES = 1000
@@ -28,6 +31,10 @@ def _open_index(index: Location, root: Location | None) -> TarIndex:
         "://" not in first, f"Loaders read local tars. Copy {first} and the others, and pass their folder as root=."
     )
     return opened
+
+
+def _content_of(split: Split) -> str:
+    return split.content if split.selection else split.dataset.manifest.fingerprint
 
 
 def _names(given: Sequence[str]) -> list[str]:
@@ -50,26 +57,29 @@ def _collate_column(values: list[Any]) -> Any:
     return values if is_fields or isinstance(first, Image.Image) else default_collate(values)
 
 
-class TarSamples(MapDataset[dict[str, Any]]):
+class TarSamples(RowDataset[dict[str, Any]]):
     """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them."""
 
-    def __init__(self, index: Location, root: Location | None = None) -> None:
+    def __init__(self, index: Location, root: Location | None = None, split: str = "train") -> None:
         self._index = _open_index(index, root)
-        self.size = len(self._index)
-        self.signature = {"dataset": "TarSamples", "content": self._index.dataset.manifest.fingerprint}
+        self._open("TarSamples", self._index.dataset, split)
+        self.signature["content"] = _content_of(self._split)
 
     def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]:
         return super().__getitem__(self.row(index) if isinstance(index, str) else index)
 
     def row(self, key: str) -> int:
         """Raises `KeyError` for a key that no sample has, or that several have."""
-        return self._index.row(key)
+        if (row := self._split.number_of(self._index.row(key))) is None:
+            raise KeyError(f"The selection {self._split.name!r} does not hold the key {key!r}.")
+        return row
 
     def collate(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return items
 
     def _item(self, index: int, epoch: int) -> dict[str, Any]:
-        return {"__key__": self._index.key(index), **self._index.fields(index)}
+        sample = self._split.stored_row(index)
+        return {"__key__": self._index.key(sample), **self._index.fields(sample)}
 
 
 class Targets:
@@ -96,7 +106,8 @@ class Targets:
 class TarImages(MapDataset[tuple[Any, ...]]):
     """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
 
-    With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows.
+    With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows, and a
+    selection as `split` gives its samples in their order.
     A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
     `fields` adds a third element: those members' bytes, by name. `optional_fields` are there where a sample has them.
     `decode_size` decodes JPEGs at a reduced scale, never below that size.
@@ -116,6 +127,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         optional_fields: Sequence[str] = (),
         bad_images: Literal["error", "accept_truncated", "substitute"] = "error",
         root: Location | None = None,
+        split: str = "train",
     ) -> None:
         require(missing in ("error", "drop"), 'missing is "error" or "drop".')
         require(
@@ -130,14 +142,16 @@ class TarImages(MapDataset[tuple[Any, ...]]):
             set(fields) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(fields)}."
         )
         readers = [BankReader(self._index.dataset, name) for name in banks]
-        self._rows = ImageRows(self._index, readers, required, keys, drop=missing == "drop")
-        if readers and keys is None:
+        self._split = Split(self._index.dataset, split)
+        require(keys is None or not self._split.selection, "Give either keys or a selection as split.")
+        self._rows = ImageRows(self._index, self._split, readers, required, keys, drop=missing == "drop")
+        if readers and keys is None and not self._split.selection:
             _warn_of_samples_left_out(self._index, readers[0])
         self.size = len(self._rows)
         self.targets = {reader.name: Targets(self._rows, reader) for reader in readers}
         self.signature = {
             "dataset": "TarImages",
-            "content": self._index.dataset.manifest.fingerprint,
+            "content": _content_of(self._split),
             "banks": [reader.content for reader in readers],
             "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
         }
@@ -147,6 +161,11 @@ class TarImages(MapDataset[tuple[Any, ...]]):
     @property
     def substitutes(self) -> bool:
         return self._bad_images == "substitute"
+
+    def attribute(self, name: str) -> Array:
+        """A value for each row, as `TarSamples.attribute` gives them."""
+        samples, _ = self._rows.locate(np.arange(self.size))
+        return attribute_at(self._index.dataset, name, "train", samples)
 
     def key(self, index: SupportsIndex) -> str:
         return self._index.key(self._locate(checked_index(index, self.size))[0])

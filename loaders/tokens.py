@@ -15,13 +15,14 @@ from shardmill.formats.foreign import freqtok, npy
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import derive_keys, mix
+from shardmill.formats.splits import Split
 from shardmill.formats.storage import Source
 from shardmill.formats.tokens import check_ids
-from shardmill.loaders.base import MapDataset, T, count_labels, local_path, open_local, split_content
+from shardmill.loaders.base import MapDataset, RowDataset, T, count_labels, local_path, open_local
 from shardmill.loaders.collators import Pack
 
 
-class TokenDocuments(MapDataset[Array]):
+class TokenDocuments(RowDataset[Array]):
     """`[i]` is document i's ids, with its EOS, as a read-only NumPy array. A batch is a list."""
 
     vocabulary: Vocabulary
@@ -29,9 +30,8 @@ class TokenDocuments(MapDataset[Array]):
     def __init__(self, path: Location, split: str = "train") -> None:
         dataset = open_local(path, "tokens")
         dataset.need_boundaries("TokenDocuments")
-        self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
-        self.size = len(self._table)
-        self.signature = {"dataset": "TokenDocuments", "content": split_content(dataset, split)}
+        self._open("TokenDocuments", dataset, split)
+        self.vocabulary = dataset.vocabulary
 
     @cached_property
     def lengths(self) -> Array:
@@ -39,13 +39,13 @@ class TokenDocuments(MapDataset[Array]):
 
     @cached_property
     def _documents(self) -> Ragged:
-        return self._table.ragged("ids")
+        return self._split.ragged("ids")
 
     def collate(self, items: list[Array]) -> list[Array]:
         return items
 
     def _item(self, index: int, epoch: int) -> Array:
-        return check_ids(self._documents[index], self.vocabulary.id_limit, self._table.folder.url)
+        return check_ids(self._documents[index], self.vocabulary.id_limit, self._split.url)
 
 
 def _open_file(path: str) -> tuple[Segment, Vocabulary]:
@@ -78,8 +78,8 @@ class _Windows(MapDataset[T]):
             dataset = open_local(self._path, "tokens")
             if documents:
                 dataset.need_boundaries("documents=True")
-            self._table, self.vocabulary = dataset.split(split), dataset.vocabulary
-            self.tokens, content = self._table.table.counts["ids"], split_content(dataset, split)
+            self._split, self.vocabulary = Split(dataset, split), dataset.vocabulary
+            self.tokens, content = self._split.value_count, self._split.content
         if self.tokens <= sequence_length:
             raise DataError(
                 f"{self._path} has {self.tokens:,} {split} tokens: no complete window of {sequence_length + 1:,}."
@@ -97,7 +97,7 @@ class _Windows(MapDataset[T]):
 
     @cached_property
     def _documents(self) -> Ragged:
-        return self._table.ragged("ids")
+        return self._split.ragged("ids")
 
     def fetch_items(self, indices: Array, epoch: int) -> list[T]:
         starts = self._starts(indices, epoch)

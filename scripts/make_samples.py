@@ -1,6 +1,8 @@
 """Write small inputs that need no download: python scripts/make_samples.py FOLDER
 
-corpus/      the Python language reference, which comes with Python, a paragraph to a row
+corpus/      the Python language reference, which comes with Python, a paragraph to a row, with a made-up score
+tests.jsonl  three of its paragraphs, as the questions of a benchmark
+votes.csv    a number for each of its topics
 chats.jsonl  questions about sums
 tars/        pictures of one coloured disc each, with captions
 features/    each disc's colour, as a teacher's vector would be, in another order than the tars
@@ -40,8 +42,14 @@ def disc(colour: tuple[int, ...], rng: random.Random) -> bytes:
 def main(folder: Path) -> None:
     for name in ("corpus", "tars", "features"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    paragraphs = (text for _, topic in sorted(topics.items()) for text in topic.split("\n\n"))
-    write_rows(folder / "corpus/python.jsonl", ({"text": text} for text in paragraphs))
+    rows = [
+        {"text": text, "score": min(len(text) // 50, 5), "url": f"python/{name}"}
+        for name, topic in sorted(topics.items())
+        for text in topic.split("\n\n")
+    ]
+    write_rows(folder / "corpus/python.jsonl", rows)
+    write_rows(folder / "tests.jsonl", [{"question": row["text"]} for row in rows if row["score"] == 5][:3])
+    (folder / "votes.csv").write_text("url,votes\n" + "".join(f"python/{name},{len(name)}\n" for name in topics))
     write_rows(folder / "chats.jsonl", (chat(first**3, second) for first in range(25) for second in range(20)))
 
     rng = random.Random(0)

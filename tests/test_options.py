@@ -13,6 +13,7 @@ from tests.helpers import HERE, ROOT, write_texts
 
 RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
 JOBS = ["tokenize", "sft", "records", "index", "bank", "embed", "export", "import"]
+JOBS += ["annotate", "dedup", "decontaminate", "select"]
 ONLY_FLAGS = {"as_json", "num_proc", "streaming"}
 
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError
+from shardmill.formats.splits import Split
 from shardmill.formats.table import npy_header
 from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
 
 NAME = "jpg_offset_index.npz"
 
 
-def write_offset_index(index: TarIndex, file: BinaryIO) -> None:
+def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
     """One tar at a time, in one pass for each array."""
     table, shards = index.table, range(len(index.table.shards))
     names = [os.path.basename(index.tar(shard).url) for shard in shards]
@@ -29,7 +30,9 @@ def write_offset_index(index: TarIndex, file: BinaryIO) -> None:
 
     def jpegs(shard: int) -> tuple[Array, Array]:
         members = table.whole("members", shard)
-        places = np.flatnonzero(np.isin(members[:, FIELD], list(stems)))
+        is_held = split.holds(*index.members.ends.edge_list[shard : shard + 2])
+        is_of_the_split = np.repeat(is_held, np.diff(table.whole("ends", shard), prepend=0))
+        places = np.flatnonzero(is_of_the_split & np.isin(members[:, FIELD], list(stems)))
         return members[places], places
 
     def keys(shard: int) -> list[str]:

@@ -11,7 +11,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import Folder
 from shardmill.formats.storage import kind_of, sync
 from shardmill.jobs.exchange import staging
-from shardmill.jobs.exchange.layouts import ExportSettings, Layout, lay_out
+from shardmill.jobs.exchange.layouts import ExportSettings, Layout, lay_out, splits_to_export
 from shardmill.jobs.exchange.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode, Outcome
@@ -69,7 +69,8 @@ class _Export:
         tars = manifest.traits.is_index and msgspec.to_builtins(manifest.sources)
         if tars:
             del tars["flat_shards"]
-        self._content = hash_json([manifest.fingerprint, manifest.options, manifest.tokenizer, tars])
+        selections = [split.content for split in splits_to_export(dataset, options).values() if split.selection]
+        self._content = hash_json([manifest.fingerprint, manifest.options, manifest.tokenizer, tars, *selections])
 
     def run(self) -> None:
         build, present, old = self._build, self._build.folder.sizes(), read_record(self._build.folder)

@@ -15,11 +15,12 @@ from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
+from shardmill.formats.splits import Split
 from shardmill.formats.table import PLAIN_NAME, npy_header
 from shardmill.formats.tars import TarIndex
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.exchange.stream import Point, Stream
-from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, require_choice
+from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, as_list, require_choice
 
 Blocks = Iterable[bytes | Array]
 
@@ -34,6 +35,7 @@ class ExportSettings:
     vocab_size: int | None = None
     shard_tokens: int = ExportOptions.shard_tokens
     name: str | None = None
+    split: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, options: ExportOptions) -> "ExportSettings":
@@ -44,6 +46,7 @@ class ExportSettings:
             vocab_size=options.vocab_size,
             shard_tokens=options.shard_tokens,
             name=options.name,
+            split=tuple(as_list(options.split)),
         )
 
     def __post_init__(self) -> None:
@@ -147,14 +150,35 @@ def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, piece_bytes:
     return pieces
 
 
+def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Split]:
+    """By their names in the export. A selection takes that of its split, which is what trainers look for."""
+    if not options.split:
+        return {name: Split(dataset, name) for name, table in dataset.manifest.splits.items() if table.rows}
+    chosen: dict[str, Split] = {}
+    for given in options.split:
+        new_name, _, name = given.rpartition("=")
+        split = Split(dataset, name)
+        new_name = new_name or split.stored_name
+        require(re.match(PLAIN_NAME, new_name), f"--split {given}: {new_name!r} cannot be a file's name.")
+        require(
+            new_name not in chosen, f"Two splits would be written as {new_name!r}. Name one, as in --split val={name}."
+        )
+        if not len(split):
+            raise DataError(f"The split {name} of {dataset.folder.url} has no rows.")
+        chosen[new_name] = split
+    return chosen
+
+
 def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
+    splits = splits_to_export(dataset, options)
     if options.format == "npz":
-        index = TarIndex(dataset)
-        return Layout([Part(npz.NAME, 64 * len(index), partial(npz.write_offset_index, index))])
+        require(len(splits) == 1, "npz holds one split.")
+        index, [split] = TarIndex(dataset), splits.values()
+        return Layout([Part(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))])
     dataset.expect("sft" if options.format == "steps" else "tokens")
     if options.shuffle is not None:
         dataset.need_boundaries("--shuffle")
-    streams = [Stream(dataset, name, options.shuffle) for name, table in dataset.manifest.splits.items() if table.rows]
+    streams = [Stream(split, name, options.shuffle) for name, split in splits.items()]
     formats = {"freqtok": _freqtok, "npy": _npy, "megatron": _megatron, "int32": _int32, "llmc": _llmc, "steps": _steps}
     return formats[options.format](dataset, streams, options)
 
@@ -223,6 +247,8 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
             settings[split] = [{"path": name, "tokens": count, "sha256": hashes[name]} for name, count in files]
         manifest, vocabulary = dataset.manifest, dataset.vocabulary
         preparation = {"fingerprint": manifest.fingerprint, "options": manifest.options, "shuffle": options.shuffle}
+        if options.split:
+            preparation["splits"] = {stream.split: stream.rows.name for stream in streams}
         return int32.description_files(
             settings, preparation | {"tokenizer": vocabulary.name, "tokenizer_identity": vocabulary.identity}
         )
@@ -276,11 +302,11 @@ def _steps_array(stream: Stream, name: str, width: int) -> Iterator[bytes | Arra
 
 
 def _trained_ranges(stream: Stream, width: int) -> Iterator[tuple[int, int, int]]:
-    table = stream.dataset.split(stream.split)
-    masks = table.ragged("mask")
+    masks = stream.rows.ragged("mask")
 
     def refusal(row: int, why: str) -> DataError:
-        return DataError(f"The example from {stream.dataset.provenance.describe(table, row)} {why}.")
+        place = stream.dataset.provenance.describe(stream.rows.stored, stream.rows.stored_row(row))
+        return DataError(f"The example from {place} {why}.")
 
     for rows in stream.row_blocks():
         for row in rows.tolist():

@@ -10,6 +10,7 @@ from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
 from shardmill.formats.column import Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.permutation import permute
+from shardmill.formats.splits import Split
 from shardmill.formats.tokens import check_ids
 
 _BLOCK_DOCUMENTS = 1 << 16
@@ -20,17 +21,21 @@ Point = tuple[int, int]  # a document's place in the order, and how many tokens 
 
 @dataclass
 class Stream(Lazy):
-    dataset: Dataset
-    split: str
+    rows: Split
+    split: str  # its name in the export
     shuffle: int | None
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.rows.dataset
 
     @cached_property
     def documents(self) -> Ragged:
-        return self.dataset.split(self.split).ragged("ids")
+        return self.rows.ragged("ids")
 
     @property
     def tokens(self) -> int:
-        return self.dataset.manifest.splits[self.split].counts["ids"]
+        return self.rows.value_count
 
     def row_blocks(self, first: int = 0) -> Iterator[Array]:
         count = len(self.documents)

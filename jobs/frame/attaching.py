@@ -1,10 +1,12 @@
 """What every job that attaches a table to a dataset does first and last. The rules are in `formats/attachments.py`."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.formats.attachments import Attachment
+from shardmill.formats.attachments import Attachment, Bank, Selection
+from shardmill.formats.attributes import attribute_types
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
@@ -55,6 +57,20 @@ class Attaching:
 
     def begin(self) -> bool:
         """False if the same command has already made it."""
+        return self.begin_all([self])
+
+    @staticmethod
+    def begin_all(attachings: Sequence["Attaching"]) -> bool:
+        """For a command that makes several, in one dataset or in many. If any is missing, it makes all."""
+        finished = [attaching._is_finished() for attaching in attachings]
+        for build in dict.fromkeys(attaching.build for attaching in attachings):
+            if all(finished):
+                build.already_done()
+            else:
+                build.expect_work(always=True)
+        return not all(finished)
+
+    def _is_finished(self) -> bool:
         build, present, fingerprint = self.build, self.present, self.dataset.manifest.fingerprint
         identity = [fingerprint, self.in_full or self.command]
         build.name(Request(title=self.title, kind=self.dataset.manifest.kind, identity=identity))
@@ -62,15 +78,14 @@ class Attaching:
         if present and not build.mode.overwrite:
             if present.request == build.request.digest:
                 if not (damage := self.dataset.damage(present.tables())):
-                    return build.already_done()
+                    return True
                 build.warn(f"{damage} The {present.role} is being made again.")
             elif present.command != hash_json(self.command):
                 raise DataError(
-                    f"{build.folder.url} already has another {present.role} named {self.name!r}. "
-                    "Pass --overwrite to replace it."
+                    f"{build.folder.url} already has another {present.role} named {self.name!r}, from "
+                    f"{present.made_from}. Pass --overwrite to replace it."
                 )
-        build.expect_work(always=True)
-        return True
+        return False
 
     @property
     def hashes(self) -> dict[str, Any]:
@@ -78,15 +93,25 @@ class Attaching:
         return {"request": self.build.request.digest, "command": hash_json(self.command)}
 
     def commit(self, attachment: Attachment) -> None:
-        manifest = self.dataset.manifest.with_attachments(self.dataset.manifest.attachments | {self.name: attachment})
+        self.commit_several({self.name: attachment})
+
+    def commit_several(self, attachments: Mapping[str, Attachment]) -> None:
+        present = self.dataset.manifest.attachments
+        manifest = self.dataset.manifest.with_attachments({**present, **attachments})
         manifest.version = VERSION
-        self.build.commit(manifest, keep_existing=not (self.present and self.build.mode.overwrite))
+        replaces = self.build.mode.overwrite and bool(present.keys() & attachments.keys())
+        self.build.commit(manifest, keep_existing=not replaces)
 
     def _refuse_a_taken_name(self) -> None:
-        url, present = self.build.folder.url, self.present
-        if self.name in self.dataset.manifest.splits and self.kind.role == "selection":
+        url, manifest, present = self.build.folder.url, self.dataset.manifest, self.present
+        if self.kind is Selection and self.name in manifest.splits:
             raise DataError(f"{url} has a split named {self.name!r}. Choose another name.")
-        if present and not isinstance(present, self.kind):
+        if present and (not isinstance(present, self.kind) or getattr(present, "is_kept", False)):
             raise DataError(
-                f"In {url}, {self.name!r} names a {present.role}. Choose another name, or drop it with `prune`."
+                f"In {url}, {self.name!r} names the {present.role} from {present.made_from}. Choose another name, or "
+                "drop it with `prune`."
             )
+        # A condition names both attributes and selections, and SQL knows no case.
+        alike = [name for name in attribute_types(self.dataset) if name.lower() == self.name.lower()]
+        if self.kind is not Bank and alike and not present:
+            raise DataError(f"{url} already has an attribute {alike[0]!r}. Choose another name.")

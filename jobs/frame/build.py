@@ -5,6 +5,7 @@ is decided here. Finished units are a `Stage`'s concern.
 """
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from shardmill.formats.waiting import say
 from shardmill.formats.work import DATASET_JOB, Plan
 from shardmill.jobs.frame.mode import Mode, Outcome
 from shardmill.jobs.frame.request import USER_CODE, Request
-from shardmill.jobs.frame.runner import Runner
+from shardmill.jobs.frame.runner import InlineRunner, Runner
 from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
 
@@ -77,6 +78,19 @@ class Build:
         if not self.mode.dry_run and (always or self.existing is None or self.mode.append or self.mode.overwrite):
             self.workers.runner.warm()
 
+    def work_here(self) -> None:
+        """For so little work that starting Ray would take longer."""
+        self.workers.runner = InlineRunner()
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Output]:
+        """Where inputs that exist only in this process are put for the workers. A dry run writes to no output."""
+        if not self.mode.dry_run:
+            yield self.output
+            return
+        with tempfile.TemporaryDirectory() as folder, Output(Folder(folder)) as output:
+            yield output
+
     def name(self, request: Request) -> None:
         self.request, self.workers.run_name = request, request.digest
 
@@ -122,6 +136,10 @@ class Build:
     def warn(self, message: str) -> None:
         """Before the work, while Ctrl-C still helps, and again in the summary."""
         self.outcome.remarks.append(message)
+        self.tell(message)
+
+    def tell(self, message: str) -> None:
+        """What will no longer matter when the job has ended."""
         if not self.mode.quiet:
             say(message)
 
@@ -139,7 +157,7 @@ class Build:
                     f"--overwrite starts afresh, without the {len(finished):,} units that an earlier run finished."
                 )
                 self.folder.remove(finished)
-        elif earlier and next(iter(earlier.stages.values()), []) != self._plan.receipts:
+        elif earlier and self._differs_from(earlier, self._plan):
             unusable = set(self._work.receipts()) - set(self._plan.receipts)
             if unusable:
                 self.warn(
@@ -149,6 +167,12 @@ class Build:
         self._work.write_plan(self._plan)
         if self.output.condition is Condition.NONE and is_s3(self.folder.url):
             self.warn("This store has no conditional writes, so run only one job at a time on this output.")
+
+    @staticmethod
+    def _differs_from(earlier: Plan, plan: Plan) -> bool:
+        if not plan.stages:
+            return earlier.request != plan.request
+        return next(iter(earlier.stages.values()), []) != plan.receipts
 
     def receipts(
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, gpu: bool = False
@@ -181,11 +205,11 @@ class Build:
                 _keep_equal_tables(manifest, self.existing.manifest)
             self.outcome.remarks.append("The content is the same as before.")
         if base:
-            if outgrown := base.manifest.attachments:
+            if outgrown := {name: a for name, a in base.manifest.attachments.items() if name not in request.keeps}:
                 self.outcome.remarks.append(
                     f"The new rows are not in {describe_by_role(outgrown)}. Run the same commands again to add them."
                 )
-            manifest = manifest.with_attachments(outgrown)
+            manifest = manifest.with_attachments(outgrown | manifest.attachments)
         else:
             manifest = self.output.with_attachments_kept(manifest)
         self.commit(manifest, keep_existing=bool(base or self._doubt) and not self._is_damaged)
@@ -203,18 +227,22 @@ class Build:
 
     def _warn_of_attachments(self) -> None:
         """Whether a replacement has the same rows, and so keeps them, shows only when the work is done."""
-        if not (self.existing and (attachments := self.existing.manifest.attachments)):
+        if self.existing is None:
             return
-        if self.existing.manifest.kind != self.request.kind:
-            self.output.refuse_to_lose_attachments()
-        if not self.mode.quiet:
-            say(
-                f"{self.folder.url} has {describe_by_role(attachments)}. If the rows turn out to be others, the job "
-                "stops before it replaces them, and keeps its work."
+        present = self.existing.manifest
+        made_again = [name for name, each in present.attributes.items() if each.is_kept and name in self.request.keeps]
+        others = {name: each for name, each in present.attachments.items() if name not in made_again}
+        if present.kind != self.request.kind or others.keys() & set(self.request.keeps):
+            self.output.refuse_to_lose_attachments(kept=made_again)
+        if others:
+            self.tell(
+                f"{self.folder.url} has {describe_by_role(others)}. If the rows turn out to be others, the job stops "
+                "before it replaces them, and keeps its work."
             )
 
     def _begin_on(self, existing: Dataset) -> bool:
-        damage = existing.damage(existing.manifest.own_tables())
+        kept = [attribute for attribute in existing.manifest.attributes.values() if attribute.is_kept]
+        damage = existing.damage(existing.manifest.own_tables() + [t for each in kept for t in each.tables()])
         if damage and self.mode.append:
             raise DataError(f"{damage} Restore it from a copy, or build the dataset again with --overwrite.")
         entries = [] if damage and existing.damage([existing.manifest.sources]) else list(existing.provenance)
@@ -232,6 +260,10 @@ class Build:
                     "They stay as they are: build it again with --overwrite to have all rows made alike."
                 )
             return True
+        if dropped := [name for name in self.request.keeps if name not in existing.manifest.attachments]:
+            if self.mode.append:
+                return True  # which its job refuses
+            damage = damage or f"The attribute {dropped[0]!r} has been dropped."
         if not damage:
             self.refuse_old_losses(existing, self.request.sources)
         if not damage and (self.mode.append or not is_outdated):

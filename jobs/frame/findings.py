@@ -23,8 +23,10 @@ class Finding(msgspec.Struct, frozen=True):
     @classmethod
     def among(cls, receipts: Iterable[Receipt], name: str) -> "Finding":
         """The sum of what each receipt holds under this name."""
-        each = [msgspec.convert(receipt.facts[name], cls) for receipt in receipts]
-        return cls(sum(one.count for one in each), sorted(row for one in each for row in one.first_rows)[:_SHOWN])
+        return sum((msgspec.convert(receipt.facts[name], cls) for receipt in receipts), cls())
+
+    def __add__(self, other: "Finding") -> "Finding":
+        return Finding(self.count + other.count, sorted(self.first_rows + other.first_rows)[:_SHOWN])
 
     def __bool__(self) -> bool:
         return self.count > 0

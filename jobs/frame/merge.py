@@ -29,6 +29,7 @@ class Merge:
         self._losses = TableBuilder(build.folder, LOSSES, self._before.losses if self._before else None)
         self._origin = int(build.base.provenance.edges[-1]) if build.base else 0
         self._first_loss = ""
+        self._last_unit: list[tuple[SourceEntry, int, int]] = []  # each piece's source, first position and span
         self.sources: dict[str, SourceEntry] = {}
         self.ledger = Ledger()
 
@@ -39,16 +40,25 @@ class Merge:
         for split, shards in receipt.shards.items():
             self._splits[split].add(shards)
         self._losses.add(receipt.losses)
+        self._last_unit = []
         for piece, tally in enumerate(receipt.tallies):  # a limit can end a unit before its last source
             entry = self._entry_of(sources[piece])
             positions_before = entry.taken.span
             entry.taken += tally
+            self._last_unit.append((entry, positions_before, tally.span))
             self._origin += tally.span
             if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
                 self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
                 if not self._build.mode.skip_errors:
                     raise DataError(self._first_loss + self._advice(loss))
         self.ledger += receipt.ledger
+
+    def place_in_last_unit(self, origin: int) -> str:
+        for entry, first, span in self._last_unit:
+            if origin < span:
+                return entry.place(first + origin)
+            origin -= span
+        raise AssertionError("the origin lies beyond its unit")
 
     def tables(self, counted: str | None = None) -> dict[str, Any]:
         """The manifest's tables and ledger. The ledger counts rows, or the values of the column `counted`."""

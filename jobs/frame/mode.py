@@ -32,3 +32,4 @@ class Outcome:
     passed_over: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)  # a dry run's findings
     files: list[str] = field(default_factory=list)  # an export's
+    findings: dict[str, Any] = field(default_factory=dict)  # the counts behind the remarks of a job that chooses rows

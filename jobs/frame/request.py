@@ -26,6 +26,7 @@ class Request:
     vocabulary: Vocabulary | None = None
     revision: int = 1  # raise it when a release makes other rows from the same command
     runs_user_code: bool = False
+    keeps: Sequence[str] = ()  # the attributes that it makes along with the rows
 
     @cached_property
     def digest(self) -> str:
@@ -41,7 +42,7 @@ class Request:
             return f"it is a {manifest.kind} dataset"
         if manifest.tokenizer and manifest.tokenizer.identity != self.tokenizer:
             return f"it was made with another tokenizer, {manifest.tokenizer.name or 'an unknown one'}"
-        if option := differing_option(manifest.options | manifest.command, self.options):
+        if option := differing_option(_UNSET | manifest.options | manifest.command, self.options):
             return f"it {option}"
         if not appending and (source := self._extra_source(entries)):
             return source
@@ -77,6 +78,7 @@ def differing_option(stored: dict[str, Any], given: dict[str, Any]) -> str | Non
     return None
 
 
+_UNSET: dict[str, Any] = {"keep": {}, "where": None}  # in datasets from before these options
 _HASHED = {
     "map": "another --map function, or before its code or values changed",
     "chat_template": "another chat_template",

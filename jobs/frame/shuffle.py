@@ -9,22 +9,21 @@ The partitions depend on the data alone, and a partition's records keep the orde
 result is therefore the same on any cluster.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from shardmill.formats.array_files import array_name
 from shardmill.formats.arrays import Array, ranges
-from shardmill.formats.column import Segment
 from shardmill.formats.digest import hash_json
 from shardmill.formats.folder import Folder
-from shardmill.formats.storage import Source
-from shardmill.formats.table import HEADER_BYTES, INT64, Field, Shard, write_shards
+from shardmill.formats.table import INT64, Field, Shard, write_shards
+from shardmill.formats.waiting import pulse
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt, shards_in
 
@@ -32,6 +31,7 @@ UNIT_RECORDS = 1 << 21  # about what one unit emits or takes. A worker holds a f
 MOST_RUNS = 512  # that the reader of a partition may have to visit
 RUNS_COMBINED = 64
 _PARALLEL_REQUESTS = 16
+_USUAL_RECORD_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,14 @@ class Partitioning:
 
     def partition_of(self, keys: Array) -> Array:
         raise NotImplementedError
+
+    def records(self, **fields: ArrayLike) -> Array:
+        """From a column for each field."""
+        columns = [np.asarray(fields[name]) for name in self.record.names or ()]
+        records = np.empty(len(columns[0]), self.record)
+        for name, column in zip(self.record.names or (), columns, strict=True):
+            records[name] = column
+        return records
 
     def write_run(self, folder: Folder, records: Array) -> list[Shard]:
         keys = records[self.record.names[0]] if self.record.names else records
@@ -116,6 +124,13 @@ class Partition:
         return f"partition {self.number:,}"
 
 
+class Numbered(Protocol):
+    """Any unit that takes the partition of its number."""
+
+    @property
+    def number(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Shuffled:
     """The runs of a finished stage, ready to be read by partition."""
@@ -133,28 +148,56 @@ class Shuffled:
     def count(self) -> int:
         return sum(map(_count_in, self.runs))
 
+    @property
+    def most_runs_in_a_partition(self) -> int:
+        changes = np.zeros(self.partitioning.partitions + 1, np.int64)
+        for run in self.runs:
+            changes[run.first_row] += 1
+            changes[run.first_row + run.rows] -= 1
+        return int(changes.cumsum().max())
+
     def units(self) -> list[Partition]:
         size = self.count * self.partitioning.record.itemsize // max(self.partitioning.partitions, 1)
         return [Partition(number, size) for number in range(self.partitioning.partitions)]
 
-    def read(self, partition: Partition) -> Array:
+    def read(self, partition: Numbered) -> Array:
         return self.read_between(partition.number, partition.number + 1)[0]
+
+    def blocks(self, partition: Numbered) -> Iterator[Array]:
+        """The same in several pieces, for a partition that can be far larger than the others."""
+        held: list[Array] = []
+        for records, _ in self._parts(partition.number, partition.number + 1):
+            pulse.beat()
+            held.append(records)
+            if sum(part.nbytes for part in held) >= UNIT_RECORDS * _USUAL_RECORD_BYTES:
+                yield np.concatenate(held)
+                held = []
+        if sum(map(len, held)):
+            yield np.concatenate(held)
 
     def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
         """The records of some partitions, run after run, and the partition of each."""
-        record = self.partitioning.record
-        read = partial(_read_run, self.folder, record, first, stop)
-        runs = [run for run in self.runs if run.first_row < stop and first < run.first_row + run.rows]
-        with ThreadPoolExecutor(1 if self.folder.is_local else _PARALLEL_REQUESTS) as pool:
-            parts = [(np.empty(0, record), np.empty(0, np.uint32)), *pool.map(read, runs)]
+        parts = [(np.empty(0, self.partitioning.record), np.empty(0, np.uint32)), *self._parts(first, stop)]
         return np.concatenate([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
 
+    def _parts(self, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
+        read = partial(_read_run, self.folder, self.partitioning.record, first, stop)
+        runs = [run for run in self.runs if run.first_row < stop and first < run.first_row + run.rows]
+        if self.folder.is_local:
+            yield from map(read, runs)
+            return
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            for low, high in ranges(0, len(runs), _PARALLEL_REQUESTS):
+                yield from pool.map(read, runs[low:high])
 
-def shuffle(build: Build, label: str, partitioning: Partitioning, receipts: Iterable[Receipt]) -> Shuffled:
-    """Take the shards that a stage has written as "runs", and combine them until each partition lies in few."""
-    shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, "runs")))
+
+def shuffle(
+    build: Build, label: str, partitioning: Partitioning, receipts: Iterable[Receipt], name: str = "runs"
+) -> Shuffled:
+    """Take the runs that a stage has written under a name, and combine them until each partition lies in few."""
+    shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, name)))
     spans, round_ = [_Span(0, partitioning.partitions, 0, len(shuffled.runs))], 0
-    while any(span.stop_run - span.first_run > MOST_RUNS for span in spans):
+    while shuffled.most_runs_in_a_partition > MOST_RUNS:
         round_ += 1
         shuffled, spans = _combine(build, f"combine {label}, round {round_}", shuffled, spans)
     return shuffled
@@ -205,8 +248,8 @@ def _divide(span: _Span, shuffled: Shuffled) -> list[list[_Span]]:
     if not groups:
         return []
     counts = [sum(map(_count_in, shuffled.runs[first:stop])) for first, stop in groups]
-    partitions = span.stop - span.first
-    stretches = min(-(-max(counts) // UNIT_RECORDS), partitions)
+    partitions, record_bytes = span.stop - span.first, max(shuffled.partitioning.record.itemsize, _USUAL_RECORD_BYTES)
+    stretches = min(-(-max(counts) * record_bytes // (UNIT_RECORDS * _USUAL_RECORD_BYTES)), partitions)
     cuts = [span.first + partitions * number // stretches for number in range(stretches + 1)]
     sizes = [count * shuffled.partitioning.record.itemsize // stretches for count in counts]
     return [
@@ -234,15 +277,11 @@ def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]
 
 
 def _read_run(folder: Folder, record: np.dtype[Any], first: int, stop: int, run: Shard) -> tuple[Array, Array]:
-    def segment(name: str, dtype: Any) -> Segment:
-        sha256, count, size = run.files[name]
-        return Segment(Source(folder / array_name(sha256), size), dtype, HEADER_BYTES, count, mapped=False)
-
     low, high = max(first - run.first_row, 0), min(stop - run.first_row, run.rows)
-    edges = segment("ends", np.int64).read(max(low - 1, 0), high)
+    edges = run.segment(folder, "ends", np.int64).read(max(low - 1, 0), high)
     if low == 0:
         edges = np.concatenate([[0], edges])
     partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_row, np.diff(edges))
     if not len(partitions):
         return np.empty(0, record), partitions
-    return segment("records", record).read(int(edges[0]), int(edges[-1])), partitions
+    return run.segment(folder, "records", record).read(int(edges[0]), int(edges[-1])), partitions

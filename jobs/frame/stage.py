@@ -41,10 +41,13 @@ class Receipt(msgspec.Struct):
     first_loss: FirstLoss | None = None
     halted: bool = False  # at that loss, so this is no finished unit
     facts: dict[str, Any] = {}  # whatever else its merge needs
+    beside: dict[str, list[Shard]] = {}  # extra columns for the rows of `shards`
     staged: dict[str, int] = {}  # the sizes of the files that it has written, if they are no arrays
 
     def has_its_files(self, sizes: dict[str, int]) -> bool:
-        has_its_shards = all(shard.is_among(sizes) for shard in chain(*self.shards.values(), self.losses))
+        has_its_shards = all(
+            shard.is_among(sizes) for shard in chain(*self.shards.values(), *self.beside.values(), self.losses)
+        )
         return has_its_shards and self.staged.items() <= sizes.items()
 
 

@@ -127,6 +127,11 @@ class Workers:
         folder.write(name, b"", durable=False)
         return name
 
+    def run_unchecked(self, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
+        """For work that only reads, as in a dry run. It leaves no marker in the output."""
+        results = dict(self.runner.run(work, units))
+        return [results[number] for number in range(len(units))]
+
     def run_all(self, label: str, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
         results = dict(self.run(label, work, units))
         return [results[number] for number in range(len(units))]

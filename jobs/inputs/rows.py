@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.formats.errors import DataError, UsageError, listing, require
-from shardmill.jobs.options import InputFormat, RowOptions, require_choice
+from shardmill.jobs.options import InputFormat, ReadingOptions, require_choice
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 128 << 20
@@ -20,7 +20,7 @@ class Reading:
     """How files are read."""
 
     input_format: InputFormat | None = None
-    encoding: str = RowOptions.encoding
+    encoding: str = ReadingOptions.encoding
     separator: str | None = None
     delimiter: str | None = None
     quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
@@ -30,9 +30,10 @@ class Reading:
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
+    flag_for_fields: str = ""  # for messages, where it is not that of `tokenize` or `sft`
 
     @classmethod
-    def of(cls, options: RowOptions) -> "Reading":
+    def of(cls, options: ReadingOptions) -> "Reading":
         """With what the user has set. A job adds what it needs."""
         return cls(
             input_format=options.input_format,
@@ -60,12 +61,13 @@ class Reading:
     def identity(self) -> dict[str, Any]:
         """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set."""
         known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
+        del known["flag_for_fields"]
         return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
 
     @property
     def options(self) -> dict[str, Any]:
         """Those that users set."""
-        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json")
+        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json", "flag_for_fields")
         return {name: value for name, value in vars(self).items() if name not in set_by_the_job}
 
     @property
@@ -94,6 +96,10 @@ class LongText:
     """A text file too large to hold. Each call of `chunks` reads it again."""
 
     chunks: Callable[[], Iterator[str]]
+
+
+class Cells(dict[str, Any]):
+    """A row of a CSV file. Its values are text, whatever they spell."""
 
 
 Row = dict[str, Any] | Rejected
@@ -157,7 +163,7 @@ def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list
     wanted = columns
     if reading.fields is not None:
         if not _holding(columns, reading.fields):
-            raise Unreadable(no_such_field(reading.fields, columns) + hint)
+            raise Unreadable(no_such_field(reading.fields, columns, reading.flag_for_fields) + hint)
         wanted = _holding(columns, (*reading.fields, *reading.other_fields))
     if len(set(wanted)) < len(wanted):
         raise Unreadable(f"a column's name is repeated among {listing(columns)}{hint}")
@@ -173,9 +179,10 @@ def unread_columns(columns: list[str], wanted: list[str], reading: Reading) -> d
     return {name: UNREAD for name in columns if name and name not in wanted} if reading.as_json else {}
 
 
-def no_such_field(fields: Sequence[str], present: Iterable[str]) -> str:
+def no_such_field(fields: Sequence[str], present: Iterable[str], flag: str = "") -> str:
     """`present` is a table's columns, or a row."""
-    flag = "--text-field" if len(fields) == 1 else "--messages-field, or --prompt-field and --completion-field"
+    if not flag:
+        flag = "--text-field" if len(fields) == 1 else "--messages-field, or --prompt-field and --completion-field"
     advice = f"Name it with {flag}"
     if holder := _holder_of_rows(present, fields):
         advice = f"The rows seem to be the list under {holder!r}: pass --rows-field {shlex.quote(holder)}"

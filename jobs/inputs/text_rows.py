@@ -7,6 +7,7 @@ from itertools import islice
 from shardmill.jobs.inputs.rows import (
     MAX_ROW_BYTES,
     TOO_LARGE,
+    Cells,
     LongText,
     Reading,
     Row,
@@ -109,6 +110,6 @@ def table_rows(chunks: Iterator[str], delimiter: str, reading: Reading) -> Itera
         elif delimiter == "\t" and reading.quoting is None and _swallows_rows(cells):
             yield line, bad_row("a quoted cell spans lines that look like rows. Pass --quoting or --no-quoting"), 0
         elif len(cells) == len(header) or (len(cells) > len(header) > 1 and not any(cells[len(header) :])):
-            yield line, {name: cells[place] for name, place in places.items()} | unread, sum(map(len, cells))
+            yield line, Cells({name: cells[place] for name, place in places.items()} | unread), sum(map(len, cells))
         else:
             yield line, bad_row(f"the row has {len(cells)} cells and the header has {len(header)}{_CSV_HINT}"), 0

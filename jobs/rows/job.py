@@ -3,36 +3,36 @@
 import contextlib
 import dataclasses
 import re
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
-from shardmill.formats.folder import Folder
 from shardmill.formats.kinds import KINDS, Kind
 from shardmill.formats.manifest import Manifest, Vocabulary
-from shardmill.formats.output import Output
 from shardmill.formats.provenance import Tally
-from shardmill.formats.storage import Source, is_local
+from shardmill.formats.storage import Source
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.named import Inputs, NamedInputs, cautions
-from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading, Row
-from shardmill.jobs.inputs.units import Piece, RowUnit, cut, name_parts
+from shardmill.jobs.inputs.units import RowUnit, cut, name_parts
 from shardmill.jobs.options import TokenizerOptions
 from shardmill.jobs.rows.estimate import estimate
+from shardmill.jobs.rows.filters import RowChoices
+from shardmill.jobs.rows.first_rows import first_rows
+from shardmill.jobs.rows.named_fields import NamedFields, check_same_fields
 from shardmill.jobs.rows.recipe import Recipe
 from shardmill.jobs.rows.work import RowWork, TallyWork
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
-
-_SAMPLE_ROWS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +76,11 @@ class RowJob:
     reading: Reading
     taking: SplitAndLimits
     prepare: Callable[[Callable[[], list[Row]]], Prepared]  # is given a way to see the first rows
+    choices: RowChoices = dataclasses.field(default_factory=RowChoices)
 
     def run(self, build: Build) -> None:
-        with contextlib.ExitStack() as stack:
-            staging = build.output
-            if build.mode.dry_run:
-                staging = stack.enter_context(Output(Folder(stack.enter_context(tempfile.TemporaryDirectory()))))
-            inputs = self.inputs.resolve(self.reading, build.folder.url, staging)
+        with build.staging() as staging:
+            inputs = self.inputs.resolve(self.choices.widen(self.reading), build.folder.url, staging)
             self.reading, build.outcome.passed_over = inputs.reading, inputs.passed_over
             if not self.taking.split_by_stem and not self.inputs.dataset:
                 build.outcome.remarks += cautions(inputs.sources)
@@ -91,23 +89,35 @@ class RowJob:
     def _run(self, build: Build, inputs: Inputs) -> None:
         units = self._cut(inputs.sources)
         build.expect_work()
-        prepared = self.prepare(partial(self._first_rows, build, units[0].pieces[0]))
+        first_piece = units[0].pieces[0]
+        prepared = self.prepare(lambda: first_rows(build, first_piece, self.reading, self.choices))
+        prepared.recipe = self.choices.around(prepared.recipe)
         if not build.begin(self._request(prepared, inputs.sources)):
             return
         if build.base:
             check_appendable(build.base, self.kind, self._content_options(prepared), prepared.vocabulary)
+            check_same_fields(build, self.choices.keep)
             if not (units := self._cut(self._new_sources(build, prepared.recipe, inputs.sources))):
                 return
         if prepared.tokenizer and prepared.tokenizer.warning:
             build.warn(prepared.tokenizer.warning)
+        fields = NamedFields(build, self.choices, self._splits(units), units[0].pieces[0], self.reading)
+        fields.warn_of_misspellings()
         if build.mode.dry_run:
             return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | _engine_of(prepared))
 
         merge = Merge(build, prepared.recipe.schema, self._splits(units), self._read_as, inputs.copies)
-        self._work(build, prepared, units, merge)
+        with contextlib.closing(self._work(build, prepared, units, merge)) as done:
+            for unit, receipt in done:
+                merge.add(unit.sources, receipt)
+                fields.add(receipt, merge)
+        fields.refuse_unseen()
+        manifest = self._manifest(build, prepared, merge)
+        for name, attribute in fields.attributes({"request": build.request.digest}).items():
+            manifest.attributes[name] = msgspec.structs.replace(attribute, is_kept=True)
         if prepared.tokenizer and not build.base:
             prepared.tokenizer.store(build.output)
-        build.commit_rows(self._manifest(build, prepared, merge))
+        build.commit_rows(manifest)
 
     # What the command is
 
@@ -120,13 +130,17 @@ class RowJob:
             options=self._run_options(prepared) | self._content_options(prepared),
             vocabulary=prepared.vocabulary,
             revision=prepared.revision,
-            runs_user_code=prepared.runs_user_code,
+            runs_user_code=prepared.runs_user_code or self.choices.function is not None,
+            keeps=list(self.choices.keep),
         )
 
     def _row_identity(self, prepared: Prepared) -> object:
         """All that decides what becomes of one row."""
         tokenizer = prepared.vocabulary.identity if prepared.vocabulary else None
-        return [self.kind, tokenizer, self._content_options(prepared), prepared.run_identity, self.reading.identity]
+        identity = [self.kind, tokenizer, self._content_options(prepared), prepared.run_identity, self.reading.identity]
+        if self.choices.keep or self.choices.filter_identity:
+            identity += [self.choices.keep, self.choices.filter_identity]
+        return identity
 
     def _content_options(self, prepared: Prepared) -> dict[str, Any]:
         tokenizer_options = prepared.tokenizer.options if prepared.tokenizer else {}
@@ -143,6 +157,9 @@ class RowJob:
             "files": self.taking.split_by_stem,
             "max_samples": self.taking.max_samples,
             "max_tokens": self.taking.max_tokens,
+            "keep": self.choices.keep,
+            "where": self.choices.where and self.choices.where.text,
+            "map": self.choices.function and self.choices.function.identity,
         }
         if tokenizer := prepared.tokenizer:
             named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
@@ -151,7 +168,8 @@ class RowJob:
     @property
     def _read_as(self) -> str:
         """Stored with each source, since the same file gives other rows when it is read in another way."""
-        return hash_json(self.reading.identity)[:16]
+        filters = self.choices.filter_identity
+        return hash_json([self.reading.identity, filters] if filters else self.reading.identity)[:16]
 
     # Planning
 
@@ -180,12 +198,6 @@ class RowJob:
         read_start = partial(self._tally, build, TallyWork(recipe, self.reading, only_first=True))
         return new_sources(build, sources, read_whole, read_start, self._read_as)
 
-    def _first_rows(self, build: Build, piece: Piece) -> list[Row]:
-        read = partial(_read_first_rows, self.reading)
-        if is_local(piece.source.url) or build.mode.dry_run:
-            return read(piece)
-        return dict(build.workers.runner.run(read, [piece]))[0]  # the driver downloads no data
-
     def _tally(self, build: Build, work: TallyWork, sources: list[Source]) -> dict[str, Tally]:
         units, tallies = cut(sources, self.reading), dict.fromkeys((source.url for source in sources), Tally())
         for unit, found in zip(units, build.workers.run_all("compare", work, units), strict=True):
@@ -195,11 +207,19 @@ class RowJob:
 
     # Work and its result
 
-    def _work(self, build: Build, prepared: Prepared, units: list[RowUnit], merge: Merge) -> None:
+    def _work(
+        self, build: Build, prepared: Prepared, units: list[RowUnit], merge: Merge
+    ) -> Generator[tuple[RowUnit, Receipt]]:
         """Every unit runs under the whole limit. The one in which the limit falls runs again, under what is left."""
         taking = self.taking
         work = RowWork(
-            prepared.recipe, self.reading, build.folder, taking.val_ratio, taking.seed, build.mode.skip_errors
+            prepared.recipe,
+            self.reading,
+            build.folder,
+            taking.val_ratio,
+            taking.seed,
+            build.mode.skip_errors,
+            self.choices,
         )
         settings = [self._row_identity(prepared), prepared.tokenizer and prepared.tokenizer.files_hash]
         tokens = 0
@@ -213,8 +233,9 @@ class RowJob:
                     receipts.close()
                     if (last := dataclasses.replace(unit, max_rows=rows_left, max_tokens=tokens_left)) != unit:
                         [receipt] = build.receipts("last unit", work, [last], settings)
-                    return merge.add(unit.sources, receipt)
-                merge.add(unit.sources, receipt)
+                yield unit, receipt
+                if reaches_a_limit:
+                    return
                 tokens += unit_tokens
 
     def _manifest(self, build: Build, prepared: Prepared, merge: Merge) -> Manifest:
@@ -235,10 +256,3 @@ class RowJob:
 
 def _engine_of(prepared: Prepared) -> dict[str, Any]:
     return prepared.tokenizer.describe_engine() if prepared.tokenizer else {}
-
-
-def _read_first_rows(reading: Reading, piece: Piece) -> list[Row]:
-    reading = dataclasses.replace(reading, stream_text=False)
-    if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 16:
-        reading = dataclasses.replace(reading, separator="\n")
-    return next((batch.rows[:_SAMPLE_ROWS] for batch in PieceReader(piece, reading, only_start=True) if batch.rows), [])

@@ -16,6 +16,7 @@ class Parsed:
     items: list[Any]  # the rows that were not rejected
     hashes: Array  # of each item's content: it decides the split, and tells a source from its copies
     rejected: dict[int, Rejected]  # by row
+    mapped: list[Any] | None = None  # what --map has made of each item's row
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Encoded:
     rejected: dict[int, Rejected] = field(default_factory=dict)  # by output
     notes: Mapping[str, list[int]] = field(default_factory=dict)  # the outputs that each is about
     items: Array | None = None  # each output's item, in order; every item has at least one
+    mapped: list[Any] | None = None  # as in `Parsed`, for a recipe that calls the function itself
 
 
 class Recipe(Protocol):

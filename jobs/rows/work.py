@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,14 @@ from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
-from shardmill.jobs.inputs.rows import Batch, Reading, Rejected
+from shardmill.jobs.inputs.rows import MISSING, Batch, Cells, Reading, Rejected
 from shardmill.jobs.inputs.units import Piece, RowUnit
 from shardmill.jobs.rows.entries import Entries
+from shardmill.jobs.rows.filters import RowChoices
+from shardmill.jobs.rows.kept import FieldWriter
+from shardmill.jobs.rows.named_fields import fields_among
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
+from shardmill.jobs.rows.values import as_plain, values_of
 
 
 @dataclass
@@ -31,6 +36,7 @@ class RowWork:
     val_ratio: float
     seed: int
     skip_errors: bool
+    choices: RowChoices
 
     def __call__(self, unit: RowUnit) -> Receipt:
         with contextlib.ExitStack() as writers:
@@ -70,6 +76,8 @@ class _UnitRun:
         self._losses = stack.enter_context(ShardWriter(work.folder, LOSSES))
         self._receipt = Receipt()
         self._origin = self._tokens = 0
+        self._kept = {name: FieldWriter(work.folder, name, self._receipt) for name in work.choices.keep}
+        self._unseen_fields = set(work.choices.fields)
 
     def run(self) -> Receipt:
         receipt = self._receipt
@@ -81,6 +89,10 @@ class _UnitRun:
         if not receipt.halted:
             receipt.shards = {name: shards for name, w in self._writers.items() if (shards := w.finish())}
             receipt.losses = self._losses.finish()
+            for writer in self._kept.values():
+                writer.finish()
+            if seen := self._work.choices.fields.keys() - self._unseen_fields:
+                receipt.facts["fields seen"] = sorted(seen)
         return receipt
 
     def _is_full(self) -> bool:
@@ -111,9 +123,16 @@ class _UnitRun:
         origins = self._origin + np.asarray(batch.positions, np.int64)[entries.rows]
 
         columns = {**encoded.columns, "origin": origins[entries.outputs]}
+        mapped = encoded.mapped or parsed.mapped
         for name, in_split in self._splits(parsed.hashes).items():
             if (chosen := in_split[entries.items] & taken.is_stored).any():
                 self._writers[name].append(_select(self._schema, columns, chosen))
+                if self._kept:
+                    rows = [batch.rows[row] for row in entries.rows[entries.outputs[chosen]].tolist()]
+                    results = mapped and [mapped[item] for item in entries.items[chosen].tolist()]
+                    self._keep(name, rows, results, columns["origin"][chosen])
+        if self._unseen_fields:
+            self._unseen_fields -= fields_among([*batch.rows, *(mapped or ())], self._unseen_fields)
 
         errors = {at: why for at, why in taken.rejected.items() if why.cause}
         self._record_losses(errors, origins)
@@ -128,6 +147,16 @@ class _UnitRun:
             tally.tokens = int(entries.lengths[taken.is_stored].sum())
             self._tokens += tally.tokens
         return tally
+
+    def _keep(self, split: str, rows: list[Any], mapped: list[Any] | None, origins: Array) -> None:
+        """A field comes from what --map has made of the row, or else from the row."""
+        for name, writer in self._kept.items():
+            values = values_of(rows, field := self._work.choices.keep[name])
+            if mapped:
+                values = [
+                    own if new is MISSING else new for own, new in zip(values, values_of(mapped, field), strict=True)
+                ]
+            writer.append(split, as_plain(values), origins, are_cells=isinstance(rows[0], Cells))
 
     def _encode(self, parsed: Parsed) -> Encoded:
         if not parsed.items:

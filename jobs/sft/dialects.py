@@ -77,6 +77,7 @@ class Dialects(Lazy):
     completion_field: str | None = None
     labelled: Labelled = "refuse"
     has_template: bool = False
+    read_elsewhere: frozenset[str] = frozenset()  # by --keep or --where, folded
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
@@ -99,7 +100,9 @@ class Dialects(Lazy):
         item = self._read_example(fields)
         if isinstance(item.example, Chat) and fields.first_of(_CHOSEN) and _lacks_its_answer(item.example):
             raise Unreadable(self._preference_advice(fields))
-        item.notes.update(notes.unread_field(name) for name in fields.unused.values())
+        item.notes.update(
+            notes.unread_field(name) for key, name in fields.unused.items() if key not in self.read_elsewhere
+        )
         return item
 
     def _read_example(self, fields: _Fields) -> Item:

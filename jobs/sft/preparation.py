@@ -13,8 +13,9 @@ from shardmill.formats.errors import DataError, UsageError, listing, require
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.tokens import sft_schema
 from shardmill.jobs.inputs.named import NamedInputs
-from shardmill.jobs.inputs.rows import Reading, Row, Unreadable, utf8
-from shardmill.jobs.options import SftOptions
+from shardmill.jobs.inputs.rows import Reading, Row, Unreadable, folded, utf8
+from shardmill.jobs.options import MapFunction, SftOptions
+from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import Dialects
@@ -47,8 +48,9 @@ def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
     return check_arguments(arguments, UsageError)
 
 
-def sft_job(options: SftOptions) -> RowJob:
-    preparation = _Preparation(options)
+def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
+    choices = RowChoices.of(options, function)
+    preparation = _Preparation(options, choices)
     fields, other_fields = preparation.dialects.fields, preparation.dialects.other_fields
     return RowJob(
         title="sft",
@@ -57,11 +59,12 @@ def sft_job(options: SftOptions) -> RowJob:
         reading=dataclasses.replace(Reading.of(options), fields=fields, other_fields=other_fields, as_json=True),
         taking=SplitAndLimits(val_ratio=options.val_ratio, seed=options.seed, max_samples=options.max_samples),
         prepare=preparation,
+        choices=choices,
     )
 
 
 class _Preparation:
-    def __init__(self, options: SftOptions) -> None:
+    def __init__(self, options: SftOptions, choices: RowChoices) -> None:
         self.options = options
         self.template_arguments = parse_template_arguments(options.template_arg)
         self.lengths = LengthPolicy(max_length=options.max_length, too_long=options.too_long)
@@ -70,6 +73,7 @@ class _Preparation:
             prompt_field=options.prompt_field,
             completion_field=options.completion_field,
             labelled=options.labelled,
+            read_elsewhere=frozenset(folded(field).partition(".")[0] for field in choices.fields),
         )
 
     def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:

@@ -12,7 +12,7 @@ from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, ShardmillError, require
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.location import Location
-from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.manifest import AS_RUN, Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.table import File
 from shardmill.jobs.options import EngineChoice
@@ -30,7 +30,6 @@ from shardmill.jobs.tokenizer.reference import (
     short_example,
 )
 
-AS_RUN = "tokenizer.as-run.json"  # the file on the Hub is not always what AutoTokenizer runs
 # These are part of every stored identity. Never change them.
 _IDENTITY_PROBES = (
     "The mill turns all night, doesn't it? I'M sure.",

@@ -5,13 +5,14 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import fine_tuning, images, large_index, loading, scale, text
+from benchmarks import choosing, fine_tuning, images, large_index, loading, many_rows, scale, text
 from benchmarks.measure import CORES, Bench
 
 ALL = [
     *(text.datatrove, text.steady, text.growth, text.other_tokenizers, text.long_file, text.start_up),
     *(loading.windows, loading.export, images.scan, images.decode, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
+    *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
 ]
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.measure import GPT2, HERE, Bench, alternating, cli, in_child, qu
 _BATCH, _WINDOW, _STEPS = 32, 2049, 2000
 
 
-def _tokenized(bench: Bench, name: str, shards: int) -> Path:
+def tokenized(bench: Bench, name: str, shards: int) -> Path:
     files = bench.files("jsonl")
     with mock.patch("shardmill.jobs.inputs.units.unit_bytes", lambda total: total // shards + 1):
         shardmill.tokenize(files, tokenizer=GPT2, out=bench.scratch / name, val_ratio=0, quiet=True)
@@ -55,7 +55,7 @@ def _batch_seconds(dataset: Path, flat: Path, open_files: int, workers: int) -> 
 
 
 def windows(bench: Bench) -> None:
-    few, many = _tokenized(bench, "few", 16), _tokenized(bench, "many", 300)
+    few, many = tokenized(bench, "few", 16), tokenized(bench, "many", 300)
     [flat] = shardmill.export(few, format="npy", out=bench.scratch / "flat", **HERE).files
     for name, dataset, open_files, workers, least in (
         ("shuffled batches against a memmap loop", few, 1024, 0, 3),
@@ -67,7 +67,7 @@ def windows(bench: Bench) -> None:
 
 
 def export(bench: Bench) -> None:
-    dataset, count = _tokenized(bench, "set", 16), iter(range(99))
+    dataset, count = tokenized(bench, "set", 16), iter(range(99))
     [file] = shardmill.export(dataset, format="freqtok", out=bench.scratch / "first", **HERE).files
 
     def copy() -> None:

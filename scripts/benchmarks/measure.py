@@ -19,7 +19,7 @@ import psutil
 CORES = len(os.sched_getaffinity(0))
 GPT2 = "openai-community/gpt2"
 HERE = {"workers": 0, "quiet": True}
-PEERS = ["torch==2.13.0", "datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "wids"]
+PEERS = ["torch==2.13.0", "datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "wids", "spacy", "xxhash<4", "regex"]
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Bench:
         """The command that runs a function of peers.py."""
         if not (python := self.peers / "bin/python").exists():
             subprocess.run([sys.executable, "-m", "venv", self.peers], check=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
         return [str(python), "-P", str(Path(__file__).with_name("peers.py")), *map(str, arguments)]
 
 

@@ -51,6 +51,9 @@ def make_inputs(root: Path) -> None:
     (root / "text/y/b.jsonl.gz").write_bytes(gzip.compress(lines([{"text": text()} for _ in range(9)])))
     pq.write_table(pa.table({"text": [text() for _ in range(30)]}), root / "text/y/c.parquet", row_group_size=10)
     (root / "more.jsonl").write_bytes(lines([{"text": text()}, {"text": None}, {"text": text()}]))
+    near = " ".join(rng.choices(_WORDS, k=99))
+    scored = [{"text": f"{near} {n % 3}" if n % 2 else text(), "n": n, "score": n or 0.5} for n in range(8)]
+    (root / "scored.jsonl").write_bytes(lines(scored))
     turns = ([{"role": role, "content": text()} for role in ("user", "assistant")] for _ in range(20))
     (root / "chats.jsonl").write_bytes(lines([{"messages": messages} for messages in turns]))
     for part in range(3):
@@ -132,16 +135,23 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     def job(function: Callable[..., object], *given: object, **options: object) -> Command:
         return lambda out: function(*given, out=out, **HERE, **options)
 
-    def on_index(function: Callable[..., object], *given: object, **options: object) -> Command:
+    def on_dataset(function: Callable[..., object], *given: object, **options: object) -> Command:
         return lambda out: function(out, *given, **HERE, **options)
 
     tokenize = partial(job, shardmill.tokenize, tokenizer=root / "models/tokenizer", val_ratio=0.2)
     text, more, tars = f"{inputs}/text/*/*", f"{inputs}/more.jsonl", f"{inputs}/tars"
-    index, bank = job(shardmill.index, tars), partial(on_index, shardmill.bank, f"{inputs}/features", name="b")
+    index, bank = job(shardmill.index, tars), partial(on_dataset, shardmill.bank, f"{inputs}/features", name="b")
     export = partial(job, shardmill.export, f"{inputs}/by-tokenizer")
     pull = partial(shardmill.pull, quiet=True)
+    scored = f"{inputs}/scored.jsonl"
+    keeping = tokenize(scored, keep=["n", "score"], where="n < 7")
     return {
         "tokenize": Scenario(tokenize(text)),
+        "tokenize --keep": Scenario(keeping),
+        "annotate": Scenario(on_dataset(shardmill.annotate, from_=scored, on="n", keep="copy=text"), [keeping]),
+        "dedup": Scenario(on_dataset(shardmill.dedup), [keeping]),
+        "decontaminate": Scenario(on_dataset(shardmill.decontaminate, against=scored), [keeping]),
+        "select": Scenario(on_dataset(shardmill.select, name="s", where="score > 1"), [keeping]),
         "tokenize --max-tokens": Scenario(tokenize(text, max_tokens=900)),
         "tokenize --export": Scenario(tokenize(text, export="npy")),
         "tokenize --append": Scenario(tokenize([text, more], append=True, skip_errors=True), [tokenize(text)]),
@@ -159,7 +169,7 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
         "bank": Scenario(bank(), [index]),
         "bank in many units": Scenario(_in_small_units(bank()), [index], local_only=True),
         "bank --overwrite": Scenario(bank(key_field="json.uid", overwrite=True), [index, bank()]),
-        "embed": Scenario(on_index(shardmill.embed, model=root / "models/vision", name="e"), [index]),
+        "embed": Scenario(on_dataset(shardmill.embed, model=root / "models/vision", name="e"), [index]),
         "export": Scenario(export(format="int32", shard_tokens=900)),
         "export in pieces": Scenario(_in_small_units(export(format="freqtok", shuffle=1)), local_only=True),
         "export --overwrite": Scenario(export(format="megatron", overwrite=True), [export(format="npy")]),

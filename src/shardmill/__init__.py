@@ -1,7 +1,10 @@
 """Prepare training data on Ray. `shardmill.loaders` serves it to PyTorch."""
 
 from shardmill.api import (
+    annotate,
     bank,
+    decontaminate,
+    dedup,
     embed,
     export,
     import_,
@@ -10,6 +13,7 @@ from shardmill.api import (
     prune,
     pull,
     records,
+    select,
     sft,
     show,
     submit,
@@ -26,7 +30,10 @@ __all__ = [
     "ShardmillError",
     "Summary",
     "UsageError",
+    "annotate",
     "bank",
+    "decontaminate",
+    "dedup",
     "embed",
     "export",
     "import_",
@@ -35,6 +42,7 @@ __all__ = [
     "prune",
     "pull",
     "records",
+    "select",
     "sft",
     "show",
     "submit",

@@ -8,17 +8,21 @@ from shardmill.formats.errors import require
 from shardmill.formats.location import Location
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import (
+    AnnotateOptions,
     BankOptions,
+    DecontaminateOptions,
+    DedupOptions,
     EmbedOptions,
     ExportOptions,
     ImportOptions,
     IndexOptions,
     RecordsOptions,
+    SelectOptions,
     SftOptions,
     TokenizeOptions,
     as_list,
 )
-from shardmill.running import run_here, run_job, runner_for, takes
+from shardmill.running import run_here, run_job, run_job_on_several, runner_for, takes
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
@@ -29,30 +33,32 @@ def tokenize(options: TokenizeOptions) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
     from shardmill.jobs.documents import tokenize_job
     from shardmill.jobs.exchange.layouts import ExportSettings
+    from shardmill.jobs.user_code import function_given
 
     export = None
     if options.export:
         export = ExportSettings(format=options.export, shuffle=options.shuffle, context_length=options.context_length)
-    return run_job(tokenize_job(options).run, options.out, options, export)
+    with function_given(options.map) as function:
+        return run_job(tokenize_job(options, function).run, options.out, options, export)
 
 
 @takes(SftOptions)
 def sft(options: SftOptions) -> Summary:
     """Turn chats, or prompts and completions, into examples with loss masks."""
     from shardmill.jobs.sft.preparation import sft_job
+    from shardmill.jobs.user_code import function_given
 
-    return run_job(sft_job(options).run, options.out, options)
+    with function_given(options.map) as function:
+        return run_job(sft_job(options, function).run, options.out, options)
 
 
 @takes(RecordsOptions)
 def records(options: RecordsOptions) -> Summary:
     """Store each row, or what `map` makes of it, as a record. A row for which it gives None is dropped."""
     from shardmill.jobs.records import records_job
-    from shardmill.jobs.user_code import function_named
+    from shardmill.jobs.user_code import function_given
 
-    with (
-        function_named(options.map) if isinstance(options.map, str) else contextlib.nullcontext(options.map) as function
-    ):
+    with function_given(options.map) as function:
         return run_job(records_job(options, function).run, options.out, options)
 
 
@@ -80,6 +86,49 @@ def embed(options: EmbedOptions) -> Summary:
     from shardmill.jobs.tars.embed import embed_images
 
     return run_job(partial(embed_images, options=options), options.index, options, job_name=job_attaching(options.name))
+
+
+@takes(AnnotateOptions)
+def annotate(options: AnnotateOptions) -> Summary:
+    """Store fields of other files as attributes of the rows that have the same key."""
+    from shardmill.jobs.curate.annotate import annotate_from_files
+    from shardmill.jobs.frame.attaching import job_attaching
+    from shardmill.jobs.rows.kept import parse_keep
+
+    first_name = min(parse_keep(options.keep), default="annotate")
+    job = partial(annotate_from_files, options=options)
+    return run_job(job, options.path, options, job_name=job_attaching(first_name))
+
+
+@takes(DedupOptions)
+def dedup(options: DedupOptions) -> Summary:
+    """Mark exact and near duplicates with the attribute `duplicate`. Of several datasets, the earlier one wins."""
+    from shardmill.formats.evidence import DUPLICATE
+    from shardmill.jobs.curate.dedup import dedup_datasets
+    from shardmill.jobs.frame.attaching import job_attaching
+
+    job = partial(dedup_datasets, options=options)
+    return run_job_on_several(job, as_list(options.paths), options, job_attaching(DUPLICATE))
+
+
+@takes(DecontaminateOptions)
+def decontaminate(options: DecontaminateOptions) -> Summary:
+    """Mark the rows that hold a test item with the attribute `contaminated`."""
+    from shardmill.formats.evidence import CONTAMINATED
+    from shardmill.jobs.curate.decontaminate import decontaminate_dataset
+    from shardmill.jobs.frame.attaching import job_attaching
+
+    job = partial(decontaminate_dataset, options=options)
+    return run_job(job, options.path, options, job_name=job_attaching(CONTAMINATED))
+
+
+@takes(SelectOptions)
+def select(options: SelectOptions) -> Summary:
+    """Name some rows of a split, so that they can be used as a split. Nothing is copied."""
+    from shardmill.jobs.curate.select import select_rows
+    from shardmill.jobs.frame.attaching import job_attaching
+
+    return run_job(partial(select_rows, options=options), options.path, options, job_name=job_attaching(options.name))
 
 
 @takes(ExportOptions)
@@ -131,7 +180,7 @@ def show(
 
     A range or a slice of numbers gives several.
     """
-    from shardmill.views.rows import show_row
+    from shardmill.views.show import show_row
 
     return show_row(path, number, token, key, split, root, colour)
 

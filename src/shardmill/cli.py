@@ -17,11 +17,14 @@ from shardmill import api, flags
 from shardmill.flags import choice, flag, group, option
 from shardmill.formats.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable, require
 from shardmill.jobs.options import (
+    DecontaminateOptions,
+    DedupOptions,
     EmbedOptions,
     ExportFormat,
     ExportOptions,
     ImportFormat,
     Labelled,
+    SelectOptions,
     SftOptions,
     TokenFormat,
     TokenizeOptions,
@@ -42,7 +45,7 @@ def _rows(_context: object, _option: object, text: str | None) -> int | slice | 
 
 
 def _report(function: Callable[..., shardmill.Summary], as_json: bool, **arguments: Any) -> None:
-    may_need_torch = arguments.get("trust_remote_code") or arguments.get("dataset")
+    may_need_torch = any(arguments.get(name) for name in ("trust_remote_code", "dataset", "map"))
     if function in (api.tokenize, api.sft, api.import_) and not may_need_torch:
         # transformers imports torch if it can, which takes two seconds and serves no tokenizer.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -84,6 +87,7 @@ cli.command_class = flags.Command
     flag("--special-as-text", "Encode special tokens' text inside documents as plain text."),
     flag("--files", "Each input is one text, and becomes the split named by its stem."),
 )
+@flags.choosing
 @flags.tokenizer
 @group(
     "Output",
@@ -147,6 +151,7 @@ def tokenize(files: bool, num_proc: int, **arguments: Any) -> None:
     option("--prompt-field", metavar="F", help="The field with the prompt.  [default: prompt]"),
     option("--completion-field", metavar="F", help="The field with the answer.  [default: completion]"),
 )
+@flags.choosing
 @flags.tokenizer
 @group("Output", flags.out, flags.append, flags.overwrite, *flags.validation, flags.max_samples)
 @flags.reading
@@ -159,7 +164,10 @@ def sft(**arguments: Any) -> None:
 @cli.command(example="rows.parquet --map my_module:to_record --out records")
 @click.argument("inputs", nargs=-1)
 @group(
-    "Records", option("--map", metavar="MODULE:FUNCTION", help="Turns a row into a record, or into None to drop it.")
+    "Records",
+    flags.keep,
+    flags.where,
+    option("--map", metavar="MODULE:FUNCTION", help="Turns a row into a record, or into None to drop it."),
 )
 @group("Output", flags.out, flags.append, flags.overwrite, flags.max_samples)
 @flags.reading
@@ -216,11 +224,91 @@ def embed(**arguments: Any) -> None:
     _report(api.embed, **arguments)
 
 
+@cli.command(example="web --from scores.parquet --on url --keep quality")
+@click.argument("path", metavar="DIR")
+@group(
+    "Joining",
+    flags.files("--from", "from_", description="The files, folders or globs that hold the values."),
+    option(
+        "--on",
+        required=True,
+        metavar="[NAME=]FIELD",
+        help="The files' key. It is matched with the attribute of the same name, or with a tar sample's key.",
+    ),
+    flags.keep,
+    flags.overwrite,
+)
+@group("Reading the files", *flags.of_files)
+@flags.running
+def annotate(**arguments: Any) -> None:
+    """Store scores made elsewhere as attributes, joined by a key."""
+    _report(api.annotate, **arguments)
+
+
+@cli.command(example="web books --threshold 0.9")
+@click.argument("paths", nargs=-1, required=True, metavar="DIR...")
+@group(
+    "Comparing",
+    option(
+        "--threshold", default=DedupOptions.threshold, help="Mark rows that are at least so similar, from 0.5 to 1."
+    ),
+    flag("--exact", "Mark only rows with the same letters and digits."),
+    flags.overwrite,
+)
+@flags.running
+def dedup(**arguments: Any) -> None:
+    """Mark exact and near duplicates. The earlier dataset wins, and validation rows win over training rows."""
+    _report(api.dedup, **arguments)
+
+
+@cli.command(example="web --against tests.jsonl --field question")
+@click.argument("path", metavar="DIR")
+@group(
+    "Test items",
+    flags.files("--against", description="The files, folders or globs that hold the test items."),
+    option(
+        "--field", multiple=True, metavar="F", help="Take items from this field. Repeat it for more.  [default: all]"
+    ),
+    option(
+        "--min-words", default=DecontaminateOptions.min_words, metavar="N", help="Leave out items with fewer words."
+    ),
+    flags.overwrite,
+)
+@group("Reading the files", *flags.of_files)
+@flags.running
+def decontaminate(**arguments: Any) -> None:
+    """Mark the rows that hold a test item, or 13 words in a row of one."""
+    _report(api.decontaminate, **arguments)
+
+
+@cli.command(example='web --name clean --where "score >= 3 and not duplicate"')
+@click.argument("path", metavar="DIR")
+@group(
+    "Choosing rows",
+    option("--name", required=True, metavar="NAME", help="What to call the selection."),
+    option("--where", metavar="SQL", help="Keep the rows for which this condition on their attributes holds."),
+    option("--split", default=SelectOptions.split, metavar="NAME", help="Choose among this split or selection."),
+    option("--fraction", default=SelectOptions.fraction, metavar="F", help="Keep this share of them, by content hash."),
+    option("--seed", default=SelectOptions.seed, help="Decides which rows are in the fraction."),
+    flags.overwrite,
+)
+@flags.running
+def select(**arguments: Any) -> None:
+    """Name some rows, to use them as a split. Nothing is copied."""
+    _report(api.select, **arguments)
+
+
 @cli.command(example="tokens --format megatron --out for-megatron")
 @click.argument("path")
 @group(
     "Format",
     choice("--format", ExportFormat, "The format to write.", required=True),
+    option(
+        "--split",
+        multiple=True,
+        metavar="[AS=]NAME",
+        help="Write this split, or this selection in place of its split. Repeat it for more.  [default: all splits]",
+    ),
     flags.shuffle,
     flags.context_length,
     option("--vocab-size", type=int, metavar="N", help="The model's vocabulary size if it is padded, for int32."),
@@ -270,7 +358,7 @@ def info(**arguments: Any) -> None:
 @click.argument("number", callback=_rows, required=False, metavar="[NUMBER | START:STOP]")
 @option("--token", type=int, metavar="OFFSET", help="Show the row that holds this token of the split's stream.")
 @option("--key", help="Show the tar sample with this key.")
-@option("--split", metavar="NAME", help="Show rows of this split.  [default: train]")
+@option("--split", metavar="NAME", help="Show rows of this split or selection.  [default: train]")
 @flags.root
 def show(**arguments: Any) -> None:
     """Print a document, example, sample or record, or those from START up to STOP."""
@@ -320,11 +408,11 @@ def submit(arguments: tuple[str, ...], **settings: Any) -> None:
     parsed = (
         cli.commands[arguments[0]].make_context(arguments[0], list(arguments[1:]), click.get_current_context()).params
     )
-    target = parsed.get("out") or parsed.get("index") or "/"
-    require(
-        target.startswith("/") or "://" in target,
-        f"On the cluster, {target!r} would be a temporary place. Give an absolute path or a URL.",
-    )
+    for target in parsed.get("paths") or [parsed.get("out") or parsed.get("index") or parsed.get("path") or "/"]:
+        require(
+            target.startswith("/") or "://" in target,
+            f"On the cluster, {target!r} would be a temporary place. Give an absolute path or a URL.",
+        )
     job_id, status = api.submit(arguments, **settings)
     if status is None:
         click.echo(job_id)

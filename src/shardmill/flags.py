@@ -15,12 +15,23 @@ _OWN_GROUP = "Options"
 
 class _Option(click.Option):
     group = _OWN_GROUP
+    takes_many = False
 
 
 class Command(click.Command):
     def __init__(self, *arguments: Any, example: str, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.example = example
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        """Lets `--against a b` mean `--against a --against b`, since that is what a shell makes of a pattern."""
+        taking_many = {name for each in self.params if getattr(each, "takes_many", False) for name in each.opts}
+        spelled: list[str] = []
+        for word in words:
+            if len(spelled) > 1 and spelled[-2] in taking_many and not word.startswith("-"):
+                spelled.append(spelled[-2])
+            spelled.append(word)
+        return super().parse_args(context, spelled)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         options = [parameter for parameter in self.params if isinstance(parameter, _Option)]
@@ -41,6 +52,15 @@ def option(*names: str, **settings: Any) -> Decorator:
 
 def flag(name: str, description: str) -> Decorator:
     return option(name, is_flag=True, help=description)
+
+
+def files(*names: str, description: str) -> Decorator:
+    def apply(function: Any) -> Any:
+        declare = option(*names, multiple=True, required=True, metavar="FILE...", help=description)
+        declare(function).__click_params__[-1].takes_many = True
+        return function
+
+    return apply
 
 
 def choice(name: str, values: Any, description: str, **settings: Any) -> Decorator:
@@ -99,11 +119,17 @@ tokenizer = group(
     choice("--engine", EngineChoice, "With reference, the fast engine is never used.", default=TokenizerOptions.engine),
     remote_code,
 )
-reading = group(
-    "Reading the inputs",
-    option("--dataset", metavar="NAME", help="Read a Hugging Face dataset, by its Hub name or its folder."),
-    option("--subset", metavar="NAME", help="Read this subset of the dataset."),
-    option("--split", metavar="NAME", help="Read this split of the dataset.  [default: train]"),
+keep = option(
+    "--keep", multiple=True, metavar="[NAME=]FIELD", help="Store this field as an attribute. Repeat it for more."
+)
+where = option("--where", metavar="SQL", help="Take only the rows for which this condition on their fields holds.")
+choosing = group(
+    "Choosing rows and fields",
+    keep,
+    where,
+    option("--map", metavar="MODULE:FUNCTION", help="Turns a row into another, or into None to drop it."),
+)
+of_files = (
     choice("--input-format", InputFormat, "Read every file in this format, whatever its name."),
     option("--encoding", default=RowOptions.encoding, metavar="NAME", help="The encoding of JSON, CSV and text files."),
     option("--separator", callback=_unescape, help="Cut text files into documents here, as at '\\n\\n'."),
@@ -111,4 +137,11 @@ reading = group(
     option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
     option("--skip-lines", default=RowOptions.skip_lines, metavar="N", help="Skip N lines above a CSV file's header."),
     option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
+)
+reading = group(
+    "Reading the inputs",
+    option("--dataset", metavar="NAME", help="Read a Hugging Face dataset, by its Hub name or its folder."),
+    option("--subset", metavar="NAME", help="Read this subset of the dataset."),
+    option("--split", metavar="NAME", help="Read this split of the dataset.  [default: train]"),
+    *of_files,
 )

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+from shardmill.formats.errors import require
 from shardmill.formats.location import Location
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import JobOptions
@@ -57,6 +58,20 @@ def run_job(
     return _summary(build)
 
 
+def run_job_on_several(
+    job: Callable[[list["Build"]], None], outs: Sequence[Location], options: JobOptions, job_name: str
+) -> Summary:
+    """The job gets a build for each. The summary is that of the first."""
+    with runner_for(options) as runner, contextlib.ExitStack() as running:
+        builds = [_new_build(out, options.mode, runner, job_name) for out in outs]
+        urls = [build.folder.url for build in builds]
+        require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
+        for build in builds:
+            running.enter_context(build.running())
+        job(builds)
+    return _summary(builds[0])
+
+
 def run_here(job: Job, out: Location, mode: Mode, threads: int = 1, job_name: str | None = None) -> Summary:
     from shardmill.jobs.frame.runner import InlineRunner
 
@@ -64,15 +79,19 @@ def run_here(job: Job, out: Location, mode: Mode, threads: int = 1, job_name: st
 
 
 def _build(job: Job, out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
+    build = _new_build(out, mode, runner, job_name)
+    with build.running():
+        job(build)
+    return build
+
+
+def _new_build(out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
     from shardmill.formats.folder import Folder
     from shardmill.formats.storage import locate
     from shardmill.formats.work import DATASET_JOB
     from shardmill.jobs.frame.build import Build
 
-    build = Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB)
-    with build.running():
-        job(build)
-    return build
+    return Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB)
 
 
 def _summary(build: "Build") -> Summary:

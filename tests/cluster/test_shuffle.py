@@ -4,8 +4,10 @@ import sys
 import numpy as np
 
 import shardmill
+from shardmill.loaders import TokenDocuments
 from tests.cluster.test_remote_inputs import objects, put
-from tests.helpers import HERE, file_hashes
+from tests.curate.oracle import passages
+from tests.helpers import HERE, file_hashes, write_rows
 from tests.jobs.test_stages import write_features, write_tars
 from tests.small_stages import SMALL, script
 
@@ -36,3 +38,23 @@ def test_s3_joins_the_pieces_that_two_nodes_export(cluster, s3, tmp_path):
     whole = shardmill.export(tokens, format="freqtok", out=tmp_path / "whole", **HERE).path
     assert objects(job["out"]) == {f"/{name}": (tmp_path / "whole" / name).read_bytes() for name in file_hashes(whole)}
     assert sorted(copies) == ["1", "2"]
+
+
+def test_rows_are_chosen_on_two_nodes_and_s3_as_in_one_process(cluster, s3, tiny, tmp_path):
+    texts = [*passages(100)[:10], passages(100)[1].upper(), f"{passages(100)[2]} and so on"]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": text, "n": n} for n, text in enumerate(texts)])
+    put(f"{s3.url}/rows.jsonl", rows.read_bytes())
+    put(f"{s3.url}/tests.txt", texts[3][:200].encode())
+    for name, where in (("cluster", {"address": cluster.address}), ("here", HERE)):
+        out, program = f"{s3.url}/{name}", ""
+        shardmill.tokenize(f"{s3.url}/rows.jsonl", tokenizer=tiny, keep="n", val_ratio=0, out=out, **HERE)
+        for job, options in {
+            "dedup": {"paths": out},
+            "decontaminate": {"path": out, "against": f"{s3.url}/tests.txt"},
+            "select": {"path": out, "name": "clean", "where": "n > 0 and not duplicate and not contaminated"},
+        }.items():
+            program = script(job, options | where, program, {"shardmill.jobs.frame.shuffle.UNIT_RECORDS": 64})
+        subprocess.run([sys.executable, "-c", program], env=cluster.client, check=True, timeout=180)
+    assert objects(f"{s3.url}/cluster") == objects(f"{s3.url}/here")
+    copy = shardmill.pull(f"{s3.url}/cluster", tmp_path / "copy", quiet=True).path
+    assert TokenDocuments(copy, "clean").attribute("n").tolist() == [1, 2, 4, 5, 6, 7, 8, 9]

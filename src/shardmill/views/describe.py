@@ -14,6 +14,7 @@ from shardmill.formats.storage import locate
 from shardmill.formats.table import Table
 from shardmill.formats.work import Plan, unfinished_jobs
 from shardmill.jobs.sft.notes import warnings_of
+from shardmill.views.attachments import describe_attributes, describe_selections, distribution, largest_groups
 from shardmill.views.summary import Summary
 
 _COPIED = "kind", "version", "fingerprint", "options", "engine", "engine_reason", "boundaries"
@@ -47,6 +48,7 @@ def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
         }
         for name, bank in manifest.banks.items()
     }
+    facts["attributes"], facts["selections"] = describe_attributes(dataset), describe_selections(dataset)
     return facts
 
 
@@ -84,6 +86,9 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     ]
     if dataset.manifest.boundaries and not dataset.manifest.traits.is_index:
         _add_histogram(dataset, summary)
+    for name, attribute in summary.attributes.items():
+        attribute["distribution"] = distribution(dataset, name)
+    summary.duplicate_groups = largest_groups(dataset)
     return summary
 
 

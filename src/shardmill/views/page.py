@@ -44,7 +44,7 @@ def _text(text: str) -> str:
 def _bars(title: str, counts: dict[str, int], whole: int = 0) -> Iterator[str]:
     if counts:
         whole = whole or max(*counts.values(), 1)
-        yield f"<h2>{title}</h2><table>"
+        yield f"<h2>{_text(title)}</h2><table>"
         for label, count in counts.items():
             bar = f'<div class="bar" style="width:{100 * count / whole:.1f}%"></div>'
             yield f'<tr><td>{_text(label)}<td class="count">{count:,}<td class="plot">{bar}'
@@ -57,7 +57,7 @@ def _spread(size: int, most: int) -> list[int]:
 
 def _sample_rows(viewer: Viewer, title: str) -> Iterator[str]:
     yield f"<h2>Some {title}</h2>"
-    for number in _spread(len(viewer.dataset.split(viewer.split)), _SAMPLE_ROWS):
+    for number in _spread(len(viewer.rows), _SAMPLE_ROWS):
         shown = viewer.row(number)
         legend = f" (<mark>{shown.marks}</mark>)" if shown.marks else ""
         runs = (f"<mark>{_text(text)}</mark>" if marked else _text(text[:8000]) for text, marked in shown.runs)
@@ -92,6 +92,13 @@ def _sections(summary: Summary) -> Iterator[str]:
     dataset, rows = Dataset.open(summary.path), KINDS[summary.kind].rows_name
     yield from _bars(f"Lengths in {'tokens' if summary.tokenizer else 'bytes'}", summary.histogram)
     yield from _bars(f"{'Tokens' if summary.tokenizer else rows.title()} by source", summary.largest_sources())
+    for name, attribute in summary.attributes.items():
+        found = attribute["distribution"]
+        nulls = {"null": found["nulls"]} if found["nulls"] else {}
+        yield from _bars(f"The attribute {name}", found["counts"] | nulls)
+    kept = {name: selection["rows"] for name, selection in summary.selections.items()}
+    yield from _bars(f"{rows.title()} in each selection", kept, max(split["rows"] for split in summary.splits.values()))
+    yield from _bars("The largest groups of duplicates", summary.duplicates_by_row())
     viewer = Viewer(dataset, default_split(dataset), most_tokens=1000)
     if dataset.manifest.traits.is_index:
         samples = summary.splits["train"]["rows"]

@@ -7,7 +7,7 @@ from typing import Any
 from shardmill.formats.errors import listing, printable
 from shardmill.formats.kinds import KINDS, Traits
 
-_MOST_SOURCES = 20
+_MOST_SOURCES, _MOST_VALUES = 20, 3
 Line = tuple[str, str]
 
 
@@ -45,6 +45,10 @@ class Summary:
     histogram: dict[str, int] = field(default_factory=dict)
 
     stages: dict[str, dict[str, int]] = field(default_factory=dict)  # `units` and `resumed_units` of each
+    findings: dict[str, Any] = field(default_factory=dict)  # of select, annotate, dedup and decontaminate
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # `info` adds their distributions
+    selections: dict[str, dict[str, Any]] = field(default_factory=dict)
+    duplicate_groups: list[dict[str, Any]] = field(default_factory=list)  # the largest, from `info` alone
 
     def __str__(self) -> str:
         heading = f"{self.path}: {f'{self.kind}, ' if self.kind else ''}{self.status}"
@@ -68,6 +72,7 @@ class Summary:
             reason = self.engine_reason or self.plan.get("engine_reason")
             yield "engine", f"{engine}, because {reason}" if reason else engine
         yield from self._tar_lines()
+        yield from self._attachment_lines()
         if self.ledger:
             yield "ledger", _ledger(self.ledger)
             yield from (("note", f"{count:,} {note}") for note, count in self.ledger["notes"].items())
@@ -94,6 +99,18 @@ class Summary:
             lacking = f"{bank['samples_without_vector']:,} samples without a vector{dropped}"
             yield "bank", f"{name}: {shape}; {lacking}; {bank['vectors_without_sample']:,} vectors without a sample"
 
+    def _attachment_lines(self) -> Iterator[Line]:
+        for name, attribute in self.attributes.items():
+            yield "attribute", f"{name}: {attribute['type']}, from {attribute['made_from']}{_outgrown(attribute)}"
+            if "distribution" in attribute:
+                yield "", _distribution(attribute["distribution"])
+        for name, selection in self.selections.items():
+            tokens = f", {selection['tokens']:,} tokens" if "tokens" in selection else ""
+            kept = f"{selection['rows']:,} {self._traits.rows_name} ({selection['rows'] / selection['of']:.1%}){tokens}"
+            yield "selection", f"{name}: {kept}, from {selection['made_from']}{_outgrown(selection)}"
+            if selection["dropped"]:
+                yield "", "dropped: " + ", ".join(f"{count:,} {why}" for why, count in selection["dropped"].items())
+
     def _run_lines(self) -> Iterator[Line]:
         if self.plan:
             yield "sources", f"{len(self.plan['sources']):,}, {self.plan['input_bytes'] / 1e6:,.1f} MB"
@@ -103,7 +120,8 @@ class Summary:
                 for what in ("tokens", "samples")
                 if (key := f"estimated_{what}") in self.plan
             ]
-            yield "estimate", ", ".join([*guesses, f"{self.plan['estimated_output_bytes'] / 1e6:,.1f} MB of output"])
+            if (size := self.plan.get("estimated_output_bytes")) is not None:
+                yield "estimate", ", ".join([*guesses, f"{size / 1e6:,.1f} MB of output"])
         if self.status == "unfinished" and self.units:
             yield "units", f"{self.resumed_units:,} of {self.units:,} done"
         elif self.units:
@@ -121,7 +139,12 @@ class Summary:
         measure = "tokens" if self.tokenizer else "rows"
         return {s["url"]: s[measure] for s in sorted(self.sources, key=lambda s: -s[measure])[:_MOST_SOURCES]}
 
+    def duplicates_by_row(self) -> dict[str, int]:
+        return {f"{g['split']} {g['row']:,}: {g['begins']!r}": g["duplicates"] for g in self.duplicate_groups}
+
     def _plot_lines(self) -> Iterator[Line]:
+        for number, (row, count) in enumerate(self.duplicates_by_row().items()):
+            yield "duplicates" * (number == 0), f"{count:>17,} of {row}"
         tallest = max(self.histogram.values(), default=0)
         for number, (lengths, count) in enumerate(self.histogram.items()):
             yield "lengths" * (number == 0), f"{lengths:>17} {count:>12,} {'#' * -(-40 * count // tallest)}".rstrip()
@@ -130,6 +153,23 @@ class Summary:
             yield "sources" * (number == 0), f"{count:>17,} {unit}  {url}"
         if len(self.sources) > _MOST_SOURCES:
             yield "", f"and {len(self.sources) - _MOST_SOURCES:,} smaller ones: see --json"
+
+
+def _outgrown(attachment: dict[str, Any]) -> str:
+    return f"; made before the last {count:,} rows came" if (count := attachment["newer_rows"]) else ""
+
+
+def _distribution(found: dict[str, Any]) -> str:
+    if "quartiles" in found:
+        low, *middle, high = (f"{value:,.6g}" for value in found["quartiles"])
+        parts = [f"from {low} to {high}, with the quartiles {', '.join(middle)}"]
+    else:
+        parts = [f"{count:,} {value}" for value, count in list(found["counts"].items())[:_MOST_VALUES]]
+    if found.get("distinct", 0) > _MOST_VALUES:
+        parts.append(f"{found['distinct']:,} different values")
+    if found["nulls"]:
+        parts.append(f"{found['nulls']:,} null")
+    return ", ".join(parts) + (f" (in a sample of {found['rows']:,} rows)" if found["is_sample"] else "")
 
 
 def _share(count: int, total: int) -> str:

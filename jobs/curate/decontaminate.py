@@ -1,0 +1,166 @@
+"""`decontaminate`: the attribute `contaminated`, for the rows that hold a test item or 13 words in a row of one."""
+
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing
+from shardmill.formats.evidence import CONTAMINATED, ITEM_MATCHES, ContaminationFacts, TestFile, matches_of
+from shardmill.formats.manifest import AS_RUN
+from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.jobs.curate.folding import Spelling
+from shardmill.jobs.curate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, IndexItems, ItemRecipe, Patterns
+from shardmill.jobs.curate.side_rows import SideFiles, SideRows
+from shardmill.jobs.curate.signatures import METHOD
+from shardmill.jobs.curate.units import content_ranges
+from shardmill.jobs.curate.words import RowText
+from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.shuffle import RowRange
+from shardmill.jobs.frame.stage import NumberedUnit, Receipt, shards_in
+from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.options import DecontaminateOptions, as_list
+from shardmill.jobs.rows.filters import RowChoices
+
+_LISTED_FILES = 20
+
+
+@dataclass
+class _Scan:
+    text: RowText
+    patterns: Patterns
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        row_items, row_sources, first = [], [], 0
+        for count, pieces in self.text.blocks(unit.start, unit.stop):
+            hits = [self.patterns.find(piece.words) for piece in pieces]
+            rows = (first + np.concatenate([each.rows for each in hits])) << 32
+            row_items.append(_best_items(rows | np.concatenate([each.items for each in hits])))
+            row_sources.append(np.unique(rows | np.concatenate([each.sources for each in hits])))
+            first += count
+
+        rows, items = np.divmod(np.concatenate(row_items), 1 << 32)
+        is_marked, folder = np.zeros(first, bool), self.text.dataset.folder
+        is_marked[rows] = True
+        sources, counts = np.unique(np.concatenate(row_sources) % (1 << 32), return_counts=True)
+        shards = {
+            "values": write_shards(
+                folder, VALUE_COLUMNS["boolean"], {"value": is_marked, "known": np.ones(first, bool)}
+            ),
+            "matches": write_shards(folder, ITEM_MATCHES, {"row": unit.start + rows, "item": items}),
+        }
+        return Receipt(shards, facts={"rows by file": np.stack([sources, counts], 1).tolist()})
+
+
+def _best_items(hits: Array) -> Array:
+    """A hit has its row in the upper half and its item in the lower. Each row keeps the item with the most."""
+    distinct, counts = np.unique(hits, return_counts=True)
+    best_first = distinct[np.lexsort((-counts, distinct >> 32))]
+    return np.asarray(best_first[np.diff(best_first >> 32, prepend=-1) != 0])
+
+
+def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
+    dataset, fields = dataset_to_attach_to(build, "tokens", "sft"), as_list(options.field)
+    dataset.need_boundaries("decontaminate")
+    if AS_RUN not in dataset.vocabulary.files:
+        raise DataError(
+            f"{dataset.folder.url} has no tokenizer.json to spell its ids, and decontaminate compares text."
+        )
+    reading = replace(Reading.of(options), fields=tuple(fields) or None, flag_for_fields="--field")
+    files = SideFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
+    attaching = Attaching(
+        build=build,
+        dataset=dataset,
+        name=CONTAMINATED,
+        kind=Attribute,
+        title="decontaminate",
+        command=[files.identity, options.min_words],
+    )
+    if not attaching.begin():
+        return
+    if build.mode.dry_run:
+        return build.planned(0, files.plan)
+
+    spelling = Spelling.of(dataset)
+    items = files.read("read items", ItemRecipe(fields), fields)
+    if (size := items.rows.table.counts["text"]) > MOST_ITEM_BYTES:
+        raise DataError(TOO_MANY_ITEMS)
+    settings = [METHOD, items.rows.table, items.sources, options.min_words]
+    index = IndexItems(items, options.min_words)
+    [indexed] = build.receipts("index items", index, [NumberedUnit(0, size, "the test items")], settings)
+    patterns = Patterns(build.folder, indexed.shards, indexed.facts["lengths"], options.min_words)
+
+    before = attaching.outgrown
+    if before and (before.facts["method"] != METHOD or before.evidence["items"] != items.rows.table):
+        before = None
+    facts = _facts_before_the_scan(items, indexed, before)
+    splits: dict[str, Table] = {}
+    evidence = {"items": items.rows.table, "sources": items.sources, "losses": items.losses}
+    for split in dataset.manifest.splits:
+        scan = _Scan(RowText(dataset, split, spelling), patterns)
+        splits[split], evidence[matches_of(split)] = _scan_split(build, scan, settings, before, facts)
+    made_from = " ".join([f"decontaminate --against {files}", *(f"--field {name}" for name in fields)])
+    attribute = Attribute(
+        type="boolean",
+        splits=splits,
+        evidence=evidence,
+        facts=msgspec.to_builtins(facts),
+        made_from=made_from,
+        **attaching.hashes,
+    )
+    _report(build, dataset, attribute, facts)
+    _report_short_items(build, items, indexed, options.min_words)
+    attaching.commit(attribute)
+
+
+def _facts_before_the_scan(items: SideRows, indexed: Receipt, before: Attribute | None) -> ContaminationFacts:
+    if before:
+        return msgspec.convert(before.facts, ContaminationFacts)
+    counts = zip(items.provenance, indexed.facts["items"], indexed.facts["too short"], strict=True)
+    return ContaminationFacts(METHOD, [TestFile(entry.name, count, short) for entry, count, short in counts])
+
+
+def _scan_split(
+    build: Build, scan: _Scan, settings: object, before: Attribute | None, facts: ContaminationFacts
+) -> tuple[Table, Table]:
+    """Only the rows that `before` does not cover. Their hits are added to the facts."""
+    split = scan.text.split
+    table, old_values = scan.text.dataset.split(split), before.splits.get(split) if before else None
+    units = content_ranges(table, "ids", old_values.rows if old_values else 0)
+    receipts = list(build.receipts(f"scan {split}", scan, units, [settings, table.table]))
+    for receipt in receipts:
+        for source, count in receipt.facts["rows by file"]:
+            facts.files[source].rows += count
+    old_matches = before.evidence.get(matches_of(split)) if before else None
+    return (
+        write_table(build.folder, VALUE_COLUMNS["boolean"], shards_in(receipts, "values"), old_values),
+        write_table(build.folder, ITEM_MATCHES, shards_in(receipts, "matches"), old_matches),
+    )
+
+
+def _report(build: Build, dataset: Dataset, attribute: Attribute, facts: ContaminationFacts) -> None:
+    remarks, rows_name = build.outcome.remarks, dataset.manifest.traits.rows_name
+    marked = {split: attribute.evidence[matches_of(split)].rows for split in attribute.splits}
+    counts = (f"{marked[split]:,} of {table.rows:,} {split}" for split, table in attribute.splits.items())
+    remarks.append(f"Marked as contaminated: {' and '.join(counts)} {rows_name}.")
+    for file in sorted(facts.files, key=lambda file: -file.rows)[:_LISTED_FILES]:
+        remarks.append(
+            f"{file.name}: {file.items:,} items, {file.too_short:,} too short; found in {file.rows:,} {rows_name}."
+        )
+    if len(facts.files) > _LISTED_FILES:
+        remarks.append(f"--json gives the other {len(facts.files) - _LISTED_FILES:,} files too.")
+    build.outcome.findings = {"marked": marked, "files": msgspec.to_builtins(facts.files)}
+
+
+def _report_short_items(build: Build, items: SideRows, indexed: Receipt, min_words: int) -> None:
+    if first := indexed.facts["first too short"]:
+        some = listing([items.rows.ragged("text")[item].tobytes().decode() for item in first])
+        build.outcome.remarks.append(
+            f"Not looked for, since they have fewer than {min_words} words and would match by chance: "
+            f"{sum(indexed.facts['too short']):,} items, such as {some}. The first is in {items.place(first[0])}. "
+            "See --min-words."
+        )

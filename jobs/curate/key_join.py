@@ -1,0 +1,234 @@
+"""Joining a dataset's rows to those of other files, by a key that is text or an integer."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import pack_bytes
+from shardmill.formats.attributes import attribute_named, attribute_types, read_values, require_attribute
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.lookup import KEY_HASH, order_of_hashes
+from shardmill.formats.table import INT64, Field, Schema, TableReader
+from shardmill.formats.tars import encode_name, hash_keys
+from shardmill.jobs.curate.side_rows import SideRows
+from shardmill.jobs.curate.units import Positions, Stretch
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field
+from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
+from shardmill.jobs.rows.values import as_plain
+
+_SIDE_ROWS: Schema = {
+    "key": Field("|u1", ends="ends"),
+    "ends": INT64,
+    "key_hash": KEY_HASH,
+    "values_hash": Field("<u8"),  # to tell a harmless repetition of a key from a contradiction
+    "origin": INT64,
+}
+_OFFER = np.dtype([("key", KEY_HASH.dtype), ("side_row", "<i8"), ("values", "<u8")])
+_WANT = np.dtype([("key", KEY_HASH.dtype), ("position", "<i8")])
+_REQUEST = np.dtype([("side_row", "<i8"), ("position", "<i8")])
+
+
+@dataclass
+class KeyRecipe:
+    key_field: str
+    value_fields: list[str]
+    schema: Schema = field(default_factory=lambda: _SIDE_ROWS)
+
+    def parse(self, rows: list[Row]) -> Parsed:
+        return parse_each(rows, self._parse_row)
+
+    def encode(self, parsed: Parsed) -> Encoded:
+        keys, lengths = pack_bytes(parsed.items)
+        return Encoded(
+            {"key": keys, "ends": lengths, "key_hash": hash_keys(parsed.items), "values_hash": parsed.hashes}
+        )
+
+    def _parse_row(self, row: dict[str, Any]) -> tuple[bytes, bytes] | Rejected:
+        if (found := find_field(row, self.key_field)) is MISSING:
+            raise Unreadable(no_such_field([self.key_field], row, "--on"))
+        key, *values = as_plain([found, *(find_field(row, name) for name in self.value_fields)])
+        if key is None or key == "":
+            return Rejected("no key")
+        if isinstance(key, float) and key.is_integer() and abs(key) < 2**53:  # pandas' integers, once one is missing
+            key = int(key)
+        if type(key) not in (str, int):
+            raise Unreadable(f"the key {key!r:.60} is neither text nor an integer")
+        return str(key).encode(errors="surrogateescape"), repr(values).encode()
+
+
+@dataclass(frozen=True)
+class DatasetKeys:
+    dataset: Dataset
+    attribute: str | None  # None for an index's own keys
+
+    @classmethod
+    def named_by(cls, dataset: Dataset, on: str) -> tuple["DatasetKeys", str]:
+        """From `FIELD` or `ATTRIBUTE=FIELD`. Gives the field too."""
+        name, equals, key_field = on.partition("=")
+        name, key_field = (name, key_field) if equals else (on.rpartition(".")[2], on)
+        require(name and key_field, f"--on takes FIELD or ATTRIBUTE=FIELD, not {on!r}.")
+        types = attribute_types(dataset)
+        if dataset.manifest.traits.is_index and not equals and name not in types:
+            return cls(dataset, None), key_field
+        advice = "A key must be stored with the rows, by --keep. If it has another name here, pass --on NAME=FIELD."
+        name = attribute_named(dataset, name, advice)
+        require(types[name] in ("integer", "string"), f"A key is text or an integer, and {name!r} is a {types[name]}.")
+        for split, table in dataset.manifest.splits.items():
+            require_attribute(dataset, name, split, table.rows)
+        return cls(dataset, name), key_field
+
+    @property
+    def identity(self) -> object:
+        manifest = self.dataset.manifest
+        return [manifest.fingerprint, self.attribute, manifest.attributes.get(self.attribute or "")]
+
+    def read(self, part: int, start: int, stop: int) -> list[bytes | None]:
+        split = list(self.dataset.manifest.splits)[part]
+        if self.attribute:
+            values = read_values(self.dataset, self.attribute, split, start, stop).to_list()
+            return [None if value is None else encode_name(str(value)) for value in values]
+        keys, edges = self.dataset.split(split).ragged("keys").fetch(start, stop)
+        text = keys.tobytes()
+        return [text[low:high] for low, high in pairwise(edges.tolist())]
+
+
+@dataclass
+class _Offer:
+    side_rows: TableReader
+    by_hash: ByHash
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        keys, values = (self.side_rows.column(n).fetch(unit.start, unit.stop) for n in ("key_hash", "values_hash"))
+        offers = self.by_hash.records(key=keys, side_row=np.arange(unit.start, unit.stop), values=values)
+        return Receipt({"runs": self.by_hash.write_run(self.side_rows.folder, offers)})
+
+
+@dataclass
+class _Want:
+    keys: DatasetKeys
+    by_hash: ByHash
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        keys = self.keys.read(unit.part, unit.start, unit.stop)
+        has_key = np.array([key is not None for key in keys], bool)
+        hashes = hash_keys(key for key in keys if key is not None)
+        runs = self.by_hash.write_run(
+            self.keys.dataset.folder, self.by_hash.records(key=hashes, position=unit.positions[has_key])
+        )
+        return Receipt({"runs": runs}, facts={"keyless": len(keys) - len(hashes)})
+
+
+@dataclass
+class _Match:
+    offers: Shuffled
+    wants: Shuffled
+    by_side_row: ByPosition
+
+    def __call__(self, unit: Partition) -> Receipt:
+        offers = self.offers.read(unit)
+        offers = offers[order_of_hashes(offers["key"])]
+        keys = np.ascontiguousarray(offers["key"])
+        is_repeat = np.concatenate([[False], keys[1:] == keys[:-1]])[: len(keys)]
+        differs = np.flatnonzero(is_repeat & (offers["values"] != np.roll(offers["values"], 1)))
+        contradictions = np.stack([offers["side_row"][differs - 1], offers["side_row"][differs]], 1)
+        keys, side_rows = keys[~is_repeat], offers["side_row"][~is_repeat]
+
+        is_taken, runs, unmatched = np.zeros(len(keys), bool), [], Finding()
+        for wants in self.wants.blocks(unit):
+            wants = wants[order_of_hashes(wants["key"])]
+            places = keys.searchsorted(wants["key"], "left")
+            is_found = places < keys.searchsorted(wants["key"], "right")
+            is_taken[places[is_found]] = True
+            unmatched += Finding.of(wants["position"][~is_found])
+            requests = self.by_side_row.records(
+                side_row=side_rows[places[is_found]], position=wants["position"][is_found]
+            )
+            runs += self.by_side_row.write_run(self.offers.folder, requests)
+        facts = {
+            "unmatched": unmatched,
+            "unused": Finding.of(side_rows[~is_taken]),
+            "repeats": int(is_repeat.sum()),
+            "contradiction": contradictions[contradictions[:, 1].argsort()[:1]].tolist(),
+        }
+        return Receipt({"runs": runs}, facts=facts)
+
+
+@dataclass
+class KeyJoin:
+    build: Build
+    keys: DatasetKeys
+    positions: Positions
+    side: SideRows
+    side_positions: Positions
+
+    def run(self) -> Shuffled:
+        """Each match's row of the files and position in the dataset, by the stretches of the files."""
+        build, side_rows = self.build, self.side.rows
+        count = max(len(side_rows), sum(self.positions.counts))
+        offer, want = _Offer(side_rows, ByHash.fitting(_OFFER, count)), _Want(self.keys, ByHash.fitting(_WANT, count))
+        units, settings = row_ranges(len(side_rows), _OFFER.itemsize), [side_rows.table, offer.by_hash.identity]
+        offered = build.receipts("sort the files' keys", offer, units, settings)
+        offers = shuffle(build, "the files' keys", offer.by_hash, offered)
+        settings = [self.keys.identity, want.by_hash.identity]
+        wanted = list(build.receipts("sort the rows' keys", want, self.positions.stretches(), settings))
+        wants = shuffle(build, "the rows' keys", want.by_hash, wanted)
+
+        match = _Match(offers, wants, self.side_positions.partitioning(_REQUEST))
+        settings = [offers.identity, wants.identity, match.by_side_row.identity]
+        matched = list(build.receipts("join", match, offers.units(), settings))
+        self._refuse_contradictions(matched)
+        requests = shuffle(build, "matches", match.by_side_row, matched)
+        self._report(requests.count, sum(receipt.facts["keyless"] for receipt in wanted), matched)
+        return requests
+
+    def _refuse_contradictions(self, matched: list[Receipt]) -> None:
+        if found := [pair for receipt in matched for pair in receipt.facts["contradiction"]]:
+            first, second = min(found, key=lambda pair: pair[1])
+            raise DataError(
+                f"{self.side.place(second)}: the key {self._side_keys([second])} has other values than in "
+                f"{self.side.place(first)}. A key may be repeated only with the same values."
+            )
+
+    def _report(self, matches: int, keyless: int, matched: list[Receipt]) -> None:
+        rows_name, remarks = self.keys.dataset.manifest.traits.rows_name, self.build.outcome.remarks
+        unmatched, unused = Finding.among(matched, "unmatched"), Finding.among(matched, "unused")
+        repeats, ours = sum(receipt.facts["repeats"] for receipt in matched), self._own_keys(unmatched.first_rows)
+        if not matches:
+            raise DataError(
+                f"No key of the files matches one of the {rows_name}. The files have "
+                f"{self._side_keys(unused.first_rows)}; the {rows_name} have {ours}. Is --on right?"
+            )
+        remarks.append(f"Matched {matches:,} of {sum(self.positions.counts):,} {rows_name}.")
+        if unmatched:
+            remarks.append(f"Null, since the files lack their keys: {unmatched.count:,} {rows_name}, such as {ours}.")
+        if keyless:
+            remarks.append(f"Null, since they have no key: {keyless:,} {rows_name}.")
+        if unused:
+            remarks.append(
+                f"Keys that only the files have: {unused.count:,}, such as {self._side_keys(unused.first_rows)}."
+            )
+        if repeats:
+            remarks.append(f"Rows of the files that repeat a key and its values: {repeats:,}.")
+        self.build.outcome.findings = {
+            "matched": matches,
+            "unmatched": unmatched.count,
+            "without_key": keyless,
+            "unused_keys": unused.count,
+            "repeated_keys": repeats,
+        }
+
+    def _side_keys(self, rows: list[int]) -> str:
+        keys = self.side.rows.ragged("key")
+        return listing([keys[row].tobytes().decode(errors="replace") for row in rows])
+
+    def _own_keys(self, positions: list[int]) -> str:
+        places = map(self.positions.part_and_row, positions)
+        keys = [self.keys.read(part, row, row + 1)[0] or b"" for part, row in places]
+        return listing([key.decode(errors="replace") for key in keys])

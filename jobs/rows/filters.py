@@ -1,0 +1,170 @@
+"""What happens to an input row before its job sees it: `--where`, and then `--map`."""
+
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.faults import lacks_a_file, raise_if_machine_fault
+from shardmill.formats.table import Schema
+from shardmill.formats.waiting import lasting_failure, pulse
+from shardmill.jobs.frame.request import USER_CODE
+from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
+from shardmill.jobs.options import MapFunction, RowOptions
+from shardmill.jobs.rows.condition import FALSE, NULL, CannotEvaluate, Condition
+from shardmill.jobs.rows.kept import parse_keep
+from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
+from shardmill.jobs.rows.values import as_plain, read_cell, values_of
+from shardmill.jobs.user_code import UserFunction
+
+FILTERED = Rejected("filtered")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowChoices:
+    """Which rows and fields a job takes, beyond what its own options say."""
+
+    keep: dict[str, str] = field(default_factory=dict)  # each attribute's field
+    where: Condition | None = None
+    function: UserFunction | None = None
+    required: dict[str, str] = field(default_factory=dict)  # other fields that some row must have, each with its flag
+
+    @classmethod
+    def of(cls, options: RowOptions, function: MapFunction | None = None) -> "RowChoices":
+        return cls(
+            keep=parse_keep(options.keep),
+            where=None if options.where is None else Condition(options.where),
+            function=UserFunction(function) if function else None,
+        )
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """Those that are named, each with the flag that names it."""
+        in_where = {".".join(path): "--where" for path in self.where.paths} if self.where else {}
+        return self.required | in_where | dict.fromkeys(self.keep.values(), "--keep")
+
+    @property
+    def filter_identity(self) -> list[object]:
+        """Empty where all rows pass as they are, since stored hashes knew no filters."""
+        if not (self.where or self.function):
+            return []
+        return [self.where and self.where.text, self.function and self.function.identity]
+
+    def widen(self, reading: Reading) -> Reading:
+        """So that a table's other columns are read too."""
+        if self.function:
+            return replace(reading, fields=None, other_fields=(), stream_text=False)
+        streams = reading.stream_text and not self.where
+        return replace(reading, other_fields=(*reading.other_fields, *self.fields), stream_text=streams)
+
+    def apply(self, rows: list[Row]) -> list[Row]:
+        if self.where:
+            rows = _where(self.where, rows)
+        if function := self.function:
+            rows = [row if isinstance(row, Rejected) else _as_row(call_on_row(function, row)) for row in rows]
+        return rows
+
+    def around(self, recipe: Recipe) -> Recipe:
+        return _FilteredRecipe(self, recipe) if self.filter_identity else recipe
+
+
+@dataclass
+class _FilteredRecipe:
+    choices: RowChoices
+    recipe: Recipe
+
+    @property
+    def schema(self) -> Schema:
+        return self.recipe.schema
+
+    def parse(self, rows: list[Row]) -> Parsed:
+        passed = self.choices.apply(rows)
+        parsed = self.recipe.parse(passed)
+        if self.choices.function:
+            parsed.mapped = [row for number, row in enumerate(passed) if number not in parsed.rejected]
+        return parsed
+
+    def encode(self, parsed: Parsed) -> Encoded | Iterator[Array]:
+        return self.recipe.encode(parsed)
+
+
+def call_on_row(function: UserFunction, row: dict[str, Any]) -> Any:
+    """What the function gives, or why the row is rejected."""
+    pulse.beat()
+    try:
+        result = function(dict(row))  # a copy, so that a field which it removes can still be kept
+    except Exception as error:
+        return _blame(error, row)
+    return FILTERED if result is None else result
+
+
+def _as_row(result: Any) -> Row:
+    if isinstance(result, dict | Rejected):
+        return result
+    return bad_row(f"{USER_CODE} must give a dict or None, not {type(result).__name__}")
+
+
+def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
+    """The row, unless the function failed for a reason that any row could have met."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"at {frame.filename}, line {frame.lineno}"
+    error.add_note(f"in {USER_CODE} {where}")
+    raise_if_machine_fault(error)
+    if lacks_a_file(error, row):
+        raise lasting_failure("The job", error) from error
+    return bad_row(f"{USER_CODE} raised {error!r} {where}")
+
+
+def _where(condition: Condition, rows: list[Row]) -> list[Row]:
+    """Rows are evaluated with others whose values have the same types, so that no answer depends on its neighbours."""
+    numbers = [number for number, row in enumerate(rows) if not isinstance(row, Rejected)]
+    sound = [row for row in rows if not isinstance(row, Rejected)]
+    columns = [as_plain(values_of(sound, ".".join(path))) for path in condition.paths]
+    as_written = list(zip(*columns, strict=True)) if columns else [()] * len(sound)
+    are_cells = bool(sound) and isinstance(sound[0], Cells)
+    values = [tuple(map(read_cell, row)) for row in as_written] if are_cells else as_written
+
+    by_types: dict[tuple[type, ...], list[int]] = {}
+    for place, row in enumerate(values):
+        by_types.setdefault(tuple(map(type, row)), []).append(place)
+    passed = list(rows)
+    for places in by_types.values():
+        verdicts = _verdicts(condition, [values[place] for place in places], [as_written[place] for place in places])
+        for place, verdict in zip(places, verdicts, strict=True):
+            passed[numbers[place]] = verdict or rows[numbers[place]]
+    return passed
+
+
+def _verdicts(
+    condition: Condition, values: list[tuple[Any, ...]], as_written: list[tuple[Any, ...]]
+) -> list[Rejected | None]:
+    """None for a row that passes. A failure is narrowed down to its rows; a cell that spelled a number may be text."""
+    try:
+        return _evaluate(condition, values)
+    except CannotEvaluate as error:
+        cause = str(error)
+    if len(values) > 1:
+        half = len(values) // 2
+        return [
+            *_verdicts(condition, values[:half], as_written[:half]),
+            *_verdicts(condition, values[half:], as_written[half:]),
+        ]
+    if values != as_written:
+        return _verdicts(condition, as_written, as_written)
+    named = ", ".join(
+        f"{'.'.join(path)} is {value!r:.60}" for path, value in zip(condition.paths, values[0], strict=True)
+    )
+    return [bad_row(f"--where fails where {named or 'it names no field'}: {cause}")]
+
+
+def _evaluate(condition: Condition, values: list[tuple[Any, ...]]) -> list[Rejected | None]:
+    import pyarrow as pa
+
+    try:
+        columns = dict(zip(condition.paths, map(pa.array, zip(*values, strict=True)), strict=True))
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, UnicodeError) as error:
+        raise CannotEvaluate(f"SQL has no type for it ({error})") from None
+    is_true, is_null = condition.evaluate(columns, len(values))
+    false, null = Rejected(FALSE), Rejected(NULL)
+    return [None if true else null if unknown else false for true, unknown in zip(is_true, is_null, strict=True)]

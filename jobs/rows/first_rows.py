@@ -1,0 +1,29 @@
+"""A look at the first rows while a job is planned."""
+
+from dataclasses import replace
+from functools import partial
+
+from shardmill.formats.storage import is_local
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.inputs.reader import PieceReader
+from shardmill.jobs.inputs.rows import Reading, Row
+from shardmill.jobs.inputs.units import Piece
+from shardmill.jobs.rows.filters import RowChoices
+
+_SAMPLE_ROWS = 64
+
+
+def first_rows(build: Build, piece: Piece, reading: Reading, choices: RowChoices | None = None) -> list[Row]:
+    """With `choices`, as the job will see them. Where that runs the user's function, a worker does it."""
+    read = partial(_read, reading, choices)
+    if build.mode.dry_run or (is_local(piece.source.url) and not (choices and choices.function)):
+        return read(piece)
+    return dict(build.workers.runner.run(read, [piece]))[0]  # the driver downloads no data
+
+
+def _read(reading: Reading, choices: RowChoices | None, piece: Piece) -> list[Row]:
+    reading = replace(reading, stream_text=False)
+    if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 16:
+        reading = replace(reading, separator="\n")
+    rows = next((batch.rows[:_SAMPLE_ROWS] for batch in PieceReader(piece, reading, only_start=True) if batch.rows), [])
+    return choices.apply(rows) if choices else rows

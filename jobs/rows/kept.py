@@ -1,0 +1,195 @@
+"""`--keep`: input fields that become attributes.
+
+A unit writes each field in chunks, each in the type that its own values need. The driver then settles the field's
+type, and a small further stage writes again the chunks that have another.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+import msgspec
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.attachments import VALUE_COLUMNS, Attribute, ValueType
+from shardmill.formats.attributes import BUILT_IN, Values
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.folder import Folder
+from shardmill.formats.table import PLAIN_NAME, Shard, Table, TableBuilder, TableReader, read_shard, write_shards
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+from shardmill.jobs.rows.values import (
+    IN_A_CELL,
+    SORT_OF_TYPE,
+    read_cell,
+    sort_of,
+    sorts_among,
+    type_holding,
+    value_columns,
+)
+
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1 << 19, 32 << 20
+_IS_UNTYPED = "is_untyped"  # among an attribute's facts: it has only nulls, so an append may give it any type
+
+
+def parse_keep(given: str | Sequence[str]) -> dict[str, str]:
+    """Each attribute's name, with its field. `meta.score` is named `score`, and `origin=source` is named `origin`."""
+    fields: dict[str, str] = {}
+    for text in [given] if isinstance(given, str) else given:
+        name, equals, path = text.partition("=")
+        name, path = (name, path) if equals else (text.rpartition(".")[2], text)
+        require(path and re.match(PLAIN_NAME, name), f"--keep takes FIELD or NAME=FIELD, not {text!r}.")
+        if fields.get(name) != path:
+            taken = {*BUILT_IN, *map(str.lower, fields)}
+            require(
+                name.lower() not in taken,
+                f"--keep {text}: there already is an attribute {name!r}. Give it another name, as in "
+                f"--keep my_{name}={path}.",
+            )
+        fields[name] = path
+    return fields
+
+
+class _FieldFacts(msgspec.Struct):
+    """What a unit tells of one field."""
+
+    first_of_sort: dict[str, int] = {}  # the origin of the first row of each sort
+    types: dict[str, list[ValueType]] = {}  # of each split's chunks
+
+
+@dataclass
+class _Chunk:
+    are_cells: bool
+    values: list[Any] = field(default_factory=list)
+    sorts: set[str] = field(default_factory=set)
+    characters: int = 0
+
+
+class FieldWriter:
+    """Takes one field's values in a unit."""
+
+    def __init__(self, folder: Folder, name: str, receipt: Receipt) -> None:
+        self._folder, self._name, self._receipt = folder, name, receipt
+        self._chunks: dict[str, _Chunk] = {}
+        self._facts = _FieldFacts()
+
+    def append(self, split: str, values: list[Any], origins: Array, are_cells: bool) -> None:
+        if split in self._chunks and self._chunks[split].are_cells != are_cells:
+            self._write(split)
+        if are_cells:
+            values = [None if value == "" else value for value in values]
+        chunk, sorts = self._chunks.setdefault(split, _Chunk(are_cells)), sorts_among(values)
+        self._note_sorts(values, sorts, origins, are_cells)
+        chunk.values += values
+        chunk.sorts |= sorts
+        if sorts == {SORT_OF_TYPE["string"]}:
+            chunk.characters += sum(map(len, filter(None, values)))
+        if len(chunk.values) >= _CHUNK_ROWS or chunk.characters >= _CHUNK_CHARACTERS:
+            self._write(split)
+
+    def finish(self) -> None:
+        for split in list(self._chunks):
+            self._write(split)
+        self._receipt.facts.setdefault("kept", {})[self._name] = self._facts
+
+    def _note_sorts(self, values: list[Any], sorts: set[str], origins: Array, are_cells: bool) -> None:
+        ending, firsts = "", self._facts.first_of_sort
+        if are_cells and sorts == {SORT_OF_TYPE["string"]}:
+            values, ending = list(map(read_cell, values)), IN_A_CELL
+            sorts = sorts_among(values)
+        for sort in sorted(sorts):
+            if firsts.get(sort + ending, origins[0] + 1) > origins[0]:
+                at = next(at for at, value in enumerate(values) if value is not None and sort_of(value) == sort)
+                firsts[sort + ending] = min(int(origins[at]), firsts.get(sort + ending, int(origins[at])))
+
+    def _write(self, split: str) -> None:
+        chunk = self._chunks.pop(split)
+        if type_ := type_holding(chunk.sorts):  # if there is none, the sorts tell the driver so
+            shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(chunk.values, type_))
+            self._receipt.beside.setdefault(f"{self._name}/{split}", []).extend(shards)
+            self._facts.types.setdefault(split, []).extend(type_ for _ in shards)
+
+
+@dataclass
+class _Retype:
+    folder: Folder
+    chunks: list[tuple[ValueType, bytes]]
+    wanted: ValueType
+
+    def __call__(self, unit: NumberedUnit) -> Receipt:
+        type_, shard = self.chunks[unit.number]
+        columns = read_shard(self.folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
+        values = list(map(read_cell, Values.in_shard(type_, columns).to_list()))
+        return Receipt(
+            {"values": write_shards(self.folder, VALUE_COLUMNS[self.wanted], value_columns(values, self.wanted))}
+        )
+
+
+class FieldMerge:
+    """Takes one field's chunks on the driver, in the order of the units."""
+
+    def __init__(self, build: Build, name: str, field_: str, splits: Sequence[str], before: Attribute | None) -> None:
+        self._build, self._name, self._field, self._before = build, name, field_, before
+        self._places: dict[str, str] = {}  # of the first row of each sort
+        # They stay encoded, since a driver holds hundreds of thousands.
+        self._chunks: dict[str, list[tuple[ValueType, bytes]]] = {split: [] for split in splits}
+        if before and not before.facts.get(_IS_UNTYPED):
+            self._places[SORT_OF_TYPE[before.type]] = "the rows that the dataset holds"
+
+    def add(self, receipt: Receipt, place_of: Callable[[int], str]) -> None:
+        facts = msgspec.convert(receipt.facts["kept"][self._name], _FieldFacts)
+        for sort, origin in sorted(facts.first_of_sort.items(), key=lambda first: first[1]):
+            if sort not in self._places:
+                self._places[sort] = place_of(origin)
+                self._refuse_varying_sorts(sort)
+        for split, types in facts.types.items():
+            shards = map(msgspec.msgpack.encode, receipt.beside[f"{self._name}/{split}"])
+            self._chunks[split] += zip(types, shards, strict=True)
+
+    def attribute(self, made_from: str, hashes: Mapping[str, Any]) -> Attribute:
+        type_, tables = type_holding(self._places), dict(self._before.splits) if self._before else {}
+        assert type_
+        if self._before and self._before.type != type_:  # the old rows are written again too
+            for split in list(tables):
+                self._chunks[split] = self._chunks_of(self._before.type, tables.pop(split)) + self._chunks.get(
+                    split, []
+                )
+        retyped = iter(self._retype(type_))
+        for split, chunks in self._chunks.items():
+            builder = TableBuilder(self._build.folder, VALUE_COLUMNS[type_], tables.get(split))
+            for own_type, shard in chunks:
+                builder.add([msgspec.msgpack.decode(shard, type=Shard)] if own_type == type_ else next(retyped))
+            tables[split] = builder.write()
+        facts = {} if self._places else {_IS_UNTYPED: True}
+        return Attribute(type=type_, splits=tables, facts=facts, made_from=made_from, **hashes)
+
+    def _chunks_of(self, type_: ValueType, table: Table) -> list[tuple[ValueType, bytes]]:
+        reader = TableReader(self._build.folder, table)
+        return [(type_, msgspec.msgpack.encode(reader.shard(number))) for number in range(len(reader.shards))]
+
+    def _retype(self, wanted: ValueType) -> list[list[Shard]]:
+        others = [chunk for chunks in self._chunks.values() for chunk in chunks if chunk[0] != wanted]
+        if not others:
+            return []
+        sizes = (msgspec.msgpack.decode(shard, type=Shard).size for _, shard in others)
+        units = [NumberedUnit(number, size, f"chunk {number:,} of {self._name}") for number, size in enumerate(sizes)]
+        work = _Retype(self._build.folder, others, wanted)
+        receipts = self._build.receipts(f"make {self._name} {wanted}", work, units, others)
+        return [receipt.shards["values"] for receipt in receipts]
+
+    def _refuse_varying_sorts(self, new: str) -> None:
+        if type_holding(self._places):
+            return
+        found = f"{self._places[new]}: the field {self._field!r} is {new.removesuffix(IN_A_CELL)}"
+        if not type_holding([new]):
+            raise DataError(
+                f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "
+                f"--keep {self._field}.NAME, or convert it first."
+            )
+        old = next(first for first, second in combinations(self._places, 2) if not type_holding([first, second]))
+        raise DataError(
+            f"{found}, and it is {old.removesuffix(IN_A_CELL)} in {self._places[old]}. An attribute has one type: "
+            "mend the field, or convert it first."
+        )

@@ -1,0 +1,115 @@
+"""From the values of an input field to an attribute's: a boolean, an integer, a float, a string or null.
+
+A field's type shows only when all of it has been read, so each value has a *sort*, and the sorts that occur decide.
+A CSV cell is text that may spell another sort. It counts as that only if all the field's cells do.
+"""
+
+import datetime
+import decimal
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, pack_bytes
+from shardmill.formats.attachments import VALUE_COLUMNS, ValueType
+from shardmill.jobs.inputs.rows import MISSING, LongText, as_text, find_field
+
+BOOLEAN, INTEGER, FLOAT, STRING = "a boolean", "an integer", "a float", "text"
+LONG_INTEGER = "an integer too long for a float"
+IN_A_CELL = " in a cell"
+SORT_OF_TYPE: dict[ValueType, str] = {"boolean": BOOLEAN, "integer": INTEGER, "float": FLOAT, "string": STRING}
+_SORTS = {
+    bool: BOOLEAN,
+    int: INTEGER,
+    float: FLOAT,
+    str: STRING,
+    list: "a list",
+    dict: "an object",
+    LongText: "too long",
+}
+_FITTING: dict[ValueType, set[str]] = {
+    "boolean": {BOOLEAN},
+    "integer": {INTEGER, LONG_INTEGER},
+    "float": {INTEGER, FLOAT},
+    "string": {STRING},
+}
+_PLAIN_TYPES = {type(None), bool, int, str}
+_NULL_CELLS = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
+_INTEGER_CELL = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})").fullmatch
+_FLOAT_CELL = re.compile(r"[-+]?(inf|((0|[1-9][0-9]*)?\.[0-9]+|(0|[1-9][0-9]*)(?=e))(e[-+]?[0-9]{1,3})?)").fullmatch
+
+
+def values_of(rows: Sequence[dict[str, Any]], field: str) -> list[Any]:
+    """A field of each row, or `MISSING`."""
+    try:
+        values: list[Any] = list(rows)
+        for name in field.split("."):
+            values = [value[name] for value in values]
+    except (KeyError, TypeError, IndexError):
+        return [row[field] if field in row else find_field(row, field) for row in rows]
+    return values
+
+
+def as_plain(values: list[Any]) -> list[Any]:
+    return values if set(map(type, values)) <= _PLAIN_TYPES else list(map(_plain, values))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | decimal.Decimal):
+        value = float(value) if isinstance(value, decimal.Decimal) else value.item()
+    if value is MISSING or (isinstance(value, float) and value != value):  # pandas writes NaN for what is missing
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return str(value) if isinstance(value, uuid.UUID) else as_text(value)
+
+
+def read_cell(cell: Any) -> Any:
+    """What a cell spells. A number with a leading zero is a code, and stays text."""
+    if not isinstance(cell, str):
+        return cell
+    word = cell.strip().lower()
+    if word in _NULL_CELLS:
+        return None
+    if word in ("true", "false"):
+        return word == "true"
+    if _INTEGER_CELL(word) and abs(int(word)) < 2**63:
+        return int(word)
+    return float(word) if _FLOAT_CELL(word) else cell
+
+
+def sort_of(value: Any) -> str:
+    if type(value) is int and abs(value) > 2**53:
+        return LONG_INTEGER if -(2**63) <= value < 2**63 else "an integer of more than 64 bits"
+    return _SORTS.get(type(value), f"a {type(value).__name__}")
+
+
+def sorts_among(values: list[Any]) -> set[str]:
+    """Null is of no sort."""
+    by_type = {type(value): value for value in values if value is not None}
+    examples = list(by_type.values())
+    if int in by_type:
+        integers = [value for value in values if type(value) is int]
+        examples += [min(integers), max(integers)]
+    return set(map(sort_of, examples))
+
+
+def type_holding(sorts: Collection[str]) -> ValueType | None:
+    """The type that holds values of all these sorts, if there is one."""
+    spelled = {sort.removesuffix(IN_A_CELL) for sort in sorts}
+    fitting = next((type_ for type_, allowed in _FITTING.items() if spelled and spelled <= allowed), None)
+    if fitting is None and all(sort == STRING or sort.endswith(IN_A_CELL) for sort in sorts):
+        return "string"
+    return fitting
+
+
+def value_columns(values: list[Any], type_: ValueType) -> dict[str, Array]:
+    known = np.array([value is not None for value in values], bool)
+    if type_ == "string":
+        data, lengths = pack_bytes([(value or "").encode(errors="backslashreplace") for value in values])
+        return {"value": data, "ends": lengths, "known": known}
+    filled = values if known.all() else [0 if value is None else value for value in values]
+    return {"value": np.array(filled, VALUE_COLUMNS[type_]["value"].type), "known": known}

@@ -1,0 +1,114 @@
+"""`dedup`, `decontaminate`, and windows over a selection."""
+
+import json
+import random
+import re
+import statistics
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import shardmill
+from benchmarks.loading import tokenized
+from benchmarks.measure import CORES, GPT2, Bench, alternating, cli, in_child, quietly, report, seconds
+from benchmarks.text import texts_of
+from shardmill.formats.attributes import attribute_at
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.evidence import kept_row
+
+_ITEMS, _PLANTED_ITEMS = 100_000, 1000
+_STEPS = 2000
+
+
+def _rows_of(files: Iterable[Path]) -> Iterable[dict[str, str]]:
+    for path in files:
+        with open(path, "rb") as file:
+            yield from map(json.loads, file)
+
+
+def dedup(bench: Bench) -> None:
+    """Each row needs an `id` of its own, by which datatrove names what it removes."""
+    files, dataset, peer = bench.files("jsonl"), bench.scratch / "set", bench.scratch / "peer"
+    shardmill.tokenize(files, tokenizer=GPT2, out=dataset, val_ratio=0, keep="id", quiet=True)
+    ours, theirs = cli("dedup", dataset, "--overwrite"), bench.peer("minhash", files[0].parent, peer, CORES)
+    before = [seconds(partial(quietly, ours)) for _ in range(2)]
+    their_seconds = seconds(partial(quietly, theirs))
+    own = statistics.median([*before, *(seconds(partial(quietly, ours)) for _ in range(2))])
+    report("dedup against datatrove's MinHash", their_seconds / own, "times", f"{own:.1f} s, {their_seconds:.0f} s", 50)
+    _report_agreement(Dataset.open(dataset), files, {row["id"] for row in _rows_of((peer / "removed").iterdir())})
+
+
+def _report_agreement(dataset: Dataset, files: list[Path], their_ids: set[str]) -> None:
+    """Either tool may keep another member of a group, so a row also counts as agreed if its kept row was removed."""
+    rows = np.arange(len(dataset.split("train")))
+    ids, is_marked = (attribute_at(dataset, name, "train", rows) for name in ("id", "duplicate"))
+    kept = {row: match[1] for row in rows[is_marked].tolist() if (match := kept_row(dataset, "train", row))}
+    theirs = {row for row in rows.tolist() if ids[row] in their_ids}
+    agreed = sum(row in theirs or other in theirs for row, other in kept.items())
+    report("  of our marks, those that datatrove shares", 100 * agreed / len(kept), "%", f"of {len(kept):,}")
+    shared = len(theirs & {*kept, *kept.values()})
+    report("  of its removals, those that we share", 100 * shared / len(theirs), "%", f"of {len(theirs):,}")
+
+    row_of = {id_: row for row, id_ in enumerate(ids.tolist())}
+    sample = set(random.Random(0).sample(sorted(theirs - {*kept, *kept.values()}), 200))
+    texts = {row_of[row["id"]]: row["text"] for row in _rows_of(files) if row["id"] in row_of}
+    best = _best_similarities({row: _shingles(texts[row]) for row in sample}, texts)
+    report("  of 200 that it alone removes, those with a row at 0.9", 100 * np.mean(best >= 0.9), "%")
+    report("  those with no row at 0.8", 100 * np.mean(best < 0.8), "%")
+    lowest = min(_jaccard(_shingles(texts[row]), _shingles(texts[other])) for row, other in kept.items())
+    report("  the lowest similarity of one of our marks", lowest, "", "by a plain regular expression", least=0.6)
+
+
+def _shingles(text: str) -> set[int]:
+    words = re.findall(
+        r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W_\u0e00-\u0eff\u3040-\u9fff]+", text.casefold().replace("'", "")
+    )
+    return set(map(hash, zip(*(words[start:] for start in range(5)), strict=False))) or {hash("".join(words))}
+
+
+def _jaccard(first: set[int], second: set[int]) -> float:
+    return len(first & second) / len(first | second)
+
+
+def _best_similarities(wanted: dict[int, set[int]], texts: dict[int, str]) -> np.ndarray:
+    """For each of some rows, the highest with any other."""
+    best, any_wanted = dict.fromkeys(wanted, 0.0), set().union(*wanted.values())
+    for other, text in texts.items():
+        if 2 * len((own := _shingles(text)) & any_wanted) > len(own):
+            for row in wanted.keys() - {other}:
+                best[row] = max(best[row], _jaccard(wanted[row], own))
+    return np.array(list(best.values()))
+
+
+def decontaminate(bench: Bench) -> None:
+    """Items are 4 to 60 words of the corpus. Most have them reversed, so that they are in no row."""
+    dataset, rng, items = tokenized(bench, "set", 16), random.Random(0), bench.scratch / "items.jsonl"
+    with open(items, "w") as file:
+        long_enough = (words for text in texts_of(bench.files("jsonl")) if len(words := text.split()) > 60)
+        for number, words in enumerate(islice(long_enough, _ITEMS)):
+            item = words[(start := rng.randrange(len(words) - 60)) : start + rng.randint(4, 60)]
+            print(json.dumps({"question": " ".join(item if number < _PLANTED_ITEMS else item[::-1])}), file=file)
+    ours, other = alternating(
+        partial(quietly, cli("decontaminate", dataset, "--against", items, "--overwrite")),
+        partial(quietly, cli("dedup", dataset, "--overwrite")),
+    )
+    detail = f"{ours:.1f} s, {other:.1f} s"
+    report(f"decontaminate with {number + 1:,} items: time against dedup", ours / other, "times", detail, most=1)
+
+
+def _epoch_seconds(dataset: Path) -> list[float]:
+    from shardmill.loaders import ResumableLoader, TokenWindows
+
+    loaders = [ResumableLoader(TokenWindows(dataset, 2048, split), 32) for split in ("half", "train")]
+    steps = min(_STEPS, *map(len, loaders))
+    return alternating(*(lambda loader=loader: sum(1 for _ in islice(loader, steps)) for loader in loaders), rounds=7)
+
+
+def selected_windows(bench: Bench) -> None:
+    dataset = tokenized(bench, "set", 16)
+    shardmill.select(dataset, name="half", fraction=0.5, quiet=True)
+    selected, whole = in_child(_epoch_seconds, dataset)
+    report("shuffled windows over half the rows, against the split", 100 * whole / selected, "%", least=60)

@@ -1,0 +1,96 @@
+"""`select` and `dedup` on Ray at 100 million rows. The rows are one token each, and their signatures are made up."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import shardmill
+from benchmarks.measure import Bench, cli, in_child, report, usage_of, watched
+from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.folder import Folder
+from shardmill.formats.ledger import Ledger
+from shardmill.formats.manifest import Manifest, Vocabulary
+from shardmill.formats.output import Output
+from shardmill.formats.permutation import derive_keys, mix
+from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
+from shardmill.formats.table import write_shards, write_table
+from shardmill.formats.tokens import token_schema
+from shardmill.jobs.curate.signatures import BINS, signature_columns, sketch_type
+from shardmill.jobs.frame.shuffle import RowRange
+from shardmill.jobs.frame.stage import Receipt
+
+_ROWS, _SHARD_ROWS = 100_000_000, 1_000_000
+_COPIES_OF_ONE = 1_000_000
+_CYCLE = 20  # in each, one row is a copy and one a near duplicate of rows that lie anywhere before
+
+
+def _prepare(path: Path) -> None:
+    vocabulary, rng = Vocabulary(50257, 50257), np.random.default_rng(0)
+    with Output(folder := Folder(str(path))) as output:
+        output.open_existing(overwrite=False)
+        shards, scores, ones = [], [], np.ones(_SHARD_ROWS, np.int64)
+        for first in range(0, _ROWS, _SHARD_ROWS):
+            columns = {"ids": rng.integers(50257, size=_SHARD_ROWS), "ends": ones, "origin": ones.cumsum() - 1}
+            shards += write_shards(folder, token_schema(vocabulary), columns)
+            shards[-1].first_row = first
+            scores += write_shards(folder, VALUE_COLUMNS["float"], {"value": rng.random(_SHARD_ROWS), "known": ones})
+        source = SourceEntry("synthetic", 0, "", Tally(span=_ROWS, rows=_ROWS))
+        score = {"train": write_table(folder, VALUE_COLUMNS["float"], scores)}
+        manifest = Manifest(
+            kind="tokens",
+            tokenizer=vocabulary,
+            ledger=Ledger(_ROWS, _ROWS),
+            splits={"train": write_table(folder, token_schema(vocabulary), shards)},
+            sources=write_table(folder, SOURCES, write_sources(folder, [source])),
+            losses=write_table(folder, LOSSES, []),
+            attributes={"score": Attribute(type="float", splits=score, made_from="chance", request="0" * 64)},
+        )
+        output.commit(manifest, keep_existing=False)
+
+
+@dataclass
+class _MadeUpSignatures:
+    dataset: Dataset
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        rows = np.arange(unit.start, unit.stop)
+        earlier = (mix(rows, np.uint64(0)) % (rows // _CYCLE + 1).astype(np.uint64)).astype(np.int64) * _CYCLE
+        is_copy, is_near = rows % _CYCLE == 1, rows % _CYCLE == 2
+        texts = np.where(is_copy, earlier, rows)
+        texts[rows % (_ROWS // _COPIES_OF_ONE) == 3] = 0
+        sketches = np.zeros(len(rows), sketch_type(self.dataset))
+        sketches["words"] = 100
+        sketches["bins"] = mix(np.where(is_near, earlier, texts)[:, None], derive_keys(BINS // 8, "bins")).view("u1")
+        sketches["bins"][is_near, :16] += 1
+        columns = {"letters": mix(texts[:, None], derive_keys(2, "letters")).view("S16"), "sketch": sketches.view("u1")}
+        return Receipt(
+            {"signatures": write_shards(self.dataset.folder, signature_columns(self.dataset, True), columns)}
+        )
+
+
+def _dedup(path: Path) -> None:
+    with mock.patch("shardmill.jobs.curate.dedup.Sign", lambda dataset, *_: _MadeUpSignatures(dataset)):
+        found = shardmill.dedup(path, quiet=True).findings
+    assert (found["exact"], found["near"]) == (_ROWS // _CYCLE + _COPIES_OF_ONE, _ROWS // _CYCLE), found
+
+
+def _opening(path: Path) -> float:
+    from shardmill.loaders import ResumableLoader, TokenWindows
+
+    start = time.perf_counter()
+    next(iter(ResumableLoader(TokenWindows(path, 128, "clean"), 32)))
+    return time.perf_counter() - start
+
+
+def many_rows(bench: Bench) -> None:
+    in_child(_prepare, path := bench.scratch / "set")
+    select = cli("select", path, "--name", "clean", "--where", "score >= 0.5 and length > 0 and not duplicate")
+    for name, usage, most in (("dedup", usage_of(_dedup, path), None), ("select", watched(select), 60)):
+        report(f"{name} of {_ROWS // 10**6} million rows", usage.seconds, "s", most=most)
+        report("  peak memory of the driver", usage.driver, "MB", most=500)
+        report("  peak memory of a worker", usage.worker, "MB", most=1000)
+    report("opening the selection, to the first batch", in_child(_opening, path), "s", most=1)

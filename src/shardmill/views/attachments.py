@@ -1,0 +1,110 @@
+"""The facts of a `Summary` about attributes and selections."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.attributes import Values, read_values
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, facts_of
+from shardmill.views.rows import Viewer
+
+_MOST_NUMBERS, _MOST_STRINGS = 1 << 22, 1 << 18  # read for a distribution. Of more rows, a sample is taken
+_SAMPLED_STRETCHES = 64
+_BARS = 16
+_SHOWN_CHARACTERS = 60
+
+
+def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    rows = sum(table.rows for table in dataset.manifest.splits.values())
+    return {
+        name: {
+            "type": attribute.type,
+            "made_from": attribute.made_from,
+            "newer_rows": rows - sum(table.rows for table in attribute.splits.values()),
+        }
+        for name, attribute in dataset.manifest.attributes.items()
+    }
+
+
+def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    manifest, described = dataset.manifest, {}
+    for name, selection in manifest.selections.items():
+        split_rows = manifest.splits[selection.split].rows
+        described[name] = {
+            "split": selection.split,
+            "rows": selection.rows.rows,
+            **({"tokens": selection.values} if manifest.traits.has_ids else {}),
+            "of": selection.facts.get("of", split_rows),
+            "dropped": selection.facts.get("dropped", {}),
+            "made_from": selection.made_from,
+            "newer_rows": split_rows - selection.facts.get("split_rows", split_rows),
+            "fingerprint": selection.fingerprint,
+        }
+    return described
+
+
+def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
+    """Over all splits. `counts` has the commonest values, or a histogram."""
+    attribute = dataset.manifest.attributes[name]
+    covered = sum(table.rows for table in attribute.splits.values())
+    share = min((_MOST_STRINGS if attribute.type == "string" else _MOST_NUMBERS) / max(covered, 1), 1)
+    read = [
+        read_values(dataset, name, split, start, stop)
+        for split, table in attribute.splits.items()
+        for start, stop in _stretches(table.rows, share)
+    ]
+    found = {
+        "rows": sum(len(values.known) for values in read),
+        "is_sample": share < 1,
+        "nulls": sum(int((~values.known).sum()) for values in read),
+    }
+    if attribute.type == "string":
+        return found | _of_strings(read)
+    numbers = np.concatenate([values.data[values.known] for values in read])
+    if attribute.type == "boolean":
+        return found | {"counts": {"true": int(numbers.sum()), "false": int((~numbers).sum())}}
+    return found | _of_numbers(numbers)
+
+
+def _stretches(rows: int, share: float) -> list[tuple[int, int]]:
+    edges = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_STRETCHES + 1, dtype=np.int64).tolist()
+    stretches = [(start, start + round((stop - start) * share)) for start, stop in pairwise(edges)]
+    return [(start, stop) for start, stop in stretches if start < stop]
+
+
+def _of_strings(read: list[Values]) -> dict[str, Any]:
+    counts = Counter(value for values in read for value in values.to_list() if value is not None)
+    commonest: Counter[str] = Counter()
+    for value, count in counts.most_common(_BARS):
+        commonest[repr(value[:_SHOWN_CHARACTERS] + ("…" if len(value) > _SHOWN_CHARACTERS else ""))] += count
+    return {"counts": dict(commonest), "distinct": len(counts)}
+
+
+def _of_numbers(numbers: Array) -> dict[str, Any]:
+    distinct, counts = np.unique(numbers, return_counts=True)
+    finite = numbers[np.isfinite(numbers)]
+    if len(distinct) <= _BARS:
+        bars = {f"{value:,}": count for value, count in zip(distinct.tolist(), counts.tolist(), strict=True)}
+    else:
+        edges = np.unique(np.linspace(float(finite.min()) / 2, float(finite.max()) / 2, _BARS + 1) * 2)
+        counts = np.bincount(np.maximum(edges[:-1].searchsorted(finite, "right") - 1, 0), minlength=len(edges) - 1)
+        bars = Counter()
+        for (low, high), count in zip(pairwise(edges.tolist()), counts.tolist(), strict=False):
+            bars[f"{low:,.6g} to {high:,.6g}"] += count
+        bars = dict(bars) | ({"infinite": len(numbers) - len(finite)} if len(finite) < len(numbers) else {})
+    if not len(finite):
+        return {"counts": bars}
+    return {"counts": bars, "quartiles": np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist()}
+
+
+def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
+    facts, groups = facts_of(dataset, DUPLICATE, DuplicateFacts), []
+    viewers = {split: Viewer(dataset, split, most_tokens=4 * _SHOWN_CHARACTERS) for split in dataset.manifest.splits}
+    for group in facts.largest_groups if facts else ():
+        begins = " ".join(viewers[group.split].row(group.row).text.split())[:_SHOWN_CHARACTERS]
+        groups.append({"split": group.split, "row": group.row, "duplicates": group.duplicates, "begins": begins})
+    return groups

@@ -1,0 +1,122 @@
+"""`show`: rows as text, each with its attributes and with what it was marked for."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import zip_longest
+
+from shardmill.formats.attributes import read_values
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, printable, require
+from shardmill.formats.evidence import Part, kept_row, matching_item
+from shardmill.formats.location import Location
+from shardmill.views.rows import Shown, Viewer, default_split
+
+_MOST_ROWS = 10_000
+_MOST_COMPARED_TOKENS = 4000
+
+
+def show_row(
+    path: Location,
+    number: int | range | slice | None,
+    token: int | None,
+    key: str | None,
+    split: str | None,
+    root: Location | None,
+    colour: bool,
+) -> str:
+    require(sum(given is not None for given in (number, token, key)) < 2, "Give one of a number, --token and --key.")
+    dataset = Dataset.open(path)
+    viewer = Viewer(dataset, split or default_split(dataset), root)
+    if key is not None:
+        try:
+            number = viewer.rows.number_of(viewer.index.row(key))
+        except KeyError as error:
+            raise DataError(error.args[0]) from None
+        if number is None:
+            raise DataError(f"The selection {viewer.split!r} does not hold the key {key!r}.")
+    if token is not None:
+        dataset.expect("tokens", "sft")
+        ids = viewer.rows.ragged("ids")
+        if not 0 <= token < len(ids.values):
+            raise DataError(
+                f"The split {viewer.split} has {len(ids.values):,} tokens, so there is no offset {token:,}."
+            )
+        number = ids.row_at(token)
+    if isinstance(number, range | slice):
+        return "\n\n".join(_explained(viewer, row, None, colour) for row in _rows_in(number, viewer))
+    return _explained(viewer, number or 0, token, colour)
+
+
+def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
+    """A slice is cut to the split's length, as in Python."""
+    size = len(viewer.rows)
+    rows = range(size)[wanted] if isinstance(wanted, slice) else wanted
+    if not rows:
+        raise DataError(f"The split {viewer.split} has {size:,} rows, and none is in that range.")
+    require(len(rows) <= _MOST_ROWS, f"That range has {len(rows):,} rows, and the limit is {_MOST_ROWS:,}.")
+    return rows
+
+
+def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> str:
+    shown, dataset, split = viewer.row(number, token), viewer.dataset, viewer.rows.stored_name
+    row = viewer.rows.stored_row(number % len(viewer.rows))
+    sections = [_as_text(shown, ", ".join(_attributes(dataset, split, row)), colour)]
+    if kept := kept_row(dataset, split, row):
+        sections.append(
+            _beside_its_kept_row(Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row), dataset, *kept)
+        )
+    if item := matching_item(dataset, split, row):
+        sections.append(
+            f"It holds this test item, or a run of its words, from {printable(item[0])}:\n\n{_plain(item[1])}"
+        )
+    return "\n\n".join(sections)
+
+
+def _attributes(dataset: Dataset, split: str, row: int) -> Iterator[str]:
+    for name, attribute in dataset.manifest.attributes.items():
+        if split in attribute.splits and row < attribute.splits[split].rows:
+            [value] = read_values(dataset, name, split, row, row + 1).to_list()
+            yield f"{name} = {'null' if value is None else repr(value):.300}"
+
+
+def _beside_its_kept_row(marked: Shown, dataset: Dataset, part: Part, row: int, similarity: float) -> str:
+    opening = f"It is a duplicate, with a similarity of {similarity:.2f}, of"
+    try:
+        other = Dataset.open(part.url) if part.url else dataset
+        if part.url and other.manifest.fingerprint != part.fingerprint:
+            raise DataError("It has changed since: run `dedup` again.")
+    except DataError as error:
+        return printable(f"{opening} {part.split} row {row:,} of {part.url}. {error}")
+    kept = Viewer(other, part.split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
+    heading = f"{opening} {f'{part.url}, ' if part.url else ''}{kept.heading}"
+    return "\n".join([printable(heading), "", *_side_by_side(marked.text, kept.text)])
+
+
+def _side_by_side(marked: str, kept: str) -> Iterator[str]:
+    """Lines that differ have a ! between them. Both sides break their lines where they begin to agree again."""
+    width = max((shutil.get_terminal_size((120, 0)).columns - 3) // 2, 20)
+    left, right = _plain(marked).split(), _plain(kept).split()
+    yield f"{'this row':<{width}} | the kept row"
+    yield f"{'':-<{width}}-+-{'':-<{width}}"
+    for kind, left_start, left_stop, right_start, right_stop in SequenceMatcher(None, left, right).get_opcodes():
+        ours, theirs = (
+            textwrap.wrap(" ".join(words), width)
+            for words in (left[left_start:left_stop], right[right_start:right_stop])
+        )
+        for own, other in zip_longest(ours, theirs, fillvalue=""):
+            yield f"{own:<{width}} {'|' if kind == 'equal' else '!'} {other}".rstrip()
+
+
+def _as_text(shown: Shown, attributes: str, colour: bool) -> str:
+    opening, closing = ("\x1b[1;32m\u27e6", "\u27e7\x1b[0m") if colour else ("\u27e6", "\u27e7")
+    body = "".join(opening + _plain(text) + closing if marked else _plain(text) for text, marked in shown.runs)
+    legend = f" (\u27e6{shown.marks}\u27e7)" if shown.marks else ""
+    head = filter(None, [printable(shown.heading) + legend, printable(attributes)])
+    return "\n".join([*head, "", body])
+
+
+def _plain(text: str) -> str:
+    """A text must not be able to fake the brackets either."""
+    return printable(text).replace("\u27e6", "\\u27e6").replace("\u27e7", "\\u27e7")

@@ -1,0 +1,85 @@
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill import DataError, UsageError
+from shardmill.loaders import TarSamples, TokenDocuments
+from tests.helpers import HERE, write_rows, write_samples
+
+pytestmark = pytest.mark.usefixtures("small_stages")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_join_is_that_of_a_dictionary(tokenize, tmp_path, small_units, seed):
+    rng = random.Random(seed)
+    keys = [rng.choice([None, *[f"u{rng.randrange(60)}"] * 9]) for _ in range(70)]
+    source = write_rows(tmp_path / "in.jsonl", [{"text": f"a {n}", "url": key, "n": n} for n, key in enumerate(keys)])
+    path = tokenize(source, keep=["url", "n"], val_ratio=0.3).path
+    fields = {
+        "score": lambda: rng.random(),
+        "count": lambda: rng.randrange(-(2**62), 2**62),
+        "good": lambda: rng.random() < 0.5,
+        "why": lambda: "é" * rng.choice([0, 1, 11, 12, 23, 50]),
+    }
+    scores = {f"u{n}": {f: rng.choice([None, make(), make()]) for f, make in fields.items()} for n in range(15, 75)}
+    side = [{"link": key, **own} for key, own in scores.items()]
+    write_rows(tmp_path / "scores/a.jsonl", [*side[:30], side[40], {"link": None}])
+    pq.write_table(pa.Table.from_pylist(side[30:]), tmp_path / "scores/b.parquet")
+
+    options = {"from_": tmp_path / "scores", "on": "url=link", "keep": list(fields), **HERE}
+    summary = shardmill.annotate(path, **options)
+    for split in ("train", "val"):
+        documents = TokenDocuments(path, split)
+        for name in fields:
+            expected = [scores.get(keys[n], {}).get(name) for n in documents.attribute("n")]
+            assert documents.attribute(name).tolist() == expected
+    assert summary.findings == {
+        "matched": sum(key in scores for key in keys),
+        "unmatched": sum(key not in scores for key in keys if key),
+        "without_key": keys.count(None),
+        "unused_keys": len(scores.keys() - set(keys)),
+        "repeated_keys": 1,
+    }
+    assert "1 (no key)" in str(summary) and shardmill.annotate(path, **options).status == "unchanged"
+    shardmill.verify(path, quiet=True)
+
+
+def test_an_index_joins_by_its_own_keys_and_again_after_an_append(tmp_path):
+    index = shardmill.index(write_samples(tmp_path / "a.tar", [1, 2]), out=tmp_path / "index", **HERE).path
+    (tmp_path / "scores.csv").write_text("\ufeffKey,score\r\n003,0.25\r\n001,1\r\n")
+    options = {"from_": tmp_path / "scores.csv", "on": "key", "keep": "score", **HERE}
+    printed = str(shardmill.annotate(index, **options))
+    assert "lack their keys: 1 samples, such as '002'" in printed and "only the files have: 1, such as '003'" in printed
+    shardmill.index(write_samples(tmp_path / "b.tar", [3]), out=index, append=True, **HERE)
+    shardmill.annotate(index, **options)
+    assert TarSamples(index).attribute("score").tolist() == [1, None, 0.25]
+
+
+def test_an_integer_key_is_the_same_in_any_spelling(web, tmp_path):
+    side = write_rows(tmp_path / "s.jsonl", [{"id": key, "x": n} for n, key in enumerate((2, "0", 1.0))])
+    shardmill.annotate(web, from_=side, on="id", keep="x", **HERE)
+    assert TokenDocuments(web).attribute("x").tolist()[:4] == [1, 2, 0, None]
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "error", "message"),
+    [
+        ([(1, 1), (2, 1), (1, 2)], {}, DataError, r"line 3: the key '1' has other values than in .*line 1\."),
+        ([("001", 1)], {}, DataError, "No key of the files matches .* '001'; the documents have '0', '1', '2'"),
+        ([(1, 1), (2, "a")], {}, DataError, "line 2: the field 'x' is text"),
+        ([([1], 1)], {}, DataError, "line 1: the key .1. is neither text nor an integer"),
+        ([(1, 1)], {"on": "url"}, DataError, "no attribute 'url'. It has .* pass --on NAME=FIELD"),
+        ([(1, 1)], {"on": "id=uid"}, DataError, "there is no field 'uid', only 'id', 'x'. Name it with --on"),
+        ([(1, 1)], {"on": "score=id"}, UsageError, "'score' is a float"),
+        ([(1, 1)], {"keep": "y"}, DataError, "No row has the field 'y'"),
+        ([(1, 1)], {"keep": "score=x", "overwrite": True}, DataError, "names the attribute from --keep score"),
+    ],
+)
+def test_an_unclear_join_is_refused(web, tmp_path, side, options, error, message):
+    file = write_rows(tmp_path / "s.jsonl", [{"id": key, "x": x} for key, x in side])
+    with pytest.raises(error, match=message):
+        shardmill.annotate(web, from_=file, **{"on": "id", "keep": "x"} | options, **HERE)
+    assert list(shardmill.info(web).attributes) == ["id", "score", "lang"]
