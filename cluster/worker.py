@@ -5,6 +5,7 @@ whether it moves.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import pickle
@@ -27,6 +28,7 @@ from shardmill.formats.waiting import PATIENCE, Setback, lasting_failure, pulse
 
 REPORTS_IN_A_PATIENCE = 12
 _NAMESPACE = b"shardmill"
+_LIBC = ctypes.CDLL(None)
 _loaded: dict[str, Callable[[Any], Any]] = {}
 
 
@@ -65,6 +67,14 @@ def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes |
             if machine_fault(error) is Fault.LASTING:
                 return lasting_failure(f"The unit {unit_name}", error)
             return Setback.of(error)
+        finally:
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a unit's arrays leave between Ray's own objects, so a worker would grow from unit to unit."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
 
 
 def end_workers(workers: list[Report], only_if_stopped: bool) -> None:
