@@ -70,6 +70,7 @@ class PrivateRay:
             if not self._is_ready:
                 self._is_ready = list(self._events()) == []
             self._pipe.send(order)
+            del order  # the host has it now, and with many units it is large
             try:
                 yield from results_among(self._events())
             except GeneratorExit:

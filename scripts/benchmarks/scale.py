@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -51,6 +52,7 @@ def _prepare(scratch: Path) -> None:
 
 def _drive(scratch: Path, killed: bool) -> None:
     """A killed run stops just before it would swap the manifest."""
+    sys.modules["torch"] = None  # as the command does
     with contextlib.ExitStack() as stack:
         work = _TrivialWork(Folder(str(scratch / "shards")))
         stack.enter_context(mock.patch("shardmill.jobs.rows.job.RowWork", lambda *_: work))
