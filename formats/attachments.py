@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from shardmill.formats.digest import hash_json
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import INT64, Count, Field, PlainName, Schema, Sha256, Table
 
@@ -70,6 +71,10 @@ class Attribute(Attachment, kw_only=True):
         if any(table.columns != VALUE_COLUMNS[self.type] for table in self.splits.values()):
             raise ValueError(f"an attribute's columns are not those of a {self.type}")
 
+    @property
+    def content(self) -> str:
+        return hash_json({name: table.digests for name, table in self.splits.items()})
+
     def tables(self) -> list[Table]:
         return [*self.splits.values(), *self.evidence.values()]
 
@@ -82,12 +87,18 @@ class Selection(Attachment, kw_only=True):
     split: PlainName
     rows: Table  # their numbers in that split, rising
     values: Count  # their tokens, bytes or members
+    covers: Count  # how many of the split's first rows it has decided on
+    uses: dict[str, str] = {}  # the attributes and selections that it was made from, each with its `content` then
     fingerprint: Sha256  # of the split as it was, and of the numbers
     facts: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         if self.rows.columns != SELECTED or not self.rows.rows:
             raise ValueError("a selection lists no rows")
+
+    @property
+    def content(self) -> str:
+        return self.fingerprint
 
     def tables(self) -> list[Table]:
         return [self.rows]

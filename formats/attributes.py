@@ -64,14 +64,20 @@ def attribute_named(dataset: Dataset, name: str, advice: str = "") -> str:
 
 def require_attribute(dataset: Dataset, name: str, split: str, rows: int) -> None:
     """It must cover so many rows of a stored split."""
-    if attribute := dataset.manifest.attributes.get(name):
+    manifest = dataset.manifest
+    if attribute := manifest.attributes.get(name):
         covered = attribute.splits[split].rows if split in attribute.splits else 0
-        if covered < rows:
-            raise DataError(
-                f"The attribute {name!r} covers only the first {covered:,} of the {len(dataset.split(split)):,} "
-                f"{split} rows of {dataset.folder.url}: the others were appended later. Run its command again to "
-                f"extend it: {attribute.made_from}"
-            )
+    elif (selection := manifest.selections.get(name)) and selection.split == split:
+        covered = selection.covers
+    else:
+        return
+    if covered < rows:
+        attachment = manifest.attachments[name]
+        raise DataError(
+            f"The {attachment.role} {name!r} covers only the first {covered:,} of the {len(dataset.split(split)):,} "
+            f"{split} rows of {dataset.folder.url}: the others were appended later. Run its command again to extend "
+            f"it. It is from {attachment.made_from}"
+        )
 
 
 def read_values(dataset: Dataset, name: str, split: str, start: int, stop: int) -> Values:

@@ -1,5 +1,6 @@
 """Why `dedup` and `decontaminate` marked a row. Each keeps a table of matches for each split, beside its attribute."""
 
+import contextlib
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,6 +9,7 @@ from shardmill.formats.attachments import Attribute
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
 from shardmill.formats.provenance import Provenance
+from shardmill.formats.storage import is_local
 from shardmill.formats.table import INT64, Count, Field, Schema
 
 DUPLICATE, CONTAMINATED = "duplicate", "contaminated"
@@ -64,6 +66,18 @@ def facts_of(dataset: Dataset, name: str, kind: type[Facts]) -> Facts | None:
         return msgspec.convert(attribute.facts, kind)
     except msgspec.ValidationError as error:
         raise DataError(f"The attribute {name!r} of {dataset.folder.url} is damaged: {error}") from None
+
+
+def changed_partners(dataset: Dataset) -> list[str]:
+    """A warning for each dataset that has other rows than when `dedup` compared this one with it."""
+    facts, warnings = facts_of(dataset, DUPLICATE, DuplicateFacts), []
+    partners = {part.url: part.fingerprint for part in facts.parts if part.url} if facts else {}
+    for url, fingerprint in partners.items():
+        if is_local(url) or not dataset.folder.is_local:  # a pulled copy must not need the bucket
+            with contextlib.suppress(DataError):
+                if Dataset.open(url).manifest.fingerprint != fingerprint:
+                    warnings.append(f"Warning: {url} has changed since `dedup` compared it with this. Run that again.")
+    return warnings
 
 
 def kept_row(dataset: Dataset, split: str, row: int) -> tuple[Part, int, float] | None:

@@ -23,9 +23,9 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByPosition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.inputs.rows import Reading
-from shardmill.jobs.options import AnnotateOptions
+from shardmill.jobs.options import AnnotateOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.kept import parse_keep
+from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 
 _FRAGMENT_BYTES = 23
 _FRAGMENT = np.dtype([("position", "<i8"), ("size", "u1"), ("bytes", "u1", _FRAGMENT_BYTES)])
@@ -37,7 +37,7 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     require(keep, "Name the fields to take with --keep.")
     keys, key_field = DatasetKeys.named_by(dataset, options.on)
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
-    files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep))
+    files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=kept_as_text(options.keep)))
     command = [files.identity, options.on]
     attachings = [
         Attaching(
@@ -63,6 +63,7 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     requests = KeyJoin(build, keys, positions, side, side_positions).run()
 
     attributes = {}
+    made_from = f"annotate --from {files} --on {options.on} --keep {' --keep '.join(as_list(options.keep))}"
     for name, kept in side.kept.items():
         send = _Send(TableReader(build.folder, kept.splits["train"]), kept, requests, positions.partitioning(_FRAGMENT))
         sent = build.receipts(f"send {name}", send, side_positions.stretches(), [kept, requests.identity, positions])
@@ -73,7 +74,6 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
         for part, split in enumerate(dataset.manifest.splits):
             own = (receipt for stretch, receipt in zip(stretches, written, strict=True) if stretch.part == part)
             splits[split] = write_table(build.folder, VALUE_COLUMNS[kept.type], shards_in(own, "values"))
-        made_from = f"annotate --from {files} --on {options.on} --keep {keep[name]}"
         attributes[name] = Attribute(type=kept.type, splits=splits, made_from=made_from, **attachings[0].hashes)
     attachings[0].commit_several(attributes)
 

@@ -12,7 +12,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.evidence import CONTAMINATED, ITEM_MATCHES, ContaminationFacts, TestFile, matches_of
 from shardmill.formats.manifest import AS_RUN
 from shardmill.formats.table import Table, write_shards, write_table
-from shardmill.jobs.curate.folding import Spelling
+from shardmill.jobs.curate.folding import RoundTrip, Spelling
 from shardmill.jobs.curate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, IndexItems, ItemRecipe, Patterns
 from shardmill.jobs.curate.side_rows import SideFiles, SideRows
 from shardmill.jobs.curate.signatures import METHOD
@@ -89,8 +89,8 @@ def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
     items = files.read("read items", ItemRecipe(fields), fields)
     if (size := items.rows.table.counts["text"]) > MOST_ITEM_BYTES:
         raise DataError(TOO_MANY_ITEMS)
-    settings = [METHOD, items.rows.table, items.sources, options.min_words]
-    index = IndexItems(items, options.min_words)
+    settings = [METHOD, items.rows.table, items.sources, options.min_words, dataset.vocabulary.identity]
+    index = IndexItems(items, options.min_words, RoundTrip(dataset, spelling))
     [indexed] = build.receipts("index items", index, [NumberedUnit(0, size, "the test items")], settings)
     patterns = Patterns(build.folder, indexed.shards, indexed.facts["lengths"], options.min_words)
 
@@ -104,6 +104,8 @@ def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
         scan = _Scan(RowText(dataset, split, spelling), patterns)
         splits[split], evidence[matches_of(split)] = _scan_split(build, scan, settings, before, facts)
     made_from = " ".join([f"decontaminate --against {files}", *(f"--field {name}" for name in fields)])
+    if options.min_words != DecontaminateOptions.min_words:
+        made_from += f" --min-words {options.min_words}"
     attribute = Attribute(
         type="boolean",
         splits=splits,

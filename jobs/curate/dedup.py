@@ -59,13 +59,13 @@ class _Member:
             before = outgrown.evidence.get(f"signatures of {split}")
         receipts: list[Receipt] = []
         if units := content_ranges(table, "ids", before.rows if before else 0):
-            work = Sign(self.dataset, split, self._spelling, self.with_sketch)
+            work = Sign(self.dataset, split, self.spelling, self.with_sketch)
             receipts = list(self.build.receipts(f"sign {split}", work, units, [self.method, table.table]))
         schema = signature_columns(self.dataset, self.with_sketch)
         self.signatures[split] = write_table(self.build.folder, schema, shards_in(receipts, "signatures"), before)
 
     @cached_property
-    def _spelling(self) -> Spelling:
+    def spelling(self) -> Spelling:
         return Spelling.of(self.dataset)
 
 
@@ -79,6 +79,8 @@ def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
         lead.warn(
             "There is no tokenizer.json to spell the ids, so each id counts as a word, and case and spacing count."
         )
+
+    _warn_of_lossy_tokenizers(lead, members)
 
     parts = [(member, split) for member in members for split in member.dataset.manifest.splits]
     parts.sort(key=lambda part: part[1] == "train")  # held-out rows win, and then those of the earlier dataset
@@ -130,6 +132,16 @@ def _refuse_the_incomparable(first: Dataset, other: Dataset) -> None:
     vocabularies = {(each.vocabulary.identity, each.vocabulary.size) for each in (first, other)}
     if len(vocabularies) > 1 and not (_has_text(first) and _has_text(other)):
         raise DataError(f"{both} have different tokenizers, and one has no tokenizer.json to spell its ids.")
+
+
+def _warn_of_lossy_tokenizers(lead: Build, members: list[_Member]) -> None:
+    if len({member.dataset.vocabulary.identity for member in members}) > 1:
+        for member in members:
+            if not member.spelling.is_lossless:
+                lead.warn(
+                    f"The tokenizer of {member.build.folder.url} may drop accents or characters. Where it has, a row "
+                    "is not recognised in a dataset with another tokenizer."
+                )
 
 
 def _plan(lead: Build, members: list[_Member]) -> None:
@@ -218,7 +230,5 @@ def _report(lead: Build, members: list[_Member], attributes: list[Attribute], ma
         if member.build is not lead:
             lead.outcome.remarks += member.build.outcome.remarks
     near = marks.marks.count - marks.copies
-    lead.outcome.remarks.append(
-        f"Of those, {marks.copies:,} have the same letters as an earlier row, and {near:,} resemble one."
-    )
+    lead.outcome.remarks.append(f"Of those, {marks.copies:,} are copies of an earlier row, and {near:,} resemble one.")
     lead.outcome.findings = {"marked": marked, "exact": marks.copies, "near": near}

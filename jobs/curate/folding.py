@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -85,13 +86,15 @@ class Spelling(Lazy):
     data: Array
     edges: Array
     is_partial: Array  # whether it holds part of a character, and so could not be folded yet
-    is_text: bool  # without a tokenizer, each id is a word of its own
+    is_lossless: bool  # whether any text comes back from its ids. BERT drops accents, and T5 most scripts
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Spelling":
         vocabulary = dataset.vocabulary
-        is_text = AS_RUN in vocabulary.files
-        tokens = _stored_tokens(dataset) if is_text else [b" %08x " % id_ for id_ in range(vocabulary.id_limit)]
+        if AS_RUN in vocabulary.files:
+            tokens, is_lossless = _stored_tokens(dataset)
+        else:  # each id is a word of its own
+            tokens, is_lossless = [b" %08x " % id_ for id_ in range(vocabulary.id_limit)], False
         spelled, is_partial = [], np.zeros(len(tokens) + 1, bool)
         for id_, token in enumerate([*tokens, b" "]):
             try:
@@ -100,7 +103,7 @@ class Spelling(Lazy):
                 spelled.append(token.replace(_BETWEEN_RUNS.encode(), b" "))
                 is_partial[id_] = True
         data, lengths = pack_bytes(spelled)
-        return cls(data, edges_of(lengths), is_partial, is_text)
+        return cls(data, edges_of(lengths), is_partial, is_lossless)
 
     @property
     def blank(self) -> int:
@@ -158,10 +161,13 @@ def _take(strings: Any, numbers: Array) -> tuple[Array, Array]:
     return np.frombuffer(data, np.uint8, edges[-1]), edges
 
 
-def _stored_tokens(dataset: Dataset) -> list[bytes]:
+def _stored_tokens(dataset: Dataset) -> tuple[list[bytes], bool]:
+    """And whether they lose nothing."""
     name = f"{dataset.vocabulary.folder}/{AS_RUN}"
     try:
-        return token_bytes(json.loads(dataset.folder.read(name) or b""), dataset.vocabulary.id_limit)
+        config = json.loads(dataset.folder.read(name) or b"")
+        is_lossless = _is_byte_level(config) and config["normalizer"] in (None, {"type": "NFC"})
+        return token_bytes(config, dataset.vocabulary.id_limit), is_lossless
     except (ValueError, LookupError, TypeError) as error:
         raise DataError(f"{dataset.folder / name} is damaged: {error}") from None
 
@@ -179,9 +185,12 @@ def token_bytes(config: dict[str, Any], id_limit: int) -> list[bytes]:
     return tokens
 
 
+def _is_byte_level(config: dict[str, Any]) -> bool:
+    return '"type": "ByteLevel"' in json.dumps([config["pre_tokenizer"], config["decoder"]])
+
+
 def _spelling_rule(config: dict[str, Any]) -> Callable[[str], bytes]:
-    model, steps = config["model"], json.dumps([config["pre_tokenizer"], config["decoder"]])
-    is_byte_level = '"type": "ByteLevel"' in steps
+    model, is_byte_level = config["model"], _is_byte_level(config)
     joining, ending = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
     byte_of = _byte_level_alphabet()
 
@@ -205,3 +214,24 @@ def _byte_level_alphabet() -> dict[int, int]:
     """Byte-level tokenizers write the bytes that Latin-1 cannot print as the characters from U+0100 on."""
     unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     return {0x100 + number: byte for number, byte in enumerate(unprintable)}
+
+
+@dataclass
+class RoundTrip(Lazy):
+    """What a dataset's tokenizer leaves of a text, which is all that its rows can hold of it."""
+
+    dataset: Dataset
+    spelling: Spelling
+
+    def __call__(self, texts: list[str]) -> list[str]:
+        if self.spelling.is_lossless:
+            return texts
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        text, edges = self.spelling.spell(np.fromiter(chain(*rows), np.int32), edges_of(list(map(len, rows))))
+        return [text[low:high].tobytes().decode() for low, high in pairwise(edges.tolist())]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_buffer(self.dataset.folder.read(f"{self.dataset.vocabulary.folder}/{AS_RUN}"))

@@ -14,7 +14,7 @@ from shardmill.formats.evidence import ITEMS
 from shardmill.formats.folder import Folder
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
 from shardmill.formats.waiting import pulse
-from shardmill.jobs.curate.folding import UNSPACED
+from shardmill.jobs.curate.folding import UNSPACED, RoundTrip
 from shardmill.jobs.curate.side_rows import SideRows
 from shardmill.jobs.curate.words import Words, scramble
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
@@ -67,11 +67,13 @@ def _texts_in(value: Any) -> Iterator[str]:
 class IndexItems:
     items: SideRows
     min_words: int
+    round_trip: RoundTrip
 
     def __call__(self, _: NumberedUnit) -> Receipt:
         table, sources = self.items.rows, self.items.provenance.sources_of(self.items.rows, 0, len(self.items.rows))
         hashes, owners, openings, lengths, too_short = [], [], [], set(), []
-        for first, texts in self._blocks():
+        for first, written in self._blocks():
+            texts = self.round_trip(written)
             words = Words.of(texts)
             # A character of a script without spaces is about half a word.
             scale = np.where(2 * _unspaced_characters(texts) > words.counts, 2, 1)

@@ -53,14 +53,17 @@ class KeyRecipe:
     def _parse_row(self, row: dict[str, Any]) -> tuple[bytes, bytes] | Rejected:
         if (found := find_field(row, self.key_field)) is MISSING:
             raise Unreadable(no_such_field([self.key_field], row, "--on"))
-        key, *values = as_plain([found, *(find_field(row, name) for name in self.value_fields)])
+        key, *values = map(_whole_if_it_is, as_plain([found, *(find_field(row, name) for name in self.value_fields)]))
         if key is None or key == "":
             return Rejected("no key")
-        if isinstance(key, float) and key.is_integer() and abs(key) < 2**53:  # pandas' integers, once one is missing
-            key = int(key)
         if type(key) not in (str, int):
             raise Unreadable(f"the key {key!r:.60} is neither text nor an integer")
         return str(key).encode(errors="surrogateescape"), repr(values).encode()
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    """pandas writes a column of integers as floats, once one is missing."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from shardmill.formats.attachments import SELECTED, Selection
 from shardmill.formats.attributes import Values, attribute_named, read_values, require_attribute
 from shardmill.formats.digest import hash_each, hash_json
 from shardmill.formats.errors import UsageError, require
+from shardmill.formats.evidence import DUPLICATE, changed_partners
 from shardmill.formats.permutation import in_share
 from shardmill.formats.splits import Split
 from shardmill.formats.table import TableBuilder, write_shards
@@ -24,6 +25,7 @@ from shardmill.jobs.options import SelectOptions
 from shardmill.jobs.rows.condition import FALSE, NULL, CannotEvaluate, Condition
 
 OUTSIDE_THE_FRACTION = "outside --fraction"
+_QUOTING = "Text stands in 'single quotes', and a name with a dash or a space in \"double quotes\"."
 _HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
 
 
@@ -96,7 +98,11 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     dataset = dataset_to_attach_to(build)
     dataset.need_boundaries("select")
     work = _plan(Split(dataset, options.split), options)
-    split, attachments = work.split, dataset.manifest.attachments
+    split, stored = work.split, dataset.manifest.attributes | dataset.manifest.selections
+    uses = {name: stored[name].content for name in (options.split, *work.attributes.values()) if name in stored}
+    if DUPLICATE in uses:
+        build.outcome.remarks += changed_partners(dataset)
+    covers = split.selection.covers if split.selection else len(split)
     command = [options.where, options.split, float(options.fraction), options.seed]
     attaching = Attaching(
         build=build,
@@ -105,7 +111,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
         kind=Selection,
         title=f"select --name {options.name}",
         command=command,
-        in_full=[command, split.content, [attachments.get(name) for name in work.attributes.values()]],
+        in_full=[command, split.content, covers, uses],
     )
     units = _units(split, options.fraction)
     if len(units) <= 1 and build.folder.is_local:
@@ -133,7 +139,9 @@ def select_rows(build: Build, options: SelectOptions) -> None:
         rows=rows,
         values=tally.values,
         fingerprint=hash_json([Split(dataset, split.stored_name).content, rows.digests]),
-        facts={"of": len(split), "dropped": tally.dropped, "split_rows": len(split.stored)},
+        covers=covers,
+        uses=uses,
+        facts={"of": len(split), "dropped": tally.dropped},
         made_from=_made_from(options),
         **attaching.hashes,
     )
@@ -150,7 +158,9 @@ def _plan(split: Split, options: SelectOptions) -> _Choose:
         split.dataset,
         None if options.where is None else Condition(options.where, types_are_fixed=True),
     )
-    attributes = {path: attribute_named(dataset, ".".join(path)) for path in (condition.paths if condition else ())}
+    attributes = {
+        path: attribute_named(dataset, ".".join(path), _QUOTING) for path in (condition.paths if condition else ())
+    }
     require(
         options.name not in (split.selection and options.split, *attributes.values()),
         f"The selection {options.name!r} cannot be made from itself, or from what has its name. Choose another name.",

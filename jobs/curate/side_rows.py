@@ -54,7 +54,7 @@ class SideFiles:
 
     @property
     def identity(self) -> object:
-        return [self.inputs.sources, self.inputs.reading.identity, self.choices.keep]
+        return [self.inputs.sources, self.inputs.reading.identity, self.choices.keep_identity]
 
     @property
     def plan(self) -> dict[str, object]:
@@ -72,7 +72,7 @@ class SideFiles:
         fields.warn_of_misspellings()
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
         work = RowWork(recipe, reading, build.folder, 0, 0, build.mode.skip_errors, self.choices)
-        settings = [settings, reading.identity, self.choices.keep]
+        settings = [settings, reading.identity, self.choices.keep_identity]
         with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
                 merge.add(unit.sources, receipt)

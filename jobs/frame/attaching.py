@@ -83,7 +83,7 @@ class Attaching:
             elif present.command != hash_json(self.command):
                 raise DataError(
                     f"{build.folder.url} already has another {present.role} named {self.name!r}, from "
-                    f"{present.made_from}. Pass --overwrite to replace it."
+                    f"{present.made_from}. This command or its files differ. Pass --overwrite to replace it."
                 )
         return False
 
@@ -108,7 +108,7 @@ class Attaching:
             raise DataError(f"{url} has a split named {self.name!r}. Choose another name.")
         if present and (not isinstance(present, self.kind) or getattr(present, "is_kept", False)):
             raise DataError(
-                f"In {url}, {self.name!r} names the {present.role} from {present.made_from}. Choose another name, or "
+                f"In {url}, {self.name!r} names the {present.role} from {present.made_from}. To use that name, first "
                 "drop it with `prune`."
             )
         # A condition names both attributes and selections, and SQL knows no case.

@@ -9,9 +9,15 @@ from tqdm import tqdm
 
 from shardmill.formats.waiting import patience
 
+_BRIEF_SECONDS = 2
+
 
 class Progress:
-    def __init__(self, label: str, total_bytes: int, done_bytes: int = 0, quiet: bool = False) -> None:
+    def __init__(
+        self, label: str, total_bytes: int, done_bytes: int = 0, quiet: bool = False, is_first: bool = True
+    ) -> None:
+        """A job can have dozens of stages, so a log gets only its first one and those that take a while."""
+        self._is_first = is_first
         self._label, self._total, self._initial, self._done = label, total_bytes, done_bytes, done_bytes
         self._quiet, self._seconds_between_lines = quiet, patience() / 6
         self._started = self._advanced = time.monotonic()
@@ -23,7 +29,8 @@ class Progress:
 
     def __enter__(self) -> Self:
         if not self._quiet:
-            self._show()
+            if self._is_first:
+                self._show()
             self._clock.start()
         return self
 
@@ -32,10 +39,10 @@ class Progress:
             return
         self._ended.set()
         self._clock.join()
-        if self._bar is None:
-            self._show()
-        else:
+        if self._bar is not None:
             self._bar.close()
+        elif self._is_first or time.monotonic() - self._started > _BRIEF_SECONDS:
+            self._show()
 
     def advance(self, size: int) -> None:
         self._done += size

@@ -92,6 +92,7 @@ class Workers:
     def __init__(self, runner: Runner, output: Output, quiet: bool) -> None:
         self.runner, self._output, self._quiet = runner, output, quiet
         self.run_name = "job"  # the same for a rerun of the same command
+        self._has_run = False
 
     def __enter__(self) -> Self:
         """Enter this inside the output, so that no worker writes once the output's lock is released."""
@@ -110,8 +111,9 @@ class Workers:
         checked: Callable[[U], R] = work
         if not isinstance(self.runner, InlineRunner):
             checked = _Checked(work, self._output.folder, self._marker, versions())
+        total_bytes, is_first, self._has_run = done_bytes + sum(unit.size for unit in units), not self._has_run, True
         with (
-            Progress(label, done_bytes + sum(unit.size for unit in units), done_bytes, self._quiet) as progress,
+            Progress(label, total_bytes, done_bytes, self._quiet, is_first) as progress,
             contextlib.closing(self.runner.run(checked, units, gpu)) as results,
         ):
             for number, result in results:

@@ -13,7 +13,7 @@ from shardmill.jobs.frame.request import USER_CODE
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RowOptions
 from shardmill.jobs.rows.condition import FALSE, NULL, CannotEvaluate, Condition
-from shardmill.jobs.rows.kept import parse_keep
+from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 from shardmill.jobs.rows.values import as_plain, read_cell, values_of
 from shardmill.jobs.user_code import UserFunction
@@ -26,6 +26,7 @@ class RowChoices:
     """Which rows and fields a job takes, beyond what its own options say."""
 
     keep: dict[str, str] = field(default_factory=dict)  # each attribute's field
+    as_text: list[str] = field(default_factory=list)  # the attributes whose cells are never numbers
     where: Condition | None = None
     function: UserFunction | None = None
     required: dict[str, str] = field(default_factory=dict)  # other fields that some row must have, each with its flag
@@ -34,6 +35,7 @@ class RowChoices:
     def of(cls, options: RowOptions, function: MapFunction | None = None) -> "RowChoices":
         return cls(
             keep=parse_keep(options.keep),
+            as_text=kept_as_text(options.keep),
             where=None if options.where is None else Condition(options.where),
             function=UserFunction(function) if function else None,
         )
@@ -43,6 +45,10 @@ class RowChoices:
         """Those that are named, each with the flag that names it."""
         in_where = {".".join(path): "--where" for path in self.where.paths} if self.where else {}
         return self.required | in_where | dict.fromkeys(self.keep.values(), "--keep")
+
+    @property
+    def keep_identity(self) -> dict[str, str]:
+        return {name: f"{path}:text" if name in self.as_text else path for name, path in self.keep.items()}
 
     @property
     def filter_identity(self) -> list[object]:

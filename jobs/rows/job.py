@@ -97,6 +97,8 @@ class RowJob:
         if build.base:
             check_appendable(build.base, self.kind, self._content_options(prepared), prepared.vocabulary)
             check_same_fields(build, self.choices.keep)
+            if (where := build.base.manifest.command.get("where")) != build.request.options["where"] and where:
+                build.warn(f"The rows before were chosen by --where {where!r}, and the new ones are not.")
             if not (units := self._cut(self._new_sources(build, prepared.recipe, inputs.sources))):
                 return
         if prepared.tokenizer and prepared.tokenizer.warning:
@@ -139,7 +141,7 @@ class RowJob:
         tokenizer = prepared.vocabulary.identity if prepared.vocabulary else None
         identity = [self.kind, tokenizer, self._content_options(prepared), prepared.run_identity, self.reading.identity]
         if self.choices.keep or self.choices.filter_identity:
-            identity += [self.choices.keep, self.choices.filter_identity]
+            identity += [self.choices.keep_identity, self.choices.filter_identity]
         return identity
 
     def _content_options(self, prepared: Prepared) -> dict[str, Any]:
@@ -157,7 +159,7 @@ class RowJob:
             "files": self.taking.split_by_stem,
             "max_samples": self.taking.max_samples,
             "max_tokens": self.taking.max_tokens,
-            "keep": self.choices.keep,
+            "keep": self.choices.keep_identity,
             "where": self.choices.where and self.choices.where.text,
             "map": self.choices.function and self.choices.function.identity,
         }

@@ -20,6 +20,7 @@ from shardmill.formats.folder import Folder
 from shardmill.formats.table import PLAIN_NAME, Shard, Table, TableBuilder, TableReader, read_shard, write_shards
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+from shardmill.jobs.options import as_list
 from shardmill.jobs.rows.values import (
     IN_A_CELL,
     SORT_OF_TYPE,
@@ -31,13 +32,14 @@ from shardmill.jobs.rows.values import (
 )
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1 << 19, 32 << 20
+_AS_TEXT = ":text"
 _IS_UNTYPED = "is_untyped"  # among an attribute's facts: it has only nulls, so an append may give it any type
 
 
 def parse_keep(given: str | Sequence[str]) -> dict[str, str]:
     """Each attribute's name, with its field. `meta.score` is named `score`, and `origin=source` is named `origin`."""
     fields: dict[str, str] = {}
-    for text in [given] if isinstance(given, str) else given:
+    for text in (text.removesuffix(_AS_TEXT) for text in as_list(given)):
         name, equals, path = text.partition("=")
         name, path = (name, path) if equals else (text.rpartition(".")[2], text)
         require(path and re.match(PLAIN_NAME, name), f"--keep takes FIELD or NAME=FIELD, not {text!r}.")
@@ -50,6 +52,11 @@ def parse_keep(given: str | Sequence[str]) -> dict[str, str]:
             )
         fields[name] = path
     return fields
+
+
+def kept_as_text(given: str | Sequence[str]) -> list[str]:
+    """The attributes whose cells stay text whatever they spell, as `id:text` asks."""
+    return sorted(parse_keep([text for text in as_list(given) if text.endswith(_AS_TEXT)]))
 
 
 class _FieldFacts(msgspec.Struct):

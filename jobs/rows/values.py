@@ -83,7 +83,7 @@ def read_cell(cell: Any) -> Any:
 
 def sort_of(value: Any) -> str:
     if type(value) is int and abs(value) > 2**53:
-        return LONG_INTEGER if -(2**63) <= value < 2**63 else "an integer of more than 64 bits"
+        return LONG_INTEGER if -(2**63) <= value < 2**63 else "an integer too long for int64"
     return _SORTS.get(type(value), f"a {type(value).__name__}")
 
 

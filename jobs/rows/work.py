@@ -156,7 +156,8 @@ class _UnitRun:
                 values = [
                     own if new is MISSING else new for own, new in zip(values, values_of(mapped, field), strict=True)
                 ]
-            writer.append(split, as_plain(values), origins, are_cells=isinstance(rows[0], Cells))
+            are_cells = isinstance(rows[0], Cells) and name not in self._work.choices.as_text
+            writer.append(split, as_plain(values), origins, are_cells)
 
     def _encode(self, parsed: Parsed) -> Encoded:
         if not parsed.items:

@@ -59,7 +59,7 @@ def test_an_index_joins_by_its_own_keys_and_again_after_an_append(tmp_path):
 
 
 def test_an_integer_key_is_the_same_in_any_spelling(web, tmp_path):
-    side = write_rows(tmp_path / "s.jsonl", [{"id": key, "x": n} for n, key in enumerate((2, "0", 1.0))])
+    side = write_rows(tmp_path / "s.jsonl", [{"id": key, "x": x} for key, x in ((2, 0), ("0", 1), (1.0, 2), (1, 2.0))])
     shardmill.annotate(web, from_=side, on="id", keep="x", **HERE)
     assert TokenDocuments(web).attribute("x").tolist()[:4] == [1, 2, 0, None]
 

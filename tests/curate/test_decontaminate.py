@@ -12,7 +12,7 @@ from shardmill.jobs.curate import decontaminate
 from shardmill.jobs.curate import words as words_module
 from shardmill.loaders import SftExamples, TokenDocuments
 from tests.curate.oracle import passages, restyled, words
-from tests.helpers import HERE, run, write_rows
+from tests.helpers import HERE, downloaded, run, write_rows
 
 QUESTION = "How many sacks of flour does the old mill on the river grind in one night, if the wheel never stops?"
 
@@ -119,3 +119,17 @@ def test_items_that_could_match_nothing_are_refused(tokenize, tmp_path, monkeypa
     with pytest.raises(DataError, match=message):
         contaminated(path, write_rows(tmp_path / "t.jsonl", rows), **options)
     assert not shardmill.info(path).attributes
+
+
+@pytest.mark.parametrize(
+    ("name", "found"), [("google-bert/bert-base-uncased", [0, 1, 2]), ("google-t5/t5-small", [0, 1])]
+)
+def test_an_item_loses_what_the_tokenizer_has_dropped_from_the_rows(tokenize, tmp_path, name, found):
+    items = [
+        "Janet's ducks don't lay 16 eggs",
+        "Où est passé le vieux moulin à vent ?",
+        "물레방아 는 밤새 돌고 또 돈다",
+    ]
+    path = tokenize([f"Q: {item}" for item in items], tokenizer=downloaded(name), eos=False).path
+    marked, summary = contaminated(path, write_rows(tmp_path / "t.jsonl", [{"q": item} for item in items]))
+    assert marked == found and summary.findings["files"][0]["too_short"] == 3 - len(found)

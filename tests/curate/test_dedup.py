@@ -135,6 +135,9 @@ def test_validation_rows_win_and_then_the_earlier_dataset(tokenize, smol):
     shardmill.prune(second, "duplicate", quiet=True)
     shardmill.dedup([first, second], **HERE)
     assert (file_hashes(first), file_hashes(second)) == before
+    tokenize(["spelt"], "second", tokenizer=smol, val_ratio=0.3, append=True)
+    for told in (shardmill.info(first), shardmill.select(first, name="s", where="not duplicate", **HERE)):
+        assert f"{second} has changed since `dedup`" in str(told)
     shutil.rmtree(second)
     assert "is not a shardmill dataset" in shardmill.show(first, min(marks(first)))
 

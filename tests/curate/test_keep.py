@@ -76,6 +76,7 @@ def test_cells_are_numbers_only_if_all_spell_one(tokenize, tmp_path):
         [True, False, None],
         ["1", "x", None],
     ]
+    assert values(tokenize(tmp_path / "in.csv", "codes", keep="score:text").path, "score") == ["1", "2.5", "NA"]
     assert tokenize(tmp_path / "in.csv", "high", where="score > 2 and zip = '99999'").ledger["written"] == 1
 
 
@@ -137,12 +138,14 @@ def test_a_wrong_field_is_refused(tokenize, rows, tmp_path, options, error, mess
 
 def test_an_append_repeats_keep_and_may_widen_the_type(tokenize, tmp_path):
     first, second = (write_rows(tmp_path / f"{x}.jsonl", [{"text": f"a {x}", "x": x, "y": 0}]) for x in (1, 2.5))
-    path = tokenize(first, keep="x").path
+    path = tokenize(first, keep="x", where="y = 0").path
     with pytest.raises(DataError, match="An append must repeat --keep"):
         tokenize(second, append=True)
     with pytest.raises(DataError, match="cannot begin to keep it"):
         tokenize(second, append=True, keep=["x", "y"])
-    assert tokenize(second, append=True, keep="x").attributes["x"]["type"] == "float" and values(path, "x") == [1, 2.5]
+    summary = tokenize(second, append=True, keep="x")
+    assert summary.attributes["x"]["type"] == "float" and values(path, "x") == [1, 2.5]
+    assert "The rows before were chosen by --where 'y = 0', and the new ones are not." in summary.remarks
 
 
 def test_every_example_of_a_chat_has_its_values_and_records_keep_them_too(tmp_path, smol):

@@ -163,12 +163,14 @@ def test_a_selection_keeps_its_rows_and_its_states_until_it_is_made_again(web, r
     assert "the selection 's'" in str(tokenize(more, "web", append=True, keep=["id", "score", "meta.lang"]))
     ResumableLoader(TokenWindows(web, 8, "s"), 2).load_state_dict(state)
     assert selected(web, "not duplicate", name="old", split="s") == old
-    with pytest.raises(DataError, match="'duplicate' covers only the first 90 of the 91"):
-        selected(web, "not duplicate", name="new")
+    for name in ("duplicate", "s", "old"):
+        with pytest.raises(DataError, match=f"'{name}' covers only the first 90 of the 91"):
+            selected(web, f"not {name}", name="new")
     assert "made before the last 1 rows came" in str(shardmill.info(web))
 
     assert "replaces the selection 's' of 45 rows" in str(shardmill.select(web, name="s", where="id % 2 = 0", **HERE))
     assert TokenDocuments(web, "s").attribute("id").tolist() == [*old, 100]
+    assert shardmill.info(web).selections["old"]["changed_since"] == ["s"]
     with pytest.raises(ValueError, match="content"):
         ResumableLoader(TokenWindows(web, 8, "s"), 2).load_state_dict(state)
     with pytest.raises(DataError, match="another selection named 's', from train where id % 2 = 0"):

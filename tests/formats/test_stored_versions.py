@@ -135,3 +135,23 @@ def test_an_index_takes_an_append_and_a_bank_in_place(version, tmp_path):
     assert before.items() <= file_hashes(index / "arrays").items()
     shardmill.prune(index, quiet=True)
     shardmill.verify(shardmill.pull(index, tmp_path / "copy/pulled", quiet=True).path, quiet=True)
+
+
+def test_attributes_selections_and_evidence_of_version_2():
+    path = STORED / "v2/chosen"
+    shardmill.verify(path, quiet=True)
+    documents = TokenDocuments(path)
+    assert {name: documents.attribute(name).tolist() for name in shardmill.info(path).attributes} == {
+        "score": [1.5, None, 4, 3],
+        "lang": ["en", "en", None, "déjà"],
+        "votes": [7, 7, None, None],
+        "duplicate": [False, True, False, False],
+        "contaminated": [False, False, True, False],
+    }
+    assert "of train document 0" in shardmill.show(path, 1) and "tests.jsonl, line 1" in shardmill.show(path, 2)
+    saved, loader = (
+        json.loads((STORED / "v2/chosen-state.json").read_text()),
+        ResumableLoader(TokenWindows(path, 2, "clean"), 1),
+    )
+    loader.load_state_dict(saved["state"])
+    assert [batch.tolist() for batch in loader] == saved["rest"]

@@ -14,6 +14,7 @@ from shardmill.views.rows import Viewer
 
 _MOST_NUMBERS, _MOST_STRINGS = 1 << 22, 1 << 18  # read for a distribution. Of more rows, a sample is taken
 _SAMPLED_STRETCHES = 64
+_DECODED_TOKENS = 8000  # enough to get past a prompt
 _BARS = 16
 _SHOWN_CHARACTERS = 60
 
@@ -32,6 +33,7 @@ def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
     manifest, described = dataset.manifest, {}
+    now = manifest.attributes | manifest.selections
     for name, selection in manifest.selections.items():
         split_rows = manifest.splits[selection.split].rows
         described[name] = {
@@ -41,7 +43,10 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
             "of": selection.facts.get("of", split_rows),
             "dropped": selection.facts.get("dropped", {}),
             "made_from": selection.made_from,
-            "newer_rows": split_rows - selection.facts.get("split_rows", split_rows),
+            "newer_rows": split_rows - selection.covers,
+            "changed_since": [
+                used for used, then in selection.uses.items() if used in now and now[used].content != then
+            ],
             "fingerprint": selection.fingerprint,
         }
     return described
@@ -98,13 +103,19 @@ def _of_numbers(numbers: Array) -> dict[str, Any]:
         bars = dict(bars) | ({"infinite": len(numbers) - len(finite)} if len(finite) < len(numbers) else {})
     if not len(finite):
         return {"counts": bars}
-    return {"counts": bars, "quartiles": np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist()}
+    return {
+        "counts": bars,
+        "infinite": len(numbers) - len(finite),
+        "quartiles": np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist(),
+    }
 
 
 def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
     facts, groups = facts_of(dataset, DUPLICATE, DuplicateFacts), []
-    viewers = {split: Viewer(dataset, split, most_tokens=4 * _SHOWN_CHARACTERS) for split in dataset.manifest.splits}
+    viewers = {split: Viewer(dataset, split, most_tokens=_DECODED_TOKENS) for split in dataset.manifest.splits}
     for group in facts.largest_groups if facts else ():
-        begins = " ".join(viewers[group.split].row(group.row).text.split())[:_SHOWN_CHARACTERS]
+        shown = viewers[group.split].row(group.row)
+        trained = "".join(text for text, is_marked in shown.runs if is_marked)
+        begins = " ".join((trained or shown.text).split())[:_SHOWN_CHARACTERS]
         groups.append({"split": group.split, "row": group.row, "duplicates": group.duplicates, "begins": begins})
     return groups

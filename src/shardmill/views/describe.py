@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.evidence import changed_partners
 from shardmill.formats.folder import Folder
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import MANIFEST
@@ -88,6 +89,7 @@ def inspect(path: Location, all_losses: bool) -> Summary:
         _add_histogram(dataset, summary)
     for name, attribute in summary.attributes.items():
         attribute["distribution"] = distribution(dataset, name)
+    summary.remarks += changed_partners(dataset)
     summary.duplicate_groups = largest_groups(dataset)
     return summary
 

@@ -156,7 +156,9 @@ class Summary:
 
 
 def _outgrown(attachment: dict[str, Any]) -> str:
-    return f"; made before the last {count:,} rows came" if (count := attachment["newer_rows"]) else ""
+    if count := attachment["newer_rows"]:
+        return f"; made before the last {count:,} rows came"
+    return f"; made before {listing(changed)} changed" if (changed := attachment.get("changed_since")) else ""
 
 
 def _distribution(found: dict[str, Any]) -> str:
@@ -167,9 +169,8 @@ def _distribution(found: dict[str, Any]) -> str:
         parts = [f"{count:,} {value}" for value, count in list(found["counts"].items())[:_MOST_VALUES]]
     if found.get("distinct", 0) > _MOST_VALUES:
         parts.append(f"{found['distinct']:,} different values")
-    if found["nulls"]:
-        parts.append(f"{found['nulls']:,} null")
-    return ", ".join(parts) + (f" (in a sample of {found['rows']:,} rows)" if found["is_sample"] else "")
+    parts += [f"{found[key]:,} {what}" for key, what in (("infinite", "infinite"), ("nulls", "null")) if found.get(key)]
+    return "; ".join(parts) + (f" (in a sample of {found['rows']:,} rows)" if found["is_sample"] else "")
 
 
 def _share(count: int, total: int) -> str:
