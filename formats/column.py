@@ -129,16 +129,18 @@ class Column:
             taken[places] = self.segments[number].take(indices[places] - self.edge_list[number])
         return taken
 
+    def window(self, start: int, length: int) -> Array:
+        """As `read`, with the least work for the usual case."""
+        edges = self.edge_list
+        after = bisect_right(edges, start)
+        if start + length > edges[after]:
+            return self.read(start, start + length)
+        local = start - edges[after - 1]
+        return self.segments[after - 1].read(local, local + length)
+
     def windows(self, starts: list[int], length: int) -> Array:
         """`length` values from each start, as the rows of a new array."""
-        edges, segments, rows = self.edge_list, self.segments, []
-        for start in starts:
-            after = bisect_right(edges, start)
-            if start + length <= edges[after]:
-                local = start - edges[after - 1]
-                rows.append(segments[after - 1].read(local, local + length))
-            else:
-                rows.append(self.read(start, start + length))
+        rows = [self.window(start, length) for start in starts]
         return np.concatenate(rows).reshape(-1, length) if rows else np.empty((0, length), self.dtype)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:

@@ -109,10 +109,14 @@ class Provenance(Lazy):
 
     def describe(self, table: TableReader, row: int) -> str:
         """The file and line that a row of `table` came from."""
+        source, position = self.locate(table, row)
+        return source.place(position)
+
+    def locate(self, table: TableReader, row: int) -> tuple[SourceEntry, int]:
         origins = table.column("origin")
         origin = int(table.shards["first_row"][origins.find(row)[0]] + origins[row])
         number = self.source_at(origin)
-        return self.source(number).place(origin - int(self.edges[number]))
+        return self.source(number), origin - int(self.edges[number])
 
     def losses(self) -> Iterator[str]:
         messages = self._losses.ragged("message")

@@ -158,6 +158,9 @@ class _SelectedValues(Column):
         super().__init__(counts, stored.dtype, open_segment)
         self._stored = stored
 
+    def window(self, start: int, length: int) -> Array:
+        return np.asarray(self.windows([start], length)[0])
+
     def windows(self, starts: list[int], length: int) -> Array:
         """A trainer spends its time in this loop, so it cuts the pieces itself and joins them only once."""
         edges, stored_edges, stored, pieces = self.edge_list, self._stored.edge_list, self._stored.segments, []

@@ -6,6 +6,8 @@ from shardmill.formats.kinds import KINDS, Kind
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.table import INT64, Field, Schema
 
+IGNORED = -100  # the label of a token that is not trained
+
 
 def token_schema(vocabulary: Vocabulary) -> Schema:
     return {"ids": Field(vocabulary.dtype, ends="ends"), "ends": INT64, "origin": INT64}

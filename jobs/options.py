@@ -23,7 +23,7 @@ Labelled = Literal["refuse", "good", "all"]
 TooLong = Literal["drop", "truncate", "error"]
 VectorType = Literal["float32", "float16"]
 TokenFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc"]
-ExportFormat = Literal[TokenFormat, "npz", "steps"]
+ExportFormat = Literal[TokenFormat, "npz", "steps", "parquet"]
 ImportFormat = Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"]
 
 

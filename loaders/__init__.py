@@ -20,6 +20,7 @@ from shardmill.loaders.packing import Packed
 from shardmill.loaders.record_writer import RecordWriter
 from shardmill.loaders.records import Records
 from shardmill.loaders.resumable import ResumableLoader, ResumableSampler
+from shardmill.loaders.schedule import Schedule
 from shardmill.loaders.tars import TarImages, TarSamples
 from shardmill.loaders.tokens import RandomWindows, TokenDocuments, TokenWindows
 
@@ -33,6 +34,7 @@ __all__ = [
     "Records",
     "ResumableLoader",
     "ResumableSampler",
+    "Schedule",
     "SftExamples",
     "StepsCollator",
     "TarImages",

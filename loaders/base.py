@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 import numpy as np
@@ -21,7 +22,8 @@ from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.splits import Split
 from shardmill.formats.storage import is_local, locate
-from shardmill.loaders.collators import IGNORED
+from shardmill.formats.tokens import IGNORED
+from shardmill.loaders.traces import RowTrace, SampleTrace
 
 T = TypeVar("T")
 
@@ -58,6 +60,7 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     signature: dict[str, Any]  # JSON that tells this content from any other, wherever it lies
     vocabulary: Vocabulary | None = None
     is_packed: bool | None = None  # whether its items are packs; None where they are no sequences, or unknown
+    tokens_per_item: float | None = None  # the mean
     _epoch: torch.Tensor | None = None  # in shared memory, so that persistent workers see it change
     _fetching_epoch: int | None = None  # this process's own, while a loader fetches through `[i]`
 
@@ -100,8 +103,14 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         """How many tokens of these items the loss covers."""
         raise UsageError(f"{type(self).__name__} has no loss mask, so it has no count of trained tokens.")
 
+    def trace(self, indices: Array, epoch: int) -> list[SampleTrace]:
+        return [SampleTrace(index=index, rows=self._rows_behind(index, epoch)) for index in indices.tolist()]
+
     def _item(self, index: int, epoch: int) -> T:
         raise NotImplementedError
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return []
 
     def _vary_by_epoch(self) -> None:
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
@@ -116,11 +125,16 @@ class RowDataset(MapDataset[T], Generic[T]):
         self._split = Split(dataset, split)
         self.size = len(self._split)
         self.signature = {"dataset": name, "content": self._split.content}
+        if dataset.manifest.traits.has_ids:
+            self.tokens_per_item = self._split.value_count / max(self.size, 1)
 
     def attribute(self, name: str) -> Array:
         """A value for each row. Strings are objects, with None for a null; other arrays are masked if they have one."""
         rows = self._split.stored_rows(np.arange(self.size))
         return attribute_at(self._split.dataset, name, self._split.stored_name, rows)
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return [RowTrace.of(self._split, self._split.stored_row(index))]
 
 
 def parts_of(dataset: Any) -> list[Any]:
@@ -149,6 +163,32 @@ def lengths_of(dataset: Any) -> Array:
         return np.asarray(lengths_of(dataset.dataset)[np.asarray(dataset.indices)])
     require(hasattr(dataset, "lengths"), f"A {type(dataset).__name__} has no `lengths`. Pack first, and then mix.")
     return np.asarray(dataset.lengths)
+
+
+def tokens_per_item(dataset: Any) -> float | None:
+    parts = parts_of(dataset)
+    if any(getattr(part, "tokens_per_item", None) is None for part in parts):
+        return None
+    return float(sum(part.tokens_per_item * len(part) for part in parts) / max(sum(map(len, parts)), 1))
+
+
+def trace_of(dataset: Any, indices: Array, epoch: int) -> list[SampleTrace]:
+    if isinstance(dataset, MapDataset):
+        return dataset.trace(indices, epoch)
+    inner = dict.fromkeys(range(len(indices)), SampleTrace(index=0))
+    for part, own_indices, places in _unwrapped(dataset, indices):
+        inner.update(zip(places.tolist(), trace_of(part, own_indices, epoch), strict=True))
+    return [replace(inner[place], index=index) for place, index in enumerate(indices.tolist())]
+
+
+def _unwrapped(dataset: Any, indices: Array) -> Iterator[tuple[Any, Array, Array]]:
+    """For PyTorch's own wrappers: each dataset inside, its indices, and their places among `indices`."""
+    if type(dataset) is Subset:
+        yield dataset.dataset, np.array([dataset.indices[n] for n in indices.tolist()], int), np.arange(len(indices))
+    elif type(dataset) is ConcatDataset:
+        edges = np.array([0, *dataset.cumulative_sizes])
+        for part, places in groups(edges.searchsorted(indices, "right") - 1):
+            yield dataset.datasets[part], indices[places] - edges[part], places
 
 
 def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:
@@ -188,14 +228,8 @@ def _in_epoch(parts: list[Any], epoch: int) -> Iterator[None]:
 def count_trained_in(dataset: Any, indices: Array, epoch: int) -> int:
     if isinstance(dataset, MapDataset) and not dataset.has_own_getitem:
         return dataset.count_trained(indices, epoch)
-    if type(dataset) is Subset:
-        return count_trained_in(dataset.dataset, np.array([dataset.indices[n] for n in indices.tolist()], int), epoch)
-    if type(dataset) is ConcatDataset:
-        edges = np.array([0, *dataset.cumulative_sizes])
-        return sum(
-            count_trained_in(dataset.datasets[part], indices[places] - edges[part], epoch)
-            for part, places in groups(edges.searchsorted(indices, "right") - 1)
-        )
+    if type(dataset) in (Subset, ConcatDataset):
+        return sum(count_trained_in(part, own, epoch) for part, own, _ in _unwrapped(dataset, indices))
     return count_labels(items_of(dataset, indices, epoch))
 
 

@@ -59,6 +59,8 @@ class BucketOrder:
     seed: int
     shuffle: bool
     keep_partial: bool
+    batch_size = 1
+    repeats = True
 
     @property
     def signature(self) -> dict[str, Any]:
@@ -74,6 +76,12 @@ class BucketOrder:
 
     def steps_left(self, position: int) -> int:
         return max(len(self.buckets.batch_sizes) + (self.keep_partial and self._left_over > 0) - position, 0)
+
+    def with_batch_size(self, size: int) -> "BucketOrder":
+        return self
+
+    def position_after(self, position: int, steps: int) -> int:
+        return position + steps
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         lengths, sizes = self.buckets.lengths, self.buckets.batch_sizes

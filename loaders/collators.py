@@ -11,8 +11,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign.steps import trained_range
+from shardmill.formats.tokens import IGNORED
 
-IGNORED = -100
 MIXED_PACKS = "Packs and unpacked examples cannot share a batch, since only the latter take a mask. Pack every source."
 Tensors = dict[str, torch.Tensor]
 

@@ -9,9 +9,9 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.tokens import check_ids
+from shardmill.formats.tokens import IGNORED, check_ids
 from shardmill.loaders.base import RowDataset, open_local
-from shardmill.loaders.collators import IGNORED, Example
+from shardmill.loaders.collators import Example
 
 
 class SftExamples(RowDataset[Example]):

@@ -30,7 +30,7 @@ class TokenStream(MapDataset[torch.Tensor]):
         folder = local_path(root)
         self._entries = [entry if isinstance(entry, Entry) else open_entry(entry, folder) for entry in entries]
         self.sequence_length, self.vocab_size = sequence_length, vocab_size
-        self.vocabulary = Vocabulary(vocab_size, vocab_size)
+        self.vocabulary, self.tokens_per_item = Vocabulary(vocab_size, vocab_size), sequence_length
         self._edges: list[int] = edges_of([e.ids.count // (sequence_length + 1) for e in self._entries]).tolist()
         self.windows = self.size = self._edges[-1]
         if not self.windows:

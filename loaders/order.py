@@ -1,7 +1,7 @@
 """Which samples make each global batch: a pure function of seed, epoch and position."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +20,19 @@ class Order(Protocol):
     @property
     def smallest_batch(self) -> int: ...
 
+    @property
+    def batch_size(self) -> int:
+        """How many positions a step takes."""
+
+    @property
+    def repeats(self) -> bool:
+        """Whether another epoch follows the first."""
+
+    def with_batch_size(self, size: int) -> "Order": ...
+
     def steps_left(self, position: int) -> int: ...
+
+    def position_after(self, position: int, steps: int) -> int: ...
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         """The rest of an epoch: each global batch, and the position after it."""
@@ -36,6 +48,7 @@ class SampleOrder:
     shuffle: bool
     block_size: int | None
     keep_partial: bool
+    repeats = True
 
     @property
     def signature(self) -> dict[str, Any]:
@@ -48,8 +61,14 @@ class SampleOrder:
     def steps_left(self, position: int) -> int:
         return max(self.size - position + (self.batch_size - 1) * self.keep_partial, 0) // self.batch_size
 
+    def with_batch_size(self, size: int) -> "SampleOrder":
+        return replace(self, batch_size=size)
+
+    def position_after(self, position: int, steps: int) -> int:
+        return min(position + steps * self.batch_size, self.size)
+
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
-        end = min(position + self.steps_left(position) * self.batch_size, self.size)
+        end = self.position_after(position, self.steps_left(position))
         for first, stop in ranges(position, end, (_AHEAD // self.batch_size + 1) * self.batch_size):
             samples = self.samples(np.arange(first, stop), epoch)
             for low, high in ranges(0, len(samples), self.batch_size):

@@ -9,9 +9,23 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, count_trained_in, items_of, lengths_of, parts_of, signature_of
+from shardmill.loaders.base import (
+    MapDataset,
+    count_labels,
+    count_trained_in,
+    items_of,
+    lengths_of,
+    parts_of,
+    signature_of,
+    trace_of,
+)
 from shardmill.loaders.collators import Pack
 from shardmill.loaders.handover import HandsOver
+from shardmill.loaders.stretches import Pieces, Stretches
+from shardmill.loaders.tokens import TokenDocuments
+from shardmill.loaders.traces import RowTrace
+
+MOST_PACKED_AT_ONCE = 1 << 21  # documents and their further pieces. So many take under a second
 
 
 def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
@@ -54,71 +68,126 @@ def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
 
 
 class Packed(HandsOver, MapDataset[Pack]):
-    """Whole examples or records, end to end, up to `capacity` tokens. None is ever split.
+    """Examples, records or documents, end to end, up to `capacity` tokens.
 
-    `[i]` has `input_ids`, `labels` (-100 at each example's first position), `position_ids` and `cu_seqlens`.
+    `[i]` has `input_ids`, `labels` (-100 at each sequence's first position), `position_ids` and `cu_seqlens`.
+    A document that is longer than the capacity is split. An example never is. Very many documents are packed in
+    stretches as they are needed, which `in_stretches` can turn on or off.
     """
 
     is_packed = True
     _costly = "_packs"
 
-    def __init__(self, dataset: Any, capacity: int, too_long: Literal["error", "drop"] = "error") -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        capacity: int,
+        too_long: Literal["error", "drop", "split"] | None = None,
+        *,
+        in_stretches: bool | None = None,
+    ) -> None:
+        are_documents = all(isinstance(part, TokenDocuments) for part in parts_of(dataset))
+        too_long = too_long or ("split" if are_documents else "error")
         require(
-            capacity > 0 and too_long in ("error", "drop"), 'capacity must be positive, and too_long "error" or "drop".'
+            capacity > 0 and too_long in ("error", "drop", "split" if are_documents else "error"),
+            'capacity must be positive, and too_long "error" or "drop", or "split" for TokenDocuments.',
         )
         require(
             not any(getattr(part, "is_packed", None) for part in parts_of(dataset)),
             "These are packs already. Packing them again would join the examples within each: pack the examples.",
         )
-        self.dataset, self.capacity = dataset, capacity
+        self.dataset, self.capacity, self._splits = dataset, capacity, too_long == "split"
         self.vocabulary = getattr(parts_of(dataset)[0], "vocabulary", None)
-        lengths = self._example_lengths
-        self.dropped = int(((lengths > capacity) | (lengths == 0)).sum())
-        if too_long == "error" and (lengths > capacity).any():
-            raise DataError(
-                f"Example {lengths.argmax():,} has {lengths.max():,} tokens, more than the capacity of {capacity:,}, "
-                'and examples are never split. Raise the capacity, or pass too_long="drop".'
-            )
-        self.size = len(self._packs[1]) - 1
-        self.fill = int(self.lengths.sum()) / max(self.size * capacity, 1)
         self.signature = {"dataset": "Packed", "of": signature_of(dataset), "capacity": capacity}
+        self._has_plain_documents = self._splits and type(dataset) is TokenDocuments
+        require(self._has_plain_documents or not in_stretches, "in_stretches is for TokenDocuments that may be split.")
+        if in_stretches is None and self._has_plain_documents:
+            in_stretches = len(dataset) + dataset.tokens // capacity > MOST_PACKED_AT_ONCE
+        self._stretches = Stretches(dataset, capacity) if in_stretches and dataset.tokens else None
+        if self._stretches is not None:
+            self.size, self.dropped, tokens = len(self._stretches), 0, dataset.tokens
+            self.signature["packs_in_a_stretch"] = self._stretches.packs_each
+        else:
+            self._note_long_ones(too_long)
+            self.size, tokens = len(self._packs[0]) - 1, int(self.lengths.sum())
+        self.tokens_per_item = tokens / max(self.size, 1)
+        self.fill = tokens / max(self.size * capacity, 1)
+
+    @property
+    def is_in_stretches(self) -> bool:
+        return self._stretches is not None
 
     @cached_property
     def lengths(self) -> Array:
-        members, edges, _ = self._packs
-        return np.diff(edges_of(self._example_lengths[members])[edges])
-
-    @property
-    def _example_lengths(self) -> Array:
-        return self._packs[2]
-
-    @cached_property
-    def _packs(self) -> tuple[Array, Array, Array]:
-        """The examples in the order of their packs, where each pack begins among them, and every example's length."""
-        lengths = lengths_of(self.dataset)
-        fitting = np.flatnonzero((lengths > 0) & (lengths <= self.capacity))
-        packs = best_fit_decreasing(lengths[fitting], self.capacity)
-        return fitting[np.argsort(packs, kind="stable")], edges_of(np.bincount(packs)), lengths
+        if self._stretches is not None:
+            return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
+        edges, _, _, _, lengths = self._packs
+        return np.diff(edges_of(lengths)[edges])
 
     def members(self, index: int) -> Array:
-        """The examples in a pack."""
-        members, edges, _ = self._packs
-        return members[edges[index] : edges[index + 1]]
+        """The examples in a pack, or the documents that it has all or a part of."""
+        return self._pieces(index).rows
 
     def count_trained(self, indices: Array, epoch: int) -> int:
+        if self._has_plain_documents:
+            return sum(int((self._pieces(index).lengths - 1).sum()) for index in indices.tolist())
+        if self._splits:
+            return count_labels(self.fetch_items(indices, epoch))
         return count_trained_in(self.dataset, np.concatenate([self.members(index) for index in indices]), epoch)
 
+    def _note_long_ones(self, too_long: str) -> None:
+        lengths = self._packs[1]
+        is_long = lengths > self.capacity
+        self.dropped = int((lengths == 0).sum()) + (0 if self._splits else int(is_long.sum()))
+        if too_long == "error" and is_long.any():
+            raise DataError(
+                f"Example {lengths.argmax():,} has {lengths.max():,} tokens, more than the capacity of "
+                f'{self.capacity:,}, and examples are never split. Raise the capacity, or pass too_long="drop".'
+            )
+        if self._splits and is_long.any():
+            self.signature["split"] = True
+
+    @cached_property
+    def _packs(self) -> tuple[Array, Array, Array, Array, Array]:
+        """Where each pack begins among the pieces, every row's length, and the pieces in the order of their packs."""
+        lengths = lengths_of(self.dataset)
+        counts = -(-lengths // self.capacity)
+        if not self._splits:
+            counts[counts > 1] = 0
+        pieces = Pieces.of(np.arange(len(lengths)), lengths, np.zeros_like(counts), counts, self.capacity)
+        packs = best_fit_decreasing(pieces.lengths, self.capacity)
+        return edges_of(np.bincount(packs)), lengths, *pieces.take(np.argsort(packs, kind="stable"))
+
+    def _pieces(self, index: int) -> Pieces:
+        if self._stretches is not None:
+            return self._stretches.pack(int(index))
+        edges, _, *pieces = self._packs
+        return Pieces(*pieces).take(slice(edges[index], edges[index + 1]))
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return [row for sample in trace_of(self.dataset, self.members(index), epoch) for row in sample.rows]
+
     def _item(self, index: int, epoch: int) -> Pack:
-        members = self.members(index)
-        examples = [
-            {"input_ids": e} if isinstance(e, np.ndarray) else e for e in items_of(self.dataset, members, epoch)
-        ]
-        ids, labels = ([np.asarray(e.get(name, e["input_ids"])) for e in examples] for name in ("input_ids", "labels"))
-        for member, own_ids, own_labels in zip(members, ids, labels, strict=True):
-            if not len(own_ids) == len(own_labels) == self._example_lengths[member]:
-                raise DataError(
-                    f"Record {member:,} has {len(own_ids):,} input_ids and {len(own_labels):,} labels, "
-                    f"and its length is {self._example_lengths[member]:,}."
-                )
+        pieces = self._pieces(index)
+        if self._has_plain_documents:
+            ids = labels = list(map(self.dataset.piece, *(column.tolist() for column in pieces)))
+        else:
+            ids, labels = self._ids_and_labels(pieces, epoch)
         pad_id = self.vocabulary.pad_id if self.vocabulary else 0
-        return Pack.of(np.concatenate(ids), np.concatenate(labels), np.array([len(row) for row in ids]), pad_id)
+        return Pack.of(np.concatenate(ids), np.concatenate(labels), pieces.lengths, pad_id)
+
+    def _ids_and_labels(self, pieces: Pieces, epoch: int) -> tuple[list[Array], list[Array]]:
+        ids, labels, stated_lengths = [], [], self._packs[1]
+        for item, row, start, length in zip(items_of(self.dataset, pieces.rows, epoch), *pieces, strict=True):
+            example = {"input_ids": item} if isinstance(item, np.ndarray) else item
+            own_ids, own_labels = (
+                np.asarray(example.get(name, example["input_ids"])) for name in ("input_ids", "labels")
+            )
+            if not len(own_ids) == len(own_labels) == stated_lengths[row]:
+                raise DataError(
+                    f"Record {row:,} has {len(own_ids):,} input_ids and {len(own_labels):,} labels, "
+                    f"and its length is {stated_lengths[row]:,}."
+                )
+            ids.append(own_ids[start : start + length])
+            labels.append(own_labels[start : start + length])
+        return ids, labels

@@ -1,8 +1,10 @@
 """One order for any number of ranks and workers, resumable at any step."""
 
 import json
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,18 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, batch_of, count_trained_in, items_of, parts_of, signature_of
+from shardmill.loaders.base import MapDataset, batch_of, count_trained_in, items_of, parts_of, signature_of, trace_of
+from shardmill.loaders.blend import Blend
 from shardmill.loaders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.earlier_states import packed_as_a_whole
 from shardmill.loaders.mixture import Mixture, MixtureOrder
 from shardmill.loaders.order import Order, SampleOrder
+from shardmill.loaders.progress import Progress
+from shardmill.loaders.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.traces import BatchTrace
 
 STATE_VERSION = 1
+_ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its last stage longer or add one."
 
 
 class _Rank:
@@ -42,6 +50,8 @@ def _make_order(
 ) -> Order:
     size = len(dataset)
     require(block_size is None or block_size > 0, "block_size must be positive.")
+    if isinstance(dataset, Schedule):
+        require(not isinstance(batches, LengthBuckets) and not block_size, "A schedule takes no buckets or block_size.")
     if isinstance(batches, LengthBuckets):
         require(
             len(batches.lengths) == size and block_size is None,
@@ -50,7 +60,9 @@ def _make_order(
         order: Order = BucketOrder(batches, seed, shuffle, evaluate)
     else:
         require(batches > 0, "global_batch_size must be positive.")
-        if shuffle and isinstance(dataset, Mixture):
+        if isinstance(dataset, Schedule):
+            order = (SampleOrder if evaluate else ScheduleOrder)(size, batches, seed, False, None, evaluate)
+        elif shuffle and isinstance(dataset, Mixture):
             order = MixtureOrder(size, batches, seed, shuffle, block_size, evaluate, dataset)
         else:
             order = SampleOrder(size, batches, seed, shuffle, block_size, evaluate)
@@ -84,9 +96,31 @@ class _Steps:
 
 def _substitutes(dataset: Any) -> bool:
     return any(
-        any(map(_substitutes, part.datasets)) if isinstance(part, Mixture) else getattr(part, "substitutes", False)
+        any(map(_substitutes, part.datasets)) if isinstance(part, Blend) else getattr(part, "substitutes", False)
         for part in parts_of(dataset)
     )
+
+
+def _signature_in(order: Order, dataset: Any) -> dict[str, Any]:
+    """A schedule's plan may change, so only its past is compared, and by itself."""
+    if isinstance(order, ScheduleOrder):
+        return {"dataset": "Schedule", "seed": dataset.seed}
+    return signature_of(dataset)
+
+
+def _signed(dataset_signature: dict[str, Any], order: Order) -> dict[str, Any]:
+    """What a position means, as it would come back from a file."""
+    return dict(json.loads(json.dumps({"dataset": dataset_signature, "order": order.signature}, default=int)))
+
+
+def _refuse_another_run(state: Mapping[str, Any], own: dict[str, Any]) -> None:
+    for part in own:
+        saved = state.get(part) or {}
+        if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
+            raise DataError(
+                f"The state is for another {part}: it has {names[0]} {saved.get(names[0])!r}, and this loader "
+                f"has {own[part].get(names[0])!r}."
+            )
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -118,7 +152,15 @@ class ResumableLoader:
     ) -> None:
         shuffle = not evaluate if shuffle is None else shuffle
         self.dataset, self._rank, self._evaluate = dataset, _Rank(rank, world_size), evaluate
-        self._order = _make_order(dataset, global_batch_size, int(seed), shuffle, block_size, evaluate)
+        self._order_for = partial(
+            _make_order,
+            batches=global_batch_size,
+            seed=int(seed),
+            shuffle=shuffle,
+            block_size=block_size,
+            evaluate=evaluate,
+        )
+        self._progress = Progress(self._order_for(dataset))
         require(
             evaluate or self._order.smallest_batch >= self._rank.world_size,
             f"A global batch of {self._order.smallest_batch} is too small for {self._rank.world_size} ranks.",
@@ -133,14 +175,32 @@ class ResumableLoader:
         # Without a generator of its own, each iteration would draw from the trainer's, and a resumed run would differ.
         options.setdefault("generator", torch.Generator().manual_seed(int(seed) % 2**40 * 2**20 + self._rank.rank))
         self._steps = _Steps(self._order, self._rank)
-        self._fetcher = _Fetcher(dataset, collate_fn)
-        self._loader = DataLoader(
-            self._fetcher, None, sampler=self._steps, num_workers=num_workers, collate_fn=_as_it_is, **options
+        self._loader_for = partial(
+            DataLoader[Any],
+            batch_size=None,
+            sampler=self._steps,
+            num_workers=num_workers,
+            collate_fn=_as_it_is,
+            **options,
         )
-        self._own_order, self._dataset_signature = self._order, signature_of(dataset)
-        self.epoch, self._position = 0, 0
+        self._given_dataset, self._collate_fn = dataset, collate_fn
+        self._use(dataset)
         self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
-        self._iteration = 0
+        self._iteration = self._skips = 0
+        self._has_ended = False  # whether a schedule has been iterated to its end
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._progress.jump_to(epoch)
+
+    @property
+    def step(self) -> int:
+        """How many batches the run has been handed, which is also the number of the next one."""
+        return self._progress.step
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
@@ -149,20 +209,54 @@ class ResumableLoader:
         return self._order.steps_left(0)
 
     def __iter__(self) -> Iterator[Any]:
+        require(not self._has_ended, _ONE_PASS)
         iteration = self._iteration = self._iteration + 1
-        epoch, left = self.epoch, self._order.steps_left(self._position)
-        self._steps.epoch, self._steps.position = epoch, self._position
+        epoch, skips = self.epoch, None
+        while self.epoch == epoch and skips != self._skips:
+            skips = self._skips
+            for result in self._rest_of_the_epoch():
+                yield result
+                if self._iteration != iteration:
+                    raise RuntimeError("This iteration is over: a state was loaded, or another iteration has begun.")
+                if self._skips != skips:  # what the workers have fetched is no longer next
+                    break
+        self._has_ended = not self._order.repeats
+
+    def _rest_of_the_epoch(self) -> Iterator[Any]:
+        progress = self._progress
+        epoch, left = progress.epoch, self._order.steps_left(progress.position)
+        self._steps.order, self._steps.epoch, self._steps.position = self._order, epoch, progress.position
         # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
         fetched = iter(self._loader) if self._loader.num_workers or self._loader.pin_memory else None
-        for batch, after in self._order.batches(epoch, self._position):
+        for batch, after in self._order.batches(epoch, progress.position):
             has_share, left = len(batch) > self._rank.rank, left - 1
             if has_share:
                 result = self._fetcher[epoch, self._rank.share(batch)] if fetched is None else next(fetched)
-            self.epoch, self._position, self._last = epoch + (not left), after if left else 0, (batch, epoch)
+            progress.hand_out(after, ends_the_epoch=not left)
+            self._last = batch, epoch
             if has_share:
                 yield result
-            if self._iteration != iteration:
-                raise RuntimeError("This iteration is over: a state was loaded, or another iteration has begun.")
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next so many global batches without reading them. Call it on every rank."""
+        require(operator.index(steps) >= 0, "A loader cannot skip backwards. Load an earlier state.")
+        if steps:
+            self._progress.skip(int(steps))
+            self._skips += 1
+
+    def trace(self, step: int) -> BatchTrace:
+        """Where each sample of a step's global batch came from. Steps count from 0, and skipped batches are none."""
+        require(operator.index(step) >= 0, "Steps count from 0. The last one is loader.step - 1.")
+        order, epoch, position = self._progress.at(int(step))
+        require(order.steps_left(position), f"The run ends before step {step:,}.")
+        batch, _ = next(order.batches(epoch, position))
+        return BatchTrace(trace_of(self.dataset, batch, epoch))
+
+    @property
+    def sources(self) -> list[Any]:
+        """For each sample of this rank's last batch: its source's name in a schedule, or its number in a mixture."""
+        require(isinstance(self.dataset, Blend), "Only a Schedule or a Mixture has sources.")
+        return list(self.dataset.sources_of(self._rank.share(self._last_batch()), self._last[1]))
 
     @property
     def loss_weight(self) -> float:
@@ -177,34 +271,45 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches handed out, not those prefetched."""
-        return {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._signed(self._order)}
+        state = {"version": STATE_VERSION, **self._progress.state(), **_signed(self._signature, self._order)}
+        if self.dataset is not self._given_dataset:
+            state["packs_as_released"] = True
+        if isinstance(self._order, ScheduleOrder):
+            state["past"] = self.dataset.past(self._progress.position)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise DataError(
                 f"The loader state has version {state.get('version')!r}; this shardmill reads {STATE_VERSION}."
             )
-        order = self._own_order
+        # A run goes on with the packs and in the order with which it began.
+        dataset = self._given_dataset
+        if state.get("packs_as_released", "step" not in state):
+            dataset = packed_as_a_whole(dataset)
+        order = self._order_for(dataset)
         if isinstance(order, MixtureOrder) and "within_sources" not in (state.get("order") or {}):
-            order = order.plain()  # a run goes on in the order in which it began
-        own = self._signed(order)
-        for part in own:
-            saved = state.get(part) or {}
-            if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
-                raise DataError(
-                    f"The state is for another {part}: it has {names[0]} {saved.get(names[0])!r}, and this loader "
-                    f"has {own[part].get(names[0])!r}."
-                )
+            order = order.plain()
+        _refuse_another_run(state, _signed(_signature_in(order, dataset), order))
         epoch, position = state.get("epoch"), state.get("position")
-        if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= len(self.dataset):
+        most = len(dataset) if order.repeats else 2**62
+        if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= most:
             raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
-        self._order = self._steps.order = order
-        self.epoch, self._position = (epoch, position) if self._order.steps_left(position) else (epoch + 1, 0)
+        if isinstance(order, ScheduleOrder):
+            dataset.require_past(state["past"], position)
+        self._progress, self._has_ended = Progress.from_state(order, state), False
+        if dataset is not self.dataset:
+            self._use(dataset)
         self._iteration += 1
 
-    def _signed(self, order: Order) -> dict[str, Any]:
-        """What a position means, as it would come back from a file."""
-        return dict(json.loads(json.dumps({"dataset": self._dataset_signature, "order": order.signature}, default=int)))
+    @property
+    def _order(self) -> Order:
+        return self._progress.order
+
+    def _use(self, dataset: Any) -> None:
+        self.dataset, self._signature = dataset, _signature_in(self._order, dataset)
+        self._fetcher = _Fetcher(dataset, self._collate_fn)
+        self._loader = self._loader_for(dataset=self._fetcher)
 
     def _last_batch(self) -> Array:
         require(len(self._last[0]), "No batch has been handed out yet.")
@@ -240,6 +345,7 @@ class ResumableSampler(Sampler[int]):
         return self._order.steps_left(0) * self.batch_size
 
     def __iter__(self) -> Iterator[int]:
+        require(self._order.repeats or not self.epoch, _ONE_PASS)
         position = self._resumed[1] * self._global_batch_size if self.epoch == self._resumed[0] else 0
         for _, share in _Steps(self._order, self._rank, self.epoch, position):
             yield from share.tolist()

@@ -20,6 +20,7 @@ from shardmill.formats.splits import Split
 from shardmill.formats.tars import TarIndex
 from shardmill.loaders.base import MapDataset, RowDataset, checked_index, checked_indices, local_path, open_local
 from shardmill.loaders.image_rows import BankReader, ImageRows
+from shardmill.loaders.traces import RowTrace
 
 _MAX_SUBSTITUTES = 1000
 
@@ -175,6 +176,9 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         if not isinstance(items[0], tuple):  # a subclass's own
             return _collate_column(items)
         return tuple(_collate_column(list(column)) for column in zip(*items, strict=True))
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return [RowTrace.of(self._split, self._locate(index)[0])]
 
     def _locate(self, index: int) -> tuple[int, int]:
         samples, members = self._rows.locate(np.array([index]))

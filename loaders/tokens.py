@@ -20,6 +20,7 @@ from shardmill.formats.storage import Source
 from shardmill.formats.tokens import check_ids
 from shardmill.loaders.base import MapDataset, RowDataset, T, count_labels, local_path, open_local
 from shardmill.loaders.collators import Pack
+from shardmill.loaders.traces import RowTrace
 
 
 class TokenDocuments(RowDataset[Array]):
@@ -31,21 +32,24 @@ class TokenDocuments(RowDataset[Array]):
         dataset = open_local(path, "tokens")
         dataset.need_boundaries("TokenDocuments")
         self._open("TokenDocuments", dataset, split)
-        self.vocabulary = dataset.vocabulary
+        self.vocabulary, self.tokens = dataset.vocabulary, self._split.value_count
 
     @cached_property
     def lengths(self) -> Array:
-        return self._documents.lengths()
+        return self.ids.lengths()
 
     @cached_property
-    def _documents(self) -> Ragged:
+    def ids(self) -> Ragged:
         return self._split.ragged("ids")
+
+    def piece(self, index: int, start: int, length: int) -> Array:
+        return check_ids(self.ids[index][start : start + length], self.vocabulary.id_limit, self._split.url)
 
     def collate(self, items: list[Array]) -> list[Array]:
         return items
 
     def _item(self, index: int, epoch: int) -> Array:
-        return check_ids(self._documents[index], self.vocabulary.id_limit, self._split.url)
+        return check_ids(self.ids[index], self.vocabulary.id_limit, self._split.url)
 
 
 def _open_file(path: str) -> tuple[Segment, Vocabulary]:
@@ -64,7 +68,7 @@ class _Windows(MapDataset[T]):
     def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
         require(sequence_length > 0, "sequence_length must be positive.")
         self.sequence_length, self._path, self._with_documents = sequence_length, local_path(path), documents
-        self.is_packed = documents
+        self.is_packed, self.tokens_per_item = documents, sequence_length
         self._file: Segment | None = None
         if os.path.isfile(self._path):
             require(split == "train" and not documents, f"{self._path} is one file, with no splits or documents.")
@@ -118,6 +122,16 @@ class _Windows(MapDataset[T]):
     def _item(self, index: int, epoch: int) -> T:
         return self.fetch_items(np.array([index]), epoch)[0]
 
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        if self._file:
+            return []
+        [start] = self._starts(np.array([index]), epoch)
+        rows = self._split.stored_rows(self._rows_in(start))
+        return [RowTrace.of(self._split, row) for row in rows.tolist()]
+
+    def _rows_in(self, start: int) -> Array:
+        return np.arange(self._documents.row_at(start), self._documents.row_at(start + self.sequence_length) + 1)
+
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         raise NotImplementedError
 
@@ -129,8 +143,7 @@ class _Windows(MapDataset[T]):
         return check_ids(windows, self.vocabulary.id_limit, self._path).astype(np.int64)
 
     def _pack(self, start: int, ids: Array) -> Any:
-        rows = np.arange(self._documents.row_at(start), self._documents.row_at(start + len(ids) - 1) + 1)
-        stops = np.minimum(self._documents.bounds(rows)[1] - start, len(ids))
+        stops = np.minimum(self._documents.bounds(self._rows_in(start))[1] - start, len(ids))
         return Pack.of(ids, ids, np.diff(stops, prepend=0), self.vocabulary.pad_id)
 
 
@@ -162,6 +175,17 @@ class TokenWindows(_Windows[Any]):
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         return [index * self.stride for index in indices.tolist()]
+
+
+def windows_across(datasets: list[TokenWindows], indices: list[int]) -> torch.Tensor:
+    """A window of each, as one batch. They have one length and one vocabulary."""
+    length, id_limit = datasets[0].sequence_length + 1, datasets[0].vocabulary.id_limit
+    rows = [own._ids.window(index * own.stride, length) for own, index in zip(datasets, indices, strict=True)]
+    windows = np.concatenate(rows)
+    if windows.dtype.kind != "u" or windows.max() >= id_limit:
+        for own, row in zip(datasets, rows, strict=True):
+            check_ids(row, id_limit, own._path)
+    return torch.from_numpy(windows.astype(np.int64).reshape(-1, length))
 
 
 class RandomWindows(_Windows[Any]):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,8 @@ from tests.cluster.servers import free_port
 from tests.helpers import HERE, ROOT
 
 
-def test_a_run_stopped_on_two_ranks_goes_on_unchanged_on_one(tokenize, texts, tmp_path):
-    def train(ranks, name, steps):
+def test_a_run_stopped_on_two_ranks_goes_on_with_a_second_stage_on_one(tokenize, texts, tmp_path, capfd):
+    def train(ranks, name, steps, *flags):
         torchrun = [
             sys.executable,
             "-m",
@@ -20,14 +21,16 @@ def test_a_run_stopped_on_two_ranks_goes_on_unchanged_on_one(tokenize, texts, tm
             "--master-addr=127.0.0.1",
             f"--master-port={free_port()}",
         ]
-        script = [ROOT / "scripts/train_lm.py", data, "--checkpoint", tmp_path / name, f"--steps={steps}"]
+        script = [ROOT / "scripts/train_lm.py", data, "--checkpoint", tmp_path / name, f"--steps={steps}", *flags]
         printed = subprocess.check_output(
             [*torchrun, *script], text=True, timeout=180, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
         )
         return [json.loads(line) for line in printed.splitlines()]
 
-    data = tokenize(texts[:100]).path  # an epoch has about 7 steps
-    whole, resumed = train(2, "whole.pt", 12), train(2, "stopped.pt", 4) + train(1, "stopped.pt", 12)
+    data = tokenize(texts[:100]).path
+    whole = train(1, "whole.pt", 12, "--anneal-at=4")
+    resumed = train(2, "stopped.pt", 4) + train(1, "stopped.pt", 12, "--anneal-at=4")
+    assert re.search(r"sample \d+ of 'documents'\n  .* train row \d+, from .*jsonl:\d+", capfd.readouterr().err)
     assert [step["sum_of_ids"] for step in resumed] == [step["sum_of_ids"] for step in whole]
     assert [step["loss"] for step in resumed] == pytest.approx([step["loss"] for step in whole], abs=1e-3)
     assert whole[-1]["loss"] < whole[0]["loss"] - 0.5

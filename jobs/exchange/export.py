@@ -11,7 +11,8 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import Folder
 from shardmill.formats.storage import kind_of, sync
 from shardmill.jobs.exchange import staging
-from shardmill.jobs.exchange.layouts import ExportSettings, Layout, lay_out, splits_to_export
+from shardmill.jobs.exchange.layouts import ExportSettings, lay_out, splits_to_export
+from shardmill.jobs.exchange.parts import Layout
 from shardmill.jobs.exchange.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode, Outcome
@@ -70,7 +71,12 @@ class _Export:
         if tars:
             del tars["flat_shards"]
         selections = [split.content for split in splits_to_export(dataset, options).values() if split.selection]
-        self._content = hash_json([manifest.fingerprint, manifest.options, manifest.tokenizer, tars, *selections])
+        attributes = (
+            [{name: a.splits for name, a in manifest.attributes.items()}] if options.format == "parquet" else []
+        )
+        self._content = hash_json(
+            [manifest.fingerprint, manifest.options, manifest.tokenizer, tars, *selections, *attributes]
+        )
 
     def run(self) -> None:
         build, present, old = self._build, self._build.folder.sizes(), read_record(self._build.folder)
@@ -99,6 +105,8 @@ class _Export:
 
     def _stage(self) -> dict[str, StagedFile]:
         try:
+            if self._layout.survey:
+                self._layout.survey(self._build)
             files = stage_parts(self._build, self._layout.parts)
         except DataError:  # the format cannot hold this dataset, so there is nothing to resume
             self._build.workers.runner.close()

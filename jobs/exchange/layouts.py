@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, BinaryIO, get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,11 +18,9 @@ from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
 from shardmill.formats.splits import Split
 from shardmill.formats.table import PLAIN_NAME, npy_header
 from shardmill.formats.tars import TarIndex
-from shardmill.formats.waiting import pulse
+from shardmill.jobs.exchange.parts import Blocks, Layout, Part, Piece, write_blocks
 from shardmill.jobs.exchange.stream import Point, Stream
 from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, as_list, require_choice
-
-Blocks = Iterable[bytes | Array]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,56 +65,8 @@ class ExportSettings:
             )
 
 
-@dataclass(frozen=True)
-class Piece:
-    """Some bytes of a long file."""
-
-    name: str
-    offset: int
-    size: int
-    blocks: Callable[[], Blocks]
-
-    def write(self, file: BinaryIO) -> None:
-        _write(self.blocks, file)
-
-    def __str__(self) -> str:
-        return f"{self.name} (bytes {self.offset:,} to {self.offset + self.size:,})"
-
-
-@dataclass(frozen=True)
-class Part:
-    """One file of an export."""
-
-    name: str
-    size: int  # an estimate will do, unless it can be cut
-    write: Callable[[BinaryIO], None]
-    hashed: bool = False
-    cut: Callable[[int], list[Piece]] | None = None  # into pieces of about so many bytes
-
-    def __str__(self) -> str:
-        return self.name
-
-
-@dataclass
-class Layout:
-    parts: list[Part]
-    sharded: bool = False  # whether its splits are cut into several files
-    # From the parts' hashes to the small files that are written last.
-    describe: Callable[[dict[str, str]], dict[str, bytes]] = field(default=lambda hashes: {})
-
-
-def _write(blocks: Callable[[], Blocks], file: BinaryIO) -> None:
-    for block in blocks():
-        pulse.beat()
-        file.write(as_bytes(block))
-
-
-def as_bytes(block: bytes | Array) -> bytes | memoryview:
-    return block if isinstance(block, bytes) else np.ascontiguousarray(block).data
-
-
 def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:
-    return Part(name, size, partial(_write, partial(blocks, *arguments)), hashed)
+    return Part(name, size, partial(write_blocks, partial(blocks, *arguments)), hashed)
 
 
 def _ids(head: bytes, stream: Stream, point: Point, count: int, dtype: str) -> Blocks:
@@ -171,6 +121,10 @@ def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Spl
 
 def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
     splits = splits_to_export(dataset, options)
+    if options.format == "parquet":
+        from shardmill.jobs.exchange.parquet import parquet_layout  # pyarrow is slow to import
+
+        return parquet_layout(splits, options.shard_tokens)
     if options.format == "npz":
         require(len(splits) == 1, "npz holds one split.")
         index, [split] = TarIndex(dataset), splits.values()

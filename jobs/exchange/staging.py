@@ -15,7 +15,7 @@ from shardmill.formats.folder import Folder
 from shardmill.formats.remote import is_s3
 from shardmill.formats.storage import Source
 from shardmill.formats.waiting import pulse
-from shardmill.jobs.exchange.layouts import Part, Piece, as_bytes
+from shardmill.jobs.exchange.parts import Part, Piece, as_bytes
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.frame.workers import versions

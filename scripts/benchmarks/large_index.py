@@ -12,12 +12,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import psutil
 from PIL import Image
 
 import shardmill
 from benchmarks.images import scanned
-from benchmarks.measure import Bench, Usage, in_child, report, usage_of
+from benchmarks.measure import Bench, Usage, in_child, private_megabytes, report, usage_of
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.provenance import Tally
@@ -81,11 +80,6 @@ def _bank(folder: Path) -> None:
     shardmill.bank(folder / "index", folder / "bank", name="b", quiet=True)
 
 
-def _private_megabytes(items: list[Any]) -> float:
-    memory = psutil.Process().memory_info()
-    return (memory.rss - memory.shared) / 1e6
-
-
 def _served(index: Path) -> tuple[float, float]:
     from shardmill.loaders import ResumableLoader, TarImages, TarSamples
 
@@ -96,7 +90,7 @@ def _served(index: Path) -> tuple[float, float]:
     opening = time.perf_counter() - start
     for row in np.random.default_rng(0).integers(len(images), size=1000).tolist():
         assert samples.row(images.key(row)) == int(images.key(row)) == images.targets["b"][row].item()
-    spawned = {"collate_fn": _private_megabytes, "multiprocessing_context": "spawn"}
+    spawned = {"collate_fn": private_megabytes, "multiprocessing_context": "spawn"}
     loader = iter(ResumableLoader(images, 256, num_workers=2, **spawned))
     after_many = [next(loader) for _ in range(200)][-1]
     idle = next(iter(ResumableLoader(range(1), 1, num_workers=1, **spawned)))

@@ -82,6 +82,12 @@ def peak_megabytes(pid: int | str = "self") -> float:
     return int(status[0]) * 1024 / 1e6 if status else 0.0
 
 
+def private_megabytes(_batch: object = None) -> float:
+    """It can stand in for a `collate_fn`, to measure a loader's worker."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
 class Usage(NamedTuple):
     seconds: float
     driver: float  # peak megabytes, together with the process that holds its private Ray and schedules the units

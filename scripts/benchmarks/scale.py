@@ -53,6 +53,7 @@ def _prepare(scratch: Path) -> None:
 def _drive(scratch: Path, killed: bool) -> None:
     """A killed run stops just before it would swap the manifest."""
     sys.modules["torch"] = None  # as the command does
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     with contextlib.ExitStack() as stack:
         work = _TrivialWork(Folder(str(scratch / "shards")))
         stack.enter_context(mock.patch("shardmill.jobs.rows.job.RowWork", lambda *_: work))

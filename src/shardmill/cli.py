@@ -316,7 +316,7 @@ def select(**arguments: Any) -> None:
         "--shard-tokens",
         default=ExportOptions.shard_tokens,
         metavar="N",
-        help="Tokens in each file, for int32 and llmc.",
+        help="Tokens in each file, for int32, llmc and parquet.",
     ),
     option("--name", help="How file names begin, for llmc.  [default: the dataset's folder]"),
 )

@@ -6,7 +6,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.formats.digest import Digest
 from shardmill.formats.permutation import in_validation, permute
-from shardmill.loaders import LengthBuckets, Mixture, RandomWindows, ResumableLoader
+from shardmill.loaders import LengthBuckets, Mixture, Packed, RandomWindows, ResumableLoader, Schedule, TokenDocuments
 from shardmill.loaders.packing import best_fit_decreasing
 
 
@@ -73,3 +73,17 @@ def test_neighbours_and_epochs_are_unrelated(size):
     assert_uniform((tenths[:, :-1:2] * 10 + tenths[:, 1::2]).ravel(), 100)
     assert_uniform((tenths[:-1:2] * 10 + tenths[1::2]).ravel(), 100)
     assert_uniform((epochs % 10 * 10 + positions % 10).ravel(), 100)
+
+
+def test_a_schedule():
+    sources = {"web": range(3), "code": range(10, 15), "math": range(20, 9020)}
+    schedule = Schedule(sources, [(7, {"web": 0.7, "code": 0.3}), (6, {"code": 1, "math": 2, "web": 1})], seed=1)
+    assert list(schedule) == [0, 13, 1, 2, 12, 0, 2, 5226, 11, 8205, 1, 7112, 10]
+
+
+def test_packs_in_stretches(tokenize):
+    packs = Packed(TokenDocuments(tokenize(["a" * (n * n % 23 + 1) for n in range(900)]).path), 16, in_stretches=True)
+    assert (len(packs), [packs.members(index).tolist() for index in (0, 99, len(packs) - 1)]) == (
+        568,
+        [[4], [571], [897]],
+    )

@@ -17,6 +17,7 @@ from shardmill.loaders import (
     RandomWindows,
     Records,
     ResumableLoader,
+    Schedule,
     SftExamples,
     TarImages,
     TarSamples,
@@ -155,3 +156,11 @@ def test_attributes_selections_and_evidence_of_version_2():
     )
     loader.load_state_dict(saved["state"])
     assert [batch.tolist() for batch in loader] == saved["rest"]
+
+
+def test_a_schedules_state_of_version_2():
+    sources = {"a": TokenWindows(STORED / "v2/tokens", 2), "b": TokenWindows(STORED / "v2/chosen", 2, "clean")}
+    loader = ResumableLoader(Schedule(sources, [(4, {"a": 1}), (9, {"a": 1, "b": 2})], seed=3), 2)
+    saved = json.loads((STORED / "v2/schedule-state.json").read_text())
+    loader.load_state_dict(saved["state"])
+    assert loader.step == 2 and [batch.tolist() for batch in loader] == saved["rest"]

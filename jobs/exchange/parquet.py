@@ -1,0 +1,168 @@
+"""`parquet`: a row for each row, with its attributes, in files that `datasets.load_dataset` finds by their names."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.attributes import attribute_at, require_attribute
+from shardmill.formats.errors import DataError
+from shardmill.formats.records import decode_record
+from shardmill.formats.splits import Split
+from shardmill.formats.tokens import IGNORED, check_ids
+from shardmill.formats.waiting import pulse
+from shardmill.jobs.exchange.parts import Layout, Part
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+
+_GROUP_VALUES, _GROUP_ROWS = 1 << 22, 1 << 16
+_FILE_ROWS = 1 << 22
+_ARROW_TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "float": pa.float64(), "string": pa.string()}
+_NO_ARROW_TYPE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
+_ONE_TYPE = "Parquet has one type for each field. Convert it with `records --map`."
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Those of one file."""
+
+    split: Split
+    start: int
+    stop: int
+
+    def groups(self) -> Iterator[tuple[int, Array]]:
+        """Each row group's first row, and its edges in the content."""
+        content = self.split.ragged(self.split.dataset.manifest.traits.content_column)
+        for first, edges in content.row_blocks(self.start, self.stop, _GROUP_VALUES, _GROUP_ROWS):
+            pulse.beat()
+            yield first, edges
+
+    def values(self, column: str, edges: Array) -> Array:
+        return self.split.column(column).fetch(int(edges[0]), int(edges[-1]))
+
+    def records(self, first: int, edges: Array, type_: Any = None) -> Any:
+        data = self.values("data", edges).data
+        records = [_plain(decode_record(data[low:high])) for low, high in pairwise((edges - edges[0]).tolist())]
+        try:
+            return pa.array(records, type_)
+        except _NO_ARROW_TYPE:
+            row, error = _first_misfit(records, type_)
+        place = self.split.dataset.provenance.describe(self.split.stored, self.split.stored_row(first + row))
+        raise DataError(f"The record from {place} does not fit the others: {error}. {_ONE_TYPE}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): _plain(member) for name, member in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1):
+        return list(map(_plain, value))
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
+        return value.item()
+    return str(value) if isinstance(value, uuid.UUID) else value
+
+
+def _first_misfit(records: list[Any], type_: Any) -> tuple[int, Exception | None]:
+    """By halving: the shortest beginning that Arrow refuses ends with it."""
+    fitting, refused, cause = 0, len(records) + 1, None
+    while refused - fitting > 1:
+        try:
+            pa.array(records[: (count := (fitting + refused) // 2)], type_)
+            fitting = count
+        except _NO_ARROW_TYPE as error:
+            refused, cause = count, error
+    return refused - 1, cause
+
+
+@dataclass
+class _RecordFields:
+    """Records have no schema, and all files need the same, so a first stage reads them all."""
+
+    files: list[_Rows]
+    schema: Any = None
+
+    def survey(self, build: Build, units: list[NumberedUnit]) -> None:
+        receipts = build.receipts("find the fields", self._of_one_file, units, build.request.digest)
+        self.schema = _unified([pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(r.facts["schema"]))) for r in receipts])
+
+    def _of_one_file(self, unit: NumberedUnit) -> Receipt:
+        rows = self.files[unit.number]
+        schema = _unified([pa.schema(rows.records(first, edges).type) for first, edges in rows.groups()])
+        return Receipt(facts={"schema": schema.serialize().to_pybytes().hex()})
+
+
+def _unified(schemas: list[Any]) -> Any:
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")
+    except _NO_ARROW_TYPE as error:
+        raise DataError(f"The records differ: {error}. {_ONE_TYPE}") from None
+
+
+def parquet_layout(splits: dict[str, Split], file_values: int) -> Layout:
+    fields, parts = _RecordFields([]), []
+    for name, split in splits.items():
+        dataset = split.dataset
+        dataset.need_boundaries("parquet")
+        for attribute in dataset.manifest.attributes:
+            require_attribute(dataset, attribute, split.stored_name, split.extent)
+        step = min(max(len(split) * file_values // max(split.value_count, 1), 1), _FILE_ROWS)
+        cuts = list(ranges(0, len(split), step))
+        for number, (start, stop) in enumerate(cuts):
+            fields.files.append(rows := _Rows(split, start, stop))
+            size = 2 * split.value_count * (stop - start) // len(split)
+            parts.append(Part(f"{name}-{number:05d}-of-{len(cuts):05d}.parquet", size, partial(_write, rows, fields)))
+    layout = Layout(parts, sharded=len(parts) > len(splits))
+    if dataset.manifest.traits.content_column == "data":
+        layout.survey = partial(fields.survey, units=[NumberedUnit(n, p.size, p.name) for n, p in enumerate(parts)])
+    return layout
+
+
+def _write(rows: _Rows, fields: _RecordFields, file: BinaryIO) -> None:
+    tables = (_row_group(rows, first, edges, fields.schema) for first, edges in rows.groups())
+    first_table = next(tables)
+    try:
+        writer = pq.ParquetWriter(file, first_table.schema, compression="zstd")
+    except pa.ArrowNotImplementedError as error:
+        raise DataError(f"Parquet cannot hold these records: {error}") from None
+    with writer:
+        writer.write_table(first_table)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _row_group(rows: _Rows, first: int, edges: Array, record_schema: Any) -> Any:
+    split, dataset = rows.split, rows.split.dataset
+    stored_rows = split.stored_rows(np.arange(first, first + len(edges) - 1))
+    if dataset.manifest.traits.has_ids:
+        columns = _token_columns(rows, edges)
+    elif dataset.manifest.traits.is_index:
+        keys, tars = split.stored.ragged("keys"), attribute_at(dataset, "source", split.stored_name, stored_rows)
+        names = [keys[row].tobytes().decode(errors="backslashreplace") for row in stored_rows.tolist()]
+        columns = {"key": pa.array(names), "tar": pa.array(tars, pa.string())}
+    else:
+        records = rows.records(first, edges, pa.struct(record_schema))
+        columns = dict(zip(record_schema.names, records.flatten(), strict=True))
+    for name, attribute in dataset.manifest.attributes.items():
+        values = pa.array(attribute_at(dataset, name, split.stored_name, stored_rows), _ARROW_TYPES[attribute.type])
+        while name in columns:
+            name = f"attribute_{name}"
+        columns[name] = values
+    return pa.table(columns)
+
+
+def _token_columns(rows: _Rows, edges: Array) -> dict[str, Any]:
+    dataset, offsets = rows.split.dataset, pa.array(edges - edges[0], pa.int32())
+    limit = dataset.vocabulary.id_limit
+    ids = check_ids(rows.values("ids", edges), limit, dataset.folder.url).astype(
+        np.int32 if limit <= 2**31 else np.int64
+    )
+    columns = {"input_ids": ids}
+    if dataset.manifest.traits.has_masks:
+        columns["labels"] = np.where(rows.values("mask", edges), ids, IGNORED)
+    return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}

@@ -1,0 +1,22 @@
+"""Datasets as the first release built them, so that a run which began there goes on with the same batches."""
+
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from shardmill.loaders.mixture import Mixture
+from shardmill.loaders.packing import Packed
+
+
+def packed_as_a_whole(dataset: Any) -> Any:
+    """The dataset itself, unless it has packs that are made in stretches."""
+    if type(dataset) is Packed and dataset.is_in_stretches:
+        return Packed(dataset.dataset, dataset.capacity, in_stretches=False)
+    if type(dataset) is Subset and (inner := packed_as_a_whole(dataset.dataset)) is not dataset.dataset:
+        return Subset(inner, dataset.indices)
+    if type(dataset) in (Mixture, ConcatDataset):
+        parts = list(map(packed_as_a_whole, dataset.datasets))
+        if any(new is not old for new, old in zip(parts, dataset.datasets, strict=True)):
+            is_mixture = type(dataset) is Mixture
+            return Mixture(parts, dataset.weights, dataset.size, dataset.seed) if is_mixture else ConcatDataset(parts)
+    return dataset

@@ -1,0 +1,227 @@
+"""A run's mix in stages, whose future may change while its past stays.
+
+Each source is an endless sequence: its rows in a shuffled order, and then in another. A stage only decides whose turn
+it is. Where a source stands at the start of a stage is the sum of its turns in those before, so any position is found
+by arithmetic.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, edges_of, groups
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError, UsageError, listing, printable, require
+from shardmill.formats.permutation import permute
+from shardmill.loaders.base import signature_of, tokens_per_item
+from shardmill.loaders.blend import Blend, Draws, exact_shares
+from shardmill.loaders.interleaving import InterleavingByWeight
+from shardmill.loaders.order import SampleOrder
+
+_WHOLE = 1 << 40  # shares are rounded to so many parts, which keeps the arithmetic within 64 bits
+_MOST_AHEAD = 1 << 17  # positions drawn at once
+
+
+class _Stage:
+    def __init__(self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int]) -> None:
+        shares = dict(zip(weights, exact_shares(list(weights.values())), strict=True))
+        parts = {name: max(round(share * _WHOLE), 1) for name, share in shares.items() if share}
+        names = sorted(parts, key=lambda name: (-parts[name], name))
+        self.count, self.shares = count, {name: parts[name] / _WHOLE for name in names}
+        self.sources = np.array([numbers[name] for name in names])
+        self.interleaving = InterleavingByWeight([parts[name] for name in names])
+
+    def turns_of_each(self, count: int, source_count: int) -> Array:
+        """Among its first so many samples."""
+        turns = np.zeros(source_count, np.int64)
+        turns[self.sources] = self.interleaving.counts(count)
+        return turns
+
+
+@dataclass
+class _Ahead:
+    """Drawing costs as much for each source as for a thousand samples, so a reader in order gets many at once."""
+
+    start: int = 0
+    stop: int = 0
+    draws: Draws | None = None
+
+
+class Schedule(Blend):
+    """Named sources, and stages of `(samples, {name: weight})`. `print` gives the plan as a table.
+
+    Each source goes on from where the last stage left it, and repeats nothing until it is used up. A loader's state
+    fits any schedule that has the same past. `max_epochs` refuses a plan that goes through a source more often.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        stages: Sequence[tuple[int, Mapping[str, float]]],
+        seed: int = 0,
+        max_epochs: float | None = None,
+    ) -> None:
+        _check_plan(sources, stages)
+        names = sorted(sources)
+        super().__init__([sources[name] for name in names], names)
+        self.sources, self.seed = dict(sources), int(seed)
+        numbers = {name: number for number, name in enumerate(names)}
+        self._stages = [_Stage(int(count), weights, numbers) for count, weights in stages]
+        self._edges = edges_of([stage.count for stage in self._stages])
+        turns = [stage.turns_of_each(stage.count, len(names)) for stage in self._stages]
+        self._turns_before = np.cumsum([np.zeros(len(names), np.int64), *turns], axis=0)  # each stage, and the end
+        self.size = int(self._edges[-1])
+        if max_epochs is not None:
+            self._refuse_repetition(max_epochs)
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:  # type: ignore[override]
+        return {"dataset": "Schedule", "seed": self.seed, "plan": hash_json(self.past(self.size))}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many samples each source gives in all."""
+        totals = dict(zip(self._names, self._turns_before[-1].tolist(), strict=True))
+        return {name: totals[name] for name in self.sources}
+
+    @property
+    def epochs(self) -> dict[str, float]:
+        """How many times those samples go through each source."""
+        return {name: count / max(len(self.sources[name]), 1) for name, count in self.counts.items()}
+
+    def __str__(self) -> str:
+        rows = [("stage", "source", "share", "samples", "tokens", "epochs")]
+        for number, stage in enumerate(self._stages):
+            turns = self._turns_before[number + 1] - self._turns_before[number]
+            counts = dict(zip(stage.shares, turns[stage.sources].tolist(), strict=True))
+            rows += self._table_rows(str(number + 1), counts)
+        rows += self._table_rows("all", self.counts)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>", widths, strict=True))
+            for row in rows
+        )
+
+    def past(self, position: int) -> dict[str, Any]:
+        """All that decides the samples before a position, as JSON. A loader's state holds it."""
+        begun = [
+            (stage, start) for stage, start in zip(self._stages, self._edges.tolist(), strict=False) if start < position
+        ]
+        stages = [{"samples": min(stage.count, position - start), "weights": stage.shares} for stage, start in begun]
+        turns = self._turns_before[0]
+        if begun:
+            last, start = begun[-1]
+            turns = self._turns_before[len(begun) - 1] + last.turns_of_each(
+                min(last.count, position - start), len(turns)
+            )
+        used = np.flatnonzero(turns).tolist()
+        return {"stages": stages, "sources": {self._names[source]: self._contents[source] for source in used}}
+
+    def require_past(self, saved: Mapping[str, Any], position: int) -> None:
+        if difference := next(self._differences(saved, position), None):
+            raise DataError(
+                f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
+            )
+
+    def _differences(self, saved: Mapping[str, Any], position: int) -> Iterator[str]:
+        own = self.past(position)
+        for number, (then, now) in enumerate(zip(saved["stages"], own["stages"], strict=False), 1):
+            for name in {**then["weights"], **now["weights"]}:
+                if (old := then["weights"].get(name, 0)) != (new := now["weights"].get(name, 0)):
+                    yield (
+                        f"in stage {number}, {name!r} had a share of {old:.9g}, and has {new:.9g} now. To change the "
+                        f"mix, cut that stage to {then['samples']:,} samples, and add a new one"
+                    )
+            if then["samples"] != now["samples"]:
+                count = self._stages[number - 1].count
+                yield f"stage {number} had run for {then['samples']:,} samples, and has {count:,} now"
+        if position > self.size:
+            yield f"this one ends at sample {self.size:,}"
+        for name, content in saved["sources"].items():
+            if own["sources"].get(name) != content:
+                yield f"the source {name!r} had other content or settings. Keep it, and give the new one a new name"
+
+    @cached_property
+    def _contents(self) -> list[str]:
+        return [hash_json(signature_of(dataset))[:16] for dataset in self.datasets]
+
+    @cached_property
+    def _ahead(self) -> _Ahead:
+        return _Ahead()
+
+    def _draw(self, indices: Array, epoch: int) -> Draws:
+        if not len(indices):
+            return Draws.empty(0)
+        ahead, low, high = self._ahead, int(indices.min()), int(indices.max()) + 1
+        if high - low > _MOST_AHEAD:
+            return self._draw_afresh(indices)
+        if ahead.draws is None or low < ahead.start or high > ahead.stop:
+            goes_on = ahead.start <= low < ahead.stop + _MOST_AHEAD // 8
+            reach = min(4 * (ahead.stop - ahead.start), _MOST_AHEAD) if goes_on else 0
+            stop = max(high, min(low + reach, self.size))
+            ahead.start, ahead.stop, ahead.draws = low, stop, self._draw_afresh(np.arange(low, stop))
+        return ahead.draws[indices - ahead.start]
+
+    def _draw_afresh(self, indices: Array) -> Draws:
+        draws = Draws.empty(len(indices))
+        for number, in_stage in groups(self._edges.searchsorted(indices, "right") - 1):
+            stage = self._stages[number]
+            for member, turns, within in stage.interleaving.turns(indices[in_stage] - self._edges[number]):
+                source, places = int(stage.sources[member]), in_stage[within]
+                epochs, positions = np.divmod(turns + self._turns_before[number, source], len(self.datasets[source]))
+                draws.sources[places], draws.epochs[places] = source, epochs
+                for epoch, own in groups(epochs):
+                    draws.rows[places[own]] = self._rows_at(source, epoch, positions[own])
+        return draws
+
+    def _rows_at(self, source: int, epoch: int, positions: Array) -> Array:
+        return permute(positions, len(self.datasets[source]), "schedule", self.seed, epoch, self._names[source])
+
+    def _table_rows(self, label: str, counts: dict[str, int]) -> Iterator[tuple[str, str, str, str, str, str]]:
+        total = sum(counts.values())
+        for name, count in counts.items():
+            each, epochs = tokens_per_item(self.sources[name]), count / max(len(self.sources[name]), 1)
+            tokens = "-" if each is None else f"{round(count * each):,}"
+            yield label, printable(name), f"{count / total:.1%}", f"{count:,}", tokens, f"{epochs:,.2f}"
+
+    def _refuse_repetition(self, max_epochs: float) -> None:
+        too_often = [
+            f"{epochs:,.2f} times through {name!r}" for name, epochs in self.epochs.items() if epochs > max_epochs
+        ]
+        require(
+            not too_often,
+            f"The schedule goes {', and '.join(too_often[:12])}, and max_epochs is {max_epochs:g}. Lower the weight or "
+            "the count of samples.",
+        )
+
+
+def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+    is_named = isinstance(sources, Mapping) and all(isinstance(name, str) for name in sources)
+    require(is_named and sources, 'Give the sources by name, as in {"web": windows}.')
+    require(stages, "Give at least one stage.")
+    for number, stage in enumerate(stages, 1):
+        is_a_pair = isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)
+        require(is_a_pair, f'Stage {number} must be a count of samples and weights, as in (1000, {{"web": 1}}).')
+        count, weights = stage
+        is_whole = isinstance(count, Real) and 0 < count < 2**62 and count == int(count)
+        require(is_whole, f"Stage {number} has {count!r} samples, which is no positive whole number.")
+        if unknown := [name for name in weights if name not in sources]:
+            names = listing(list(map(str, unknown)))
+            raise UsageError(f"Stage {number} names {names}. The sources are {listing(list(sources))}.")
+        if empty := [name for name, weight in weights.items() if weight and not len(sources[name])]:
+            raise UsageError(f"Stage {number} gives a weight to {listing(empty)}, which is empty.")
+
+
+@dataclass(frozen=True)
+class ScheduleOrder(SampleOrder):
+    """A schedule is in order already, and is gone through once."""
+
+    repeats = False
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return {"scheduled": True}
