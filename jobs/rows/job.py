@@ -113,7 +113,8 @@ class RowJob:
             for unit, receipt in done:
                 merge.add(unit.sources, receipt)
                 fields.add(receipt, merge)
-        fields.refuse_unseen()
+        if merge.ledger.read:
+            fields.refuse_unseen()
         manifest = self._manifest(build, prepared, merge)
         for name, attribute in fields.attributes({"request": build.request.digest}).items():
             manifest.attributes[name] = msgspec.structs.replace(attribute, is_kept=True)

@@ -24,6 +24,7 @@ from shardmill.jobs.options import as_list
 from shardmill.jobs.rows.values import (
     IN_A_CELL,
     SORT_OF_TYPE,
+    STRING,
     read_cell,
     sort_of,
     sorts_among,
@@ -158,6 +159,7 @@ class FieldMerge:
     def attribute(self, made_from: str, hashes: Mapping[str, Any]) -> Attribute:
         type_, tables = type_holding(self._places), dict(self._before.splits) if self._before else {}
         assert type_
+        self._warn_of_numbers_as_text(type_)
         if self._before and self._before.type != type_:  # the old rows are written again too
             for split in list(tables):
                 self._chunks[split] = self._chunks_of(self._before.type, tables.pop(split)) + self._chunks.get(
@@ -171,6 +173,16 @@ class FieldMerge:
             tables[split] = builder.write()
         facts = {} if self._places else {_IS_UNTYPED: True}
         return Attribute(type=type_, splits=tables, facts=facts, made_from=made_from, **hashes)
+
+    def _warn_of_numbers_as_text(self, type_: ValueType) -> None:
+        texts = [place for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) == STRING]
+        others = [(sort, place) for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) != STRING]
+        if type_ == "string" and others:
+            sort, place = others[0]
+            self._build.warn(
+                f"Warning: the field {self._field!r} is stored as text. It is {sort.removesuffix(IN_A_CELL)} in "
+                f"{place}, but not in {(texts or [others[-1][1]])[0]}. Mend that, or say --keep {self._field}:text."
+            )
 
     def _chunks_of(self, type_: ValueType, table: Table) -> list[tuple[ValueType, bytes]]:
         reader = TableReader(self._build.folder, table)

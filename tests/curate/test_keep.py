@@ -69,7 +69,11 @@ def test_a_field_whose_type_varies_names_the_row(tokenize, tmp_path, given, mess
 
 def test_cells_are_numbers_only_if_all_spell_one(tokenize, tmp_path):
     (tmp_path / "in.csv").write_text("text,score,zip,ok,mixed\na,1,01234,TRUE,1\nb,2.5,99999,false,x\nc,NA,,,\n")
-    path = tokenize(tmp_path / "in.csv", keep=["score", "zip", "ok", "mixed"]).path
+    summary = tokenize(tmp_path / "in.csv", keep=["score", "zip", "ok", "mixed"])
+    path, source = summary.path, tmp_path / "in.csv"
+    assert f"'mixed' is stored as text. It is an integer in {source}, line 2, but not in {source}, line 3" in str(
+        summary
+    )
     assert [values(path, name) for name in ("score", "zip", "ok", "mixed")] == [
         [1, 2.5, None],
         ["01234", "99999", None],
