@@ -111,12 +111,23 @@ class Spelling(Lazy):
 
     def spell(self, ids: Array, row_edges: Array) -> tuple[Array, Array]:
         """The folded text of some rows, each after a space, and the rows' edges in it."""
-        symbols = np.insert(ids.astype(np.int32), row_edges[:-1], self.blank)
+        # Spelling costs by the token, and indentation or punctuation can be many that all mean one gap.
+        is_gap, is_needed = self._is_gap.take(ids), np.ones(len(ids), bool)
+        is_needed[1:] = ~(is_gap[1:] & is_gap[:-1])
+        needed = np.flatnonzero(is_needed)
+        row_edges = needed.searchsorted(row_edges)
+        symbols = np.insert(ids.take(needed).astype(np.int32), row_edges[:-1], self.blank)
         strings = self._strings
         if len(partial := np.flatnonzero(self.is_partial.take(symbols))):
             strings = self._with_runs(symbols, partial)
         text, edges = _take(strings, symbols)
         return text, edges[row_edges + np.arange(len(row_edges))]
+
+    @cached_property
+    def _is_gap(self) -> Array:
+        """Whether an id spells spaces and nothing else."""
+        spaces = np.diff(edges_of(self.data == ord(" "))[self.edges])
+        return np.asarray((spaces > 0) & (spaces == np.diff(self.edges)))
 
     @cached_property
     def _strings(self) -> Any:

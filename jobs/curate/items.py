@@ -12,6 +12,7 @@ from shardmill.formats.arrays import Array, Lazy, pack_bytes, spread
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.evidence import ITEMS
 from shardmill.formats.folder import Folder
+from shardmill.formats.permutation import derive_keys
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.curate.folding import UNSPACED, RoundTrip
@@ -30,6 +31,8 @@ _PATTERNS: Schema = {"hash": Field("<u8"), "item": Field("<i4"), "source": Field
 _SIEVE: Schema = {"slots": Field("<u4")}
 _BLOCK_BYTES, _BLOCK_ITEMS = 1 << 19, 1 << 13
 _LISTED_SHORT_ITEMS = 3
+# One sieve holds the patterns' openings, those of patterns that have not 13 words, and the whole patterns.
+_OF_A_RARE_LENGTH, _WHOLE = derive_keys(2, "sieve")
 
 
 @dataclass
@@ -81,7 +84,8 @@ class IndexItems:
             counts = np.where(words.counts >= self.min_words * scale, words.counts + 1 - length, 0)
             starts = spread(words.edges[:-1], words.edges[:-1] + counts)
             hashes.append(words.runs(starts, np.repeat(length, counts)))
-            openings.append(words.runs(starts, self.min_words))
+            opening, is_rare = words.runs(starts, self.min_words), np.repeat(length, counts) != RUN_WORDS
+            openings += [opening, opening[is_rare] ^ _OF_A_RARE_LENGTH]
             owners.append(np.repeat(np.arange(first, first + len(texts), dtype=np.int32), counts))
             lengths |= set(length[counts > 0].tolist())
             too_short.append(first + np.flatnonzero(counts == 0))
@@ -96,7 +100,7 @@ class IndexItems:
         while openings:
             sieve.add(openings.pop())
         for block in hashes:
-            sieve.add(block)
+            sieve.add(block ^ _WHOLE)
         shards = {
             "patterns": write_shards(table.folder, _PATTERNS, _sorted_patterns(hashes, owners, sources)),
             "sieve": write_shards(table.folder, _SIEVE, {"slots": sieve.slots}),
@@ -180,13 +184,15 @@ class Patterns(Lazy):
 
     def find(self, words: Words) -> Hits:
         """Every pattern opens with the fewest words that any may have, so few places need a closer look."""
-        starts = self._sieve.may_hold(words.all_runs(self.min_words))
+        openings = words.all_runs(self.min_words)
+        starts = self._sieve.may_hold(openings)
         rows = words.edges.searchsorted(starts, "right") - 1
+        rare = self._sieve.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
         room, found_rows, found = words.edges[rows + 1] - starts, [], []
         for length in self.lengths:
-            fitting = np.flatnonzero(room >= length)
+            fitting = np.flatnonzero(room >= length) if length == RUN_WORDS else rare[room[rare] >= length]
             hashes = words.runs(starts[fitting], length)
-            passed = self._sieve.may_hold(hashes)
+            passed = self._sieve.may_hold(hashes ^ _WHOLE)
             found_rows.append(rows[fitting[passed]])
             found.append(hashes[passed])
 

@@ -91,10 +91,10 @@ class Sign:
 
 def _letters_of(piece: Piece) -> Iterable[bytes]:
     """A row of nothing but symbols is a copy only of the same symbols."""
-    text = piece.text.tobytes()
-    for row, (low, high) in enumerate(pairwise(piece.text_edges.tolist())):
-        letters = text[low:high].translate(None, b" ")
-        yield letters or piece.ids[piece.id_edges[row] : piece.id_edges[row + 1]].astype("<u4").tobytes()
+    places = np.flatnonzero(piece.text != ord(" "))
+    letters = piece.text.take(places).tobytes()
+    for row, (low, high) in enumerate(pairwise(places.searchsorted(piece.text_edges).tolist())):
+        yield letters[low:high] or piece.ids[piece.id_edges[row] : piece.id_edges[row + 1]].astype("<u4").tobytes()
 
 
 def least_shingles(words: Words) -> Array:

@@ -6,21 +6,23 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
+import shardmill
 from benchmarks.loading import tokenized
-from benchmarks.measure import Bench, alternating, in_child, private_megabytes, report, seconds
+from benchmarks.measure import GPT2, HERE, Bench, alternating, in_child, private_megabytes, report, seconds
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.folder import WORK
 from shardmill.formats.table import Shard, write_table
 
 _BATCH, _STEPS = 32, 8000
 _DOCUMENTS = 10**9
 
 
-def _batch_seconds(dataset: Path) -> list[float]:
-    """All sources open the same files, so that both sides read from the same pages."""
+def _batch_seconds(dataset: Path, parts: list[Path]) -> list[float]:
     from shardmill.loaders import ResumableLoader, Schedule, TokenWindows
 
-    sources = {f"source {number}": TokenWindows(dataset, 2048) for number in range(100)}
+    whole, sources = TokenWindows(dataset, 2048), {part.name: TokenWindows(part, 2048) for part in parts}
     many = Schedule(sources, [(10**9, {name: 1 + number % 7 for number, name in enumerate(sources)})])
 
     def read(dataset: object) -> None:
@@ -28,7 +30,7 @@ def _batch_seconds(dataset: Path) -> list[float]:
         while loader.step < _STEPS:
             sum(1 for _ in islice(loader, _STEPS - loader.step))
 
-    return alternating(lambda: read(many), lambda: read(sources["source 0"]))
+    return alternating(lambda: read(many), lambda: read(whole))
 
 
 def _resuming_seconds(datasets: list[Path]) -> float:
@@ -46,9 +48,20 @@ def _resuming_seconds(datasets: list[Path]) -> float:
     return time.perf_counter() - start
 
 
+def _in_parts(path: Path, count: int) -> list[Path]:
+    """The same tokens as so many datasets, so that both sides map as much memory."""
+    dataset, flat = Dataset.open(path), path.with_name("flat")
+    ids, parts = dataset.split("train").column("ids"), [path.with_name(f"part-{number}") for number in range(count)]
+    flat.mkdir()
+    for number, part in enumerate(parts):
+        np.save(flat / "train.npy", ids.fetch(len(ids) * number // count, len(ids) * (number + 1) // count))
+        shardmill.import_(flat, format="npy", out=part, tokenizer=GPT2, **HERE)
+    return parts
+
+
 def schedule(bench: Bench) -> None:
     dataset = tokenized(bench, "set", 16)
-    many, one = in_child(_batch_seconds, dataset)
+    many, one = in_child(_batch_seconds, dataset, _in_parts(dataset, 100))
     report("token batches from 100 sources, against one", 100 * one / many, "%", least=50)
     links = [bench.scratch / f"source-{number}" for number in range(2000)]
     for link in links:
@@ -59,6 +72,7 @@ def schedule(bench: Bench) -> None:
 def _repeat_shards(path: Path) -> None:
     """Lists the dataset's shards again and again."""
     dataset = Dataset.open(path)
+    (path / WORK).mkdir(exist_ok=True)
     table = dataset.split("train")
     shards = [msgspec.structs.replace(table.shard(n), digests=table.table.digests) for n in range(len(table.shards))]
     repeated: list[Shard] = shards * -(-_DOCUMENTS // len(table))
