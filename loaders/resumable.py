@@ -202,6 +202,11 @@ class ResumableLoader:
         """How many batches the run has been handed, which is also the number of the next one."""
         return self._progress.step
 
+    @property
+    def steps_left(self) -> int:
+        """How many global batches the current epoch still has."""
+        return self._order.steps_left(self._progress.position)
+
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
         if self._evaluate:
@@ -296,7 +301,7 @@ class ResumableLoader:
         if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= most:
             raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
         if isinstance(order, ScheduleOrder):
-            dataset.require_past(state["past"], position)
+            dataset.require_past(state.get("past"), position)
         self._progress, self._has_ended = Progress.from_state(order, state), False
         if dataset is not self.dataset:
             self._use(dataset)

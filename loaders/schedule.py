@@ -5,6 +5,7 @@ it is. Where a source stands at the start of a stage is the sum of its turns in 
 by arithmetic.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,7 +122,9 @@ class Schedule(Blend):
         used = np.flatnonzero(turns).tolist()
         return {"stages": stages, "sources": {self._names[source]: self._contents[source] for source in used}}
 
-    def require_past(self, saved: Mapping[str, Any], position: int) -> None:
+    def require_past(self, saved: Mapping[str, Any] | None, position: int) -> None:
+        if not isinstance(saved, Mapping) or saved.keys() != {"stages", "sources"}:
+            raise DataError("The loader state is damaged: it does not hold the schedule's past.")
         if difference := next(self._differences(saved, position), None):
             raise DataError(
                 f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
@@ -129,6 +132,8 @@ class Schedule(Blend):
 
     def _differences(self, saved: Mapping[str, Any], position: int) -> Iterator[str]:
         own = self.past(position)
+        if gone := [name for name in saved["sources"] if name not in self.sources]:
+            yield f"it has drawn from {listing(gone)}, which must stay among the sources under that name"
         for number, (then, now) in enumerate(zip(saved["stages"], own["stages"], strict=False), 1):
             for name in {**then["weights"], **now["weights"]}:
                 if (old := then["weights"].get(name, 0)) != (new := now["weights"].get(name, 0)):
@@ -202,6 +207,11 @@ class Schedule(Blend):
 def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[str, float]]]) -> None:
     is_named = isinstance(sources, Mapping) and all(isinstance(name, str) for name in sources)
     require(is_named and sources, 'Give the sources by name, as in {"web": windows}.')
+    for name, source in sources.items():
+        is_a_dataset = hasattr(source, "__getitem__") and not isinstance(source, str | bytes)
+        require(
+            is_a_dataset, f"The source {name!r} is a {type(source).__name__}. Give a dataset, such as TokenWindows."
+        )
     require(stages, "Give at least one stage.")
     for number, stage in enumerate(stages, 1):
         is_a_pair = isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)
@@ -209,6 +219,8 @@ def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[
         count, weights = stage
         is_whole = isinstance(count, Real) and 0 < count < 2**62 and count == int(count)
         require(is_whole, f"Stage {number} has {count!r} samples, which is no positive whole number.")
+        are_numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights.values())
+        require(are_numbers and any(weights.values()), f"Stage {number} needs weights: numbers, not negative or all 0.")
         if unknown := [name for name in weights if name not in sources]:
             names = listing(list(map(str, unknown)))
             raise UsageError(f"Stage {number} names {names}. The sources are {listing(list(sources))}.")

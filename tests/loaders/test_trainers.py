@@ -9,7 +9,7 @@ import transformers
 from torch.utils.data import Subset
 
 from shardmill import DataError, UsageError, trainers
-from shardmill.loaders import Packed, ResumableLoader, SftExamples, TokenWindows
+from shardmill.loaders import Packed, ResumableLoader, Schedule, SftExamples, TokenWindows
 from tests.cluster.servers import free_port
 from tests.helpers import ROOT, reference
 from tests.loaders.training import arguments, losses, new_model, schedule_of
@@ -87,9 +87,30 @@ def test_plain_windows_train_and_steps_can_be_skipped_on_resuming(tokens, tmp_pa
         trainer().train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
 
 
+@pytest.mark.parametrize(
+    ("is_scheduled", "batch_size", "steps", "skipped", "last_step", "epoch_and_position"),
+    [
+        (True, 4, -1, 0, 5, (0, 28)),
+        (True, 1, -1, 1, 10, (0, 28)),
+        (False, 4, -1, 0, 8, (2, 0)),
+        (False, 2, 14, 2, 14, (2, 8)),
+    ],
+)
+def test_a_resumed_run_ends_where_its_data_or_its_steps_do(
+    tokens, tmp_path, is_scheduled, batch_size, steps, skipped, last_step, epoch_and_position
+):
+    dataset = Subset(TokenWindows(tokens, 8), range(28))
+    dataset = Schedule({"text": dataset}, [(28, {"text": 1})]) if is_scheduled else dataset
+    trainers.Trainer(new_model(), arguments(tmp_path, steps=3), train_dataset=dataset).train()  # 12 samples
+    settings = arguments(tmp_path, batch_size, steps, num_train_epochs=2)
+    (resumed := trainers.Trainer(new_model(), settings, train_dataset=dataset)).train(True, skip_steps=skipped)
+    assert resumed.state.global_step == resumed.state.max_steps == last_step
+    assert (resumed.loader.epoch, resumed.loader.state_dict()["position"]) == epoch_and_position
+
+
 def test_what_would_train_on_other_data_is_refused(examples, tmp_path):
-    with pytest.raises(UsageError, match="max_steps is 11, and the schedule has 10"):
-        trainers.Trainer(new_model(), arguments(tmp_path, steps=11), train_dataset=schedule_of(examples))
+    with pytest.raises(UsageError, match="max_steps is 11, and the schedule ends at step 10"):
+        trainers.Trainer(new_model(), arguments(tmp_path, steps=11), train_dataset=schedule_of(examples)).train()
     settings = arguments(tmp_path, kind=pytest.importorskip("trl").SFTConfig, packing=True)
     with pytest.raises(UsageError, match="Give it Packed"):
         trainers.SFTTrainer(new_model(), settings, train_dataset=SftExamples(examples))

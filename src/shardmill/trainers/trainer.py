@@ -1,5 +1,7 @@
 """The Trainer on a `ResumableLoader`, whose global batch is all that one optimizer step sees."""
 
+import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,8 @@ from shardmill.formats.errors import DataError, require
 from shardmill.loaders import PadCollator, ResumableLoader, Schedule
 from shardmill.loaders.base import parts_of
 
-_STATE = "shardmill"  # in trainer_state.json, among the states of callbacks
+_STATE_FILE = "trainer_state.json"
+_STATE = "shardmill"  # in that file, among the states of callbacks
 
 
 @dataclass
@@ -81,8 +84,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.args.remove_unused_columns = self.args.use_cache = False
         if config := getattr(self.model, "config", None):
             config.use_cache = config.get_text_config().use_cache = False
-        if isinstance(train_dataset, Schedule):
-            self._go_through_once()
         is_data_parallel = self.get_total_train_batch_size(self.args) == self._samples_of_a_rank * self.args.world_size
         require(
             is_data_parallel and self.args.n_gpu <= 1,
@@ -116,17 +117,52 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_resumed_dataloader(self, dataloader: _MicroBatches, num_batches: int) -> _MicroBatches:
         return dataloader  # its state has been loaded
 
-    def _init_training_state(self, *arguments: Any, **named: Any) -> Any:
-        progress = super()._init_training_state(*arguments, **named)
-        if self.state.global_step and not self.args.ignore_data_skip:
-            if _STATE not in self.state.stateful_callbacks:
+    def set_initial_training_values(self, args: Any, dataloader: _MicroBatches) -> tuple[Any, ...]:
+        """The Trainer would count from step 0, which is wrong after a skip or with another batch size."""
+        _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
+        steps_done = self._resume_the_loader()
+        steps_left = self._steps_left(steps_done)
+        epochs_left = math.ceil((self._steps_into_the_epoch + steps_left) / epoch_steps) if steps_left else 0
+        return self.loader.epoch + epochs_left, epoch_steps, *others, steps_done + steps_left
+
+    def _inner_training_loop(self, *arguments: Any, **named: Any) -> Any:
+        self._checkpoint = named["resume_from_checkpoint"]
+        return super()._inner_training_loop(*arguments, **named)
+
+    def _init_training_state(self, *arguments: Any, **named: Any) -> tuple[int, int]:
+        super()._init_training_state(*arguments, **named)
+        return self.loader.epoch, self._steps_into_the_epoch * self.args.gradient_accumulation_steps
+
+    def _resume_the_loader(self) -> int:
+        """Gives the number of steps that the checkpoint has behind it."""
+        saved = transformers.TrainerState()
+        if self._checkpoint and os.path.isfile(path := os.path.join(self._checkpoint, _STATE_FILE)):
+            saved = transformers.TrainerState.load_from_json(path)
+        if saved.global_step and not self.args.ignore_data_skip:
+            if _STATE not in saved.stateful_callbacks:
                 raise DataError(
                     "The checkpoint is from another trainer, so it does not say which samples were seen. Pass "
                     "ignore_data_skip=True to begin the data again."
                 )
-            self.loader.load_state_dict(self.state.stateful_callbacks[_STATE])
+            self.loader.load_state_dict(saved.stateful_callbacks[_STATE])
         self.loader.skip(self._steps_to_skip)
-        return progress
+        return int(saved.global_step)
+
+    def _steps_left(self, steps_done: int) -> int:
+        args, loader, is_one_pass = self.args, self.loader, isinstance(self.train_dataset, Schedule)
+        if args.max_steps > 0:
+            most = steps_done + loader.steps_left
+            require(
+                args.max_steps <= most or not is_one_pass,
+                f"max_steps is {args.max_steps:,}, and the schedule ends at step {most:,}. Make it longer.",
+            )
+            return max(int(args.max_steps) - steps_done, 0)
+        epochs = min(args.num_train_epochs, 1) if is_one_pass else args.num_train_epochs
+        return max(math.ceil(float(epochs) * len(loader)) - loader.epoch * len(loader) - self._steps_into_the_epoch, 0)
+
+    @property
+    def _steps_into_the_epoch(self) -> int:
+        return len(self.loader) - self.loader.steps_left
 
     def _save_checkpoint(self, *arguments: Any, **named: Any) -> None:
         self.state.stateful_callbacks[_STATE] = self.loader.state_dict()
@@ -138,8 +174,3 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _stand_in_for(self, dataset: Any) -> Any:
         return dataset
-
-    def _go_through_once(self) -> None:
-        steps = len(self.train_dataset) // (self._samples_of_a_rank * self.args.world_size)
-        require(self.args.max_steps <= steps, f"max_steps is {self.args.max_steps:,}, and the schedule has {steps:,}.")
-        self.args.num_train_epochs = min(self.args.num_train_epochs, 1)
