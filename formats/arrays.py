@@ -26,6 +26,16 @@ def spread(starts: Array, stops: Array) -> Array:
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - edges_of(lengths)[:-1], lengths))
 
 
+def runs_in(starts: Array, stops: Array, most_between: int = 0) -> list[tuple[int, int]]:
+    """Ranges in any order, as rising ones that lie further apart than that."""
+    if not len(starts):
+        return []
+    order = np.argsort(starts)
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    is_apart = starts[1:] - stops[:-1] > most_between
+    return list(zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist(), strict=True))
+
+
 def pack_bytes(items: list[bytes]) -> tuple[Array, Array]:
     """The values and lengths of a ragged array of bytes."""
     return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))

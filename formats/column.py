@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from shardmill.formats.arrays import Array, edges_of, groups, ranges
+from shardmill.formats.arrays import Array, edges_of, groups, ranges, runs_in
+from shardmill.formats.cached import CachedSource, Span, joined, load
 from shardmill.formats.mapping import map_file
 from shardmill.formats.storage import Source, is_local
 
 BLOCK_BYTES = 4 << 20
 _WORTH_SKIPPING = 256 << 10  # bytes between two ranges, above which each gets a read of its own
+_NEAR = 4096  # bytes around a value that cost nothing more to read
 
 
 class Segment:
@@ -28,6 +30,15 @@ class Segment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.source, self.dtype, self.offset, self.count)
+
+    @property
+    def is_cached(self) -> bool:
+        return isinstance(self.source, CachedSource)
+
+    def hold(self) -> Array:
+        """All values: mapped, or else in memory from now on."""
+        self._values = self.read(0, self.count)
+        return self._values
 
     def mapped(self) -> Array | None:
         if self._may_map:
@@ -45,15 +56,55 @@ class Segment:
     def take(self, indices: Array) -> Array:
         if (values := self.mapped()) is not None:
             return np.asarray(values[indices])
+        if self.is_cached:
+            return self._take_from_the_cache(indices)
         low, high = int(indices.min()), int(indices.max()) + 1
-        if (high - low) * self.dtype.itemsize <= len(indices) * 4096:
+        if (high - low) * self.dtype.itemsize <= len(indices) * _NEAR:
             return np.asarray(self._fetch(low, high)[indices - low])
         return np.concatenate([self._fetch(index, index + 1) for index in indices.tolist()])
+
+    def place_above(self, value: int, highest: int) -> int:
+        """In values that rise from 0 to `highest`, the first place with a larger one."""
+        if (values := self.mapped()) is not None:
+            return int(values.searchsorted(value, "right"))
+        low, high, below, reach = 0, self.count, 0, _NEAR // self.dtype.itemsize
+        for attempt in range(self.count.bit_length() + 4):
+            # Each read may be a request. A guess by proportion is usually right, and halving bounds the worst case.
+            share = (value - below) / max(highest - below, 1) if attempt < 3 else 0.5
+            guess = min(low + int(share * (high - low)), high - 1)
+            start, stop = max(guess - reach, low), min(guess + reach, high)
+            near = self._fetch(start, stop)
+            if near[0] > value and start > low:
+                high, highest = start + 1, int(near[0])
+            elif near[-1] <= value and stop < high:
+                low, below = stop, int(near[-1])
+            else:
+                break
+        return start + int(near.searchsorted(value, "right"))
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """What reading a range needs of the cache."""
+        if not isinstance(self.source, CachedSource):
+            return []
+        size = self.dtype.itemsize
+        return [Span(self.source, self.offset + start * size, self.offset + stop * size)]
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """A range in pieces, read rather than mapped, so that one pass over much data keeps little resident."""
         for low, high in ranges(start, self.count if stop is None else stop, BLOCK_BYTES // self.dtype.itemsize + 1):
             yield self._fetch(low, high)
+
+    def _take_from_the_cache(self, indices: Array) -> Array:
+        """It touches no page without a wanted value, and fetches those that it lacks side by side."""
+        if len(indices) == 1:
+            return self._fetch(int(indices[0]), int(indices[0]) + 1)
+        runs = runs_in(indices, indices + 1, _NEAR // self.dtype.itemsize)
+        if len(runs) > 1:
+            load(joined(span for run in runs for span in self.spans(*run)))
+        starts, stops = np.array(runs).T
+        run_of = starts.searchsorted(indices, "right") - 1
+        values = np.concatenate([self._fetch(*run) for run in runs])
+        return np.asarray(values[edges_of(stops - starts)[run_of] + indices - starts[run_of]])
 
     def _fetch(self, start: int, stop: int) -> Array:
         size = self.dtype.itemsize
@@ -129,6 +180,13 @@ class Column:
             taken[places] = self.segments[number].take(indices[places] - self.edge_list[number])
         return taken
 
+    def spans(self, starts: Array, stops: Array) -> list[Span]:
+        overlaps = (overlap for run in runs_in(starts, stops) for overlap in self._overlaps(*run))
+        return [span for segment, low, high in overlaps for span in segment.spans(low, high)]
+
+    def spans_at(self, indices: Array) -> list[Span]:
+        return self.spans(indices, indices + 1)
+
     def window(self, start: int, length: int) -> Array:
         """As `read`, with the least work for the usual case."""
         edges = self.edge_list
@@ -172,6 +230,9 @@ class Ragged:
         """Where each row starts and stops among all the values."""
         return np.where(rows > 0, self._stops(np.maximum(rows - 1, 0)), 0), self._stops(rows)
 
+    def spans(self, rows: Array) -> list[Span]:
+        return self.values.spans(*self.bounds(rows))
+
     def edges(self, start: int, stop: int) -> Array:
         """Where each of a range of rows starts among all the values, and where the last one stops."""
         rows = np.arange(max(start - 1, 0), stop)
@@ -195,8 +256,8 @@ class Ragged:
     def row_at(self, position: int) -> int:
         """The row that holds a value."""
         shard, local = self.values.find(position)
-        ends = self.ends.segments[shard]
-        return self.ends.edge_list[shard] + int(ends.read(0, ends.count).searchsorted(local, "right"))
+        values_in_shard = self.values.edge_list[shard + 1] - self.values.edge_list[shard]
+        return self.ends.edge_list[shard] + self.ends.segments[shard].place_above(local, values_in_shard)
 
     def length_blocks(self) -> Iterator[Array]:
         for shard, (first, stop) in enumerate(pairwise(self.ends.edge_list)):

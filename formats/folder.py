@@ -13,7 +13,7 @@ from typing import IO, Any, BinaryIO, Self
 
 from shardmill.formats.faults import http_status
 from shardmill.formats.remote import filesystem, is_s3, request
-from shardmill.formats.storage import discard, is_local, sync
+from shardmill.formats.storage import Source, discard, is_local, sync
 from shardmill.formats.waiting import pulse
 
 WORK = ".shardmill"  # everything that only an unfinished job needs
@@ -58,6 +58,9 @@ class Folder:
 
     def __truediv__(self, name: str) -> str:
         return f"{self.url}/{name}"
+
+    def source(self, name: str, size: int) -> Source:
+        return Source(self / name, size)
 
     def read(self, name: str, most: int = -1) -> bytes | None:
         return self.read_versioned(name, most)[0]

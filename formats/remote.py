@@ -1,23 +1,29 @@
 """Requests to object stores and the Hub. Each is retried, and none passes a failure off as a missing file."""
 
+import asyncio
 import bisect
 import io
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardmill.formats.arrays import ranges
-from shardmill.formats.errors import MachineError, UsageError
+from shardmill.formats.errors import MachineError, ShardmillError, UsageError
 from shardmill.formats.faults import http_status
-from shardmill.formats.waiting import patiently, pulse
+from shardmill.formats.threads import MOST_THREADS
+from shardmill.formats.waiting import lasting_failure, patience, patiently, pulse
 
 T = TypeVar("T")
 Fetch = Callable[[int, int], bytes]  # start, stop
 LARGEST_REQUEST = 16 << 20
+WORTH_A_REQUEST = 1 << 20  # so many bytes arrive in the time that a store takes to begin an answer
 _MOST_WASTE = 1 / 8  # of the needed bytes, fetched only to join two requests
+_OUTSIDE_THE_OBJECT = 416
 _PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
+# A forked child that let go of its parent's clients would close connections which the parent still uses.
+_s3_clients: set[Any] = set()
 
 
 def filesystem(url: str) -> Any:
@@ -25,14 +31,20 @@ def filesystem(url: str) -> Any:
 
     # Other processes write to the same bucket, so a remembered listing is a wrong one. The Hub's file system cannot
     # do without its listings, which is right for a commit; for a bucket they end with the instance.
-    options = {"use_listings_cache": False}
+    options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith("hf://"):
         options = {"skip_instance_cache": is_hub_bucket(url)}
+    elif is_s3(url):
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": MOST_THREADS} | configured
     try:
-        return fsspec.core.url_to_fs(url, **options)[0]
+        store = fsspec.core.url_to_fs(url, **options)[0]
     except (ImportError, ValueError) as error:
         hint = " Install shardmill's `s3` extra." if url.startswith("s3") else ""
         raise UsageError(f"{url} cannot be opened: {error}.{hint}") from None
+    if is_s3(url):
+        _s3_clients.add(store)
+    return store
 
 
 def is_s3(url: str) -> bool:
@@ -60,6 +72,41 @@ def request(verb: str, url: str, call: Callable[[], T]) -> T:
             raise
 
     return patiently(f"{verb} {url}", attempt)
+
+
+class S3Range(NamedTuple):
+    data: bytes
+    object_size: int
+    etag: str
+    modified: float
+
+
+def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
+    """With what the same answer says of the whole object. None if that ends before the range."""
+    from fsspec.asyn import get_loop, sync
+
+    async def get() -> S3Range:
+        store = filesystem(url)  # here, since older releases of fsspec make a client for each thread that asks
+        bucket, key, _ = store.split_path(url)
+        async with asyncio.timeout(patience()):
+            answer = await store._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+            try:
+                data = await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+        size = int(answer["ContentRange"].rpartition("/")[2]) if "ContentRange" in answer else len(data)
+        if len(data) != min(stop, size) - start:
+            raise ConnectionError(f"it sent {len(data):,} bytes for a range of {stop - start:,}")
+        return S3Range(data, size, stamp_of(answer), answer["LastModified"].timestamp())
+
+    try:
+        return request("Reading", url, lambda: S3Range(*sync(get_loop(), get)))
+    except (FileNotFoundError, ShardmillError):
+        raise
+    except Exception as error:
+        if http_status(error) == _OUTSIDE_THE_OBJECT:
+            return None
+        raise lasting_failure(f"Reading {url}", error) from error
 
 
 def not_logged_in(what: str) -> MachineError:

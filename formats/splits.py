@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy
+from shardmill.formats.cached import Span
 from shardmill.formats.column import Column, Ragged, Segment
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import TableReader
@@ -119,6 +120,9 @@ class _SelectedSegment(Segment):
     def take(self, indices: Array) -> Array:
         return self._stored.take(self._rows.take(indices))
 
+    def spans(self, start: int, stop: int) -> list[Span]:
+        return self._stored.spans_at(self._rows.read(start, stop))
+
     def _fetch(self, start: int, stop: int) -> Array:
         rows = self._rows.read(start, stop)
         return self._stored.gather(rows, rows + 1)
@@ -129,8 +133,12 @@ class _SelectedValueSegment(Segment):
 
     def __init__(self, stored: Column, starts: Segment, ends: Segment, count: int) -> None:
         super().__init__(ends.source, stored.dtype, 0, count, mapped=False)
-        self._stored, self._starts, self._ends = stored, starts.read(0, starts.count), ends.read(0, ends.count)
-        self.starts, self.ends = self._starts.data, self._ends.data  # these give Python's own integers, and fast
+        self._stored, self._starts, self._ends = stored, starts, ends
+        # These give Python's own integers, and fast. A loader of remote data must not fetch them whole.
+        self.starts_and_ends = None if ends.is_cached else (starts.hold().data, ends.hold().data)
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        return self._stored.spans(*self._pieces(start, stop))
 
     def read(self, start: int, stop: int) -> Array:
         parts = [self._stored.read(low, high) for low, high in zip(*self._pieces(start, stop), strict=True)]
@@ -141,10 +149,10 @@ class _SelectedValueSegment(Segment):
 
     def _pieces(self, start: int, stop: int) -> tuple[Array, Array]:
         """Where a range of these values starts and stops in the stored column: once for each row that it touches."""
-        first, last = self._ends.searchsorted([start, stop - 1], "right").tolist()
-        ends = self._ends[first : last + 1]
-        begins = np.concatenate([[self._ends[first - 1] if first else 0], ends[:-1]])
-        shifts = self._starts[first : last + 1] - begins
+        first, last = (self._ends.place_above(value, self.count) for value in (start, stop - 1))
+        edges = self._ends.read(first - 1, last + 1) if first else np.append(0, self._ends.read(0, last + 1))
+        begins, ends = edges[:-1], edges[1:]
+        shifts = self._starts.read(first, last + 1) - begins
         return np.maximum(begins, start) + shifts, np.minimum(ends, stop) + shifts
 
 
@@ -166,12 +174,12 @@ class _SelectedValues(Column):
         edges, stored_edges, stored, pieces = self.edge_list, self._stored.edge_list, self._stored.segments, []
         for start in starts:
             after = bisect_right(edges, start)
-            if start + length > edges[after]:
-                pieces.append(self.read(start, start + length))
-                continue
             shard = self.segments[after - 1]
             assert isinstance(shard, _SelectedValueSegment)
-            at, ends, row_starts = start - edges[after - 1], shard.ends, shard.starts
+            if start + length > edges[after] or shard.starts_and_ends is None:
+                pieces.append(self.read(start, start + length))
+                continue
+            at, (row_starts, ends) = start - edges[after - 1], shard.starts_and_ends
             row, stop = bisect_right(ends, at), at + length
             skipped = at - ends[row - 1] if row else at
             while at < stop:
@@ -190,3 +198,6 @@ class _SelectedRagged(Ragged):
 
     def __getitem__(self, row: int) -> Array:
         return self._stored[int(self._rows[row])]
+
+    def spans(self, rows: Array) -> list[Span]:
+        return self._stored.spans(self._rows.take(rows))

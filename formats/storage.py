@@ -161,10 +161,7 @@ class Source:
         try:
             yield
         except FileNotFoundError:
-            raise DataError(
-                f"{self.url} is missing on {os.uname().nodename}: it was removed or overwritten after it was "
-                "first seen, or is not on storage that this machine shares."
-            ) from None
+            raise missing_file(self.url) from None
 
     def _check_local(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
@@ -175,6 +172,13 @@ class Source:
             raise DataError(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
         if self.stamp and stamp and stamp != self.stamp:
             raise DataError(f"{self.url} has changed since it was first seen. Run the command again.")
+
+
+def missing_file(url: str) -> DataError:
+    return DataError(
+        f"{url} is missing on {os.uname().nodename}: it was removed or overwritten after it was first seen, or is not "
+        "on storage that this machine shares."
+    )
 
 
 def _read_range(file: BinaryIO, start: int, stop: int) -> bytes:

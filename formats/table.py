@@ -253,7 +253,7 @@ class TableReader(Lazy):
     def shards(self) -> Array:
         file = self.table.shards
         url = self.folder / self.table.list_name
-        data = Source(url, file.size).read(0, file.size)
+        data = self.folder.source(self.table.list_name, file.size).read(0, file.size)
         if hashlib.sha256(data).hexdigest() != file.sha256:
             raise DataError(f"{url} is damaged: its SHA-256 is not the one in the manifest.")
         shards: Array = np.load(io.BytesIO(data), allow_pickle=False)
@@ -274,8 +274,7 @@ class TableReader(Lazy):
         field, entry = self.table.columns[name], self.shards[shard]
         count = int(entry[f"{name}_count"])
         file_name = array_name(entry[name].decode(), flat=shard < self.flat_shards)
-        source = Source(self.folder / file_name, field.file_size(count))
-        return Segment(source, field.type, HEADER_BYTES, count)
+        return Segment(self.folder.source(file_name, field.file_size(count)), field.type, HEADER_BYTES, count)
 
     def shard(self, number: int) -> Shard:
         """Enough to read one again. It has no digests, and must not be flat."""

@@ -1,19 +1,22 @@
 """The index of WebDataset tars: one shard for each tar, one row for each sample."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from shardmill.formats.arrays import Array, Lazy, spread
+from shardmill.formats.arrays import Array, Lazy, groups, spread
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.location import Location
 from shardmill.formats.lookup import KEY_HASH, Lookup
-from shardmill.formats.storage import Source, is_local, locate
+from shardmill.formats.provenance import SourceEntry
+from shardmill.formats.remote import LARGEST_REQUEST, WORTH_A_REQUEST
+from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.formats.table import INT64, Field, Schema
 
 # A member: where its headers start, where its bytes start, their size, its field's id, and its headers' hash.
@@ -22,6 +25,7 @@ KEYS: Schema = {"keys": Field("|u1", ends="key_ends"), "key_ends": INT64}
 SAMPLES: Schema = {**KEYS, "key_hash": KEY_HASH, "members": Field("<i8", 5, "ends"), "ends": INT64, "image": INT64}
 NONE = -1
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
+IF_MOVED = "If the tars have moved, pass root=; if they were replaced, the index is stale: build it again."
 
 
 def short_hash(data: bytes) -> int:
@@ -53,6 +57,7 @@ class TarIndex(Lazy):
         self.dataset = dataset.expect("tars")
         self.table = dataset.split("train")
         self._root = None if root is None else locate(root)
+        self._depths: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -109,12 +114,8 @@ class TarIndex(Lazy):
 
     def have_fields(self, rows: Array, names: list[str]) -> Array:
         """For each sample, whether it has all of these fields."""
-        starts, stops = self.members.bounds(rows)
-        owners = np.repeat(np.arange(len(rows)), stops - starts)
-        members = spread(starts, stops)
-        wanted = {short_hash(name.encode()) for name in names}
-        is_wanted = np.isin(self.members.values.take(members)[:, FIELD], list(wanted))
-        return np.asarray(np.bincount(owners[is_wanted], minlength=len(rows)) == len(wanted))
+        owners, _ = self.members_of(rows, names)
+        return np.asarray(np.bincount(owners, minlength=len(rows)) == len(set(names)))
 
     def named_image(self, name: str) -> tuple[int, int]:
         """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
@@ -131,32 +132,61 @@ class TarIndex(Lazy):
         return self.tar(self.members.ends.find(row)[0])
 
     def tar(self, shard: int) -> Source:
-        """Where a shard's tar is now: under `root`, or where it lay relative to the index, or where it lay."""
         if shard not in self._tars:
             entry = self.dataset.provenance.source(int(self.table.shards["first_row"][shard]))
-            places = [entry.url]
-            if self._root:
-                parts = entry.url.split("/")
-                places = [f"{self._root}/{'/'.join(parts[depth:])}" for depth in range(1, len(parts))]
-            elif entry.relative and self.dataset.folder.is_local:
-                places.insert(0, os.path.normpath(self.dataset.folder / entry.relative))
-            url = next((place for place in places if is_local(place) and os.path.exists(place)), places[-1])
-            self._tars[shard] = Source(url, entry.size)
+            self._tars[shard] = self._open_tar(self._place_of(entry), entry)
         return self._tars[shard]
+
+    def _open_tar(self, url: str, entry: SourceEntry) -> Source:
+        return Source(url, entry.size)
+
+    def _place_of(self, entry: SourceEntry) -> str:
+        """Where a tar is now: under `root`, or where it lay relative to the index, or where it lay."""
+        folder, places = self.dataset.folder, [entry.url]
+        if self._root:
+            parts = entry.url.split("/")
+            places = [f"{self._root}/{'/'.join(parts[depth:])}" for depth in range(1, len(parts))]
+            if not is_local(self._root):
+                return self._first_remote(places, original_folder=os.path.dirname(entry.url))
+        elif entry.relative and folder.is_local:
+            places.insert(0, os.path.normpath(folder / entry.relative))
+        elif entry.relative:
+            store, path = re.fullmatch("(.*?://[^/]*)/?(.*)", folder.url).groups()  # type: ignore[union-attr]
+            if not (beside := os.path.normpath(os.path.join(path, entry.relative))).startswith("../"):
+                places.append(f"{store}/{beside}")
+        return next((place for place in places if is_local(place) and os.path.exists(place)), places[-1])
+
+    def _first_remote(self, places: list[str], original_folder: str) -> str:
+        """Each look is a request, so one tar answers for all that lay in its folder."""
+        if original_folder not in self._depths:
+            found = (depth for depth, place in enumerate(places[:-1]) if kind_of(place) == "file")
+            self._depths[original_folder] = next(found, -1)
+        return places[self._depths[original_folder]]
 
     def read(self, row: int, member: list[int]) -> bytes:
         """One member's bytes. Its headers come in the same read, to show that the tar is still the one indexed."""
-        tar, header_size = self.tar_of(row), member[OFFSET] - member[START]
-        advice = "If the tars have moved, pass root=; if they were replaced, the index is stale: build it again."
-        try:
-            data = tar.read(member[START], header_size + member[SIZE])
-        except DataError as error:
-            raise DataError(f"{error} {advice}") from None
-        if short_hash(data[:header_size]) != member[HEADER_HASH]:
-            raise DataError(
-                f"{tar.url} has another header at byte {member[START]:,} than it was indexed with. {advice}"
-            )
-        return data[header_size:]
+        tar = self.tar_of(row)
+        return _content(tar, member, _read(tar, member[START], member[OFFSET] + member[SIZE]))
+
+    def read_in_order(self, rows: Array, members: Array) -> Iterator[bytes]:
+        """The bytes of members, by their rising numbers. A remote tar is read in large ranges, past small gaps too."""
+        for shard, places in groups(self.members.ends.edges.searchsorted(rows, "right") - 1):
+            tar, numbers = self.tar(shard), members[places]
+            listed = self.members.values.gather(numbers, numbers + 1).tolist()
+            for run in ([member] for member in listed) if is_local(tar.url) else _runs_of(listed):
+                first = run[0][START]
+                data = _read(tar, first, run[-1][OFFSET] + run[-1][SIZE])
+                for member in run:
+                    yield _content(tar, member, data[member[START] - first : member[OFFSET] + member[SIZE] - first])
+
+    def members_of(self, rows: Array, names: Iterable[str] | None = None) -> tuple[Array, Array]:
+        """All members of these samples, or those of some fields: each one's place among `rows`, and its number."""
+        starts, stops = self.members.bounds(rows)
+        owners, members = np.repeat(np.arange(len(rows)), stops - starts), spread(starts, stops)
+        if names is None:
+            return owners, members
+        is_wanted = np.isin(self.members.values.take(members)[:, FIELD], [short_hash(name.encode()) for name in names])
+        return owners[is_wanted], members[is_wanted]
 
     def read_numbered(self, row: int, member: int) -> bytes:
         """A member's bytes by its number among all members, as `image_members` gives it."""
@@ -167,3 +197,29 @@ class TarIndex(Lazy):
         return {
             name: self.read(row, members[name]) for name in (members if wanted is None else wanted) if name in members
         }
+
+
+def _read(tar: Source, start: int, stop: int) -> bytes:
+    try:
+        return tar.read(start, stop - start)
+    except DataError as error:
+        raise DataError(f"{error} {IF_MOVED}") from None
+
+
+def _content(tar: Source, member: list[int], with_headers: bytes) -> bytes:
+    header_size = member[OFFSET] - member[START]
+    if short_hash(with_headers[:header_size]) != member[HEADER_HASH]:
+        raise DataError(f"{tar.url} has another header at byte {member[START]:,} than it was indexed with. {IF_MOVED}")
+    return with_headers[header_size:]
+
+
+def _runs_of(members: list[list[int]]) -> Iterator[list[list[int]]]:
+    """Those that one request fetches."""
+    run = members[:1]
+    for member in members[1:]:
+        gap, span = member[START] - run[-1][OFFSET] - run[-1][SIZE], member[OFFSET] + member[SIZE] - run[0][START]
+        if not 0 <= gap <= WORTH_A_REQUEST or span > LARGEST_REQUEST:
+            yield run
+            run = []
+        run.append(member)
+    yield run

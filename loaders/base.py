@@ -14,28 +14,31 @@ from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.arrays import Array, Lazy, groups
 from shardmill.formats.attributes import attribute_at
+from shardmill.formats.cached import CachedFolder, Opening, Span
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import UsageError, require
 from shardmill.formats.kinds import Kind
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.page_ring import CacheSettings
 from shardmill.formats.splits import Split
-from shardmill.formats.storage import is_local, locate
 from shardmill.formats.tokens import IGNORED
 from shardmill.loaders.traces import RowTrace, SampleTrace
 
 T = TypeVar("T")
 
 
-def local_path(path: Location) -> str:
-    if not is_local(url := locate(path)):
-        raise UsageError(f"Loaders read local files. Make a copy first: shardmill pull {url} DIR")
-    return url
+def open_dataset(path: Location, kind: Kind) -> Dataset:
+    """A remote one is read through the cache."""
+    dataset = Dataset.open(path, kind)
+    if not dataset.folder.is_local:
+        dataset.folder = CachedFolder(dataset.folder.url, Opening())
+    return dataset
 
 
-def open_local(path: Location, kind: Kind) -> Dataset:
-    return Dataset.open(local_path(path), kind)
+def cache_for(dataset: Dataset) -> CacheSettings | None:
+    return dataset.folder.opening.cache if isinstance(dataset.folder, CachedFolder) else None
 
 
 def checked_index(index: SupportsIndex, size: int) -> int:
@@ -61,6 +64,7 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     vocabulary: Vocabulary | None = None
     is_packed: bool | None = None  # whether its items are packs; None where they are no sequences, or unknown
     tokens_per_item: float | None = None  # the mean
+    cache: CacheSettings | None = None  # if any of its data is remote
     _epoch: torch.Tensor | None = None  # in shared memory, so that persistent workers see it change
     _fetching_epoch: int | None = None  # this process's own, while a loader fetches through `[i]`
 
@@ -106,6 +110,10 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     def trace(self, indices: Array, epoch: int) -> list[SampleTrace]:
         return [SampleTrace(index=index, rows=self._rows_behind(index, epoch)) for index in indices.tolist()]
 
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        """Where the content of these items lies in remote files. Finding out may read indexes."""
+        return []
+
     def _item(self, index: int, epoch: int) -> T:
         raise NotImplementedError
 
@@ -123,7 +131,7 @@ class RowDataset(MapDataset[T], Generic[T]):
 
     def _open(self, name: str, dataset: Dataset, split: str) -> None:
         self._split = Split(dataset, split)
-        self.size = len(self._split)
+        self.size, self.cache = len(self._split), cache_for(dataset)
         self.signature = {"dataset": name, "content": self._split.content}
         if dataset.manifest.traits.has_ids:
             self.tokens_per_item = self._split.value_count / max(self.size, 1)
@@ -179,6 +187,18 @@ def trace_of(dataset: Any, indices: Array, epoch: int) -> list[SampleTrace]:
     for part, own_indices, places in _unwrapped(dataset, indices):
         inner.update(zip(places.tolist(), trace_of(part, own_indices, epoch), strict=True))
     return [replace(inner[place], index=index) for place, index in enumerate(indices.tolist())]
+
+
+def cache_of(dataset: Any) -> CacheSettings | None:
+    return next((part.cache for part in parts_of(dataset) if isinstance(part, MapDataset) and part.cache), None)
+
+
+def spans_of(dataset: Any, indices: Array, epoch: int) -> list[Span]:
+    if isinstance(dataset, MapDataset):
+        return dataset.spans(indices, epoch) if dataset.cache else []
+    return [
+        span for part, own_indices, _ in _unwrapped(dataset, indices) for span in spans_of(part, own_indices, epoch)
+    ]
 
 
 def _unwrapped(dataset: Any, indices: Array) -> Iterator[tuple[Any, Array, Array]]:

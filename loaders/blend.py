@@ -1,20 +1,34 @@
 """What `Mixture` and `Schedule` share: each index stands for a row of one of several datasets."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import default_collate
 
 from shardmill.formats.arrays import Array, groups
+from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, checked_indices, count_trained_in, items_of, parts_of, trace_of
+from shardmill.formats.permutation import permute
+from shardmill.loaders.base import (
+    MapDataset,
+    cache_of,
+    checked_indices,
+    count_trained_in,
+    items_of,
+    parts_of,
+    spans_of,
+    trace_of,
+)
+from shardmill.loaders.blocks import BlockWindow
 from shardmill.loaders.collators import MIXED_PACKS
+from shardmill.loaders.order import SampleOrder
 from shardmill.loaders.tars import TarImages
 from shardmill.loaders.tokens import TokenWindows, windows_across
 from shardmill.loaders.traces import SampleTrace
@@ -52,11 +66,45 @@ def exact_shares(weights: Sequence[float]) -> list[Fraction]:
 
 
 class Blend(MapDataset[Any]):
-    """A subclass gives `_draw`."""
+    """A subclass gives `_passes` and `_labels`."""
+
+    window: BlockWindow | None = None  # how each source is shuffled, if not in full
+    _window_labels: tuple[int, ...] = ()
 
     def __init__(self, datasets: Sequence[Any], names: Sequence[str | int]) -> None:
         self.datasets, self._names = list(datasets), list(names)
         self._refuse_mismatches()
+        self.cache = next(filter(None, map(cache_of, self.datasets)), None)
+
+    def in_window(self, window: BlockWindow, seed: int) -> Self:
+        """A copy with the same turns, in which each source is shuffled by blocks."""
+        other = copy.copy(self)
+        other.window, other._window_labels = window, (seed,)
+        return other
+
+    def draw(self, indices: Array, epoch: int) -> Draws:
+        draws, shuffle = Draws.empty(len(indices)), self.window.rows_at if self.window else permute
+        for source, own_epoch, positions, places in self._passes(indices, epoch):
+            labels = *self._labels(source, own_epoch), *self._window_labels
+            rows = shuffle(positions, len(self.datasets[source]), *labels)
+            draws.sources[places], draws.rows[places], draws.epochs[places] = source, rows, own_epoch
+        return draws
+
+    def seats(self, indices: Array, epoch: int) -> Array | None:
+        if self.window is None:
+            return None
+        seats = np.empty(len(indices), np.uint64)
+        for source, _, positions, places in self._passes(indices, epoch):
+            seats[places] = self.window.seats(positions, len(self.datasets[source]), self._names[source])
+        return seats
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        draws = self.draw(indices, epoch)
+        return [
+            span
+            for source, own_epoch, places in draws.by_source_and_epoch()
+            for span in spans_of(self.datasets[source], draws.rows[places], own_epoch)
+        ]
 
     def sources_of(self, indices: ArrayLike, epoch: int | None = None) -> list[Any]:
         """The source of each: its name in a schedule, or its number in a mixture."""
@@ -104,6 +152,15 @@ class Blend(MapDataset[Any]):
         return self.fetch_items(np.array([index]), epoch)[0]
 
     def _draw(self, indices: Array, epoch: int) -> Draws:
+        """For one batch. A subclass may draw more and remember them."""
+        return self.draw(indices, epoch)
+
+    def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
+        """For each source and epoch of it: how far into that epoch the draws are, and their places among `indices`."""
+        raise NotImplementedError
+
+    def _labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
+        """All that a source's shuffle depends on."""
         raise NotImplementedError
 
     @cached_property
@@ -134,3 +191,17 @@ class Blend(MapDataset[Any]):
             )
         lengths = {dataset.sequence_length for dataset in parts if hasattr(dataset, "sequence_length")}
         require(len(lengths) < 2, f"The sources have different sequence lengths: {sorted(lengths)}.")
+
+
+@dataclass(frozen=True)
+class BlendOrder(SampleOrder):
+    """For a blend that needs no shuffle beyond that of its sources."""
+
+    blend: Blend
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return super().signature | (self.blend.window.signature if self.blend.window else {})
+
+    def seats(self, positions: Array, epoch: int) -> Array | None:
+        return self.blend.seats(positions, epoch)

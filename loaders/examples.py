@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from shardmill.formats.arrays import Array
+from shardmill.formats.cached import Span
 from shardmill.formats.column import Column, Ragged
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.tokens import IGNORED, check_ids
-from shardmill.loaders.base import RowDataset, open_local
+from shardmill.loaders.base import RowDataset, open_dataset
 from shardmill.loaders.collators import Example
 
 
@@ -21,7 +22,7 @@ class SftExamples(RowDataset[Example]):
     is_packed = False
 
     def __init__(self, path: Location, split: str = "train") -> None:
-        dataset = open_local(path, "sft")
+        dataset = open_dataset(path, "sft")
         self._open("SftExamples", dataset, split)
         self.vocabulary, self.pad_id = dataset.vocabulary, dataset.vocabulary.pad_id
 
@@ -35,6 +36,10 @@ class SftExamples(RowDataset[Example]):
 
     def count_trained(self, indices: Array, epoch: int) -> int:
         return int(self._columns[2].take(indices).sum())
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        ids, mask, trained = self._columns
+        return ids.spans(indices) + mask.spans(indices) + trained.spans_at(indices)
 
     def _item(self, index: int, epoch: int) -> Example:
         ids = check_ids(self._columns[0][index], self.vocabulary.id_limit, self._split.url).astype(np.int64)

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from shardmill.formats.arrays import Array, edges_of
-from shardmill.formats.column import Column
+from shardmill.formats.cached import CachedSource, Opening, Span
+from shardmill.formats.column import Column, Segment
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
+from shardmill.formats.storage import is_local, locate
 from shardmill.formats.tokens import check_ids
-from shardmill.loaders.base import MapDataset, local_path
+from shardmill.loaders.base import MapDataset
 
 
 class TokenStream(MapDataset[torch.Tensor]):
@@ -27,8 +29,10 @@ class TokenStream(MapDataset[torch.Tensor]):
 
     def __init__(self, entries: Sequence[Any], root: Location, sequence_length: int, vocab_size: int) -> None:
         require(sequence_length > 0, "sequence_length must be positive.")
-        folder = local_path(root)
+        folder = locate(root)
         self._entries = [entry if isinstance(entry, Entry) else open_entry(entry, folder) for entry in entries]
+        self._opening = None if all(is_local(entry.ids.source.url) for entry in self._entries) else Opening()
+        self.cache = self._opening.cache if self._opening else None
         self.sequence_length, self.vocab_size = sequence_length, vocab_size
         self.vocabulary, self.tokens_per_item = Vocabulary(vocab_size, vocab_size), sequence_length
         self._edges: list[int] = edges_of([e.ids.count // (sequence_length + 1) for e in self._entries]).tolist()
@@ -41,7 +45,7 @@ class TokenStream(MapDataset[torch.Tensor]):
                 "tokens": entry.ids.count,
                 "offset_tokens": entry.offset_tokens,
                 "size": entry.ids.source.size,
-                "mtime_ns": int(entry.ids.source.stamp),
+                "mtime_ns": int(entry.ids.source.stamp) if is_local(entry.ids.source.url) else None,
                 "sha256": entry.sha256,
             }
             for entry in self._entries
@@ -62,20 +66,31 @@ class TokenStream(MapDataset[torch.Tensor]):
             entry.verify()
 
     def fetch_batch(self, indices: Array, epoch: int) -> torch.Tensor:
-        length, numbers = self.sequence_length + 1, [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
-        starts = [
-            self._ids.edge_list[n] + (i - self._edges[n]) * length
-            for n, i in zip(numbers, indices.tolist(), strict=True)
-        ]
-        windows = self._ids.windows(starts, length)
+        numbers, starts = self._entries_and_starts(indices)
+        windows = self._ids.windows(starts, self.sequence_length + 1)
         if windows.size and windows.view(np.uint32).max() >= self.vocab_size:
             for number, window in zip(numbers, windows, strict=True):
                 check_ids(window, self.vocab_size, self._entries[number].ids.source.url)
         return torch.from_numpy(windows.astype(np.int64))
 
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        starts = np.array(self._entries_and_starts(indices)[1])
+        return self._ids.spans(starts, starts + self.sequence_length + 1)
+
+    def _entries_and_starts(self, indices: Array) -> tuple[list[int], list[int]]:
+        length, numbers = self.sequence_length + 1, [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
+        starts = [
+            self._ids.edge_list[number] + (index - self._edges[number]) * length
+            for number, index in zip(numbers, indices.tolist(), strict=True)
+        ]
+        return numbers, starts
+
     @cached_property
     def _ids(self) -> Column:
-        return Column.of([entry.ids for entry in self._entries])
+        segments = [entry.ids for entry in self._entries]
+        if opening := self._opening:
+            segments = [Segment(CachedSource.of(s.source, opening), s.dtype, s.offset, s.count) for s in segments]
+        return Column.of(segments)
 
     def _item(self, index: int, epoch: int) -> torch.Tensor:
         return self.window(index)
@@ -83,7 +98,7 @@ class TokenStream(MapDataset[torch.Tensor]):
 
 def load_data(path: Location, config: Any) -> tuple[TokenStream, TokenStream | None]:
     """The train and validation streams of a `dataset.json`, for a model with `vocab_size` and `block_size`."""
-    description = open_description(local_path(path))
+    description = open_description(locate(path))
     for name, wanted in (("vocab_size", config.vocab_size), ("context_length", config.block_size)):
         if description.settings.get(name) not in (None, wanted):
             raise DataError(f"{path} has {name} {description.settings[name]!r}, and the model has {wanted}.")

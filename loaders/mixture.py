@@ -12,7 +12,7 @@ from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import require
 from shardmill.formats.permutation import permute
 from shardmill.loaders.base import signature_of
-from shardmill.loaders.blend import Blend, Draws, exact_shares
+from shardmill.loaders.blend import Blend, exact_shares
 from shardmill.loaders.interleaving import Interleaving
 from shardmill.loaders.order import SampleOrder
 
@@ -74,15 +74,10 @@ class Mixture(Blend):
             moved[places] = [self._interleaving.position_of(source, turn) - start for turn in turns.tolist()]
         return moved
 
-    def _draw(self, indices: Array, epoch: int) -> Draws:
-        draws = Draws.empty(len(indices))
-        for source, own_epoch, positions, places in self._passes(indices, epoch):
-            rows = permute(positions, len(self.datasets[source]), "mixture", self.seed, source, own_epoch)
-            draws.sources[places], draws.rows[places], draws.epochs[places] = source, rows, own_epoch
-        return draws
+    def _labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
+        return "mixture", self.seed, source, epoch
 
     def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
-        """For each source and epoch of it: how far into that epoch the draws are, and their places among `indices`."""
         for source, turns, places in self._interleaving.turns(epoch * self.size + indices):
             epochs, positions = np.divmod(turns, len(self.datasets[source]))
             for own_epoch, within in groups(epochs):

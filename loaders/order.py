@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardmill.formats.arrays import Array, groups, ranges
-from shardmill.formats.permutation import derive_keys, permute
+from shardmill.formats.permutation import permute
+from shardmill.loaders.blocks import BlockWindow, blocks_at
 
 _AHEAD = 1 << 13  # positions permuted at once
 
@@ -70,23 +71,38 @@ class SampleOrder:
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         end = self.position_after(position, self.steps_left(position))
         for first, stop in ranges(position, end, (_AHEAD // self.batch_size + 1) * self.batch_size):
-            samples = self.samples(np.arange(first, stop), epoch)
+            positions = np.arange(first, stop)
+            samples, seats = self.samples(positions, epoch), self.seats(positions, epoch)
             for low, high in ranges(0, len(samples), self.batch_size):
-                yield samples[low:high], first + high
+                batch = samples[low:high]
+                yield batch if seats is None else batch[np.argsort(seats[low:high], kind="stable")], first + high
 
     def samples(self, positions: Array, epoch: int) -> Array:
         if not self.shuffle:
             return positions
         if self.block_size is None:
             return permute(positions, self.size, "order", self.seed, epoch)
-        # Whole blocks are permuted, the short last one goes in at a random place, and each is shuffled within.
-        whole, short = divmod(self.size, self.block_size)
-        short_start = int(derive_keys(1, "short block", self.seed, epoch)[0]) % (whole + 1) * self.block_size
-        in_short = (short_start <= positions) & (positions < short_start + short)
-        slots, offsets = np.divmod(positions - short * (positions >= short_start + short), self.block_size)
-        blocks = np.full(len(positions), whole)
-        blocks[~in_short] = permute(slots[~in_short], whole, "blocks", self.seed, epoch)
+        blocks, offsets = blocks_at(positions, self.size, self.block_size, self.seed, epoch)
         for block, places in groups(blocks):
-            size = self.block_size if block < whole else short
+            size = min(self.block_size, self.size - block * self.block_size)
             offsets[places] = permute(offsets[places], size, "block", self.seed, epoch, block)
         return np.asarray(blocks * self.block_size + offsets)
+
+    def seats(self, positions: Array, epoch: int) -> Array | None:
+        """Numbers by which each batch is sorted, if it is."""
+        return None
+
+
+@dataclass(frozen=True)
+class WindowOrder(SampleOrder):
+    window: BlockWindow
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return super().signature | self.window.signature
+
+    def samples(self, positions: Array, epoch: int) -> Array:
+        return self.window.rows_at(positions, self.size, self.seed, epoch)
+
+    def seats(self, positions: Array, epoch: int) -> Array:
+        return self.window.seats(positions, self.size)

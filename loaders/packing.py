@@ -8,15 +8,18 @@ from typing import Any, Literal
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, groups
+from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, require
 from shardmill.loaders.base import (
     MapDataset,
+    cache_of,
     count_labels,
     count_trained_in,
     items_of,
     lengths_of,
     parts_of,
     signature_of,
+    spans_of,
     trace_of,
 )
 from shardmill.loaders.collators import Pack
@@ -97,7 +100,7 @@ class Packed(HandsOver, MapDataset[Pack]):
             "These are packs already. Packing them again would join the examples within each: pack the examples.",
         )
         self.dataset, self.capacity, self._splits = dataset, capacity, too_long == "split"
-        self.vocabulary = getattr(parts_of(dataset)[0], "vocabulary", None)
+        self.vocabulary, self.cache = getattr(parts_of(dataset)[0], "vocabulary", None), cache_of(dataset)
         self.signature = {"dataset": "Packed", "of": signature_of(dataset), "capacity": capacity}
         self._has_plain_documents = self._splits and type(dataset) is TokenDocuments
         require(self._has_plain_documents or not in_stretches, "in_stretches is for TokenDocuments that may be split.")
@@ -117,12 +120,21 @@ class Packed(HandsOver, MapDataset[Pack]):
     def is_in_stretches(self) -> bool:
         return self._stretches is not None
 
+    @property
+    def packs_in_a_stretch(self) -> int | None:
+        """Those lie close together in the files, so this is the best `block_size`."""
+        return None if self._stretches is None else self._stretches.packs_each
+
     @cached_property
     def lengths(self) -> Array:
         if self._stretches is not None:
             return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
         edges, _, _, _, lengths = self._packs
         return np.diff(edges_of(lengths)[edges])
+
+    def expect_blocks(self, count: int) -> None:
+        if self._stretches is not None:
+            self._stretches.keep_open(count)
 
     def members(self, index: int) -> Array:
         """The examples in a pack, or the documents that it has all or a part of."""
@@ -134,6 +146,9 @@ class Packed(HandsOver, MapDataset[Pack]):
         if self._splits:
             return count_labels(self.fetch_items(indices, epoch))
         return count_trained_in(self.dataset, np.concatenate([self.members(index) for index in indices]), epoch)
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        return spans_of(self.dataset, np.concatenate([self.members(index) for index in indices.tolist()]), epoch)
 
     def _note_long_ones(self, too_long: str) -> None:
         lengths = self._packs[1]

@@ -16,8 +16,8 @@ from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.records import RECORDS, encode_record, record_columns
+from shardmill.formats.storage import is_local, locate
 from shardmill.formats.table import SHARD_BYTES, ShardWriter, write_table
-from shardmill.loaders.base import local_path
 
 _BATCH_BYTES = 4 << 20
 _BATCHES_AHEAD = 4
@@ -31,8 +31,9 @@ class RecordWriter:
     """
 
     def __init__(self, path: Location, overwrite: bool = False, shard_bytes: int = SHARD_BYTES) -> None:
+        require(is_local(locate(path)), f"RecordWriter writes to a local folder, which {path} is not.")
         with contextlib.ExitStack() as stack:
-            self._output = stack.enter_context(Output(Folder(local_path(path))))
+            self._output = stack.enter_context(Output(Folder(locate(path))))
             if self._output.open_existing(overwrite) and not overwrite:
                 raise DataError(f"{path} already holds a dataset. Pass overwrite=True to replace it.")
             self._output.refuse_to_lose_attachments()

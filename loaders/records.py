@@ -4,11 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from shardmill.formats.arrays import Array
+from shardmill.formats.cached import Span
 from shardmill.formats.column import Ragged
 from shardmill.formats.errors import DataError
 from shardmill.formats.location import Location
 from shardmill.formats.records import NO_LENGTH, decode_record
-from shardmill.loaders.base import RowDataset, count_labels, open_local
+from shardmill.loaders.base import RowDataset, count_labels, open_dataset
 
 Record = dict[Any, Any]
 
@@ -17,7 +18,7 @@ class Records(RowDataset[Record]):
     """`[i]` is a dict. A batch is a list of them."""
 
     def __init__(self, path: Location, split: str = "train") -> None:
-        self._open("Records", open_local(path, "records"), split)
+        self._open("Records", open_dataset(path, "records"), split)
 
     @cached_property
     def lengths(self) -> Array:
@@ -40,6 +41,9 @@ class Records(RowDataset[Record]):
 
     def count_trained(self, indices: Array, epoch: int) -> int:
         return count_labels(self.fetch_items(indices, epoch))
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        return self._data.spans(indices)
 
     def _item(self, index: int, epoch: int) -> Record:
         try:

@@ -14,60 +14,28 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
-from shardmill.loaders.base import MapDataset, batch_of, count_trained_in, items_of, parts_of, signature_of, trace_of
+from shardmill.loaders.base import (
+    MapDataset,
+    batch_of,
+    count_trained_in,
+    items_of,
+    parts_of,
+    signature_of,
+    trace_of,
+)
 from shardmill.loaders.blend import Blend
-from shardmill.loaders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.buckets import LengthBuckets
 from shardmill.loaders.earlier_states import packed_as_a_whole
-from shardmill.loaders.mixture import Mixture, MixtureOrder
-from shardmill.loaders.order import Order, SampleOrder
+from shardmill.loaders.mixture import MixtureOrder
+from shardmill.loaders.order import Order
+from shardmill.loaders.ordering import Ordering, Rank
 from shardmill.loaders.progress import Progress
-from shardmill.loaders.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.read_ahead import ReadAhead, Step
+from shardmill.loaders.schedule import ScheduleOrder
 from shardmill.loaders.traces import BatchTrace
 
 STATE_VERSION = 1
 _ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its last stage longer or add one."
-
-
-class _Rank:
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.world_size = (torch.distributed.get_world_size() if joined else 1) if world_size is None else world_size
-        self.rank = (torch.distributed.get_rank() if joined and self.world_size > 1 else 0) if rank is None else rank
-        require(0 <= self.rank < self.world_size, f"Rank {self.rank} is outside a world of {self.world_size}.")
-        require(
-            joined or rank is not None or self.world_size == 1, "Give the rank too: torch.distributed has not started."
-        )
-
-    def share(self, batch: Array) -> Array:
-        """The first ranks take one more where the batch does not divide evenly."""
-        each, extra = divmod(len(batch), self.world_size)
-        start = self.rank * each + min(self.rank, extra)
-        return batch[start : start + each + (self.rank < extra)]
-
-
-def _make_order(
-    dataset: Sized, batches: int | LengthBuckets, seed: int, shuffle: bool, block_size: int | None, evaluate: bool
-) -> Order:
-    size = len(dataset)
-    require(block_size is None or block_size > 0, "block_size must be positive.")
-    if isinstance(dataset, Schedule):
-        require(not isinstance(batches, LengthBuckets) and not block_size, "A schedule takes no buckets or block_size.")
-    if isinstance(batches, LengthBuckets):
-        require(
-            len(batches.lengths) == size and block_size is None,
-            "Buckets need the dataset's lengths, and no block_size.",
-        )
-        order: Order = BucketOrder(batches, seed, shuffle, evaluate)
-    else:
-        require(batches > 0, "global_batch_size must be positive.")
-        if isinstance(dataset, Schedule):
-            order = (SampleOrder if evaluate else ScheduleOrder)(size, batches, seed, False, None, evaluate)
-        elif shuffle and isinstance(dataset, Mixture):
-            order = MixtureOrder(size, batches, seed, shuffle, block_size, evaluate, dataset)
-        else:
-            order = SampleOrder(size, batches, seed, shuffle, block_size, evaluate)
-    require(evaluate or order.steps_left(0), f"The dataset's {size:,} samples do not fill one global batch.")
-    return order
 
 
 @dataclass
@@ -85,13 +53,15 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
 @dataclass
 class _Steps:
     order: Order
-    rank: _Rank
+    rank: Rank
     epoch: int = 0
     position: int = 0
+    read_ahead: ReadAhead | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Array]]:
         epoch, batches = self.epoch, self.order.batches(self.epoch, self.position)
-        return ((epoch, share) for batch, _ in batches if len(share := self.rank.share(batch)))
+        steps = (Step(epoch, share, batch) for batch, _ in batches if len(share := self.rank.share(batch)))
+        return ((epoch, step.share) for step in (self.read_ahead.paced(steps) if self.read_ahead else steps))
 
 
 def _substitutes(dataset: Any) -> bool:
@@ -132,7 +102,8 @@ class ResumableLoader:
 
     Iterating gives the rest of the current epoch. Training drops an epoch's last partial batch. `evaluate=True`
     visits each sample exactly once, in order, so a rank may have one step fewer. `block_size` shuffles blocks of
-    neighbouring samples, for cold or network disks. Other options go to the DataLoader.
+    neighbouring samples, and `block_window` mixes so many of them at once: use both for remote data. Other
+    options go to the DataLoader.
     """
 
     def __init__(
@@ -146,21 +117,23 @@ class ResumableLoader:
         *,
         shuffle: bool | None = None,
         block_size: int | None = None,
+        block_window: int | None = None,
         evaluate: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> None:
         shuffle = not evaluate if shuffle is None else shuffle
-        self.dataset, self._rank, self._evaluate = dataset, _Rank(rank, world_size), evaluate
-        self._order_for = partial(
-            _make_order,
+        self._rank, self._evaluate = Rank(rank, world_size), evaluate
+        self._ordering = Ordering(
             batches=global_batch_size,
             seed=int(seed),
             shuffle=shuffle,
             block_size=block_size,
+            block_window=block_window,
             evaluate=evaluate,
         )
-        self._progress = Progress(self._order_for(dataset))
+        dataset = self._ordering.arranged(dataset)
+        self._progress = Progress(self._ordering.order_of(dataset))
         require(
             evaluate or self._order.smallest_batch >= self._rank.world_size,
             f"A global batch of {self._order.smallest_batch} is too small for {self._rank.world_size} ranks.",
@@ -232,7 +205,8 @@ class ResumableLoader:
         epoch, left = progress.epoch, self._order.steps_left(progress.position)
         self._steps.order, self._steps.epoch, self._steps.position = self._order, epoch, progress.position
         # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
-        fetched = iter(self._loader) if self._loader.num_workers or self._loader.pin_memory else None
+        needs_the_loader = self._loader.num_workers or self._loader.pin_memory or self._steps.read_ahead
+        fetched = iter(self._loader) if needs_the_loader else None
         for batch, after in self._order.batches(epoch, progress.position):
             has_share, left = len(batch) > self._rank.rank, left - 1
             if has_share:
@@ -272,7 +246,10 @@ class ResumableLoader:
     @property
     def trained_tokens(self) -> int:
         """How many tokens the loss covers in the last global batch, over all ranks."""
-        return count_trained_in(self.dataset, self._last_batch(), self._last[1])
+        count = count_trained_in(self.dataset, self._last_batch(), self._last[1])
+        if self._steps.read_ahead and self._rank.world_size > 1:
+            self._steps.read_ahead.counts_tokens = True
+        return count
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches handed out, not those prefetched."""
@@ -292,7 +269,7 @@ class ResumableLoader:
         dataset = self._given_dataset
         if state.get("packs_as_released", "step" not in state):
             dataset = packed_as_a_whole(dataset)
-        order = self._order_for(dataset)
+        order = self._ordering.order_of(dataset)
         if isinstance(order, MixtureOrder) and "within_sources" not in (state.get("order") or {}):
             order = order.plain()
         _refuse_another_run(state, _signed(_signature_in(order, dataset), order))
@@ -315,6 +292,8 @@ class ResumableLoader:
         self.dataset, self._signature = dataset, _signature_in(self._order, dataset)
         self._fetcher = _Fetcher(dataset, self._collate_fn)
         self._loader = self._loader_for(dataset=self._fetcher)
+        steps_with_workers = self._loader.num_workers * (self._loader.prefetch_factor or 0)
+        self._steps.read_ahead = self._ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers)
 
     def _last_batch(self) -> Array:
         require(len(self._last[0]), "No batch has been handed out yet.")
@@ -338,10 +317,24 @@ class ResumableSampler(Sampler[int]):
         *,
         shuffle: bool = True,
         block_size: int | None = None,
+        block_window: int | None = None,
     ) -> None:
+        require(
+            not (block_window and isinstance(dataset, Blend)),
+            "block_window on a schedule or a mixture needs a ResumableLoader.",
+        )
         require(not isinstance(global_batch_size, LengthBuckets), "LengthBuckets need a ResumableLoader.")
-        self._dataset, self._rank, self._global_batch_size = dataset, _Rank(rank, world_size), global_batch_size
-        self._order = _make_order(dataset, global_batch_size, int(seed), shuffle, block_size, evaluate=False)
+        self._dataset, self._rank, self._global_batch_size = dataset, Rank(rank, world_size), global_batch_size
+        ordering = Ordering(
+            batches=global_batch_size,
+            seed=int(seed),
+            shuffle=shuffle,
+            block_size=block_size,
+            block_window=block_window,
+            evaluate=False,
+        )
+        self._order = ordering.order_of(dataset)
+        self._read_ahead = ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers=0)
         self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
         require(global_batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks.")
         self.epoch, self._resumed = 0, (0, 0)
@@ -352,7 +345,7 @@ class ResumableSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         require(self._order.repeats or not self.epoch, _ONE_PASS)
         position = self._resumed[1] * self._global_batch_size if self.epoch == self._resumed[0] else 0
-        for _, share in _Steps(self._order, self._rank, self.epoch, position):
+        for _, share in _Steps(self._order, self._rank, self.epoch, position, self._read_ahead):
             yield from share.tolist()
 
     def set_epoch(self, epoch: int) -> None:

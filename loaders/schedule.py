@@ -17,11 +17,9 @@ import numpy as np
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, UsageError, listing, printable, require
-from shardmill.formats.permutation import permute
 from shardmill.loaders.base import signature_of, tokens_per_item
-from shardmill.loaders.blend import Blend, Draws, exact_shares
+from shardmill.loaders.blend import Blend, BlendOrder, Draws, exact_shares
 from shardmill.loaders.interleaving import InterleavingByWeight
-from shardmill.loaders.order import SampleOrder
 
 _WHOLE = 1 << 40  # shares are rounded to so many parts, which keeps the arithmetic within 64 bits
 _MOST_AHEAD = 1 << 17  # positions drawn at once
@@ -163,28 +161,25 @@ class Schedule(Blend):
             return Draws.empty(0)
         ahead, low, high = self._ahead, int(indices.min()), int(indices.max()) + 1
         if high - low > _MOST_AHEAD:
-            return self._draw_afresh(indices)
+            return self.draw(indices, epoch)
         if ahead.draws is None or low < ahead.start or high > ahead.stop:
             goes_on = ahead.start <= low < ahead.stop + _MOST_AHEAD // 8
             reach = min(4 * (ahead.stop - ahead.start), _MOST_AHEAD) if goes_on else 0
             stop = max(high, min(low + reach, self.size))
-            ahead.start, ahead.stop, ahead.draws = low, stop, self._draw_afresh(np.arange(low, stop))
+            ahead.start, ahead.stop, ahead.draws = low, stop, self.draw(np.arange(low, stop), epoch)
         return ahead.draws[indices - ahead.start]
 
-    def _draw_afresh(self, indices: Array) -> Draws:
-        draws = Draws.empty(len(indices))
+    def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
         for number, in_stage in groups(self._edges.searchsorted(indices, "right") - 1):
             stage = self._stages[number]
             for member, turns, within in stage.interleaving.turns(indices[in_stage] - self._edges[number]):
                 source, places = int(stage.sources[member]), in_stage[within]
                 epochs, positions = np.divmod(turns + self._turns_before[number, source], len(self.datasets[source]))
-                draws.sources[places], draws.epochs[places] = source, epochs
-                for epoch, own in groups(epochs):
-                    draws.rows[places[own]] = self._rows_at(source, epoch, positions[own])
-        return draws
+                for own_epoch, own in groups(epochs):
+                    yield source, own_epoch, positions[own], places[own]
 
-    def _rows_at(self, source: int, epoch: int, positions: Array) -> Array:
-        return permute(positions, len(self.datasets[source]), "schedule", self.seed, epoch, self._names[source])
+    def _labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
+        return "schedule", self.seed, epoch, self._names[source]
 
     def _table_rows(self, label: str, counts: dict[str, int]) -> Iterator[tuple[str, str, str, str, str, str]]:
         total = sum(counts.values())
@@ -229,11 +224,11 @@ def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[
 
 
 @dataclass(frozen=True)
-class ScheduleOrder(SampleOrder):
+class ScheduleOrder(BlendOrder):
     """A schedule is in order already, and is gone through once."""
 
     repeats = False
 
     @property
     def signature(self) -> dict[str, Any]:
-        return {"scheduled": True}
+        return {"scheduled": True} | (self.blend.window.signature if self.blend.window else {})

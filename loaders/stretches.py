@@ -8,13 +8,14 @@ some documents cut to fill its gaps. No token is ever left out.
 
 import warnings
 from bisect import bisect_left, insort
-from collections import OrderedDict
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, spread
+from shardmill.formats.threads import in_parallel
 from shardmill.loaders.tokens import TokenDocuments
 
 _LANES = 8
@@ -45,9 +46,11 @@ class Stretches(Lazy):
     def __init__(self, documents: TokenDocuments, capacity: int) -> None:
         self._documents, self._capacity, self._tokens = documents, capacity, documents.tokens
         packs = min(max(_DOCUMENTS * self._tokens // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
+        self._most_cached = _CACHED_STRETCHES
         self._count = max(self._tokens // (packs * capacity), 1)
         sample = sorted({self._count * number // _SAMPLED_STRETCHES for number in range(_SAMPLED_STRETCHES)})
-        needed = sorted(len(_best_fit(self._pieces(stretch).lengths.tolist(), capacity)) for stretch in sample)
+        sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
+        needed = sorted(len(_best_fit(pieces.lengths.tolist(), capacity)) for pieces in sampled)
         self.packs_each = needed[-1]
         if len(sample) < self._count:
             # A lane's last piece can reach almost a pack beyond it, and even then the tokens must have room.
@@ -57,18 +60,20 @@ class Stretches(Lazy):
     def __len__(self) -> int:
         return self._count * self.packs_each
 
+    def keep_open(self, count: int) -> None:
+        """For a reader that takes from so many in turn. With room for fewer, each pack would pack its stretch again."""
+        if (needed := count * 3 // 2) > self._most_cached:
+            self._most_cached = needed
+            vars(self).pop("_packed", None)
+
     def pack(self, index: int) -> Pieces:
         stretch, number = divmod(index, self.packs_each)
-        if stretch not in self._cache:
-            self._cache[stretch] = self._pack_stretch(stretch)
-            if len(self._cache) > _CACHED_STRETCHES:
-                self._cache.popitem(last=False)
-        pieces, edges = self._cache[stretch]
+        pieces, edges = self._packed(stretch)
         return pieces.take(slice(edges[number], edges[number + 1]))
 
     @cached_property
-    def _cache(self) -> OrderedDict[int, tuple[Pieces, Array]]:
-        return OrderedDict()
+    def _packed(self) -> Callable[[int], tuple[Pieces, Array]]:
+        return lru_cache(self._most_cached)(self._pack_stretch)
 
     def _pieces(self, stretch: int) -> Pieces:
         """Those that begin in its part of a lane."""

@@ -13,25 +13,18 @@ from xxhash import xxh3_128_hexdigest
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import attribute_at
+from shardmill.formats.cached import Span
 from shardmill.formats.errors import listing, require
 from shardmill.formats.images import BadImage, decode_image
 from shardmill.formats.location import Location
 from shardmill.formats.splits import Split
 from shardmill.formats.tars import TarIndex
-from shardmill.loaders.base import MapDataset, RowDataset, checked_index, checked_indices, local_path, open_local
+from shardmill.loaders.base import MapDataset, RowDataset, checked_index, checked_indices
+from shardmill.loaders.cached_index import CachedIndex
 from shardmill.loaders.image_rows import BankReader, ImageRows
 from shardmill.loaders.traces import RowTrace
 
 _MAX_SUBSTITUTES = 1000
-
-
-def _open_index(index: Location, root: Location | None) -> TarIndex:
-    opened = TarIndex(open_local(index, "tars"), None if root is None else local_path(root))
-    first = opened.tar(0).url
-    require(
-        "://" not in first, f"Loaders read local tars. Copy {first} and the others, and pass their folder as root=."
-    )
-    return opened
 
 
 def _content_of(split: Split) -> str:
@@ -62,9 +55,9 @@ class TarSamples(RowDataset[dict[str, Any]]):
     """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them."""
 
     def __init__(self, index: Location, root: Location | None = None, split: str = "train") -> None:
-        self._index = _open_index(index, root)
+        self._index = CachedIndex(index, root)
         self._open("TarSamples", self._index.dataset, split)
-        self.signature["content"] = _content_of(self._split)
+        self.signature["content"], self.cache = _content_of(self._split), self._index.cache
 
     def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]:
         return super().__getitem__(self.row(index) if isinstance(index, str) else index)
@@ -77,6 +70,10 @@ class TarSamples(RowDataset[dict[str, Any]]):
 
     def collate(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return items
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        samples = self._split.stored_rows(indices)
+        return self._index.keys.spans(samples) + self._index.spans_of_fields(samples)
 
     def _item(self, index: int, epoch: int) -> dict[str, Any]:
         sample = self._split.stored_row(index)
@@ -102,6 +99,9 @@ class Targets:
         if self._bank.dtype == "bfloat16":
             vectors = vectors.view(torch.bfloat16)
         return vectors.reshape(*given.shape, self.shape[1])
+
+    def spans(self, members: Array) -> list[Span]:
+        return self._bank.vectors.spans_at(self._bank.rows_of(members))
 
 
 class TarImages(MapDataset[tuple[Any, ...]]):
@@ -136,7 +136,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
             'bad_images is "error", "accept_truncated" or "substitute".',
         )
         banks, required, fields = _names(banks), _names(fields), [*_names(fields), *_names(optional_fields)]
-        self._index, self.transform = _open_index(index, root), transform
+        self._index, self.transform = CachedIndex(index, root), transform
         self._decode_size, self._fields, self._bad_images = decode_size, fields, bad_images
         known = list(self._index.field_names.values())
         require(
@@ -148,7 +148,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         self._rows = ImageRows(self._index, self._split, readers, required, keys, drop=missing == "drop")
         if readers and keys is None and not self._split.selection:
             _warn_of_samples_left_out(self._index, readers[0])
-        self.size = len(self._rows)
+        self.size, self.cache = len(self._rows), self._index.cache
         self.targets = {reader.name: Targets(self._rows, reader) for reader in readers}
         self.signature = {
             "dataset": "TarImages",
@@ -176,6 +176,13 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         if not isinstance(items[0], tuple):  # a subclass's own
             return _collate_column(items)
         return tuple(_collate_column(list(column)) for column in zip(*items, strict=True))
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        samples, members = self._rows.locate(indices)
+        spans = self._index.spans(samples, members)
+        if self._fields:
+            spans += self._index.spans_of_fields(samples, self._fields)
+        return spans + [span for targets in self.targets.values() for span in targets.spans(members)]
 
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
         return [RowTrace.of(self._split, self._locate(index)[0])]

@@ -1,6 +1,5 @@
 """Token datasets: by document, in regular windows, and in random windows."""
 
-import os
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.formats.arrays import Array
+from shardmill.formats.arrays import Array, runs_in
+from shardmill.formats.cached import CachedSource, Opening, Span
 from shardmill.formats.column import Column, Ragged, Segment
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.foreign import freqtok, npy
@@ -16,9 +16,10 @@ from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import derive_keys, mix
 from shardmill.formats.splits import Split
-from shardmill.formats.storage import Source
+from shardmill.formats.storage import Source, is_local, kind_of, locate
+from shardmill.formats.threads import in_parallel
 from shardmill.formats.tokens import check_ids
-from shardmill.loaders.base import MapDataset, RowDataset, T, count_labels, local_path, open_local
+from shardmill.loaders.base import MapDataset, RowDataset, T, cache_for, open_dataset
 from shardmill.loaders.collators import Pack
 from shardmill.loaders.traces import RowTrace
 
@@ -29,7 +30,7 @@ class TokenDocuments(RowDataset[Array]):
     vocabulary: Vocabulary
 
     def __init__(self, path: Location, split: str = "train") -> None:
-        dataset = open_local(path, "tokens")
+        dataset = open_dataset(path, "tokens")
         dataset.need_boundaries("TokenDocuments")
         self._open("TokenDocuments", dataset, split)
         self.vocabulary, self.tokens = dataset.vocabulary, self._split.value_count
@@ -45,6 +46,9 @@ class TokenDocuments(RowDataset[Array]):
     def piece(self, index: int, start: int, length: int) -> Array:
         return check_ids(self.ids[index][start : start + length], self.vocabulary.id_limit, self._split.url)
 
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        return self.ids.spans(indices)
+
     def collate(self, items: list[Array]) -> list[Array]:
         return items
 
@@ -54,10 +58,17 @@ class TokenDocuments(RowDataset[Array]):
 
 def _open_file(path: str) -> tuple[Segment, Vocabulary]:
     source = Source.at(path)
+    if not is_local(path):
+        source = CachedSource.of(source, Opening())
     if source.read(0, min(source.size, 6)) == b"\x93NUMPY":
         return npy.open_array(source, 1), Vocabulary(2**32, 2**32)
     ids, size = freqtok.open_ids(source)
     return ids, Vocabulary(size, size)
+
+
+def _sampled_hash(source: Source) -> str:
+    places = range(0, source.size, source.size // 64 + 1)
+    return xxh3_128_hexdigest(b"".join(in_parallel(lambda at: source.read(at, min(4096, source.size - at)), places)))
 
 
 class _Windows(MapDataset[T]):
@@ -67,23 +78,22 @@ class _Windows(MapDataset[T]):
 
     def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
         require(sequence_length > 0, "sequence_length must be positive.")
-        self.sequence_length, self._path, self._with_documents = sequence_length, local_path(path), documents
+        self.sequence_length, self._path, self._with_documents = sequence_length, locate(path), documents
         self.is_packed, self.tokens_per_item = documents, sequence_length
         self._file: Segment | None = None
-        if os.path.isfile(self._path):
+        if kind_of(self._path) == "file":
             require(split == "train" and not documents, f"{self._path} is one file, with no splits or documents.")
             self._file, self.vocabulary = _open_file(self._path)
             self.tokens, source = self._file.count, self._file.source
-            samples = (
-                source.read(at, min(4096, source.size - at)) for at in range(0, source.size, source.size // 64 + 1)
-            )
-            content = xxh3_128_hexdigest(b"".join(samples))
+            self.cache = source.opening.cache if isinstance(source, CachedSource) else None
+            content = _sampled_hash(source)
         else:
-            dataset = open_local(self._path, "tokens")
+            dataset = open_dataset(self._path, "tokens")
             if documents:
                 dataset.need_boundaries("documents=True")
             self._split, self.vocabulary = Split(dataset, split), dataset.vocabulary
             self.tokens, content = self._split.value_count, self._split.content
+            self.cache = cache_for(dataset)
         if self.tokens <= sequence_length:
             raise DataError(
                 f"{self._path} has {self.tokens:,} {split} tokens: no complete window of {sequence_length + 1:,}."
@@ -116,8 +126,20 @@ class _Windows(MapDataset[T]):
 
     def count_trained(self, indices: Array, epoch: int) -> int:
         if self._with_documents:
-            return count_labels(self.fetch_items(indices, epoch))
+            # Nothing predicts a document's first token.
+            documents = sum(np.count_nonzero(self._lengths_in(start)) for start in self._starts(indices, epoch))
+            return len(indices) * (self.sequence_length + 1) - int(documents)
         return len(indices) * self.sequence_length
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        starts = np.array(self._starts(indices, epoch))
+        stops = starts + self.sequence_length + 1
+        spans = self._ids.spans(starts, stops)
+        if self._with_documents:
+            for start, stop in runs_in(starts, stops):
+                first, last = self._documents.row_at(start), self._documents.row_at(stop - 1)
+                spans += self._documents.ends.spans(np.array([max(first - 1, 0)]), np.array([last + 1]))
+        return spans
 
     def _item(self, index: int, epoch: int) -> T:
         return self.fetch_items(np.array([index]), epoch)[0]
@@ -142,9 +164,12 @@ class _Windows(MapDataset[T]):
         windows = self._ids.windows(starts, self.sequence_length + 1)
         return check_ids(windows, self.vocabulary.id_limit, self._path).astype(np.int64)
 
+    def _lengths_in(self, start: int) -> Array:
+        stops = np.minimum(self._documents.bounds(self._rows_in(start))[1] - start, self.sequence_length + 1)
+        return np.diff(stops, prepend=0)
+
     def _pack(self, start: int, ids: Array) -> Any:
-        stops = np.minimum(self._documents.bounds(self._rows_in(start))[1] - start, len(ids))
-        return Pack.of(ids, ids, np.diff(stops, prepend=0), self.vocabulary.pad_id)
+        return Pack.of(ids, ids, self._lengths_in(start), self.vocabulary.pad_id)
 
 
 class TokenWindows(_Windows[Any]):

@@ -94,12 +94,12 @@ class EmbedWork:
         rows = np.arange(unit.start, unit.stop)
         members = self.index.image_members_between(unit.start, unit.stop)
         readable, blocks = members != NONE, []
+        contents = self.index.read_in_order(rows[readable], members[readable])
         for low, high in ranges(0, len(rows), self.batch_size):
             images = []
             for at in low + np.flatnonzero(readable[low:high]):
-                data = self.index.read_numbered(int(rows[at]), int(members[at]))
                 try:
-                    images.append(decode_image(data))
+                    images.append(decode_image(next(contents)))
                 except BadImage:
                     readable[at] = False
             if images:

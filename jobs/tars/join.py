@@ -19,7 +19,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in
-from shardmill.jobs.inputs.rows import MISSING, find_field
+from shardmill.jobs.inputs.rows import find_field
 from shardmill.jobs.tars.attach import LINKS
 from shardmill.jobs.tars.samples import SampleRange, sample_ranges
 
@@ -112,20 +112,24 @@ class _NameImagesByField:
     key_field: str
 
     def __call__(self, unit: SampleRange) -> Receipt:
-        values = {row: _field_value(self.index, row, self.key_field) for row in range(unit.start, unit.stop)}
-        known = {row: value for row, value in values.items() if value is not None}
+        known = _field_values(self.index, np.arange(unit.start, unit.stop), self.key_field)
         names = hash_keys(value.encode(errors="surrogatepass") for value in known.values())
         samples = np.array(list(known), np.int64)
         members = self.index.image_members_between(unit.start, unit.stop)[samples - unit.start]
         return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, _images(names, samples, members))})
 
 
-def _field_value(index: TarIndex, row: int, key_field: str) -> str | None:
-    """`json.uid` is the value `uid` in the sample's member `json`."""
-    member = max((name for name in index.field_names.values() if key_field.startswith(f"{name}.")), key=len)
-    data = index.fields(row, [member]).get(member)
+def _field_values(index: TarIndex, rows: Array, key_field: str) -> dict[int, str]:
+    """For the rows that have one. `json.uid` is the value `uid` in the sample's member `json`."""
+    field = max((name for name in index.field_names.values() if key_field.startswith(f"{name}.")), key=len)
+    owners, members = index.members_of(rows, [field])
+    values = (_value_in(data, key_field[len(field) + 1 :]) for data in index.read_in_order(rows[owners], members))
+    return {row: value for row, value in zip(rows[owners].tolist(), values, strict=True) if value is not None}
+
+
+def _value_in(data: bytes, path: str) -> str | None:
     try:
-        value = MISSING if data is None else find_field(json.loads(data), key_field[len(member) + 1 :])
+        value = find_field(json.loads(data), path)
     except (ValueError, RecursionError):
         return None
     return str(value) if type(value) in (str, int) else None
@@ -236,6 +240,7 @@ class Join:
 
     def _examples(self) -> str:
         index, field, rows = self.index, self.key_field, range(min(3, len(self.index)))
-        theirs = [str(_field_value(index, row, field)) if field else index.key(row) for row in rows]
+        values = _field_values(index, np.array(rows), field) if field else {row: index.key(row) for row in rows}
+        theirs = [str(values.get(row)) for row in rows]
         ours = self.keys_at(list(range(min(3, len(self.vectors)))))
         return f"The bank's keys begin {listing(ours)}; the samples' begin {listing(theirs)}."

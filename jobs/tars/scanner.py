@@ -6,7 +6,7 @@ It hops from header to header, and checks their checksums in bulk. Nothing is re
 import contextlib
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardmill.formats.remote import LARGEST_REQUEST, WORTH_A_REQUEST
 from shardmill.formats.storage import Source, is_local
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.inputs.rows import Unreadable
@@ -24,6 +25,7 @@ MAX_EXTENDED_HEADER = 1 << 20
 _BLOCK = 512
 _ZERO = bytes(_BLOCK)
 _CHECK_EVERY = 2048
+_AROUND_A_HEADER = 16 << 10
 _CUT = "the download is probably incomplete"
 _DECOMPRESSORS = {".gz": "gunzip", ".zst": "zstd -d", ".xz": "xz -d", ".bz2": "bunzip2"}
 _REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
@@ -50,16 +52,30 @@ class Scan:
 
 @contextlib.contextmanager
 def reading_at(source: Source) -> Iterator[ReadAt]:
-    with source.open(block_size=8 << 10) as file:
-        if is_local(source.url):
-            yield partial(os.pread, file.fileno())
-        else:
-            yield partial(_seek_and_read, file)
+    with source.open(block_size=1) as file:
+        yield partial(os.pread, file.fileno()) if is_local(source.url) else _RemoteReader(file)
 
 
-def _seek_and_read(file: BinaryIO, size: int, offset: int) -> bytes:
-    file.seek(offset)
-    return file.read(size)
+class _RemoteReader:
+    """Reads on through small members in growing ranges, and hops from header to header where they are large."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._start, self._data = file, 0, b""
+        self._recent: deque[int] = deque(maxlen=16)  # offsets
+
+    def __call__(self, size: int, offset: int) -> bytes:
+        self._recent.append(offset)
+        if offset < self._start or offset + size > self._start + len(self._data):
+            self._file.seek(offset)
+            self._start, self._data = offset, self._file.read(max(size, self._next_size()))
+        return self._data[offset - self._start : offset - self._start + size]
+
+    def _next_size(self) -> int:
+        # A sample has a few members, and only the hop over its largest one would take a request.
+        mean_hop = (self._recent[-1] - self._recent[0]) / len(self._recent)
+        if not 0 < mean_hop < WORTH_A_REQUEST / 4:
+            return _AROUND_A_HEADER
+        return min(max(64 * len(self._data), _AROUND_A_HEADER), LARGEST_REQUEST)
 
 
 def scan(read: ReadAt, size: int) -> Scan:

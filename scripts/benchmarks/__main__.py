@@ -5,7 +5,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import choosing, fine_tuning, images, large_index, loading, many_rows, scale, steering, text
+from benchmarks import choosing, fine_tuning, images, large_index, loading, many_rows, scale, steering, streaming, text
 from benchmarks.measure import CORES, Bench
 
 ALL = [
@@ -13,7 +13,7 @@ ALL = [
     *(loading.windows, loading.export, images.scan, images.decode, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
-    *(steering.schedule, steering.packed_documents),
+    *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
 ]
 
 if __name__ == "__main__":

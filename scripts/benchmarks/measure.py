@@ -20,6 +20,8 @@ CORES = len(os.sched_getaffinity(0))
 GPT2 = "openai-community/gpt2"
 HERE = {"workers": 0, "quiet": True}
 PEERS = ["torch==2.13.0", "datatrove[io]==0.10.1", "tokenizers<0.24", "orjson", "wids", "spacy", "xxhash<4", "regex"]
+PEERS += ["boto3", "lightning-utilities", "obstore", "tifffile"]
+_WITHOUT_DEPENDENCIES = ["litdata==0.2.76"]  # it asks for torchvision, which would bring another PyTorch
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Bench:
         if not (python := self.peers / "bin/python").exists():
             subprocess.run([sys.executable, "-m", "venv", self.peers], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *_WITHOUT_DEPENDENCIES], check=True)
         return [str(python), "-P", str(Path(__file__).with_name("peers.py")), *map(str, arguments)]
 
 

@@ -1,7 +1,10 @@
 """The other tools, as their own docs run them. This file runs in their environment, without shardmill."""
 
+import contextlib
+import os
 import sys
 import time
+from pathlib import Path
 
 
 def datatrove(source: str, tokenizer: str, eos: str, out: str, cores: str) -> None:
@@ -43,6 +46,43 @@ def wids(*tars: str) -> None:
         with open(tar, "rb") as file:
             group_by_key(MMIndexedTar(file).names())
     print(time.perf_counter() - start)
+
+
+def litdata_write(ids_file: str, out: str, window: str) -> None:
+    """Chunks of 64 MB, the size that its docs advise."""
+    import numpy as np
+    from litdata import TokensLoader
+    from litdata.streaming.cache import Cache
+
+    ids, document = np.load(ids_file, mmap_mode="r"), 64 * int(window)
+    cache = Cache(out, chunk_bytes="64MB", item_loader=TokensLoader())
+    for number, start in enumerate(range(0, len(ids), document)):
+        cache[number] = np.array(ids[start : start + document])
+    cache.done()
+    cache.merge()
+
+
+def litdata_read(url: str, cache: str, limit: str, window: str, batch_size: str, workers: str) -> None:
+    """Prints the seconds to the first batch and to the last, and the most bytes seen in its cache."""
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+
+    os.makedirs(cache)
+    start, times, most = time.perf_counter(), [], 0
+    dataset = StreamingDataset(
+        url,
+        cache_dir=cache,
+        item_loader=TokensLoader(block_size=int(window)),
+        shuffle=True,
+        max_cache_size=int(limit),
+        storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+    )
+    for batch in StreamingDataLoader(dataset, batch_size=int(batch_size), num_workers=int(workers)):
+        batch.long()  # as a model needs them, and as ours come
+        times.append(time.perf_counter() - start)
+        if len(times) % 100 == 0:
+            with contextlib.suppress(FileNotFoundError):
+                most = max(most, sum(path.stat().st_size for path in Path(cache).rglob("*")))
+    print(times[0], times[-1], most)
 
 
 if __name__ == "__main__":

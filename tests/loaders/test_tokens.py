@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shardmill import DataError, UsageError
+from shardmill import DataError
 from shardmill.formats import mapping
 from shardmill.loaders import Mixture, RandomWindows, TokenDocuments, TokenWindows
 from tests.helpers import EOS, arrays_in, save_tokenizer, stored, train_bpe
@@ -119,8 +119,6 @@ def test_what_cannot_be_opened_says_what_to_do(tmp_path, tokens):
     (tmp_path / "arrays/x").touch()
     with pytest.raises(DataError, match="unfinished"):
         TokenDocuments(tmp_path)
-    with pytest.raises(UsageError, match="shardmill pull s3://bucket/set"):
-        TokenWindows("s3://bucket/set", 8)
     with pytest.raises(DataError, match="no split 'val'. It has 'train'"):
         TokenWindows(tokens, 8, split="val")
 

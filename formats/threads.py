@@ -1,0 +1,59 @@
+"""Threads that wait for the network. Unlike those of `concurrent.futures`, they never hold up a process's exit."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_THREADS = 32
+
+
+class Background:
+    """Runs calls in the order in which they came. Leaving its `with` drops those that have not begun."""
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._calls.clear()
+
+    def submit(self, call: Callable[[], R]) -> Future[R]:
+        future: Future[R] = Future()
+        with self._lock:
+            self._calls.append((future, call))
+            needs_a_thread = self._threads < MOST_THREADS
+            self._threads += needs_a_thread
+        if needs_a_thread:
+            threading.Thread(target=self._work, name="shardmill-reader", daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while task := self._next_call():
+            future, call = task
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def _next_call(self) -> tuple[Future[Any], Callable[[], Any]] | None:
+        with self._lock:
+            try:
+                return self._calls.popleft()
+            except IndexError:
+                self._threads -= 1
+                return None
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) < 2:
+        return list(map(function, items))
+    with Background() as background:
+        return [future.result() for future in [background.submit(partial(function, item)) for item in items]]

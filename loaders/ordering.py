@@ -1,0 +1,123 @@
+"""From a loader's arguments to its order, its rank's share of each batch, and what it reads ahead."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.errors import require
+from shardmill.loaders.base import cache_of, parts_of
+from shardmill.loaders.blend import Blend, BlendOrder
+from shardmill.loaders.blocks import BlockWindow
+from shardmill.loaders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.mixture import Mixture, MixtureOrder
+from shardmill.loaders.order import Order, SampleOrder, WindowOrder
+from shardmill.loaders.packing import Packed
+from shardmill.loaders.read_ahead import ReadAhead
+from shardmill.loaders.schedule import Schedule, ScheduleOrder
+
+_BLOCKS_IN_ORDER = 8
+
+
+class Rank:
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.world_size = (torch.distributed.get_world_size() if joined else 1) if world_size is None else world_size
+        self.rank = (torch.distributed.get_rank() if joined and self.world_size > 1 else 0) if rank is None else rank
+        require(0 <= self.rank < self.world_size, f"Rank {self.rank} is outside a world of {self.world_size}.")
+        require(
+            joined or rank is not None or self.world_size == 1, "Give the rank too: torch.distributed has not started."
+        )
+
+    def share(self, batch: Array) -> Array:
+        """The first ranks take one more where the batch does not divide evenly."""
+        each, extra = divmod(len(batch), self.world_size)
+        start = self.rank * each + min(self.rank, extra)
+        return batch[start : start + each + (self.rank < extra)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ordering:
+    """The arguments that decide a run's batches."""
+
+    batches: int | LengthBuckets
+    seed: int
+    shuffle: bool
+    block_size: int | None
+    block_window: int | None
+    evaluate: bool
+
+    def __post_init__(self) -> None:
+        require(self.block_size is None or self.block_size > 0, "block_size must be positive.")
+        if self.block_window is not None:
+            require(self.block_window > 0 and self.block_size, "block_window must be positive, and needs a block_size.")
+        require(isinstance(self.batches, LengthBuckets) or self.batches > 0, "global_batch_size must be positive.")
+
+    def arranged(self, dataset: Any) -> Any:
+        """A mixture or a schedule shuffles its sources itself, so it is given the window."""
+        if (window := self._window_for(dataset)) is None:
+            return dataset
+        for source in dataset.datasets if isinstance(dataset, Blend) else [dataset]:
+            for part in parts_of(source):
+                if isinstance(part, Packed):
+                    part.expect_blocks(window.blocks)
+        if not isinstance(dataset, Blend):
+            return dataset
+        return dataset.in_window(window, 0 if isinstance(dataset, Schedule) else self.seed)
+
+    def order_of(self, dataset: Sized) -> Order:
+        if isinstance(self.batches, LengthBuckets):
+            require(not isinstance(dataset, Schedule), "A schedule takes no buckets.")
+            require(
+                len(self.batches.lengths) == len(dataset) and self.block_size is None,
+                "Buckets need the dataset's lengths, and no block_size.",
+            )
+            order: Order = BucketOrder(self.batches, self.seed, self.shuffle, self.evaluate)
+        else:
+            order = self._sample_order_of(dataset, self.batches)
+        require(
+            self.evaluate or order.steps_left(0),
+            f"The dataset's {len(dataset):,} samples do not fill one global batch.",
+        )
+        return order
+
+    def read_ahead_for(self, dataset: Any, order: Order, rank: Rank, steps_with_workers: int) -> ReadAhead | None:
+        if not ((cache := cache_of(dataset)) and len(dataset)):
+            return None
+        batch_size = max(len(dataset) // order.steps_left(0), 1)
+        is_shuffled = self.shuffle or isinstance(dataset, Blend) or isinstance(self.batches, LengthBuckets)
+        if window := self._window_for(dataset):
+            block_size, blocks = window.block_size, window.blocks
+        elif is_shuffled:
+            block_size, blocks = 1 if isinstance(dataset, Blend) else self.block_size or 1, 1
+        elif self.block_size and rank.world_size == 1:
+            block_size, blocks = self.block_size, min(self.block_window or 1, _BLOCKS_IN_ORDER)
+        else:  # a rank's samples lie together only within a batch
+            block_size, blocks = max(batch_size // rank.world_size, 1), 1
+        read_ahead = ReadAhead(dataset, cache, block_size, blocks, batch_size)
+        read_ahead.check(rank.world_size, steps_with_workers, is_shuffled)
+        return read_ahead
+
+    def _window_for(self, dataset: Any) -> BlockWindow | None:
+        if self.block_size and self.block_window and (self.shuffle or isinstance(dataset, Blend)):
+            return BlockWindow(int(self.block_size), int(self.block_window))
+        return None
+
+    def _sample_order_of(self, dataset: Sized, batch_size: int) -> SampleOrder:
+        size, window, evaluate = len(dataset), self._window_for(dataset), self.evaluate
+        if isinstance(dataset, Schedule):
+            require(window or not self.block_size, "A schedule takes block_size only with block_window.")
+            return (BlendOrder if evaluate else ScheduleOrder)(
+                size, batch_size, self.seed, False, None, evaluate, dataset
+            )
+        if window and isinstance(dataset, Blend):
+            return BlendOrder(size, batch_size, self.seed, False, None, evaluate, dataset)
+        arguments = size, batch_size, self.seed, self.shuffle, self.block_size, evaluate
+        if window:
+            return WindowOrder(*arguments, window)
+        if self.shuffle and isinstance(dataset, Mixture):
+            return MixtureOrder(*arguments, dataset)
+        return SampleOrder(*arguments)
