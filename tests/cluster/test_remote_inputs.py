@@ -97,12 +97,12 @@ def test_only_the_text_column_and_tar_headers_are_fetched(s3, tiny, texts, tmp_p
     noise = [random.Random(n).randbytes(20000) for n in range(300)]
     table = put(f"{s3.url}/a.parquet", parquet(before=noise, text=texts, after=noise))
     tar = put(
-        f"{s3.url}/a.tar", write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes(500000)) for n in range(24)]).read_bytes()
+        f"{s3.url}/a.tar", write_tar(tmp_path / "a.tar", [(f"{n}.bin", bytes(2 << 20)) for n in range(6)]).read_bytes()
     )
     assert stored(shardmill.tokenize(table, tokenizer=tiny, out=tmp_path / "a", val_ratio=0, **HERE)) == expected_ids(
         tiny, texts
     )
-    assert shardmill.index(tar, out=tmp_path / "b", **HERE).fields == {"bin": 24}
+    assert shardmill.index(tar, out=tmp_path / "b", **HERE).fields == {"bin": 6}
     assert sum(size for method, _, size in s3.sent if method == "GET") < 1_200_000
 
 

@@ -18,6 +18,10 @@ from werkzeug import Response
 import shardmill
 from shardmill import MachineError, UsageError
 from shardmill.formats.remote import filesystem
+from shardmill.jobs.inputs.reader import PieceReader
+from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.inputs.units import cut
+from shardmill.jobs.rows import first_rows
 from shardmill.loaders import Records
 from tests.cluster.servers import s3_error
 from tests.cluster.test_remote_inputs import objects, parquet, put
@@ -60,14 +64,9 @@ def test_remote_parquet_comes_in_a_few_large_reads(s3, tmp_path, group_rows):
     table = pa.table({"id": range(40_000), "text": [rng.randbytes(500).hex() for _ in range(40_000)]})
     pq.write_table(table, sink, row_group_size=group_rows, compression="none")
     url = put(f"{s3.url}/a.parquet", sink.getvalue())
-    from shardmill.jobs.inputs.reader import PieceReader
-    from shardmill.jobs.inputs.rows import Reading
-    from shardmill.jobs.inputs.units import cut
-    from shardmill.jobs.rows.job import _read_first_rows
-
     reading = Reading(fields=("text",))
     pieces = [piece for unit in cut([shardmill.formats.storage.Source.at(url)], reading) for piece in unit.pieces]
-    _read_first_rows(reading, pieces[0])
+    first_rows._read(reading, None, pieces[0])
     texts = [row["text"] for piece in pieces for batch in PieceReader(piece, reading) for row in batch.rows]
     sizes = [size for method, _, size in s3.sent if method == "GET"]
     assert texts == table["text"].to_pylist()

@@ -83,7 +83,7 @@ def test_a_kill_in_each_stage_resumes_to_the_same_bytes(tmp_path, tokenize, text
         return getattr(shardmill, job)(**arguments(name))
 
     calm = finished_copy("calm")
-    assert len(calm.stages) == {"index": 4, "bank": 11, "export": 1}[job]
+    assert len(calm.stages) == {"index": 4, "bank": 10, "export": 1}[job]
     for number, stage in enumerate(calm.stages):
         killed = script(job, arguments("killed"), KILL_AFTER_ONE_UNIT.format(stage=stage))
         assert subprocess.run([sys.executable, "-c", killed]).returncode == -signal.SIGKILL
