@@ -23,6 +23,7 @@ from shardmill.formats.storage import Source, is_local, missing_file
 from shardmill.formats.threads import MOST_THREADS, Background
 
 _MOST_PAGES = 256  # in a request
+_FEW_PAGES = 12  # any ring has more, so they are looked up at once
 _AGING_SHARE = 6  # `load` copies forward a page in the oldest sixth of the ring, which could be gone before its use
 
 
@@ -58,10 +59,12 @@ class CachedSource(Source):
             _process.noting.spans.append(Span(self, offset, offset + size))
         first, skipped = divmod(offset, PAGE)
         count = (skipped + size - 1) // PAGE + 1
-        if count == 1 and (page := self.opening.cache.ring.read(self.key, first, 1)[0]):
-            return bytes(page.data[skipped : skipped + size])
-        runs = _runs_of(Span(self, offset, offset + size))
-        return b"".join([page.data for run in runs for page in run.pages()])[skipped : skipped + size]
+        pages = self.opening.cache.ring.read(self.key, first, count) if count <= _FEW_PAGES else []
+        if len(found := [page.data for page in pages if page]) < count:
+            found = [page.data for run in _runs_of(Span(self, offset, offset + size)) for page in run.pages()]
+        found[-1] = found[-1][: (skipped + size - 1) % PAGE + 1]
+        found[0] = found[0][skipped:]
+        return b"".join(found)
 
     def fetch(self, start: int, stop: int) -> bytes:
         """From the store itself."""
@@ -173,7 +176,9 @@ def load(spans: Iterable[Span]) -> int | None:
             turns.append(run.keep_fresh(pages))
         else:
             lacking.append(run)
-    turns += [fetching.result() for fetching in [_process.fetchers.submit(run.load) for run in lacking]]
+    if lacking:  # most blocks are one run, which is not worth another thread
+        others = [_process.fetchers.submit(run.load) for run in lacking[1:]]
+        turns += [lacking[0].load(), *(fetching.result() for fetching in others)]
     return min(turns, default=None)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,19 +145,19 @@ class ReadAhead:
             own = self._blocks_of([step.share for step in some], epoch, is_only_counted=False)
             counted = self._blocks_of([step.batch for step in some], epoch, is_only_counted=True)
             for step in some:
-                yield (
-                    step,
-                    [*islice(own, len(step.share)), *(islice(counted, len(step.batch)) if counts_tokens else ())],
-                )
+                yield step, next(own) + (next(counted) if counts_tokens else [])
 
-    def _blocks_of(self, batches: list[Array], epoch: int, is_only_counted: bool) -> Iterator[_Block]:
+    def _blocks_of(self, batches: list[Array], epoch: int, is_only_counted: bool) -> Iterator[list[_Block]]:
+        """For each batch."""
         indices = np.concatenate(batches)
         if isinstance(self.dataset, Blend):
             draws = self.dataset.draw(indices, epoch)
         else:
             draws = Draws(np.zeros_like(indices), indices, np.full_like(indices, epoch))
         columns = draws.sources, draws.epochs, draws.rows // self.block_size
-        yield from map(_Block, *(column.tolist() for column in columns), repeat(is_only_counted))
+        samples = zip(*(column.tolist() for column in columns), strict=True)
+        for batch in batches:
+            yield [_Block(*block, is_only_counted) for block in dict.fromkeys(islice(samples, len(batch)))]
 
 
 @dataclass(slots=True)

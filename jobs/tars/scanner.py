@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
@@ -72,7 +73,7 @@ class _RemoteReader:
 
     def _next_size(self) -> int:
         # A sample has a few members, and only the hop over its largest one would take a request.
-        mean_hop = (self._recent[-1] - self._recent[0]) / len(self._recent)
+        mean_hop = sum(abs(after - before) for before, after in pairwise(self._recent)) / len(self._recent)
         if not 0 < mean_hop < WORTH_A_REQUEST / 4:
             return _AROUND_A_HEADER
         return min(max(64 * len(self._data), _AROUND_A_HEADER), LARGEST_REQUEST)

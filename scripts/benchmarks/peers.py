@@ -65,7 +65,9 @@ def litdata_write(ids_file: str, out: str, window: str) -> None:
 def litdata_read(url: str, cache: str, limit: str, window: str, batch_size: str, workers: str) -> None:
     """Prints the seconds to the first batch and to the last, and the most bytes seen in its cache."""
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no public way to use a server without TLS
     os.makedirs(cache)
     start, times, most = time.perf_counter(), [], 0
     dataset = StreamingDataset(

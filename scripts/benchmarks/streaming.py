@@ -190,10 +190,8 @@ def _index(tars: str, out: str) -> int:
 
 def remote_images(bench: Bench) -> None:
     tars = bench.files("tars")
-    size, local = (
-        sum(tar.stat().st_size for tar in tars),
-        shardmill.index(tars, out=bench.scratch / "local", **HERE).path,
-    )
+    size = sum(tar.stat().st_size for tar in tars)
+    local = shardmill.index(tars, out=bench.scratch / "local", **HERE).path
     with serving_a_bucket(bench.scratch / "server") as bucket:
         url = bucket.upload(tars[0].parent, "tars")
         samples, traffic = _with_traffic(bucket, in_child, _index, url, bench.scratch / "index")
