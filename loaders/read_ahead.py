@@ -157,7 +157,8 @@ class ReadAhead:
         columns = draws.sources, draws.epochs, draws.rows // self.block_size
         samples = zip(*(column.tolist() for column in columns), strict=True)
         for batch in batches:
-            yield [_Block(*block, is_only_counted) for block in dict.fromkeys(islice(samples, len(batch)))]
+            distinct = dict.fromkeys(islice(samples, len(batch)))
+            yield [_Block(source, own_epoch, number, is_only_counted) for source, own_epoch, number in distinct]
 
 
 @dataclass(slots=True)

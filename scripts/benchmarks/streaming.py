@@ -4,6 +4,8 @@ import itertools
 import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -155,17 +157,30 @@ def _report_bytes(bench: Bench, bucket: Bucket, url: str) -> None:
 
 
 def _against_litdata(bench: Bench, bucket: Bucket, ours: _Epoch) -> None:
+    """It gets the better of two worker counts, on a cache of our size and on one that holds everything."""
     chunks = bench.scratch / "chunks"
     quietly(bench.peer("litdata_write", bench.scratch / "flat/train.npy", chunks, _WINDOW))
-    url, runs = bucket.upload(chunks, "litdata"), []
-    for workers in (0, CORES):
-        cache = _Cache.empty(bench, _TOKEN_BYTES)
-        said = quietly(bench.peer("litdata_read", url, cache.folder, cache.limit, _WINDOW, _BATCH, workers))
-        runs.append([float(word) for word in said.split()[-3:]])
-    first, whole = min(run[0] for run in runs), min(run[1] for run in runs)
-    report("first batch: litdata's time against ours", first / ours.first_batch, "times", f"{first:.2f} s", least=1)
-    detail = f"{_TOKEN_BYTES / whole / 1e6:.0f} MB/s; its cache reached {max(run[2] for run in runs) / 1e6:.0f} MB"
-    report("  an epoch: its time against ours", whole / ours.times[-1], "times", detail, least=1)
+    url = bucket.upload(chunks, "litdata")
+    for what, data_bytes in (("a cache of a tenth", _TOKEN_BYTES), ("room for all the data", 20 * _TOKEN_BYTES)):
+        tries = [_litdata_epoch(bench, url, _Cache.empty(bench, data_bytes), workers) for workers in (0, CORES)]
+        runs = list(filter(None, tries))
+        report(f"litdata with {what}: runs that crashed", len(tries) - len(runs), "", f"of {len(tries)}")
+        if runs:
+            _, whole, most_cached = min(runs, key=lambda run: run[1])
+            first = min(run[0] for run in runs)
+            report("  first batch: its time against ours", first / ours.first_batch, "times", f"{first:.2f} s", least=1)
+            detail = f"{_TOKEN_BYTES / whole / 1e6:.0f} MB/s; its cache reached {most_cached / 1e6:.0f} MB"
+            report("  an epoch: its time against ours", whole / ours.times[-1], "times", detail, least=1)
+
+
+def _litdata_epoch(bench: Bench, url: str, cache: _Cache, workers: int) -> list[float] | None:
+    command = bench.peer("litdata_read", url, cache.folder, cache.limit, _WINDOW, _BATCH, workers)
+    done = subprocess.run(command, capture_output=True, text=True)
+    shutil.rmtree(cache.folder)
+    if done.returncode:
+        print(done.stderr.strip().splitlines()[-1], file=sys.stderr)
+        return None
+    return [float(word) for word in done.stdout.split()[-3:]]
 
 
 def _to_224(image: Any) -> Any:
