@@ -6,6 +6,7 @@
 - No command destroys one without naming it first. A replacement with the same rows keeps them all.
 """
 
+import math
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -45,15 +46,25 @@ class Bank(Attachment, kw_only=True):
     dtype: str  # NumPy's name, or bfloat16, which is stored as uint16
     vectors: Table  # by bank row: vector, keys
     links: Table  # by bank row: sample and image member, or -1
-    rows: Table  # by member: bank row, or -1
+    rows: Table  # by member: bank row, or -1. A sample without an image is listed under its first member
+    shape: list[Count] = []  # of each vector, if it has several dimensions and is stored flat
+    files: Table | None = None  # a hash of each file that `bank` has read, to go on with further ones
     with_image: Table | None = None  # the bank rows that have an image, unless all do
     all_have_images: bool | None = None  # version 1 does not say
     matched: Count
     samples_with_vector: Count
     ledger: Ledger
 
+    def __post_init__(self) -> None:
+        if "vector" not in self.vectors.columns or math.prod(self.vector_shape) != self.vectors.columns["vector"].width:
+            raise ValueError("a bank's shape is not that of its vectors")
+
+    @property
+    def vector_shape(self) -> list[int]:
+        return self.shape or [self.vectors.columns["vector"].width]
+
     def tables(self) -> list[Table]:
-        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image])]
+        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image, self.files])]
 
 
 class Attribute(Attachment, kw_only=True):

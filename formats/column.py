@@ -31,6 +31,13 @@ class Segment:
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.source, self.dtype, self.offset, self.count)
 
+    @classmethod
+    def holding(cls, values: Array) -> "Segment":
+        """For values that no file has. It cannot be sent to another process."""
+        segment = cls(Source("", 0), values.dtype, 0, len(values), mapped=False)
+        segment._values = values
+        return segment
+
     @property
     def is_cached(self) -> bool:
         return isinstance(self.source, CachedSource)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.location import Location
 from shardmill.formats.lookup import KEY_HASH, Lookup
 from shardmill.formats.provenance import SourceEntry
+from shardmill.formats.qualifiers import SEPARATOR, Qualifiers
 from shardmill.formats.remote import LARGEST_REQUEST, WORTH_A_REQUEST
 from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.formats.table import INT64, Field, Schema
@@ -80,6 +81,16 @@ class TarIndex(Lazy):
         return Lookup(self.dataset.read(self.dataset.manifest.lookup))
 
     @cached_property
+    def qualifiers(self) -> Qualifiers:
+        sources = self.table.shards["first_row"].tolist()
+        return Qualifiers([self.dataset.provenance.source(number).url for number in sources])
+
+    @property
+    def all_have_images(self) -> bool:
+        """As far as the manifest tells."""
+        return any(self.dataset.manifest.fields.get(extension) == len(self) for extension in IMAGE_EXTENSIONS)
+
+    @cached_property
     def _images(self) -> Column:
         return self.table.column("image")
 
@@ -92,13 +103,55 @@ class TarIndex(Lazy):
 
     def row(self, key: str) -> int:
         """The row of a key. An unknown or ambiguous one is a `KeyError`."""
-        found = self.lookup.rows_with(hash_keys([encode_name(key)])[0], most=10)
+        qualifier, own_key = self.split_key(key)
+        rows = np.array(
+            self.lookup.rows_with(hash_keys([encode_name(own_key)])[0], len(self) if qualifier else 10), int
+        )
+        found: list[int] = rows[self.lie_within(rows, qualifier)].tolist()
         if len(found) != 1:
             raise KeyError(self.ambiguity(key, found) if found else f"{self.dataset.folder.url} has no key {key!r}.")
         return found[0]
 
-    def ambiguity(self, key: str, rows: Iterable[int]) -> str:
-        return f"The key {key!r} is ambiguous: samples in {listing([self.tar_of(row).url for row in rows])} have it."
+    def matches(self, keys: list[str]) -> tuple[Array, Array]:
+        """For many keys: each pair of a place among them and a row that has that key."""
+        parts = list(map(self.split_key, keys))
+        places, rows = self.lookup.matches(hash_keys(encode_name(key) for _, key in parts))
+        qualifiers = list({qualifier: 0 for qualifier, _ in parts})
+        number_of = {qualifier: number for number, qualifier in enumerate(qualifiers)}
+        is_meant = np.ones(len(rows), bool)
+        for number, own in groups(np.array([number_of[qualifier] for qualifier, _ in parts], int)[places]):
+            is_meant[own] = self.lie_within(rows[own], qualifiers[number])
+        return places[is_meant], rows[is_meant]
+
+    def split_key(self, key: str) -> tuple[str, str]:
+        """Its qualifier, or an empty one, and the rest."""
+        return self.qualifiers.split(key) if SEPARATOR in key else ("", key)
+
+    def lie_within(self, rows: Array, qualifier: str) -> Array:
+        if not qualifier:
+            return np.ones(len(rows), bool)
+        return np.isin(self.shards_of(rows), self.qualifiers.shards(qualifier))
+
+    def shards_of(self, rows: Array) -> Array:
+        return np.asarray(self.members.ends.edges.searchsorted(rows, "right") - 1)
+
+    def ambiguity(self, key: str, rows: Sequence[int]) -> str:
+        first, *others = self.shards_of(np.array(rows)).tolist()
+        message = f"The key {key!r} is ambiguous: samples in {listing([self.tar_of(row).url for row in rows])} have it."
+        if qualifier := self.qualifiers.telling_apart(first, others):
+            return f"{message} Name its folder or tar too, as in {qualifier + SEPARATOR + self.split_key(key)[1]!r}."
+        return message
+
+    def image_member(self, row: int) -> int:
+        shard, local = self._images.find(row)
+        in_shard: int = self._images.segments[shard].read(local, local + 1).item()
+        return NONE if in_shard == NONE else self.members.values.edge_list[shard] + in_shard
+
+    def chief_members(self, rows: Array) -> Array:
+        """The member under which a bank lists each sample's vector: its image, or else its first."""
+        members = self.image_members(rows)
+        members[members == NONE] = self.members.bounds(rows[members == NONE])[0]
+        return members
 
     def image_members(self, rows: Array) -> Array:
         """Each sample's image, by its number among all members, or NONE."""
@@ -119,9 +172,10 @@ class TarIndex(Lazy):
 
     def named_image(self, name: str) -> tuple[int, int]:
         """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
+        qualifier, name = self.split_key(name)
         key, stem = (part.decode(errors="surrogateescape") for part in split_name(encode_name(name)))
         try:
-            row = self.row(key)
+            row = self.row(qualifier + SEPARATOR + key if qualifier else key)
         except KeyError:
             return NONE, NONE
         fields = [self.field_names[id_] for id_ in self.members[row][:, FIELD].tolist()]
@@ -170,7 +224,7 @@ class TarIndex(Lazy):
 
     def read_in_order(self, rows: Array, members: Array) -> Iterator[bytes]:
         """The bytes of members, by their rising numbers. A remote tar is read in large ranges, past small gaps too."""
-        for shard, places in groups(self.members.ends.edges.searchsorted(rows, "right") - 1):
+        for shard, places in groups(self.shards_of(rows)):
             tar, numbers = self.tar(shard), members[places]
             listed = self.members.values.gather(numbers, numbers + 1).tolist()
             for run in ([member] for member in listed) if is_local(tar.url) else _runs_of(listed):

@@ -22,6 +22,7 @@ TrainOn = Literal["all", "last", "each"]
 Labelled = Literal["refuse", "good", "all"]
 TooLong = Literal["drop", "truncate", "error"]
 VectorType = Literal["float32", "float16"]
+Precision = Literal["auto", "float32", "float16", "bfloat16"]
 TokenFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc"]
 ExportFormat = Literal[TokenFormat, "npz", "steps", "parquet"]
 ImportFormat = Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"]
@@ -177,6 +178,7 @@ class BankOptions(JobOptions):
     expect_files: int | None = None
     key_column: str | None = None
     vector_column: str | None = None
+    by_folder: bool = False
     root: Location | None = None
 
 
@@ -188,11 +190,17 @@ class EmbedOptions(JobOptions):
     name: str
     dtype: VectorType = "float32"
     batch_size: int = 32
+    precision: Precision = "auto"  # float16 on a GPU, and float32 without one
+    decoders: int | None = None  # threads for each worker
+    upright: bool = False
+    background: str | Sequence[int] | None = None
     trust_remote_code: bool = False
     root: Location | None = None
 
     def __post_init__(self) -> None:
         require(self.batch_size > 0, "--batch-size must be positive.")
+        require(self.decoders is None or self.decoders > 0, "--decoders must be positive.")
+        require_choice("--precision", self.precision, Precision)
         require_choice("--dtype", self.dtype, VectorType)
 
 
@@ -200,9 +208,25 @@ class EmbedOptions(JobOptions):
 class AnnotateOptions(ReadingOptions, JobOptions):
     path: Location
     _: KW_ONLY
-    from_: Inputs
-    on: str
-    keep: str | Sequence[str]
+    from_: Inputs = ()  # without it, an index's samples are read
+    on: str | None = None
+    keep: str | Sequence[str] = ()
+    by_folder: bool = False
+    images: bool = False
+    upright: bool = False
+    root: Location | None = None
+
+    def __post_init__(self) -> None:
+        require(self.keep or self.images, "Name the fields to take with --keep, or pass --images for an index.")
+        require(self.images or not self.upright, "--upright goes with --images.")
+        if self.joins_files:
+            require(not self.images, "--images reads the tars, and --from other files. Give each a command of its own.")
+        else:
+            require(self.on is None and not self.by_folder, "--on and --by-folder go with --from.")
+
+    @property
+    def joins_files(self) -> bool:
+        return not (self.from_ is None or (isinstance(self.from_, list | tuple) and not self.from_))
 
 
 @dataclass(frozen=True)

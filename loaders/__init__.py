@@ -11,6 +11,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from shardmill.formats.foreign.steps import read_special_tokens
+from shardmill.loaders.aspect_buckets import AspectBuckets
 from shardmill.loaders.buckets import LengthBuckets
 from shardmill.loaders.collators import PadCollator, StepsCollator
 from shardmill.loaders.examples import SftExamples
@@ -25,6 +26,7 @@ from shardmill.loaders.tars import TarImages, TarSamples
 from shardmill.loaders.tokens import RandomWindows, TokenDocuments, TokenWindows
 
 __all__ = [
+    "AspectBuckets",
     "LengthBuckets",
     "Mixture",
     "Packed",

@@ -222,11 +222,13 @@ def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:
 
 
 def batch_of(dataset: Any, indices: Array, epoch: int) -> Any:
-    if not isinstance(dataset, MapDataset):
-        return default_collate(items_of(dataset, indices, epoch))
-    if dataset.has_own_getitem:
-        return dataset.collate(items_of(dataset, indices, epoch))
-    return dataset.fetch_batch(indices, epoch)
+    if isinstance(dataset, MapDataset) and not dataset.has_own_getitem:
+        return dataset.fetch_batch(indices, epoch)
+    return collated(dataset, items_of(dataset, indices, epoch))
+
+
+def collated(dataset: Any, items: list[Any]) -> Any:
+    return dataset.collate(items) if isinstance(dataset, MapDataset) else default_collate(items)
 
 
 @contextlib.contextmanager

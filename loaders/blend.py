@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch.utils.data import default_collate
+from torch.utils.data import Subset
 
-from shardmill.formats.arrays import Array, groups
+from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.permutation import permute
@@ -20,6 +20,7 @@ from shardmill.loaders.base import (
     MapDataset,
     cache_of,
     checked_indices,
+    collated,
     count_trained_in,
     items_of,
     parts_of,
@@ -29,6 +30,7 @@ from shardmill.loaders.base import (
 from shardmill.loaders.blocks import BlockWindow
 from shardmill.loaders.collators import MIXED_PACKS
 from shardmill.loaders.order import SampleOrder
+from shardmill.loaders.targets import JoinedTargets, Targets
 from shardmill.loaders.tars import TarImages
 from shardmill.loaders.tokens import TokenWindows, windows_across
 from shardmill.loaders.traces import SampleTrace
@@ -65,8 +67,39 @@ def exact_shares(weights: Sequence[float]) -> list[Fraction]:
     return [weight / total for weight in exact]
 
 
+def _targets_behind(dataset: Any) -> Mapping[str, Targets]:
+    """Those into which the numbers in its items lead."""
+    if isinstance(dataset, TarImages):
+        return dataset.targets if dataset.gives_row_numbers else {}
+    return dataset.targets if isinstance(dataset, Blend) and not dataset.has_own_getitem else {}
+
+
+def _passes_items_on(source: Any) -> bool:
+    return _passes_items_on(source.dataset) if type(source) is Subset else isinstance(source, MapDataset)
+
+
+def _joined_targets(datasets: list[Any]) -> tuple[dict[str, Targets], list[int]]:
+    """The banks that all sources have, and where each source's rows begin in them."""
+    behind = [_targets_behind(part) for dataset in datasets for part in parts_of(dataset)]
+    if not any(behind):
+        return {}, []
+    if len(behind) == 1:
+        return dict(behind[0]), []
+    names = [name for name in behind[0] if all(name in targets for targets in behind)]
+    require(
+        names and all(map(_passes_items_on, datasets)),
+        "In this mixture, `i` would not say whose `targets` it means. Give all sources a bank of the same name, and "
+        "list each by itself; or pass map= to each, so that it returns the vector.",
+    )
+    joined: dict[str, Targets] = {name: JoinedTargets(name, [targets[name] for targets in behind]) for name in names}
+    return joined, edges_of([len(targets[names[0]]) for targets in behind]).tolist()
+
+
 class Blend(MapDataset[Any]):
-    """A subclass gives `_passes` and `_labels`."""
+    """A subclass gives `_passes` and `_labels`.
+
+    Images with banks are numbered through all the sources, and `targets` goes by those numbers.
+    """
 
     window: BlockWindow | None = None  # how each source is shuffled, if not in full
     _window_labels: tuple[int, ...] = ()
@@ -74,6 +107,7 @@ class Blend(MapDataset[Any]):
     def __init__(self, datasets: Sequence[Any], names: Sequence[str | int]) -> None:
         self.datasets, self._names = list(datasets), list(names)
         self._refuse_mismatches()
+        self.targets, self._first_rows = _joined_targets(self.datasets)
         self.cache = next(filter(None, map(cache_of, self.datasets)), None)
 
     def in_window(self, window: BlockWindow, seed: int) -> Self:
@@ -117,7 +151,7 @@ class Blend(MapDataset[Any]):
         for source, own_epoch, places in draws.by_source_and_epoch():
             own_items = items_of(self.datasets[source], draws.rows[places], own_epoch)
             for place, item in zip(places.tolist(), own_items, strict=True):
-                items[place] = item
+                items[place] = self._renumbered(item, source) if self._first_rows else item
         return items
 
     def fetch_batch(self, indices: Array, epoch: int) -> Any:
@@ -127,8 +161,7 @@ class Blend(MapDataset[Any]):
         return windows_across([self.datasets[source] for source in draws.sources.tolist()], draws.rows.tolist())
 
     def collate(self, items: list[Any]) -> Any:
-        first = self.datasets[0]
-        return first.collate(items) if isinstance(first, MapDataset) else default_collate(items)
+        return collated(self.datasets[0], items)
 
     def count_trained(self, indices: Array, epoch: int) -> int:
         if self._has_only_plain_windows:
@@ -151,6 +184,10 @@ class Blend(MapDataset[Any]):
     def _item(self, index: int, epoch: int) -> Any:
         return self.fetch_items(np.array([index]), epoch)[0]
 
+    def _renumbered(self, item: tuple[Any, ...], source: int) -> tuple[Any, ...]:
+        image, row, *fields = item
+        return image, self._first_rows[source] + row, *fields
+
     def _draw(self, indices: Array, epoch: int) -> Draws:
         """For one batch. A subclass may draw more and remember them."""
         return self.draw(indices, epoch)
@@ -169,11 +206,6 @@ class Blend(MapDataset[Any]):
 
     def _refuse_mismatches(self) -> None:
         parts = [part for dataset in self.datasets for part in parts_of(dataset)]
-        require(
-            len(parts) == 1
-            or not any(isinstance(part, TarImages) and part.targets and not part.has_own_getitem for part in parts),
-            "In a mixture, `i` would not say whose `targets` it means. Wrap each source so that it returns the vector.",
-        )
         packed = {part.is_packed for part in parts if isinstance(part, MapDataset) and not part.has_own_getitem} - {
             None
         }

@@ -1,16 +1,16 @@
 """Which image each row of `TarImages` is. Nothing here grows with the index by more than a bit for each row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
-from shardmill.formats.column import Column
+from shardmill.formats.column import Column, Segment
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.splits import Split
-from shardmill.formats.tars import IMAGE_EXTENSIONS, NONE, TarIndex, encode_name, hash_keys, image_rank
+from shardmill.formats.tars import NONE, TarIndex, image_rank
 from shardmill.loaders.handover import HandsOver
 
 _CHECK_ROWS = 1 << 18
@@ -24,7 +24,7 @@ class BankReader(Lazy):
                 f"{dataset.folder.url} has no bank {name!r}. It has {listing(list(dataset.manifest.banks))}."
             )
         self._dataset, self.name, self.bank = dataset, name, dataset.manifest.banks[name]
-        self.dtype, self.width = self.bank.dtype, self.bank.vectors.columns["vector"].width
+        self.dtype, self.shape = self.bank.dtype, self.bank.vector_shape
         self.content = self.bank.vectors.digests["keys"].value
 
     @cached_property
@@ -55,16 +55,36 @@ class BankReader(Lazy):
         return self._dataset.read(self.bank.vectors).ragged("keys")[row].tobytes().decode(errors="replace")
 
 
+class SampleBankReader(BankReader):
+    """For samples that may have no image. Their vectors are listed under their first members."""
+
+    def __init__(self, index: TarIndex, name: str) -> None:
+        super().__init__(index.dataset, name)
+        self._index = index
+
+    @cached_property
+    def _rows(self) -> Column:
+        stored = self._dataset.read(self.bank.rows).column("row")
+        if self.bank.all_have_images is not None or self._index.all_have_images:
+            return stored
+        # Version 1 lists only the vectors of images.
+        rows, samples = stored.fetch(0, len(stored)), self.links[0].fetch(0, self.bank.vectors.rows)
+        unlisted = np.flatnonzero((samples != NONE) & (self.links[1].fetch(0, len(samples)) == NONE))
+        rows[self._index.chief_members(samples[unlisted])] = unlisted
+        return Column.of([Segment.holding(rows)])
+
+
 class ImageRows(HandsOver):
     """Rows are the first bank's, or else the samples; or those of `keys` or of a selection; less the ones dropped."""
 
     _costly = "_kept"
+    _are_images = True
 
     def __init__(
         self,
         index: TarIndex,
         split: Split,
-        banks: list[BankReader],
+        banks: Sequence[BankReader],
         fields: list[str],
         keys: Iterable[str] | None,
         drop: bool,
@@ -73,7 +93,7 @@ class ImageRows(HandsOver):
         self._scarce_fields = [name for name in fields if index.dataset.manifest.fields[name] < len(index)]
         self.dropped_for_fields = 0
         self.chosen = None if keys is None else self._look_up(list(keys))
-        self._are_the_banks = bool(banks) and keys is None and not split.selection
+        self._are_the_banks = self._are_images and bool(banks) and keys is None and not split.selection
         if self.chosen is not None:
             self._candidates = len(self.chosen)
         else:
@@ -98,10 +118,16 @@ class ImageRows(HandsOver):
             rows = group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1)
         return self._candidate(rows)
 
+    def locate_one(self, row: int) -> tuple[int, int]:
+        if self._are_images and self._size == self._candidates and self.chosen is None and not self._are_the_banks:
+            return (sample := self._split.stored_row(row)), self._index.image_member(sample)  # the same, but sooner
+        samples, members = self.locate(np.array([row]))
+        return int(samples[0]), int(members[0])
+
     def _size_by_the_manifest(self) -> int | None:
         """How many rows are whole, where the manifest's counts tell. That spares the usual cases a pass over all."""
         fields, samples = self._index.dataset.manifest.fields, len(self._index)
-        all_samples_have_images = any(fields.get(extension) == samples for extension in IMAGE_EXTENSIONS)
+        all_samples_have_images = self._index.all_have_images
         if self._scarce_fields:
             return None
         others = [reader.bank for reader in self._other_banks]
@@ -110,7 +136,7 @@ class ImageRows(HandsOver):
         if others and (has_named_images or any(bank.samples_with_vector < samples for bank in others)):
             return None
         if not self._are_the_banks:
-            return self._candidates if all_samples_have_images else None
+            return self._candidates if all_samples_have_images or not self._are_images else None
         first = self._banks[0].bank
         if first.with_image:
             return first.with_image.rows
@@ -118,7 +144,7 @@ class ImageRows(HandsOver):
         return first.vectors.rows if is_whole else None
 
     @property
-    def _other_banks(self) -> list[BankReader]:
+    def _other_banks(self) -> Sequence[BankReader]:
         """Those that may lack a row."""
         return self._banks[1:] if self._are_the_banks else self._banks
 
@@ -129,7 +155,7 @@ class ImageRows(HandsOver):
             samples, members = self._banks[0].links
             return samples.take(numbers), members.take(numbers)
         rows = self._split.stored_rows(numbers)
-        return rows, self._index.image_members(rows)
+        return rows, self._index.image_members(rows) if self._are_images else self._index.chief_members(rows)
 
     @cached_property
     def _kept(self) -> tuple[Array, Array]:
@@ -177,7 +203,7 @@ class ImageRows(HandsOver):
 
     def _look_up(self, keys: list[str]) -> Array:
         """Each key's sample and image. A key is a sample's, or a member's name without its extension."""
-        places, rows = self._index.lookup.matches(hash_keys(encode_name(str(key)) for key in keys))
+        places, rows = self._index.matches(list(map(str, keys)))
         counts = np.bincount(places, minlength=len(keys))
         if (counts > 1).any():
             at = int(counts.argmax())
@@ -189,3 +215,12 @@ class ImageRows(HandsOver):
         if unknown := [str(keys[at]) for at in np.flatnonzero(chosen[:, 0] == NONE)]:
             raise DataError(f"{self._index.dataset.folder.url} has no sample for the keys {listing(unknown, 5)}.")
         return chosen
+
+
+class SampleRows(ImageRows):
+    """Rows are the samples of a split, with or without an image, less the ones dropped."""
+
+    _are_images = False
+
+    def __init__(self, index: TarIndex, split: Split, banks: Sequence[BankReader], drop: bool) -> None:
+        super().__init__(index, split, banks, fields=[], keys=None, drop=drop)

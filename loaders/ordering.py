@@ -9,6 +9,7 @@ import torch.distributed
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import require
+from shardmill.loaders.aspect_buckets import AspectBuckets, AspectOrder
 from shardmill.loaders.base import cache_of, parts_of
 from shardmill.loaders.blend import Blend, BlendOrder
 from shardmill.loaders.blocks import BlockWindow
@@ -18,7 +19,9 @@ from shardmill.loaders.order import Order, SampleOrder, WindowOrder
 from shardmill.loaders.packing import Packed
 from shardmill.loaders.read_ahead import ReadAhead
 from shardmill.loaders.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.tars import TarImages
 
+Buckets = LengthBuckets | AspectBuckets
 _BLOCKS_IN_ORDER = 8
 
 
@@ -43,7 +46,7 @@ class Rank:
 class Ordering:
     """The arguments that decide a run's batches."""
 
-    batches: int | LengthBuckets
+    batches: int | Buckets
     seed: int
     shuffle: bool
     block_size: int | None
@@ -54,10 +57,16 @@ class Ordering:
         require(self.block_size is None or self.block_size > 0, "block_size must be positive.")
         if self.block_window is not None:
             require(self.block_window > 0 and self.block_size, "block_window must be positive, and needs a block_size.")
-        require(isinstance(self.batches, LengthBuckets) or self.batches > 0, "global_batch_size must be positive.")
+        require(isinstance(self.batches, Buckets) or self.batches > 0, "global_batch_size must be positive.")
 
     def arranged(self, dataset: Any) -> Any:
-        """A mixture or a schedule shuffles its sources itself, so it is given the window."""
+        """Images are given their buckets' shapes. A blend shuffles its sources itself, so it is given the window."""
+        if isinstance(self.batches, AspectBuckets):
+            require(
+                isinstance(dataset, TarImages) and dataset.has_the_rows_of(self.batches.images) and not self.block_size,
+                "AspectBuckets need the images that they were made from, and no block_size.",
+            )
+            return dataset.in_shapes(self.batches.shapes)
         if (window := self._window_for(dataset)) is None:
             return dataset
         for source in dataset.datasets if isinstance(dataset, Blend) else [dataset]:
@@ -76,6 +85,8 @@ class Ordering:
                 "Buckets need the dataset's lengths, and no block_size.",
             )
             order: Order = BucketOrder(self.batches, self.seed, self.shuffle, self.evaluate)
+        elif isinstance(self.batches, AspectBuckets):
+            order = AspectOrder(self.batches, self.seed, self.shuffle, self.evaluate)
         else:
             order = self._sample_order_of(dataset, self.batches)
         require(
@@ -88,7 +99,7 @@ class Ordering:
         if not ((cache := cache_of(dataset)) and len(dataset)):
             return None
         batch_size = max(len(dataset) // order.steps_left(0), 1)
-        is_shuffled = self.shuffle or isinstance(dataset, Blend) or isinstance(self.batches, LengthBuckets)
+        is_shuffled = self.shuffle or isinstance(dataset, Blend) or isinstance(self.batches, Buckets)
         if window := self._window_for(dataset):
             block_size, blocks = window.block_size, window.blocks
         elif is_shuffled:

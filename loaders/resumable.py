@@ -17,6 +17,7 @@ from shardmill.formats.errors import DataError, require
 from shardmill.loaders.base import (
     MapDataset,
     batch_of,
+    collated,
     count_trained_in,
     items_of,
     parts_of,
@@ -24,14 +25,14 @@ from shardmill.loaders.base import (
     trace_of,
 )
 from shardmill.loaders.blend import Blend
-from shardmill.loaders.buckets import LengthBuckets
 from shardmill.loaders.earlier_states import packed_as_a_whole
 from shardmill.loaders.mixture import MixtureOrder
 from shardmill.loaders.order import Order
-from shardmill.loaders.ordering import Ordering, Rank
+from shardmill.loaders.ordering import Buckets, Ordering, Rank
 from shardmill.loaders.progress import Progress
 from shardmill.loaders.read_ahead import ReadAhead, Step
 from shardmill.loaders.schedule import ScheduleOrder
+from shardmill.loaders.seeding import borrowed_streams, seed_streams
 from shardmill.loaders.traces import BatchTrace
 
 STATE_VERSION = 1
@@ -42,12 +43,24 @@ _ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its l
 class _Fetcher(torch.utils.data.Dataset[Any]):
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
+    sample_seed: int | None
 
     def __getitem__(self, step: tuple[int, Array]) -> Any:
         epoch, indices = step
+        if self.sample_seed is not None:
+            return self._seeded_batch(indices, self.sample_seed, epoch)
         if self.collate_fn is None:
             return batch_of(self.dataset, indices, epoch)
         return self.collate_fn(items_of(self.dataset, indices, epoch))
+
+    def _seeded_batch(self, indices: Array, seed: int, epoch: int) -> Any:
+        items = []
+        with borrowed_streams():
+            for index in indices.tolist():
+                seed_streams(seed, epoch, index)
+                items += items_of(self.dataset, np.array([index]), epoch)
+            seed_streams(seed, epoch, "batch from", int(indices[0]))
+            return self.collate_fn(items) if self.collate_fn else collated(self.dataset, items)
 
 
 @dataclass
@@ -102,14 +115,15 @@ class ResumableLoader:
 
     Iterating gives the rest of the current epoch. Training drops an epoch's last partial batch. `evaluate=True`
     visits each sample exactly once, in order, so a rank may have one step fewer. `block_size` shuffles blocks of
-    neighbouring samples, and `block_window` mixes so many of them at once: use both for remote data. Other
-    options go to the DataLoader.
+    neighbouring samples, and `block_window` mixes so many of them at once: use both for remote data. With
+    `seed_samples=True`, what a transform draws from `random`, NumPy and torch depends only on the seed, the epoch and
+    the sample. Other options go to the DataLoader.
     """
 
     def __init__(
         self,
         dataset: Any,
-        global_batch_size: int | LengthBuckets,
+        global_batch_size: int | Buckets,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -120,6 +134,7 @@ class ResumableLoader:
         block_window: int | None = None,
         evaluate: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        seed_samples: bool = False,
         **options: Any,
     ) -> None:
         shuffle = not evaluate if shuffle is None else shuffle
@@ -141,7 +156,7 @@ class ResumableLoader:
         require(
             not (evaluate and _substitutes(dataset)),
             'evaluate=True visits each sample once, and bad_images="substitute" would count some several times and '
-            "others never. Leave the bad images out with keys=.",
+            "others never. Leave the bad images out with a selection, or with keys=.",
         )
         ours = options.keys() & {"batch_size", "sampler", "batch_sampler", "drop_last", "in_order"}
         require(not ours, f"ResumableLoader decides {sorted(ours)} itself.")
@@ -157,6 +172,7 @@ class ResumableLoader:
             **options,
         )
         self._given_dataset, self._collate_fn = dataset, collate_fn
+        self._sample_seed = int(seed) if seed_samples else None
         self._use(dataset)
         self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
         self._iteration = self._skips = 0
@@ -290,7 +306,7 @@ class ResumableLoader:
 
     def _use(self, dataset: Any) -> None:
         self.dataset, self._signature = dataset, _signature_in(self._order, dataset)
-        self._fetcher = _Fetcher(dataset, self._collate_fn)
+        self._fetcher = _Fetcher(dataset, self._collate_fn, self._sample_seed)
         self._loader = self._loader_for(dataset=self._fetcher)
         steps_with_workers = self._loader.num_workers * (self._loader.prefetch_factor or 0)
         self._steps.read_ahead = self._ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers)
@@ -323,7 +339,7 @@ class ResumableSampler(Sampler[int]):
             not (block_window and isinstance(dataset, Blend)),
             "block_window on a schedule or a mixture needs a ResumableLoader.",
         )
-        require(not isinstance(global_batch_size, LengthBuckets), "LengthBuckets need a ResumableLoader.")
+        require(not isinstance(global_batch_size, Buckets), "Buckets need a ResumableLoader.")
         self._dataset, self._rank, self._global_batch_size = dataset, Rank(rank, world_size), global_batch_size
         ordering = Ordering(
             batches=global_batch_size,

@@ -1,12 +1,13 @@
-"""Samples and images straight from their tars, each image beside its own vectors."""
+"""Samples and images straight from their tars, each beside its own vectors."""
 
+import copy
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, SupportsIndex
+from functools import cached_property
+from typing import Any, Generic, Literal, Self, SupportsIndex
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import default_collate
 from xxhash import xxh3_128_hexdigest
@@ -15,24 +16,38 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import attribute_at
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import listing, require
-from shardmill.formats.images import BadImage, decode_image
+from shardmill.formats.image_sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.images import BadImage, Colour, Decoding, Size, parse_colour
 from shardmill.formats.location import Location
+from shardmill.formats.members import BadMember, decode_members
 from shardmill.formats.splits import Split
-from shardmill.formats.tars import TarIndex
-from shardmill.loaders.base import MapDataset, RowDataset, checked_index, checked_indices
+from shardmill.formats.tars import TarIndex, image_rank
+from shardmill.loaders.base import MapDataset, T, checked_index
 from shardmill.loaders.cached_index import CachedIndex
-from shardmill.loaders.image_rows import BankReader, ImageRows
+from shardmill.loaders.columns import collate_columns
+from shardmill.loaders.image_rows import BankReader, ImageRows, SampleBankReader, SampleRows
+from shardmill.loaders.resizing import fitted, parse_size
+from shardmill.loaders.shapes import nearest_shapes
+from shardmill.loaders.targets import BankTargets
 from shardmill.loaders.traces import RowTrace
 
+Missing = Literal["error", "drop"]
 _MAX_SUBSTITUTES = 1000
-
-
-def _content_of(split: Split) -> str:
-    return split.content if split.selection else split.dataset.manifest.fingerprint
+_IMAGE = "image"  # in the sample that `map` is given
 
 
 def _names(given: Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def _drops(missing: Missing) -> bool:
+    require(missing in ("error", "drop"), 'missing is "error" or "drop".')
+    return missing == "drop"
+
+
+def _require_distinct(names: list[str]) -> None:
+    for name in names:
+        require(names.count(name) == 1, f"A sample would hold two things named {name!r}: a bank, a field or its image.")
 
 
 def _warn_of_samples_left_out(index: TarIndex, first_bank: BankReader) -> None:
@@ -51,68 +66,118 @@ def _collate_column(values: list[Any]) -> Any:
     return values if is_fields or isinstance(first, Image.Image) else default_collate(values)
 
 
-class TarSamples(RowDataset[dict[str, Any]]):
-    """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them."""
+class _TarDataset(MapDataset[T], Generic[T]):
+    """Rows that each stand for a sample of an index, and have a vector in each of some banks."""
 
-    def __init__(self, index: Location, root: Location | None = None, split: str = "train") -> None:
+    targets: dict[str, BankTargets]
+
+    def __init__(self, index: Location, root: Location | None, split: str) -> None:
         self._index = CachedIndex(index, root)
-        self._open("TarSamples", self._index.dataset, split)
-        self.signature["content"], self.cache = _content_of(self._split), self._index.cache
+        self._split, self.cache = Split(self._index.dataset, split), self._index.cache
+
+    def attribute(self, name: str) -> Array:
+        """A value for each row. Strings are objects, with None for a null; other arrays are masked if they have one."""
+        return attribute_at(self._index.dataset, name, "train", self._rows.locate(np.arange(self.size))[0])
+
+    def key(self, index: SupportsIndex) -> str:
+        return self._index.key(self._rows.locate_one(checked_index(index, self.size))[0])
+
+    def _use_rows(self, rows: ImageRows, banks: Sequence[BankReader]) -> None:
+        self._rows, self.size = rows, len(rows)
+        self.targets = self._targets = {bank.name: BankTargets(rows, bank) for bank in banks}
+
+    @property
+    def _content(self) -> str:
+        return self._split.content if self._split.selection else self._index.dataset.manifest.fingerprint
+
+    def _vectors_of(self, index: int) -> dict[str, Any]:
+        return {name: targets[index] for name, targets in self._targets.items()}
+
+    def _spans_of_vectors(self, members: Array) -> list[Span]:
+        return [span for targets in self._targets.values() for span in targets.spans(members)]
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return [RowTrace.of(self._split, self._rows.locate_one(index)[0])]
+
+    def _bad_sample(self, sample: int, cause: Exception) -> str:
+        return f"{self._index.key(sample)!r} in {self._index.tar_of(sample).url} is bad ({cause})"
+
+
+class TarSamples(_TarDataset[dict[str, Any]]):
+    """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them.
+
+    `banks` adds each sample's vectors under the banks' names. One that lacks a vector is an error, unless
+    `missing="drop"`. With `decode=True`, text, classes, JSON and arrays are decoded, and a batch is a dict of columns.
+    """
+
+    def __init__(
+        self,
+        index: Location,
+        root: Location | None = None,
+        split: str = "train",
+        *,
+        banks: Sequence[str] = (),
+        missing: Missing = "error",
+        decode: bool = False,
+    ) -> None:
+        super().__init__(index, root, split)
+        readers = [SampleBankReader(self._index, name) for name in _names(banks)]
+        _require_distinct([*_names(banks), *self._index.dataset.manifest.fields] if readers else [])
+        self._use_rows(SampleRows(self._index, self._split, readers, drop=_drops(missing)), readers)
+        self._decodes = decode
+        self.signature = {"dataset": "TarSamples", "content": self._content}
+        if self.size < len(self._split):
+            self.signature["banks"] = [reader.content for reader in readers]
 
     def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]:
         return super().__getitem__(self.row(index) if isinstance(index, str) else index)
 
     def row(self, key: str) -> int:
         """Raises `KeyError` for a key that no sample has, or that several have."""
-        if (row := self._split.number_of(self._index.row(key))) is None:
+        sample = self._index.row(key)
+        if (row := self._split.number_of(sample)) is None:
             raise KeyError(f"The selection {self._split.name!r} does not hold the key {key!r}.")
+        if self.size < len(self._split):
+            row = bisect_left(range(self.size), sample, key=lambda row: self._rows.locate_one(row)[0])
+            if row == self.size or self._rows.locate_one(row)[0] != sample:
+                raise KeyError(f"The sample {key!r} was dropped, since it lacks a vector.")
         return row
 
-    def collate(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return items
+    def collate(self, items: list[dict[str, Any]]) -> Any:
+        if not self._decodes:
+            return items
+        scarce = [name for name, count in self._index.dataset.manifest.fields.items() if count < len(self._index)]
+        return collate_columns(items, optional=scarce)
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        samples = self._split.stored_rows(indices)
-        return self._index.keys.spans(samples) + self._index.spans_of_fields(samples)
+        samples, members = self._rows.locate(indices)
+        return self._index.keys.spans(samples) + self._index.spans_of_fields(samples) + self._spans_of_vectors(members)
 
     def _item(self, index: int, epoch: int) -> dict[str, Any]:
-        sample = self._split.stored_row(index)
-        return {"__key__": self._index.key(sample), **self._index.fields(sample)}
+        sample = self._rows.locate_one(index)[0] if self._targets else self._split.stored_row(index)
+        fields = self._index.fields(sample)
+        if self._decodes:
+            try:
+                fields = decode_members(fields, self._index.dataset.manifest.fields)
+            except BadMember as error:
+                raise BadMember(f"The sample {self._bad_sample(sample, error)}.") from None
+        return {"__key__": self._index.key(sample), **fields, **self._vectors_of(index)}
 
 
-class Targets:
-    """One bank's vectors in the dataset's row order, by an int or a batch of ints."""
-
-    def __init__(self, rows: ImageRows, bank: BankReader) -> None:
-        self._rows, self._bank = rows, bank
-        self.shape = len(rows), bank.width
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, indices: ArrayLike | torch.Tensor | slice) -> torch.Tensor:
-        if isinstance(indices, slice):
-            indices = range(len(self))[indices]
-        given = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
-        _, members = self._rows.locate(checked_indices(given.ravel(), len(self)))
-        vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
-        if self._bank.dtype == "bfloat16":
-            vectors = vectors.view(torch.bfloat16)
-        return vectors.reshape(*given.shape, self.shape[1])
-
-    def spans(self, members: Array) -> list[Span]:
-        return self._bank.vectors.spans_at(self._bank.rows_of(members))
-
-
-class TarImages(MapDataset[tuple[Any, ...]]):
+class TarImages(_TarDataset[Any]):
     """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
 
     With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows, and a
     selection as `split` gives its samples in their order.
     A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
-    `fields` adds a third element: those members' bytes, by name. `optional_fields` are there where a sample has them.
-    `decode_size` decodes JPEGs at a reduced scale, never below that size.
-    `bad_images` is "error", "accept_truncated", or "substitute": the next good image, with its own `i`.
+
+    Before the transform, `upright` applies the EXIF orientation, `background` is put behind what is transparent, and
+    `size` resizes and crops to so many pixels, or to `(width, height)`. `decode_size` only decodes JPEGs at a reduced
+    scale, never below that size.
+
+    `fields` adds a third element: those members by name, as bytes unless `decode=True`. `optional_fields` are there
+    where a sample has them. `map` is given the whole sample, decoded, and what it returns is the item.
+    `bad_images` is "error", "accept_truncated", or "substitute": the next good sample, with its own `i`.
     """
 
     def __init__(
@@ -120,7 +185,7 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         index: Location,
         transform: Callable[[Image.Image], Any] | None = None,
         banks: Sequence[str] = (),
-        missing: Literal["error", "drop"] = "error",
+        missing: Missing = "error",
         decode_size: int | None = None,
         *,
         keys: Iterable[str] | None = None,
@@ -129,30 +194,34 @@ class TarImages(MapDataset[tuple[Any, ...]]):
         bad_images: Literal["error", "accept_truncated", "substitute"] = "error",
         root: Location | None = None,
         split: str = "train",
+        size: int | Size | None = None,
+        upright: bool = False,
+        background: Colour | None = None,
+        decode: bool = False,
+        map: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        require(missing in ("error", "drop"), 'missing is "error" or "drop".')
         require(
             bad_images in ("error", "accept_truncated", "substitute"),
             'bad_images is "error", "accept_truncated" or "substitute".',
         )
-        banks, required, fields = _names(banks), _names(fields), [*_names(fields), *_names(optional_fields)]
-        self._index, self.transform = CachedIndex(index, root), transform
-        self._decode_size, self._fields, self._bad_images = decode_size, fields, bad_images
-        known = list(self._index.field_names.values())
-        require(
-            set(fields) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(fields)}."
-        )
-        readers = [BankReader(self._index.dataset, name) for name in banks]
-        self._split = Split(self._index.dataset, split)
+        super().__init__(index, root, split)
         require(keys is None or not self._split.selection, "Give either keys or a selection as split.")
-        self._rows = ImageRows(self._index, self._split, readers, required, keys, drop=missing == "drop")
+        self.transform, self._map, self.bad_images = transform, map, bad_images
+        self._decoding = Decoding(
+            accept_truncated=bad_images == "accept_truncated", upright=upright, background=parse_colour(background)
+        )
+        self._decode_size, self._decodes = decode_size, decode or map is not None
+        self._shapes = [shape] if (shape := parse_size(size)) else []
+        required = _names(fields)
+        self._choose_fields(required, _names(optional_fields), _names(banks))
+
+        readers = [BankReader(self._index.dataset, name) for name in _names(banks)]
+        self._use_rows(ImageRows(self._index, self._split, readers, required, keys, drop=_drops(missing)), readers)
         if readers and keys is None and not self._split.selection:
             _warn_of_samples_left_out(self._index, readers[0])
-        self.size, self.cache = len(self._rows), self._index.cache
-        self.targets = {reader.name: Targets(self._rows, reader) for reader in readers}
         self.signature = {
             "dataset": "TarImages",
-            "content": _content_of(self._split),
+            "content": self._content,
             "banks": [reader.content for reader in readers],
             "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
         }
@@ -161,49 +230,104 @@ class TarImages(MapDataset[tuple[Any, ...]]):
 
     @property
     def substitutes(self) -> bool:
-        return self._bad_images == "substitute"
+        return self.bad_images == "substitute"
+
+    @property
+    def gives_row_numbers(self) -> bool:
+        """Whether an item's second element is its row in `targets`, as far as we know."""
+        return not (self._map or self.has_own_getitem)
 
     def attribute(self, name: str) -> Array:
-        """A value for each row, as `TarSamples.attribute` gives them."""
-        samples, _ = self._rows.locate(np.arange(self.size))
-        return attribute_at(self._index.dataset, name, "train", samples)
+        """A value for each row. `width` and `height` are those that `upright` gives."""
+        values = super().attribute(name)
+        if (other := {WIDTH: HEIGHT, HEIGHT: WIDTH}.get(name.lower())) and has_sizes(self._index.dataset):
+            swapped = self._sizes.are_swapped(self._rows.locate(np.arange(self.size))[0])
+            values[swapped] = super().attribute(other)[swapped]
+        return values
 
-    def key(self, index: SupportsIndex) -> str:
-        return self._index.key(self._locate(checked_index(index, self.size))[0])
+    def sizes_at(self, indices: Array) -> tuple[Array, Array]:
+        """The annotated widths and heights of some rows, with 0 where there is none."""
+        return self._sizes.at(self._rows.locate(indices)[0])
 
-    def collate(self, items: list[tuple[Any, ...]]) -> Any:
-        """Images that are still Pillow's, and fields, stay lists."""
+    def has_the_rows_of(self, other: "TarImages") -> bool:
+        """With the same sizes, too."""
+        return self.signature == other.signature and self._decoding.upright == other._decoding.upright
+
+    def in_shapes(self, shapes: Sequence[Size]) -> Self:
+        """A copy that brings each image to the nearest of these sizes."""
+        require(not self._shapes, "AspectBuckets decide each image's size, so leave out size=.")
+        other = copy.copy(self)
+        other._shapes = list(shapes)
+        return other
+
+    def collate(self, items: list[Any]) -> Any:
+        """Images that are still Pillow's, and fields that are still bytes, stay lists."""
+        if self._map:
+            return collate_columns(items, self._optional_fields)
         if not isinstance(items[0], tuple):  # a subclass's own
             return _collate_column(items)
-        return tuple(_collate_column(list(column)) for column in zip(*items, strict=True))
+        columns = [list(column) for column in zip(*items, strict=True)]
+        if self._decodes and not self.has_own_getitem:
+            return *map(_collate_column, columns[:2]), collate_columns(columns[2], self._optional_fields)
+        return tuple(map(_collate_column, columns))
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
         samples, members = self._rows.locate(indices)
-        spans = self._index.spans(samples, members)
+        spans = self._index.spans(samples, members) + self._spans_of_vectors(members)
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
-        return spans + [span for targets in self.targets.values() for span in targets.spans(members)]
+        return spans + self._index.keys.spans(samples) if self._map else spans
 
-    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
-        return [RowTrace.of(self._split, self._locate(index)[0])]
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        samples, members = self._rows.locate(np.array([index]))
-        return int(samples[0]), int(members[0])
-
-    def _item(self, index: int, epoch: int) -> tuple[Any, ...]:
-        tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
-        for number in range(index, index + tries):
-            sample, member = self._locate(number % self.size)
-            data = self._index.read_numbered(sample, member)
-            try:
-                image = decode_image(data, self._decode_size, self._bad_images == "accept_truncated")
-            except BadImage as error:
-                cause = error
-                continue
-            item = image if self.transform is None else self.transform(image), number % self.size
-            return (*item, self._index.fields(sample, self._fields)) if self._fields else item
-        others = f", like the {tries - 1:,} before it" if tries > 1 else ". See bad_images="
-        raise BadImage(
-            f"The image {self._index.key(sample)!r} in {self._index.tar_of(sample).url} is bad ({cause}){others}."
+    def _choose_fields(self, required: list[str], optional: list[str], banks: list[str]) -> None:
+        counts = self._index.dataset.manifest.fields
+        self._fields, self._optional_fields = [*required, *optional], optional
+        require(
+            set(self._fields) <= set(counts),
+            f"The samples have the fields {listing(list(counts))}, not all of {listing(self._fields)}.",
         )
+        if self._map and not self._fields:
+            self._fields = [name for name in counts if "." in name or image_rank(name) is None]
+            self._optional_fields = [name for name in self._fields if counts[name] < len(self._index)]
+        if self._map:
+            _require_distinct([_IMAGE, *self._fields, *banks])
+        else:
+            require(self._fields or not self._decodes, 'decode=True needs fields, as in fields=["txt"].')
+
+    @cached_property
+    def _sizes(self) -> ImageSizes:
+        return ImageSizes(self._index.dataset, self._decoding.upright)
+
+    def _item(self, index: int, epoch: int) -> Any:
+        shape = self._shape_of(index)  # a substitute must fit the same batch
+        tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
+        for row in (number % self.size for number in range(index, index + tries)):
+            sample, member = self._rows.locate_one(row)
+            try:
+                image, fields = self._read_image(sample, member, shape), self._read_fields(sample)
+            except (BadImage, BadMember) as error:
+                cause = error
+            else:
+                return self._as_item(row, sample, image if self.transform is None else self.transform(image), fields)
+        what = "image" if isinstance(cause, BadImage) else "sample"
+        others = f", like the {tries - 1:,} before it" if tries > 1 else ". See bad_images="
+        raise type(cause)(f"The {what} {self._bad_sample(sample, cause)}{others}.")
+
+    def _shape_of(self, index: int) -> Size | None:
+        if len(self._shapes) > 1:
+            return self._shapes[int(nearest_shapes(self._shapes, *self.sizes_at(np.array([index])))[0])]
+        return self._shapes[0] if self._shapes else None
+
+    def _read_image(self, sample: int, member: int, shape: Size | None) -> Image.Image:
+        data, least = self._index.read_numbered(sample, member), self._decode_size or 0
+        if shape is None:
+            return self._decoding.decode(data, (least, least) if least else None)
+        return fitted(self._decoding.decode(data, (max(shape[0], least), max(shape[1], least))), shape)
+
+    def _read_fields(self, sample: int) -> dict[str, Any]:
+        found = self._index.fields(sample, self._fields) if self._fields else {}
+        return decode_members(found, self._fields) if self._decodes else found
+
+    def _as_item(self, row: int, sample: int, image: Any, fields: dict[str, Any]) -> Any:
+        if self._map:
+            return self._map({"__key__": self._index.key(sample), _IMAGE: image, **fields, **self._vectors_of(row)})
+        return (image, row, fields) if self._fields else (image, row)

@@ -13,11 +13,11 @@ SIZE = 32
 
 
 def to_tensor(image: Image.Image) -> torch.Tensor:
-    return torch.from_numpy(np.array(image.resize((SIZE, SIZE)))).permute(2, 0, 1) / 64 - 2
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 64 - 2
 
 
 def distil(index: str, bank: str, epochs: int) -> None:
-    images = TarImages(index, to_tensor, banks=[bank], missing="drop", decode_size=SIZE)
+    images = TarImages(index, to_tensor, banks=[bank], missing="drop", size=SIZE)
     loader, targets = ResumableLoader(images, 32), images.targets[bank]
     torch.manual_seed(0)
     student = nn.Sequential(

@@ -6,6 +6,7 @@ votes.csv    a number for each of its topics
 chats.jsonl  questions about sums
 tars/        pictures of one coloured disc each, with captions
 features/    each disc's colour, as a teacher's vector would be, in another order than the tars
+downloads/   discs of named colours in several sizes, and a few broken files, as img2dataset would write them
 """
 
 import io
@@ -18,9 +19,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image, ImageDraw
 
 TARS, SAMPLES_EACH = 4, 128
+COLOURS = ["black", "blue", "brown", "cyan", "green", "orange", "pink", "purple", "red", "white", "yellow"]
+SIZES = [(96, 96), (160, 96), (96, 160), (48, 48)]
 
 
 def write_rows(path: Path, rows: Iterable[object]) -> None:
@@ -32,15 +37,34 @@ def chat(first: int, second: int) -> dict[str, object]:
     return {"messages": [question, {"role": "assistant", "content": f"It is {first + second}."}]}
 
 
-def disc(colour: tuple[int, ...], rng: random.Random) -> bytes:
-    image, jpeg = Image.new("RGB", (96, 96), "grey"), io.BytesIO()
-    ImageDraw.Draw(image).circle((rng.randint(32, 64), rng.randint(32, 64)), 30, colour)
+def disc(colour: tuple[int, ...] | str, rng: random.Random, size: tuple[int, int] = (96, 96)) -> bytes:
+    image, jpeg = Image.new("RGB", size, "grey"), io.BytesIO()
+    ImageDraw.Draw(image).circle([side // 2 + rng.randint(-16, 16) for side in size], 30, colour)
     image.save(jpeg, "JPEG")
     return jpeg.getvalue()
 
 
+def add_sample(tar: tarfile.TarFile, key: str, **members: bytes) -> None:
+    for field, data in members.items():
+        (member := tarfile.TarInfo(f"{key}.{field}")).size = len(data)
+        tar.addfile(member, io.BytesIO(data))
+
+
+def write_downloads(folder: Path, rng: random.Random) -> None:
+    rows = []
+    with tarfile.open(folder / "00000.tar", "w") as tar:
+        for number in range(400):
+            colour, status = rng.choice(COLOURS), "success" if number % 20 else "failed_to_download"
+            rows.append({"key": f"{number:09d}", "similarity": round(rng.uniform(0.25, 0.5), 3), "status": status})
+            jpeg = disc(colour, rng, rng.choice(SIZES)) if number % 99 else b"<html>Not found</html>"
+            if status == "success":
+                caption, details = f"a {colour} disc".encode(), json.dumps(rows[-1]).encode()
+                add_sample(tar, f"{number:09d}", jpg=jpeg, json=details, txt=caption)
+    pq.write_table(pa.Table.from_pylist(rows), folder / "00000.parquet")
+
+
 def main(folder: Path) -> None:
-    for name in ("corpus", "tars", "features"):
+    for name in ("corpus", "tars", "features", "downloads"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     rows = [
         {"text": text, "score": min(len(text) // 50, 5), "url": f"python/{name}"}
@@ -57,11 +81,10 @@ def main(folder: Path) -> None:
     for part in range(TARS):
         with tarfile.open(folder / f"tars/discs-{part:04d}.tar", "w") as tar:
             for key in list(colours)[part * SAMPLES_EACH :][:SAMPLES_EACH]:
-                for field, data in (("jpg", disc(colours[key], rng)), ("txt", b"a #%02x%02x%02x disc" % colours[key])):
-                    (member := tarfile.TarInfo(f"{key}.{field}")).size = len(data)
-                    tar.addfile(member, io.BytesIO(data))
+                add_sample(tar, key, jpg=disc(colours[key], rng), txt=b"a #%02x%02x%02x disc" % colours[key])
     keys = rng.sample(list(colours), len(colours))
     np.savez(folder / "features/colours.npz", keys=keys, emb=np.float16([colours[key] for key in keys]) / 128 - 1)
+    write_downloads(folder / "downloads", rng)
 
 
 if __name__ == "__main__":

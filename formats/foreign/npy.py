@@ -13,7 +13,7 @@ from shardmill.formats.storage import Source
 _FORMAT: Any = np.lib.format  # it has types only from NumPy 2.4
 
 
-def open_array(source: Source, dimensions: int, kinds: str = "iu") -> Segment:
+def open_array(source: Source, dimensions: int, kinds: str = "iu", or_more: bool = False) -> Segment:
     """An array of that many dimensions and NumPy kinds, with one value for each of its rows."""
     try:
         with source.open(block_size=1 << 16) as file:
@@ -25,6 +25,8 @@ def open_array(source: Source, dimensions: int, kinds: str = "iu") -> Segment:
     except Exception as error:  # the header's parser raises many types
         raise_if_machine_fault(error)
         raise DataError(f"{source.url} is no .npy file: {error}") from None
+    if or_more:
+        dimensions = max(dimensions, len(shape))
     if len(shape) != dimensions or dtype.kind not in kinds or (by_column and dimensions > 1) or 0 in shape[1:]:
         raise DataError(
             f"{source.url} holds {dtype} of shape {shape}{' in Fortran order' * by_column}. "

@@ -34,11 +34,13 @@ _STRETCH_BYTES = 16 << 20  # of one attribute's values, about
 
 def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     dataset, keep = dataset_to_attach_to(build), parse_keep(options.keep)
-    require(keep, "Name the fields to take with --keep.")
-    keys, key_field = DatasetKeys.named_by(dataset, options.on)
+    require(options.on or dataset.manifest.traits.is_index, "Name the files' key with --on.")
+    on = options.on or "key"
+    keys, key_field = DatasetKeys.named_by(dataset, on, options.root)
+    require(keys.index or not options.by_folder, "--by-folder is for a join by the keys of an index's samples.")
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
     files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=kept_as_text(options.keep)))
-    command = [files.identity, options.on]
+    command = [files.identity, on, options.by_folder]
     attachings = [
         Attaching(
             build=build,
@@ -60,10 +62,11 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     step = _stretch_rows_for(side)
     positions = Positions([table.rows for table in dataset.manifest.splits.values()], step)
     side_positions = Positions([len(side.rows)], step)
-    requests = KeyJoin(build, keys, positions, side, side_positions).run()
+    requests = KeyJoin(build, keys, positions, side, side_positions, options.by_folder).run()
 
     attributes = {}
-    made_from = f"annotate --from {files} --on {options.on} --keep {' --keep '.join(as_list(options.keep))}"
+    made_from = f"annotate --from {files} --on {on} --keep {' --keep '.join(as_list(options.keep))}"
+    made_from += " --by-folder" if options.by_folder else ""
     for name, kept in side.kept.items():
         send = _Send(TableReader(build.folder, kept.splits["train"]), kept, requests, positions.partitioning(_FRAGMENT))
         sent = build.receipts(f"send {name}", send, side_positions.stretches(), [kept, requests.identity, positions])

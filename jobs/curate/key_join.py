@@ -8,11 +8,13 @@ import numpy as np
 
 from shardmill.formats.arrays import pack_bytes
 from shardmill.formats.attributes import attribute_named, attribute_types, read_values, require_attribute
+from shardmill.formats.column import Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.location import Location
 from shardmill.formats.lookup import KEY_HASH, order_of_hashes
-from shardmill.formats.table import INT64, Field, Schema, TableReader
-from shardmill.formats.tars import encode_name, hash_keys
+from shardmill.formats.table import INT64, Field, Schema
+from shardmill.formats.tars import TarIndex, encode_name, hash_keys
 from shardmill.jobs.curate.side_rows import SideRows
 from shardmill.jobs.curate.units import Positions, Stretch
 from shardmill.jobs.frame.build import Build
@@ -22,6 +24,15 @@ from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.rows.values import as_plain
+from shardmill.jobs.tars.qualified_names import (
+    BY_FOLDER,
+    QUALIFIERS,
+    SEPARATOR_BYTES,
+    qualified,
+    qualifiers_among,
+    qualifiers_by_folder,
+    split_keys,
+)
 
 _SIDE_ROWS: Schema = {
     "key": Field("|u1", ends="ends"),
@@ -69,17 +80,18 @@ def _whole_if_it_is(value: Any) -> Any:
 @dataclass(frozen=True)
 class DatasetKeys:
     dataset: Dataset
-    attribute: str | None  # None for an index's own keys
+    attribute: str | None
+    index: TarIndex | None = None  # instead, for its own keys
 
     @classmethod
-    def named_by(cls, dataset: Dataset, on: str) -> tuple["DatasetKeys", str]:
+    def named_by(cls, dataset: Dataset, on: str, root: Location | None) -> tuple["DatasetKeys", str]:
         """From `FIELD` or `ATTRIBUTE=FIELD`. Gives the field too."""
         name, equals, key_field = on.partition("=")
         name, key_field = (name, key_field) if equals else (on.rpartition(".")[2], on)
         require(name and key_field, f"--on takes FIELD or ATTRIBUTE=FIELD, not {on!r}.")
         types = attribute_types(dataset)
         if dataset.manifest.traits.is_index and not equals and name not in types:
-            return cls(dataset, None), key_field
+            return cls(dataset, None, TarIndex(dataset, root)), key_field
         advice = "A key must be stored with the rows, by --keep. If it has another name here, pass --on NAME=FIELD."
         name = attribute_named(dataset, name, advice)
         require(types[name] in ("integer", "string"), f"A key is text or an integer, and {name!r} is a {types[name]}.")
@@ -97,34 +109,54 @@ class DatasetKeys:
         if self.attribute:
             values = read_values(self.dataset, self.attribute, split, start, stop).to_list()
             return [None if value is None else encode_name(str(value)) for value in values]
-        keys, edges = self.dataset.split(split).ragged("keys").fetch(start, stop)
-        text = keys.tobytes()
-        return [text[low:high] for low, high in pairwise(edges.tolist())]
+        return list(_keys_in(self.dataset.split(split).ragged("keys"), RowRange(start, stop, 0)))
 
 
 @dataclass
 class _Offer:
-    side_rows: TableReader
+    side: SideRows
     by_hash: ByHash
+    index: TarIndex | None  # if the keys are its samples'
+    qualifier_of_file: list[str]  # with --by-folder
 
     def __call__(self, unit: RowRange) -> Receipt:
-        keys, values = (self.side_rows.column(n).fetch(unit.start, unit.stop) for n in ("key_hash", "values_hash"))
-        offers = self.by_hash.records(key=keys, side_row=np.arange(unit.start, unit.stop), values=values)
-        return Receipt({"runs": self.by_hash.write_run(self.side_rows.folder, offers)})
+        rows = self.side.rows
+        keys, values = (rows.column(name).fetch(unit.start, unit.stop) for name in ("key_hash", "values_hash"))
+        qualifiers = [""]
+        if self.qualifier_of_file:
+            files = self.side.provenance.sources_of(rows, unit.start, unit.stop)
+            qualifiers = [self.qualifier_of_file[file] for file in files.tolist()]
+        elif self.index and SEPARATOR_BYTES in rows.ragged("key").fetch(unit.start, unit.stop)[0].tobytes():
+            qualifiers, own = split_keys(self.index, _keys_in(rows.ragged("key"), unit))
+            keys = hash_keys(own)
+        side_rows = np.arange(unit.start, unit.stop)
+        offers = self.by_hash.records(key=qualified(keys, qualifiers), side_row=side_rows, values=values)
+        return Receipt(
+            {"runs": self.by_hash.write_run(rows.folder, offers)}, facts={QUALIFIERS: sorted(set(qualifiers))}
+        )
+
+
+def _keys_in(keys: Ragged, rows: RowRange) -> list[bytes]:
+    values, edges = keys.fetch(rows.start, rows.stop)
+    text = values.tobytes()
+    return [text[low:high] for low, high in pairwise(edges.tolist())]
 
 
 @dataclass
 class _Want:
     keys: DatasetKeys
     by_hash: ByHash
+    qualifier_of_shard: dict[int, str]
 
     def __call__(self, unit: Stretch) -> Receipt:
         keys = self.keys.read(unit.part, unit.start, unit.stop)
         has_key = np.array([key is not None for key in keys], bool)
         hashes = hash_keys(key for key in keys if key is not None)
-        runs = self.by_hash.write_run(
-            self.keys.dataset.folder, self.by_hash.records(key=hashes, position=unit.positions[has_key])
-        )
+        if self.keys.index and self.qualifier_of_shard:
+            shards = self.keys.index.shards_of(np.arange(unit.start, unit.stop)).tolist()
+            hashes = qualified(hashes, [self.qualifier_of_shard.get(shard, "") for shard in shards])
+        wants = self.by_hash.records(key=hashes, position=unit.positions[has_key])
+        runs = self.by_hash.write_run(self.keys.dataset.folder, wants)
         return Receipt({"runs": runs}, facts={"keyless": len(keys) - len(hashes)})
 
 
@@ -143,12 +175,12 @@ class _Match:
         contradictions = np.stack([offers["side_row"][differs - 1], offers["side_row"][differs]], 1)
         keys, side_rows = keys[~is_repeat], offers["side_row"][~is_repeat]
 
-        is_taken, runs, unmatched = np.zeros(len(keys), bool), [], Finding()
+        takers, runs, unmatched = np.zeros(len(keys), np.int64), [], Finding()
         for wants in self.wants.blocks(unit):
             wants = wants[order_of_hashes(wants["key"])]
             places = keys.searchsorted(wants["key"], "left")
             is_found = places < keys.searchsorted(wants["key"], "right")
-            is_taken[places[is_found]] = True
+            takers += np.bincount(places[is_found], minlength=len(keys))
             unmatched += Finding.of(wants["position"][~is_found])
             requests = self.by_side_row.records(
                 side_row=side_rows[places[is_found]], position=wants["position"][is_found]
@@ -156,7 +188,8 @@ class _Match:
             runs += self.by_side_row.write_run(self.offers.folder, requests)
         facts = {
             "unmatched": unmatched,
-            "unused": Finding.of(side_rows[~is_taken]),
+            "unused": Finding.of(side_rows[takers == 0]),
+            "shared": Finding.of(side_rows[takers > 1]),
             "repeats": int(is_repeat.sum()),
             "contradiction": contradictions[contradictions[:, 1].argsort()[:1]].tolist(),
         }
@@ -170,16 +203,20 @@ class KeyJoin:
     positions: Positions
     side: SideRows
     side_positions: Positions
+    by_folder: bool
 
     def run(self) -> Shuffled:
         """Each match's row of the files and position in the dataset, by the stretches of the files."""
         build, side_rows = self.build, self.side.rows
         count = max(len(side_rows), sum(self.positions.counts))
-        offer, want = _Offer(side_rows, ByHash.fitting(_OFFER, count)), _Want(self.keys, ByHash.fitting(_WANT, count))
-        units, settings = row_ranges(len(side_rows), _OFFER.itemsize), [side_rows.table, offer.by_hash.identity]
-        offered = build.receipts("sort the files' keys", offer, units, settings)
+        offer = _Offer(self.side, ByHash.fitting(_OFFER, count), self.keys.index, self._qualifier_of_file())
+        settings = [side_rows.table, self.keys.identity, offer.qualifier_of_file, offer.by_hash.identity]
+        units = row_ranges(len(side_rows), _OFFER.itemsize)
+        offered = list(build.receipts("sort the files' keys", offer, units, settings))
         offers = shuffle(build, "the files' keys", offer.by_hash, offered)
-        settings = [self.keys.identity, want.by_hash.identity]
+
+        want = _Want(self.keys, ByHash.fitting(_WANT, count), self._qualifier_of_shard(offered))
+        settings = [self.keys.identity, sorted(want.qualifier_of_shard.items()), want.by_hash.identity]
         wanted = list(build.receipts("sort the rows' keys", want, self.positions.stretches(), settings))
         wants = shuffle(build, "the rows' keys", want.by_hash, wanted)
 
@@ -187,16 +224,47 @@ class KeyJoin:
         settings = [offers.identity, wants.identity, match.by_side_row.identity]
         matched = list(build.receipts("join", match, offers.units(), settings))
         self._refuse_contradictions(matched)
+        self._refuse_ambiguous_keys(matched)
         requests = shuffle(build, "matches", match.by_side_row, matched)
         self._report(requests.count, sum(receipt.facts["keyless"] for receipt in wanted), matched)
         return requests
 
+    def _qualifier_of_file(self) -> list[str]:
+        if not self.by_folder:
+            return []
+        assert self.keys.index
+        return qualifiers_by_folder(self.keys.index, [entry.url for entry in self.side.provenance])
+
+    def _qualifier_of_shard(self, offered: list[Receipt]) -> dict[int, str]:
+        """A sample takes one value, so it goes by one name."""
+        index, qualifiers, of_shard = self.keys.index, qualifiers_among(offered), dict[int, str]()
+        if not (index and qualifiers):
+            return {}
+        if any("" in receipt.facts[QUALIFIERS] for receipt in offered):
+            raise DataError(
+                f"Some keys of the files name a folder or tar of the index, as {qualifiers[0]!r}, and some name none. "
+                "Qualify all of them."
+            )
+        for qualifier in qualifiers:
+            for shard in index.qualifiers.shards(qualifier).tolist():
+                if (other := of_shard.setdefault(shard, qualifier)) != qualifier:
+                    raise DataError(f"The files' keys call {index.tar(shard).url} both {other!r} and {qualifier!r}.")
+        return of_shard
+
+    def _refuse_ambiguous_keys(self, matched: list[Receipt]) -> None:
+        """Rows may share an attribute's value on purpose, but samples share a key by accident."""
+        if self.keys.index and (shared := Finding.among(matched, "shared")):
+            key = self.side.rows.ragged("key")[shared.first_rows[0]].tobytes().decode(errors="surrogateescape")
+            message = self.keys.index.ambiguity(key, self.keys.index.matches([key])[1][:10].tolist())
+            raise DataError(f"{message} {shared.count:,} of the files' keys are duplicates in the index. {BY_FOLDER}")
+
     def _refuse_contradictions(self, matched: list[Receipt]) -> None:
         if found := [pair for receipt in matched for pair in receipt.facts["contradiction"]]:
             first, second = min(found, key=lambda pair: pair[1])
+            advice = f" {BY_FOLDER}" if self.keys.index and self.keys.dataset.manifest.duplicate_keys else ""
             raise DataError(
                 f"{self.side.place(second)}: the key {self._side_keys([second])} has other values than in "
-                f"{self.side.place(first)}. A key may be repeated only with the same values."
+                f"{self.side.place(first)}. A key may be repeated only with the same values.{advice}"
             )
 
     def _report(self, matches: int, keyless: int, matched: list[Receipt]) -> None:
@@ -214,9 +282,9 @@ class KeyJoin:
         if keyless:
             remarks.append(f"Null, since they have no key: {keyless:,} {rows_name}.")
         if unused:
-            remarks.append(
-                f"Keys that only the files have: {unused.count:,}, such as {self._side_keys(unused.first_rows)}."
-            )
+            some = self._side_keys(unused.first_rows)
+            usual_cause = " Downloads that failed leave such keys." if self.keys.index else ""
+            remarks.append(f"Keys that only the files have: {unused.count:,}, such as {some}.{usual_cause}")
         if repeats:
             remarks.append(f"Rows of the files that repeat a key and its values: {repeats:,}.")
         self.build.outcome.findings = {

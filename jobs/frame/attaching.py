@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from shardmill.formats.attachments import Attachment, Bank, Selection
@@ -42,6 +43,7 @@ class Attaching:
     command: object  # all that shapes the attachment, besides the dataset
     # Where it depends on more than the rows: the same, with all that it has met. Stored attachments hold its hash.
     in_full: object = None
+    earlier_command: object = None  # one with fewer inputs, whose attachment this one may extend
 
     @property
     def present(self) -> Attachment | None:
@@ -51,7 +53,7 @@ class Attaching:
     def outgrown(self) -> Any:
         """What the same command made before an append, if it is whole. A job may go on from there."""
         present = self.present
-        if not present or self.build.mode.overwrite or present.command != hash_json(self.command):
+        if not present or self.build.mode.overwrite or not self._continues(present):
             return None
         return None if self.dataset.damage(present.tables()) else present
 
@@ -62,7 +64,7 @@ class Attaching:
     @staticmethod
     def begin_all(attachings: Sequence["Attaching"]) -> bool:
         """For a command that makes several, in one dataset or in many. If any is missing, it makes all."""
-        finished = [attaching._is_finished() for attaching in attachings]
+        finished = [attaching.is_finished() for attaching in attachings]
         for build in dict.fromkeys(attaching.build for attaching in attachings):
             if all(finished):
                 build.already_done()
@@ -70,17 +72,18 @@ class Attaching:
                 build.expect_work(always=True)
         return not all(finished)
 
-    def _is_finished(self) -> bool:
-        build, present, fingerprint = self.build, self.present, self.dataset.manifest.fingerprint
-        identity = [fingerprint, self.in_full or self.command]
-        build.name(Request(title=self.title, kind=self.dataset.manifest.kind, identity=identity))
+    def is_finished(self) -> bool:
+        """Raises if the name is another attachment's."""
+        build, present = self.build, self.present
+        build.name(self._request)
         self._refuse_a_taken_name()
         if present and not build.mode.overwrite:
             if present.request == build.request.digest:
                 if not (damage := self.dataset.damage(present.tables())):
                     return True
-                build.warn(f"{damage} The {present.role} is being made again.")
-            elif present.command != hash_json(self.command):
+                if (warning := f"{damage} The {present.role} is being made again.") not in build.outcome.remarks:
+                    build.warn(warning)
+            elif not self._continues(present):
                 raise DataError(
                     f"{build.folder.url} already has another {present.role} named {self.name!r}, from "
                     f"{present.made_from}. This command or its files differ. Pass --overwrite to replace it."
@@ -90,7 +93,7 @@ class Attaching:
     @property
     def hashes(self) -> dict[str, Any]:
         """The fields by which an attachment knows its command again."""
-        return {"request": self.build.request.digest, "command": hash_json(self.command)}
+        return {"request": self._request.digest, "command": hash_json(self.command)}
 
     def commit(self, attachment: Attachment) -> None:
         self.commit_several({self.name: attachment})
@@ -101,6 +104,15 @@ class Attaching:
         manifest.version = VERSION
         replaces = self.build.mode.overwrite and bool(present.keys() & attachments.keys())
         self.build.commit(manifest, keep_existing=not replaces)
+
+    @cached_property
+    def _request(self) -> Request:
+        manifest = self.dataset.manifest
+        identity = [manifest.fingerprint, self.in_full or self.command]
+        return Request(title=self.title, kind=manifest.kind, identity=identity)
+
+    def _continues(self, present: Attachment) -> bool:
+        return present.command in (hash_json(self.command), hash_json(self.earlier_command or self.command))
 
     def _refuse_a_taken_name(self) -> None:
         url, manifest, present = self.build.folder.url, self.dataset.manifest, self.present

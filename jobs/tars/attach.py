@@ -30,6 +30,8 @@ class LinkedVectors:
     dtype: str
     made_from: str
     ledger: Ledger
+    shape: tuple[int, ...] = ()
+    files: Table | None = None
 
 
 @dataclass
@@ -61,8 +63,9 @@ class _WriteRows:
         has_vector = np.zeros(stop - start, bool)
         has_vector[links["sample"] - start] = True
 
-        edges, links = self.index.members.edges(start, stop), links[links["member"] != NONE]
-        rows, places = np.full(edges[-1] - edges[0], NONE), links["member"] - edges[0]
+        edges = self.index.members.edges(start, stop)
+        members = np.where(links["member"] == NONE, edges[links["sample"] - start], links["member"])
+        rows, places = np.full(edges[-1] - edges[0], NONE), members - edges[0]
         rows[places] = links["row"]
         overwritten = np.flatnonzero(rows[places] != links["row"])[:1]
         facts = {
@@ -95,6 +98,8 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
     without_vector, all_have_images = Finding.among(written, "without vector"), with_image.rows == linked.vectors.rows
     bank = Bank(
         dtype=linked.dtype,
+        shape=list(linked.shape) if len(linked.shape) > 1 else [],
+        files=linked.files,
         vectors=linked.vectors,
         links=linked.links,
         rows=write_table(folder, _ROWS, shards_in(written, "rows")),

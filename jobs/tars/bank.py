@@ -1,4 +1,8 @@
-"""`bank`: units convert feature files, whose keys are then joined to the index's images."""
+"""`bank`: units convert feature files, whose keys are then joined to the index's images.
+
+A bank grows when its command is run again after an append, or with further files. Only those are converted, their
+vectors go after the old ones, and only what is still unmatched on either side is joined.
+"""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -7,47 +11,61 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attachments import Bank
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
-from shardmill.formats.table import ShardWriter, Table, write_table
-from shardmill.formats.tars import TarIndex, encode_name
+from shardmill.formats.lookup import KEY_HASH
+from shardmill.formats.members import member_and_path
+from shardmill.formats.qualifiers import SEPARATOR
+from shardmill.formats.table import Schema, ShardWriter, Table, write_shards, write_table
+from shardmill.formats.tars import TarIndex, encode_name, hash_keys
 from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.options import BankOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import LinkedVectors, attach, vector_schema
-from shardmill.jobs.tars.features import FeatureFile, FeatureReader, find_feature_files
+from shardmill.jobs.tars.feature_files import FeatureFile, find_feature_files
+from shardmill.jobs.tars.features import FeatureReader
 from shardmill.jobs.tars.join import Join
+from shardmill.jobs.tars.qualified_names import qualifiers_by_folder
 
-_BFLOAT16_EXPONENT = 0x7F80  # all set in NaN and infinity
+_BFLOAT16_EXPONENT = 0x7F80  # all ones in NaN and infinity
+_FILES: Schema = {"hash": KEY_HASH}
 
 
 @dataclass
 class ConvertWork:
     folder: Folder
     reader: FeatureReader
+    qualifiers: dict[str, str]  # by a file's URL, for all its keys
 
     def __call__(self, file: FeatureFile) -> Receipt:
         blocks = self.reader.blocks(file)
         if (first := next(blocks, None)) is None:
             return Receipt()
         _, vectors, dtype = first
-        if vectors.ndim != 2 or vectors.dtype.kind not in "fiu" or not vectors.shape[1]:
+        if vectors.ndim < 2 or vectors.dtype.kind not in "fiu" or not vectors[0].size:
             raise DataError(f"{file} holds {dtype} of shape {vectors.shape}, not a matrix of numbers.")
-        width, rows = vectors.shape[1], 0
-        with ShardWriter(self.folder, vector_schema(dtype, width)) as writer:
+        shape, rows = vectors.shape[1:], 0
+        prefix = encode_name(self.qualifiers[str(file)] + SEPARATOR) if self.qualifiers else b""
+        with ShardWriter(self.folder, vector_schema(dtype, vectors[0].size)) as writer:
             for keys, vectors, _ in chain([first], blocks):
-                key_bytes, lengths = pack_bytes([_key_bytes(key, file) for key in keys])
-                if vectors.shape[1] != width:
-                    raise DataError(f"{file}: the vector of {str(keys[0])!r} has a width other than {width}.")
-                if not (finite := _are_finite(vectors, dtype)).all():
+                key_bytes, lengths = pack_bytes([prefix + _key_bytes(key, file) for key in keys])
+                if vectors.shape[1:] != shape:
+                    raise DataError(f"{file}: the vector of {str(keys[0])!r} is not of {_describe(shape)}.")
+                flat = vectors.reshape(len(vectors), -1)
+                if not (finite := _are_finite(flat, dtype)).all():
                     raise DataError(f"{file}: the vector of {str(keys[finite.argmin()])!r} has NaN or infinity.")
-                writer.append({"vector": vectors, "keys": key_bytes, "key_ends": lengths})
+                writer.append({"vector": flat, "keys": key_bytes, "key_ends": lengths})
                 rows += len(keys)
             shards = {"vectors": writer.finish()}
-        return Receipt(shards, Ledger(read=rows, written=rows), facts={"dtype": dtype, "width": width})
+        return Receipt(shards, Ledger(read=rows, written=rows), facts={"dtype": dtype, "shape": shape})
+
+
+def _describe(shape: tuple[int, ...]) -> str:
+    return f"width {shape[0]}" if len(shape) == 1 else f"shape {shape}"
 
 
 def _are_finite(vectors: Array, dtype: str) -> Array:
@@ -68,30 +86,40 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     index, key_field = TarIndex(dataset_to_attach_to(build, "tars"), options.root), options.key_field
     reader = FeatureReader(options.key_column, options.vector_column)
     files = find_feature_files(as_list(options.files), options.expect_files)
-    fields = list(index.field_names.values())
-    require(
-        key_field is None or any(key_field.startswith(f"{field}.") for field in fields),
-        f"--key-field is a member and a name in its JSON, as json.uid. The samples have {listing(fields)}.",
-    )
+    _check_key_field(index, key_field)
+    held = _files_held(index, options.name, files)
+    how = [reader, key_field, *(["by folder"] if options.by_folder else [])]
     attaching = Attaching(
         build=build,
         dataset=index.dataset,
         name=options.name,
         kind=Bank,
         title=f"bank --name {options.name}",
-        command=[files, reader, key_field],
+        command=[files, *how],
+        earlier_command=[[file for file in files if file in held], *how],
     )
     if not attaching.begin():
         return
+    before: Bank | None = attaching.outgrown if held else None
+    new_files = [file for file in files if not (before and file in held)]
+    urls = list(map(str, new_files))
+    qualifiers = dict(zip(urls, qualifiers_by_folder(index, urls), strict=True)) if options.by_folder else {}
     if build.mode.dry_run:
-        plan = describe_sources({file.source.url: file.size for file in files})
-        return build.planned(len(files), plan | {"estimated_output_bytes": plan["input_bytes"]})
+        plan = describe_sources({file.source.url: file.size for file in new_files})
+        return build.planned(len(new_files), plan | {"estimated_output_bytes": plan["input_bytes"]})
 
-    vectors, dtype, ledger = _convert(build, files, reader)
-    join = Join(build, index, index.dataset.read(vectors), key_field)
+    converted = _convert(build, new_files, ConvertWork(build.folder, reader, qualifiers), before)
+    join = Join(build, index, index.dataset.read(converted.vectors), key_field, before)
     links, without_sample = join.links()
-    made_from = str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more"
-    linked = LinkedVectors(vectors=vectors, links=links, dtype=dtype, made_from=made_from, ledger=ledger)
+    linked = LinkedVectors(
+        vectors=converted.vectors,
+        links=links,
+        dtype=converted.dtype,
+        shape=converted.shape,
+        files=write_table(build.folder, _FILES, write_shards(build.folder, _FILES, {"hash": _hashes_of(files)})),
+        made_from=str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more",
+        ledger=converted.ledger,
+    )
     if without_vector := attach(attaching, index, linked):
         some = listing(list(map(index.key, without_vector.first_rows)))
         build.outcome.remarks.append(f"Samples without a vector: {without_vector.count:,}, such as {some}.")
@@ -100,20 +128,51 @@ def attach_bank(build: Build, options: BankOptions) -> None:
         build.outcome.remarks.append(f"Vectors without a sample: {without_sample.count:,}, such as {some}.")
 
 
-def _convert(build: Build, files: list[FeatureFile], reader: FeatureReader) -> tuple[Table, str, Ledger]:
-    """The table of vectors, their dtype, and their ledger."""
-    receipts = build.receipts("convert", ConvertWork(build.folder, reader), files, reader)
-    filled = {file: receipt for file, receipt in zip(files, receipts, strict=True) if receipt.shards}
-    if not filled:
+def _check_key_field(index: TarIndex, key_field: str | None) -> None:
+    fields = list(index.field_names.values())
+    require(
+        key_field is None or ((found := member_and_path(key_field, fields)) and found[1]),
+        f"--key-field is a member and a name in its JSON, as json.uid. The samples have {listing(fields)}.",
+    )
+
+
+def _hashes_of(files: list[FeatureFile]) -> Array:
+    return hash_keys(hash_json(file).encode() for file in files)
+
+
+def _files_held(index: TarIndex, name: str, files: list[FeatureFile]) -> set[FeatureFile]:
+    """Those that the bank of this name has read, and that have not changed since."""
+    bank = index.dataset.manifest.banks.get(name)
+    if not (bank and bank.files) or index.dataset.damage([bank.files]):
+        return set()
+    known = index.dataset.read(bank.files).column("hash").fetch(0, bank.files.rows)
+    return {file for file, is_held in zip(files, np.isin(_hashes_of(files), known), strict=True) if is_held}
+
+
+@dataclass(frozen=True)
+class _Converted:
+    vectors: Table
+    dtype: str
+    shape: tuple[int, ...]
+    ledger: Ledger
+
+
+def _convert(build: Build, files: list[FeatureFile], work: ConvertWork, before: Bank | None) -> _Converted:
+    receipts = build.receipts("convert", work, files, [work.reader, work.qualifiers])
+    filled = {str(file): receipt for file, receipt in zip(files, receipts, strict=True) if receipt.shards}
+    forms = {"the bank so far": (before.dtype, tuple(before.vector_shape))} if before else {}
+    forms |= {file: (receipt.facts["dtype"], tuple(receipt.facts["shape"])) for file, receipt in filled.items()}
+    if not forms:
         raise DataError(f"There are no vectors in {listing([str(file) for file in files])}.")
-    first = next(iter(filled))
-    dtype, width = filled[first].facts["dtype"], filled[first].facts["width"]
-    for file, receipt in filled.items():
-        if receipt.facts != filled[first].facts:
+    first, (dtype, shape) = next(iter(forms.items()))
+    for file, (own_dtype, own_shape) in forms.items():
+        if (own_dtype, own_shape) != (dtype, shape):
             raise DataError(
-                f"{file} has {receipt.facts['dtype']} vectors of width {receipt.facts['width']}, "
-                f"and {first} has {dtype} of width {width}."
+                f"{file} has {own_dtype} vectors of {_describe(own_shape)}, and {first} has {dtype} of "
+                f"{_describe(shape)}."
             )
-    shards = shards_in(filled.values(), "vectors")
-    ledger = sum((receipt.ledger for receipt in filled.values()), Ledger())
-    return write_table(build.folder, vector_schema(dtype, width), shards), dtype, ledger
+    schema, shards = vector_schema(dtype, int(np.prod(shape))), shards_in(filled.values(), "vectors")
+    ledger = sum((receipt.ledger for receipt in filled.values()), before.ledger if before else Ledger())
+    return _Converted(
+        write_table(build.folder, schema, shards, before.vectors if before else None), dtype, shape, ledger
+    )

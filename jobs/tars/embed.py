@@ -1,133 +1,129 @@
-"""`embed`: a bank computed by a Hugging Face vision or CLIP-style model."""
+"""`embed`: a bank computed by a model.
 
+In each unit one thread reads the images in order, several decode and prepare them, and the worker's own feeds the
+model. The first two stay a few batches ahead.
+"""
+
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, pack_bytes, ranges
+from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attachments import Bank
-from shardmill.formats.errors import DataError, ShardmillError, require
-from shardmill.formats.faults import raise_if_machine_fault
-from shardmill.formats.images import BadImage, decode_image
+from shardmill.formats.errors import DataError, require
+from shardmill.formats.images import BadImage, Decoding, parse_colour
 from shardmill.formats.ledger import Ledger
-from shardmill.formats.storage import Source
 from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.tars import NONE, TarIndex
-from shardmill.formats.waiting import patiently
+from shardmill.formats.waiting import pulse
 from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.options import EmbedOptions, VectorType
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tars.attach import LINKS, LinkedVectors, attach, vector_schema
-from shardmill.jobs.tars.samples import SampleRange, sample_ranges
+from shardmill.jobs.tars.encoder import Encoder, Inputs
+from shardmill.jobs.tars.samples import SampleRange, name_samples, sample_ranges
 
+T = TypeVar("T")
 _UNIT_SAMPLES = 2048
+_BATCHES_AHEAD = 3
+_MOST_DECODERS = 16
+_UNREADABLE = "unreadable image"
 
 
-@dataclass
-class Encoder(Lazy):
-    name: str
-    revision: str | None
-    trust_remote_code: bool
+def _prepared_ahead(
+    contents: Iterator[bytes], count: int, prepare: Callable[[bytes], T], threads: int, ahead: int
+) -> Generator[T]:
+    def read_one() -> Future[T]:
+        return decoders.submit(prepare, next(contents))
 
-    def __call__(self, images: list[Any]) -> Array:
-        """CLIP's projected features; else the model's pooled output; else its first token."""
-        import torch
-
-        processor, model, has_pooler = self._loaded
-        with torch.inference_mode():
-            inputs = processor(images=images, return_tensors="pt").to(model.device)
-            output = getattr(model, "get_image_features", model)(**inputs)
-            features = output if torch.is_tensor(output) else _features_in(output, has_pooler)
-            return np.asarray(features.flatten(1).float().cpu().numpy())
-
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any, bool]:
-        import torch
-        import transformers
-
-        # By its own module: some releases demand torchvision for the package's name, though it can do without.
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        try:
-            processor = AutoImageProcessor.from_pretrained(self.name, **options)
-            # AutoModel would load such a tower without its projection.
-            saved_as = (transformers.AutoConfig.from_pretrained(self.name, **options).architectures or [""])[0]
-            kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
-            model, report = kind.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **options)
-        except Exception as error:  # transformers has no error type of its own
-            raise_if_machine_fault(error)
-            raise DataError(f"The model {self.name} cannot be loaded: {str(error).strip()}") from None
-        # Weights that a checkpoint lacks are random. A classifier's checkpoint often lacks just the pooler.
-        missing = sorted(report["missing_keys"])
-        if random := [key for key in missing if "pooler" not in key]:
-            raise DataError(f"The checkpoint of {self.name} lacks weights that its model needs, such as {random[0]}.")
-        return processor, model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), not missing
+    reader, decoders = ThreadPoolExecutor(1), ThreadPoolExecutor(threads)
+    try:
+        pending = deque(reader.submit(read_one) for _ in range(min(ahead, count)))
+        for begun in range(ahead, ahead + count):
+            if begun < count:
+                pending.append(reader.submit(read_one))
+            yield pending.popleft().result().result()
+    finally:
+        reader.shutdown(cancel_futures=True)
+        decoders.shutdown(cancel_futures=True)
 
 
-def _features_in(output: Any, has_pooler: bool) -> Any:
-    pooled = output.get("image_embeds", output.get("pooler_output") if has_pooler else None)
-    if pooled is not None:
-        return pooled
-    hidden = output["last_hidden_state"]
-    has_tokens = hidden.dim() == 3  # a convolutional model has a map of features instead
-    return hidden[:, 0] if has_tokens else hidden.mean((2, 3))
-
-
-@dataclass
+@dataclass(kw_only=True)
 class EmbedWork:
     index: TarIndex
     encoder: Encoder
+    decoding: Decoding
     dtype: VectorType
     batch_size: int
+    decoders: int | None
 
     def __call__(self, unit: SampleRange) -> Receipt:
-        rows = np.arange(unit.start, unit.stop)
-        members = self.index.image_members_between(unit.start, unit.stop)
-        readable, blocks = members != NONE, []
-        contents = self.index.read_in_order(rows[readable], members[readable])
-        for low, high in ranges(0, len(rows), self.batch_size):
-            images = []
-            for at in low + np.flatnonzero(readable[low:high]):
-                try:
-                    images.append(decode_image(next(contents)))
-                except BadImage:
-                    readable[at] = False
-            if images:
-                blocks.append(self.encoder(images).astype(self.dtype))
-        dropped = {
-            "no image": int((members == NONE).sum()),
-            "unreadable image": int((~readable & (members != NONE)).sum()),
-        }
-        ledger = Ledger(len(rows), int(readable.sum()), dropped)
-        if not blocks:
-            return Receipt(ledger=ledger)
-        vectors, folder = np.concatenate(blocks), self.index.dataset.folder
+        width, members = len(self.encoder.trial_vector), self.index.image_members_between(unit.start, unit.stop)
+        rows, members = np.arange(unit.start, unit.stop)[members != NONE], members[members != NONE]
+        vectors, readable = self._embed(rows, members)
+        dropped = {"no image": unit.stop - unit.start - len(rows), _UNREADABLE: int((~readable).sum())}
+        receipt = Receipt(
+            ledger=Ledger(unit.stop - unit.start, len(vectors), dropped),
+            facts={"width": width, _UNREADABLE: Finding.of(rows[~readable])},
+        )
         if not np.isfinite(vectors).all():
-            raise DataError(f"{self.encoder.name} gives NaN or infinity in {self.dtype} for some of the {unit}.")
+            raise DataError(
+                f"{self.encoder.name} gives NaN or infinity for some of the {unit}. If half precision is the cause, "
+                "pass --precision float32 and --dtype float32."
+            )
         keys, lengths = pack_bytes([self.index.keys[row].tobytes() for row in rows[readable].tolist()])
-        columns = {"vector": vectors, "keys": keys, "key_ends": lengths}
-        shards = {
-            "vectors": write_shards(folder, vector_schema(self.dtype, vectors.shape[1]), columns),
+        folder, columns = self.index.dataset.folder, {"vector": vectors, "keys": keys, "key_ends": lengths}
+        receipt.shards = {
+            "vectors": write_shards(folder, vector_schema(self.dtype, width), columns),
             "links": write_shards(folder, LINKS, {"sample": rows[readable], "member": members[readable]}),
         }
-        return Receipt(shards, ledger, facts={"width": vectors.shape[1]})
+        return receipt
+
+    def _embed(self, rows: Array, members: Array) -> tuple[Array, Array]:
+        """The vectors, and which of the images have one."""
+        contents, threads = self.index.read_in_order(rows, members), self.decoders or self._usual_decoders()
+        ahead = max(_BATCHES_AHEAD * self.batch_size, 2 * threads)
+        readable, batch, started = np.zeros(len(rows), bool), [], []
+        with contextlib.closing(_prepared_ahead(contents, len(rows), self._prepare, threads, ahead)) as prepared:
+            for place, inputs in enumerate(prepared):
+                if inputs is not None:
+                    readable[place] = True
+                    batch.append(inputs)
+                if len(batch) == self.batch_size or place == len(rows) - 1:
+                    started += self.encoder.start(batch)
+                    batch = []
+                    pulse.beat()
+        return self.encoder.collect(started).astype(self.dtype) if started else np.empty(0), readable
+
+    def _prepare(self, data: bytes) -> Inputs | None:
+        try:
+            image = self.decoding.decode(data)
+        except BadImage:
+            return None
+        return self.encoder.prepare(image)
+
+    def _usual_decoders(self) -> int:
+        """Without a GPU, each core has a worker of its own."""
+        return min(len(os.sched_getaffinity(0)), _MOST_DECODERS) if self.encoder.is_on_a_gpu else 1
 
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
     require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
+    decoding = Decoding(upright=options.upright, background=parse_colour(options.background))
     index = TarIndex(dataset_to_attach_to(build, "tars"), options.root)
-    encoder, version = _pin(os.fspath(options.model), options.trust_remote_code)
-    command = [encoder.name, version, options.dtype, options.batch_size]
+    encoder = Encoder.pinned(os.fspath(options.model), options.trust_remote_code, options.precision)
+    command = _command(encoder, decoding, options)
     attaching = Attaching(
         build=build,
         dataset=index.dataset,
@@ -140,54 +136,55 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     if not attaching.begin():
         return
     before: Bank | None = attaching.outgrown
-    ledger = before.ledger if before else Ledger()
+    ledger, unreadable = before.ledger if before else Ledger(), Finding()
     units = [unit for unit in sample_ranges(index, _UNIT_SAMPLES) if unit.start >= ledger.read]
     if build.mode.dry_run:
         return build.planned(len(units), _estimate(index, encoder, options.dtype, len(index) - ledger.read))
 
-    work = EmbedWork(index, encoder, options.dtype, options.batch_size)
+    work = EmbedWork(
+        index=index,
+        encoder=encoder,
+        decoding=decoding,
+        dtype=options.dtype,
+        batch_size=options.batch_size,
+        decoders=options.decoders,
+    )
     settings = [attaching.in_full, importlib.metadata.version("torch")]
     vectors = TableBuilder(build.folder, before.vectors.columns, before.vectors) if before else None
     links = TableBuilder(build.folder, LINKS, before.links if before else None)
     for receipt in build.receipts("embed", work, units, settings, gpu=True):
         ledger += receipt.ledger
-        if receipt.shards:
-            vectors = vectors or TableBuilder(build.folder, vector_schema(options.dtype, receipt.facts["width"]))
-            vectors.add(receipt.shards["vectors"])
-            links.add(receipt.shards["links"])
-    if vectors is None:
+        unreadable += Finding.among([receipt], _UNREADABLE)
+        vectors = vectors or TableBuilder(build.folder, vector_schema(options.dtype, receipt.facts["width"]))
+        vectors.add(receipt.shards["vectors"])
+        links.add(receipt.shards["links"])
+    if vectors is None or not ledger.written:
         raise DataError(f"{build.folder.url} has no readable image.")
     linked = LinkedVectors(
-        vectors=vectors.write(),
-        links=links.write(),
-        dtype=options.dtype,
-        made_from=f"{encoder.name}@{encoder.revision}" if encoder.revision else encoder.name,
-        ledger=ledger,
+        vectors=vectors.write(), links=links.write(), dtype=options.dtype, made_from=str(encoder), ledger=ledger
     )
     attach(attaching, index, linked)
+    if unreadable:
+        build.outcome.remarks.append(
+            f"Images that could not be read, and have no vector: {name_samples(index, unreadable)}. "
+            "`annotate --images` marks each of them."
+        )
+
+
+def _command(encoder: Encoder, decoding: Decoding, options: EmbedOptions) -> list[object]:
+    """Stored banks hold its hash, so the later options join only where they are set."""
+    later = {
+        "unmasked": encoder.is_unmasked,
+        "upright": decoding.upright,
+        "background": decoding.background,
+        "precision": options.precision != "auto" and options.precision,
+    }
+    set_options = [[name, value] for name, value in later.items() if value]
+    return [encoder.name, encoder.version, options.dtype, options.batch_size, *set_options]
 
 
 def _estimate(index: TarIndex, encoder: Encoder, dtype: VectorType, samples: int) -> dict[str, Any]:
-    from PIL import Image
-
     tars = map(index.tar, range(len(index.table.shards)))
-    vector_bytes = encoder([Image.new("RGB", (224, 224))]).astype(dtype).nbytes
+    vector_bytes = encoder.trial_vector.astype(dtype).nbytes
     plan = {"engine": encoder.name, "estimated_samples": samples, "estimated_output_bytes": samples * vector_bytes}
     return describe_sources({tar.url: tar.size for tar in tars}) | plan
-
-
-def _pin(name: str, trust_remote_code: bool) -> tuple[Encoder, object]:
-    """Every worker, and a resumed run, must load the same weights."""
-    if os.path.isdir(name):
-        files = sorted(entry.path for entry in os.scandir(os.path.abspath(name)) if entry.is_file())
-        return Encoder(os.path.abspath(name), None, trust_remote_code), list(map(Source.at, files))
-    from huggingface_hub import hf_hub_download
-
-    try:
-        config = patiently(f"Looking up the model {name}", lambda: hf_hub_download(name, "config.json"))
-    except ShardmillError:
-        raise
-    except Exception as error:
-        raise DataError(f"The model {name} cannot be found: {error}") from None
-    commit = os.path.basename(os.path.dirname(config))
-    return Encoder(name, commit, trust_remote_code), commit

@@ -1,5 +1,6 @@
 """From the members of one tar to its samples, by WebDataset's rule: those that share a key belong together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -95,6 +96,14 @@ def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Ar
     ranked = field_ranks[field_of] * base + np.arange(len(field_of))
     best_rank, member = np.divmod(np.minimum.reduceat(ranked, edges_of(member_counts)[:-1]), base)
     return np.where(best_rank == _NOT_AN_IMAGE, NONE, member)
+
+
+def samples_with_several_images(columns: dict[str, Array], fields: Iterable[str]) -> int:
+    of_images = [short_hash(name.encode()) for name in fields if image_rank(name) is not None]
+    if len(of_images) < 2:
+        return 0
+    images_before = edges_of(np.isin(columns["members"][:, FIELD], of_images))
+    return int((np.diff(images_before[edges_of(columns["ends"])]) > 1).sum())
 
 
 def _is_metadata(name: bytes) -> bool:

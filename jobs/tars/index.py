@@ -10,16 +10,14 @@ import numpy as np
 
 from shardmill.formats.arrays import pack_bytes
 from shardmill.formats.digest import Digest, hash_each
-from shardmill.formats.errors import DataError, printable
+from shardmill.formats.errors import DataError, listing, printable
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.storage import Source, is_local
 from shardmill.formats.table import write_shards
-from shardmill.formats.tars import (
-    SAMPLES,
-)
+from shardmill.formats.tars import SAMPLES, image_rank
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
@@ -29,11 +27,12 @@ from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
 from shardmill.jobs.options import IndexOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
-from shardmill.jobs.tars.grouping import MAX_FIELDS, group_samples
+from shardmill.jobs.tars.grouping import MAX_FIELDS, group_samples, samples_with_several_images
 from shardmill.jobs.tars.lookup import write_lookup
 from shardmill.jobs.tars.scanner import ReadAt, Scan, reading_at, scan
 
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
+_SEVERAL_IMAGES = "samples have several images"
 
 
 def content_digest(found: Scan, read: ReadAt) -> Digest:
@@ -67,9 +66,10 @@ class IndexWork:
             columns, fields = group_samples(found)
         except Unreadable as error:
             return self._loss(printable(str(error)))
+        notes = {_SEVERAL_IMAGES: count} if (count := samples_with_several_images(columns, fields)) else {}
         return Receipt(
             shards={"train": write_shards(self.folder, SAMPLES, columns)},
-            ledger=Ledger(read=found.members, written=len(columns["members"]), dropped=dict(found.skipped)),
+            ledger=Ledger(found.members, len(columns["members"]), dropped=dict(found.skipped), notes=notes),
             tallies=[Tally(span=1, position="", rows=len(columns["ends"]), digest=digest)],
             facts=fields,
         )
@@ -115,6 +115,12 @@ def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
         if is_local(entry.url) and build.folder.is_local:
             entry.relative = os.path.relpath(entry.url, build.folder.url)
     tables = merge.tables(counted="members")
+    if count := tables["ledger"].notes.get(_SEVERAL_IMAGES):
+        build.outcome.remarks.append(
+            f"Warning: {count:,} samples have several images, and TarImages gives one of each. The images' fields are "
+            f"{listing([name for name in fields if image_rank(name) is not None], 6)}. A key ends at a name's first "
+            "dot, so if these are separate samples, rename them to have no dot but the extension's."
+        )
     lookup, duplicate_keys = write_lookup(build, tables["splits"]["train"])
     build.commit_rows(
         Manifest(

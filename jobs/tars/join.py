@@ -2,6 +2,7 @@
 
 A name is a sample's key, which means its image, or a member's name without its extension: `a.v2` for `a.v2.jpg`. With
 `--key-field` it is a value in the sample's JSON instead. The matches are shuffled once more, into the bank's order.
+When a bank grows, its old matches stand, and neither of their sides goes into the join.
 """
 
 import json
@@ -11,8 +12,11 @@ from itertools import pairwise
 import numpy as np
 
 from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.attachments import Bank
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.lookup import KEY_HASH, order_of_hashes
+from shardmill.formats.members import member_and_path
 from shardmill.formats.table import Table, TableReader, write_shards, write_table
 from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, image_rank, short_hash, split_name
 from shardmill.jobs.frame.build import Build
@@ -21,6 +25,15 @@ from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange
 from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.inputs.rows import find_field
 from shardmill.jobs.tars.attach import LINKS
+from shardmill.jobs.tars.qualified_names import (
+    BY_FOLDER,
+    QUALIFIERS,
+    SEPARATOR_BYTES,
+    qualified,
+    qualified_copies,
+    qualifiers_among,
+    split_keys,
+)
 from shardmill.jobs.tars.samples import SampleRange, sample_ranges
 
 _VECTOR = np.dtype([("name", KEY_HASH.dtype), ("row", "<i8")])
@@ -45,22 +58,58 @@ def _images(names: Array, samples: Array, members: Array) -> Array:
 
 
 @dataclass
+class _Earlier:
+    """What the bank has matched before, if it is growing."""
+
+    index: TarIndex
+    bank: Bank | None
+
+    def links(self, start: int, stop: int) -> dict[str, Array]:
+        links = {name: np.full(stop - start, NONE) for name in LINKS}
+        if self.bank and start < (end := min(stop, self.bank.links.rows)):
+            for name, column in links.items():
+                column[: end - start] = self.index.dataset.read(self.bank.links).column(name).fetch(start, end)
+        return links
+
+    def lack_a_vector(self, samples: Array, members: Array) -> Array:
+        """`members` has an image of each sample, or NONE."""
+        lacking = np.ones(len(samples), bool)
+        if self.bank:
+            members = np.where(members == NONE, self.index.members.bounds(samples)[0], members)
+            old = np.flatnonzero(members < self.bank.rows.rows)
+            lacking[old] = self.index.dataset.read(self.bank.rows).column("row").take(members[old]) == NONE
+        return lacking
+
+
+@dataclass
 class _NameVectors:
     vectors: TableReader
     by_hash: ByHash
     has_stems: bool
+    earlier: _Earlier
 
     def __call__(self, unit: RowRange) -> Receipt:
         records, all_keys = np.empty(unit.stop - unit.start, _VECTOR), self.vectors.ragged("keys")
+        met: set[str] = set()
         records["row"] = np.arange(unit.start, unit.stop)
         for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
             values, edges = all_keys.fetch(start, stop)
-            records["name"][start - unit.start : stop - unit.start] = self._hash(values.tobytes(), edges)
-        return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)})
+            names, qualifiers = self._names(values.tobytes(), edges)
+            records["name"][start - unit.start : stop - unit.start] = names
+            met.update(qualifiers)
+        if self.earlier.bank:
+            records = records[self.earlier.links(unit.start, unit.stop)["sample"] == NONE]
+        return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)}, facts={QUALIFIERS: sorted(met)})
 
-    def _hash(self, text: bytes, edges: Array) -> Array:
-        keys = [text[low:high] for low, high in pairwise(edges.tolist())]
-        if not self.has_stems or b"." not in text:
+    def _names(self, text: bytes, edges: Array) -> tuple[Array, list[str]]:
+        keys, may_have_stems = [text[low:high] for low, high in pairwise(edges.tolist())], b"." in text
+        if SEPARATOR_BYTES not in text:
+            return self._hash(keys, may_have_stems), []
+        qualifiers, keys = split_keys(self.earlier.index, keys)
+        return qualified(self._hash(keys, may_have_stems), qualifiers), qualifiers
+
+    def _hash(self, keys: list[bytes], may_have_stems: bool) -> Array:
+        if not (self.has_stems and may_have_stems):
             return hash_keys(keys)
         parts = list(map(split_name, keys))
         stems = np.array([short_hash(stem) if stem else 0 for _, stem in parts], np.int64)
@@ -68,10 +117,20 @@ class _NameVectors:
 
 
 @dataclass
-class _NameImages:
+class _SampleSide:
     index: TarIndex
     by_hash: ByHash
+    qualifiers: list[str]
+    earlier: _Earlier
 
+    def _send(self, records: Array) -> Receipt:
+        if self.qualifiers:
+            records = np.concatenate([records, *qualified_copies(self.index, records, self.qualifiers)])
+        return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, records)})
+
+
+@dataclass
+class _NameImages(_SampleSide):
     def __call__(self, unit: RowRange) -> Receipt:
         keys = self.index.table.column("key_hash").fetch(unit.start, unit.stop)
         parts = [
@@ -80,7 +139,9 @@ class _NameImages:
         if _named_image_fields(self.index):
             for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
                 parts += self._named_images(start, stop, keys[start - unit.start : stop - unit.start])
-        return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, np.concatenate(parts))})
+        if self.earlier.bank:
+            parts = [part[self.earlier.lack_a_vector(part["sample"], part["member"])] for part in parts]
+        return self._send(np.concatenate(parts))
 
     def _named_images(self, start: int, stop: int, keys: Array) -> list[Array]:
         edges = self.index.members.edges(start, stop)
@@ -106,24 +167,22 @@ def _named_image_fields(index: TarIndex) -> dict[str, list[str]]:
 
 
 @dataclass
-class _NameImagesByField:
-    index: TarIndex
-    by_hash: ByHash
+class _NameImagesByField(_SampleSide):
     key_field: str
 
     def __call__(self, unit: SampleRange) -> Receipt:
-        known = _field_values(self.index, np.arange(unit.start, unit.stop), self.key_field)
+        rows, members = np.arange(unit.start, unit.stop), self.index.image_members_between(unit.start, unit.stop)
+        known = _field_values(self.index, rows[self.earlier.lack_a_vector(rows, members)], self.key_field)
         names = hash_keys(value.encode(errors="surrogatepass") for value in known.values())
         samples = np.array(list(known), np.int64)
-        members = self.index.image_members_between(unit.start, unit.stop)[samples - unit.start]
-        return Receipt({"runs": self.by_hash.write_run(self.index.dataset.folder, _images(names, samples, members))})
+        return self._send(_images(names, samples, members[samples - unit.start]))
 
 
 def _field_values(index: TarIndex, rows: Array, key_field: str) -> dict[int, str]:
     """For the rows that have one. `json.uid` is the value `uid` in the sample's member `json`."""
-    field = max((name for name in index.field_names.values() if key_field.startswith(f"{name}.")), key=len)
+    field, path = member_and_path(key_field, list(index.field_names.values())) or ("", "")
     owners, members = index.members_of(rows, [field])
-    values = (_value_in(data, key_field[len(field) + 1 :]) for data in index.read_in_order(rows[owners], members))
+    values = (_value_in(data, path) for data in index.read_in_order(rows[owners], members))
     return {row: value for row, value in zip(rows[owners].tolist(), values, strict=True) if value is not None}
 
 
@@ -167,10 +226,11 @@ class _Match:
 class _WriteLinks:
     matches: Shuffled
     by_row: ByPosition
+    earlier: _Earlier
 
     def __call__(self, unit: Partition) -> Receipt:
         (start, stop), matches = self.by_row.rows_of(unit.number), self.matches.read(unit)
-        links = {name: np.full(stop - start, NONE) for name in LINKS}
+        links = self.earlier.links(start, stop)
         for name, column in links.items():
             column[matches["row"] - start] = matches[name]
         unmatched = Finding.of(start + np.flatnonzero(links["sample"] == NONE))
@@ -183,23 +243,25 @@ class Join:
     index: TarIndex
     vectors: TableReader
     key_field: str | None
+    before: Bank | None
 
     def links(self) -> tuple[Table, Finding]:
         """Each vector's sample and image, and the vectors that have no sample."""
         build, by_row = self.build, ByPosition.fitting(_MATCH, len(self.vectors))
         named = sum(self.index.dataset.manifest.fields[name] for names in self._stems.values() for name in names)
         count = max(len(self.vectors), len(self.index) + named)
-        vectors = self._shuffled_vectors(ByHash.fitting(_VECTOR, count))
-        images = self._shuffled_images(ByHash.fitting(_IMAGE, count), records_each=1 + named / len(self.index))
+        vectors, qualifiers = self._shuffled_vectors(ByHash.fitting(_VECTOR, count))
+        images = self._shuffled_images(ByHash.fitting(_IMAGE, count), qualifiers, 1 + named / len(self.index))
 
         settings = [vectors.identity, images.identity]
         receipts = list(build.receipts("join", _Match(vectors, images, by_row), vectors.units(), settings))
         self._refuse_what_is_unclear(receipts)
         matches = shuffle(build, "matches", by_row, receipts)
-        if not matches.count:
+        if not (matches.count or self.before):
             raise DataError(f"No key of the bank matches a sample. {self._examples()} See --key-field.")
 
-        receipts = list(build.receipts("write links", _WriteLinks(matches, by_row), matches.units(), matches.identity))
+        write, settings = _WriteLinks(matches, by_row, self._earlier), [matches.identity, hash_json(self.before)]
+        receipts = list(build.receipts("write links", write, matches.units(), settings))
         links = write_table(build.folder, LINKS, shards_in(receipts, "links"))
         return links, Finding.among(receipts, "unmatched")
 
@@ -208,35 +270,45 @@ class Join:
         return [keys[row].tobytes().decode(errors="replace") for row in rows]
 
     @property
+    def _earlier(self) -> _Earlier:
+        return _Earlier(self.index, self.before)
+
+    @property
     def _stems(self) -> dict[str, list[str]]:
         return {} if self.key_field else _named_image_fields(self.index)
 
-    def _shuffled_vectors(self, by_hash: ByHash) -> Shuffled:
-        work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None)
-        units, settings = row_ranges(len(self.vectors), _VECTOR.itemsize), [self.vectors.table, self.key_field]
-        receipts = self.build.receipts("sort the bank's keys", work, units, [settings, by_hash.identity])
-        return shuffle(self.build, "the bank's keys", by_hash, receipts)
+    def _shuffled_vectors(self, by_hash: ByHash) -> tuple[Shuffled, list[str]]:
+        """With the qualifiers that their keys have."""
+        work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None, earlier=self._earlier)
+        units = row_ranges(len(self.vectors), _VECTOR.itemsize)
+        settings = [self.vectors.table, self.index.table.table, self.key_field, self.before, by_hash.identity]
+        receipts = list(self.build.receipts("sort the bank's keys", work, units, settings))
+        return shuffle(self.build, "the bank's keys", by_hash, receipts), qualifiers_among(receipts)
 
-    def _shuffled_images(self, by_hash: ByHash, records_each: float) -> Shuffled:
+    def _shuffled_images(self, by_hash: ByHash, qualifiers: list[str], records_each: float) -> Shuffled:
         build, index = self.build, self.index
-        settings = [index.table.table, self.key_field, by_hash.identity]
+        settings = [index.table.table, self.key_field, qualifiers, self.before, by_hash.identity]
         if self.key_field:
-            by_field = _NameImagesByField(index, by_hash, self.key_field)
+            by_field = _NameImagesByField(index, by_hash, qualifiers, self._earlier, self.key_field)
             receipts = build.receipts("read keys", by_field, sample_ranges(index, _JSON_SAMPLES), settings)
         else:
             units = row_ranges(len(index), _IMAGE.itemsize, records_each)
-            receipts = build.receipts("sort the samples' keys", _NameImages(index, by_hash), units, settings)
+            by_key = _NameImages(index, by_hash, qualifiers, self._earlier)
+            receipts = build.receipts("sort the samples' keys", by_key, units, settings)
         return shuffle(build, "the samples' keys", by_hash, receipts)
 
     def _refuse_what_is_unclear(self, receipts: list[Receipt]) -> None:
         if repeated := Finding.among(receipts, "repeated"):
             some = listing(self.keys_at(repeated.first_rows))
-            raise DataError(f"The bank has {repeated.count:,} duplicate keys: {some}. {self._examples()}")
+            advice = f" {BY_FOLDER}" if self.index.dataset.manifest.duplicate_keys else ""
+            raise DataError(f"The bank has {repeated.count:,} duplicate keys: {some}. {self._examples()}{advice}")
         if ambiguous := Finding.among(receipts, "ambiguous"):
             first = ambiguous.first_rows[0]
             receipt = next(r for r in receipts if first in Finding.among([r], "ambiguous").first_rows)
             message = self.index.ambiguity(self.keys_at([first])[0], receipt.facts["namesakes"])
-            raise DataError(f"{message} {ambiguous.count:,} of the bank's keys are duplicates in the index.")
+            raise DataError(
+                f"{message} {ambiguous.count:,} of the bank's keys are duplicates in the index. {BY_FOLDER}"
+            )
 
     def _examples(self) -> str:
         index, field, rows = self.index, self.key_field, range(min(3, len(self.index)))

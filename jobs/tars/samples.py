@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from shardmill.formats.arrays import ranges
 from shardmill.formats.tars import TarIndex
+from shardmill.jobs.frame.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,9 @@ def sample_ranges(index: TarIndex, most: int) -> list[SampleRange]:
         for shard, (first, stop) in enumerate(pairwise(index.members.ends.edge_list))
         for low, high in ranges(first, stop, most)
     ]
+
+
+def name_samples(index: TarIndex, found: Finding) -> str:
+    """Their count, and the first few with their tars."""
+    some = ", ".join(f"{index.key(row)!r:.200} in {index.tar_of(row).url}" for row in found.first_rows)
+    return f"{found.count:,}, {'namely' if found.count == len(found.first_rows) else 'such as'} {some}"

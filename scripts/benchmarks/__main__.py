@@ -10,7 +10,7 @@ from benchmarks.measure import CORES, Bench
 
 ALL = [
     *(text.datatrove, text.steady, text.growth, text.other_tokenizers, text.long_file, text.start_up),
-    *(loading.windows, loading.export, images.scan, images.decode, large_index.large_index),
+    *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),

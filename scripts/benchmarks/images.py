@@ -1,18 +1,23 @@
-"""Scanning tars and decoding images."""
+"""Scanning tars, decoding images, and feeding a model."""
 
 import io
 import random
 import statistics
 import tarfile
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 from PIL import Image
 
 import shardmill
-from benchmarks.measure import HERE, Bench, alternating, quietly, report
+from benchmarks.measure import CORES, HERE, Bench, alternating, quietly, report, seconds
 from shardmill.formats.storage import Source
 from shardmill.jobs.tars import scanner
+from shardmill.jobs.tars.encoder import Encoder
 from shardmill.jobs.tars.grouping import group_samples
 
 
@@ -38,6 +43,8 @@ def scan(bench: Bench) -> None:
 
 
 def decode(bench: Bench) -> None:
+    import torch
+
     from shardmill.loaders import TarImages
 
     def resized(image: Image.Image) -> Image.Image:
@@ -49,11 +56,50 @@ def decode(bench: Bench) -> None:
                 file.seek(jpegs[row].offset_data)
                 resized(Image.open(io.BytesIO(file.read(jpegs[row].size))).convert("RGB"))
 
+    torch.set_num_threads(1)
     tar = bench.files("tars")[0]
-    images = TarImages(shardmill.index(tar, out=bench.scratch / "index", **HERE).path, resized, decode_size=224)
-    jpegs, rows = (
-        [m for m in _members(tar) if m.name.endswith(".jpg")],
-        random.Random(0).choices(range(len(images)), k=500),
+    index = shardmill.index(tar, out=bench.scratch / "index", **HERE).path
+    sized, drafted = TarImages(index, size=224), TarImages(index, resized, decode_size=224)
+    jpegs = [member for member in _members(tar) if member.name.endswith(".jpg")]
+    rows = random.Random(0).choices(range(len(sized)), k=500)
+    ours, with_draft, theirs = alternating(
+        lambda: [sized[row] and None for row in rows], lambda: [drafted[row] and None for row in rows], plain, rounds=9
     )
-    ours, theirs = alternating(lambda: [images[row] and None for row in rows], plain)
-    report("images to 224 px against Pillow", theirs / ours, "times", f"{len(rows) / ours:,.0f} images/s", least=2)
+    torch.set_num_threads(CORES)
+    report("images to 224 px against Pillow", theirs / ours, "times", f"{len(rows) / ours:,.0f} images/s", least=4)
+    report("  with decode_size and Pillow's resize", theirs / with_draft, "times", least=2)
+    levels = max(np.abs(np.asarray(sized[row][0], int) - np.asarray(drafted[row][0])).max() for row in rows)
+    report("  the largest difference between those two", levels, "levels", most=3)
+
+
+def embed(bench: Bench) -> None:
+    """The model sleeps, as the CPU would beside a GPU. It takes as long as one core needs to prepare its batch."""
+    import transformers
+
+    config = transformers.ViTConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    transformers.ViTModel(config).save_pretrained(model := bench.scratch / "model")
+    transformers.CLIPImageProcessorPil().save_pretrained(model)
+    summary = shardmill.index(bench.files("tars")[:2], out=bench.scratch / "index", **HERE)
+    count = summary.splits["train"]["rows"]
+
+    def embedding_seconds(each: float, decoders: int) -> float:
+        with mock.patch.object(Encoder, "_run", partial(_sleeping_model, each)):
+            job = partial(shardmill.embed, summary.path, model=model, name="e", overwrite=True, **HERE)
+            return seconds(partial(job, decoders=decoders))
+
+    embedding_seconds(0, CORES)
+    on_one, on_all = embedding_seconds(0, 1), embedding_seconds(0, CORES)
+    overlapped = embedding_seconds(on_one / count, CORES)
+    detail = f"{count / overlapped:,.0f} images/s; in series it would be 50%"
+    report("embed against a sleeping model alone", 100 * on_one / overlapped, "%", detail, least=80)
+    report(
+        f"  preparing images on {CORES} threads against 1", on_one / on_all, "times", f"{count / on_all:,.0f} images/s"
+    )
+
+
+def _sleeping_model(seconds_each: float, batch: list[Any]) -> Any:
+    import torch
+
+    np.concatenate([inputs["pixel_values"] for inputs in batch])
+    time.sleep(seconds_each * len(batch))
+    return torch.ones(len(batch), 8)

@@ -169,6 +169,11 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
         "bank": Scenario(bank(), [index]),
         "bank in many units": Scenario(_in_small_units(bank()), [index], local_only=True),
         "bank --overwrite": Scenario(bank(key_field="json.uid", overwrite=True), [index, bank()]),
+        "bank after an append": Scenario(
+            bank(),
+            [job(shardmill.index, f"{tars}/0.tar"), bank(), job(shardmill.index, tars, append=True)],
+        ),
+        "annotate --images": Scenario(on_dataset(shardmill.annotate, keep="json.uid", images=True), [index]),
         "embed": Scenario(on_dataset(shardmill.embed, model=root / "models/vision", name="e"), [index]),
         "export": Scenario(export(format="int32", shard_tokens=900)),
         "export in pieces": Scenario(_in_small_units(export(format="freqtok", shuffle=1)), local_only=True),

@@ -90,13 +90,15 @@ def embed(options: EmbedOptions) -> Summary:
 
 @takes(AnnotateOptions)
 def annotate(options: AnnotateOptions) -> Summary:
-    """Store fields of other files as attributes of the rows that have the same key."""
+    """Store attributes: from other files, joined by a key, or from the members and images of an index's samples."""
+    from shardmill.formats.image_sizes import WIDTH
     from shardmill.jobs.curate.annotate import annotate_from_files
+    from shardmill.jobs.curate.members import annotate_from_members
     from shardmill.jobs.frame.attaching import job_attaching
     from shardmill.jobs.rows.kept import parse_keep
 
-    first_name = min(parse_keep(options.keep), default="annotate")
-    job = partial(annotate_from_files, options=options)
+    first_name = min(parse_keep(options.keep), default=WIDTH)
+    job = partial(annotate_from_files if options.joins_files else annotate_from_members, options=options)
     return run_job(job, options.path, options, job_name=job_attaching(first_name))
 
 
@@ -175,14 +177,15 @@ def show(
     split: str | None = None,
     root: Location | None = None,
     colour: bool = False,
+    save: Location | None = None,
 ) -> str:
     """One row as text: by number, by a token's offset in the split's stream, or by a tar sample's key.
 
-    A range or a slice of numbers gives several.
+    A range or a slice of numbers gives several. `save` also writes a tar sample's image to that file, as it is stored.
     """
     from shardmill.views.show import show_row
 
-    return show_row(path, number, token, key, split, root, colour)
+    return show_row(path, number, token, key, split, root, colour, save)
 
 
 def verify(

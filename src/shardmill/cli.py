@@ -24,6 +24,7 @@ from shardmill.jobs.options import (
     ExportOptions,
     ImportFormat,
     Labelled,
+    Precision,
     SelectOptions,
     SftOptions,
     TokenFormat,
@@ -195,6 +196,7 @@ def index(**arguments: Any) -> None:
     option("--key-field", metavar="json.F", help="Join by this field of each sample's JSON, and not by its key."),
     option("--key-column", metavar="C", help="The column or array with the keys."),
     option("--vector-column", metavar="C", help="The column or array with the vectors."),
+    flags.by_folder,
     option("--expect-files", type=int, metavar="N", help="Fail unless there are N files."),
     flags.root,
 )
@@ -210,7 +212,21 @@ def bank(**arguments: Any) -> None:
     "Model",
     option("--model", required=True, metavar="NAME", help="The model's Hub name or folder."),
     option("--batch-size", default=EmbedOptions.batch_size, metavar="N", help="Give the model N images at once."),
+    choice(
+        "--precision",
+        Precision,
+        "Compute in this type. auto is float16 on a GPU, and float32 without one.",
+        default=EmbedOptions.precision,
+    ),
     flags.remote_code,
+)
+@group(
+    "Images",
+    flag("--upright", "Apply each image's EXIF orientation."),
+    option("--background", metavar="COLOUR", help="Put this behind what is transparent, as white or '#808080'."),
+    option(
+        "--decoders", type=int, metavar="N", help="Decode on N threads for each worker.  [default: up to 16 for a GPU]"
+    ),
 )
 @group(
     "Output",
@@ -226,22 +242,28 @@ def embed(**arguments: Any) -> None:
 
 @cli.command(example="web --from scores.parquet --on url --keep quality")
 @click.argument("path", metavar="DIR")
+@group("Attributes", flags.keep, flags.overwrite)
 @group(
-    "Joining",
-    flags.files("--from", "from_", description="The files, folders or globs that hold the values."),
+    "From other files",
+    flags.files("--from", "from_", description="The files, folders or globs that hold the fields.", required=False),
     option(
         "--on",
-        required=True,
         metavar="[NAME=]FIELD",
-        help="The files' key. It is matched with the attribute of the same name, or with a tar sample's key.",
+        help="The files' key. It is matched with the attribute of the same name, or with a tar sample's key.  "
+        "[default for an index: key]",
     ),
-    flags.keep,
-    flags.overwrite,
+    flags.by_folder,
+    *flags.of_files,
 )
-@group("Reading the files", *flags.of_files)
+@group(
+    "From an index's tars, where a field is as json.similarity or txt",
+    flag("--images", "Decode each image, and store its width, its height and whether it is readable."),
+    flag("--upright", "Store the sizes that the images have once their EXIF orientation is applied."),
+    flags.root,
+)
 @flags.running
 def annotate(**arguments: Any) -> None:
-    """Store scores made elsewhere as attributes, joined by a key."""
+    """Store attributes, from other files or from an index's own samples."""
     _report(api.annotate, **arguments)
 
 
@@ -359,6 +381,7 @@ def info(**arguments: Any) -> None:
 @option("--token", type=int, metavar="OFFSET", help="Show the row that holds this token of the split's stream.")
 @option("--key", help="Show the tar sample with this key.")
 @option("--split", metavar="NAME", help="Show rows of this split or selection.  [default: train]")
+@option("--save", metavar="FILE", help="Also write the tar sample's image, as it is stored.")
 @flags.root
 def show(**arguments: Any) -> None:
     """Print a document, example, sample or record, or those from START up to STOP."""

@@ -98,6 +98,8 @@ DATASETS = {
     "records": lambda at: loaders.Records(f"{at}/records", "half"),
     "samples": lambda at: TarSamples(f"{at}/index", split="half", **moved(at)),
     "images": lambda at: TarImages(f"{at}/index", np.array, ["b"], fields=["txt"], **moved(at)),
+    "samples with vectors": lambda at: TarSamples(f"{at}/index", banks=["b"], decode=True, **moved(at)),
+    "whole images": lambda at: TarImages(f"{at}/index", np.array, ["b"], size=8, map=dict, **moved(at)),
     "int32": lambda at: loaders.load_data(f"{at}/int32", SimpleNamespace(vocab_size=600, block_size=32))[0],
     "wrapped": lambda at: Subset(ConcatDataset([TokenWindows(f"{at}/tokens", 64)] * 2), range(1, 900, 3)),
     "schedule": lambda at: Schedule(
@@ -337,6 +339,7 @@ def test_jobs_read_remote_tars_in_large_ranges_and_hop_over_large_members(
     for job in (
         lambda: shardmill.index(f"{s3.url}/a.tar", out=tmp_path / "index", **HERE),
         lambda: shardmill.bank(tmp_path / "index", bank, name="b", key_field="json.uid", **HERE),
+        lambda: shardmill.annotate(tmp_path / "index", keep="json.uid", **HERE),
     ):
         s3.sent.clear()
         job()

@@ -178,7 +178,7 @@ images.describe_image(b"loads the plugins")
 for megabytes in range(10, 400, 15):
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (megabytes << 20), -1))
     try:
-        print(images.decode_image(data).width)
+        print(images.Decoding().decode(data).width)
         break
     except Exception as error:
         print(faults.is_out_of_memory(error))

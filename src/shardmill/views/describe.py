@@ -41,6 +41,7 @@ def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
         name: {
             "rows": bank.vectors.rows,
             "width": bank.vectors.columns["vector"].width,
+            "shape": bank.vector_shape,
             "dtype": bank.dtype,
             "made_from": bank.made_from,
             "samples_without_vector": samples - bank.samples_with_vector,

@@ -1,23 +1,17 @@
 """`info --html`: one page with no script and no request."""
 
-import base64
-import html
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, printable
-from shardmill.formats.images import decode_image
 from shardmill.formats.kinds import KINDS
 from shardmill.formats.location import Location
-from shardmill.formats.tars import NONE
+from shardmill.views.markup import escaped, evenly_among
+from shardmill.views.pictures import image_sections
 from shardmill.views.rows import Viewer, default_split
 from shardmill.views.summary import Summary
 
-_SAMPLE_ROWS, _SAMPLE_IMAGES, _THUMBNAIL = 6, 48, 128
+_SAMPLE_ROWS = 6
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -34,59 +28,35 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8882;
   padding: .7rem; margin: 0; max-height: 18rem; overflow: auto }
 mark { background: #3aa65a55; color: inherit; text-decoration: underline }
 .sheet { display: flex; flex-wrap: wrap; gap: .7rem } figure { margin: 0; width: 128px; font-size: .75rem }
+figcaption strong { display: block } svg { max-width: 26rem; font-size: 11px } svg text { fill: currentColor }
+svg line { stroke: #8884 } svg circle { fill: #3b82c4; fill-opacity: .6 }
 </style>"""
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
 
 
 def _bars(title: str, counts: dict[str, int], whole: int = 0) -> Iterator[str]:
     if counts:
         whole = whole or max(*counts.values(), 1)
-        yield f"<h2>{_text(title)}</h2><table>"
+        yield f"<h2>{escaped(title)}</h2><table>"
         for label, count in counts.items():
             bar = f'<div class="bar" style="width:{100 * count / whole:.1f}%"></div>'
-            yield f'<tr><td>{_text(label)}<td class="count">{count:,}<td class="plot">{bar}'
+            yield f'<tr><td>{escaped(label)}<td class="count">{count:,}<td class="plot">{bar}'
         yield "</table>"
-
-
-def _spread(size: int, most: int) -> list[int]:
-    return [size * number // min(size, most) for number in range(min(size, most))]
 
 
 def _sample_rows(viewer: Viewer, title: str) -> Iterator[str]:
     yield f"<h2>Some {title}</h2>"
-    for number in _spread(len(viewer.rows), _SAMPLE_ROWS):
+    for number in evenly_among(len(viewer.rows), _SAMPLE_ROWS):
         shown = viewer.row(number)
         legend = f" (<mark>{shown.marks}</mark>)" if shown.marks else ""
-        runs = (f"<mark>{_text(text)}</mark>" if marked else _text(text[:8000]) for text, marked in shown.runs)
-        yield f"<h3>{_text(shown.heading)}{legend}</h3><pre>\n{''.join(runs)}</pre>"
-
-
-def _contact_sheet(viewer: Viewer) -> Iterator[str]:
-    index = viewer.index
-    rows = _spread(len(index), _SAMPLE_IMAGES)
-    yield '<h2>Some images</h2><div class="sheet">'
-    for row, member in zip(rows, index.image_members(np.array(rows)).tolist(), strict=True):
-        picture = "<p>no image"
-        try:
-            if member != NONE:
-                image = decode_image(index.read_numbered(row, member), _THUMBNAIL)
-                image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-                image.save(jpeg := io.BytesIO(), "JPEG")
-                picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
-        except DataError as error:
-            picture = f"<p>{_text(str(error))}"
-        yield f"<figure>{picture}<figcaption>{_text(index.key(row))}</figcaption></figure>"
-    yield "</div>"
+        runs = (f"<mark>{escaped(text)}</mark>" if marked else escaped(text[:8000]) for text, marked in shown.runs)
+        yield f"<h3>{escaped(shown.heading)}{legend}</h3><pre>\n{''.join(runs)}</pre>"
 
 
 def _sections(summary: Summary) -> Iterator[str]:
-    yield f"{_HEAD}<title>{_text(summary.path)}</title><h1>{_text(summary.path)}</h1><table>"
-    yield from (f"<tr><th>{_text(name)}<td>{_text(text)}" for name, text in summary.lines())
+    yield f"{_HEAD}<title>{escaped(summary.path)}</title><h1>{escaped(summary.path)}</h1><table>"
+    yield from (f"<tr><th>{escaped(name)}<td>{escaped(text)}" for name, text in summary.lines())
     yield "</table>"
-    yield from (f"<p>{_text(remark)}" for remark in summary.remarks)
+    yield from (f"<p>{escaped(remark)}" for remark in summary.remarks)
     if summary.kind is None:
         return
     dataset, rows = Dataset.open(summary.path), KINDS[summary.kind].rows_name
@@ -105,7 +75,7 @@ def _sections(summary: Summary) -> Iterator[str]:
         yield from _bars("Samples with each field", summary.fields, samples)
         covered = {name: samples - bank["samples_without_vector"] for name, bank in summary.banks.items()}
         yield from _bars("Samples with a vector in each bank", covered, samples)
-        yield from _contact_sheet(viewer)
+        yield from image_sections(viewer.index)
     else:
         yield from _sample_rows(viewer, rows)
 

@@ -13,13 +13,13 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import AS_RUN
+from shardmill.formats.members import TEXT_EXTENSIONS, extension_of
 from shardmill.formats.records import decode_record
 from shardmill.formats.splits import Split
-from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
+from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex, image_rank
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
-_TEXT_FIELDS = ("txt", "json", "cls", "caption", "text")
 
 
 @dataclass
@@ -85,10 +85,21 @@ class Viewer:
         for member in self.index.members[row].tolist():
             field = self.index.field_names[member[FIELD]]
             lines.append(f"{field}: {member[SIZE]:,} bytes at {member[OFFSET]:,}")
-            if field.rpartition(".")[2] in _TEXT_FIELDS:
-                lines.append(f"  {self.index.read(row, member)[:4000].decode(errors='replace')}")
+            if extension_of(field) in TEXT_EXTENSIONS:
+                lines.append(f"  {self.index.read(row, member)[:4000].decode('utf-8-sig', errors='replace')}")
+            elif image_rank(field) is not None:
+                lines.append(f"  {self._describe_image(row, member)}")
         heading = f"{opening}sample {row:,}, key {self.index.key(row)!r}, in {self.index.tar_of(row).url}"
         return Shown(heading, [("\n".join(lines), False)])
+
+    def _describe_image(self, row: int, member: list[int]) -> str:
+        from shardmill.formats.images import BadImage, describe_image, measure_image
+
+        data = self.index.read(row, member)
+        try:
+            return f"{describe_image(data)}{', stored sideways' if measure_image(data).is_sideways else ''}"
+        except BadImage as error:
+            return f"not readable: {error}"
 
     @cached_property
     def _decoder(self) -> Any:

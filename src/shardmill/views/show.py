@@ -5,12 +5,14 @@ import textwrap
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
+from pathlib import Path
 
 from shardmill.formats.attributes import read_values
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, printable, require
 from shardmill.formats.evidence import Part, kept_row, matching_item
 from shardmill.formats.location import Location
+from shardmill.formats.tars import FIELD, NONE
 from shardmill.views.rows import Shown, Viewer, default_split
 
 _MOST_ROWS = 10_000
@@ -25,7 +27,9 @@ def show_row(
     split: str | None,
     root: Location | None,
     colour: bool,
+    save: Location | None,
 ) -> str:
+    require(save is None or not isinstance(number, range | slice), "--save takes one sample, not a range.")
     require(sum(given is not None for given in (number, token, key)) < 2, "Give one of a number, --token and --key.")
     dataset = Dataset.open(path)
     viewer = Viewer(dataset, split or default_split(dataset), root)
@@ -46,7 +50,16 @@ def show_row(
         number = ids.row_at(token)
     if isinstance(number, range | slice):
         return "\n\n".join(_explained(viewer, row, None, colour) for row in _rows_in(number, viewer))
-    return _explained(viewer, number or 0, token, colour)
+    text = _explained(viewer, number or 0, token, colour)
+    return text if save is None else f"{text}\n\n{printable(_save_image(viewer, number or 0, save))}"
+
+
+def _save_image(viewer: Viewer, number: int, file: Location) -> str:
+    index, row = viewer.index, viewer.rows.stored_row(number % len(viewer.rows))
+    if (member := index.image_member(row)) == NONE:
+        raise DataError(f"The sample {index.key(row)!r} has no image to save.")
+    Path(file).write_bytes(index.read_numbered(row, member))
+    return f"Saved its {index.field_names[index.members.values[member][FIELD]]} as {file}."
 
 
 def _rows_in(wanted: range | slice, viewer: Viewer) -> range:

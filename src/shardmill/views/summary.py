@@ -95,7 +95,7 @@ class Summary:
         yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
         for name, bank in self.banks.items():
             dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
-            shape = f"{bank['rows']:,} x {bank['width']:,} {bank['dtype']}"
+            shape = " x ".join(f"{size:,}" for size in (bank["rows"], *bank["shape"])) + f" {bank['dtype']}"
             lacking = f"{bank['samples_without_vector']:,} samples without a vector{dropped}"
             yield "bank", f"{name}: {shape}; {lacking}; {bank['vectors_without_sample']:,} vectors without a sample"
 

@@ -1,0 +1,246 @@
+"""`annotate` on an index: attributes from the samples' own members, of which only the needed ones are read.
+
+Each attribute is known by its own source, so a command computes only those that are missing, and after an append only
+their new rows. The three of `--images` are made together.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.attachments import VALUE_COLUMNS, Attribute, ValueType
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.image_sizes import HEIGHT, READABLE, SIDEWAYS, UPRIGHT, WIDTH
+from shardmill.formats.images import BadImage, measure_image
+from shardmill.formats.members import (
+    JSON_EXTENSIONS,
+    TEXT_EXTENSIONS,
+    BadMember,
+    decode_member,
+    extension_of,
+    member_and_path,
+)
+from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.formats.tars import FIELD, NONE, TarIndex
+from shardmill.formats.waiting import pulse
+from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
+from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field
+from shardmill.jobs.options import AnnotateOptions
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.rows.kept import FieldMerge, FieldWriter, parse_keep
+from shardmill.jobs.rows.values import as_plain, value_columns
+from shardmill.jobs.tars.samples import SampleRange, name_samples, sample_ranges
+
+_OF_IMAGES: dict[str, ValueType] = {WIDTH: "integer", HEIGHT: "integer", READABLE: "boolean"}
+_UNIT_IMAGES, _UNIT_SAMPLES = 1 << 13, 1 << 15
+
+
+@dataclass(frozen=True)
+class _Kept:
+    member: str
+    path: str  # within its JSON, or empty for all of it
+    first_row: int  # the attribute has the earlier ones
+
+    def __str__(self) -> str:
+        return f"{self.member}.{self.path}" if self.path else self.member
+
+
+@dataclass(kw_only=True)
+class _ReadMembers:
+    index: TarIndex
+    kept: dict[str, _Kept]
+    first_image: int | None  # the first row to measure, if any
+    upright: bool
+    skip_errors: bool
+
+    def __call__(self, unit: SampleRange) -> Receipt:
+        count, rows = unit.stop - unit.start, np.arange(unit.start, unit.stop)
+        kept = {name: each for name, each in self.kept.items() if unit.start >= each.first_row}
+        measures = self.first_image is not None and unit.start >= self.first_image
+        images = self.index.image_members_between(unit.start, unit.stop) if measures else np.full(count, NONE)
+
+        values: dict[str, list[Any]] = {name: [MISSING] * count for name in kept}
+        sizes, bad = np.zeros((count, 3), np.int64), set()
+        for place, member, data in self._contents(rows, {each.member for each in kept.values()}, images):
+            if member is None:
+                with contextlib.suppress(BadImage):
+                    sizes[place] = measure_image(data)
+            elif (found := self._values_in(unit.start + place, member, data, kept)) is None:
+                bad.add(unit.start + place)
+            else:
+                for name, value in found.items():
+                    values[name][place] = value
+
+        receipt = Receipt(facts={"bad": Finding.of(np.array(list(bad), np.int64)), "lacking": {}})
+        for name, own in values.items():
+            writer = FieldWriter(self.index.dataset.folder, name, receipt)
+            writer.append("train", as_plain(own), rows, are_cells=False)
+            writer.finish()
+            receipt.facts["lacking"][name] = sum(value is MISSING for value in own)
+        if measures:
+            self._write_sizes(sizes, receipt)
+            receipt.facts["unreadable"] = Finding.of(rows[(images != NONE) & (sizes[:, 0] == 0)])
+            receipt.facts["no image"] = int((images == NONE).sum())
+        return receipt
+
+    def _contents(self, rows: Array, fields: set[str], images: Array) -> Iterator[tuple[int, str | None, bytes]]:
+        """In the tar's order: each one's place among the rows, its field or None for an image, and its bytes."""
+        places, members = self.index.members_of(rows, fields)
+        names = [self.index.field_names[id_] for id_ in self.index.members.values.take(members)[:, FIELD].tolist()]
+        with_image = np.flatnonzero(images != NONE)
+        places, members = np.append(places, with_image), np.append(members, images[with_image])
+        order = np.argsort(members)
+        for at, data in zip(order.tolist(), self.index.read_in_order(rows[places[order]], members[order]), strict=True):
+            pulse.beat()
+            yield int(places[at]), names[at] if at < len(names) else None, data
+
+    def _values_in(self, row: int, member: str, data: bytes, kept: dict[str, _Kept]) -> dict[str, Any] | None:
+        try:
+            content = decode_member(member, data)
+            own = {name: each.path for name, each in kept.items() if each.member == member}
+            return {name: find_field(content, path) if path else content for name, path in own.items()}
+        except (BadMember, Unreadable) as error:
+            if self.skip_errors:
+                return None
+            raise DataError(f"{_place_of(self.index, row)}: {error}. With --skip-errors it gets null.") from None
+
+    def _write_sizes(self, sizes: Array, receipt: Receipt) -> None:
+        widths, heights, sideways = sizes.T
+        if self.upright:
+            widths, heights = np.where(sideways, heights, widths), np.where(sideways, widths, heights)
+        readable, folder = widths > 0, self.index.dataset.folder
+        for name, side in ((WIDTH, widths), (HEIGHT, heights)):
+            receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["integer"], {"value": side, "known": readable})
+        for name, flags in ((READABLE, readable), (SIDEWAYS, sideways > 0)):
+            columns = value_columns(flags.tolist(), "boolean")
+            receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["boolean"], columns)
+
+
+def _place_of(index: TarIndex, row: int) -> str:
+    return f"{index.tar_of(row).url}, sample {index.key(row)!r}"
+
+
+def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
+    dataset = dataset_to_attach_to(build)
+    require(dataset.manifest.traits.is_index, f"{build.folder.url} is no index of tars, so annotate needs --from.")
+    index, keep = TarIndex(dataset, options.root), parse_keep(options.keep)
+    sources = {name: _source_of(index, field) for name, field in keep.items()}
+    for name in keep if options.images else ():
+        require(
+            name.lower() not in _OF_IMAGES,
+            f"--images makes the attribute {name!r} too. Give the other a name, as in --keep my_{name}={keep[name]}.",
+        )
+    attaching = partial(Attaching, build=build, dataset=dataset, kind=Attribute, title="annotate")
+    of_fields = [attaching(name=name, command=["member", field]) for name, field in keep.items()]
+    of_images = [attaching(name=name, command=["images", options.upright]) for name in _OF_IMAGES if options.images]
+    of_fields = [each for each in of_fields if not each.is_finished()]
+    if all([each.is_finished() for each in of_images]):  # noqa: C419  (each also checks its name)
+        of_images = []
+    if not (attachings := {each.name: each for each in (*of_fields, *of_images)}):
+        build.already_done()
+        return
+    Attaching.begin_all(list(attachings.values()))
+
+    before: dict[str, Attribute | None] = {name: each.outgrown for name, each in attachings.items()}
+    if len({_rows_in(before[each.name]) for each in of_images}) > 1:
+        before |= dict.fromkeys(_OF_IMAGES)
+    work = _ReadMembers(
+        index=index,
+        kept={each.name: _Kept(*sources[each.name], _rows_in(before[each.name])) for each in of_fields},
+        first_image=_rows_in(before[WIDTH]) if of_images else None,
+        upright=options.upright,
+        skip_errors=options.skip_errors,
+    )
+    first_row = min(map(_rows_in, before.values()))
+    units = [u for u in sample_ranges(index, _UNIT_IMAGES if of_images else _UNIT_SAMPLES) if u.start >= first_row]
+    if build.mode.dry_run:
+        tars = (index.tar_of(unit.start) for unit in units)
+        return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}))
+
+    settings = [dataset.manifest.fingerprint, work.kept, work.first_image, work.upright, work.skip_errors]
+    receipts = list(build.receipts("read members", work, units, settings))
+    attributes = {name: _kept_attribute(attachings[name], work, before[name], receipts) for name in work.kept}
+    if of_images:
+        attributes |= _image_attributes(of_images, work, before, [each for each in receipts if each.shards])
+    if bad := Finding.among(receipts, "bad"):
+        build.outcome.remarks.append(f"Null, since a member could not be decoded: {name_samples(index, bad)}.")
+        build.outcome.findings["undecodable"] = bad.count
+    next(iter(attachings.values())).commit_several(attributes)
+
+
+def _source_of(index: TarIndex, field: str) -> tuple[str, str]:
+    members = [name for name in index.dataset.manifest.fields if extension_of(name) in TEXT_EXTENSIONS]
+    member, path = member_and_path(field, members) or ("", "")
+    require(
+        member and (not path or extension_of(member) in JSON_EXTENSIONS),
+        f"--keep {field} names no member. Give a value in the JSON, as json.similarity, or a caption or class, as "
+        f"txt. The samples have {listing(list(index.dataset.manifest.fields))}. For other files, see --from.",
+    )
+    return member, path
+
+
+def _rows_in(attribute: Attribute | None) -> int:
+    return attribute.splits["train"].rows if attribute else 0
+
+
+def _kept_attribute(
+    attaching: Attaching, work: _ReadMembers, before: Attribute | None, receipts: list[Receipt]
+) -> Attribute:
+    build, name, index = attaching.build, attaching.name, work.index
+    kept, lacking = work.kept[name], 0
+    merge = FieldMerge(build, name, str(kept), ["train"], before)
+    for receipt in receipts:
+        if name in receipt.facts["lacking"]:
+            merge.add(receipt, partial(_place_of, index))
+            lacking += receipt.facts["lacking"][name]
+    if lacking == len(index):
+        build.discard_work()
+        raise NothingToStore(f"No sample has {str(kept)!r}.{_names_in_the_first(index, kept.member)}")
+    if lacking:
+        build.outcome.remarks.append(f"Null, since they lack {str(kept)!r}: {lacking:,} samples.")
+    build.outcome.findings.setdefault("lacking", {})[name] = lacking
+    return merge.attribute(f"annotate --keep {kept}", attaching.hashes)
+
+
+def _names_in_the_first(index: TarIndex, member: str) -> str:
+    with contextlib.suppress(KeyError, BadMember):
+        if isinstance(content := decode_member(member, index.fields(0, [member])[member]), dict):
+            return f" The first one's {member} has {listing(list(content), 30)}."
+    return ""
+
+
+def _image_attributes(
+    attachings: list[Attaching], work: _ReadMembers, before: dict[str, Attribute | None], receipts: list[Receipt]
+) -> dict[str, Attribute]:
+    build = attachings[0].build
+
+    def extended(name: str, type_: ValueType, table: Table | None) -> Table:
+        shards = (shard for receipt in receipts for shard in receipt.shards[name])
+        return write_table(build.folder, VALUE_COLUMNS[type_], shards, table)
+
+    attributes, made_from = {}, "annotate --images" + (" --upright" if work.upright else "")
+    for attaching in attachings:
+        name, type_, old = attaching.name, _OF_IMAGES[attaching.name], before[attaching.name]
+        values = extended(name, type_, old.splits["train"] if old else None)
+        attributes[name] = Attribute(type=type_, splits={"train": values}, made_from=made_from, **attaching.hashes)
+        if name == WIDTH:
+            attributes[name].evidence = {
+                SIDEWAYS: extended(SIDEWAYS, "boolean", old.evidence[SIDEWAYS] if old else None)
+            }
+            attributes[name].facts = {UPRIGHT: work.upright}
+
+    unreadable, imageless = Finding.among(receipts, "unreadable"), sum(each.facts["no image"] for each in receipts)
+    if unreadable:
+        build.outcome.remarks.append(f"Images that cannot be read: {name_samples(work.index, unreadable)}.")
+    if imageless:
+        build.outcome.remarks.append(f"Samples without an image, which are not `readable` either: {imageless:,}.")
+    build.outcome.findings |= {"unreadable": unreadable.count, "without_image": imageless}
+    return attributes

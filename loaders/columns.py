@@ -1,0 +1,32 @@
+"""Collating decoded samples, whose values may be text, JSON, images and arrays of any shape."""
+
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+
+def collate_columns(items: list[Any], optional: Collection[str] = ()) -> Any:
+    """A dict or a tuple of columns. An optional field is always a list, so that its type does not vary by batch."""
+    if isinstance(items[0], dict):
+        columns = {name: [item.get(name) for item in items] for name in {name: 0 for item in items for name in item}}
+        return {name: values if name in optional else _column(values) for name, values in columns.items()}
+    if isinstance(items[0], tuple):
+        return tuple(_column(list(values)) for values in zip(*items, strict=True))
+    return _column(items)
+
+
+def _column(values: list[Any]) -> Any:
+    """Numbers, and arrays of one shape, become a tensor. Anything else stays a list."""
+    if all(isinstance(value, Real) for value in values):
+        return torch.from_numpy(np.array(values))
+    if all(map(_is_numeric_array, values)) and len({tuple(value.shape) for value in values}) == 1:
+        return default_collate(list(map(torch.as_tensor, values)))
+    return values
+
+
+def _is_numeric_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")

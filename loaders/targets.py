@@ -1,0 +1,65 @@
+"""A bank's vectors, by the row numbers that a dataset or a mixture hands out with its images."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from shardmill.formats.arrays import Array, edges_of, groups
+from shardmill.formats.cached import Span
+from shardmill.formats.errors import require
+from shardmill.loaders.base import checked_indices
+from shardmill.loaders.image_rows import BankReader, ImageRows
+
+
+class Targets:
+    """By an int or a batch of ints."""
+
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, indices: ArrayLike | torch.Tensor | slice) -> torch.Tensor:
+        if isinstance(indices, slice):
+            indices = range(len(self))[indices]
+        given = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+        return self._take(checked_indices(given.ravel(), len(self))).reshape(*given.shape, *self.shape[1:])
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class BankTargets(Targets):
+    """In one dataset's row order."""
+
+    def __init__(self, rows: ImageRows, bank: BankReader) -> None:
+        self._rows, self._bank = rows, bank
+        self.shape = len(rows), *bank.shape
+
+    def spans(self, members: Array) -> list[Span]:
+        return self._bank.vectors.spans_at(self._bank.rows_of(members))
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        _, members = self._rows.locate(rows)
+        vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
+        return vectors.view(torch.bfloat16) if self._bank.dtype == "bfloat16" else vectors
+
+
+class JoinedTargets(Targets):
+    """Those of several datasets, end to end."""
+
+    def __init__(self, name: str, parts: Sequence[Targets]) -> None:
+        shapes = sorted({part.shape[1:] for part in parts})
+        require(len(shapes) == 1, f"The sources' banks {name!r} have vectors of different shapes: {shapes}.")
+        self._parts, self._edges = parts, edges_of(list(map(len, parts)))
+        self._dtype = reduce(torch.promote_types, (part[:0].dtype for part in parts))
+        self.shape = int(self._edges[-1]), *shapes[0]
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        vectors = torch.empty(len(rows), *self.shape[1:], dtype=self._dtype)
+        for part, places in groups(self._edges.searchsorted(rows, "right") - 1):
+            vectors[torch.from_numpy(places)] = self._parts[part][rows[places] - self._edges[part]].to(self._dtype)
+        return vectors

@@ -1,0 +1,107 @@
+"""The part of the page that shows an index's images: a plot of their sizes, and thumbnails with captions."""
+
+import base64
+import contextlib
+import io
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.formats.errors import DataError
+from shardmill.formats.image_sizes import HEIGHT, UPRIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.images import Decoding, Size, measure_image
+from shardmill.formats.members import CAPTION_EXTENSIONS, decode_member
+from shardmill.formats.tars import NONE, TarIndex
+from shardmill.views.markup import escaped, evenly_among
+
+_THUMBNAILS, _THUMBNAIL_SIDE, _CAPTION_CHARACTERS = 48, 128, 200
+_PLOTTED_STRETCHES, _PLOTTED_IN_EACH = 40, 50
+_PLOT_SIDE, _MARGIN = 340, 50
+
+
+@dataclass
+class _Thumbnail:
+    key: str
+    markup: str = "<p>no image</p>"
+    size: Size | None = None
+    caption: str = ""
+
+
+def image_sections(index: TarIndex) -> Iterator[str]:
+    thumbnails = [_thumbnail(index, row) for row in evenly_among(len(index), _THUMBNAILS)]
+    if sizes := _annotated_sizes(index) or [each.size for each in thumbnails if each.size]:
+        yield f"<h2>The sizes of {len(sizes):,} images</h2>"
+        yield from _plot(Counter(sizes))
+    yield '<h2>Some images</h2><div class="sheet">'
+    for each in thumbnails:
+        label = f"{each.key}, {each.size[0]} x {each.size[1]}" if each.size else each.key
+        caption = f"<strong>{escaped(label)}</strong>{escaped(each.caption)}"
+        yield f"<figure>{each.markup}<figcaption>{caption}</figcaption></figure>"
+    yield "</div>"
+
+
+def _thumbnail(index: TarIndex, row: int) -> _Thumbnail:
+    thumbnail = _Thumbnail(index.key(row))
+    try:
+        thumbnail.caption = _caption(index, row)
+        if (member := index.image_member(row)) != NONE:
+            data, side = index.read_numbered(row, member), (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+            image, thumbnail.size = Decoding().decode(data, side), measure_image(data)[:2]
+            image.thumbnail(side)
+            image.save(jpeg := io.BytesIO(), "JPEG")
+            thumbnail.markup = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+    except DataError as error:
+        thumbnail.markup = f"<p>{escaped(str(error))}</p>"
+    return thumbnail
+
+
+def _caption(index: TarIndex, row: int) -> str:
+    """Its text, or else the `caption` in its JSON, or else its class."""
+    for field, data in index.fields(row, (*CAPTION_EXTENSIONS, "json", "cls")).items():
+        with contextlib.suppress(DataError, KeyError, TypeError):
+            content = decode_member(field, data)
+            if (found := content["caption"] if field == "json" else content) not in (None, ""):
+                text = f"class {found}" if field == "cls" else str(found)
+                return text if len(text) <= _CAPTION_CHARACTERS else f"{text[:_CAPTION_CHARACTERS]}…"
+    return ""
+
+
+def _annotated_sizes(index: TarIndex) -> list[Size]:
+    """From stretches of rows, since each stretch of a remote index is a request."""
+    attributes = index.dataset.manifest.attributes
+    if not has_sizes(index.dataset):
+        return []
+    covered = min(attributes[name].splits["train"].rows for name in (WIDTH, HEIGHT))
+    rows = np.unique(np.add.outer(evenly_among(covered, _PLOTTED_STRETCHES), np.arange(_PLOTTED_IN_EACH)))
+    sizes = ImageSizes(index.dataset, upright=attributes[WIDTH].facts.get(UPRIGHT, False))
+    pairs = zip(*(sides.tolist() for sides in sizes.at(rows[rows < covered])), strict=True)
+    return [(round(width), round(height)) for width, height in pairs if 1 <= width < 2**31 and 1 <= height < 2**31]
+
+
+def _plot(counts: Counter[Size]) -> Iterator[str]:
+    """Width against height, both by powers of two. A dot's area grows with its count."""
+    sides = [side for size in counts for side in size]
+    low, high, far = min(sides).bit_length() - 1, max(sides).bit_length(), _MARGIN + _PLOT_SIDE
+
+    def place(width: float, height: float) -> tuple[float, float]:
+        across, up = (_PLOT_SIDE * (math.log2(side) - low) / (high - low) for side in (width, height))
+        return _MARGIN + across, far - up
+
+    yield f'<svg viewBox="0 30 {far + 30} {far + 10}" role="img" aria-label="Widths and heights">'
+    for side in (2**power for power in range(low, high + 1)):
+        x, y = place(side, side)
+        yield f'<line x1="{x:.0f}" x2="{x:.0f}" y1="{_MARGIN}" y2="{far}"/>'
+        yield f'<line y1="{y:.0f}" y2="{y:.0f}" x1="{_MARGIN}" x2="{far}"/>'
+        yield f'<text x="{x:.0f}" y="{far + 16}" text-anchor="middle">{side}</text>'
+        yield f'<text x="{_MARGIN - 6}" y="{y + 4:.0f}" text-anchor="end">{side}</text>'
+    middle = _MARGIN + _PLOT_SIDE // 2
+    yield f'<text x="{middle}" y="{far + 34}" text-anchor="middle">width</text>'
+    yield f'<text transform="translate(12 {middle}) rotate(-90)" text-anchor="middle">height</text>'
+    for (width, height), count in counts.most_common():
+        x, y = place(width, height)
+        radius, title = 2 + 20 * math.sqrt(count / counts.total()), f"{width} x {height}: {count:,}"
+        yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}"><title>{title}</title></circle>'
+    yield "</svg>"
