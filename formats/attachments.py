@@ -49,6 +49,7 @@ class Bank(Attachment, kw_only=True):
     rows: Table  # by member: bank row, or -1. A sample without an image is listed under its first member
     shape: list[Count] = []  # of each vector, if it has several dimensions and is stored flat
     files: Table | None = None  # a hash of each file that `bank` has read, to go on with further ones
+    sample_keys: Table | None = None  # by sample: the hash of the JSON value that it was joined by, for the same
     with_image: Table | None = None  # the bank rows that have an image, unless all do
     all_have_images: bool | None = None  # version 1 does not say
     matched: Count
@@ -64,7 +65,7 @@ class Bank(Attachment, kw_only=True):
         return self.shape or [self.vectors.columns["vector"].width]
 
     def tables(self) -> list[Table]:
-        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image, self.files])]
+        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image, self.files, self.sample_keys])]
 
 
 class Attribute(Attachment, kw_only=True):

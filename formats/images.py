@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, ImageColor, ImageFile, UnidentifiedImageError
 
 from shardmill.formats.errors import DataError, require
@@ -74,7 +75,10 @@ class Decoding:
 
     def _in_rgb(self, image: Image.Image) -> Image.Image:
         if image.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
-            return image.convert("I").point(lambda value: value / 256).convert("RGB")
+            grey = image.convert("I").point(lambda value: value / 256).convert("RGB")
+            if self.background and "transparency" in image.info:
+                grey.paste(self.background, mask=Image.fromarray(np.asarray(image) == image.info["transparency"]))
+            return grey
         if self.background and image.has_transparency_data:
             canvas = Image.new("RGBA", image.size, self.background)
             return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError
 from shardmill.formats.faults import raise_if_machine_fault
 
@@ -21,19 +22,25 @@ class BadMember(DataError):
 
 
 def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig")
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
 
 
-def _array(data: bytes) -> Any:
-    return np.load(io.BytesIO(data), allow_pickle=False)
+def _arrays(data: bytes) -> Any:
+    """In this machine's byte order, which is all that PyTorch takes."""
+
+    def native(array: Array) -> Array:
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+    loaded = np.load(io.BytesIO(data), allow_pickle=False)
+    return native(loaded) if isinstance(loaded, np.ndarray) else {name: native(loaded[name]) for name in loaded}
 
 
 _DECODERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
     **dict.fromkeys(CAPTION_EXTENSIONS, ("UTF-8 text", _text)),
     **dict.fromkeys(_CLASS_EXTENSIONS, ("integer", lambda data: int(_text(data)))),
     **dict.fromkeys(JSON_EXTENSIONS, ("JSON", json.loads)),
-    "npy": ("array of plain values", _array),
-    "npz": ("archive of arrays of plain values", lambda data: dict(_array(data))),
+    "npy": ("array of plain values", _arrays),
+    "npz": ("archive of arrays of plain values", _arrays),
 }
 
 

@@ -206,6 +206,11 @@ class Blend(MapDataset[Any]):
 
     def _refuse_mismatches(self) -> None:
         parts = [part for dataset in self.datasets for part in parts_of(dataset)]
+        images = [part for part in parts if isinstance(part, TarImages) and not part.has_own_getitem]
+        require(
+            len({(part.decodes, part.gives_row_numbers) for part in images}) < 2,
+            "The sources' items would differ in form. Give decode= or map= to all of them, or to none.",
+        )
         packed = {part.is_packed for part in parts if isinstance(part, MapDataset) and not part.has_own_getitem} - {
             None
         }

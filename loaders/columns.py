@@ -1,7 +1,7 @@
 """Collating decoded samples, whose values may be text, JSON, images and arrays of any shape."""
 
-from collections.abc import Collection
-from numbers import Real
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,19 @@ def collate_columns(items: list[Any], optional: Collection[str] = ()) -> Any:
 
 
 def _column(values: list[Any]) -> Any:
-    """Numbers, and arrays of one shape, become a tensor. Anything else stays a list."""
+    """Numbers, and arrays of one shape, become a tensor. Anything else stays a list, as do too long integers."""
     if all(isinstance(value, Real) for value in values):
-        return torch.from_numpy(np.array(values))
+        numbers = np.array(values)
+        is_rounded = numbers.dtype.kind == "f" and any(isinstance(v, Integral) and abs(int(v)) > 2**53 for v in values)
+        return (
+            values
+            if is_rounded or numbers.dtype.kind == "O" or numbers.dtype == np.uint64
+            else torch.from_numpy(numbers)
+        )
     if all(map(_is_numeric_array, values)) and len({tuple(value.shape) for value in values}) == 1:
         return default_collate(list(map(torch.as_tensor, values)))
+    if all(isinstance(value, Mapping) and value and all(map(_is_numeric_array, value.values())) for value in values):
+        return collate_columns(list(map(dict, values)))
     return values
 
 

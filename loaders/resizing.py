@@ -1,4 +1,4 @@
-"""Bringing an image to a size: the middle of it that has that shape, resampled bicubically.
+"""Bringing an image, or the middle of it that has the right shape, to a size by bicubic resampling.
 
 PyTorch's antialiased kernel for bytes gives Pillow's pixels to within a level or two, several times faster.
 """
@@ -23,8 +23,8 @@ def parse_size(given: int | Size | None) -> Size | None:
     return width, height
 
 
-def fitted(image: Image.Image, size: Size) -> Image.Image:
-    if (box := _middle_of(image.size, size)) != (0, 0, *image.size):
+def fitted(image: Image.Image, size: Size, crop: bool) -> Image.Image:
+    if crop and (box := _middle_of(image.size, size)) != (0, 0, *image.size):
         image = image.crop(box)
     if image.size == size:
         return image

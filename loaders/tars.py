@@ -172,8 +172,8 @@ class TarImages(_TarDataset[Any]):
     A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
 
     Before the transform, `upright` applies the EXIF orientation, `background` is put behind what is transparent, and
-    `size` resizes and crops to so many pixels, or to `(width, height)`. `decode_size` only decodes JPEGs at a reduced
-    scale, never below that size.
+    `size` resizes and crops to so many pixels, or to `(width, height)`; with `crop=False` it stretches instead.
+    `decode_size` only decodes JPEGs at a reduced scale, never below that size.
 
     `fields` adds a third element: those members by name, as bytes unless `decode=True`. `optional_fields` are there
     where a sample has them. `map` is given the whole sample, decoded, and what it returns is the item.
@@ -195,6 +195,7 @@ class TarImages(_TarDataset[Any]):
         root: Location | None = None,
         split: str = "train",
         size: int | Size | None = None,
+        crop: bool = True,
         upright: bool = False,
         background: Colour | None = None,
         decode: bool = False,
@@ -210,7 +211,7 @@ class TarImages(_TarDataset[Any]):
         self._decoding = Decoding(
             accept_truncated=bad_images == "accept_truncated", upright=upright, background=parse_colour(background)
         )
-        self._decode_size, self._decodes = decode_size, decode or map is not None
+        self._decode_size, self._crops, self._decodes = decode_size, crop, decode or map is not None
         self._shapes = [shape] if (shape := parse_size(size)) else []
         required = _names(fields)
         self._choose_fields(required, _names(optional_fields), _names(banks))
@@ -236,6 +237,10 @@ class TarImages(_TarDataset[Any]):
     def gives_row_numbers(self) -> bool:
         """Whether an item's second element is its row in `targets`, as far as we know."""
         return not (self._map or self.has_own_getitem)
+
+    @property
+    def decodes(self) -> bool:
+        return self._decodes
 
     def attribute(self, name: str) -> Array:
         """A value for each row. `width` and `height` are those that `upright` gives."""
@@ -321,7 +326,7 @@ class TarImages(_TarDataset[Any]):
         data, least = self._index.read_numbered(sample, member), self._decode_size or 0
         if shape is None:
             return self._decoding.decode(data, (least, least) if least else None)
-        return fitted(self._decoding.decode(data, (max(shape[0], least), max(shape[1], least))), shape)
+        return fitted(self._decoding.decode(data, (max(shape[0], least), max(shape[1], least))), shape, self._crops)
 
     def _read_fields(self, sample: int) -> dict[str, Any]:
         found = self._index.fields(sample, self._fields) if self._fields else {}

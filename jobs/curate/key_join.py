@@ -233,7 +233,7 @@ class KeyJoin:
         if not self.by_folder:
             return []
         assert self.keys.index
-        return qualifiers_by_folder(self.keys.index, [entry.url for entry in self.side.provenance])
+        return qualifiers_by_folder(self.build, self.keys.index, [entry.url for entry in self.side.provenance])
 
     def _qualifier_of_shard(self, offered: list[Receipt]) -> dict[int, str]:
         """A sample takes one value, so it goes by one name."""

@@ -83,6 +83,11 @@ class Attaching:
                     return True
                 if (warning := f"{damage} The {present.role} is being made again.") not in build.outcome.remarks:
                     build.warn(warning)
+            elif not present.command:
+                raise DataError(
+                    f"{build.folder.url} already has a {present.role} named {self.name!r}, from {present.made_from}. "
+                    "It is from an earlier release, so it cannot be extended. Pass --overwrite to replace it."
+                )
             elif not self._continues(present):
                 raise DataError(
                     f"{build.folder.url} already has another {present.role} named {self.name!r}, from "

@@ -25,6 +25,7 @@ from shardmill.jobs.rows.values import (
     IN_A_CELL,
     SORT_OF_TYPE,
     STRING,
+    TOO_LONG_INTEGER,
     read_cell,
     sort_of,
     sorts_among,
@@ -202,6 +203,8 @@ class FieldMerge:
         if type_holding(self._places):
             return
         found = f"{self._places[new]}: the field {self._field!r} is {new.removesuffix(IN_A_CELL)}"
+        if new == TOO_LONG_INTEGER:
+            raise DataError(f"{found}. Convert it to text first.")
         if not type_holding([new]):
             raise DataError(
                 f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "

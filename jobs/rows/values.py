@@ -19,6 +19,7 @@ from shardmill.jobs.inputs.rows import MISSING, LongText, as_text, find_field
 
 BOOLEAN, INTEGER, FLOAT, STRING = "a boolean", "an integer", "a float", "text"
 LONG_INTEGER = "an integer too long for a float"
+TOO_LONG_INTEGER = "an integer too long for int64"
 IN_A_CELL = " in a cell"
 SORT_OF_TYPE: dict[ValueType, str] = {"boolean": BOOLEAN, "integer": INTEGER, "float": FLOAT, "string": STRING}
 _SORTS = {
@@ -83,7 +84,7 @@ def read_cell(cell: Any) -> Any:
 
 def sort_of(value: Any) -> str:
     if type(value) is int and abs(value) > 2**53:
-        return LONG_INTEGER if -(2**63) <= value < 2**63 else "an integer too long for int64"
+        return LONG_INTEGER if -(2**63) <= value < 2**63 else TOO_LONG_INTEGER
     return _SORTS.get(type(value), f"a {type(value).__name__}")
 
 

@@ -32,6 +32,7 @@ class LinkedVectors:
     ledger: Ledger
     shape: tuple[int, ...] = ()
     files: Table | None = None
+    sample_keys: Table | None = None
 
 
 @dataclass
@@ -100,6 +101,7 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         dtype=linked.dtype,
         shape=list(linked.shape) if len(linked.shape) > 1 else [],
         files=linked.files,
+        sample_keys=linked.sample_keys,
         vectors=linked.vectors,
         links=linked.links,
         rows=write_table(folder, _ROWS, shards_in(written, "rows")),

@@ -1,7 +1,7 @@
 """`bank`: units convert feature files, whose keys are then joined to the index's images.
 
-A bank grows when its command is run again after an append, or with further files. Only those are converted, their
-vectors go after the old ones, and only what is still unmatched on either side is joined.
+A bank grows when its command is run again after an append, or with further files. Only those are converted, and
+their vectors go after the old ones. The join still takes all keys, since a new one can make an old one ambiguous.
 """
 
 from dataclasses import dataclass
@@ -103,13 +103,13 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     before: Bank | None = attaching.outgrown if held else None
     new_files = [file for file in files if not (before and file in held)]
     urls = list(map(str, new_files))
-    qualifiers = dict(zip(urls, qualifiers_by_folder(index, urls), strict=True)) if options.by_folder else {}
+    qualifiers = dict(zip(urls, qualifiers_by_folder(build, index, urls), strict=True)) if options.by_folder else {}
     if build.mode.dry_run:
         plan = describe_sources({file.source.url: file.size for file in new_files})
         return build.planned(len(new_files), plan | {"estimated_output_bytes": plan["input_bytes"]})
 
     converted = _convert(build, new_files, ConvertWork(build.folder, reader, qualifiers), before)
-    join = Join(build, index, index.dataset.read(converted.vectors), key_field, before)
+    join = Join(build, index, index.dataset.read(converted.vectors), key_field, before.sample_keys if before else None)
     links, without_sample = join.links()
     linked = LinkedVectors(
         vectors=converted.vectors,
@@ -117,6 +117,7 @@ def attach_bank(build: Build, options: BankOptions) -> None:
         dtype=converted.dtype,
         shape=converted.shape,
         files=write_table(build.folder, _FILES, write_shards(build.folder, _FILES, {"hash": _hashes_of(files)})),
+        sample_keys=join.sample_keys,
         made_from=str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more",
         ledger=converted.ledger,
     )

@@ -123,15 +123,15 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     decoding = Decoding(upright=options.upright, background=parse_colour(options.background))
     index = TarIndex(dataset_to_attach_to(build, "tars"), options.root)
     encoder = Encoder.pinned(os.fspath(options.model), options.trust_remote_code, options.precision)
-    command = _command(encoder, decoding, options)
+    command, later_options = [encoder.name, encoder.version, options.dtype], _later_options(encoder, decoding)
     attaching = Attaching(
         build=build,
         dataset=index.dataset,
         name=options.name,
         kind=Bank,
         title=f"embed --name {options.name}",
-        command=command,
-        in_full=["embed", index.dataset.manifest.fingerprint, *command],
+        command=[*command, *later_options],  # a bank may grow with another batch size
+        in_full=["embed", index.dataset.manifest.fingerprint, *command, options.batch_size, *later_options],
     )
     if not attaching.begin():
         return
@@ -171,16 +171,15 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
         )
 
 
-def _command(encoder: Encoder, decoding: Decoding, options: EmbedOptions) -> list[object]:
-    """Stored banks hold its hash, so the later options join only where they are set."""
+def _later_options(encoder: Encoder, decoding: Decoding) -> list[object]:
+    """Stored banks hold a hash of their command, so these join it only where they are set."""
     later = {
         "unmasked": encoder.is_unmasked,
         "upright": decoding.upright,
         "background": decoding.background,
-        "precision": options.precision != "auto" and options.precision,
+        "precision": encoder.precision != "auto" and encoder.precision,
     }
-    set_options = [[name, value] for name, value in later.items() if value]
-    return [encoder.name, encoder.version, options.dtype, options.batch_size, *set_options]
+    return [[name, value] for name, value in later.items() if value]
 
 
 def _estimate(index: TarIndex, encoder: Encoder, dtype: VectorType, samples: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 A name is a sample's key, which means its image, or a member's name without its extension: `a.v2` for `a.v2.jpg`. With
 `--key-field` it is a value in the sample's JSON instead. The matches are shuffled once more, into the bank's order.
-When a bank grows, its old matches stand, and neither of their sides goes into the join.
+A bank keeps the hashes of those values, so that when it grows no tar is read twice.
 """
 
 import json
@@ -12,12 +12,10 @@ from itertools import pairwise
 import numpy as np
 
 from shardmill.formats.arrays import Array, ranges
-from shardmill.formats.attachments import Bank
-from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.lookup import KEY_HASH, order_of_hashes
 from shardmill.formats.members import member_and_path
-from shardmill.formats.table import Table, TableReader, write_shards, write_table
+from shardmill.formats.table import Field, Schema, Table, TableReader, write_shards, write_table
 from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, image_rank, short_hash, split_name
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
@@ -42,6 +40,7 @@ _MATCH = np.dtype([("row", "<i8"), ("sample", "<i8"), ("member", "<i8")])
 _BLOCK_ROWS = 1 << 16
 _JSON_SAMPLES = 1 << 14  # in a unit that reads each one's JSON
 _MOST_NAMESAKES = 10
+_SAMPLE_KEYS: Schema = {"hash": KEY_HASH, "known": Field("|b1")}
 
 
 def _hash_names(key_hashes: Array, stem_hashes: Array | int) -> Array:
@@ -58,35 +57,11 @@ def _images(names: Array, samples: Array, members: Array) -> Array:
 
 
 @dataclass
-class _Earlier:
-    """What the bank has matched before, if it is growing."""
-
-    index: TarIndex
-    bank: Bank | None
-
-    def links(self, start: int, stop: int) -> dict[str, Array]:
-        links = {name: np.full(stop - start, NONE) for name in LINKS}
-        if self.bank and start < (end := min(stop, self.bank.links.rows)):
-            for name, column in links.items():
-                column[: end - start] = self.index.dataset.read(self.bank.links).column(name).fetch(start, end)
-        return links
-
-    def lack_a_vector(self, samples: Array, members: Array) -> Array:
-        """`members` has an image of each sample, or NONE."""
-        lacking = np.ones(len(samples), bool)
-        if self.bank:
-            members = np.where(members == NONE, self.index.members.bounds(samples)[0], members)
-            old = np.flatnonzero(members < self.bank.rows.rows)
-            lacking[old] = self.index.dataset.read(self.bank.rows).column("row").take(members[old]) == NONE
-        return lacking
-
-
-@dataclass
 class _NameVectors:
     vectors: TableReader
     by_hash: ByHash
     has_stems: bool
-    earlier: _Earlier
+    index: TarIndex
 
     def __call__(self, unit: RowRange) -> Receipt:
         records, all_keys = np.empty(unit.stop - unit.start, _VECTOR), self.vectors.ragged("keys")
@@ -97,15 +72,13 @@ class _NameVectors:
             names, qualifiers = self._names(values.tobytes(), edges)
             records["name"][start - unit.start : stop - unit.start] = names
             met.update(qualifiers)
-        if self.earlier.bank:
-            records = records[self.earlier.links(unit.start, unit.stop)["sample"] == NONE]
         return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)}, facts={QUALIFIERS: sorted(met)})
 
     def _names(self, text: bytes, edges: Array) -> tuple[Array, list[str]]:
         keys, may_have_stems = [text[low:high] for low, high in pairwise(edges.tolist())], b"." in text
         if SEPARATOR_BYTES not in text:
             return self._hash(keys, may_have_stems), []
-        qualifiers, keys = split_keys(self.earlier.index, keys)
+        qualifiers, keys = split_keys(self.index, keys)
         return qualified(self._hash(keys, may_have_stems), qualifiers), qualifiers
 
     def _hash(self, keys: list[bytes], may_have_stems: bool) -> Array:
@@ -121,7 +94,6 @@ class _SampleSide:
     index: TarIndex
     by_hash: ByHash
     qualifiers: list[str]
-    earlier: _Earlier
 
     def _send(self, records: Array) -> Receipt:
         if self.qualifiers:
@@ -139,8 +111,6 @@ class _NameImages(_SampleSide):
         if _named_image_fields(self.index):
             for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
                 parts += self._named_images(start, stop, keys[start - unit.start : stop - unit.start])
-        if self.earlier.bank:
-            parts = [part[self.earlier.lack_a_vector(part["sample"], part["member"])] for part in parts]
         return self._send(np.concatenate(parts))
 
     def _named_images(self, start: int, stop: int, keys: Array) -> list[Array]:
@@ -169,13 +139,25 @@ def _named_image_fields(index: TarIndex) -> dict[str, list[str]]:
 @dataclass
 class _NameImagesByField(_SampleSide):
     key_field: str
+    read_before: Table | None
 
     def __call__(self, unit: SampleRange) -> Receipt:
         rows, members = np.arange(unit.start, unit.stop), self.index.image_members_between(unit.start, unit.stop)
-        known = _field_values(self.index, rows[self.earlier.lack_a_vector(rows, members)], self.key_field)
-        names = hash_keys(value.encode(errors="surrogatepass") for value in known.values())
-        samples = np.array(list(known), np.int64)
-        return self._send(_images(names, samples, members[samples - unit.start]))
+        shards = []
+        if self.read_before and unit.stop <= self.read_before.rows:
+            stored = self.index.dataset.read(self.read_before)
+            columns = {name: stored.column(name).fetch(unit.start, unit.stop) for name in _SAMPLE_KEYS}
+        else:
+            columns = self._read(rows)
+            shards = write_shards(self.index.dataset.folder, _SAMPLE_KEYS, columns)
+        receipt = self._send(_images(columns["hash"], rows, members)[columns["known"]])
+        receipt.shards["keys"] = shards
+        return receipt
+
+    def _read(self, rows: Array) -> dict[str, Array]:
+        values = _field_values(self.index, rows, self.key_field)
+        texts = (values.get(row, "").encode(errors="surrogatepass") for row in rows.tolist())
+        return {"hash": hash_keys(texts), "known": np.isin(rows, list(values))}
 
 
 def _field_values(index: TarIndex, rows: Array, key_field: str) -> dict[int, str]:
@@ -226,11 +208,10 @@ class _Match:
 class _WriteLinks:
     matches: Shuffled
     by_row: ByPosition
-    earlier: _Earlier
 
     def __call__(self, unit: Partition) -> Receipt:
         (start, stop), matches = self.by_row.rows_of(unit.number), self.matches.read(unit)
-        links = self.earlier.links(start, stop)
+        links = {name: np.full(stop - start, NONE) for name in LINKS}
         for name, column in links.items():
             column[matches["row"] - start] = matches[name]
         unmatched = Finding.of(start + np.flatnonzero(links["sample"] == NONE))
@@ -243,7 +224,7 @@ class Join:
     index: TarIndex
     vectors: TableReader
     key_field: str | None
-    before: Bank | None
+    sample_keys: Table | None  # the values of `key_field` so far. `links` extends it to all samples
 
     def links(self) -> tuple[Table, Finding]:
         """Each vector's sample and image, and the vectors that have no sample."""
@@ -257,11 +238,10 @@ class Join:
         receipts = list(build.receipts("join", _Match(vectors, images, by_row), vectors.units(), settings))
         self._refuse_what_is_unclear(receipts)
         matches = shuffle(build, "matches", by_row, receipts)
-        if not (matches.count or self.before):
+        if not matches.count:
             raise DataError(f"No key of the bank matches a sample. {self._examples()} See --key-field.")
 
-        write, settings = _WriteLinks(matches, by_row, self._earlier), [matches.identity, hash_json(self.before)]
-        receipts = list(build.receipts("write links", write, matches.units(), settings))
+        receipts = list(build.receipts("write links", _WriteLinks(matches, by_row), matches.units(), matches.identity))
         links = write_table(build.folder, LINKS, shards_in(receipts, "links"))
         return links, Finding.among(receipts, "unmatched")
 
@@ -270,31 +250,28 @@ class Join:
         return [keys[row].tobytes().decode(errors="replace") for row in rows]
 
     @property
-    def _earlier(self) -> _Earlier:
-        return _Earlier(self.index, self.before)
-
-    @property
     def _stems(self) -> dict[str, list[str]]:
         return {} if self.key_field else _named_image_fields(self.index)
 
     def _shuffled_vectors(self, by_hash: ByHash) -> tuple[Shuffled, list[str]]:
         """With the qualifiers that their keys have."""
-        work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None, earlier=self._earlier)
+        work = _NameVectors(self.vectors, by_hash, has_stems=self.key_field is None, index=self.index)
         units = row_ranges(len(self.vectors), _VECTOR.itemsize)
-        settings = [self.vectors.table, self.index.table.table, self.key_field, self.before, by_hash.identity]
+        settings = [self.vectors.table, self.index.table.table, self.key_field, by_hash.identity]
         receipts = list(self.build.receipts("sort the bank's keys", work, units, settings))
         return shuffle(self.build, "the bank's keys", by_hash, receipts), qualifiers_among(receipts)
 
     def _shuffled_images(self, by_hash: ByHash, qualifiers: list[str], records_each: float) -> Shuffled:
         build, index = self.build, self.index
-        settings = [index.table.table, self.key_field, qualifiers, self.before, by_hash.identity]
+        settings = [index.table.table, self.key_field, qualifiers, self.sample_keys, by_hash.identity]
         if self.key_field:
-            by_field = _NameImagesByField(index, by_hash, qualifiers, self._earlier, self.key_field)
-            receipts = build.receipts("read keys", by_field, sample_ranges(index, _JSON_SAMPLES), settings)
+            by_field = _NameImagesByField(index, by_hash, qualifiers, self.key_field, self.sample_keys)
+            receipts = list(build.receipts("read keys", by_field, sample_ranges(index, _JSON_SAMPLES), settings))
+            self.sample_keys = write_table(build.folder, _SAMPLE_KEYS, shards_in(receipts, "keys"), self.sample_keys)
         else:
+            by_key = _NameImages(index, by_hash, qualifiers)
             units = row_ranges(len(index), _IMAGE.itemsize, records_each)
-            by_key = _NameImages(index, by_hash, qualifiers, self._earlier)
-            receipts = build.receipts("sort the samples' keys", by_key, units, settings)
+            receipts = list(build.receipts("sort the samples' keys", by_key, units, settings))
         return shuffle(build, "the samples' keys", by_hash, receipts)
 
     def _refuse_what_is_unclear(self, receipts: list[Receipt]) -> None:

@@ -59,7 +59,7 @@ def decode(bench: Bench) -> None:
     torch.set_num_threads(1)
     tar = bench.files("tars")[0]
     index = shardmill.index(tar, out=bench.scratch / "index", **HERE).path
-    sized, drafted = TarImages(index, size=224), TarImages(index, resized, decode_size=224)
+    sized, drafted = TarImages(index, size=224, crop=False), TarImages(index, resized, decode_size=224)
     jpegs = [member for member in _members(tar) if member.name.endswith(".jpg")]
     rows = random.Random(0).choices(range(len(sized)), k=500)
     ours, with_draft, theirs = alternating(
@@ -77,6 +77,7 @@ def embed(bench: Bench) -> None:
     import transformers
 
     config = transformers.ViTConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    transformers.logging.disable_progress_bar()
     transformers.ViTModel(config).save_pretrained(model := bench.scratch / "model")
     transformers.CLIPImageProcessorPil().save_pretrained(model)
     summary = shardmill.index(bench.files("tars")[:2], out=bench.scratch / "index", **HERE)

@@ -89,7 +89,7 @@ overwrite = flag("--overwrite", "Replace what is there, once its successor is re
 as_json = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet = flag("--quiet", "Show no progress.")
 root = option("--root", metavar="DIR", help="The folder that holds the tars, if they have moved.")
-by_folder = flag("--by-folder", "Match each file's keys only with the tars in the folder nearest to it.")
+by_folder = flag("--by-folder", "Match each file's keys only with the tars in its own folder, or in the one beside it.")
 bank_name = option("--name", required=True, metavar="NAME", help="What to call the bank.")
 remote_code = flag("--trust-remote-code", "Run the code that comes with the tokenizer or model.")
 max_samples = option(

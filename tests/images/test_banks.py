@@ -37,7 +37,7 @@ def test_a_bank_grows_by_its_new_files_and_tars(tmp_path, monkeypatch, seed, key
     arriving, embedded = rng.sample(range(30), 30), rng.sample(range(30), 30)
     embedded.sort(key=lambda number: number != arriving[0])
     for step, (has_tar, has_file) in enumerate([(True, True), (True, False), (False, True), (True, True)]):
-        matched = set(samples) & set(vectors)
+        old_samples = len(samples)
         if has_tar:
             samples += (new := arriving[len(samples) :][:9])
             shardmill.index(write_samples(tmp_path / f"{step}.tar", new), out=index, append=True, **HERE)
@@ -46,7 +46,7 @@ def test_a_bank_grows_by_its_new_files_and_tars(tmp_path, monkeypatch, seed, key
             write_bank(tmp_path / f"f/features_{'dcba'[step]}.pt", new, "u{}" if key_field else "{:03d}")
         reads.clear()
         summary = shardmill.bank(index, tmp_path / "f", name="b", key_field=key_field, **HERE)
-        assert summary.units == has_file and len(reads) == (len(samples) - len(matched) if key_field else 0)
+        assert summary.units == has_file and len(reads) == (len(samples) - old_samples if key_field else 0)
         assert vectors_by_key(index) == [(n, n) for n in vectors if n in samples]
         assert summary.banks["b"]["samples_without_vector"] == len(set(samples) - set(vectors))
     assert "all is whole" in shardmill.verify(index)
@@ -66,14 +66,40 @@ def test_growth_takes_no_changed_file_and_no_other_width(tmp_path):
     assert vectors_by_key(index) == [(0, 0), (1, 1)]
 
 
-def test_a_second_download_with_the_same_keys_grows_the_bank(tmp_path):
-    files = []
-    for folder, numbers in (("a", [1, 2]), ("b", [11, 12])):
-        shardmill.index(write_download(tmp_path / folder, numbers), out=tmp_path / "index", append=True, **HERE)
-        files.append(write_vectors(tmp_path / folder / "f.npz", ["000000001", "000000000"], numbers[::-1]))
-        shardmill.bank(tmp_path / "index", files, name="b", **HERE)
-    images = TarImages(tmp_path / "index", number_of, banks=["b"])
-    assert [(number, images.targets["b"][row].item()) for number, row in images] == [(n, n) for n in (2, 1, 12, 11)]
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_a_second_download_with_the_same_keys_never_takes_the_firsts_vectors(tmp_path, by_folder):
+    """Each lacks an image whose vector it has, so that the other's would be free for the taking."""
+    index, files, keys = tmp_path / "index", [], [f"{n:09d}" for n in range(3)]
+    job = {"name": "b", "by_folder": by_folder, **HERE}
+    for folder, numbers, failed in (("a", [1, 2, 3], [3]), ("b", [11, 12, 13], [11])):
+        tar = write_download(tmp_path / folder / "shards", numbers, failed=failed)
+        files.append(write_vectors(tmp_path / folder / "emb/f.npz", keys, numbers))
+        if by_folder and folder == "b":
+            with pytest.raises(DataError, match="cannot tell which tars"):
+                shardmill.bank(index, files, **job)
+        shardmill.index(tar, out=index, append=True, **HERE)
+        for some in (files[:1], files):
+            if folder == "b" and not by_folder:
+                with pytest.raises(DataError, match="--by-folder"):
+                    shardmill.bank(index, some, **job)
+            else:
+                shardmill.bank(index, some, **job)
+    images = TarImages(index, number_of, banks=["b"], missing="drop")
+    wanted = [1, 2, 12, 13] if by_folder else [1, 2]
+    assert [(number, images.targets["b"][row].item()) for number, row in images] == [(n, n) for n in wanted]
+
+
+@pytest.mark.parametrize("key_field", [None, "json.uid"])
+def test_growth_refuses_a_key_that_comes_again_on_either_side(tmp_path, key_field):
+    index = shardmill.index(write_samples(tmp_path / "a.tar", range(2)), out=tmp_path / "index", **HERE).path
+    files = [write_bank(tmp_path / f"features_{n}.pt", [1], "u{}" if key_field else "{:03d}") for n in range(2)]
+    job = {"name": "b", "key_field": key_field, **HERE}
+    shardmill.bank(index, files[:1], **job)
+    with pytest.raises(DataError, match="1 duplicate keys"):
+        shardmill.bank(index, files, **job)
+    shardmill.index(write_samples(tmp_path / "b.tar", [1, 5, 6]), out=index, append=True, **HERE)
+    with pytest.raises(DataError, match="ambiguous"):
+        shardmill.bank(index, files[:1], **job)
 
 
 @pytest.mark.parametrize("form", ["pt", "npz", "npy", "parquet", "tensor column"])
@@ -185,6 +211,8 @@ def test_a_mix_whose_rows_would_be_unclear_is_refused(two_sets, tmp_path):
     )
     with pytest.raises(UsageError, match="different shapes"):
         Mixture([first, TarImages(tmp_path / "c", banks=["b"])], [1, 1], 9)
+    with pytest.raises(UsageError, match="differ in form"):
+        Mixture([TarImages(tmp_path / "a", fields=["txt"], decode=decode) for decode in (False, True)], [1, 1], 9)
     mapped = [TarImages(tmp_path / name, number_of, banks=["b"], map=dict) for name in "ab"]
     [batch] = ResumableLoader(Mixture(mapped, [1, 1], 12), 12)
     assert batch["image"].tolist() == batch["b"][:, 0].tolist()

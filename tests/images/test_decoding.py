@@ -45,10 +45,13 @@ def test_damaged_exif_data_leaves_the_image_as_stored(index_of, exif):
 
 
 @pytest.mark.parametrize(
-    ("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("P", "GIF"), ("RGB", "PNG")]
+    ("mode", "format"),
+    [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("P", "GIF"), ("RGB", "PNG"), ("I;16", "PNG")],
 )
 def test_the_background_shows_through(index_of, mode, format):
-    options = {"RGB": {"transparency": (0, 0, 0)}, "P": {"transparency": 0}}.get(mode, {"lossless": True})
+    options = {"RGB": {"transparency": (0, 0, 0)}, "P": {"transparency": 0}, "I;16": {"transparency": 0}}.get(
+        mode, {"lossless": True}
+    )
     index = index_of([("a.png", encoded(Image.new(mode, (8, 8)), format, **options))])
     assert TarImages(index)[0][0].getpixel((0, 0)) == (0, 0, 0)
     for background in ("red", "#ff0000", (255, 0, 0), [255, 0, 0]):
@@ -83,3 +86,7 @@ def test_size_gives_pillows_pixels_of_the_middle(index_of):
                 (width, height), Image.Resampling.BICUBIC
             )
             assert image.mode == "RGB" and levels_apart(image, wanted) <= 3
+    for (stretched, _), (drafted, _) in zip(
+        TarImages(index, size=99, crop=False), TarImages(index, decode_size=99), strict=True
+    ):
+        assert levels_apart(stretched, drafted.resize((99, 99), Image.Resampling.BICUBIC)) <= 3

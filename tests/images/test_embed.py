@@ -13,7 +13,7 @@ import shardmill
 from shardmill import DataError, MachineError
 from shardmill.jobs.tars.encoder import Encoder
 from shardmill.loaders import TarImages
-from tests.helpers import HERE
+from tests.helpers import HERE, write_tar
 from tests.images.downloads import encoded, photo
 
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
@@ -125,3 +125,11 @@ def test_the_model_sees_what_the_loader_gives_and_bad_images_are_named(index_of,
     images = TarImages(index, banks=["e"], **options)
     torch.testing.assert_close(images.targets["e"][:], by_hand(vit, [image for image, _ in images]).pooler_output)
     assert ((images.targets["e"][:] - plain).abs().amax(1) > 0.01).all()
+
+
+def test_a_bank_grows_with_another_batch_size(index, vit, tmp_path):
+    before = embedded(index, vit, batch_size=5)
+    shardmill.index(write_tar(tmp_path / "b.tar", [("x.jpg", PHOTOS[3])]), out=index, append=True, **HERE)
+    assert shardmill.embed(index, model=vit, name="e", batch_size=2, **HERE).units == 1
+    after = TarImages(index, banks=["e"]).targets["e"][:]
+    assert torch.equal(after[:-1], before) and torch.allclose(after[-1], before[3], atol=1e-5)

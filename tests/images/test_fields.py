@@ -60,6 +60,12 @@ def test_fields_arrive_decoded_and_collated_only_on_request(index):
         TarImages(index, decode=True)
 
 
+def test_a_caption_saved_on_windows_is_the_same_text(index_of):
+    assert (
+        TarSamples(index_of([("a.txt", b"\xef\xbb\xbfa cat\r\non a mat")]), decode=True)[0]["txt"] == "a cat\non a mat"
+    )
+
+
 def test_map_sees_the_whole_sample(index):
     columns = first_batch(TarImages(index, number_of, banks=["b"], map=dict))
     check_columns(columns)
@@ -67,6 +73,22 @@ def test_map_sees_the_whole_sample(index):
     pairs = TarImages(index, fields=["txt"], size=8, map=lambda sample: (np.array(sample["image"]), sorted(sample)))
     pixels, names = first_batch(pairs)
     assert pixels.shape == (4, 8, 8, 3) and names[0] == ["__key__", "image", "txt"]
+
+
+def test_no_value_is_rounded_or_left_in_a_foreign_order(index_of):
+    pairs = {"hash": [2**63 + 5, 2**60 + 1], "id": [2**60 + 1, 3], "mixed": [2**60 + 1, 0.5], "score": [1, 0.5]}
+    members = [
+        (f"{n}.{field}", data)
+        for n in range(2)
+        for field, data in (("jpg", picture()), ("npy", npy(np.ones(2, ">i4"))))
+    ]
+
+    def item(sample):
+        return {name: pair[int(sample["__key__"])] for name, pair in pairs.items()} | {"inner": {"ids": sample["npy"]}}
+
+    batch = first_batch(TarImages(index_of(members), map=item), 2)
+    assert (batch["hash"], batch["id"].tolist(), batch["mixed"], batch["score"].tolist()) == tuple(pairs.values())
+    assert batch["inner"]["ids"].tolist() == [[1, 1], [1, 1]]
 
 
 def pickled():

@@ -82,6 +82,15 @@ def test_so_are_those_of_annotate(index, tmp_path):
             annotate(f"dogs/tars::{KEYS[1]}", other)
 
 
+def test_the_files_of_a_download_that_is_not_indexed_are_refused(tmp_path):
+    tars = [write_download(tmp_path / folder, [1, 2]) for folder in "ab"]
+    index = shardmill.index(tars[0], out=tmp_path / "index", **HERE).path
+    job = {"keep": "similarity", "by_folder": True, **HERE}
+    with pytest.raises(DataError, match="has tars of its own, which are not in the index"):
+        shardmill.annotate(index, from_=tmp_path / "b", **job)
+    assert f"are for the tars in {tmp_path / 'a'}." in str(shardmill.annotate(index, from_=tmp_path / "a", **job))
+
+
 def test_a_key_twice_in_one_tar_has_no_remedy_to_offer(tmp_path):
     tar = write_tar(tmp_path / "a.tar", [("a.txt", b"1"), ("a.txt", b"2")])
     with pytest.raises(KeyError, match=r"have it\.\"$"):
