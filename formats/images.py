@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import io
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageColor, ImageFile, UnidentifiedImageError
 
+from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.faults import raise_if_machine_fault
 
@@ -21,7 +24,7 @@ Colour = str | Sequence[int]
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 _JPEG_FORMATS = ("JPEG", "MPO")
 _DECODING_BYTES_A_PIXEL, _BYTES_FOR_AN_UNKNOWN_SIZE = 16, 1 << 30
-_JPEG_END = b"\xff\xd9"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # For each EXIF orientation, what sets the image upright. From 5 on, that swaps its sides.
 _CORRECTIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -54,7 +57,7 @@ class Decoding:
 
     def decode(self, data: bytes, least: Size | None = None) -> Image.Image:
         """With `least`, a JPEG is decoded at the smallest scale that leaves its sides at least that long."""
-        if self.accept_truncated and data.startswith(b"\xff\xd8") and not data.endswith(_JPEG_END):
+        if self.accept_truncated and data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
             data += _JPEG_END
         with _opened(data) as image:
             if least and image.format in _JPEG_FORMATS:
@@ -64,6 +67,14 @@ class Decoding:
             correction = _CORRECTIONS.get(_orientation_of(image)) if self.upright else None
             rgb = self._in_rgb(image)
             return rgb if correction is None else _corrected(rgb, correction)
+
+    def decode_to_array(self, data: bytes, least: Size) -> Array:
+        """The same pixels, with an unused fourth byte for each. A usual JPEG takes a shorter way to them."""
+        if data.startswith(_JPEG_START) and not (self.upright and _needs_correction(data)):
+            with contextlib.suppress(ValueError):  # Pillow has the last word on a flawed or unusual file
+                return _decode_usual_jpeg(data, least)
+        rgb = self.decode(data, least)
+        return np.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), np.uint8).reshape(rgb.height, rgb.width, 4)
 
     def _load(self, image: ImageFile.ImageFile) -> None:
         try:
@@ -118,6 +129,22 @@ def describe_image(data: bytes) -> str | None:
     except Exception as error:
         raise_if_machine_fault(error)
         return None
+
+
+def _decode_usual_jpeg(data: bytes, least: Size) -> Array:
+    """At the scale that Pillow would choose. simplejpeg has the same decoder, with less work around it."""
+    height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    is_tiny = max(width, height) < 8  # then its size would not tell simplejpeg which eighth is meant
+    if colours != "YCbCr" or is_tiny or width * height > (Image.MAX_IMAGE_PIXELS or math.inf):
+        raise ValueError("it is no usual JPEG")
+    scale = next((scale for scale in (8, 4, 2) if width // least[0] >= scale and height // least[1] >= scale), 1)
+    width, height = -(-width // scale), -(-height // scale)
+    return np.asarray(simplejpeg.decode_jpeg(data, "RGBX", min_width=width, min_height=height))
+
+
+def _needs_correction(data: bytes) -> bool:
+    with _opened(data) as image:
+        return _orientation_of(image) in _CORRECTIONS
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from shardmill.formats.arrays import Array
 from shardmill.formats.errors import require
 from shardmill.formats.images import Size
 
@@ -23,20 +24,26 @@ def parse_size(given: int | Size | None) -> Size | None:
     return width, height
 
 
-def fitted(image: Image.Image, size: Size, crop: bool) -> Image.Image:
-    if crop and (box := _middle_of(image.size, size)) != (0, 0, *image.size):
-        image = image.crop(box)
-    if image.size == size:
-        return image
-    # Pillow keeps four bytes for each pixel, and the kernel is fastest on four channels, so nothing is repacked.
-    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
-    channels_last = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(channels_last, size[::-1], mode="bicubic", antialias=True)
-    return Image.frombytes("RGB", size, resized.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
+def fitted(pixels: Array, size: Size, crop: bool) -> Image.Image:
+    """From four bytes for each pixel, which is how Pillow holds them too, and what the kernel is fastest on."""
+    if crop:
+        pixels = np.ascontiguousarray(_middle_of(pixels, size))
+    (old_height, old_width, _), (width, height) = pixels.shape, size
+    image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    # Each pass clips its overshoot, so their order shows at sharp edges. This is the order of Pillow 13.
+    if old_height - height > max(2 * (old_width - width), 0):
+        image = _resampled(image, old_width, height)
+    image = _resampled(image, width, height)
+    return Image.frombytes("RGB", size, image.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
 
 
-def _middle_of(whole: Size, shape: Size) -> tuple[int, int, int, int]:
-    scale = min(whole[0] / shape[0], whole[1] / shape[1])
+def _resampled(image: torch.Tensor, width: int, height: int) -> torch.Tensor:
+    return torch.nn.functional.interpolate(image, (height, width), mode="bicubic", antialias=True)
+
+
+def _middle_of(pixels: Array, shape: Size) -> Array:
+    whole_height, whole_width, _ = pixels.shape
+    scale = min(whole_width / shape[0], whole_height / shape[1])
     width, height = (max(round(side * scale), 1) for side in shape)
-    left, top = (whole[0] - width) // 2, (whole[1] - height) // 2
-    return left, top, left + width, top + height
+    left, top = (whole_width - width) // 2, (whole_height - height) // 2
+    return pixels[top : top + height, left : left + width]

@@ -326,7 +326,8 @@ class TarImages(_TarDataset[Any]):
         data, least = self._index.read_numbered(sample, member), self._decode_size or 0
         if shape is None:
             return self._decoding.decode(data, (least, least) if least else None)
-        return fitted(self._decoding.decode(data, (max(shape[0], least), max(shape[1], least))), shape, self._crops)
+        pixels = self._decoding.decode_to_array(data, (max(shape[0], least), max(shape[1], least)))
+        return fitted(pixels, shape, self._crops)
 
     def _read_fields(self, sample: int) -> dict[str, Any]:
         found = self._index.fields(sample, self._fields) if self._fields else {}

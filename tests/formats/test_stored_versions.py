@@ -11,6 +11,7 @@ import pytest
 
 import shardmill
 from shardmill.loaders import (
+    AspectBuckets,
     LengthBuckets,
     Mixture,
     Packed,
@@ -164,3 +165,17 @@ def test_a_schedules_state_of_version_2():
     saved = json.loads((STORED / "v2/schedule-state.json").read_text())
     loader.load_state_dict(saved["state"])
     assert loader.step == 2 and [batch.tolist() for batch in loader] == saved["rest"]
+
+
+def test_image_sizes_latents_and_a_state_of_aspect_buckets_of_version_2():
+    path = STORED / "v2/pictures"
+    shardmill.verify(path, quiet=True)
+    banked = TarImages(path, banks=["latents"])
+    assert banked.targets["latents"][:].tolist() == [[[n] * 3] * 2 for n in banked.attribute("score")]
+    images = TarImages(path, np.array, upright=True)
+    assert images.attribute("width").tolist() == [16, 8, 8, 16]
+    saved = json.loads((STORED / "v2/pictures-state.json").read_text())
+    loader = ResumableLoader(images, AspectBuckets(images, 2, pixels=128, multiple_of=8), seed=2)
+    loader.load_state_dict(saved["state"])
+    batches = [[list(pixels.shape[1:3]), rows.tolist()] for pixels, rows in [*loader, *loader]]
+    assert batches == saved["rest of this epoch and the next"]

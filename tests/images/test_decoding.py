@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 import shardmill
 from shardmill import UsageError
+from shardmill.formats.images import BadImage, Decoding
 from shardmill.loaders import TarImages
 from tests.helpers import HERE
 from tests.images.downloads import encoded, photo
@@ -90,3 +91,32 @@ def test_size_gives_pillows_pixels_of_the_middle(index_of):
         TarImages(index, size=99, crop=False), TarImages(index, decode_size=99), strict=True
     ):
         assert levels_apart(stretched, drafted.resize((99, 99), Image.Resampling.BICUBIC)) <= 3
+
+
+def test_sharp_edges_are_resized_as_pillow_does(index_of):
+    pytest.importorskip("PIL", "13")
+    rng = np.random.default_rng(0)
+    noise = [Image.fromarray(rng.integers(2, size=(*rng.integers(20, 200, 2), 3), dtype="u1") * 255) for _ in range(30)]
+    index = index_of([(f"{n}.png", encoded(image, "PNG")) for n, image in enumerate(noise)])
+    for (image, _), whole in zip(TarImages(index, size=(70, 50), crop=False), noise, strict=True):
+        assert levels_apart(image, whole.resize((70, 50), Image.Resampling.BICUBIC)) <= 3
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}]
+)
+def test_the_short_way_gives_the_same_pixels_and_the_same_refusals(options):
+    rng, decoding = random.Random(0), Decoding()
+    for _ in range(100):
+        data = bytearray(encoded(photo([rng.randint(1, rng.choice([12, 200])) for _ in "wh"]), **options))
+        least = rng.randint(1, 60), rng.randint(1, 60)
+        if rng.random() < 0.3:
+            data[rng.randrange(len(data) // 2, len(data))] = rng.randrange(256)
+        data = bytes(data[: rng.choice([None, None, -1, -20])])
+        try:
+            wanted = np.asarray(decoding.decode(data, least))
+        except BadImage:
+            with pytest.raises(BadImage):
+                decoding.decode_to_array(data, least)
+        else:
+            assert np.array_equal(decoding.decode_to_array(data, least)[..., :3], wanted)
