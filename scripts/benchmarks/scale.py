@@ -1,4 +1,4 @@
-"""A 64 TB job whose units do no work, to find what the driver can carry."""
+"""Jobs of 10 and 64 TB whose units do no work, to find what the driver can carry."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from shardmill.formats.tokens import token_schema
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.units import MAX_UNIT_BYTES, RowUnit
 
-_FILES, _UNITS_EACH, _TOKENS = 60_000, 4, 300
+_UNITS_EACH, _TOKENS = 4, 300
 
 
 @dataclass
@@ -35,16 +35,16 @@ class _TrivialWork:
         return Receipt({"train": shards}, Ledger(1, 1), [Tally(1, "line", 1, _TOKENS)])
 
 
-def _prepare(scratch: Path) -> None:
+def _prepare(scratch: Path, units: int) -> None:
     """Sparse inputs, and each unit's small shard, written beforehand."""
     for folder in ("in", "shards", f"out/{WORK}"):
         os.makedirs(scratch / folder)
-    for number in range(_FILES):
+    for number in range(units // _UNITS_EACH):
         (path := scratch / f"in/{number}.jsonl").write_text('{"text": "a"}\n' * 64)
         os.truncate(path, _UNITS_EACH * MAX_UNIT_BYTES)
     out, schema = Folder(str(scratch / "out")), token_schema(Vocabulary(50257, 50257))
     with mock.patch.object(Folder, "syncing", lambda *_: contextlib.nullcontext()):
-        for number in range(_FILES * _UNITS_EACH):
+        for number in range(units):
             ids = np.resize(divmod(number, 50_000), _TOKENS)
             shards = write_shards(out, schema, {"ids": ids, "ends": [_TOKENS], "origin": [number]})
             (scratch / f"shards/{number}").write_bytes(msgspec.msgpack.encode(shards))
@@ -69,13 +69,18 @@ def _opening(out: Path) -> float:
     return seconds(lambda: next(iter(ResumableLoader(TokenWindows(out, 2048), 32))))
 
 
-def many_units(bench: Bench) -> None:
-    _prepare(bench.scratch)
-    units, first = _FILES * _UNITS_EACH, usage_of(_drive, bench.scratch, True)
+def _measure(scratch: Path, units: int) -> None:
+    _prepare(scratch, units)
+    first = usage_of(_drive, scratch, True)
     cpu = f"{1000 * first.driver_cpu_seconds / units:.2f} ms of the driver's CPU each"
     report(f"{units:,} units: rate, start-up included", units / first.seconds, "units/s", cpu, least=300)
     report("  peak memory of the driver", first.driver, "MB", most=1000)
-    resumed = usage_of(_drive, bench.scratch, False)
+    resumed = usage_of(_drive, scratch, False)
     report("  resuming: plan, merge and tidy", resumed.seconds, "s", most=units * 30 / 40_000)
     report("  peak memory of the driver that resumes", resumed.driver, "MB", most=1000)
-    report("  opening, to the first batch", in_child(_opening, bench.scratch / "out"), "s", most=2)
+    report("  opening, to the first batch", in_child(_opening, scratch / "out"), "s", most=2)
+
+
+def many_units(bench: Bench) -> None:
+    for units in (40_000, 240_000):
+        _measure(bench.scratch / str(units), units)
