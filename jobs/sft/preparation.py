@@ -90,7 +90,8 @@ class _Preparation:
         self._refuse_unread_arguments(list(templates.values()))
 
         recipe = self._recipe(tokenizer, templates)
-        recipe.engine = tokenizer.choose_engine(self.options.engine, self._first_texts(tokenizer, recipe, first_rows()))
+        first_texts = self._first_texts(tokenizer, recipe, first_rows())
+        recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, for_masks=True)
         if recipe.engine.backend is None:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)

@@ -1,4 +1,4 @@
-"""Texts to ids, in a worker. Neither engine needs transformers, which takes seconds to import and brings torch."""
+"""Texts to ids, in a worker. No engine needs transformers, which takes seconds to import and brings torch."""
 
 import json
 import unicodedata
@@ -12,7 +12,7 @@ import numpy as np
 from shardmill.formats.arrays import Array, Lazy, edges_of
 from shardmill.formats.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
-from shardmill.jobs.tokenizer.guard import needs_reference
+from shardmill.jobs.tokenizer.fast import FastEngine
 from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference
 
 AUDIT_ONE_IN = 1000
@@ -41,14 +41,18 @@ class Engine(Lazy):
     files: dict[str, bytes]  # the original files, for the latter case
     trust_remote_code: bool
     special_as_text: bool
-    cutter: Cutter | None = None  # set if and only if the fast engine is safe
+    fast: FastEngine | None = None  # one that has been shown to be safe
+
+    @property
+    def cutter(self) -> Cutter | None:
+        return self.fast.cutter if self.fast else None
 
     def encode(self, texts: list[str], hashes: Array | None = None) -> tuple[Array, Array]:
         """All the ids end to end, and each text's count. `hashes` choose the texts to audit."""
-        if self.cutter is None:
+        if self.fast is None:
             return _flatten(self.reference_ids(texts))
         audited = [] if hashes is None else np.flatnonzero(hashes % AUDIT_ONE_IN == 0).tolist()
-        if max(map(len, texts), default=0) <= 4 * PIECE_CHARACTERS:
+        if self.cutter is None or max(map(len, texts), default=0) <= 4 * PIECE_CHARACTERS:
             return self._guarded(texts, audited)
         rows = [self._in_pieces(self.cutter, text, number in audited) for number, text in enumerate(texts)]
         return np.concatenate(rows), np.array([len(row) for row in rows])
@@ -79,7 +83,7 @@ class Engine(Lazy):
         token and loses one after its last, so its running sum is positive within the spans.
         """
         edges, steps = edges_of(lengths), np.zeros(len(ids) + 1, np.int8)
-        byte_ends = edges_of(self._token_bytes[ids]) if self.cutter and not self.cutter.prefix_space else None
+        byte_ends = edges_of(self._token_bytes[ids]) if self.fast and self.fast.tokens_are_the_bytes else None
         bounds: list[int] = []
         text_starts = [] if byte_ends is None else byte_ends[edges].tolist()
         for number, text in enumerate(texts):
@@ -111,22 +115,15 @@ class Engine(Lazy):
         return ids, lengths
 
     def _fast_or_reference(self, texts: list[str]) -> tuple[Array, Array]:
-        if not any(map(needs_reference, texts)):
-            try:
-                ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self.special_as_text)
-                return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
-            except ValueError:  # the vocabulary lacks one of the bytes
-                pass
-        if len(texts) == 1:
-            return _flatten(self.reference_ids(texts))
-        halves = [self._fast_or_reference(half) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :])]
-        return np.concatenate([ids for ids, _ in halves]), np.concatenate([lengths for _, lengths in halves])
-
-    @cached_property
-    def _fast(self) -> Any:
-        import fastokens
-
-        return fastokens.Tokenizer.from_json_str(self.backend)
+        assert self.fast
+        ids, lengths, doubtful = self.fast.encode(texts)
+        if not doubtful:
+            return ids, lengths
+        edges, doubtful, parts, done = edges_of(lengths), sorted(set(doubtful)), [], 0
+        for number, own in zip(doubtful, self.reference_ids([texts[number] for number in doubtful]), strict=True):
+            parts += [ids[done : edges[number]], np.array(own, ids.dtype)]
+            done, lengths[number] = edges[number + 1], len(own)
+        return np.concatenate([*parts, ids[done:]]), lengths
 
     @cached_property
     def _reference(self) -> Any:

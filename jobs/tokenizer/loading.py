@@ -16,9 +16,8 @@ from shardmill.formats.manifest import AS_RUN, Vocabulary
 from shardmill.formats.output import Output
 from shardmill.formats.table import File
 from shardmill.jobs.options import EngineChoice
-from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.guard import adds_prefix_space, probes, why_unsafe
+from shardmill.jobs.tokenizer.guard import Unsafe, fast_engine_for, probes
 from shardmill.jobs.tokenizer.reference import (
     CONFIG,
     SAVED,
@@ -81,34 +80,46 @@ class LoadedTokenizer:
             files=_described(self._files),
         )
 
-    def choose_engine(self, choice: EngineChoice, first_texts: list[str], special_as_text: bool = False) -> Engine:
+    def choose_engine(
+        self, choice: EngineChoice, first_texts: list[str], special_as_text: bool = False, for_masks: bool = False
+    ) -> Engine:
         """Take the fastest engine that gives the reference's ids on the probes and on the first real texts."""
         require(choice in ("auto", "reference"), "--engine is auto or reference.")
         self.engine.special_as_text |= special_as_text
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
         expected = self._reference_ids(texts)
         self._compare_with_saved(texts, expected)
-        self.engine_reason = self._why_not_fast(choice)
-        if self._config and self.engine_reason is None:
-            cutter = Cutter(tuple(filter(None, self.added_tokens)), adds_prefix_space(self._config))
-            fast = dataclasses.replace(self.engine, cutter=cutter)
-            if not (difference := _difference(fast, texts, expected)):
-                self.engine = fast
-                return fast
-            self.engine_reason = f"the fast engine {difference}"
+        try:
+            self.engine, self.engine_reason = self._with_a_fast_engine(choice, texts, expected, for_masks), None
+            return self.engine
+        except Unsafe as reason:
+            self.engine_reason = str(reason)
         if self._config is None or _difference(self.engine, texts, expected):
             self.engine = dataclasses.replace(self.engine, backend=None, files=self._files)
             if difference := _difference(self.engine, texts, expected):
                 raise ShardmillError(f"A copy of {self.vocabulary.name} made from its files {difference}.")
         return self.engine
 
-    def _why_not_fast(self, choice: EngineChoice) -> str | None:
+    def _with_a_fast_engine(
+        self, choice: EngineChoice, texts: list[str], expected: list[list[int]], for_masks: bool
+    ) -> Engine:
         if self._config is None:
-            return f"{type(self.reference).__name__} tokenizes with its own Python code"
-        return "--engine reference was given" if choice == "reference" else why_unsafe(self._config)
+            raise Unsafe(f"{type(self.reference).__name__} tokenizes with its own Python code")
+        if choice == "reference":
+            raise Unsafe("--engine reference was given")
+        fast = fast_engine_for(self._config, self.engine.special_as_text)
+        if for_masks and not fast.tokens_are_the_bytes:
+            raise Unsafe("masks need the offsets of its tokens, which only the reference gives")
+        engine = dataclasses.replace(self.engine, fast=fast)
+        if difference := _difference(engine, texts, expected):
+            raise Unsafe(f"the fast engine {difference}")
+        return engine
 
     def describe_engine(self) -> dict[str, Any]:
-        return {"engine": "fastokens" if self.engine.cutter else "reference", "engine_reason": self.engine_reason}
+        return {
+            "engine": self.engine.fast.name if self.engine.fast else "reference",
+            "engine_reason": self.engine_reason,
+        }
 
     def marker_ids(self, eos: bool, bos: bool, eos_token: str | None) -> tuple[int | None, int | None]:
         """The ids that go before and after each document."""

@@ -5,11 +5,24 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import choosing, fine_tuning, images, large_index, loading, many_rows, scale, steering, streaming, text
+from benchmarks import (
+    choosing,
+    fine_tuning,
+    images,
+    large_index,
+    loading,
+    many_rows,
+    model_families,
+    scale,
+    steering,
+    streaming,
+    text,
+)
 from benchmarks.measure import CORES, Bench
 
 ALL = [
     *(text.datatrove, text.steady, text.growth, text.other_tokenizers, text.long_file, text.start_up),
+    *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),

@@ -36,7 +36,7 @@ def texts_of(files: Iterable[Path]) -> Iterator[str]:
             yield from (json.loads(line)["text"] for line in file)
 
 
-def _write_jsonl(folder: Path, texts: Iterable[str], parts: int = CORES) -> list[Path]:
+def write_jsonl(folder: Path, texts: Iterable[str], parts: int = CORES) -> list[Path]:
     folder.mkdir()
     lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts]
     for part in range(parts):
@@ -49,18 +49,19 @@ def _tokenize(bench: Bench, source: Path, tokenizer: str = GPT2) -> list[str]:
     return cli("tokenize", source, "--tokenizer", tokenizer, "--out", bench.scratch / "out")
 
 
-def _against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, least: float, runs: int) -> None:
+def against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, least: float, runs: int) -> None:
     def ours() -> float:
         return seconds(partial(quietly, [*_tokenize(bench, source, tokenizer), "--eos-token", eos]))
 
     quietly([*_tokenize(bench, source, tokenizer), "--eos-token", eos, "--dry-run"])  # downloads the tokenizer
     before = [ours() for _ in range(runs)]
     shutil.rmtree(bench.scratch / "peer", ignore_errors=True)  # or datatrove would resume
-    theirs = seconds(partial(quietly, bench.peer("datatrove", source, tokenizer, eos, bench.scratch / "peer", CORES)))
+    its_name = os.path.join(tokenizer, "tokenizer.json") if os.path.isdir(tokenizer) else tokenizer
+    theirs = seconds(partial(quietly, bench.peer("datatrove", source, its_name, eos, bench.scratch / "peer", CORES)))
     own = statistics.median([*before, *(ours() for _ in range(runs))])
     size = sum(path.stat().st_size for path in source.iterdir()) / 1e6
     report(
-        f"tokenize against datatrove, {tokenizer.partition('/')[2]}",
+        f"tokenize against datatrove, {os.path.basename(tokenizer)}",
         theirs / own,
         "times",
         f"{own:.1f} s, {theirs:.1f} s, {size:,.0f} MB",
@@ -69,19 +70,19 @@ def _against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, lea
 
 
 def datatrove(bench: Bench) -> None:
-    _against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=30, runs=3)
+    against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=30, runs=3)
 
 
 def other_tokenizers(bench: Bench) -> None:
     for name, share in (("quarter", 4), ("twelfth", 12)):
-        _write_jsonl(bench.scratch / name, islice(texts_of(bench.files("jsonl")), 0, None, share))
+        write_jsonl(bench.scratch / name, islice(texts_of(bench.files("jsonl")), 0, None, share))
     for source, name, eos in (
         ("quarter", "google-bert/bert-base-uncased", "[SEP]"),
         ("quarter", "google-t5/t5-small", "</s>"),
         ("quarter", "FacebookAI/xlm-roberta-base", "</s>"),
         ("twelfth", "FacebookAI/xlm-roberta-base", "</s>"),  # where start-up decides
     ):
-        _against_datatrove(bench, bench.scratch / source, name, eos, least=1, runs=1)
+        against_datatrove(bench, bench.scratch / source, name, eos, least=1, runs=1)
 
 
 def _steady_seconds(marks: list[tuple[float, int]]) -> float:
@@ -189,11 +190,11 @@ def steady(bench: Bench) -> None:
         "2 workers against 1", statistics.median(job(source, 1) / job(source, 2) for _ in range(3)), "times", least=1.8
     )
     short = (text[at : at + 200] for text in texts_of(files[::2]) for at in range(0, len(text), 200))
-    against_engine("200-character documents", _write_jsonl(scratch / "short", short), 1)
+    against_engine("200-character documents", write_jsonl(scratch / "short", short), 1)
     if cjk := [
         text for text in texts_of(files) if len(re.findall("[\u3040-\u9fff\uac00-\ud7a3]", text)) > len(text) / 5
     ]:
-        against_engine("CJK", _write_jsonl(scratch / "cjk", cjk), 1 + 400_000_000 // len("".join(cjk).encode()))
+        against_engine("CJK", write_jsonl(scratch / "cjk", cjk), 1 + 400_000_000 // len("".join(cjk).encode()))
 
 
 def growth(bench: Bench) -> None:
@@ -219,7 +220,7 @@ def long_file(bench: Bench) -> None:
 
 
 def start_up(bench: Bench) -> None:
-    _write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 1000))
+    write_jsonl(bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 1000))
     whole = seconds(partial(quietly, _tokenize(bench, bench.scratch / "in")))
     helping, informing = alternating(
         partial(quietly, cli("--help")), partial(quietly, cli("info", bench.scratch / "out"))

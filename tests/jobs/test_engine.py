@@ -1,35 +1,41 @@
 import json
 import random
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers import AddedToken, pre_tokenizers
 
 from shardmill import DataError, ShardmillError
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.guard import SPLIT_PATTERNS, probes
+from shardmill.jobs.tokenizer.guard import probes
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from tests import families
 from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
 
 
 @pytest.fixture(
     params=[
-        "openai-community/gpt2",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "EleutherAI/pythia-70m",
-        "prefix",
-        *SPLIT_PATTERNS,
+        *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"),
+        *("prefix", "SmolLM2 as saved", "mistral-v1", *families.BYTE_LEVEL, *families.SENTENCEPIECE),
     ]
 )
 def fast_tokenizer(request, tmp_path):
     if "/" in request.param:
         return downloaded(request.param)
-    backend = train_bpe(pattern=SPLIT_PATTERNS.get(request.param), size=1500)
+    if request.param == "SmolLM2 as saved":
+        saved = Path(downloaded("HuggingFaceTB/SmolLM2-135M-Instruct"), "tokenizer.json")
+        return save_tokenizer(saved.read_text(), tmp_path / "t", bos_token=None)
+    if request.param == "mistral-v1":
+        return families.save_mistrals(tmp_path / "t", request.param)
     if request.param == "prefix":
+        backend = train_bpe(size=1500)
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    if request.param == "qwen2":
-        backend.normalizer = normalizers.NFC()
-    backend.add_tokens(["mill turns", AddedToken("wheat", rstrip=True), AddedToken("flour", lstrip=True)])
+    else:
+        rng = random.Random(0)
+        backend = families.trained(request.param, [hard_text(rng) for _ in range(800)], 1500)
+    backend.add_tokens(["mill turns", "178", AddedToken("wheat", rstrip=True), AddedToken("flour", lstrip=True)])
     return save_tokenizer(backend, tmp_path / "t")
 
 
@@ -37,20 +43,46 @@ def rows_of(ids, lengths):
     return [row.tolist() for row in np.split(ids, lengths.cumsum()[:-1])]
 
 
-def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_tokenizer):
-    rng = random.Random(7)
-    engine = LoadedTokenizer(fast_tokenizer).choose_engine("auto", [])
-    assert engine.cutter
-    texts = [hard_text(rng) for _ in range(1500)]
+@pytest.mark.parametrize("special_as_text", [False, True])
+def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_tokenizer, special_as_text):
+    rng, tokenizer = random.Random(7), LoadedTokenizer(fast_tokenizer)
+    engine = tokenizer.choose_engine("auto", [], special_as_text)
+    assert engine.fast, tokenizer.engine_reason
+    texts = [
+        hard_text(rng) + rng.choice(["", "", "\u2581", "<|step_12|>", "\u00bd"]) + hard_text(rng, 2)
+        for _ in range(1000)
+    ]
     texts += [
         "".join(chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x32000), 32])) for _ in range(20))
-        for _ in range(500)
+        for _ in range(400)
     ]
-    assert rows_of(*engine.encode(texts)) == expected_ids(fast_tokenizer, texts, eos=False)
+    names = sorted(tokenizer.reference.get_vocab())
+    for name in [*rng.sample(names, 200), "<0x07>", "<|step_12|>"]:
+        texts += [name, f"wheat{name}flour", f"q{name}q"]
+    expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
+    assert rows_of(*engine.encode(texts)) == expected(texts)
+    assert len(engine.fast.encode(texts).doubtful) < 0.8 * len(texts)
 
-    pieces = list(engine.cutter.pieces(texts, size=1))
-    assert len(pieces) > 4000
-    assert [engine.encode(pieces)[0].tolist()] == expected_ids(fast_tokenizer, ["".join(texts)], eos=False)
+    if engine.cutter:
+        pieces = list(engine.cutter.pieces(texts, size=1))
+        assert len(pieces) > 3000
+        assert [engine.encode(pieces)[0].tolist()] == expected(["".join(texts)])
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "tekken", "deepseek", "digits"])
+def test_a_sample_of_code_points_is_split_alike(family, tmp_path):
+    """`scripts/bench FOLDER code_points` takes them all."""
+    folder = save_tokenizer(families.revealing(family), tmp_path / "t")
+    texts = families.in_contexts([*range(0x300), *random.Random(0).sample(range(0x300, 0x20000), 1500)])
+    engine = LoadedTokenizer(folder).choose_engine("auto", [])
+    assert engine.fast and rows_of(*engine.encode(texts)) == expected_ids(folder, texts, eos=False)
+
+
+def test_the_revealing_vocabulary_tells_near_patterns_apart():
+    texts = families.in_contexts([ord("\u0301"), ord("s"), ord("7"), ord("/")])
+    names = [name for name in families.BYTE_LEVEL if not name.startswith("phi")]
+    ids = [[encoding.ids for encoding in families.revealing(name).encode_batch(texts)] for name in names]
+    assert len(set(map(repr, ids))) == len(names)
 
 
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
@@ -62,7 +94,7 @@ def test_other_tokenizers_use_the_reference_and_say_why(tokenize, texts, name):
     assert (
         LoadedTokenizer(downloaded(name)).choose_engine("auto", texts, special_as_text=True).backend
     )  # no transformers in workers
-    assert "only for byte-level BPE" in str(summary)
+    assert "only for BPE" in str(summary)
 
 
 def test_an_unknown_pattern_is_not_trusted(tokenize, tmp_path, texts):
@@ -70,6 +102,14 @@ def test_an_unknown_pattern_is_not_trusted(tokenize, tmp_path, texts):
     summary = tokenize(texts, tokenizer=tokenizer)
     assert "pre-tokenizer" in summary.engine_reason
     assert stored(summary) == expected_ids(tokenizer, texts)
+
+
+def test_nor_is_a_vocabulary_that_cannot_spell_its_byte_tokens(tokenize, tmp_path):
+    config = json.loads(families.trained("gemma", ["mill"], 1000).to_str())
+    config["model"]["vocab"]["\u00e9"] = config["model"]["vocab"].pop("x")
+    summary = tokenize(["a<0x07>b"], tokenizer=(folder := save_tokenizer(json.dumps(config), tmp_path / "t")))
+    assert "'x' is in the name of a token" in summary.engine_reason
+    assert stored(summary) == expected_ids(folder, ["a<0x07>b"])
 
 
 def test_random_ids_are_refused(tokenize, tmp_path):

@@ -1,0 +1,98 @@
+"""The families of tokenizers that the fast engines take: their speed, and the evidence that they are exact."""
+
+import shutil
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import shardmill
+from benchmarks.measure import CORES, GPT2, Bench, in_children, report
+from benchmarks.text import against_datatrove, texts_of, write_jsonl
+from tests import families
+from tests.helpers import save_tokenizer
+
+# Those that can be had are the real ones. The others get a vocabulary that is trained on a part of the corpus.
+_TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma": 5, "mistral-v1": 5}
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TRAINED_SIZE, _TRAINED_ON_ONE_IN = 64_000, 30
+_CODE_POINTS, _POINTS_AT_ONCE = 0x110000, 1 << 14
+
+
+def _tokenizer(bench: Bench, name: str) -> tuple[Path, str]:
+    """A folder whose tokenizer.json is what AutoTokenizer runs, since datatrove reads that file; and its EOS."""
+    from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+    folder = bench.scratch / name
+    if name in ("tekken", "mistral-v1", "smollm2"):
+        given = _SMOLLM2 if name == "smollm2" else families.save_mistrals(bench.scratch / f"{name} files", name)
+        loaded = LoadedTokenizer(given, as_saved=name == "smollm2")
+        return save_tokenizer(
+            loaded.engine.backend, folder, eos_token=(eos := loaded.reference.eos_token), bos_token=None
+        ), eos
+    texts = islice(texts_of(bench.files("jsonl")), 0, None, _TRAINED_ON_ONE_IN)
+    return save_tokenizer(families.trained(name, texts, _TRAINED_SIZE), folder), families.EOS
+
+
+def model_families(bench: Bench, names: tuple[str, ...] = tuple(_TARGETS)) -> None:
+    half = write_jsonl(bench.scratch / "half", islice(texts_of(bench.files("jsonl")), 0, None, 2))[0].parent
+    for name in names:
+        folder, eos = _tokenizer(bench, name)
+        against_datatrove(bench, half, str(folder), eos, least=_TARGETS[name], runs=1)
+
+
+def _differing_code_points(folder: Path, part: int) -> list[int]:
+    from shardmill.cluster.payload import use_one_core
+    from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+    use_one_core()
+    engine, differing = LoadedTokenizer(folder).choose_engine("auto", []), []
+    assert engine.fast
+    for first in range(part * _POINTS_AT_ONCE, _CODE_POINTS, CORES * _POINTS_AT_ONCE):
+        texts = families.in_contexts(range(first, first + _POINTS_AT_ONCE))
+        ids, lengths = engine.encode(texts)
+        found = np.split(ids, lengths.cumsum()[:-1])
+        compared = zip(texts, found, engine.reference_ids(texts), strict=True)
+        differing += [ord(text[1]) for text, own, wanted in compared if own.tolist() != wanted]
+    return differing
+
+
+def _revealing_tokenizers(bench: Bench, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    for name in names:
+        is_byte_level = name in families.BYTE_LEVEL
+        yield (
+            name,
+            save_tokenizer(families.revealing(name), bench.scratch / name)
+            if is_byte_level
+            else _tokenizer(bench, name)[0],
+        )
+
+
+def code_points(bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma", "mistral-v1")) -> None:
+    for name, folder in _revealing_tokenizers(bench, names):
+        parts = in_children(_differing_code_points, *((folder, part) for part in range(CORES)))
+        differing = sorted(point for part in parts for point in part)
+        some = " ".join(f"U+{point:04X}" for point in differing[:8])
+        report(f"code points that differ from the reference, {name}", len(differing), "", some, most=0)
+
+
+def whole_corpus(bench: Bench, names: tuple[str, ...] = (GPT2, *_TARGETS)) -> None:
+    for name in names:
+        tokenizer, summaries = GPT2 if name == GPT2 else _tokenizer(bench, name)[0], []
+        for engine in ("auto", "reference"):
+            out = bench.scratch / "out"
+            summaries.append(
+                shardmill.tokenize(bench.files("jsonl"), tokenizer=tokenizer, engine=engine, out=out, quiet=True)
+            )
+            shutil.rmtree(out)
+        fast, slow = summaries
+        assert fast.engine != slow.engine, fast.engine_reason
+        detail = f"{sum(split['tokens'] for split in slow.splits.values()):,} tokens"
+        report(
+            f"fingerprints that differ from the reference's, {name}",
+            fast.fingerprint != slow.fingerprint,
+            "",
+            detail,
+            most=0,
+        )
