@@ -32,6 +32,7 @@ _QUIET_AND_PRIVATE = {
     "RAY_preload_python_modules": "shardmill.cluster.worker,shardmill.jobs.rows.job",  # while the driver plans
     "OPENBLAS_NUM_THREADS": "1",
 }
+_FOR_OTHER_RAYS = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_RUNTIME_ENV_HOOK")
 
 
 class PrivateRay:
@@ -46,9 +47,7 @@ class PrivateRay:
         self._folder = tempfile.mkdtemp(prefix="shardmill-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
         self._pipe, theirs = Pipe()
         self._is_ready = False
-        environment = {
-            name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS")
-        }
+        environment = {name: value for name, value in os.environ.items() if name not in _FOR_OTHER_RAYS}
         environment |= _QUIET_AND_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path), os.path.dirname(PACKAGE)])
         arguments = [str(theirs.fileno()), self._folder, str(self._workers or default_workers())]

@@ -7,6 +7,8 @@ from starting. So parts of Ray are replaced, and if that cannot be done, Ray is 
 import importlib
 import logging
 import re
+import shlex
+import sys
 from typing import Any
 
 import ray
@@ -16,6 +18,7 @@ from shardmill.formats.errors import ShardmillError
 TRIED = (2, 52), (2, 61)  # the first and last releases whose system calls were traced
 _OBJECT_STORE_BYTES = 512 << 20  # it holds one order's work, and no data
 _QUIET_PROCESSES = ("gcs_server", "raylet", "reaper")
+_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
 def start_quiet_ray(folder: str, workers: int) -> None:
@@ -44,6 +47,8 @@ def silence() -> None:
     def start_only_quiet_ones(command: list[str], process_type: str, *more: Any, **options: Any) -> Any:
         if process_type not in _QUIET_PROCESSES:
             raise _refusal(f"it would start its {process_type} process")
+        if process_type == "raylet":
+            command = [*command, *_flags_for_idle_agents()]
         return start_process(command, process_type, *more, **options)
 
     def skip(*_: Any, **__: Any) -> tuple[str, None]:
@@ -55,6 +60,20 @@ def silence() -> None:
     _replace("node", "Node.start_monitor", skip)
     _replace("node", "Node.start_log_monitor", skip)
     _replace("utils", "get_dashboard_dependency_error", ImportError)
+
+
+def _flags_for_idle_agents() -> list[str]:
+    """A raylet must start two agents, for metrics and for runtime environments, and waits to hear of their ports.
+
+    We use neither, and they cost two seconds of CPU. So each becomes a process that only waits, with the port by which
+    Ray means "not in use". Of two flags with one name, the raylet takes the later.
+    """
+    idle = shlex.join([sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"])
+    return [
+        *(f"--{agent}_command={idle}" for agent in ("dashboard_agent", "runtime_env_agent")),
+        *(f"--{port}=-1" for port in _AGENT_PORTS),
+        f"--undefok={','.join(_AGENT_PORTS)}",  # older releases lack one of them
+    ]
 
 
 def _private(module: str, name: str) -> Any:

@@ -30,6 +30,7 @@ def test_it_is_on_loopback_wants_its_token_and_ends_with_ctrl_c(job, tmp_path):
     processes = family(driver)
     assert worker in [process.pid for process in processes]
     assert not [p for p in processes if any(part.endswith(("/dashboard.py", "/monitor.py")) for part in p.cmdline())]
+    assert not [p for p in processes if "Agent" in p.cmdline()[0]]
     for connection in (connection for process in processes for connection in process.net_connections()):
         for end in filter(None, (connection.laddr, connection.raddr)):
             assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
