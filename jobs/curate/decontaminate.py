@@ -12,6 +12,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.evidence import CONTAMINATED, ITEM_MATCHES, ContaminationFacts, TestFile, matches_of
 from shardmill.formats.manifest import AS_RUN
 from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.jobs.curate.flags import count_marked, describe_marked, write_flags
 from shardmill.jobs.curate.folding import RoundTrip, Spelling
 from shardmill.jobs.curate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, IndexItems, ItemRecipe, Patterns
 from shardmill.jobs.curate.side_rows import SideFiles, SideRows
@@ -48,9 +49,7 @@ class _Scan:
         is_marked[rows] = True
         sources, counts = np.unique(np.concatenate(row_sources) % (1 << 32), return_counts=True)
         shards = {
-            "values": write_shards(
-                folder, VALUE_COLUMNS["boolean"], {"value": is_marked, "known": np.ones(first, bool)}
-            ),
+            "values": write_flags(folder, is_marked),
             "matches": write_shards(folder, ITEM_MATCHES, {"row": unit.start + rows, "item": items}),
         }
         return Receipt(shards, facts={"rows by file": np.stack([sources, counts], 1).tolist()})
@@ -146,16 +145,14 @@ def _scan_split(
 
 def _report(build: Build, dataset: Dataset, attribute: Attribute, facts: ContaminationFacts) -> None:
     remarks, rows_name = build.outcome.remarks, dataset.manifest.traits.rows_name
-    marked = {split: attribute.evidence[matches_of(split)].rows for split in attribute.splits}
-    counts = (f"{marked[split]:,} of {table.rows:,} {split}" for split, table in attribute.splits.items())
-    remarks.append(f"Marked as contaminated: {' and '.join(counts)} {rows_name}.")
+    remarks.append(f"Marked as contaminated: {describe_marked(attribute)} {rows_name}.")
     for file in sorted(facts.files, key=lambda file: -file.rows)[:_LISTED_FILES]:
         remarks.append(
             f"{file.name}: {file.items:,} items, {file.too_short:,} too short; found in {file.rows:,} {rows_name}."
         )
     if len(facts.files) > _LISTED_FILES:
         remarks.append(f"--json gives the other {len(facts.files) - _LISTED_FILES:,} files too.")
-    build.outcome.findings = {"marked": marked, "files": msgspec.to_builtins(facts.files)}
+    build.outcome.findings = {"marked": count_marked(attribute), "files": msgspec.to_builtins(facts.files)}
 
 
 def _report_short_items(build: Build, items: SideRows, indexed: Receipt, min_words: int) -> None:

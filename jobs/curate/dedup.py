@@ -19,6 +19,7 @@ from shardmill.formats.evidence import DUPLICATE, DUPLICATE_MATCHES, DuplicateFa
 from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import AS_RUN
 from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.jobs.curate.flags import count_marked, describe_marked, write_flags
 from shardmill.jobs.curate.folding import Spelling
 from shardmill.jobs.curate.matching import Marks, Matching, Signed
 from shardmill.jobs.curate.signatures import METHOD, Sign, signature_columns, sketch_type
@@ -173,10 +174,9 @@ class _Write:
         for groups in self.marks.groups.blocks(unit):
             np.add.at(sizes, groups["kept"] - unit.first_position, groups["count"])
         largest = [row for row in np.argsort(-sizes, kind="stable")[:_LISTED_GROUPS].tolist() if sizes[row]]
-        values = {"value": is_marked, "known": np.ones(len(unit), bool)}
         return Receipt(
             {
-                "values": write_shards(self.folder, VALUE_COLUMNS["boolean"], values),
+                "values": write_flags(self.folder, is_marked),
                 "matches": write_shards(self.folder, DUPLICATE_MATCHES, matches),
             },
             facts={"groups": [(unit.start + row, int(sizes[row])) for row in largest]},
@@ -205,11 +205,8 @@ def _write(
         largest_groups=sorted(groups, key=lambda group: -group.duplicates)[:_LISTED_GROUPS],
     )
     urls = list(dict.fromkeys(other.build.folder.url for other, split in parts if split == "train"))
-    words = [
-        "dedup",
-        *(urls if len(urls) > 1 else ()),
-        "--exact" if options.exact else f"--threshold {options.threshold:g}",
-    ]
+    words = ["dedup", *urls] if len(urls) > 1 else ["dedup"]
+    words.append("--exact" if options.exact else f"--threshold {options.threshold:g}")
     return Attribute(
         type="boolean",
         splits=splits,
@@ -224,9 +221,8 @@ def _report(lead: Build, members: list[_Member], attributes: list[Attribute], ma
     marked = {}
     for member, attribute in zip(members, attributes, strict=True):
         url, rows_name = member.build.folder.url, member.dataset.manifest.traits.rows_name
-        marked[url] = {split: attribute.evidence[matches_of(split)].rows for split in attribute.splits}
-        counts = (f"{marked[url][split]:,} of {table.rows:,} {split}" for split, table in attribute.splits.items())
-        lead.outcome.remarks.append(f"Marked as duplicates in {url}: {' and '.join(counts)} {rows_name}.")
+        marked[url] = count_marked(attribute)
+        lead.outcome.remarks.append(f"Marked as duplicates in {url}: {describe_marked(attribute)} {rows_name}.")
         if member.build is not lead:
             lead.outcome.remarks += member.build.outcome.remarks
     near = marks.marks.count - marks.copies

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import pack_bytes
+from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attributes import attribute_named, attribute_types, read_values, require_attribute
-from shardmill.formats.column import Ragged
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.location import Location
@@ -69,7 +68,7 @@ class KeyRecipe:
             return Rejected("no key")
         if type(key) not in (str, int):
             raise Unreadable(f"the key {key!r:.60} is neither text nor an integer")
-        return str(key).encode(errors="surrogateescape"), repr(values).encode()
+        return encode_name(str(key)), repr(values).encode()
 
 
 def _whole_if_it_is(value: Any) -> Any:
@@ -87,7 +86,8 @@ class DatasetKeys:
     def named_by(cls, dataset: Dataset, on: str, root: Location | None) -> tuple["DatasetKeys", str]:
         """From `FIELD` or `ATTRIBUTE=FIELD`. Gives the field too."""
         name, equals, key_field = on.partition("=")
-        name, key_field = (name, key_field) if equals else (on.rpartition(".")[2], on)
+        if not equals:
+            name, key_field = on.rpartition(".")[2], on
         require(name and key_field, f"--on takes FIELD or ATTRIBUTE=FIELD, not {on!r}.")
         types = attribute_types(dataset)
         if dataset.manifest.traits.is_index and not equals and name not in types:
@@ -109,7 +109,8 @@ class DatasetKeys:
         if self.attribute:
             values = read_values(self.dataset, self.attribute, split, start, stop).to_list()
             return [None if value is None else encode_name(str(value)) for value in values]
-        return list(_keys_in(self.dataset.split(split).ragged("keys"), RowRange(start, stop, 0)))
+        text, edges = self.dataset.split(split).ragged("keys").fetch(start, stop)
+        return list(_keys_in(text.tobytes(), edges))
 
 
 @dataclass
@@ -121,24 +122,24 @@ class _Offer:
 
     def __call__(self, unit: RowRange) -> Receipt:
         rows = self.side.rows
-        keys, values = (rows.column(name).fetch(unit.start, unit.stop) for name in ("key_hash", "values_hash"))
+        hashes, values = (rows.column(name).fetch(unit.start, unit.stop) for name in ("key_hash", "values_hash"))
         qualifiers = [""]
         if self.qualifier_of_file:
             files = self.side.provenance.sources_of(rows, unit.start, unit.stop)
             qualifiers = [self.qualifier_of_file[file] for file in files.tolist()]
-        elif self.index and SEPARATOR_BYTES in rows.ragged("key").fetch(unit.start, unit.stop)[0].tobytes():
-            qualifiers, own = split_keys(self.index, _keys_in(rows.ragged("key"), unit))
-            keys = hash_keys(own)
+        elif self.index:
+            key_bytes, edges = rows.ragged("key").fetch(unit.start, unit.stop)
+            if SEPARATOR_BYTES in (text := key_bytes.tobytes()):
+                qualifiers, bare_keys = split_keys(self.index, _keys_in(text, edges))
+                hashes = hash_keys(bare_keys)
         side_rows = np.arange(unit.start, unit.stop)
-        offers = self.by_hash.records(key=qualified(keys, qualifiers), side_row=side_rows, values=values)
+        offers = self.by_hash.records(key=qualified(hashes, qualifiers), side_row=side_rows, values=values)
         return Receipt(
             {"runs": self.by_hash.write_run(rows.folder, offers)}, facts={QUALIFIERS: sorted(set(qualifiers))}
         )
 
 
-def _keys_in(keys: Ragged, rows: RowRange) -> list[bytes]:
-    values, edges = keys.fetch(rows.start, rows.stop)
-    text = values.tobytes()
+def _keys_in(text: bytes, edges: Array) -> list[bytes]:
     return [text[low:high] for low, high in pairwise(edges.tolist())]
 
 
@@ -237,7 +238,7 @@ class KeyJoin:
 
     def _qualifier_of_shard(self, offered: list[Receipt]) -> dict[int, str]:
         """A sample takes one value, so it goes by one name."""
-        index, qualifiers, of_shard = self.keys.index, qualifiers_among(offered), dict[int, str]()
+        index, qualifiers = self.keys.index, qualifiers_among(offered)
         if not (index and qualifiers):
             return {}
         if any("" in receipt.facts[QUALIFIERS] for receipt in offered):
@@ -245,6 +246,7 @@ class KeyJoin:
                 f"Some keys of the files name a folder or tar of the index, as {qualifiers[0]!r}, and some name none. "
                 "Qualify all of them."
             )
+        of_shard: dict[int, str] = {}
         for qualifier in qualifiers:
             for shard in index.qualifiers.shards(qualifier).tolist():
                 if (other := of_shard.setdefault(shard, qualifier)) != qualifier:
@@ -300,6 +302,7 @@ class KeyJoin:
         return listing([keys[row].tobytes().decode(errors="replace") for row in rows])
 
     def _own_keys(self, positions: list[int]) -> str:
-        places = map(self.positions.part_and_row, positions)
+        parts, rows = self.positions.parts_and_rows(np.array(positions, np.int64))
+        places = zip(parts.tolist(), rows.tolist(), strict=True)
         keys = [self.keys.read(part, row, row + 1)[0] or b"" for part, row in places]
         return listing([key.decode(errors="replace") for key in keys])

@@ -316,10 +316,8 @@ class Matching:
         near = Shuffled(build.folder, positions.partitioning(MARK), [])
         if self.threshold is not None:
             near = self._find_near_duplicates(copies, self.threshold, near)
-        inherit, settings = (
-            _Inherit(by_original, near, positions.partitioning(GROUP)),
-            [by_original.identity, near.identity],
-        )
+        inherit = _Inherit(by_original, near, positions.partitioning(GROUP))
+        settings = [by_original.identity, near.identity]
         receipts = list(build.receipts("gather marks", inherit, positions.stretches(), settings))
         return Marks(
             marks=shuffle(build, "marks", near.partitioning, receipts),
@@ -351,7 +349,10 @@ class Matching:
             settings = [buckets.identity, positions, marked.shard, marked_before and marked_before.shard]
             paired = list(build.receipts(f"pair{ending}", pair, buckets.units(), settings))
             pairs = shuffle(build, f"pairs{ending}", pair.by_earlier, paired)
-            if not pairs.count or not (found := self._compare(pairs, threshold, ending)).count:
+            if not pairs.count:
+                break
+            found = self._compare(pairs, threshold, ending)
+            if not found.count:
                 break
             if pass_ == 1:
                 buckets = shuffle(build, "crowded buckets", buckets.partitioning, paired, "crowded")
@@ -367,10 +368,8 @@ class Matching:
     def _fill_buckets(self, copies: Shuffled, banding: Banding) -> Shuffled:
         signed = self.signed
         by_hash = ByHash.fitting(_BAND, (sum(signed.positions.counts) - copies.count) * banding.bands)
-        units, settings = (
-            signed.positions.stretches(signed.sketch.itemsize),
-            [signed.identity, copies.identity, banding],
-        )
+        units = signed.positions.stretches(signed.sketch.itemsize)
+        settings = [signed.identity, copies.identity, banding]
         receipts = self.build.receipts("fill buckets", _Band(signed, copies, banding, by_hash), units, settings)
         return shuffle(self.build, "buckets", by_hash, receipts)
 

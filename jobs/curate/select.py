@@ -1,7 +1,7 @@
 """`select`: the rows for which a condition on their attributes holds, as a new split that copies nothing."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -154,15 +154,13 @@ def select_rows(build: Build, options: SelectOptions) -> None:
 
 
 def _plan(split: Split, options: SelectOptions) -> _Choose:
-    dataset, condition = (
-        split.dataset,
-        None if options.where is None else Condition(options.where, types_are_fixed=True),
-    )
-    attributes = {
-        path: attribute_named(dataset, ".".join(path), _QUOTING) for path in (condition.paths if condition else ())
-    }
+    dataset, condition, attributes = split.dataset, None, {}
+    if options.where is not None:
+        condition = Condition(options.where, types_are_fixed=True)
+        attributes = {path: attribute_named(dataset, ".".join(path), _QUOTING) for path in condition.paths}
+    is_its_own_split = split.selection is not None and options.name == options.split
     require(
-        options.name not in (split.selection and options.split, *attributes.values()),
+        not is_its_own_split and options.name not in attributes.values(),
         f"The selection {options.name!r} cannot be made from itself, or from what has its name. Choose another name.",
     )
     for name in attributes.values():
@@ -179,8 +177,9 @@ def _plan(split: Split, options: SelectOptions) -> _Choose:
 def _try_on_one_row(work: _Choose) -> None:
     """A wrong function or type then shows before any worker starts."""
     row = work.split.stored_row(0)
+    trial = replace(work, fraction=1, writes=False)
     try:
-        _Choose(work.split, work.condition, work.attributes, 1, [], writes=False)(RowRange(row, row + 1, 0))
+        trial(RowRange(row, row + 1, size=0))
     except CannotEvaluate as error:
         raise UsageError(str(error)) from None
 

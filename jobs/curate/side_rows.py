@@ -1,7 +1,8 @@
 """Files that a job reads beside its dataset, such as scores or test items. They are read as any input is."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import islice
 
 from shardmill.formats.attachments import Attribute
 from shardmill.formats.ledger import Ledger
@@ -43,7 +44,7 @@ class SideRows:
 class SideFiles:
     build: Build
     inputs: Inputs
-    choices: RowChoices = field(default_factory=RowChoices)
+    choices: RowChoices
 
     @classmethod
     def find(cls, build: Build, given: Given, reading: Reading, choices: RowChoices) -> "SideFiles":
@@ -93,5 +94,5 @@ class SideFiles:
         remarks = self.build.outcome.remarks
         if dropped := ", ".join(f"{count:,} ({reason})" for reason, count in rows.ledger.dropped.items()):
             remarks.append(f"Left out of {self}: {dropped}.")
-        for _, loss in zip(range(_LISTED_LOSSES), rows.provenance.losses(), strict=False):
+        for loss in islice(rows.provenance.losses(), _LISTED_LOSSES):
             remarks.append(f"Lost: {loss}")

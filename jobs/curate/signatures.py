@@ -20,7 +20,7 @@ from shardmill.formats.arrays import Array, edges_of, ranges, spread
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.lookup import KEY_HASH
 from shardmill.formats.permutation import derive_keys, mix
-from shardmill.formats.table import Field, Schema, ShardWriter
+from shardmill.formats.table import Field, Schema, write_shards
 from shardmill.jobs.curate.folding import Spelling
 from shardmill.jobs.curate.words import Piece, RowText, Words, scramble
 from shardmill.jobs.frame.shuffle import RowRange
@@ -68,9 +68,8 @@ class Sign:
             letters = self._sign(RowText(self.dataset, self.split, self.spelling), unit, sketches, "")
         schema = signature_columns(self.dataset, self.with_sketch)
         columns = {"letters": letters.view(KEY_HASH.dtype), "sketch": sketches.view(np.uint8)}
-        with ShardWriter(self.dataset.folder, schema) as writer:
-            writer.append({name: columns[name] for name in schema})
-            return Receipt({"signatures": writer.finish()})
+        shards = write_shards(self.dataset.folder, schema, {name: columns[name] for name in schema})
+        return Receipt({"signatures": shards})
 
     def _sign(self, text: RowText, unit: RowRange, sketches: Array, prefix: str) -> Array:
         """Fills in the fields of the sketches that have this prefix. Gives each row's hash, as two numbers."""

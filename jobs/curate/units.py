@@ -1,6 +1,5 @@
 """Two ways to cut stored rows into units: by how much content they have, and into stretches of so many rows."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,7 +84,3 @@ class Positions:
     def parts_and_rows(self, positions: Array) -> tuple[Array, Array]:
         parts = self._firsts.searchsorted(positions, "right") - 1
         return parts, positions - self._firsts[parts]
-
-    def part_and_row(self, position: int) -> tuple[int, int]:
-        part = bisect_right(self._firsts, position) - 1
-        return part, position - int(self._firsts[part])

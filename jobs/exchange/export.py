@@ -1,7 +1,7 @@
 """`export`: files are written out of sight, then moved into place."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -61,31 +61,31 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runne
     return build.outcome
 
 
+def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
+    """Of all in the dataset that shapes this export. Stored records hold it, so its spelling must stay."""
+    manifest = dataset.manifest
+    tars: Any = False
+    if manifest.traits.is_index:
+        tars = msgspec.to_builtins(manifest.sources)
+        del tars["flat_shards"]  # which version 1 did not have
+    content = [manifest.fingerprint, manifest.options, manifest.tokenizer, tars]
+    content += [split.content for split in splits_to_export(dataset, options).values() if split.selection]
+    if options.format == "parquet":
+        content.append({name: attribute.splits for name, attribute in manifest.attributes.items()})
+    return hash_json(content)
+
+
 class _Export:
     def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
         self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
         self._names = [*map(str, layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
-        manifest = dataset.manifest
-        # Records hold this hash, so the list of tars counts as version 1 spelled it.
-        tars = manifest.traits.is_index and msgspec.to_builtins(manifest.sources)
-        if tars:
-            del tars["flat_shards"]
-        selections = [split.content for split in splits_to_export(dataset, options).values() if split.selection]
-        attributes = (
-            [{name: a.splits for name, a in manifest.attributes.items()}] if options.format == "parquet" else []
-        )
-        self._content = hash_json(
-            [manifest.fingerprint, manifest.options, manifest.tokenizer, tars, *selections, *attributes]
-        )
+        self._content = _content_hash(dataset, options)
 
     def run(self) -> None:
         build, present, old = self._build, self._build.folder.sizes(), read_record(self._build.folder)
         identity = [self._content, self._options, self._names]
-        build.name(
-            Request(
-                title=f"export --format {self._options.format}", kind=self._dataset.manifest.kind, identity=identity
-            )
-        )
+        title = f"export --format {self._options.format}"
+        build.name(Request(title=title, kind=self._dataset.manifest.kind, identity=identity))
         build.outcome.units, build.outcome.files = len(self._layout.parts), [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
         if foreign := [name for name in self._names if name in present and name not in ours]:
@@ -131,7 +131,9 @@ def export_in_place(build: Build, options: ExportSettings | None) -> None:
     """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
     if build.mode.dry_run:
         return
-    if options := options or (record.options if (record := read_record(build.folder)) else None):
+    if options is None and (record := read_record(build.folder)):
+        options = record.options
+    if options:
         exported = export_dataset(
             Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode
         )

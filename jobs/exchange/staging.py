@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64
 
+from shardmill.formats.arrays import ranges
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import MachineError
 from shardmill.formats.folder import Folder
@@ -21,6 +22,7 @@ from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.frame.workers import versions
 
 PIECE_BYTES = 1 << 30  # S3 joins up to 10,000, and holds no object above 5 TB
+_CHECKED_BYTES = 4 << 20  # read at once
 
 
 @dataclass
@@ -67,13 +69,9 @@ class _InSharedFile:
         return Receipt(staged={self.name: self.file_size}, facts={"checksum": checksum.hexdigest()})
 
     def read_checksum(self, folder: Folder) -> str:
-        checksum, source, stop = (
-            xxh3_64(),
-            Source(folder / self.name, self.file_size),
-            self.part.offset + self.part.size,
-        )
-        for offset in range(self.part.offset, stop, 4 << 20):
-            checksum.update(source.read(offset, min(4 << 20, stop - offset)))
+        checksum, source = xxh3_64(), Source(folder / self.name, self.file_size)
+        for low, high in ranges(self.part.offset, self.part.offset + self.part.size, _CHECKED_BYTES):
+            checksum.update(source.read(low, high - low))
         return checksum.hexdigest()
 
 

@@ -63,8 +63,12 @@ class Stream(Lazy):
         return points
 
     def blocks(self, point: Point, count: int, dtype: str) -> Iterator[Array]:
-        values = self.documents.values
-        for ids in values.blocks(point[1], point[1] + count) if self.shuffle is None else self._permuted(point, count):
+        if self.shuffle is None:
+            _, start = point  # in stored order, every point counts from the first document
+            blocks = self.documents.values.blocks(start, start + count)
+        else:
+            blocks = self._permuted(point, count)
+        for ids in blocks:
             yield check_ids(ids, self.dataset.vocabulary.id_limit, self.dataset.folder.url).astype(dtype, copy=False)
 
     def _permuted(self, point: Point, count: int) -> Iterator[Array]:

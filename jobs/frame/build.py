@@ -108,17 +108,16 @@ class Build:
             )
         return True
 
-    def already_done(self, why: str = ALREADY_RUN) -> bool:
+    def already_done(self, why: str = ALREADY_RUN) -> None:
         """Nothing to do, unless the run that did it was killed while tidying."""
         was_cut_short = self._earlier_plan and self._earlier_plan.request == self.request.digest
         if self.existing and was_cut_short and not self.mode.dry_run:
             self.output.tidy(self.existing)
-        return self.nothing_to_do(why)
+        self.nothing_to_do(why)
 
-    def nothing_to_do(self, why: str) -> bool:
+    def nothing_to_do(self, why: str) -> None:
         self.outcome.status = "unchanged"
         self.outcome.remarks.append(f"Nothing to do. {why}")
-        return False
 
     def refuse_old_losses(self, dataset: Dataset, sources: Sequence[Source]) -> None:
         """Without --skip-errors, a command that succeeds has lost nothing."""
@@ -268,7 +267,8 @@ class Build:
             self.refuse_old_losses(existing, self.request.sources)
         if not damage and (self.mode.append or not is_outdated):
             self._report_damaged_attachments(existing)
-            return self.already_done()
+            self.already_done()
+            return False
         self._is_damaged = bool(damage)
         self._doubt = damage or f"{self.folder.url} was made by a release that computed its rows in another way."
         self.warn(f"{self._doubt} It is being made again, and is replaced only by the same content.")

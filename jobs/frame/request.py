@@ -13,6 +13,12 @@ from shardmill.formats.provenance import SourceEntry
 from shardmill.formats.storage import Source
 
 USER_CODE = "the map function"  # as every message names it where it has failed
+_UNSET: dict[str, Any] = {"keep": {}, "where": None}  # in datasets from before these options
+_HASHED = {
+    "map": "another --map function, or before its code or values changed",
+    "chat_template": "another chat_template",
+    "tokenizer_files": "other tokenizer files",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +82,3 @@ def differing_option(stored: dict[str, Any], given: dict[str, Any]) -> str | Non
                 return f"was made with {_HASHED[name]}"
             return f"was made with {name} = {stored[name]!r:.200}, and this command has {value!r:.200}"
     return None
-
-
-_UNSET: dict[str, Any] = {"keep": {}, "where": None}  # in datasets from before these options
-_HASHED = {
-    "map": "another --map function, or before its code or values changed",
-    "chat_template": "another chat_template",
-    "tokenizer_files": "other tokenizer files",
-}

@@ -229,8 +229,8 @@ class _CombineWork:
 
 def _combine(build: Build, label: str, shuffled: Shuffled, spans: list[_Span]) -> tuple[Shuffled, list[_Span]]:
     """One round. It gives the new runs, and which of them hold each stretch of partitions."""
-    stretches = [units for span in spans for units in _divide(span, shuffled)]
-    units = [unit for units in stretches for unit in units]
+    stretches = [stretch for span in spans for stretch in _divide(span, shuffled)]
+    units = [unit for stretch in stretches for unit in stretch]
     receipts = iter(list(build.receipts(label, _CombineWork(shuffled), units, shuffled.identity)))
     runs: list[Shard] = []
     new_spans = []

@@ -111,7 +111,9 @@ class Workers:
         checked: Callable[[U], R] = work
         if not isinstance(self.runner, InlineRunner):
             checked = _Checked(work, self._output.folder, self._marker, versions())
-        total_bytes, is_first, self._has_run = done_bytes + sum(unit.size for unit in units), not self._has_run, True
+        total_bytes = done_bytes + sum(unit.size for unit in units)
+        is_first = not self._has_run
+        self._has_run = True
         with (
             Progress(label, total_bytes, done_bytes, self._quiet, is_first) as progress,
             contextlib.closing(self.runner.run(checked, units, gpu)) as results,

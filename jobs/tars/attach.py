@@ -41,10 +41,9 @@ class _SortLinks:
     by_sample: ByPosition
 
     def __call__(self, unit: RowRange) -> Receipt:
-        folder, links = self.links.folder, np.empty(unit.stop - unit.start, _LINK)
-        links["row"] = np.arange(unit.start, unit.stop)
-        for name in LINKS:
-            links[name] = self.links.column(name).fetch(unit.start, unit.stop)
+        folder = self.links.folder
+        samples, members = (self.links.column(name).fetch(unit.start, unit.stop) for name in ("sample", "member"))
+        links = self.by_sample.records(sample=samples, member=members, row=np.arange(unit.start, unit.stop))
         return Receipt(
             {
                 "runs": self.by_sample.write_run(folder, links[links["sample"] != NONE]),
@@ -81,19 +80,17 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
     build, folder = attaching.build, attaching.build.folder
     linked.ledger.check(linked.vectors.rows)
     by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
-    sort, units = (
-        _SortLinks(TableReader(folder, linked.links), by_sample),
-        row_ranges(linked.links.rows, _LINK.itemsize),
-    )
+    sort = _SortLinks(TableReader(folder, linked.links), by_sample)
+    units = row_ranges(linked.links.rows, _LINK.itemsize)
     receipts = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
     with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
     links = shuffle(build, "links", by_sample, receipts)
 
     write, settings = _WriteRows(index, links, by_sample), [links.identity, index.table.table]
     written = list(build.receipts("write rows", write, links.units(), settings))
-    if clash := next(filter(None, (receipt.facts["clash"] for receipt in written)), None):
+    if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
         keys = index.dataset.read(linked.vectors).ragged("keys")
-        first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clash))
+        first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clashes[0]))
         raise DataError(f"The bank's keys {first!r} and {second!r} are duplicates: they name one image.")
 
     without_vector, all_have_images = Finding.among(written, "without vector"), with_image.rows == linked.vectors.rows

@@ -88,7 +88,9 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     files = find_feature_files(as_list(options.files), options.expect_files)
     _check_key_field(index, key_field)
     held = _files_held(index, options.name, files)
-    how = [reader, key_field, *(["by folder"] if options.by_folder else [])]
+    how: list[object] = [reader, key_field]
+    if options.by_folder:
+        how.append("by folder")
     attaching = Attaching(
         build=build,
         dataset=index.dataset,

@@ -177,7 +177,7 @@ def _later_options(encoder: Encoder, decoding: Decoding) -> list[object]:
         "unmasked": encoder.is_unmasked,
         "upright": decoding.upright,
         "background": decoding.background,
-        "precision": encoder.precision != "auto" and encoder.precision,
+        "precision": None if encoder.precision == "auto" else encoder.precision,
     }
     return [[name, value] for name, value in later.items() if value]
 

@@ -50,12 +50,6 @@ def _hash_names(key_hashes: Array, stem_hashes: Array | int) -> Array:
     return names
 
 
-def _images(names: Array, samples: Array, members: Array) -> Array:
-    records = np.empty(len(names), _IMAGE)
-    records["name"], records["sample"], records["member"] = names, samples, members
-    return records
-
-
 @dataclass
 class _NameVectors:
     vectors: TableReader
@@ -105,9 +99,8 @@ class _SampleSide:
 class _NameImages(_SampleSide):
     def __call__(self, unit: RowRange) -> Receipt:
         keys = self.index.table.column("key_hash").fetch(unit.start, unit.stop)
-        parts = [
-            _images(keys, np.arange(unit.start, unit.stop), self.index.image_members_between(unit.start, unit.stop))
-        ]
+        rows, members = np.arange(unit.start, unit.stop), self.index.image_members_between(unit.start, unit.stop)
+        parts = [self.by_hash.records(name=keys, sample=rows, member=members)]
         if _named_image_fields(self.index):
             for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
                 parts += self._named_images(start, stop, keys[start - unit.start : stop - unit.start])
@@ -123,7 +116,8 @@ class _NameImages(_SampleSide):
                 places = np.flatnonzero(fields == short_hash(name.encode()))
                 member_of[owners[places]] = edges[0] + places
             rows = np.flatnonzero(member_of != NONE)
-            found.append(_images(_hash_names(keys[rows], short_hash(stem.encode())), start + rows, member_of[rows]))
+            hashes = _hash_names(keys[rows], short_hash(stem.encode()))
+            found.append(self.by_hash.records(name=hashes, sample=start + rows, member=member_of[rows]))
         return found
 
 
@@ -150,7 +144,8 @@ class _NameImagesByField(_SampleSide):
         else:
             columns = self._read(rows)
             shards = write_shards(self.index.dataset.folder, _SAMPLE_KEYS, columns)
-        receipt = self._send(_images(columns["hash"], rows, members)[columns["known"]])
+        images = self.by_hash.records(name=columns["hash"], sample=rows, member=members)
+        receipt = self._send(images[columns["known"]])
         receipt.shards["keys"] = shards
         return receipt
 
@@ -189,9 +184,9 @@ class _Match:
         first, after = known.searchsorted(wanted, "left"), known.searchsorted(wanted, "right")
 
         found, ambiguous = np.flatnonzero(after > first), np.flatnonzero(after - first > 1)
-        matches = np.empty(len(found), _MATCH)
-        matches["row"] = vectors["row"][found]
-        matches["sample"], matches["member"] = images["sample"][first[found]], images["member"][first[found]]
+        matches = self.by_row.records(
+            row=vectors["row"][found], sample=images["sample"][first[found]], member=images["member"][first[found]]
+        )
         namesakes = []
         if len(ambiguous):
             at = ambiguous[vectors["row"][ambiguous].argmin()]

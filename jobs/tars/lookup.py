@@ -20,9 +20,8 @@ class _SortKeys:
     by_hash: ByHash
 
     def __call__(self, unit: RowRange) -> Receipt:
-        records = np.empty(unit.stop - unit.start, _KEYED_ROW)
-        records["key_hash"] = self.samples.column("key_hash").fetch(unit.start, unit.stop)
-        records["row"] = np.arange(unit.start, unit.stop)
+        hashes = self.samples.column("key_hash").fetch(unit.start, unit.stop)
+        records = self.by_hash.records(key_hash=hashes, row=np.arange(unit.start, unit.stop))
         return Receipt({"runs": self.by_hash.write_run(self.samples.folder, records)})
 
 

@@ -6,13 +6,12 @@ from itertools import pairwise
 from shardmill.formats.arrays import ranges
 from shardmill.formats.tars import TarIndex
 from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import RowRange
 
 
 @dataclass(frozen=True)
-class SampleRange:
-    start: int
-    stop: int
-    size: int
+class SampleRange(RowRange):
+    """Rows of an index, which messages call samples."""
 
     def __str__(self) -> str:
         return f"samples {self.start:,} to {self.stop:,}"

@@ -1,0 +1,25 @@
+"""Attributes that say yes or no of every row, such as `duplicate` and `contaminated`."""
+
+import numpy as np
+
+from shardmill.formats.arrays import Array
+from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.evidence import matches_of
+from shardmill.formats.folder import Folder
+from shardmill.formats.table import Shard, write_shards
+
+
+def write_flags(folder: Folder, flags: Array) -> list[Shard]:
+    """Booleans with no null among them."""
+    return write_shards(folder, VALUE_COLUMNS["boolean"], {"value": flags, "known": np.ones(len(flags), bool)})
+
+
+def count_marked(attribute: Attribute) -> dict[str, int]:
+    """By split, for an attribute whose evidence has a match for each marked row."""
+    return {split: attribute.evidence[matches_of(split)].rows for split in attribute.splits}
+
+
+def describe_marked(attribute: Attribute) -> str:
+    """As in `12 of 900 train and 1 of 100 val`."""
+    marked = count_marked(attribute)
+    return " and ".join(f"{marked[split]:,} of {table.rows:,} {split}" for split, table in attribute.splits.items())
