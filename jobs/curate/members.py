@@ -6,7 +6,7 @@ their new rows. The three of `--images` are made together.
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -25,18 +25,19 @@ from shardmill.formats.members import (
     extension_of,
     member_and_path,
 )
-from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.formats.table import write_shards, write_table
 from shardmill.formats.tars import FIELD, NONE, TarIndex
 from shardmill.formats.waiting import pulse
+from shardmill.jobs.curate.flags import write_flags
 from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.findings import Finding
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field
-from shardmill.jobs.options import AnnotateOptions
+from shardmill.jobs.options import AnnotateOptions, ReadingOptions
 from shardmill.jobs.rows.estimate import describe_sources
-from shardmill.jobs.rows.kept import FieldMerge, FieldWriter, parse_keep
-from shardmill.jobs.rows.values import as_plain, value_columns
+from shardmill.jobs.rows.kept import FieldMerge, FieldWriter, kept_as_text, parse_keep
+from shardmill.jobs.rows.values import as_plain
 from shardmill.jobs.tars.samples import SampleRange, name_samples, sample_ranges
 
 _OF_IMAGES: dict[str, ValueType] = {WIDTH: "integer", HEIGHT: "integer", READABLE: "boolean"}
@@ -91,9 +92,9 @@ class _ReadMembers:
             receipt.facts["no image"] = int((images == NONE).sum())
         return receipt
 
-    def _contents(self, rows: Array, fields: set[str], images: Array) -> Iterator[tuple[int, str | None, bytes]]:
+    def _contents(self, rows: Array, wanted: set[str], images: Array) -> Iterator[tuple[int, str | None, bytes]]:
         """In the tar's order: each one's place among the rows, its field or None for an image, and its bytes."""
-        places, members = self.index.members_of(rows, fields)
+        places, members = self.index.members_of(rows, wanted)
         names = [self.index.field_names[id_] for id_ in self.index.members.values.take(members)[:, FIELD].tolist()]
         with_image = np.flatnonzero(images != NONE)
         places, members = np.append(places, with_image), np.append(members, images[with_image])
@@ -119,9 +120,8 @@ class _ReadMembers:
         readable, folder = widths > 0, self.index.dataset.folder
         for name, side in ((WIDTH, widths), (HEIGHT, heights)):
             receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["integer"], {"value": side, "known": readable})
-        for name, flags in ((READABLE, readable), (SIDEWAYS, sideways > 0)):
-            columns = value_columns(flags.tolist(), "boolean")
-            receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["boolean"], columns)
+        receipt.shards[READABLE] = write_flags(folder, readable)
+        receipt.shards[SIDEWAYS] = write_flags(folder, sideways > 0)
 
 
 def _place_of(index: TarIndex, row: int) -> str:
@@ -133,24 +133,26 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     require(dataset.manifest.traits.is_index, f"{build.folder.url} is no index of tars, so annotate needs --from.")
     index, keep = TarIndex(dataset, options.root), parse_keep(options.keep)
     sources = {name: _source_of(index, field) for name, field in keep.items()}
-    for name in keep if options.images else ():
+    for name in keep:
         require(
-            name.lower() not in _OF_IMAGES,
+            not (options.images and name.lower() in _OF_IMAGES),
             f"--images makes the attribute {name!r} too. Give the other a name, as in --keep my_{name}={keep[name]}.",
         )
+    _warn_of_ignored_options(build, options)
     attaching = partial(Attaching, build=build, dataset=dataset, kind=Attribute, title="annotate")
     of_fields = [attaching(name=name, command=["member", field]) for name, field in keep.items()]
     of_images = [attaching(name=name, command=["images", options.upright]) for name in _OF_IMAGES if options.images]
     of_fields = [each for each in of_fields if not each.is_finished()]
-    if all([each.is_finished() for each in of_images]):  # noqa: C419  (each also checks its name)
+    unfinished_of_images = [each for each in of_images if not each.is_finished()]
+    if not unfinished_of_images:
         of_images = []
     if not (attachings := {each.name: each for each in (*of_fields, *of_images)}):
         build.already_done()
         return
-    Attaching.begin_all(list(attachings.values()))
+    build.expect_work(always=True)
 
     before: dict[str, Attribute | None] = {name: each.outgrown for name, each in attachings.items()}
-    if len({_rows_in(before[each.name]) for each in of_images}) > 1:
+    if len({_rows_in(before[each.name]) for each in of_images}) > 1:  # they cannot go on from one row
         before |= dict.fromkeys(_OF_IMAGES)
     work = _ReadMembers(
         index=index,
@@ -174,6 +176,18 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
         build.outcome.remarks.append(f"Null, since a member could not be decoded: {name_samples(index, bad)}.")
         build.outcome.findings["undecodable"] = bad.count
     next(iter(attachings.values())).commit_several(attributes)
+
+
+def _warn_of_ignored_options(build: Build, options: AnnotateOptions) -> None:
+    """Those that tell how to read the files of --from."""
+    given = [option.name for option in fields(ReadingOptions) if getattr(options, option.name) != option.default]
+    ignored = [f"--{name.replace('_', '-')}" for name in given]
+    ignored += [f"the :text of {name!r}" for name in kept_as_text(options.keep)]
+    if ignored:
+        build.warn(
+            f"Warning: ignored without --from: {', '.join(ignored)}. A member is read as its extension says, and "
+            "its values keep their types."
+        )
 
 
 def _source_of(index: TarIndex, field: str) -> tuple[str, str]:
@@ -220,21 +234,17 @@ def _names_in_the_first(index: TarIndex, member: str) -> str:
 def _image_attributes(
     attachings: list[Attaching], work: _ReadMembers, before: dict[str, Attribute | None], receipts: list[Receipt]
 ) -> dict[str, Attribute]:
-    build = attachings[0].build
-
-    def extended(name: str, type_: ValueType, table: Table | None) -> Table:
-        shards = (shard for receipt in receipts for shard in receipt.shards[name])
-        return write_table(build.folder, VALUE_COLUMNS[type_], shards, table)
-
-    attributes, made_from = {}, "annotate --images" + (" --upright" if work.upright else "")
+    build, attributes = attachings[0].build, {}
+    made_from = "annotate --images --upright" if work.upright else "annotate --images"
     for attaching in attachings:
         name, type_, old = attaching.name, _OF_IMAGES[attaching.name], before[attaching.name]
-        values = extended(name, type_, old.splits["train"] if old else None)
+        old_values = old.splits["train"] if old else None
+        values = write_table(build.folder, VALUE_COLUMNS[type_], shards_in(receipts, name), old_values)
         attributes[name] = Attribute(type=type_, splits={"train": values}, made_from=made_from, **attaching.hashes)
         if name == WIDTH:
-            attributes[name].evidence = {
-                SIDEWAYS: extended(SIDEWAYS, "boolean", old.evidence[SIDEWAYS] if old else None)
-            }
+            old_sideways = old.evidence[SIDEWAYS] if old else None
+            sideways = write_table(build.folder, VALUE_COLUMNS["boolean"], shards_in(receipts, SIDEWAYS), old_sideways)
+            attributes[name].evidence = {SIDEWAYS: sideways}
             attributes[name].facts = {UPRIGHT: work.upright}
 
     unreadable, imageless = Finding.among(receipts, "unreadable"), sum(each.facts["no image"] for each in receipts)

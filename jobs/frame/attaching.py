@@ -73,7 +73,7 @@ class Attaching:
         return not all(finished)
 
     def is_finished(self) -> bool:
-        """Raises if the name is another attachment's."""
+        """Ask once: it also names the build's request, warns of damage, and raises if the name is taken."""
         build, present = self.build, self.present
         build.name(self._request)
         self._refuse_a_taken_name()
@@ -81,8 +81,7 @@ class Attaching:
             if present.request == build.request.digest:
                 if not (damage := self.dataset.damage(present.tables())):
                     return True
-                if (warning := f"{damage} The {present.role} is being made again.") not in build.outcome.remarks:
-                    build.warn(warning)
+                build.warn(f"{damage} The {present.role} {self.name!r} is being made again.")
             elif not present.command:
                 raise DataError(
                     f"{build.folder.url} already has a {present.role} named {self.name!r}, from {present.made_from}. "

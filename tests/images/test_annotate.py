@@ -1,12 +1,14 @@
 """Attributes from an index's own members, and what the page and `show` make of them."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats import tars
+from shardmill.formats.dataset import Dataset
 from shardmill.loaders import TarImages, TarSamples
 from tests.helpers import HERE, picture, run, write_bank, write_tar
 from tests.images.downloads import encoded, photo, write_download
@@ -111,6 +113,25 @@ def test_bad_and_missing_members_are_counted_and_named(index_of):
     ]:
         with pytest.raises(error, match=message):
             shardmill.annotate(index, skip_errors=True, **options, **HERE)
+
+
+def test_options_for_other_files_are_said_to_be_ignored(index_of):
+    index = index_of([("a.json", b'{"id": 7}'), ("a.txt", b"a cat")])
+    summary = shardmill.annotate(index, keep="json.id:text", encoding="latin-1", **HERE)
+    assert "ignored without --from: --encoding, the :text of 'id'." in str(summary)
+    assert values(index, "id") == [7]
+    printed = run("annotate", index, "--keep", "txt", "--workers", "0")
+    assert "ignored" not in printed.stdout + printed.stderr
+
+
+def test_a_damaged_attribute_is_named_once_and_made_again(index_of):
+    index = index_of([("a.jpg", picture(size=(64, 32))), ("a.txt", b"a cat")])
+    job = {"keep": "txt", "images": True, **HERE}
+    shardmill.annotate(index, **job)
+    Path(index, Dataset.open(index).manifest.attributes["height"].splits["train"].list_name).unlink()
+    [remark] = shardmill.annotate(index, **job).remarks
+    assert remark.endswith("The attribute 'height' is being made again.")
+    assert values(index, "height") == [32] and "all is whole" in shardmill.verify(index)
 
 
 def test_other_datasets_need_files(tokenize):
