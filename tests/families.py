@@ -1,7 +1,7 @@
-"""The pipelines that the fast engines take, for tokenizers that cannot be downloaded everywhere.
+"""The families of tokenizers that the fast engines take. The benchmarks use these too.
 
-Qwen3.5, Gemma and Llama 2 are built by transformers' own classes, and the others as their tokenizer.json has them. A
-vocabulary is trained for each. The benchmarks use these too.
+Many cannot be downloaded everywhere. Of those, Qwen3.5, Gemma and Llama 2 are built by transformers' own classes, and
+the others as their tokenizer.json has them. A vocabulary is trained for each.
 """
 
 import itertools
@@ -17,8 +17,10 @@ from shardmill.jobs.tokenizer.guard import DEEPSEEK_PATTERNS, SPLIT_PATTERNS
 EOS = "<|endoftext|>"
 BYTE_LEVEL = [*SPLIT_PATTERNS, "deepseek", "phi-4", "phi-4-mini", "digits"]
 SENTENCEPIECE = ["gemma", "llama2", "llama2-legacy", "llama2-as-saved"]
+WORDPIECE = [f"google-bert/bert-base-{name}" for name in ("uncased", "cased", "multilingual-cased")]
+UNIGRAM = ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"]
 # A code point stands in for the braces. A regular expression's classes, case and look-ahead all show in these.
-CONTEXTS = ["a{}a", "A{}A", "1{}1", ".{}.", "  {} ", "\n{}\n", "'{}", "{0}{0}", "\u6c34{}\u0301"]
+CONTEXTS = ["a{}a", "A{}A", "1{}1", ".{}.", "  {} ", "\n{}\n", "'{}", "{0}{0}", "\u6c34{}\u0301", "a{} {}a"]
 
 
 def _splitting(*patterns, behavior="isolated", invert=False):

@@ -19,10 +19,10 @@ _AFTER_LETTER = r"(?<=[0-9A-Za-z\u0410-\u044f\u3041-\u3096\u4e00-\u9fa5\uac00-\u
 @dataclass(frozen=True)
 class Cutter:
     added_tokens: tuple[str, ...]
-    prefix_space: bool  # then each piece must bring its own space
+    only_at_spaces: bool  # where each piece must bring its own space, or only white space ends a word
 
     def pieces(self, chunks: Iterable[str], size: int = PIECE_CHARACTERS) -> Iterator[str]:
-        cuts = re.compile(_BEFORE_SPACE if self.prefix_space else f"{_BEFORE_SPACE}|{_AFTER_LETTER}")
+        cuts = re.compile(_BEFORE_SPACE if self.only_at_spaces else f"{_BEFORE_SPACE}|{_AFTER_LETTER}")
         reach = 4 * max(map(len, self.added_tokens), default=0) + 1  # a token may be spelled decomposed
         text, searched = "", 0
         for chunk in chunks:

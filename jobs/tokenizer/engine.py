@@ -1,18 +1,18 @@
 """Texts to ids, in a worker. No engine needs transformers, which takes seconds to import and brings torch."""
 
-import json
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, edges_of
 from shardmill.formats.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
-from shardmill.jobs.tokenizer.fast import FastEngine
+from shardmill.jobs.tokenizer.fast import NO_MODEL, FastEngine, as_json
 from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference
 
 AUDIT_ONE_IN = 1000
@@ -24,10 +24,10 @@ def rebuild_backend(serialized: str) -> Any:
 
     if '"type": "Unigram"' not in serialized:  # within a token, the quotes would be escaped
         return Tokenizer.from_str(serialized)
-    # The library's JSON parser can change a score's last bit, and so the ids. Python's is exact.
-    config = json.loads(serialized)
-    model, empty = config["model"], {"type": "WordLevel", "vocab": {}, "unk_token": ""}
-    backend = Tokenizer.from_str(json.dumps(config | {"model": empty, "added_tokens": []}))
+    # The library's JSON parser can change a score's last bit, and so the ids. msgspec's is exact.
+    config = msgspec.json.decode(serialized)
+    model = config["model"]
+    backend = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []}))
     backend.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
     backend.add_tokens(
         [AddedToken(**{k: v for k, v in token.items() if k != "id"}) for token in config["added_tokens"]]
@@ -50,7 +50,7 @@ class Engine(Lazy):
     def encode(self, texts: list[str], hashes: Array | None = None) -> tuple[Array, Array]:
         """All the ids end to end, and each text's count. `hashes` choose the texts to audit."""
         if self.fast is None:
-            return _flatten(self.reference_ids(texts))
+            return self._encode_by_reference(texts)
         audited = [] if hashes is None else np.flatnonzero(hashes % AUDIT_ONE_IN == 0).tolist()
         if self.cutter is None or max(map(len, texts), default=0) <= 4 * PIECE_CHARACTERS:
             return self._guarded(texts, audited)
@@ -103,6 +103,11 @@ class Engine(Lazy):
             np.add.at(steps, byte_ends.searchsorted(bounds[1::2], "left"), -1)
         return steps[:-1].cumsum(dtype=np.int8) > 0
 
+    def _encode_by_reference(self, texts: list[str]) -> tuple[Array, Array]:
+        rows = self.reference_ids(texts)
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum())), lengths
+
     def _guarded(self, texts: list[str], audited: list[int]) -> tuple[Array, Array]:
         ids, lengths = self._fast_or_reference(texts)
         edges = edges_of(lengths) if audited else lengths
@@ -116,7 +121,7 @@ class Engine(Lazy):
 
     def _fast_or_reference(self, texts: list[str]) -> tuple[Array, Array]:
         assert self.fast
-        ids, lengths, doubtful = self.fast.encode(texts)
+        ids, lengths, doubtful = self.fast.encode(texts, self._encode_by_reference)
         if not doubtful:
             return ids, lengths
         edges, doubtful, parts, done = edges_of(lengths), sorted(set(doubtful)), [], 0
@@ -139,17 +144,12 @@ class Engine(Lazy):
     @cached_property
     def _token_bytes(self) -> Array:
         """In byte-level BPE, each character of a token's name is one byte."""
-        config = json.loads(str(self.backend))
+        config = msgspec.json.decode(str(self.backend))
         sizes = {id_: len(token) for token, id_ in config["model"]["vocab"].items()}
         sizes |= {token["id"]: len(token["content"].encode()) for token in config["added_tokens"]}
         table = np.zeros(max(sizes) + 1, np.int32)
         table[list(sizes)] = list(sizes.values())
         return table
-
-
-def _flatten(rows: list[list[int]]) -> tuple[Array, Array]:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return np.fromiter(chain.from_iterable(rows), np.uint32, int(lengths.sum())), lengths
 
 
 def _byte_places(text: str, places: list[int]) -> list[int] | None:

@@ -1,20 +1,23 @@
-"""The fast engines. Each takes a pipeline that the guard has passed, in a spelling that fastokens runs quickly.
+"""The fast engines. Each takes a pipeline that the guard has passed.
 
 An engine need not be right on every text, but it must say on which it may be wrong. Those go to the reference.
 """
 
-import json
 import unicodedata
 from functools import cached_property
+from itertools import pairwise, product
 from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
 from shardmill.formats.arrays import Array, Lazy, edges_of, spread
 from shardmill.jobs.tokenizer.cuts import Cutter
+from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
 
 Config = dict[str, Any]  # a tokenizer.json, or a part of one
 SPACE_MARK = "\u2581"
+NO_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}  # for a pipeline that is built without its vocabulary
 _PLANES_WITH_NUMERALS = 0x20000
 
 
@@ -29,14 +32,25 @@ class FastEngine(Protocol):
     cutter: Cutter | None  # if a long text can be encoded in pieces
     tokens_are_the_bytes: bool  # whether the tokens' bytes lie end to end as the text's do, short of normalising
 
-    def encode(self, texts: list[str]) -> Attempt: ...
+    def warm(self) -> None:
+        """Build what `encode` needs, so far as that can be done beside another thread."""
+
+    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt: ...
+
+
+def as_json(config: Config) -> str:
+    """With the standard library's spacing, in a tenth of its time."""
+    return msgspec.json.format(msgspec.json.encode(config), indent=0).decode()
 
 
 class _Fastokens(Lazy):
     name = "fastokens"
 
     def __init__(self, config: Config, special_as_text: bool) -> None:
-        self._serialized, self._special_as_text = json.dumps(config, ensure_ascii=False), special_as_text
+        self._serialized, self._special_as_text = as_json(config), special_as_text
+
+    def warm(self) -> None:
+        self._run([])
 
     def _run(self, texts: list[str]) -> Attempt:
         try:
@@ -65,9 +79,9 @@ class ByteLevel(_Fastokens):
 
     def __init__(self, config: Config, special_as_text: bool, prefix_space: bool) -> None:
         super().__init__(config, special_as_text)
-        self.cutter, self.tokens_are_the_bytes = _cutter_for(config, prefix_space), not prefix_space
+        self.cutter, self.tokens_are_the_bytes = _cutter_for(config, only_at_spaces=prefix_space), not prefix_space
 
-    def encode(self, texts: list[str]) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
         """The two libraries' regular expressions differ on the long s and the Mongolian vowel separator."""
         attempt = self._run(texts)
         attempt.doubtful.extend(number for number, text in enumerate(texts) if "\u017f" in text or "\u180e" in text)
@@ -95,12 +109,12 @@ class SingleDigits(ByteLevel):
                 flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
                 tokens.append({"id": id_, "content": numeral, "normalized": True, **flags})
         super().__init__(config | {"added_tokens": tokens}, special_as_text, prefix_space=False)
-        self.cutter = _cutter_for(config, prefix_space=False)
+        self.cutter = _cutter_for(config, only_at_spaces=False)
         self._spelled = np.array([id_ for ids in spelled for id_ in ids], "<u4")
         self._spelled_edges = edges_of(list(map(len, spelled)))
 
-    def encode(self, texts: list[str]) -> Attempt:
-        attempt = super().encode(texts)
+    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+        attempt = super().encode(texts, reference)
         if not len(places := np.flatnonzero(attempt.ids >= self._first_spare)):
             return attempt
         spares = attempt.ids[places] - self._first_spare
@@ -124,28 +138,77 @@ class SentencePiece(_Fastokens):
         self, config: Config, special_as_text: bool, leading_mark: Literal["never", "if missing", "always"]
     ) -> None:
         super().__init__(config, special_as_text)
-        self._leading_mark = leading_mark
-        self._added_ids = np.array([token["id"] for token in config["added_tokens"]], "<u4")
+        self._leading_mark, self._words = leading_mark, WordCache(_between_merges(config))
+        added = config["added_tokens"]
+        self._doubtful_ids = [token["id"] for token in added if leading_mark != "never" or _looks_around(token)]
 
-    def encode(self, texts: list[str]) -> Attempt:
-        if self._leading_mark == "never":
-            return self._run(texts)
-        attempt = self._run(list(map(self._with_its_mark, texts)))
-        added = np.flatnonzero(np.isin(attempt.ids, self._added_ids))
-        attempt.doubtful.extend(np.unique(_texts_at(added, attempt.lengths)).tolist())
-        return attempt
+    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+        ids, lengths = self._words.encode(list(map(self._with_its_mark, texts)), self._encode_words)
+        return Attempt(ids, lengths, _texts_with(self._doubtful_ids, ids, lengths))
+
+    def _encode_words(self, words: list[str]) -> tuple[Array, Array]:
+        ids, lengths, failed = self._run(words)
+        assert not failed, "the guard has seen a token for every byte"
+        return ids, lengths
 
     def _with_its_mark(self, text: str) -> str:
         has_one = self._leading_mark == "if missing" and text.startswith((" ", SPACE_MARK))
-        return text if has_one or not text else f" {text}"
+        return text if self._leading_mark == "never" or has_one or not text else f" {text}"
+
+
+class CachedReference:
+    """For WordPiece and Unigram, which no other library runs exactly: the reference, on each distinct word once."""
+
+    name = "word cache"
+    cutter: Cutter | None
+    tokens_are_the_bytes = False
+
+    def __init__(self, config: Config, boundaries: Boundaries) -> None:
+        for token in config["added_tokens"]:
+            boundaries.forbid_within(token["content"])
+        self._words, self.cutter = WordCache(boundaries), _cutter_for(config, only_at_spaces=True)
+        self._doubtful_ids = [token["id"] for token in config["added_tokens"] if _looks_around(token)]
+
+    def warm(self) -> None:
+        """The reference is all that it needs."""
+
+    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+        ids, lengths = self._words.encode(texts, reference)
+        return Attempt(ids, lengths, _texts_with(self._doubtful_ids, ids, lengths))
+
+
+def _between_merges(config: Config) -> Boundaries:
+    """BPE joins two characters only by a merge whose halves end and begin with them, or within an added token."""
+    pairs = {left[-1] + right[0] for left, right in config["model"]["merges"]}
+    for token in config["added_tokens"]:
+        pairs.update(map("".join, pairwise(token["content"].replace(" ", SPACE_MARK))))
+    boundaries = Boundaries()
+    boundaries.allow(range(256), range(256))
+    for first, second in pairs:
+        for before, after in product(_spellings(first), _spellings(second)):
+            boundaries.forbid_within(before + after)
+    return boundaries
+
+
+def _spellings(character: str) -> str:
+    return f" {SPACE_MARK}" if character == SPACE_MARK else character
+
+
+def _looks_around(added_token: Config) -> bool:
+    """Then a word that holds it may have other ids alone than in its text."""
+    return any(added_token[flag] for flag in ("single_word", "lstrip", "rstrip"))
+
+
+def _texts_with(wanted: list[int], ids: Array, lengths: Array) -> list[int]:
+    return list(np.unique(_texts_at(np.flatnonzero(np.isin(ids, wanted)), lengths)).tolist())
 
 
 def _texts_at(places: Array, lengths: Array) -> Array:
     return np.asarray(lengths.cumsum().searchsorted(places, "right"))
 
 
-def _cutter_for(config: Config, prefix_space: bool) -> Cutter:
-    return Cutter(tuple(token["content"] for token in config["added_tokens"] if token["content"]), prefix_space)
+def _cutter_for(config: Config, only_at_spaces: bool) -> Cutter:
+    return Cutter(tuple(token["content"] for token in config["added_tokens"] if token["content"]), only_at_spaces)
 
 
 def _ids_of_numerals(config: Config) -> dict[str, list[int]]:
@@ -156,5 +219,5 @@ def _ids_of_numerals(config: Config) -> dict[str, list[int]]:
     candidates = [each for each in characters if unicodedata.category(each) in ("Nd", "Nl", "No", "Cn")]
     parts = pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str(f"aa{'aa'.join(candidates)}aa")
     numerals = [part for part, _ in parts if len(part) == 1]
-    reference = Tokenizer.from_str(json.dumps(config | {"added_tokens": []}))
+    reference = Tokenizer.from_str(as_json(config | {"added_tokens": []}))
     return {numeral: reference.encode(numeral, add_special_tokens=False).ids for numeral in numerals}

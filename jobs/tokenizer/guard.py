@@ -1,15 +1,29 @@
-"""Which tokenizers a fast engine may run, and which engine. fastokens is silently wrong outside this list.
+"""Which tokenizers a fast engine may run, and which engine. Outside this list they can be silently wrong.
 
 Widen the list only with differential evidence: a family in `tests/families.py`, which the tests and
 `scripts/bench FOLDER code_points whole_corpus` compare with the reference.
 """
 
+import hashlib
 import json
+import string
 import unicodedata
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
-from shardmill.jobs.tokenizer.fast import SPACE_MARK, ByteLevel, Config, FastEngine, SentencePiece, SingleDigits
+from shardmill.jobs.tokenizer.fast import (
+    NO_MODEL,
+    SPACE_MARK,
+    ByteLevel,
+    CachedReference,
+    Config,
+    FastEngine,
+    SentencePiece,
+    SingleDigits,
+    as_json,
+)
+from shardmill.jobs.tokenizer.word_cache import Boundaries
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -32,6 +46,15 @@ DEEPSEEK_PATTERNS = [
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND_A_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
 _SPLIT_AT_NO_SPACE = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_MARK_EACH_WORD = [
+    {"type": "WhitespaceSplit"},
+    {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always", "split": True},
+]
+# The SHA-256 of SentencePiece's default table, nmt_nfkc, as T5 and XLM-R have it. Another might join across a space.
+_NMT_NFKC = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
+_WHITE_SPACE = b" \t\n\r"
+_VISIBLE_ASCII = range(0x21, 0x7F)
 
 
 class Unsafe(Exception):
@@ -40,14 +63,16 @@ class Unsafe(Exception):
 
 def fast_engine_for(config: Config, special_as_text: bool) -> FastEngine:
     model = config["model"]
+    normalizers = _steps(config["normalizer"], "normalizers")
+    splitters = _steps(config["pre_tokenizer"], "pretokenizers")
+    if model["type"] == "WordPiece":
+        return _wordpiece(config, normalizers, splitters)
+    if model["type"] == "Unigram":
+        return _unigram(config, normalizers, splitters)
     if model["type"] != "BPE":
-        raise Unsafe(f"the fast engine is exact only for BPE, and this is {model['type']}")
+        raise Unsafe(f"no fast engine runs a {model['type']} model")
     if model.get("dropout") or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsafe("this BPE has dropout, a subword prefix or a word suffix")
-    normalizers, splitters = (
-        _steps(config["normalizer"], "normalizers"),
-        _steps(config["pre_tokenizer"], "pretokenizers"),
-    )
     if any(step["type"] == "ByteLevel" for step in splitters):
         return _byte_level(config, normalizers, splitters, special_as_text)
     return _sentencepiece(config, normalizers, splitters, special_as_text)
@@ -92,11 +117,13 @@ def _sentencepiece(
 ) -> FastEngine:
     """All of them mark spaces, and merge over the whole text. They differ in when they put a mark before it."""
     model = config["model"]
-    if not model["byte_fallback"] or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+    if not model["byte_fallback"] or not _BYTE_TOKENS.issubset(model["vocab"]):
         raise Unsafe("this BPE is not byte-level, and cannot fall back to every byte")
     # fastokens would take a text such as <0x07> for the token of that name, unless it can see that no merges make it.
     if missing := set("".join(model["vocab"])) - model["vocab"].keys():
         raise Unsafe(f"the character {min(missing)!r} is in the name of a token, and is no token itself")
+    if model["ignore_merges"] or not _BYTE_TOKENS.isdisjoint(chain.from_iterable(model["merges"])):
+        raise Unsafe("this BPE makes tokens in other ways than by merging characters")
     as_gemma = config | {"normalizer": _MARK_SPACES, "pre_tokenizer": _SPLIT_AT_NO_SPACE}
     if normalizers == [_MARK_SPACES] and splitters in ([], [_SPLIT_AT_NO_SPACE]):
         return SentencePiece(as_gemma, special_as_text, leading_mark="never")
@@ -108,6 +135,45 @@ def _sentencepiece(
         ):
             return SentencePiece(as_gemma, special_as_text, leading_mark="if missing")
     raise Unsafe("it treats spaces as none of Gemma, Llama 2 and Mistral do")
+
+
+def _wordpiece(config: Config, normalizers: list[Config], splitters: list[Config]) -> FastEngine:
+    """BERT sets each punctuation mark apart, and its normalizer changes nothing across one, or across white space."""
+    is_berts = [step["type"] for step in normalizers] in ([], ["BertNormalizer"])
+    if not is_berts or splitters != [{"type": "BertPreTokenizer"}]:
+        raise Unsafe("this WordPiece does not normalize and split as BERT does")
+    in_added_tokens = _characters_of_added_tokens(config)
+    marks = bytes(ord(mark) for mark in string.punctuation if mark not in in_added_tokens)
+    boundaries = _around_white_space(in_added_tokens)
+    boundaries.allow(marks, range(256))
+    boundaries.allow(range(256), marks)
+    return CachedReference(config, boundaries)
+
+
+def _unigram(config: Config, normalizers: list[Config], splitters: list[Config]) -> FastEngine:
+    tables = [hashlib.sha256(step.get("precompiled_charsmap", "").encode()).hexdigest() for step in normalizers]
+    if tables not in ([], [_NMT_NFKC]) or splitters != _MARK_EACH_WORD:
+        raise Unsafe("this Unigram does not normalize and split as T5 and XLM-R do")
+    return CachedReference(config, _around_white_space(_characters_of_added_tokens(config)))
+
+
+def _around_white_space(in_added_tokens: set[str]) -> Boundaries:
+    """Before a run of it, and after one unless a character follows that might combine with the last space."""
+    if any(map(str.isspace, in_added_tokens)):
+        raise Unsafe("one of its added tokens holds white space, and is found only after normalizing")
+    boundaries = Boundaries()
+    boundaries.allow(set(range(256)) - set(_WHITE_SPACE), _WHITE_SPACE)
+    boundaries.allow(_WHITE_SPACE, _VISIBLE_ASCII)
+    return boundaries
+
+
+def _characters_of_added_tokens(config: Config) -> set[str]:
+    """Of those that are looked for in the normalized text. They have many spellings, so their bytes tell nothing."""
+    from tokenizers import Tokenizer
+
+    normalizer = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []})).normalizer
+    contents = [token["content"] for token in config["added_tokens"] if token["normalized"]]
+    return set("".join(map(normalizer.normalize_str, contents) if normalizer else contents))
 
 
 def _steps(part: Config | None, members: str) -> list[dict[str, Any]]:

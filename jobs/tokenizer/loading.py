@@ -4,8 +4,10 @@ import dataclasses
 import hashlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from shardmill.formats.digest import hash_json
@@ -17,6 +19,7 @@ from shardmill.formats.output import Output
 from shardmill.formats.table import File
 from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.fast import FastEngine, as_json
 from shardmill.jobs.tokenizer.guard import Unsafe, fast_engine_for, probes
 from shardmill.jobs.tokenizer.reference import (
     CONFIG,
@@ -62,13 +65,12 @@ class LoadedTokenizer:
 
         backend = None
         if self._config:
-            self._files[AS_RUN] = (backend := json.dumps(self._config, ensure_ascii=False)).encode()
+            self._files[AS_RUN] = (backend := as_json(self._config)).encode()
         self.engine = Engine(backend, {}, trust_remote_code, bool(reference.split_special_tokens))
         self.engine_reason: str | None = None
         self.added_tokens = {token.content: id_ for id_, token in reference.added_tokens_decoder.items()}
         special = {token.content for token in reference.added_tokens_decoder.values() if token.special}
         merges = self._config["model"].get("merges", []) if self._config else []
-        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]  # it has two spellings
         identity_probes = [*_IDENTITY_PROBES, *(f"a {token} b{token}c" for token in sorted(self.added_tokens))]
         self.vocabulary = Vocabulary(
             size=len(reference),
@@ -87,22 +89,22 @@ class LoadedTokenizer:
         require(choice in ("auto", "reference"), "--engine is auto or reference.")
         self.engine.special_as_text |= special_as_text
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
-        expected = self._reference_ids(texts)
-        self._compare_with_saved(texts, expected)
+        fast, self.engine_reason = None, None
         try:
-            self.engine, self.engine_reason = self._with_a_fast_engine(choice, texts, expected, for_masks), None
-            return self.engine
+            fast = self._fast_candidate(choice, for_masks)
         except Unsafe as reason:
             self.engine_reason = str(reason)
-        if self._config is None or _difference(self.engine, texts, expected):
-            self.engine = dataclasses.replace(self.engine, backend=None, files=self._files)
-            if difference := _difference(self.engine, texts, expected):
-                raise ShardmillError(f"A copy of {self.vocabulary.name} made from its files {difference}.")
+        with ThreadPoolExecutor(1) as beside:
+            if fast:
+                beside.submit(fast.warm)  # a failure shows again when it encodes
+            expected = self._reference_ids(texts)
+            self._compare_with_saved(texts, expected)
+            self._check_the_workers_copy(texts, expected)
+        if fast:
+            self._take_if_exact(fast, texts, expected)
         return self.engine
 
-    def _with_a_fast_engine(
-        self, choice: EngineChoice, texts: list[str], expected: list[list[int]], for_masks: bool
-    ) -> Engine:
+    def _fast_candidate(self, choice: EngineChoice, for_masks: bool) -> FastEngine:
         if self._config is None:
             raise Unsafe(f"{type(self.reference).__name__} tokenizes with its own Python code")
         if choice == "reference":
@@ -110,10 +112,23 @@ class LoadedTokenizer:
         fast = fast_engine_for(self._config, self.engine.special_as_text)
         if for_masks and not fast.tokens_are_the_bytes:
             raise Unsafe("masks need the offsets of its tokens, which only the reference gives")
-        engine = dataclasses.replace(self.engine, fast=fast)
-        if difference := _difference(engine, texts, expected):
-            raise Unsafe(f"the fast engine {difference}")
-        return engine
+        return fast
+
+    def _check_the_workers_copy(self, texts: list[str], expected: list[list[int]]) -> None:
+        """Where the backend alone does not give the reference's ids, workers load AutoTokenizer from the files."""
+        self.engine.fast = None
+        if self._config is None or _difference(self.engine, texts, expected):
+            self.engine = dataclasses.replace(self.engine, backend=None, files=self._files)
+            if difference := _difference(self.engine, texts, expected):
+                raise ShardmillError(f"A copy of {self.vocabulary.name} made from its files {difference}.")
+
+    def _take_if_exact(self, fast: FastEngine, texts: list[str], expected: list[list[int]]) -> None:
+        if self.engine.backend is None:
+            self.engine_reason = "its pipeline does not survive being saved and loaded"
+            return
+        self.engine.fast = fast
+        if difference := _difference(self.engine, texts, expected):
+            self.engine.fast, self.engine_reason = None, f"the fast engine {difference}"
 
     def describe_engine(self) -> dict[str, Any]:
         return {
@@ -195,4 +210,4 @@ def _backend_config(reference: Any) -> dict[str, Any] | None:
         return None
     # The post-processor only adds special tokens, which are not asked for, and trims offsets, which masks need whole.
     unused = {"truncation": None, "padding": None, "post_processor": None}
-    return dict(json.loads(reference.backend_tokenizer.to_str()), **unused)
+    return dict(msgspec.json.decode(reference.backend_tokenizer.to_str()), **unused)

@@ -5,23 +5,34 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from shardmill import DataError, ShardmillError
-from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.engine import Engine, rebuild_backend
 from shardmill.jobs.tokenizer.guard import probes
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from tests import families
 from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
+
+LOOKING_AROUND = [
+    AddedToken("wheat", rstrip=True),
+    AddedToken("flour", lstrip=True),
+    AddedToken("rye", single_word=True),
+]
 
 
 @pytest.fixture(
     params=[
         *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"),
         *("prefix", "SmolLM2 as saved", "mistral-v1", *families.BYTE_LEVEL, *families.SENTENCEPIECE),
+        *(*families.WORDPIECE, *families.UNIGRAM, f"{families.WORDPIECE[0]} added", f"{families.UNIGRAM[0]} added"),
     ]
 )
 def fast_tokenizer(request, tmp_path):
+    if request.param.endswith(" added"):
+        backend = rebuild_backend(LoadedTokenizer(downloaded(request.param.split()[0])).engine.backend)
+        backend.add_tokens(["178", "C++", "\u00c9.", AddedToken("mill turns", normalized=False), *LOOKING_AROUND])
+        return save_tokenizer(backend, tmp_path / "t")
     if "/" in request.param:
         return downloaded(request.param)
     if request.param == "SmolLM2 as saved":
@@ -35,7 +46,7 @@ def fast_tokenizer(request, tmp_path):
     else:
         rng = random.Random(0)
         backend = families.trained(request.param, [hard_text(rng) for _ in range(800)], 1500)
-    backend.add_tokens(["mill turns", "178", AddedToken("wheat", rstrip=True), AddedToken("flour", lstrip=True)])
+    backend.add_tokens(["mill turns", "178", *LOOKING_AROUND[:2]])
     return save_tokenizer(backend, tmp_path / "t")
 
 
@@ -57,11 +68,13 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
         for _ in range(400)
     ]
     names = sorted(tokenizer.reference.get_vocab())
-    for name in [*rng.sample(names, 200), "<0x07>", "<|step_12|>"]:
+    for name in [*rng.sample(names, 200), "<0x07>", "<|step_12|>", "rye", "c++", "C+\x00+", "E\u0301.", "-------"]:
         texts += [name, f"wheat{name}flour", f"q{name}q"]
     expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
     assert rows_of(*engine.encode(texts)) == expected(texts)
-    assert len(engine.fast.encode(texts).doubtful) < 0.8 * len(texts)
+    assert len(engine.fast.encode(texts, engine._encode_by_reference).doubtful) < 0.8 * len(texts)
+    assert [len(part) for part in engine.encode([])] == [0, 0]
+    assert rows_of(*engine.encode(["", " ", ""])) == expected(["", " ", ""])
 
     if engine.cutter:
         pieces = list(engine.cutter.pieces(texts, size=1))
@@ -69,10 +82,12 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
         assert [engine.encode(pieces)[0].tolist()] == expected(["".join(texts)])
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "tekken", "deepseek", "digits"])
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", "tekken", "deepseek", "digits", families.WORDPIECE[0], families.UNIGRAM[0]]
+)
 def test_a_sample_of_code_points_is_split_alike(family, tmp_path):
     """`scripts/bench FOLDER code_points` takes them all."""
-    folder = save_tokenizer(families.revealing(family), tmp_path / "t")
+    folder = downloaded(family) if "/" in family else save_tokenizer(families.revealing(family), tmp_path / "t")
     texts = families.in_contexts([*range(0x300), *random.Random(0).sample(range(0x300, 0x20000), 1500)])
     engine = LoadedTokenizer(folder).choose_engine("auto", [])
     assert engine.fast and rows_of(*engine.encode(texts)) == expected_ids(folder, texts, eos=False)
@@ -85,16 +100,64 @@ def test_the_revealing_vocabulary_tells_near_patterns_apart():
     assert len(set(map(repr, ids))) == len(names)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
-def test_other_tokenizers_use_the_reference_and_say_why(tokenize, texts, name):
+@pytest.mark.parametrize("name", [families.WORDPIECE[0], *families.UNIGRAM])
+@pytest.mark.parametrize(("choice", "engine"), [("auto", "word cache"), ("reference", "reference")])
+def test_wordpiece_and_unigram_store_the_references_ids(tokenize, texts, name, choice, engine):
     texts = [f"x {text}" for text in probes([])] + ["-------"] + texts
-    summary = tokenize(texts, tokenizer=downloaded(name), eos=False)
+    summary = tokenize(texts, tokenizer=downloaded(name), eos=False, engine=choice)
+    assert summary.engine == engine
     assert stored(summary) == expected_ids(name, texts, eos=False)
-    assert summary.engine == "reference"
-    assert (
-        LoadedTokenizer(downloaded(name)).choose_engine("auto", texts, special_as_text=True).backend
-    )  # no transformers in workers
-    assert "only for BPE" in str(summary)
+
+
+@pytest.mark.parametrize("name", families.UNIGRAM)
+def test_workers_need_no_transformers_for_unigram(name):
+    assert LoadedTokenizer(downloaded(name)).choose_engine("reference", ["-------"], special_as_text=True).backend
+
+
+def test_the_word_cache_forgets_when_it_is_full(monkeypatch):
+    monkeypatch.setattr("shardmill.jobs.tokenizer.word_cache._MOST_WORDS", 50)
+    engine = LoadedTokenizer(downloaded(families.WORDPIECE[0])).choose_engine("auto", [])
+    for batch in range(20):
+        texts = [f"the mill{batch}x{number} turns {'long' * 20}" for number in range(20)]
+        assert rows_of(*engine.encode(texts)) == engine.reference_ids(texts)
+        assert len(engine.fast._words._known) <= 50 + 23
+        assert max(map(len, engine.fast._words._known)) < 80
+
+
+def with_a_phrase(backend):
+    backend.add_tokens(["mill turns"])
+
+
+def with_nfkc(backend):
+    backend.normalizer = normalizers.NFKC()
+
+
+def with_whole_words(backend):
+    backend.model = models.WordLevel({"[UNK]": 0, "the": 1, "mill": 2, "a": 3, "b": 4, "c": 5, "d": 6}, "[UNK]")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "reason"),
+    [
+        (families.WORDPIECE[0], with_a_phrase, "holds white space"),
+        (families.UNIGRAM[0], with_a_phrase, "holds white space"),
+        (families.WORDPIECE[0], with_nfkc, "as BERT does"),
+        (families.UNIGRAM[0], with_nfkc, "as T5 and XLM-R do"),
+        (families.WORDPIECE[0], with_whole_words, "a WordLevel model"),
+    ],
+)
+def test_other_pipelines_use_the_reference_and_say_why(tokenize, tmp_path, name, change, reason):
+    change(backend := Tokenizer.from_file(str(Path(downloaded(name), "tokenizer.json"))))
+    summary = tokenize(["the mill turns"], tokenizer=(folder := save_tokenizer(backend, tmp_path / "t")), eos=False)
+    assert summary.engine == "reference" and reason in str(summary)
+    assert stored(summary) == expected_ids(folder, ["the mill turns"], eos=False)
+
+
+def test_a_sentencepiece_that_takes_whole_words_unmerged_is_not_trusted(tokenize, tmp_path):
+    config = json.loads(families.trained("gemma", ["mill"], 1000).to_str())
+    config["model"]["ignore_merges"] = True
+    summary = tokenize(["mill"], tokenizer=save_tokenizer(json.dumps(config), tmp_path / "t"))
+    assert "other ways than by merging" in summary.engine_reason
 
 
 def test_an_unknown_pattern_is_not_trusted(tokenize, tmp_path, texts):

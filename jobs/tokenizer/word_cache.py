@@ -1,0 +1,76 @@
+"""Encoding each distinct word once.
+
+A *word* here is what lies between two places at which a tokenizer's pipeline is known to split, so that a text's ids
+are its words' ids end to end. Such places are told by the two bytes around them. NumPy finds them, Arrow finds the
+distinct words and puts their ids back in order, and only a word that is new reaches the tokenizer.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
+
+EncodeAll = Callable[[list[str]], tuple[Array, Array]]  # all the ids end to end, and each text's count
+_ID = np.dtype("<u4")
+_MOST_WORDS = 1_000_000  # about 170 MB
+_LONGEST_KEPT_CHARACTERS = 48  # a longer one seldom comes again
+
+
+class Boundaries:
+    """Between which two bytes of UTF-8 a text may be cut. At first, between none."""
+
+    def __init__(self) -> None:
+        self._is_allowed = np.zeros((256, 256), bool)
+
+    def allow(self, before: Iterable[int], after: Iterable[int]) -> None:
+        begins_a_character = [byte for byte in after if not 0x80 <= byte < 0xC0]
+        self._is_allowed[np.ix_(list(before), begins_a_character)] = True
+
+    def forbid_within(self, text: str) -> None:
+        for before, after in pairwise(text.encode()):
+            self._is_allowed[before, after] = False
+
+    def word_edges(self, data: Array, text_edges: Array) -> Array:
+        """Where each word begins in some texts that lie end to end, and where the last one ends."""
+        is_edge = np.zeros(len(data) + 1, bool)
+        is_edge[1:-1] = self._is_allowed.ravel().take(data[:-1].astype(np.uint16) << 8 | data[1:])
+        is_edge[text_edges] = True
+        return np.flatnonzero(is_edge)
+
+
+class WordCache(Lazy):
+    def __init__(self, boundaries: Boundaries) -> None:
+        self._boundaries = boundaries
+
+    def encode(self, texts: list[str], encode_new: EncodeAll) -> tuple[Array, Array]:
+        import pyarrow as pa  # it is slow to import
+
+        data, sizes = pack_bytes([text.encode() for text in texts])
+        text_edges = edges_of(sizes)
+        edges = self._boundaries.word_edges(data, text_edges)
+        words = pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(data))
+        numbered = words.dictionary_encode()
+        packed_ids = self._packed_ids(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), encode_new)
+        _, byte_edges, ids = pa.array(packed_ids, pa.large_binary()).take(numbered.indices).buffers()
+        id_edges = np.frombuffer(byte_edges, np.int64)[edges.searchsorted(text_edges)] // _ID.itemsize
+        return np.frombuffer(ids, _ID, id_edges[-1]), np.diff(id_edges)
+
+    def _packed_ids(self, words: list[str], encode_new: EncodeAll) -> list[bytes | None]:
+        if len(self._known) > _MOST_WORDS:
+            self._known.clear()
+        packed = list(map(self._known.get, words))
+        new = [number for number, ids in enumerate(packed) if ids is None]
+        ids, lengths = encode_new([words[number] for number in new])
+        data, edges = ids.astype(_ID).tobytes(), (edges_of(lengths) * _ID.itemsize).tolist()
+        for number, (start, stop) in zip(new, pairwise(edges), strict=True):
+            packed[number] = own = data[start:stop]
+            if len(words[number]) <= _LONGEST_KEPT_CHARACTERS:
+                self._known[words[number]] = own
+        return packed
+
+    @cached_property
+    def _known(self) -> dict[str, bytes]:
+        return {}
