@@ -20,7 +20,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field
+from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field, not_text
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.rows.values import as_plain
 from shardmill.jobs.tars.qualified_names import (
@@ -68,7 +68,10 @@ class KeyRecipe:
             return Rejected("no key")
         if type(key) not in (str, int):
             raise Unreadable(f"the key {key!r:.60} is neither text nor an integer")
-        return encode_name(str(key)), repr(values).encode()
+        try:
+            return encode_name(str(key)), repr(values).encode()
+        except UnicodeEncodeError as error:
+            raise not_text(str(key), error.start) from None
 
 
 def _whole_if_it_is(value: Any) -> Any:

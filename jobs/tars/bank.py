@@ -79,7 +79,10 @@ def _key_bytes(key: object, file: FeatureFile) -> bytes:
         return bytes(key)
     if not isinstance(key, str | int | np.integer):
         raise DataError(f"{file} has the key {key!r:.60}, which is neither text nor an integer.")
-    return encode_name(str(key))
+    try:
+        return encode_name(str(key))
+    except UnicodeEncodeError:
+        raise DataError(f"{file} has the key {str(key)!r:.60}, with a lone surrogate, which is no character.") from None
 
 
 def attach_bank(build: Build, options: BankOptions) -> None:

@@ -83,3 +83,12 @@ def test_an_unclear_join_is_refused(web, tmp_path, side, options, error, message
     with pytest.raises(error, match=message):
         shardmill.annotate(web, from_=file, **{"on": "id", "keep": "x"} | options, **HERE)
     assert list(shardmill.info(web).attributes) == ["id", "score", "lang"]
+
+
+def test_a_key_with_half_a_character_costs_only_its_row(web, tmp_path):
+    (tmp_path / "s.jsonl").write_text('{"id": 0, "x": 5}\n{"id": "\\ud83d", "x": 6}\n')
+    options = {"from_": tmp_path / "s.jsonl", "on": "id", "keep": "x", **HERE}
+    with pytest.raises(DataError, match=r"line 2: .*lone surrogate U\+D83D"):
+        shardmill.annotate(web, **options)
+    shardmill.annotate(web, skip_errors=True, **options)
+    assert TokenDocuments(web).attribute("x").tolist()[:2] == [5, None]

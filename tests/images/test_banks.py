@@ -128,6 +128,13 @@ def test_latents_keep_their_shape(tmp_path, form):
     )
 
 
+def test_a_key_with_half_a_character_is_named_with_its_file(tmp_path):
+    index = shardmill.index(write_samples(tmp_path / "a.tar", [1]), out=tmp_path / "index", **HERE).path
+    np.savez(tmp_path / "b.npz", keys=["001", "\ud83d"], emb=np.ones((2, 3)))
+    with pytest.raises(DataError, match=r"b\.npz has the key .*ud83d', with a lone surrogate"):
+        shardmill.bank(index, tmp_path / "b.npz", name="b", **HERE)
+
+
 def test_clip_retrievals_folders(tmp_path):
     index = shardmill.index(write_samples(tmp_path / "a.tar", range(4)), out=tmp_path / "index", **HERE).path
     for name in ("img_emb", "text_emb", "metadata"):
