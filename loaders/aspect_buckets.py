@@ -15,6 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from shardmill.formats.arrays import Array, edges_of, ranges
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.permutation import permute
+from shardmill.loaders.order import BatchOrder
 from shardmill.loaders.shapes import nearest_shapes, shapes_near
 from shardmill.loaders.tars import TarImages
 
@@ -41,7 +42,6 @@ class AspectBuckets:
         require(pixels >= multiple_of**2, f"pixels is an area, as in 512 * 512, and {pixels:,} is too small for one.")
         self.images, self.batch_size = images, int(batch_size)
         self.shapes = shapes_near(int(pixels), int(multiple_of), max_ratio)
-        self._refuse_unknown_sizes()
         self.bucket_of = self._assign()
         self._give_up_small_buckets()
 
@@ -53,23 +53,20 @@ class AspectBuckets:
     def counts(self) -> list[int]:
         return list(np.bincount(self.bucket_of, minlength=len(self.shapes)).tolist())
 
-    def _blocks(self) -> Iterator[Array]:
-        return (np.arange(start, stop) for start, stop in ranges(0, len(self.images), _READ_AT_ONCE))
-
-    def _refuse_unknown_sizes(self) -> None:
-        if self.images.bad_images != "error":
-            return
-        unknown = [rows[np.minimum(*self.images.sizes_at(rows)) <= 0] for rows in self._blocks()]
+    def _assign(self) -> Array:
+        """Each image's bucket. One of unknown size is an error, unless bad images are let through."""
+        bucket_of = np.empty(len(self.images), np.uint16)
+        unknown = []
+        for start, stop in ranges(0, len(self.images), _READ_AT_ONCE):
+            widths, heights = self.images.sizes_at(np.arange(start, stop))
+            bucket_of[start:stop] = nearest_shapes(self.shapes, widths, heights)
+            if self.images.bad_images == "error":
+                unknown.append(start + np.flatnonzero((widths <= 0) | (heights <= 0)))
         if count := sum(map(len, unknown)):
             raise DataError(
                 f"{count:,} images have no width and height, such as {self.images.key(np.concatenate(unknown)[0])!r}. "
                 'Leave them out with `shardmill select --where readable`, or pass bad_images="substitute".'
             )
-
-    def _assign(self) -> Array:
-        bucket_of = np.empty(len(self.images), np.uint16)
-        for rows in self._blocks():
-            bucket_of[rows] = nearest_shapes(self.shapes, *self.images.sizes_at(rows))
         return bucket_of
 
     def _give_up_small_buckets(self) -> None:
@@ -85,16 +82,9 @@ class AspectBuckets:
             counts = (counts + np.bincount(self.bucket_of[moving], minlength=len(counts))).tolist()
 
 
-@dataclass(frozen=True)
-class AspectOrder:
-    """Positions count batches."""
-
+@dataclass(frozen=True, kw_only=True)
+class AspectOrder(BatchOrder):
     buckets: AspectBuckets
-    seed: int
-    shuffle: bool
-    keep_partial: bool
-    batch_size = 1
-    repeats = True
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -112,12 +102,6 @@ class AspectOrder:
 
     def steps_left(self, position: int) -> int:
         return max(int(self._first_batches[-1]) - position, 0)
-
-    def with_batch_size(self, size: int) -> "AspectOrder":
-        return self
-
-    def position_after(self, position: int, steps: int) -> int:
-        return position + steps
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         for first, stop in ranges(position, self.steps_left(0), _STEPS_AT_ONCE):

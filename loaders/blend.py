@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, require
+from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import permute
 from shardmill.loaders.base import (
     MapDataset,
@@ -67,6 +68,36 @@ def exact_shares(weights: Sequence[float]) -> list[Fraction]:
     return [weight / total for weight in exact]
 
 
+def _require_one_form_of_images(parts: list[Any]) -> None:
+    images = [part for part in parts if isinstance(part, TarImages) and not part.has_own_getitem]
+    require(
+        len({(part.decodes, part.gives_row_numbers) for part in images}) < 2,
+        "The sources' items would differ in form. Give decode= or map= to all of them, or to none.",
+    )
+
+
+def _require_one_sequence_length(parts: list[Any]) -> None:
+    lengths = {part.sequence_length for part in parts if hasattr(part, "sequence_length")}
+    require(len(lengths) < 2, f"The sources have different sequence lengths: {sorted(lengths)}.")
+
+
+def _common_packing(parts: list[Any]) -> bool | None:
+    """Whether their items are packs, if any of them says."""
+    ours = [part for part in parts if isinstance(part, MapDataset) and not part.has_own_getitem]
+    packed = {part.is_packed for part in ours if part.is_packed is not None}
+    require(len(packed) < 2, MIXED_PACKS)
+    return packed.pop() if packed else None
+
+
+def _common_vocabulary(parts: list[Any]) -> Vocabulary | None:
+    vocabularies = [part.vocabulary for part in parts if isinstance(part, MapDataset) and part.vocabulary]
+    if len(vocabularies) > 1 and any(vocabulary.identity is None for vocabulary in vocabularies):
+        raise DataError("A source's tokenizer is unknown, so it cannot be mixed. Use `shardmill import --tokenizer`.")
+    if len({vocabulary.identity for vocabulary in vocabularies}) > 1:
+        raise DataError(f"The sources have different tokenizers: {[vocabulary.name for vocabulary in vocabularies]}.")
+    return vocabularies[0] if vocabularies else None
+
+
 def _targets_behind(dataset: Any) -> Mapping[str, Targets]:
     """Those into which the numbers in its items lead."""
     if isinstance(dataset, TarImages):
@@ -106,7 +137,10 @@ class Blend(MapDataset[Any]):
 
     def __init__(self, datasets: Sequence[Any], names: Sequence[str | int]) -> None:
         self.datasets, self._names = list(datasets), list(names)
-        self._refuse_mismatches()
+        parts = [part for dataset in self.datasets for part in parts_of(dataset)]
+        _require_one_form_of_images(parts)
+        self.is_packed, self.vocabulary = _common_packing(parts), _common_vocabulary(parts)
+        _require_one_sequence_length(parts)
         self.targets, self._first_rows = _joined_targets(self.datasets)
         self.cache = next(filter(None, map(cache_of, self.datasets)), None)
 
@@ -204,33 +238,8 @@ class Blend(MapDataset[Any]):
     def _has_only_plain_windows(self) -> bool:
         return all(type(dataset) is TokenWindows and not dataset.is_packed for dataset in self.datasets)
 
-    def _refuse_mismatches(self) -> None:
-        parts = [part for dataset in self.datasets for part in parts_of(dataset)]
-        images = [part for part in parts if isinstance(part, TarImages) and not part.has_own_getitem]
-        require(
-            len({(part.decodes, part.gives_row_numbers) for part in images}) < 2,
-            "The sources' items would differ in form. Give decode= or map= to all of them, or to none.",
-        )
-        packed = {part.is_packed for part in parts if isinstance(part, MapDataset) and not part.has_own_getitem} - {
-            None
-        }
-        require(len(packed) < 2, MIXED_PACKS)
-        self.is_packed = packed.pop() if packed else None
-        vocabularies = [d.vocabulary for d in parts if isinstance(d, MapDataset) and d.vocabulary]
-        self.vocabulary = vocabularies[0] if vocabularies else None
-        if len(vocabularies) > 1 and any(vocabulary.identity is None for vocabulary in vocabularies):
-            raise DataError(
-                "A source's tokenizer is unknown, so it cannot be mixed. Use `shardmill import --tokenizer`."
-            )
-        if len({vocabulary.identity for vocabulary in vocabularies}) > 1:
-            raise DataError(
-                f"The sources have different tokenizers: {[vocabulary.name for vocabulary in vocabularies]}."
-            )
-        lengths = {dataset.sequence_length for dataset in parts if hasattr(dataset, "sequence_length")}
-        require(len(lengths) < 2, f"The sources have different sequence lengths: {sorted(lengths)}.")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BlendOrder(SampleOrder):
     """For a blend that needs no shuffle beyond that of its sources."""
 

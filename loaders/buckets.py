@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.errors import require
 from shardmill.formats.permutation import derive_keys, mix, permute
+from shardmill.loaders.order import BatchOrder
 
 
 class LengthBuckets:
@@ -51,16 +52,9 @@ class LengthBuckets:
             at += size * count
 
 
-@dataclass(frozen=True)
-class BucketOrder:
-    """Positions count batches."""
-
+@dataclass(frozen=True, kw_only=True)
+class BucketOrder(BatchOrder):
     buckets: LengthBuckets
-    seed: int
-    shuffle: bool
-    keep_partial: bool
-    batch_size = 1
-    repeats = True
 
     @property
     def signature(self) -> dict[str, Any]:
@@ -75,13 +69,10 @@ class BucketOrder:
         return len(self.buckets.lengths) - sum(self.buckets.bucket_sizes)
 
     def steps_left(self, position: int) -> int:
-        return max(len(self.buckets.batch_sizes) + (self.keep_partial and self._left_over > 0) - position, 0)
-
-    def with_batch_size(self, size: int) -> "BucketOrder":
-        return self
-
-    def position_after(self, position: int, steps: int) -> int:
-        return position + steps
+        steps = len(self.buckets.batch_sizes)
+        if self.keep_partial and self._left_over:
+            steps += 1
+        return max(steps - position, 0)
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         lengths, sizes = self.buckets.lengths, self.buckets.batch_sizes
@@ -94,7 +85,7 @@ class BucketOrder:
         examples = examples[np.argsort(-lengths[examples], kind="stable")]
         steps = np.arange(position, position + self.steps_left(position))
         if self.shuffle:
-            in_buckets = [*self.buckets.bucket_sizes, self._left_over * self.keep_partial]
+            in_buckets = [*self.buckets.bucket_sizes, self._left_over if self.keep_partial else 0]
             examples = examples[np.lexsort((mix(examples, within), np.repeat(np.arange(len(in_buckets)), in_buckets)))]
             steps = permute(steps, self.steps_left(0), "batches", self.seed, epoch)
         edges = edges_of([*sizes, self._left_over])

@@ -12,7 +12,8 @@ from torch.utils.data import default_collate
 def collate_columns(items: list[Any], optional: Collection[str] = ()) -> Any:
     """A dict or a tuple of columns. An optional field is always a list, so that its type does not vary by batch."""
     if isinstance(items[0], dict):
-        columns = {name: [item.get(name) for item in items] for name in {name: 0 for item in items for name in item}}
+        names = dict.fromkeys(name for item in items for name in item)
+        columns = {name: [item.get(name) for item in items] for name in names}
         return {name: values if name in optional else _column(values) for name, values in columns.items()}
     if isinstance(items[0], tuple):
         return tuple(_column(list(values)) for values in zip(*items, strict=True))
@@ -24,11 +25,9 @@ def _column(values: list[Any]) -> Any:
     if all(isinstance(value, Real) for value in values):
         numbers = np.array(values)
         is_rounded = numbers.dtype.kind == "f" and any(isinstance(v, Integral) and abs(int(v)) > 2**53 for v in values)
-        return (
-            values
-            if is_rounded or numbers.dtype.kind == "O" or numbers.dtype == np.uint64
-            else torch.from_numpy(numbers)
-        )
+        if is_rounded or numbers.dtype.kind == "O" or numbers.dtype == np.uint64:
+            return values
+        return torch.from_numpy(numbers)
     if all(map(_is_numeric_array, values)) and len({tuple(value.shape) for value in values}) == 1:
         return default_collate(list(map(torch.as_tensor, values)))
     if all(isinstance(value, Mapping) and value and all(map(_is_numeric_array, value.values())) for value in values):

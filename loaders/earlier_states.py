@@ -17,6 +17,7 @@ def packed_as_a_whole(dataset: Any) -> Any:
     if type(dataset) in (Mixture, ConcatDataset):
         parts = list(map(packed_as_a_whole, dataset.datasets))
         if any(new is not old for new, old in zip(parts, dataset.datasets, strict=True)):
-            is_mixture = type(dataset) is Mixture
-            return Mixture(parts, dataset.weights, dataset.size, dataset.seed) if is_mixture else ConcatDataset(parts)
+            if type(dataset) is Mixture:
+                return Mixture(parts, dataset.weights, dataset.size, dataset.seed)
+            return ConcatDataset(parts)
     return dataset

@@ -28,22 +28,29 @@ class SftExamples(RowDataset[Example]):
 
     @cached_property
     def lengths(self) -> Array:
-        return self._columns[0].lengths()
+        return self._ids.lengths()
 
     @cached_property
-    def _columns(self) -> tuple[Ragged, Ragged, Column]:
-        return self._split.ragged("ids"), self._split.ragged("mask"), self._split.column("trained")
+    def _ids(self) -> Ragged:
+        return self._split.ragged("ids")
+
+    @cached_property
+    def _mask(self) -> Ragged:
+        return self._split.ragged("mask")
+
+    @cached_property
+    def _trained(self) -> Column:
+        return self._split.column("trained")
 
     def count_trained(self, indices: Array, epoch: int) -> int:
-        return int(self._columns[2].take(indices).sum())
+        return int(self._trained.take(indices).sum())
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        ids, mask, trained = self._columns
-        return ids.spans(indices) + mask.spans(indices) + trained.spans_at(indices)
+        return self._ids.spans(indices) + self._mask.spans(indices) + self._trained.spans_at(indices)
 
     def _item(self, index: int, epoch: int) -> Example:
-        ids = check_ids(self._columns[0][index], self.vocabulary.id_limit, self._split.url).astype(np.int64)
-        labels = np.where(self._columns[1][index], ids, IGNORED)
+        ids = check_ids(self._ids[index], self.vocabulary.id_limit, self._split.url).astype(np.int64)
+        labels = np.where(self._mask[index], ids, IGNORED)
         example = Example(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
         example.pad_id = self.pad_id
         return example

@@ -68,8 +68,9 @@ class SampleBankReader(BankReader):
         if self.bank.all_have_images is not None or self._index.all_have_images:
             return stored
         # Version 1 lists only the vectors of images.
-        rows, samples = stored.fetch(0, len(stored)), self.links[0].fetch(0, self.bank.vectors.rows)
-        unlisted = np.flatnonzero((samples != NONE) & (self.links[1].fetch(0, len(samples)) == NONE))
+        rows = stored.fetch(0, len(stored))
+        samples, members = (column.fetch(0, self.bank.vectors.rows) for column in self.links)
+        unlisted = np.flatnonzero((samples != NONE) & (members == NONE))
         rows[self._index.chief_members(samples[unlisted])] = unlisted
         return Column.of([Segment.holding(rows)])
 
@@ -100,9 +101,12 @@ class ImageRows(HandsOver):
             self._candidates = banks[0].bank.vectors.rows if self._are_the_banks else len(split)
         known_size = self._size_by_the_manifest() if self.chosen is None else None
         self._is_scanned = known_size is None
-        self._size = int(self._kept[1][-1]) if known_size is None else known_size
+        if known_size is None:
+            _, kept_before = self._kept
+            known_size = int(kept_before[-1])
+        self._size = known_size
         if self._size < self._candidates and not drop:
-            raise self._missing_error(int(np.unpackbits(self._kept[0]).argmin()))
+            raise self._missing_error()
 
     def __len__(self) -> int:
         return self._size
@@ -120,7 +124,8 @@ class ImageRows(HandsOver):
 
     def locate_one(self, row: int) -> tuple[int, int]:
         if self._are_images and self._size == self._candidates and self.chosen is None and not self._are_the_banks:
-            return (sample := self._split.stored_row(row)), self._index.image_member(sample)  # the same, but sooner
+            sample = self._split.stored_row(row)  # the same, but sooner
+            return sample, self._index.image_member(sample)
         samples, members = self.locate(np.array([row]))
         return int(samples[0]), int(members[0])
 
@@ -179,10 +184,14 @@ class ImageRows(HandsOver):
 
     def _members_between(self, low: int, high: int) -> Array:
         if self._are_the_banks:
-            return self._banks[0].links[1].read(low, high)
-        return self._candidate(np.arange(low, high))[1]
+            _, linked_members = self._banks[0].links
+            return linked_members.read(low, high)
+        _, members = self._candidate(np.arange(low, high))
+        return members
 
-    def _missing_error(self, number: int) -> DataError:
+    def _missing_error(self) -> DataError:
+        bits, _ = self._kept
+        number = int(np.unpackbits(bits).argmin())  # the first candidate that is not kept
         samples, members = self._candidate(np.array([number]))
         key = self._banks[0].key(number) if samples[0] == NONE else self._index.key(int(samples[0]))
         lacking = [bank.name for bank in self._banks if bank.rows_of(members)[0] == NONE]
@@ -192,9 +201,8 @@ class ImageRows(HandsOver):
         elif lacking:
             what = f"no vector in the bank {lacking[0]!r}"
         else:
-            what = (
-                f"no {next(name for name in self._scarce_fields if not self._index.have_fields(samples, [name])[0])!r}"
-            )
+            field = next(name for name in self._scarce_fields if not self._index.have_fields(samples, [name])[0])
+            what = f"no {field!r}"
             remedy += " To take a field only where it is, name it in optional_fields=."
         return DataError(
             f"{self._candidates - self._size:,} of {self._candidates:,} rows lack an image, a vector or a field. "

@@ -84,7 +84,7 @@ class Mixture(Blend):
                 yield source, own_epoch, positions[within], places[within]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MixtureOrder(SampleOrder):
     """How a loader shuffles a mixture."""
 
@@ -99,4 +99,11 @@ class MixtureOrder(SampleOrder):
 
     def plain(self) -> SampleOrder:
         """The order of states that were saved without `within_sources`."""
-        return SampleOrder(self.size, self.batch_size, self.seed, self.shuffle, self.block_size, self.keep_partial)
+        return SampleOrder(
+            size=self.size,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            keep_partial=self.keep_partial,
+            shuffle=self.shuffle,
+            block_size=self.block_size,
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -39,16 +39,33 @@ class Order(Protocol):
         """The rest of an epoch: each global batch, and the position after it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class BatchOrder:
+    """What the orders of buckets share. Those decide the size of a batch themselves, so positions count batches."""
+
+    seed: int
+    shuffle: bool
+    keep_partial: bool
+    batch_size = 1
+    repeats = True
+
+    def with_batch_size(self, size: int) -> Self:
+        return self
+
+    def position_after(self, position: int, steps: int) -> int:
+        return position + steps
+
+
+@dataclass(frozen=True, kw_only=True)
 class SampleOrder:
     """Positions count samples, so the batch size may change between runs."""
 
     size: int
     batch_size: int
     seed: int
-    shuffle: bool
-    block_size: int | None
     keep_partial: bool
+    shuffle: bool = False
+    block_size: int | None = None
     repeats = True
 
     @property
@@ -60,7 +77,8 @@ class SampleOrder:
         return self.batch_size
 
     def steps_left(self, position: int) -> int:
-        return max(self.size - position + (self.batch_size - 1) * self.keep_partial, 0) // self.batch_size
+        whole_batches, left_over = divmod(max(self.size - position, 0), self.batch_size)
+        return whole_batches + 1 if self.keep_partial and left_over else whole_batches
 
     def with_batch_size(self, size: int) -> "SampleOrder":
         return replace(self, batch_size=size)
@@ -93,7 +111,7 @@ class SampleOrder:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WindowOrder(SampleOrder):
     window: BlockWindow
 

@@ -28,12 +28,13 @@ _BLOCKS_IN_ORDER = 8
 class Rank:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.world_size = (torch.distributed.get_world_size() if joined else 1) if world_size is None else world_size
-        self.rank = (torch.distributed.get_rank() if joined and self.world_size > 1 else 0) if rank is None else rank
-        require(0 <= self.rank < self.world_size, f"Rank {self.rank} is outside a world of {self.world_size}.")
-        require(
-            joined or rank is not None or self.world_size == 1, "Give the rank too: torch.distributed has not started."
-        )
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if joined else 1
+        if rank is None:
+            require(joined or world_size <= 1, "Give the rank too: torch.distributed has not started.")
+            rank = torch.distributed.get_rank() if world_size > 1 else 0
+        require(0 <= rank < world_size, f"Rank {rank} is outside a world of {world_size}.")
+        self.rank, self.world_size = rank, world_size
 
     def share(self, batch: Array) -> Array:
         """The first ranks take one more where the batch does not divide evenly."""
@@ -84,9 +85,11 @@ class Ordering:
                 len(self.batches.lengths) == len(dataset) and self.block_size is None,
                 "Buckets need the dataset's lengths, and no block_size.",
             )
-            order: Order = BucketOrder(self.batches, self.seed, self.shuffle, self.evaluate)
+            order: Order = BucketOrder(
+                buckets=self.batches, seed=self.seed, shuffle=self.shuffle, keep_partial=self.evaluate
+            )
         elif isinstance(self.batches, AspectBuckets):
-            order = AspectOrder(self.batches, self.seed, self.shuffle, self.evaluate)
+            order = AspectOrder(buckets=self.batches, seed=self.seed, shuffle=self.shuffle, keep_partial=self.evaluate)
         else:
             order = self._sample_order_of(dataset, self.batches)
         require(
@@ -102,8 +105,10 @@ class Ordering:
         is_shuffled = self.shuffle or isinstance(dataset, Blend) or isinstance(self.batches, Buckets)
         if window := self._window_for(dataset):
             block_size, blocks = window.block_size, window.blocks
+        elif isinstance(dataset, Blend):  # without a window, each source is shuffled in full
+            block_size, blocks = 1, 1
         elif is_shuffled:
-            block_size, blocks = 1 if isinstance(dataset, Blend) else self.block_size or 1, 1
+            block_size, blocks = self.block_size or 1, 1
         elif self.block_size and rank.world_size == 1:
             block_size, blocks = self.block_size, min(self.block_window or 1, _BLOCKS_IN_ORDER)
         else:  # a rank's samples lie together only within a batch
@@ -118,17 +123,23 @@ class Ordering:
         return None
 
     def _sample_order_of(self, dataset: Sized, batch_size: int) -> SampleOrder:
-        size, window, evaluate = len(dataset), self._window_for(dataset), self.evaluate
+        window = self._window_for(dataset)
+        common: dict[str, Any] = {
+            "size": len(dataset),
+            "batch_size": batch_size,
+            "seed": self.seed,
+            "keep_partial": self.evaluate,
+        }
         if isinstance(dataset, Schedule):
             require(window or not self.block_size, "A schedule takes block_size only with block_window.")
-            return (BlendOrder if evaluate else ScheduleOrder)(
-                size, batch_size, self.seed, False, None, evaluate, dataset
-            )
+            if self.evaluate:  # which may be done again and again
+                return BlendOrder(**common, blend=dataset)
+            return ScheduleOrder(**common, blend=dataset)
         if window and isinstance(dataset, Blend):
-            return BlendOrder(size, batch_size, self.seed, False, None, evaluate, dataset)
-        arguments = size, batch_size, self.seed, self.shuffle, self.block_size, evaluate
+            return BlendOrder(**common, blend=dataset)
+        common |= {"shuffle": self.shuffle, "block_size": self.block_size}
         if window:
-            return WindowOrder(*arguments, window)
+            return WindowOrder(**common, window=window)
         if self.shuffle and isinstance(dataset, Mixture):
-            return MixtureOrder(*arguments, dataset)
-        return SampleOrder(*arguments)
+            return MixtureOrder(**common, mixture=dataset)
+        return SampleOrder(**common)

@@ -92,7 +92,7 @@ class Packed(HandsOver, MapDataset[Pack]):
         are_documents = all(isinstance(part, TokenDocuments) for part in parts_of(dataset))
         too_long = too_long or ("split" if are_documents else "error")
         require(
-            capacity > 0 and too_long in ("error", "drop", "split" if are_documents else "error"),
+            capacity > 0 and (too_long in ("error", "drop") or (too_long == "split" and are_documents)),
             'capacity must be positive, and too_long "error" or "drop", or "split" for TokenDocuments.',
         )
         require(
@@ -111,8 +111,9 @@ class Packed(HandsOver, MapDataset[Pack]):
             self.size, self.dropped, tokens = len(self._stretches), 0, dataset.tokens
             self.signature["packs_in_a_stretch"] = self._stretches.packs_each
         else:
-            self._note_long_ones(too_long)
-            self.size, tokens = len(self._packs[0]) - 1, int(self.lengths.sum())
+            edges, row_lengths, *_ = self._packs
+            self._note_long_ones(row_lengths, too_long)
+            self.size, tokens = len(edges) - 1, int(self.lengths.sum())
         self.tokens_per_item = tokens / max(self.size, 1)
         self.fill = tokens / max(self.size * capacity, 1)
 
@@ -129,8 +130,8 @@ class Packed(HandsOver, MapDataset[Pack]):
     def lengths(self) -> Array:
         if self._stretches is not None:
             return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
-        edges, _, _, _, lengths = self._packs
-        return np.diff(edges_of(lengths)[edges])
+        edges, _, *pieces = self._packs
+        return np.diff(edges_of(Pieces(*pieces).lengths)[edges])
 
     def expect_blocks(self, count: int) -> None:
         if self._stretches is not None:
@@ -150,8 +151,7 @@ class Packed(HandsOver, MapDataset[Pack]):
     def spans(self, indices: Array, epoch: int) -> list[Span]:
         return spans_of(self.dataset, np.concatenate([self.members(index) for index in indices.tolist()]), epoch)
 
-    def _note_long_ones(self, too_long: str) -> None:
-        lengths = self._packs[1]
+    def _note_long_ones(self, lengths: Array, too_long: str) -> None:
         is_long = lengths > self.capacity
         self.dropped = int((lengths == 0).sum()) + (0 if self._splits else int(is_long.sum()))
         if too_long == "error" and is_long.any():
@@ -192,7 +192,8 @@ class Packed(HandsOver, MapDataset[Pack]):
         return Pack.of(np.concatenate(ids), np.concatenate(labels), pieces.lengths, pad_id)
 
     def _ids_and_labels(self, pieces: Pieces, epoch: int) -> tuple[list[Array], list[Array]]:
-        ids, labels, stated_lengths = [], [], self._packs[1]
+        _, stated_lengths, *_ = self._packs
+        ids, labels = [], []
         for item, row, start, length in zip(items_of(self.dataset, pieces.rows, epoch), *pieces, strict=True):
             example = {"input_ids": item} if isinstance(item, np.ndarray) else item
             own_ids, own_labels = (

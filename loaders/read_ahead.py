@@ -74,12 +74,12 @@ class ReadAhead:
 
     def spans_of(self, block: _Block) -> list[Span]:
         """Its content, and the parts of indexes that lead there."""
-        arguments, content = (self.sources[block.source], self._rows_of(block), block.epoch), []
+        source, rows, content = self.sources[block.source], self._rows_of(block), []
         with _planning.apart_from_forks(), noting_reads() as read:
             if not block.is_only_counted:
-                content = spans_of(*arguments)
-            elif cache_of(arguments[0]):
-                count_trained_in(*arguments)
+                content = spans_of(source, rows, block.epoch)
+            elif cache_of(source):
+                count_trained_in(source, rows, block.epoch)
         return joined(read) + joined(content, _CHEAPER_THAN_A_REQUEST)
 
     def check(self, world_size: int, steps_with_workers: int, is_shuffled: bool) -> None:

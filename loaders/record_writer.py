@@ -21,6 +21,7 @@ from shardmill.formats.table import SHARD_BYTES, ShardWriter, write_table
 
 _BATCH_BYTES = 4 << 20
 _BATCHES_AHEAD = 4
+_RECORD_OVERHEAD = 100  # bytes of memory beside its own, about
 
 
 class RecordWriter:
@@ -61,8 +62,9 @@ class RecordWriter:
         require(self._state == "open", f"This RecordWriter is {self._state}.")
         require(not isinstance(records, dict), "add_items takes a list of records, not one record.")
         for record in records:
-            self._batch.append(encode_record(record))
-            self._size += len(self._batch[-1][0]) + 100
+            data, length = encode_record(record)
+            self._batch.append((data, length))
+            self._size += len(data) + _RECORD_OVERHEAD
             if self._size >= self._batch_bytes:
                 self._hand_over(_BATCHES_AHEAD)
 

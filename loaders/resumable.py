@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed
 from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
@@ -174,7 +173,7 @@ class ResumableLoader:
         self._given_dataset, self._collate_fn = dataset, collate_fn
         self._sample_seed = int(seed) if seed_samples else None
         self._use(dataset)
-        self._last = np.empty(0, np.int64), 0  # the global batch handed out last, and its epoch
+        self._last_indices, self._last_epoch = np.empty(0, np.int64), 0  # of the global batch handed out last
         self._iteration = self._skips = 0
         self._has_ended = False  # whether a schedule has been iterated to its end
 
@@ -228,7 +227,7 @@ class ResumableLoader:
             if has_share:
                 result = self._fetcher[epoch, self._rank.share(batch)] if fetched is None else next(fetched)
             progress.hand_out(after, ends_the_epoch=not left)
-            self._last = batch, epoch
+            self._last_indices, self._last_epoch = batch, epoch
             if has_share:
                 yield result
 
@@ -251,7 +250,7 @@ class ResumableLoader:
     def sources(self) -> list[Any]:
         """For each sample of this rank's last batch: its source's name in a schedule, or its number in a mixture."""
         require(isinstance(self.dataset, Blend), "Only a Schedule or a Mixture has sources.")
-        return list(self.dataset.sources_of(self._rank.share(self._last_batch()), self._last[1]))
+        return list(self.dataset.sources_of(self._rank.share(self._last_batch()), self._last_epoch))
 
     @property
     def loss_weight(self) -> float:
@@ -262,7 +261,7 @@ class ResumableLoader:
     @property
     def trained_tokens(self) -> int:
         """How many tokens the loss covers in the last global batch, over all ranks."""
-        count = count_trained_in(self.dataset, self._last_batch(), self._last[1])
+        count = count_trained_in(self.dataset, self._last_batch(), self._last_epoch)
         if self._steps.read_ahead and self._rank.world_size > 1:
             self._steps.read_ahead.counts_tokens = True
         return count
@@ -312,8 +311,8 @@ class ResumableLoader:
         self._steps.read_ahead = self._ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers)
 
     def _last_batch(self) -> Array:
-        require(len(self._last[0]), "No batch has been handed out yet.")
-        return self._last[0]
+        require(len(self._last_indices), "No batch has been handed out yet.")
+        return self._last_indices
 
 
 class ResumableSampler(Sampler[int]):
@@ -353,14 +352,14 @@ class ResumableSampler(Sampler[int]):
         self._read_ahead = ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers=0)
         self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
         require(global_batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks.")
-        self.epoch, self._resumed = 0, (0, 0)
+        self.epoch = self._resumed_epoch = self._resumed_step = 0
 
     def __len__(self) -> int:
         return self._order.steps_left(0) * self.batch_size
 
     def __iter__(self) -> Iterator[int]:
         require(self._order.repeats or not self.epoch, _ONE_PASS)
-        position = self._resumed[1] * self._global_batch_size if self.epoch == self._resumed[0] else 0
+        position = self._resumed_step * self._global_batch_size if self.epoch == self._resumed_epoch else 0
         for _, share in _Steps(self._order, self._rank, self.epoch, position, self._read_ahead):
             yield from share.tolist()
 
@@ -372,5 +371,5 @@ class ResumableSampler(Sampler[int]):
 
     def resume_at(self, step: int) -> None:
         """Go on after `step` global batches, counted from the start of training."""
-        self._resumed = divmod(step, self._order.steps_left(0))
-        self.set_epoch(self._resumed[0])
+        self._resumed_epoch, self._resumed_step = divmod(step, self._order.steps_left(0))
+        self.set_epoch(self._resumed_epoch)

@@ -114,9 +114,8 @@ class Schedule(Blend):
         turns = self._turns_before[0]
         if begun:
             last, start = begun[-1]
-            turns = self._turns_before[len(begun) - 1] + last.turns_of_each(
-                min(last.count, position - start), len(turns)
-            )
+            turns_in_last = last.turns_of_each(min(last.count, position - start), len(self.datasets))
+            turns = self._turns_before[len(begun) - 1] + turns_in_last
         used = np.flatnonzero(turns).tolist()
         return {"stages": stages, "sources": {self._names[source]: self._contents[source] for source in used}}
 
@@ -223,7 +222,7 @@ def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[
             raise UsageError(f"Stage {number} gives a weight to {listing(empty)}, which is empty.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScheduleOrder(BlendOrder):
     """A schedule is in order already, and is gone through once."""
 

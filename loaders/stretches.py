@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, spread
+from shardmill.formats.arrays import Array, Lazy, edges_of, spread
 from shardmill.formats.threads import in_parallel
 from shardmill.loaders.tokens import TokenDocuments
 
@@ -98,7 +98,7 @@ class Stretches(Lazy):
         for pack in reversed(list(packs)):  # the packs that are not needed take a piece from those with several
             while len(pack) > 1 and len(packs) < self.packs_each:
                 packs.append([pack.pop(0)])
-        return pieces.take([piece for pack in packs for piece in pack]), np.cumsum([0, *map(len, packs)])
+        return pieces.take([piece for pack in packs for piece in pack]), edges_of(list(map(len, packs)))
 
     def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
         """So that there are no more packs than a stretch has, and at least as many pieces."""

@@ -34,6 +34,7 @@ from shardmill.loaders.traces import RowTrace
 Missing = Literal["error", "drop"]
 _MAX_SUBSTITUTES = 1000
 _IMAGE = "image"  # in the sample that `map` is given
+_OTHER_SIDE = {WIDTH: HEIGHT, HEIGHT: WIDTH}
 
 
 def _names(given: Sequence[str]) -> list[str]:
@@ -84,6 +85,7 @@ class _TarDataset(MapDataset[T], Generic[T]):
 
     def _use_rows(self, rows: ImageRows, banks: Sequence[BankReader]) -> None:
         self._rows, self.size = rows, len(rows)
+        # Items are made from the private one, since a subclass may give `targets` a meaning of its own.
         self.targets = self._targets = {bank.name: BankTargets(rows, bank) for bank in banks}
 
     @property
@@ -211,7 +213,8 @@ class TarImages(_TarDataset[Any]):
         self._decoding = Decoding(
             accept_truncated=bad_images == "accept_truncated", upright=upright, background=parse_colour(background)
         )
-        self._decode_size, self._crops, self._decodes = decode_size, crop, decode or map is not None
+        self._decode_size, self._crops = decode_size, crop
+        self.decodes = decode or map is not None
         self._shapes = [shape] if (shape := parse_size(size)) else []
         required = _names(fields)
         self._choose_fields(required, _names(optional_fields), _names(banks))
@@ -238,16 +241,13 @@ class TarImages(_TarDataset[Any]):
         """Whether an item's second element is its row in `targets`, as far as we know."""
         return not (self._map or self.has_own_getitem)
 
-    @property
-    def decodes(self) -> bool:
-        return self._decodes
-
     def attribute(self, name: str) -> Array:
         """A value for each row. `width` and `height` are those that `upright` gives."""
-        values = super().attribute(name)
-        if (other := {WIDTH: HEIGHT, HEIGHT: WIDTH}.get(name.lower())) and has_sizes(self._index.dataset):
-            swapped = self._sizes.are_swapped(self._rows.locate(np.arange(self.size))[0])
-            values[swapped] = super().attribute(other)[swapped]
+        dataset, samples = self._index.dataset, self._rows.locate(np.arange(self.size))[0]
+        values = attribute_at(dataset, name, "train", samples)
+        if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
+            swapped = self._sizes.are_swapped(samples)
+            values[swapped] = attribute_at(dataset, other_side, "train", samples[swapped])
         return values
 
     def sizes_at(self, indices: Array) -> tuple[Array, Array]:
@@ -272,7 +272,7 @@ class TarImages(_TarDataset[Any]):
         if not isinstance(items[0], tuple):  # a subclass's own
             return _collate_column(items)
         columns = [list(column) for column in zip(*items, strict=True)]
-        if self._decodes and not self.has_own_getitem:
+        if self.decodes and not self.has_own_getitem:
             return *map(_collate_column, columns[:2]), collate_columns(columns[2], self._optional_fields)
         return tuple(map(_collate_column, columns))
 
@@ -281,7 +281,9 @@ class TarImages(_TarDataset[Any]):
         spans = self._index.spans(samples, members) + self._spans_of_vectors(members)
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
-        return spans + self._index.keys.spans(samples) if self._map else spans
+        if self._map:
+            spans += self._index.keys.spans(samples)
+        return spans
 
     def _choose_fields(self, required: list[str], optional: list[str], banks: list[str]) -> None:
         counts = self._index.dataset.manifest.fields
@@ -296,7 +298,7 @@ class TarImages(_TarDataset[Any]):
         if self._map:
             _require_distinct([_IMAGE, *self._fields, *banks])
         else:
-            require(self._fields or not self._decodes, 'decode=True needs fields, as in fields=["txt"].')
+            require(self._fields or not self.decodes, 'decode=True needs fields, as in fields=["txt"].')
 
     @cached_property
     def _sizes(self) -> ImageSizes:
@@ -331,7 +333,7 @@ class TarImages(_TarDataset[Any]):
 
     def _read_fields(self, sample: int) -> dict[str, Any]:
         found = self._index.fields(sample, self._fields) if self._fields else {}
-        return decode_members(found, self._fields) if self._decodes else found
+        return decode_members(found, self._fields) if self.decodes else found
 
     def _as_item(self, row: int, sample: int, image: Any, fields: dict[str, Any]) -> Any:
         if self._map:

@@ -30,8 +30,12 @@ class RowTrace:
         return cls(path=split.url, split=split.stored_name, row=stored_row, file=source.name, line=line, key=key)
 
     def __str__(self) -> str:
-        place = f":{self.line}" if self.line else f", key {self.key!r}" if self.key else ""
-        return printable(f"{self.path} {self.split} row {self.row}, from {self.file}{place}")
+        text = f"{self.path} {self.split} row {self.row}, from {self.file}"
+        if self.line:
+            text += f":{self.line}"
+        elif self.key:
+            text += f", key {self.key!r}"
+        return printable(text)
 
 
 @dataclass(frozen=True, kw_only=True)
