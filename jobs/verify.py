@@ -1,5 +1,6 @@
 """`verify`: every file against its hash, and every shard against what the manifest says of it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,13 +68,15 @@ class _CheckShard:
             raise DataError(f"{url} has another type or shape than the manifest says.")
         if not table.table.columns[name].ends and segment.count != entry["rows"]:
             raise DataError(f"{url} has {segment.count:,} values for {entry['rows']:,} rows.")
-        for ids in segment.blocks() if name == "ids" else ():
-            check_ids(ids, self.id_limit, url)
+        if name == "ids":
+            for ids in segment.blocks():
+                check_ids(ids, self.id_limit, url)
 
     def _check_ends(self, table: TableReader, name: str, ends: str, shard: int) -> None:
         segment, last, rising = table.segment(ends, shard), 0, True
         for block in segment.blocks():
-            rising, last = rising and bool((np.diff(block, prepend=last) >= 0).all()), int(block[-1])
+            rising &= bool((np.diff(block, prepend=last) >= 0).all())
+            last = int(block[-1])
         if not rising or last != table.segment(name, shard).count:
             raise DataError(f"{segment.source.url} has boundaries that fall, or that miss the end of the {name}.")
 
@@ -94,42 +97,65 @@ class _CheckShard:
             raise DataError(f"{tar.url} is damaged, or is not the tar that was indexed: the index is stale.")
 
 
-def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> str:
-    manifest, problems = dataset.manifest, []
-    tables = [dataset.read(table) for table in manifest.tables()]
+def _units_of(tables: list[TableReader]) -> list[_ShardUnit]:
     units = []
     for number, table in enumerate(tables):
         sizes = sum(table.shards[f"{n}_count"] * field.type.itemsize for n, field in table.table.columns.items())
         units += [_ShardUnit(number, shard, size) for shard, size in enumerate(np.asarray(sizes).tolist())]
-    id_limit = manifest.tokenizer.id_limit if manifest.tokenizer else 0
+    return units
+
+
+def _checker_for(dataset: Dataset, tables: list[TableReader], root: Location | None) -> _CheckShard:
+    manifest = dataset.manifest
     selections = {
         number: Split(dataset, name)
         for name, selection in manifest.selections.items()
         for number, table in enumerate(tables)
         if table.table is selection.rows
     }
-    work = _CheckShard(tables, id_limit, TarIndex(dataset, root) if manifest.traits.is_index else None, selections)
+    return _CheckShard(
+        tables=tables,
+        id_limit=manifest.tokenizer.id_limit if manifest.tokenizer else 0,
+        index=TarIndex(dataset, root) if manifest.traits.is_index else None,
+        selections=selections,
+    )
+
+
+def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> list[str]:
+    manifest = dataset.manifest
+    tables = [dataset.read(table) for table in manifest.tables()]
+    units, check_shard = _units_of(tables), _checker_for(dataset, tables, root)
     results = {}
     with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
-        for number, result in runner.run(work, units):
+        for number, result in runner.run(check_shard, units):
             results[number] = result
             progress.advance(units[number].size)
 
+    problems = []
     digests = [dict.fromkeys(table.table.digests, Digest()) for table in tables]
     for number, unit in enumerate(units):
         if isinstance(result := results[number], str):
             problems.append(result)
         else:
             digests[unit.table] = {name: digest + result[name] for name, digest in digests[unit.table].items()}
-    if not problems and (
-        digests != [t.table.digests for t in tables] or manifest.fingerprint != manifest.content_fingerprint()
-    ):
-        problems.append("The content does not give the manifest's fingerprint.")
+    if problems:
+        return problems
+    if digests != [table.table.digests for table in tables] or manifest.fingerprint != manifest.content_fingerprint():
+        return ["The content does not give the manifest's fingerprint."]
+    return []
+
+
+def _problems_of_tokenizer(dataset: Dataset) -> Iterator[str]:
     for name, file in dataset.tokenizer_files():
         try:
             check_file(Source(dataset.folder / name, file.size), file.sha256)
         except DataError as error:
-            problems.append(str(error))
+            yield str(error)
+
+
+def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> str:
+    manifest = dataset.manifest
+    problems = [*_problems_of_tables(dataset, runner, root, quiet), *_problems_of_tokenizer(dataset)]
     if problems:
         if len(problems) > _MOST_PROBLEMS:
             problems[_MOST_PROBLEMS:] = [f"... and {len(problems) - _MOST_PROBLEMS:,} more."]

@@ -18,7 +18,7 @@ from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.turns import RESULT_ROLES, wrapped
 
 _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-_CALL_ID = "tool_call_id"
+_CALL_ID_KEY = "tool_call_id"
 
 
 class Adapter(Lazy):
@@ -37,7 +37,7 @@ class Adapter(Lazy):
 
     def _with_results_tied_to_calls(self, turns: list[Turn]) -> Iterator[Turn]:
         """A template ties them by id or by order, and a row may have only the other."""
-        tie = _with_ids if _CALL_ID in self._template.source else _in_order
+        tie = _with_ids if _CALL_ID_KEY in self._template.source else _in_order
         calls: list[Call] = []
         for are_results, run in groupby(turns, key=lambda turn: turn.role in RESULT_ROLES):
             stretch = list(run)
@@ -90,14 +90,14 @@ def _described(tool: Json) -> Json:
 
 
 def _id_of(result: Turn) -> Json:
-    return (result.extras or {}).get(_CALL_ID)
+    return (result.extras or {}).get(_CALL_ID_KEY)
 
 
 def _with_ids(results: list[Turn], calls: list[Call]) -> list[Turn]:
     if any(map(_id_of, results)) or not all(call.given.get("id") for call in calls):
         return results
     return [
-        replace(result, extras={**(result.extras or {}), _CALL_ID: call.given["id"]})
+        replace(result, extras={**(result.extras or {}), _CALL_ID_KEY: call.given["id"]})
         for result, call in zip(results, calls, strict=True)
     ]
 

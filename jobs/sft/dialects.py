@@ -81,12 +81,16 @@ class Dialects(Lazy):
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        """Those that can hold the example. A table without any of them is the wrong one."""
+        """Those that can hold the example. A table without any of them is the wrong one.
+
+        The usual name of each kind comes first, since an error lists only a few.
+        """
         if self.messages_field:
             return (self.messages_field,)
-        prompts = (self.prompt_field,) if self.prompt_field else ("prompt", *_MESSAGES[1:], *_REQUESTS)
         answers = (self.completion_field,) if self.completion_field else _ANSWERS
-        return (*([] if self.prompt_field else ["messages"]), prompts[0], answers[0], *prompts[1:], *answers[1:])
+        if self.prompt_field:
+            return self.prompt_field, *answers
+        return _MESSAGES[0], "prompt", answers[0], *_MESSAGES[1:], *_REQUESTS, *answers[1:]
 
     @property
     def other_fields(self) -> tuple[str, ...]:

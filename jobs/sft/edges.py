@@ -23,8 +23,12 @@ from shardmill.jobs.sft.turns import RESULT_ROLES
 _REASONING_MARKER = re.compile(r"\s*[<\[][^<>\[\]\s]*(think|thought|reason|channel)", re.IGNORECASE)
 
 
-def unknown_mask(why: str) -> Unreadable:
-    return Unreadable(f"the loss mask cannot be established: {why}")
+class UnknownMask(Unreadable):
+    """The template renders the chat, but where its answers lie cannot be told."""
+
+
+def unknown_mask(why: str) -> UnknownMask:
+    return UnknownMask(f"the loss mask cannot be established: {why}")
 
 
 @dataclass(frozen=True)
@@ -135,10 +139,10 @@ class TurnEdges(Lazy):
         return at + len(self._header)
 
     def _start_after_an_answer(self, text: str, after: int) -> int:
-        between = STAND_IN.split(self._template.render(self._forms.probe("user", "assistant", "assistant", "user")))[
-            4:5
-        ]
-        _, closer, header = "".join(between).partition(self.middle.closer)
+        probe = self._forms.probe("user", "assistant", "assistant", "user")
+        gaps = STAND_IN.split(self._template.render(probe))[0::2]
+        between_answers = gaps[2] if len(gaps) > 2 else ""
+        _, closer, header = between_answers.partition(self.middle.closer)
         if closer and text.startswith(header := _without_reasoning(header).rstrip(" "), after):
             return after + len(header)
         raise unknown_mask("an answer follows another, and its header cannot be told")
@@ -156,9 +160,10 @@ class TurnEdges(Lazy):
             raise unknown_mask("an answer does not begin with the template's generation prompt")
         shared = _common_length(lead, rest)
         # `<think>` and `</think>` share a character, and a token is never half supplied.
-        return next(
-            (found.start() for found in self._marker.finditer(lead) if found.start() < shared < found.end()), shared
-        )
+        for marker in self._marker.finditer(lead):
+            if marker.start() < shared < marker.end():
+                return marker.start()
+        return shared
 
     # The end of an answer
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -91,16 +92,14 @@ class ExampleRecipe:
         try:
             if isinstance(renderer := self.renderer_for(item.example), str):
                 raise Unreadable(renderer)
-            [first, *further], found = renderer.for_chat(item.example).examples(item.example)
+            rendered, found = renderer.for_chat(item.example).examples(item.example)
             if not item.example.is_plain or item.example.template_args:
-                utf8([first, *further][-1].text)  # JSON text within the row can hide a surrogate from its hash
+                utf8(rendered[-1].text)  # JSON text within the row can hide a surrogate from its hash
         except Unreadable as error:
             return [_Example(number, bad_row(str(error)), set())]
         found |= item.notes
-        return [
-            _Example(number, first, found),
-            *(_Example(number, e, found | {notes.FURTHER_EXAMPLE}) for e in further),
-        ]
+        further = [_Example(number, each, found | {notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
+        return [_Example(number, rendered[0], found), *further]
 
     def _encode_chats(self, examples: list[_Example], hashes: Array) -> None:
         if not examples:
@@ -109,8 +108,7 @@ class ExampleRecipe:
         texts = [chat.text for chat in rendered]
         ids, lengths = self.engine.encode(texts, hashes[[example.item for example in examples]])
         mask = self.engine.overlaps(texts, ids, lengths, [chat.spans for chat in rendered])
-        edges = edges_of(lengths).tolist()
-        for example, start, stop in zip(examples, edges, edges[1:], strict=False):
+        for example, (start, stop) in zip(examples, pairwise(edges_of(lengths).tolist()), strict=True):
             example.ids, example.mask = ids[start:stop], mask[start:stop]
 
     def _encode_pairs(self, examples: list[_Example], hashes: Array) -> None:

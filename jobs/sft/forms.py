@@ -123,9 +123,11 @@ class Forms(Lazy):
     def _chat_around(self, role: str, content: Any) -> list[Message]:
         """The shortest chat in which a message of this role is in its usual place."""
         message = {"role": role, "content": content}
-        question, answer = (self._filler(role) for role in ("user", "assistant"))
-        if role in ("user", "assistant"):
-            return [message, answer] if role == "user" else [question, message]
+        question, answer = self._filler("user"), self._filler("assistant")
+        if role == "user":
+            return [message, answer]
+        if role == "assistant":
+            return [question, message]
         if role in ("system", "developer"):
             return [message, question, answer]
         arguments = {_KEY: _KEY} if self._takes_arguments_as_object else json.dumps({_KEY: _KEY})
@@ -142,12 +144,12 @@ class Forms(Lazy):
 
     @cached_property
     def _takes_arguments_as_object(self) -> bool:
-        as_object, as_text = self._calls_rendered({_KEY: _WORD}), self._calls_rendered(json.dumps({_KEY: _WORD}))
+        as_object, as_text = self._call_both_ways(self._nothing_beside_calls(""))
         return _WORD not in as_text or (_WORD in as_object and repr({_KEY: _WORD}) not in as_object)
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        as_object, as_text = self._calls_rendered({_KEY: _WORD}), self._calls_rendered(json.dumps({_KEY: _WORD}))
+        as_object, as_text = self._call_both_ways(self._nothing_beside_calls(""))
         return _WORD in as_text and (as_text == as_object or not self._takes_arguments_as_object)
 
     @cached_property
@@ -158,15 +160,15 @@ class Forms(Lazy):
 
     def _writes_call(self, content: str | None) -> bool:
         if (key := ("call", repr(content))) not in self._answers:
-            forms = {_KEY: _WORD}, json.dumps({_KEY: _WORD})
-            self._answers[key] = any(_WORD in self._call_rendered(arguments, content) for arguments in forms)
+            self._answers[key] = any(_WORD in text for text in self._call_both_ways(content))
         return self._answers[key]
 
-    def _calls_rendered(self, arguments: Json) -> str:
-        return self._call_rendered(arguments, self._nothing_beside_calls(""))
-
-    def _call_rendered(self, arguments: Json, content: str | None) -> str:
-        return self._template.try_render([self._filler("user"), _calling(arguments, content)])
+    def _call_both_ways(self, content: str | None) -> list[str]:
+        """The renderings of a call whose arguments are an object, and of one whose arguments are JSON text."""
+        return [
+            self._template.try_render([self._filler("user"), _calling(arguments, content)])
+            for arguments in ({_KEY: _WORD}, json.dumps({_KEY: _WORD}))
+        ]
 
 
 def probe_call(arguments: Json) -> Call:

@@ -19,6 +19,7 @@ from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import Dialects
+from shardmill.jobs.sft.edges import UnknownMask
 from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy, canonical
 from shardmill.jobs.sft.rendering import Renderer
 from shardmill.jobs.sft.template import Template, check_arguments
@@ -96,8 +97,9 @@ class _Preparation:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)
 
-        content_options = {
-            **vars(self.lengths),
+        content_options: dict[str, Json] = {
+            "max_length": self.lengths.max_length,
+            "too_long": self.lengths.too_long,
             "train_on": self.options.train_on,
             "bos_id": recipe.bos_id,
             "eos_id": recipe.eos_id,
@@ -107,7 +109,9 @@ class _Preparation:
             content_options["template_arg"] = self.template_arguments
         is_dated = any("strftime_now" in source for source in sources.values())
         run_options = {
-            **{name: getattr(self.dialects, name) for name in ("messages_field", "prompt_field", "completion_field")},
+            "messages_field": self.dialects.messages_field,
+            "prompt_field": self.dialects.prompt_field,
+            "completion_field": self.dialects.completion_field,
             "labelled": self.dialects.labelled,
             "template_arg": self.template_arguments,
             "eos_token": self.options.eos_token,
@@ -170,7 +174,7 @@ class _Preparation:
             return Renderer(template, special_tokens, self.options.train_on, closer=self.options.eos_token)
         except Unreadable as error:
             refusal = f"the chat template of {self._template_name} is refused: {error}"
-            if "loss mask" not in str(error):
+            if not isinstance(error, UnknownMask):
                 return refusal
             return (
                 f"{refusal}. Give --chat-template a copy that wraps each answer and its end-of-turn token in "

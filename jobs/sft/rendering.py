@@ -98,7 +98,7 @@ class Renderer(Lazy):
             raise
         if holds_stand_in(longest):
             raise unknown_mask("the chat holds a string that shardmill reserves")
-        if len(longest) * len(stops) > 2 * _MOST_CHARACTERS:
+        if len(longest) * len(stops) > 2 * _MOST_CHARACTERS:  # the mean example is half the longest
             raise Unreadable(f"its {len(stops):,} examples would pass the limit of {_MOST_CHARACTERS >> 20} MiB")
         return [*(self.template.render(messages[:stop], chat.tools) for stop in stops[:-1]), longest]
 

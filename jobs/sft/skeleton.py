@@ -1,6 +1,7 @@
 """A chat with a stand-in for each text, and the way from places in its rendering to places in the real one."""
 
 import json
+import re
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ class Skeleton:
             skeleton.messages.append(message)
         return skeleton
 
-    def owner_of(self, found: Any) -> int:
+    def owner_of(self, found: re.Match[str]) -> int:
         """The message of a match of `STAND_IN`."""
         return self.owners[int(found[1])]
 
@@ -56,6 +57,7 @@ class Layout:
         literal_starts = [0, *(found.end() for found in STAND_IN.finditer(text))]
 
         def anchored(place: int) -> tuple[int, int]:
+            """The number of the literal text that holds a place, and how far into it that is."""
             literal = bisect_right(literal_starts, place) - 1
             return literal, place - literal_starts[literal]
 
@@ -78,7 +80,9 @@ class Layout:
             at += len(written) + len(literal)
         if at != len(text):
             return None
-        return [[(starts[a] + start, starts[b] + stop) for a, start, b, stop in own] for own in self._spans]
+        return [
+            [(starts[first] + start, starts[last] + stop) for first, start, last, stop in own] for own in self._spans
+        ]
 
 
 def _spellings(text: str) -> list[str]:

@@ -56,11 +56,9 @@ class Tracer(Lazy):
         role, is_earlier = chat.turns[lost.turn].role, lost.turn + 1 not in stops
         each_would_help = is_earlier and role == "assistant" and self._shows_when_last(chat, lost)
         if lost.kind.startswith("reasoning"):
-            return (
-                notes.EARLIER_REASONING
-                if each_would_help and chat.turns[lost.turn].trained
-                else notes.DROPPED_REASONING
-            )
+            if each_would_help and chat.turns[lost.turn].trained:
+                return notes.EARLIER_REASONING
+            return notes.DROPPED_REASONING
         if lost.kind == "call":
             self._forms.refuse_unwritable_calls(chat.turns)
         what = "this chat's tool calls" if lost.kind == "call" else f"the text of message {lost.turn + 1}, the {role}'s"
@@ -75,10 +73,12 @@ class Tracer(Lazy):
             return False
         if (key := (lost.kind, with_call)) not in self._last_turn_answers:
             word, calls = probe_word(0), chat.turns[lost.turn].calls
-            answer = {
-                "reasoning": Turn("assistant", "" if calls else "a", reasoning=word, calls=calls),
-                "reasoning in text": Turn("assistant", f"<think>{word}</think>a", calls=calls),
-            }.get(lost.kind, Turn("assistant", word, calls=calls))
+            if lost.kind == "reasoning":
+                answer = Turn("assistant", "" if calls else "a", reasoning=word, calls=calls)
+            elif lost.kind == "reasoning in text":
+                answer = Turn("assistant", f"<think>{word}</think>a", calls=calls)
+            else:
+                answer = Turn("assistant", word, calls=calls)
             probe = self._forms.messages([Turn("user", "a"), answer])
             self._last_turn_answers[key] = word in self._template.try_render(probe)
         return self._last_turn_answers[key]

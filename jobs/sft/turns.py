@@ -103,6 +103,7 @@ def with_openai_names(given: list[Any]) -> list[Message]:
 def _unpaired(entry: dict[str, Any]) -> list[dict[str, Any]]:
     """ms-swift's ShareGPT has both sides of an exchange in one object, under their roles."""
     if entry and not entry.keys() & {"role", "from"} and entry.keys() <= _ROLES.keys():
+        # The system's text comes first, and the answer last.
         in_order = sorted(entry, key=lambda name: (_ROLES[name] != "system", _ROLES[name] == "assistant"))
         return [{"role": name, "content": entry[name]} for name in in_order]
     return [entry]
@@ -255,7 +256,8 @@ def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[s
             part = {"type": "text", "text": part}
         part = {key: value for key, value in as_object(part, "a part of a message").items() if value is not None}
         kind, key = _kind_of(part), next((key for key in _PART_TEXT_KEYS if isinstance(part.get(key), str)), None)
-        weights.add(own if (own := _weight_of(part)) is not None else weight)
+        part_weight = _weight_of(part)
+        weights.add(weight if part_weight is None else part_weight)
         if key and kind in _TEXT_PARTS:
             parts.append(part[key])
         elif key and kind in _REASONING_PARTS:
@@ -269,7 +271,9 @@ def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[s
     turn.content = parts
     if 0 in weights and len(weights) > 1 and turn.role == "assistant":
         raise _partly_trained("content")
-    return 0 if weight == 0 else max((weight for weight in weights if weight is not None), default=weight)
+    if weight == 0:
+        return 0
+    return max((own for own in weights if own is not None), default=weight)
 
 
 def _call(entry: Any, found: set[str]) -> Call:

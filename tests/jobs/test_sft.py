@@ -10,6 +10,7 @@ from tokenizers import normalizers
 
 import shardmill
 from shardmill import DataError
+from tests import families
 from tests.helpers import (
     HERE,
     SPECIAL,
@@ -102,6 +103,25 @@ def test_masks_without_tags_are_those_that_tags_give(sft, tmp_path, name, engine
     rows = list(random_chats(random.Random(name), with_tools=name != "gemma"))
     summary = sft(rows, untagged(TEMPLATES[name]), tokenizer=tokenizer, engine=engine)
     assert_masks_are_the_tags(summary, tokenizer, rows, TEMPLATES[name])
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "tekken", "deepseek", "phi-4", "digits"])
+def test_the_fast_engine_stores_the_references_ids_and_masks(sft, tmp_path, family):
+    rng = random.Random(family)
+    backend = families.trained(family, [hard_text(rng) for _ in range(400)], 800)
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = save_tokenizer(backend, tmp_path / "t")
+    # The second template has nothing between its header and an answer, so that a token can hold some of both.
+    chatml = (CHATML + PROMPT).replace("END", "<|im_end|>")
+    templates = [chatml, chatml.replace("}}\n", "}}1").replace("assistant\n", "assistant1")]
+    rows = [{"messages": turns("1789 Жук?", "42 水車が回る。", "déjà \u0663", "\n🙂 1234567")}]
+    rows += [{"messages": turns(*(hard_text(rng, 6) + "7" for _ in range(4)))} for _ in range(200)]
+    for number, template in enumerate(templates):
+        fast = sft(rows, template, f"fast-{number}", tokenizer=tokenizer, engine="auto")
+        slow = sft(rows, template, f"slow-{number}", tokenizer=tokenizer, engine="reference")
+        assert fast.engine != "reference" == slow.engine, fast.engine_reason
+        assert len(stored(fast)) == len(rows)
+        assert fast.fingerprint == slow.fingerprint
 
 
 def test_smollm2s_stock_template(sft, smol):
