@@ -66,11 +66,13 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
 
     attributes = {}
     made_from = f"annotate --from {files} --on {on} --keep {' --keep '.join(as_list(options.keep))}"
-    made_from += " --by-folder" if options.by_folder else ""
+    if options.by_folder:
+        made_from += " --by-folder"
+    stretches = positions.stretches()
     for name, kept in side.kept.items():
         send = _Send(TableReader(build.folder, kept.splits["train"]), kept, requests, positions.partitioning(_FRAGMENT))
         sent = build.receipts(f"send {name}", send, side_positions.stretches(), [kept, requests.identity, positions])
-        fragments, stretches = shuffle(build, name, send.by_position, sent), positions.stretches()
+        fragments = shuffle(build, name, send.by_position, sent)
         write = _Write(build.folder, kept, fragments)
         written = list(build.receipts(f"write {name}", write, stretches, [kept.type, fragments.identity]))
         splits = {}
@@ -96,8 +98,8 @@ class _Send:
 
     def __call__(self, unit: Stretch) -> Receipt:
         values, runs = read_stored(self.table, self.kept.type, unit.start, unit.stop), []
-        for requests in self.requests.blocks(unit):  # one key can be that of very many rows
-            requests = requests[values.known[requests["side_row"] - unit.start]]
+        for block in self.requests.blocks(unit):  # one key can be that of very many rows
+            requests = block[values.known[block["side_row"] - unit.start]]
             for low, high in ranges(0, len(requests), self.by_position.step):
                 rows, positions = requests["side_row"][low:high] - unit.start, requests["position"][low:high]
                 runs += self.by_position.write_run(self.table.folder, _fragments(values, rows, positions))
@@ -106,7 +108,9 @@ class _Send:
 
 def _fragments(values: Values, rows: Array, positions: Array) -> Array:
     """At least one for each value, since none at all means null."""
-    edges = np.arange(len(values.known) + 1) * values.data.itemsize if values.edges is None else values.edges
+    edges = values.edges
+    if edges is None:  # numbers, which are all of one size
+        edges = np.arange(len(values.known) + 1) * values.data.itemsize
     counts = np.maximum(-(-(edges[rows + 1] - edges[rows]) // _FRAGMENT_BYTES), 1)
     starts = np.repeat(edges[rows], counts) + _FRAGMENT_BYTES * spread(np.zeros_like(counts), counts)
     padded = np.concatenate([values.data.view(np.uint8), np.zeros(_FRAGMENT_BYTES, np.uint8)])
@@ -127,10 +131,11 @@ class _Write:
         fragments, schema = self.fragments.read(unit), VALUE_COLUMNS[self.kept.type]
         fragments = fragments[np.argsort(fragments["position"], kind="stable")]
         rows = fragments["position"] - unit.first_position
-        data = fragments["bytes"][np.arange(_FRAGMENT_BYTES) < fragments["size"][:, None]]
+        is_filled = np.arange(_FRAGMENT_BYTES) < fragments["size"][:, None]
+        data = fragments["bytes"][is_filled]
         columns: dict[str, Any] = {"known": np.bincount(rows, minlength=len(unit)) > 0}
         if self.kept.type == "string":
-            columns |= {"value": data, "ends": np.bincount(rows, fragments["size"], len(unit))}
+            columns |= {"value": data, "ends": np.bincount(rows, weights=fragments["size"], minlength=len(unit))}
         else:
             columns["value"] = np.zeros(len(unit), schema["value"].type)
             columns["value"][rows] = data.view(schema["value"].type)

@@ -36,16 +36,17 @@ class _Scan:
     patterns: Patterns
 
     def __call__(self, unit: RowRange) -> Receipt:
-        row_items, row_sources, first = [], [], 0
+        """A hit is one number, so that it sorts quickly: its row in the upper half, its item or file in the lower."""
+        row_items, row_sources, rows_before = [], [], 0
         for count, pieces in self.text.blocks(unit.start, unit.stop):
             hits = [self.patterns.find(piece.words) for piece in pieces]
-            rows = (first + np.concatenate([each.rows for each in hits])) << 32
-            row_items.append(_best_items(rows | np.concatenate([each.items for each in hits])))
-            row_sources.append(np.unique(rows | np.concatenate([each.sources for each in hits])))
-            first += count
+            upper_halves = (rows_before + np.concatenate([each.rows for each in hits])) << 32
+            row_items.append(_best_items(upper_halves | np.concatenate([each.items for each in hits])))
+            row_sources.append(np.unique(upper_halves | np.concatenate([each.sources for each in hits])))
+            rows_before += count
 
         rows, items = np.divmod(np.concatenate(row_items), 1 << 32)
-        is_marked, folder = np.zeros(first, bool), self.text.dataset.folder
+        is_marked, folder = np.zeros(unit.stop - unit.start, bool), self.text.dataset.folder
         is_marked[rows] = True
         sources, counts = np.unique(np.concatenate(row_sources) % (1 << 32), return_counts=True)
         shards = {
@@ -56,10 +57,11 @@ class _Scan:
 
 
 def _best_items(hits: Array) -> Array:
-    """A hit has its row in the upper half and its item in the lower. Each row keeps the item with the most."""
+    """For each row, one hit of the item that has the most."""
     distinct, counts = np.unique(hits, return_counts=True)
     best_first = distinct[np.lexsort((-counts, distinct >> 32))]
-    return np.asarray(best_first[np.diff(best_first >> 32, prepend=-1) != 0])
+    opens_a_row = np.diff(best_first >> 32, prepend=-1) != 0
+    return np.asarray(best_first[opens_a_row])
 
 
 def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
@@ -130,7 +132,8 @@ def _scan_split(
 ) -> tuple[Table, Table]:
     """Only the rows that `before` does not cover. Their hits are added to the facts."""
     split = scan.text.split
-    table, old_values = scan.text.dataset.split(split), before.splits.get(split) if before else None
+    table = scan.text.dataset.split(split)
+    old_values = before.splits.get(split) if before else None
     units = content_ranges(table, "ids", old_values.rows if old_values else 0)
     receipts = list(build.receipts(f"scan {split}", scan, units, [settings, table.table]))
     for receipt in receipts:

@@ -7,7 +7,7 @@ stages, so it is committed last.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,8 +33,13 @@ from shardmill.jobs.rows.estimate import describe_sources
 _LISTED_GROUPS = 10
 
 
+def _signatures_of(split: str) -> str:
+    """Their name among the attribute's evidence."""
+    return f"signatures of {split}"
+
+
 @dataclass
-class _Member:
+class _Participant:
     """One of the datasets."""
 
     attaching: Attaching
@@ -55,9 +60,9 @@ class _Member:
 
     def sign(self, split: str) -> None:
         """The rows that an earlier run has signed keep their signatures."""
-        table, before = self.dataset.split(split), None
-        if (outgrown := self.attaching.outgrown) and outgrown.facts["method"] == self.method:
-            before = outgrown.evidence.get(f"signatures of {split}")
+        table, outgrown, before = self.dataset.split(split), self.attaching.outgrown, None
+        if outgrown and outgrown.facts["method"] == self.method:
+            before = outgrown.evidence.get(_signatures_of(split))
         receipts: list[Receipt] = []
         if units := content_ranges(table, "ids", before.rows if before else 0):
             work = Sign(self.dataset, split, self.spelling, self.with_sketch)
@@ -65,44 +70,55 @@ class _Member:
         schema = signature_columns(self.dataset, self.with_sketch)
         self.signatures[split] = write_table(self.build.folder, schema, shards_in(receipts, "signatures"), before)
 
+    def as_partner(self, split: str) -> Part:
+        """How another dataset's attribute refers to one of its splits."""
+        return Part(split, self.build.folder.url, self.dataset.manifest.fingerprint)
+
     @cached_property
     def spelling(self) -> Spelling:
         return Spelling.of(self.dataset)
 
 
+class _OwnedSplit(NamedTuple):
+    """One of the parts that `Positions` numbers."""
+
+    owner: _Participant
+    split: str
+
+
 def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
-    lead, members = builds[0], _members(builds, options)
-    if not Attaching.begin_all([member.attaching for member in members]):
+    lead, participants = builds[0], _participants(builds, options)
+    if not Attaching.begin_all([participant.attaching for participant in participants]):
         return
     if lead.mode.dry_run:
-        return _plan(lead, members)
-    if not _has_text(members[0].dataset):
+        return _end_dry_run(lead, participants)
+    if not _has_text(participants[0].dataset):
         lead.warn(
             "There is no tokenizer.json to spell the ids, so each id counts as a word, and case and spacing count."
         )
 
-    _warn_of_lossy_tokenizers(lead, members)
+    _warn_of_lossy_tokenizers(lead, participants)
 
-    parts = [(member, split) for member in members for split in member.dataset.manifest.splits]
-    parts.sort(key=lambda part: part[1] == "train")  # held-out rows win, and then those of the earlier dataset
+    parts = [_OwnedSplit(owner, split) for owner in participants for split in owner.dataset.manifest.splits]
+    parts.sort(key=lambda part: part.split == "train")  # held-out rows win, and then those of the earlier dataset
     for build in builds:
         build.store_plan()
-    for member, split in sorted(parts, key=lambda part: part[1] != "train"):
-        member.sign(split)
-    tables = [member.dataset.read(member.signatures[split]) for member, split in parts]
+    for owner, split in sorted(parts, key=lambda part: part.split != "train"):  # the summary counts the first stage
+        owner.sign(split)
+    tables = [owner.dataset.read(owner.signatures[split]) for owner, split in parts]
     positions = Positions([len(table) for table in tables], stretch_rows())
-    signed = Signed(lead.folder, positions, tables, sketch_type(members[0].dataset))
+    signed = Signed(lead.folder, positions, tables, sketch_type(participants[0].dataset))
     marks = Matching(lead, signed, None if options.exact else options.threshold).run()
 
-    attributes = [_write(member, parts, positions, marks, options) for member in members]
-    for member, attribute in reversed(list(zip(members, attributes, strict=True))):
-        member.attaching.commit(attribute)
-    _report(lead, members, attributes, marks)
+    attributes = [_write_attribute(participant, parts, positions, marks, options) for participant in participants]
+    for participant, attribute in reversed(list(zip(participants, attributes, strict=True))):
+        participant.attaching.commit(attribute)
+    _report(lead, participants, attributes, marks)
 
 
-def _members(builds: Sequence[Build], options: DedupOptions) -> list[_Member]:
+def _participants(builds: Sequence[Build], options: DedupOptions) -> list[_Participant]:
     datasets = [dataset_to_attach_to(build, "tokens", "sft") for build in builds]
-    members, first = [], datasets[0]
+    participants, first = [], datasets[0]
     for build, dataset in zip(builds, datasets, strict=True):
         dataset.need_boundaries("dedup")
         _refuse_the_incomparable(first, dataset)
@@ -118,8 +134,8 @@ def _members(builds: Sequence[Build], options: DedupOptions) -> list[_Member]:
             command=command,
             in_full=[command, [other.manifest.fingerprint for other in datasets]],
         )
-        members.append(_Member(attaching, with_sketch=not options.exact))
-    return members
+        participants.append(_Participant(attaching, with_sketch=not options.exact))
+    return participants
 
 
 def _has_text(dataset: Dataset) -> bool:
@@ -135,29 +151,31 @@ def _refuse_the_incomparable(first: Dataset, other: Dataset) -> None:
         raise DataError(f"{both} have different tokenizers, and one has no tokenizer.json to spell its ids.")
 
 
-def _warn_of_lossy_tokenizers(lead: Build, members: list[_Member]) -> None:
-    if len({member.dataset.vocabulary.identity for member in members}) > 1:
-        for member in members:
-            if not member.spelling.is_lossless:
+def _warn_of_lossy_tokenizers(lead: Build, participants: list[_Participant]) -> None:
+    if len({participant.dataset.vocabulary.identity for participant in participants}) > 1:
+        for participant in participants:
+            if not participant.spelling.is_lossless:
                 lead.warn(
-                    f"The tokenizer of {member.build.folder.url} may drop accents or characters. Where it has, a row "
-                    "is not recognised in a dataset with another tokenizer."
+                    f"The tokenizer of {participant.build.folder.url} may drop accents or characters. Where it has, "
+                    "a row is not recognised in a dataset with another tokenizer."
                 )
 
 
-def _plan(lead: Build, members: list[_Member]) -> None:
-    sizes, units, stored = {}, 0, 0
-    for member in members:
-        tables = list(map(member.dataset.split, member.dataset.manifest.splits))
+def _end_dry_run(lead: Build, participants: list[_Participant]) -> None:
+    sizes, units, output_bytes = {}, 0, 0
+    for participant in participants:
+        tables = list(map(participant.dataset.split, participant.dataset.manifest.splits))
         own = [unit for table in tables for unit in content_ranges(table, "ids")]
-        row_bytes = sum(f.type.itemsize for f in signature_columns(member.dataset, member.with_sketch).values())
-        sizes[member.build.folder.url] = sum(unit.size for unit in own)
-        units, stored = units + len(own), stored + row_bytes * sum(map(len, tables))
-    lead.planned(units, describe_sources(sizes) | {"estimated_output_bytes": stored})
+        schema = signature_columns(participant.dataset, participant.with_sketch)
+        row_bytes = sum(column.type.itemsize for column in schema.values())
+        sizes[participant.build.folder.url] = sum(unit.size for unit in own)
+        units += len(own)
+        output_bytes += row_bytes * sum(map(len, tables))
+    lead.planned(units, describe_sources(sizes) | {"estimated_output_bytes": output_bytes})
 
 
 @dataclass
-class _Write:
+class _WriteMarks:
     folder: Folder
     marks: Marks
     positions: Positions
@@ -183,25 +201,26 @@ class _Write:
         )
 
 
-def _write(
-    member: _Member, parts: list[tuple[_Member, str]], positions: Positions, marks: Marks, options: DedupOptions
+def _write_attribute(
+    participant: _Participant,
+    parts: list[_OwnedSplit],
+    positions: Positions,
+    marks: Marks,
+    options: DedupOptions,
 ) -> Attribute:
-    folder, splits, evidence, groups = member.build.folder, {}, {}, []
-    units = [stretch for stretch in positions.stretches() if parts[stretch.part][0] is member]
+    folder, splits, evidence, groups = participant.build.folder, {}, {}, []
+    units = [stretch for stretch in positions.stretches() if parts[stretch.part].owner is participant]
     settings = [marks.marks.identity, marks.groups.identity, positions]
-    receipts = list(member.build.receipts("write marks", _Write(folder, marks, positions), units, settings))
-    for split, signatures in member.signatures.items():
-        own = [receipt for unit, receipt in zip(units, receipts, strict=True) if parts[unit.part][1] == split]
+    receipts = list(participant.build.receipts("write marks", _WriteMarks(folder, marks, positions), units, settings))
+    for split, signatures in participant.signatures.items():
+        own = [receipt for unit, receipt in zip(units, receipts, strict=True) if parts[unit.part].split == split]
         splits[split] = write_table(folder, VALUE_COLUMNS["boolean"], shards_in(own, "values"))
         evidence[matches_of(split)] = write_table(folder, DUPLICATE_MATCHES, shards_in(own, "matches"))
-        evidence[f"signatures of {split}"] = signatures
+        evidence[_signatures_of(split)] = signatures
         groups += [Group(split, row, size) for receipt in own for row, size in receipt.facts["groups"]]
     facts = DuplicateFacts(
-        method=member.method,
-        parts=[
-            Part(split) if other is member else Part(split, other.build.folder.url, other.dataset.manifest.fingerprint)
-            for other, split in parts
-        ],
+        method=participant.method,
+        parts=[Part(split) if other is participant else other.as_partner(split) for other, split in parts],
         largest_groups=sorted(groups, key=lambda group: -group.duplicates)[:_LISTED_GROUPS],
     )
     urls = list(dict.fromkeys(other.build.folder.url for other, split in parts if split == "train"))
@@ -213,18 +232,19 @@ def _write(
         evidence=evidence,
         facts=msgspec.to_builtins(facts),
         made_from=" ".join(words),
-        **member.attaching.hashes,
+        **participant.attaching.hashes,
     )
 
 
-def _report(lead: Build, members: list[_Member], attributes: list[Attribute], marks: Marks) -> None:
+def _report(lead: Build, participants: list[_Participant], attributes: list[Attribute], marks: Marks) -> None:
     marked = {}
-    for member, attribute in zip(members, attributes, strict=True):
-        url, rows_name = member.build.folder.url, member.dataset.manifest.traits.rows_name
+    for participant, attribute in zip(participants, attributes, strict=True):
+        url = participant.build.folder.url
+        rows_name = participant.dataset.manifest.traits.rows_name
         marked[url] = count_marked(attribute)
         lead.outcome.remarks.append(f"Marked as duplicates in {url}: {describe_marked(attribute)} {rows_name}.")
-        if member.build is not lead:
-            lead.outcome.remarks += member.build.outcome.remarks
+        if participant.build is not lead:
+            lead.outcome.remarks += participant.build.outcome.remarks
     near = marks.marks.count - marks.copies
     lead.outcome.remarks.append(f"Of those, {marks.copies:,} are copies of an earlier row, and {near:,} resemble one.")
     lead.outcome.findings = {"marked": marked, "exact": marks.copies, "near": near}

@@ -28,7 +28,7 @@ UNSPACED = re.compile(
 _APOSTROPHES = "'\u2019\u02bc"
 _ZERO_WIDTH_SPACE = "\u200b"
 _BETWEEN_RUNS = "\0"
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>").fullmatch
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class _Folded(dict[int, str | None]):
@@ -62,19 +62,20 @@ class _Characters:
         self._numbers = np.zeros(sys.maxunicode + 1, np.int32)  # among the folded ones, or 0
         self._numbers[ord(_BETWEEN_RUNS)] = 1
         self._folded = [b"", b""]
+        self._strings = self._packed()
 
     def fold(self, codes: Array) -> tuple[Array, Array]:
         """The folded text, and each character's edges in it."""
-        if not (numbers := self._numbers.take(codes)).all():
+        numbers = self._numbers.take(codes)
+        if not numbers.all():
             new = np.unique(codes[numbers == 0])
             self._numbers[new] = np.arange(len(new)) + len(self._folded)
             self._folded += [fold(chr(code)) for code in new.tolist()]
             numbers = self._numbers.take(codes)
-            vars(self).pop("_strings", None)
+            self._strings = self._packed()
         return _take(self._strings, numbers)
 
-    @cached_property
-    def _strings(self) -> Any:
+    def _packed(self) -> Any:
         data, lengths = pack_bytes(self._folded)
         return _strings_of(data, edges_of(lengths))
 
@@ -214,7 +215,7 @@ def _spelling_rule(config: dict[str, Any]) -> Callable[[str], bytes]:
             token, after = token.removesuffix(ending), b" "
         if is_byte_level:
             return before + token.translate(byte_of).encode("latin-1", "replace") + after
-        if byte := _BYTE_TOKEN(token):
+        if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return before + token.encode() + after  # SentencePiece's mark for a space is a symbol, and folds to one
 

@@ -72,8 +72,9 @@ class IndexItems:
     min_words: int
     round_trip: RoundTrip
 
-    def __call__(self, _: NumberedUnit) -> Receipt:
-        table, sources = self.items.rows, self.items.provenance.sources_of(self.items.rows, 0, len(self.items.rows))
+    def __call__(self, _unit: NumberedUnit) -> Receipt:
+        table = self.items.rows
+        sources = self.items.provenance.sources_of(table, 0, len(table))
         hashes, owners, openings, lengths, too_short = [], [], [], set(), []
         for first, written in self._blocks():
             texts = self.round_trip(written)
@@ -92,7 +93,8 @@ class IndexItems:
 
         short = np.concatenate(too_short)
         if len(short) == len(table):
-            some = listing(next(self._blocks())[1][:3], 3)
+            _, first_texts = next(self._blocks())
+            some = listing(first_texts[:_LISTED_SHORT_ITEMS], _LISTED_SHORT_ITEMS)
             raise DataError(
                 f"Every item has fewer than {self.min_words} words, such as {some}. See --field and --min-words."
             )
@@ -157,13 +159,15 @@ class _Sieve:
     def may_hold(self, hashes: Array) -> Array:
         """The places of those that pass."""
         slots, bits = self._slots_and_bits(hashes)
-        return np.flatnonzero(self.slots.take(slots) & bits == bits)
+        return np.flatnonzero((self.slots.take(slots) & bits) == bits)
 
     def _slots_and_bits(self, hashes: Array) -> tuple[Array, Array]:
+        """The top of a hash chooses its slot, and its lower half two of that slot's 32 bits."""
         mixed = scramble(hashes.copy())
-        slots = (mixed >> 64 - (len(self.slots) - 1).bit_length()).view(np.int64)
+        slot_bits = (len(self.slots) - 1).bit_length()
+        slots = (mixed >> (64 - slot_bits)).view(np.int64)
         low = mixed.astype(np.uint32)
-        return slots, np.uint32(1) << (low >> 27) | np.uint32(1) << (low >> 22 & 31)
+        return slots, (np.uint32(1) << (low >> 27)) | (np.uint32(1) << ((low >> 22) & 31))
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,8 @@ class Patterns(Lazy):
         starts = self._sieve.may_hold(openings)
         rows = words.edges.searchsorted(starts, "right") - 1
         rare = self._sieve.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
-        room, found_rows, found = words.edges[rows + 1] - starts, [], []
+        room = words.edges[rows + 1] - starts
+        found_rows, found = [], []
         for length in self.lengths:
             fitting = np.flatnonzero(room >= length) if length == RUN_WORDS else rare[room[rare] >= length]
             hashes = words.runs(starts[fitting], length)

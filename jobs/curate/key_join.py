@@ -1,4 +1,8 @@
-"""Joining a dataset's rows to those of other files, by a key that is text or an integer."""
+"""Joining a dataset's rows to those of other files, by a key that is text or an integer.
+
+Each row of the files offers its key, and each row of the dataset wants one. Both are shuffled by the key's hash. Where
+they meet, the want becomes a request for that row of the files, and is shuffled into their order.
+"""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -43,6 +47,7 @@ _SIDE_ROWS: Schema = {
 _OFFER = np.dtype([("key", KEY_HASH.dtype), ("side_row", "<i8"), ("values", "<u8")])
 _WANT = np.dtype([("key", KEY_HASH.dtype), ("position", "<i8")])
 _REQUEST = np.dtype([("side_row", "<i8"), ("position", "<i8")])
+_MOST_NAMESAKES = 10
 
 
 @dataclass
@@ -63,7 +68,8 @@ class KeyRecipe:
     def _parse_row(self, row: dict[str, Any]) -> tuple[bytes, bytes] | Rejected:
         if (found := find_field(row, self.key_field)) is MISSING:
             raise Unreadable(no_such_field([self.key_field], row, "--on"))
-        key, *values = map(_whole_if_it_is, as_plain([found, *(find_field(row, name) for name in self.value_fields)]))
+        cells = [found, *(find_field(row, name) for name in self.value_fields)]
+        key, *values = map(_whole_if_it_is, as_plain(cells))
         if key is None or key == "":
             return Rejected("no key")
         if type(key) not in (str, int):
@@ -174,7 +180,8 @@ class _Match:
         offers = self.offers.read(unit)
         offers = offers[order_of_hashes(offers["key"])]
         keys = np.ascontiguousarray(offers["key"])
-        is_repeat = np.concatenate([[False], keys[1:] == keys[:-1]])[: len(keys)]
+        is_repeat = np.zeros(len(keys), bool)
+        is_repeat[1:] = keys[1:] == keys[:-1]
         differs = np.flatnonzero(is_repeat & (offers["values"] != np.roll(offers["values"], 1)))
         contradictions = np.stack([offers["side_row"][differs - 1], offers["side_row"][differs]], 1)
         keys, side_rows = keys[~is_repeat], offers["side_row"][~is_repeat]
@@ -260,7 +267,8 @@ class KeyJoin:
         """Rows may share an attribute's value on purpose, but samples share a key by accident."""
         if self.keys.index and (shared := Finding.among(matched, "shared")):
             key = self.side.rows.ragged("key")[shared.first_rows[0]].tobytes().decode(errors="surrogateescape")
-            message = self.keys.index.ambiguity(key, self.keys.index.matches([key])[1][:10].tolist())
+            _, samples = self.keys.index.matches([key])
+            message = self.keys.index.ambiguity(key, samples[:_MOST_NAMESAKES].tolist())
             raise DataError(f"{message} {shared.count:,} of the files' keys are duplicates in the index. {BY_FOLDER}")
 
     def _refuse_contradictions(self, matched: list[Receipt]) -> None:
@@ -275,7 +283,8 @@ class KeyJoin:
     def _report(self, matches: int, keyless: int, matched: list[Receipt]) -> None:
         rows_name, remarks = self.keys.dataset.manifest.traits.rows_name, self.build.outcome.remarks
         unmatched, unused = Finding.among(matched, "unmatched"), Finding.among(matched, "unused")
-        repeats, ours = sum(receipt.facts["repeats"] for receipt in matched), self._own_keys(unmatched.first_rows)
+        repeats = sum(receipt.facts["repeats"] for receipt in matched)
+        ours = self._own_keys(unmatched.first_rows)
         if not matches:
             raise DataError(
                 f"No key of the files matches one of the {rows_name}. The files have "

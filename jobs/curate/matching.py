@@ -138,7 +138,7 @@ class _MarkedRows(Lazy):
 
 
 def _bits_at(bits: Array, positions: Array) -> Array:
-    return np.asarray(bits[positions >> 3] >> (positions & 7) & 1 == 1)
+    return np.asarray(((bits[positions >> 3] >> (positions & 7)) & 1) == 1)
 
 
 @dataclass
@@ -250,15 +250,15 @@ class _Settle:
     positions: Positions
 
     def __call__(self, _: NumberedUnit) -> Receipt:
-        folder, bits, runs = self.edges.folder, np.zeros(len(self.positions) // 8 + 1, np.uint8), []
+        folder, runs = self.edges.folder, []
+        bits = np.zeros(len(self.positions) // 8 + 1, np.uint8)
         for stretch in self.positions.stretches():
             pulse.beat()
             edges = _distinct(self.edges.read(stretch))
             edges = edges[~_bits_at(bits, edges["earlier"])]
             edge_of_marked: dict[int, int] = {}
-            for number, (later, earlier) in enumerate(
-                zip(edges["later"].tolist(), edges["earlier"].tolist(), strict=True)
-            ):
+            ends = zip(edges["later"].tolist(), edges["earlier"].tolist(), strict=True)
+            for number, (later, earlier) in enumerate(ends):
                 if later not in edge_of_marked and earlier not in edge_of_marked:
                     edge_of_marked[later] = number
             marks = edges[list(edge_of_marked.values())]
@@ -339,14 +339,15 @@ class Matching:
 
     def _find_near_duplicates(self, copies: Shuffled, threshold: float, near: Shuffled) -> Shuffled:
         build, positions = self.build, self.signed.positions
-        buckets, edges = self._fill_buckets(copies, Banding.for_threshold(threshold)), []
+        buckets = self._fill_buckets(copies, Banding.for_threshold(threshold))
+        edges = []
         marked, marked_before = _MarkedRows(build.folder), None
         for pass_ in range(1, MOST_PASSES + 1):
             ending = f", pass {pass_}" if pass_ > 1 else ""
             pair = _Pair(
                 buckets, marked, marked_before, positions.partitioning(_PAIR), exhausts_small_buckets=pass_ > 2
             )
-            settings = [buckets.identity, positions, marked.shard, marked_before and marked_before.shard]
+            settings = [buckets.identity, positions, marked.shard, marked_before.shard if marked_before else None]
             paired = list(build.receipts(f"pair{ending}", pair, buckets.units(), settings))
             pairs = shuffle(build, f"pairs{ending}", pair.by_earlier, paired)
             if not pairs.count:

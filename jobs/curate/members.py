@@ -69,7 +69,8 @@ class _ReadMembers:
         images = self.index.image_members_between(unit.start, unit.stop) if measures else np.full(count, NONE)
 
         values: dict[str, list[Any]] = {name: [MISSING] * count for name in kept}
-        sizes, bad = np.zeros((count, 3), np.int64), set()
+        sizes = np.zeros((count, 3), np.int64)  # width, height, and whether it lies on its side
+        bad = set()
         for place, member, data in self._contents(rows, {each.member for each in kept.values()}, images):
             if member is None:
                 with contextlib.suppress(BadImage):
@@ -146,7 +147,8 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     unfinished_of_images = [each for each in of_images if not each.is_finished()]
     if not unfinished_of_images:
         of_images = []
-    if not (attachings := {each.name: each for each in (*of_fields, *of_images)}):
+    attachings = {each.name: each for each in (*of_fields, *of_images)}
+    if not attachings:
         build.already_done()
         return
     build.expect_work(always=True)
@@ -162,7 +164,8 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
         skip_errors=options.skip_errors,
     )
     first_row = min(map(_rows_in, before.values()))
-    units = [u for u in sample_ranges(index, _UNIT_IMAGES if of_images else _UNIT_SAMPLES) if u.start >= first_row]
+    all_units = sample_ranges(index, _UNIT_IMAGES if of_images else _UNIT_SAMPLES)
+    units = [unit for unit in all_units if unit.start >= first_row]
     if build.mode.dry_run:
         tars = (index.tar_of(unit.start) for unit in units)
         return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}))
@@ -171,7 +174,8 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     receipts = list(build.receipts("read members", work, units, settings))
     attributes = {name: _kept_attribute(attachings[name], work, before[name], receipts) for name in work.kept}
     if of_images:
-        attributes |= _image_attributes(of_images, work, before, [each for each in receipts if each.shards])
+        measured = [receipt for receipt in receipts if WIDTH in receipt.shards]
+        attributes |= _image_attributes(of_images, work, before, measured)
     if bad := Finding.among(receipts, "bad"):
         build.outcome.remarks.append(f"Null, since a member could not be decoded: {name_samples(index, bad)}.")
         build.outcome.findings["undecodable"] = bad.count
@@ -247,7 +251,8 @@ def _image_attributes(
             attributes[name].evidence = {SIDEWAYS: sideways}
             attributes[name].facts = {UPRIGHT: work.upright}
 
-    unreadable, imageless = Finding.among(receipts, "unreadable"), sum(each.facts["no image"] for each in receipts)
+    unreadable = Finding.among(receipts, "unreadable")
+    imageless = sum(receipt.facts["no image"] for receipt in receipts)
     if unreadable:
         build.outcome.remarks.append(f"Images that cannot be read: {name_samples(work.index, unreadable)}.")
     if imageless:

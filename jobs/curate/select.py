@@ -72,7 +72,8 @@ class _Choose:
     def _content_hashes(self, unit: RowRange) -> Array:
         """An index holds no content, so there the key stands for it."""
         if self.split.dataset.manifest.traits.is_index:
-            return self.split.stored.column("key_hash").fetch(unit.start, unit.stop).view("<u8")[::2]
+            key_hashes = self.split.stored.column("key_hash").fetch(unit.start, unit.stop)
+            return key_hashes.view("<u8")[::2]  # half of each
         content, hashes = self.split.stored_content, []
         for _, edges in content.row_blocks(unit.start, unit.stop, _HASHED_VALUES, _HASHED_ROWS):
             # The beginning of a very long row will do.
@@ -98,7 +99,8 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     dataset = dataset_to_attach_to(build)
     dataset.need_boundaries("select")
     work = _plan(Split(dataset, options.split), options)
-    split, stored = work.split, dataset.manifest.attributes | dataset.manifest.selections
+    split = work.split
+    stored = dataset.manifest.attributes | dataset.manifest.selections
     uses = {name: stored[name].content for name in (options.split, *work.attributes.values()) if name in stored}
     if DUPLICATE in uses:
         build.outcome.remarks += changed_partners(dataset)
@@ -223,5 +225,7 @@ def _made_from(options: SelectOptions) -> str:
     if options.where is not None:
         text += f" where {' '.join(options.where.split())}"
     if options.fraction < 1:
-        text += f", a fraction of {options.fraction:g}" + (f" with seed {options.seed}" if options.seed else "")
+        text += f", a fraction of {options.fraction:g}"
+        if options.seed:
+            text += f" with seed {options.seed}"
     return text

@@ -72,7 +72,9 @@ class SideFiles:
         fields = NamedFields(build, self.choices, ["train"], units[0].pieces[0], reading)
         fields.warn_of_misspellings()
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
-        work = RowWork(recipe, reading, build.folder, 0, 0, build.mode.skip_errors, self.choices)
+        work = RowWork(
+            recipe, reading, build.folder, val_ratio=0, seed=0, skip_errors=build.mode.skip_errors, choices=self.choices
+        )
         settings = [settings, reading.identity, self.choices.keep_identity]
         with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):

@@ -62,7 +62,7 @@ class Sign:
             prompts = self._sign(
                 RowText(self.dataset, self.split, self.spelling, "untrained"), unit, sketches, "prompt_"
             )
-            sketches["prompt"] = prompts[::2]
+            sketches["prompt"] = prompts[::2]  # half of each hash
             letters = answers ^ scramble(prompts)
         else:
             letters = self._sign(RowText(self.dataset, self.split, self.spelling), unit, sketches, "")
@@ -115,12 +115,13 @@ def least_shingles(words: Words) -> Array:
             rows, counts = rows[has_empty_bins], counts[has_empty_bins]
             shingles, first_bins = shingles[goes_on], first_bins[goes_on]
 
-    edges, (owners, empty_bins) = edges_of(counts), np.nonzero(least[rows] == _EMPTY)
+    edges = edges_of(counts)
+    owners, empty_bins = np.nonzero(least[rows] == _EMPTY)
     for low, high in ranges(0, len(owners), _TRIED_AT_ONCE):
         own, bins = owners[low:high], empty_bins[low:high]
         tried = shingles[spread(edges[own], edges[own + 1])] * np.repeat(_BIN_FACTORS[bins], counts[own])
         firsts = np.minimum.reduceat(tried, edges_of(counts[own])[:-1])
-        least[rows[own], bins] = firsts >> 8 | np.uint64(_ROUNDS << 56)
+        least[rows[own], bins] = (firsts >> 8) | np.uint64(_ROUNDS << 56)
     return least
 
 

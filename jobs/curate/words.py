@@ -20,7 +20,7 @@ BLOCK_TOKENS = 1 << 18  # their arrays stay near the processor
 _BLOCK_ROWS = 1 << 11
 _SPACE = ord(" ")
 _BASE, _SCRAMBLER = 0x9E3779B97F4A7C15, np.uint64(0xD6E8FEB86659FD93)
-_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
+_MASKS = np.array([(1 << (8 * size)) - 1 for size in range(9)], np.uint64)
 
 
 def scramble(values: Array) -> Array:
@@ -78,7 +78,8 @@ def _hash_words(padded: Array, starts: Array, sizes: Array) -> Array:
     """Eight bytes at a time. Most words have no more."""
     eight_from: Array = np.ndarray(len(padded) - 7, "<u8", padded.data, strides=(1,))
     hashes = eight_from[starts] & _MASKS.take(sizes, mode="clip")
-    if len(long := np.flatnonzero(sizes > 8)):
+    long = np.flatnonzero(sizes > 8)
+    if len(long):
         counts = (sizes[long] - 1) // 8
         offsets: Array = spread(np.ones_like(counts), counts + 1) * 8
         further = eight_from[np.repeat(starts[long], counts) + offsets]
@@ -89,6 +90,7 @@ def _hash_words(padded: Array, starts: Array, sizes: Array) -> Array:
 
 
 def _powers(count: int, sign: int) -> Array:
+    """Of the base, or with a sign of -1 of its inverse, modulo 2**64."""
     return _power_table(max(count, BLOCK_TOKENS).bit_length(), sign)[:count]
 
 
@@ -137,7 +139,9 @@ class RowText(Lazy):
             if low + len(ids) < high:
                 ids = ids[: self._whole_characters(ids)]
             low += len(ids)
-            spelled = b" " + unfinished + self.spelling.spell(ids, np.array([0, len(ids)]))[0].tobytes()[1:]
+            id_edges = np.array([0, len(ids)])
+            after_a_space, _ = self.spelling.spell(ids, id_edges)
+            spelled = b" " + unfinished + after_a_space.tobytes()[1:]
             finished, _, unfinished = spelled.rpartition(b" ")
             if low == high or len(unfinished) > BLOCK_TOKENS:
                 finished, unfinished = spelled, b""
@@ -146,12 +150,12 @@ class RowText(Lazy):
             overlap = hashes[1 - LONGEST_RUN :]
             if len(hashes) < LONGEST_RUN and low < high:  # they come again, and must not pass for a short row
                 hashes = hashes[:0]
-            yield Piece(Words(hashes, np.array([0, len(hashes)])), text, edges, ids, np.array([0, len(ids)]))
+            yield Piece(Words(hashes, np.array([0, len(hashes)])), text, edges, ids, id_edges)
 
     def _whole_characters(self, ids: Array) -> int:
         """How many of these ids can be spelled without those that follow."""
         first_bytes = self.spelling.data.take(self.spelling.edges[ids], mode="clip")
-        continues_a_character = self.spelling.is_partial[ids] & (first_bytes >> 6 == 0b10)
+        continues_a_character = self.spelling.is_partial[ids] & ((first_bytes >> 6) == 0b10)
         return int(np.flatnonzero(~continues_a_character).max(initial=0)) or len(ids)
 
     def _fetch(self, low: int, high: int) -> Array:

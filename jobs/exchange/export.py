@@ -33,7 +33,9 @@ class ExportRecord(msgspec.Struct):
 
     def untouched(self, present: dict[str, int]) -> list[str]:
         """A file that has another size by now is someone else's."""
-        return [n for n, size in self.sizes.items() if n in present and (present[n] == size or not self.content)]
+        if not self.content:  # the move was cut short, so each may be the old file or the new
+            return [name for name in self.sizes if name in present]
+        return [name for name, size in self.sizes.items() if present.get(name) == size]
 
 
 def read_record(folder: Folder) -> ExportRecord | None:
@@ -48,7 +50,7 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runne
     size = sum(part.size for part in layout.parts)
     if mode.dry_run:
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
-        return Outcome("planned", len(layout.parts), plan=plan | {"estimated_output_bytes": size})
+        return Outcome(status="planned", units=len(layout.parts), plan=plan | {"estimated_output_bytes": size})
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
@@ -78,15 +80,18 @@ def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
 class _Export:
     def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
         self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
-        self._names = [*map(str, layout.parts), *layout.describe({part.name: "" for part in layout.parts})]
+        part_names = [part.name for part in layout.parts]
+        self._names = [*part_names, *layout.describe(dict.fromkeys(part_names, ""))]
         self._content = _content_hash(dataset, options)
 
     def run(self) -> None:
-        build, present, old = self._build, self._build.folder.sizes(), read_record(self._build.folder)
+        build = self._build
+        present, old = build.folder.sizes(), read_record(build.folder)
         identity = [self._content, self._options, self._names]
         title = f"export --format {self._options.format}"
         build.name(Request(title=title, kind=self._dataset.manifest.kind, identity=identity))
-        build.outcome.units, build.outcome.files = len(self._layout.parts), [self._out / name for name in self._names]
+        build.outcome.units = len(self._layout.parts)
+        build.outcome.files = [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
         if foreign := [name for name in self._names if name in present and name not in ours]:
             raise DataError(

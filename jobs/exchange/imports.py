@@ -58,7 +58,7 @@ class ForeignData:
     kind: Kind = "tokens"
     parts: list[FilePart] = field(default_factory=list)
     vocab_size: int | None = None  # as the files state it
-    width: int = 2  # of their ids, in bytes
+    id_bytes: int = 2
     boundaries: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     pad_id: int | None = None
@@ -66,7 +66,7 @@ class ForeignData:
 
     def add_ids(self, split: str, ids: Segment, check: Callable[[], None] | None = None) -> None:
         """With no boundaries known, each unit's ids are stored as one row."""
-        self.width = max(self.width, ids.dtype.itemsize)
+        self.id_bytes = max(self.id_bytes, ids.dtype.itemsize)
         self.depends_on.append(ids.offset)
         for low, high in ranges(0, ids.count, _UNIT_BYTES // ids.dtype.itemsize):
             blocks = partial(_id_blocks, ids, np.array([low, high]), check if low == 0 else None)
@@ -122,17 +122,19 @@ def _int32(url: str) -> ForeignData:
 
 def _megatron(url: str) -> ForeignData:
     prefix = url.removesuffix(".bin").removesuffix(".idx")
-    files = _named_files(f"{prefix}.idx" if prefix != url or not Folder(url).sizes() else url, ".idx")
-    found, as_splits = ForeignData(boundaries=True), "train" in dict(files)
+    is_one_pair = prefix != url or not Folder(url).sizes()
+    files = _named_files(f"{prefix}.idx" if is_one_pair else url, ".idx")
+    stems_are_splits = "train" in dict(files)
+    found = ForeignData(boundaries=True)
     for stem, index in files:
         data = megatron.open_pair(index, Source.at(f"{index.url.removesuffix('.idx')}.bin"))
-        found.width = max(found.width, data.ids.dtype.itemsize)
+        found.id_bytes = max(found.id_bytes, data.ids.dtype.itemsize)
         found.depends_on.append(index)
-        split = stem if as_splits else _split_named_in(stem)
+        split = stem if stems_are_splits else _split_named_in(stem)
         step = min(max(_UNIT_BYTES * data.documents // max(data.ids.source.size, 1), 1), 1 << 20)
         for low, high in ranges(0, data.documents, step):
-            size, blocks = data.ids.source.size * (high - low) // data.documents, partial(_documents, data, low, high)
-            found.parts.append(FilePart(split, data.ids.source, high - low, size, blocks))
+            size = data.ids.source.size * (high - low) // data.documents
+            found.parts.append(FilePart(split, data.ids.source, high - low, size, partial(_documents, data, low, high)))
     return found
 
 
@@ -156,7 +158,7 @@ def _steps(url: str) -> ForeignData:
         )
         found.depends_on += [data.mask_starts.source, data.lengths.source]
         row_bytes, width = data.ids.dtype.itemsize, data.ids.dtype.shape[0]
-        found.width = max(found.width, row_bytes // width)
+        found.id_bytes = max(found.id_bytes, row_bytes // width)
         found.options["max_length"] = max(found.options.get("max_length", 0), width)
         ids, _, lengths = data.read(0, min(data.ids.count, 4096))
         if found.pad_id is None and (lengths < width).any():
@@ -171,7 +173,8 @@ def _steps(url: str) -> ForeignData:
 def _examples(data: steps.Steps, start: int, stop: int) -> Blocks:
     for low, high in ranges(start, stop, (4 << 20) // data.ids.dtype.itemsize + 1):
         ids, starts, lengths = data.read(low, high)
-        trained, positions = lengths - np.maximum(starts, 1), np.arange(ids.shape[1])
+        trained = lengths - np.maximum(starts, 1)  # nothing predicts the first token
+        positions = np.arange(ids.shape[1])
         kept = np.flatnonzero(trained > 0)
         used = positions < lengths[kept, None]
         mask = (positions >= starts[kept, None])[used]
@@ -228,9 +231,9 @@ class ImportWork:
         dropped = {reason: part.rows - rows} if rows < part.rows else {}
         tally = Tally(span=part.rows, rows=rows, tokens=tokens)
         return Receipt(
-            {part.split: shards},
-            Ledger(read=part.rows, written=rows, dropped=dropped),
-            [tally],
+            shards={part.split: shards},
+            ledger=Ledger(read=part.rows, written=rows, dropped=dropped),
+            tallies=[tally],
             facts={"largest": largest},
         )
 
@@ -283,7 +286,7 @@ def _estimate(found: ForeignData, vocabulary: Vocabulary | None) -> dict[str, An
     size = sum(part.size for part in found.parts)
     plan = describe_sources({part.source.url: part.source.size for part in found.parts})
     if vocabulary and not KINDS[found.kind].has_masks:  # examples are padded, so their files do not tell
-        plan["estimated_tokens"] = size // found.width
+        plan["estimated_tokens"] = size // found.id_bytes
         size = plan["estimated_tokens"] * np.dtype(vocabulary.dtype).itemsize
     return plan | {"estimated_output_bytes": size}
 
@@ -294,7 +297,8 @@ def _vocabulary(
     if found.vocab_size is not None and not (type(found.vocab_size) is int and 0 < found.vocab_size <= 2**32):
         raise DataError(f"{url} states a vocabulary size of {found.vocab_size!r}.")
     if tokenizer is None:
-        size = size or found.vocab_size or 1 << 8 * min(found.width, 4)
+        all_that_fit = 256 ** min(found.id_bytes, 4)
+        size = size or found.vocab_size or all_that_fit
         vocabulary = Vocabulary(size, size)
     else:
         vocabulary, stated = tokenizer.vocabulary, found.vocab_size

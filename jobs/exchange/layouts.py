@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, ranges
+from shardmill.formats.arrays import ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
@@ -124,10 +124,11 @@ def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
     if options.format == "parquet":
         from shardmill.jobs.exchange.parquet import parquet_layout  # pyarrow is slow to import
 
-        return parquet_layout(splits, options.shard_tokens)
+        return parquet_layout(dataset, splits, options.shard_tokens)
     if options.format == "npz":
         require(len(splits) == 1, "npz holds one split.")
-        index, [split] = TarIndex(dataset), splits.values()
+        [split] = splits.values()
+        index = TarIndex(dataset)
         return Layout([Part(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))])
     dataset.expect("sft" if options.format == "steps" else "tokens")
     if options.shuffle is not None:
@@ -147,14 +148,19 @@ def _need_ids_below(dataset: Dataset, limit: int, format_: str) -> None:
 def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
     size = dataset.vocabulary.size
     _need_ids_below(dataset, size, "freqtok, for this tokenizer,")
-    return Layout(
-        [_stream_part(f"{s.split}.bin", freqtok.header(s.tokens, size), s, freqtok.id_type(size)) for s in streams]
-    )
+    parts = []
+    for stream in streams:
+        head = freqtok.header(stream.tokens, size)
+        parts.append(_stream_part(f"{stream.split}.bin", head, stream, freqtok.id_type(size)))
+    return Layout(parts)
 
 
 def _npy(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
-    dtype = dataset.vocabulary.dtype
-    return Layout([_stream_part(f"{s.split}.npy", npy_header(np.dtype(dtype), s.tokens), s, dtype) for s in streams])
+    dtype, parts = dataset.vocabulary.dtype, []
+    for stream in streams:
+        head = npy_header(np.dtype(dtype), stream.tokens)
+        parts.append(_stream_part(f"{stream.split}.npy", head, stream, dtype))
+    return Layout(parts)
 
 
 def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
@@ -182,7 +188,8 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
     vocab_size = options.vocab_size or dataset.vocabulary.id_limit
     _need_ids_below(dataset, min(vocab_size, 2**31), "this int32 export")
     window = (options.context_length or 0) + 1  # whole windows in each shard, since none may cross into the next
-    shard_tokens, parts, entries = max(options.shard_tokens // window, 1) * window, [], {}
+    shard_tokens = max(options.shard_tokens // window, 1) * window
+    parts, entries = [], {}
     for stream in streams:
         if stream.tokens < window:
             raise DataError(f"The {stream.split} split has {stream.tokens:,} tokens: no complete window of {window:,}.")
@@ -215,8 +222,8 @@ def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> L
     bos, eos = (dataset.manifest.options.get(name) for name in ("bos_id", "eos_id"))
     if not dataset.manifest.boundaries or (bos is None and eos is None):
         raise DataError(f"llmc has a delimiter before each document, and {dataset.folder.url} has no known BOS or EOS.")
-    # With no BOS, moving the last EOS to the front puts one before each document instead of after it.
     dtype = dataset.vocabulary.dtype
+    # With no BOS, moving the last EOS to the front puts one before each document instead of after it.
     opening = np.array([eos] if bos is None else [], dtype)
     prefix = options.name or os.path.basename(dataset.folder.url)
     parts: list[Part] = []
@@ -227,14 +234,16 @@ def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> L
         for (low, high), point in zip(cuts, points, strict=True):
             head, count = llmc.header(high - low, dtype), high - low
             if low == 0:
-                head, count = head + opening.tobytes(), count - len(opening)
+                head += opening.tobytes()
+                count -= len(opening)
             parts.append(_ids_part(f"{prefix}_{split}_{len(parts):06d}.bin", head, stream, dtype, point, count))
     return Layout(parts, sharded=len(parts) > len(streams))
 
 
 def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
     _need_ids_below(dataset, 1 << 16, "steps")
-    width, parts = options.context_length or int(dataset.manifest.options["max_length"]), []
+    width = options.context_length or int(dataset.manifest.options["max_length"])
+    parts = []
     for stream in streams:
         for name in steps.ARRAYS:
             size = len(stream.documents) * (2 * width if name == "ids" else 8)
@@ -243,7 +252,7 @@ def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
     return Layout(parts, describe=lambda _: {steps.SPECIAL_TOKENS: special})
 
 
-def _steps_array(stream: Stream, name: str, width: int) -> Iterator[bytes | Array]:
+def _steps_array(stream: Stream, name: str, width: int) -> Blocks:
     """`ids` has each example padded to `width`. The others have where its trained tokens start, or end."""
     yield npy_header(np.dtype(("<u2", (width,)) if name == "ids" else "<i8"), len(stream.documents))
     for row, start, stop in _trained_ranges(stream, width):

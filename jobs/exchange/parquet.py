@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.attributes import attribute_at, require_attribute
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
 from shardmill.formats.records import decode_record
 from shardmill.formats.splits import Split
@@ -72,8 +73,9 @@ def _first_misfit(records: list[Any], type_: Any) -> tuple[int, Exception | None
     """By halving: the shortest beginning that Arrow refuses ends with it."""
     fitting, refused, cause = 0, len(records) + 1, None
     while refused - fitting > 1:
+        count = (fitting + refused) // 2
         try:
-            pa.array(records[: (count := (fitting + refused) // 2)], type_)
+            pa.array(records[:count], type_)
             fitting = count
         except _NO_ARROW_TYPE as error:
             refused, cause = count, error
@@ -89,7 +91,8 @@ class _RecordFields:
 
     def survey(self, build: Build, units: list[NumberedUnit]) -> None:
         receipts = build.receipts("find the fields", self._of_one_file, units, build.request.digest)
-        self.schema = _unified([pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(r.facts["schema"]))) for r in receipts])
+        serialized = [bytes.fromhex(receipt.facts["schema"]) for receipt in receipts]
+        self.schema = _unified([pa.ipc.read_schema(pa.py_buffer(data)) for data in serialized])
 
     def _of_one_file(self, unit: NumberedUnit) -> Receipt:
         rows = self.files[unit.number]
@@ -104,22 +107,23 @@ def _unified(schemas: list[Any]) -> Any:
         raise DataError(f"The records differ: {error}. {_ONE_TYPE}") from None
 
 
-def parquet_layout(splits: dict[str, Split], file_values: int) -> Layout:
+def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> Layout:
+    dataset.need_boundaries("parquet")
     fields, parts = _RecordFields([]), []
     for name, split in splits.items():
-        dataset = split.dataset
-        dataset.need_boundaries("parquet")
         for attribute in dataset.manifest.attributes:
             require_attribute(dataset, attribute, split.stored_name, split.extent)
         step = min(max(len(split) * file_values // max(split.value_count, 1), 1), _FILE_ROWS)
         cuts = list(ranges(0, len(split), step))
         for number, (start, stop) in enumerate(cuts):
-            fields.files.append(rows := _Rows(split, start, stop))
+            rows = _Rows(split, start, stop)
+            fields.files.append(rows)
             size = 2 * split.value_count * (stop - start) // len(split)
             parts.append(Part(f"{name}-{number:05d}-of-{len(cuts):05d}.parquet", size, partial(_write, rows, fields)))
     layout = Layout(parts, sharded=len(parts) > len(splits))
     if dataset.manifest.traits.content_column == "data":
-        layout.survey = partial(fields.survey, units=[NumberedUnit(n, p.size, p.name) for n, p in enumerate(parts)])
+        units = [NumberedUnit(number, part.size, part.name) for number, part in enumerate(parts)]
+        layout.survey = partial(fields.survey, units=units)
     return layout
 
 
@@ -159,9 +163,8 @@ def _row_group(rows: _Rows, first: int, edges: Array, record_schema: Any) -> Any
 def _token_columns(rows: _Rows, edges: Array) -> dict[str, Any]:
     dataset, offsets = rows.split.dataset, pa.array(edges - edges[0], pa.int32())
     limit = dataset.vocabulary.id_limit
-    ids = check_ids(rows.values("ids", edges), limit, dataset.folder.url).astype(
-        np.int32 if limit <= 2**31 else np.int64
-    )
+    dtype = np.int32 if limit <= 2**31 else np.int64
+    ids = check_ids(rows.values("ids", edges), limit, dataset.folder.url).astype(dtype)
     columns = {"input_ids": ids}
     if dataset.manifest.traits.has_masks:
         columns["labels"] = np.where(rows.values("mask", edges), ids, IGNORED)

@@ -94,12 +94,13 @@ def stage_parts(build: Build, parts: list[Part]) -> dict[str, StagedFile]:
     work = _Tasks(build.folder, [task for _, task in owned])
     units = [NumberedUnit(number, task.part.size, str(task.part)) for number, task in enumerate(work.tasks)]
     receipts = list(build.receipts("export", work.write, units, [task.name for task in work.tasks]))
-    _check_shared_files(build, work, [unit for unit in units if "checksum" in receipts[unit.number].facts], receipts)
+    in_shared_files = [unit for unit in units if isinstance(work.tasks[unit.number], _InSharedFile)]
+    _check_shared_files(build, work, in_shared_files, receipts)
 
     files = {part.name: StagedFile([]) for part in parts}
     for (part, task), receipt in zip(owned, receipts, strict=True):
         file = files[part.name]
-        if task.name not in file.names[-1:]:
+        if not file.names or file.names[-1] != task.name:  # the pieces in a shared file have one name
             file.names.append(task.name)
             file.size += receipt.staged[task.name]
         file.sha256 = receipt.facts.get("sha256", "")

@@ -56,7 +56,8 @@ class Stream(Lazy):
         place = start = 0
         for lengths in self.length_blocks():
             edges = start + edges_of(lengths)
-            while len(points) < len(offsets) and (offset := offsets[len(points)]) < edges[-1]:
+            while len(points) < len(offsets) and offsets[len(points)] < edges[-1]:
+                offset = offsets[len(points)]
                 document = int(edges.searchsorted(offset, "right")) - 1
                 points.append((place + document, offset - int(edges[document])))
             place, start = place + len(lengths), int(edges[-1])
@@ -72,13 +73,15 @@ class Stream(Lazy):
             yield check_ids(ids, self.dataset.vocabulary.id_limit, self.dataset.folder.url).astype(dtype, copy=False)
 
     def _permuted(self, point: Point, count: int) -> Iterator[Array]:
-        (first, skip), values = point, self.documents.values
+        first, skip = point
+        values = self.documents.values
         held, size = [], 0
         for starts, stops in map(self.documents.bounds, self.row_blocks(first)):
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 for low, high in ranges(start + skip, min(stop, start + skip + count), _BLOCK_TOKENS):
                     held.append(values.read(low, high))
-                    size, count = size + high - low, count - (high - low)
+                    size += high - low
+                    count -= high - low
                     if size >= _BLOCK_TOKENS or not count:
                         yield np.concatenate(held)
                         held, size = [], 0

@@ -53,8 +53,10 @@ class Build:
     @contextlib.contextmanager
     def running(self, on_a_dataset: bool = True) -> Iterator[None]:
         with self.output, self.workers:
-            if on_a_dataset and not self.output.open_existing(self.mode.overwrite) and self.mode.append:
-                self._refuse_foreign_files()
+            if on_a_dataset:
+                existing = self.output.open_existing(self.mode.overwrite)
+                if self.mode.append and not existing:
+                    self._refuse_foreign_files()
             self._earlier_plan = self._work.read_plan()
             try:
                 yield
@@ -122,10 +124,10 @@ class Build:
     def refuse_old_losses(self, dataset: Dataset, sources: Sequence[Source]) -> None:
         """Without --skip-errors, a command that succeeds has lost nothing."""
         urls = {source.url for source in sources}
-        lost = {entry.url: entry for entry in dataset.provenance if entry.url in urls}  # each one's latest entry
-        lost = {url: entry for url, entry in lost.items() if entry.taken.lost}
-        if lost and not self.mode.skip_errors:
-            count, first = sum(entry.taken.lost for entry in lost.values()), next(iter(lost.values()))
+        latest_entries = {entry.url: entry for entry in dataset.provenance if entry.url in urls}
+        with_losses = [entry for entry in latest_entries.values() if entry.taken.lost]
+        if with_losses and not self.mode.skip_errors:
+            count, first = sum(entry.taken.lost for entry in with_losses), with_losses[0]
             raise DataError(
                 f"{self.folder.url} was made with --skip-errors, and lost {count:,} rows or files of these inputs, "
                 f"the first in {first.name}. `shardmill info --losses` lists them. Pass --skip-errors to accept "
@@ -171,7 +173,8 @@ class Build:
     def _differs_from(earlier: Plan, plan: Plan) -> bool:
         if not plan.stages:
             return earlier.request != plan.request
-        return next(iter(earlier.stages.values()), []) != plan.receipts
+        earlier_first_stage = next(iter(earlier.stages.values()), [])
+        return earlier_first_stage != plan.receipts
 
     def receipts(
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, gpu: bool = False
@@ -240,11 +243,13 @@ class Build:
             )
 
     def _begin_on(self, existing: Dataset) -> bool:
+        """True for an append, and for the same command where its dataset is damaged or outdated."""
         kept = [attribute for attribute in existing.manifest.attributes.values() if attribute.is_kept]
         damage = existing.damage(existing.manifest.own_tables() + [t for each in kept for t in each.tables()])
         if damage and self.mode.append:
             raise DataError(f"{damage} Restore it from a copy, or build the dataset again with --overwrite.")
-        entries = [] if damage and existing.damage([existing.manifest.sources]) else list(existing.provenance)
+        has_lost_its_sources = damage and existing.damage([existing.manifest.sources])
+        entries = [] if has_lost_its_sources else list(existing.provenance)
         difference = self.request.difference(existing.manifest, entries, self.mode.append)
         if difference and not self.mode.append:
             raise DataError(
@@ -265,10 +270,10 @@ class Build:
             damage = damage or f"The attribute {dropped[0]!r} has been dropped."
         if not damage:
             self.refuse_old_losses(existing, self.request.sources)
-        if not damage and (self.mode.append or not is_outdated):
-            self._report_damaged_attachments(existing)
-            self.already_done()
-            return False
+            if self.mode.append or not is_outdated:
+                self._report_damaged_attachments(existing)
+                self.already_done()
+                return False
         self._is_damaged = bool(damage)
         self._doubt = damage or f"{self.folder.url} was made by a release that computed its rows in another way."
         self.warn(f"{self._doubt} It is being made again, and is replaced only by the same content.")

@@ -17,9 +17,10 @@ class Progress:
         self, label: str, total_bytes: int, done_bytes: int = 0, quiet: bool = False, is_first: bool = True
     ) -> None:
         """A job can have dozens of stages, so a log gets only its first one and those that take a while."""
-        self._is_first = is_first
-        self._label, self._total, self._initial, self._done = label, total_bytes, done_bytes, done_bytes
-        self._quiet, self._seconds_between_lines = quiet, patience() / 6
+        self._label, self._quiet, self._is_first = label, quiet, is_first
+        self._total = total_bytes
+        self._initial = self._done = done_bytes
+        self._seconds_between_lines = patience() / 6
         self._started = self._advanced = time.monotonic()
         self._ended = threading.Event()
         self._clock = threading.Thread(target=self._keep_showing, daemon=True)

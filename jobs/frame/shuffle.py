@@ -68,11 +68,12 @@ class ByHash(Partitioning):
     @classmethod
     def fitting(cls, record: np.dtype[Any], count: int) -> "ByHash":
         needed = -(-count // UNIT_RECORDS)
-        return cls(record, 1 << max(needed - 1, 0).bit_length())
+        power_of_two = 1 << max(needed - 1, 0).bit_length()
+        return cls(record, partitions=power_of_two)
 
     def partition_of(self, keys: Array) -> Array:
         first_words = keys.view(">u8")[:: keys.itemsize // 8] if keys.dtype.kind == "S" else keys
-        return np.asarray((first_words >> 32) * self.partitions >> 32)
+        return np.asarray(((first_words >> 32) * self.partitions) >> 32)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class ByPosition(Partitioning):
     def fitting(cls, record: np.dtype[Any], rows: int, values_in_all: int = 0) -> "ByPosition":
         """`values_in_all` is for a reader that holds more than one value for each row."""
         step = max(UNIT_RECORDS * rows // max(values_in_all, rows, 1), 1)
-        return cls(record, -(-rows // step), rows, step)
+        return cls(record, partitions=-(-rows // step), rows=rows, step=step)
 
     def partition_of(self, keys: Array) -> Array:
         return keys // self.step
@@ -177,7 +178,8 @@ class Shuffled:
 
     def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
         """The records of some partitions, run after run, and the partition of each."""
-        parts = [(np.empty(0, self.partitioning.record), np.empty(0, np.uint32)), *self._parts(first, stop)]
+        nothing = np.empty(0, self.partitioning.record), np.empty(0, np.uint32)
+        parts = [nothing, *self._parts(first, stop)]
         return np.concatenate([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
 
     def _parts(self, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
@@ -196,7 +198,8 @@ def shuffle(
 ) -> Shuffled:
     """Take the runs that a stage has written under a name, and combine them until each partition lies in few."""
     shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, name)))
-    spans, round_ = [_Span(0, partitioning.partitions, 0, len(shuffled.runs))], 0
+    spans = [_Span(first=0, stop=partitioning.partitions, first_run=0, stop_run=len(shuffled.runs))]
+    round_ = 0
     while shuffled.most_runs_in_a_partition > MOST_RUNS:
         round_ += 1
         shuffled, spans = _combine(build, f"combine {label}, round {round_}", shuffled, spans)
@@ -248,10 +251,12 @@ def _divide(span: _Span, shuffled: Shuffled) -> list[list[_Span]]:
     if not groups:
         return []
     counts = [sum(map(_count_in, shuffled.runs[first:stop])) for first, stop in groups]
-    partitions, record_bytes = span.stop - span.first, max(shuffled.partitioning.record.itemsize, _USUAL_RECORD_BYTES)
-    stretches = min(-(-max(counts) * record_bytes // (UNIT_RECORDS * _USUAL_RECORD_BYTES)), partitions)
+    record_bytes, partitions = shuffled.partitioning.record.itemsize, span.stop - span.first
+    largest_group_bytes = max(counts) * max(record_bytes, _USUAL_RECORD_BYTES)
+    unit_bytes = UNIT_RECORDS * _USUAL_RECORD_BYTES
+    stretches = min(-(-largest_group_bytes // unit_bytes), partitions)
     cuts = [span.first + partitions * number // stretches for number in range(stretches + 1)]
-    sizes = [count * shuffled.partitioning.record.itemsize // stretches for count in counts]
+    sizes = [count * record_bytes // stretches for count in counts]
     return [
         [_Span(first, stop, *group, size) for group, size in zip(groups, sizes, strict=True)]
         for first, stop in pairwise(cuts)

@@ -59,7 +59,8 @@ class _WriteRows:
     by_sample: ByPosition
 
     def __call__(self, unit: Partition) -> Receipt:
-        (start, stop), links = self.by_sample.rows_of(unit.number), self.links.read(unit)
+        start, stop = self.by_sample.rows_of(unit.number)
+        links = self.links.read(unit)
         has_vector = np.zeros(stop - start, bool)
         has_vector[links["sample"] - start] = True
 
@@ -67,11 +68,11 @@ class _WriteRows:
         members = np.where(links["member"] == NONE, edges[links["sample"] - start], links["member"])
         rows, places = np.full(edges[-1] - edges[0], NONE), members - edges[0]
         rows[places] = links["row"]
-        overwritten = np.flatnonzero(rows[places] != links["row"])[:1]
-        facts = {
-            "without vector": Finding.of(start + np.flatnonzero(~has_vector)),
-            "clash": [*links["row"][overwritten].tolist(), *rows[places[overwritten]].tolist()],
-        }
+        clash = []  # two vectors that name one image
+        overwritten = np.flatnonzero(rows[places] != links["row"])
+        if len(overwritten):
+            clash = [int(links["row"][overwritten[0]]), int(rows[places[overwritten[0]]])]
+        facts = {"without vector": Finding.of(start + np.flatnonzero(~has_vector)), "clash": clash}
         return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
 
 
@@ -93,7 +94,8 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clashes[0]))
         raise DataError(f"The bank's keys {first!r} and {second!r} are duplicates: they name one image.")
 
-    without_vector, all_have_images = Finding.among(written, "without vector"), with_image.rows == linked.vectors.rows
+    without_vector = Finding.among(written, "without vector")
+    all_have_images = with_image.rows == linked.vectors.rows
     bank = Bank(
         dtype=linked.dtype,
         shape=list(linked.shape) if len(linked.shape) > 1 else [],

@@ -89,7 +89,8 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     index, key_field = TarIndex(dataset_to_attach_to(build, "tars"), options.root), options.key_field
     reader = FeatureReader(options.key_column, options.vector_column)
     files = find_feature_files(as_list(options.files), options.expect_files)
-    _check_key_field(index, key_field)
+    if key_field is not None:
+        _check_key_field(index, key_field)
     held = _files_held(index, options.name, files)
     how: list[object] = [reader, key_field]
     if options.by_folder:
@@ -134,12 +135,10 @@ def attach_bank(build: Build, options: BankOptions) -> None:
         build.outcome.remarks.append(f"Vectors without a sample: {without_sample.count:,}, such as {some}.")
 
 
-def _check_key_field(index: TarIndex, key_field: str | None) -> None:
+def _check_key_field(index: TarIndex, key_field: str) -> None:
     fields = list(index.field_names.values())
-    require(
-        key_field is None or ((found := member_and_path(key_field, fields)) and found[1]),
-        f"--key-field is a member and a name in its JSON, as json.uid. The samples have {listing(fields)}.",
-    )
+    _, path = member_and_path(key_field, fields) or ("", "")
+    require(path, f"--key-field is a member and a name in its JSON, as json.uid. The samples have {listing(fields)}.")
 
 
 def _hashes_of(files: list[FeatureFile]) -> Array:
@@ -177,8 +176,9 @@ def _convert(build: Build, files: list[FeatureFile], work: ConvertWork, before: 
                 f"{file} has {own_dtype} vectors of {_describe(own_shape)}, and {first} has {dtype} of "
                 f"{_describe(shape)}."
             )
-    schema, shards = vector_schema(dtype, int(np.prod(shape))), shards_in(filled.values(), "vectors")
-    ledger = sum((receipt.ledger for receipt in filled.values()), before.ledger if before else Ledger())
-    return _Converted(
-        write_table(build.folder, schema, shards, before.vectors if before else None), dtype, shape, ledger
+    schema = vector_schema(dtype, int(np.prod(shape)))
+    vectors = write_table(
+        build.folder, schema, shards_in(filled.values(), "vectors"), before.vectors if before else None
     )
+    ledger = sum((receipt.ledger for receipt in filled.values()), before.ledger if before else Ledger())
+    return _Converted(vectors, dtype, shape, ledger)

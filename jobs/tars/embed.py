@@ -44,6 +44,8 @@ _UNREADABLE = "unreadable image"
 def _prepared_ahead(
     contents: Iterator[bytes], count: int, prepare: Callable[[bytes], T], threads: int, ahead: int
 ) -> Generator[T]:
+    """In order. The reader's future gives the decoder's, which gives the image."""
+
     def read_one() -> Future[T]:
         return decoders.submit(prepare, next(contents))
 
@@ -69,12 +71,13 @@ class EmbedWork:
     decoders: int | None
 
     def __call__(self, unit: SampleRange) -> Receipt:
-        width, members = len(self.encoder.trial_vector), self.index.image_members_between(unit.start, unit.stop)
-        rows, members = np.arange(unit.start, unit.stop)[members != NONE], members[members != NONE]
+        width, samples = len(self.encoder.trial_vector), unit.stop - unit.start
+        images = self.index.image_members_between(unit.start, unit.stop)
+        rows, members = unit.start + np.flatnonzero(images != NONE), images[images != NONE]
         vectors, readable = self._embed(rows, members)
-        dropped = {"no image": unit.stop - unit.start - len(rows), _UNREADABLE: int((~readable).sum())}
+        dropped = {"no image": samples - len(rows), _UNREADABLE: int((~readable).sum())}
         receipt = Receipt(
-            ledger=Ledger(unit.stop - unit.start, len(vectors), dropped),
+            ledger=Ledger(read=samples, written=len(vectors), dropped=dropped),
             facts={"width": width, _UNREADABLE: Finding.of(rows[~readable])},
         )
         if not np.isfinite(vectors).all():
@@ -92,7 +95,8 @@ class EmbedWork:
 
     def _embed(self, rows: Array, members: Array) -> tuple[Array, Array]:
         """The vectors, and which of the images have one."""
-        contents, threads = self.index.read_in_order(rows, members), self.decoders or self._usual_decoders()
+        contents = self.index.read_in_order(rows, members)
+        threads = self.decoders or self._usual_decoders()
         ahead = max(_BATCHES_AHEAD * self.batch_size, 2 * threads)
         readable, batch, started = np.zeros(len(rows), bool), [], []
         with contextlib.closing(_prepared_ahead(contents, len(rows), self._prepare, threads, ahead)) as prepared:
@@ -104,7 +108,8 @@ class EmbedWork:
                     started += self.encoder.start(batch)
                     batch = []
                     pulse.beat()
-        return self.encoder.collect(started).astype(self.dtype) if started else np.empty(0), readable
+        vectors = self.encoder.collect(started).astype(self.dtype) if started else np.empty(0)
+        return vectors, readable
 
     def _prepare(self, data: bytes) -> Inputs | None:
         try:
@@ -136,7 +141,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     if not attaching.begin():
         return
     before: Bank | None = attaching.outgrown
-    ledger, unreadable = before.ledger if before else Ledger(), Finding()
+    ledger = before.ledger if before else Ledger()
     units = [unit for unit in sample_ranges(index, _UNIT_SAMPLES) if unit.start >= ledger.read]
     if build.mode.dry_run:
         return build.planned(len(units), _estimate(index, encoder, options.dtype, len(index) - ledger.read))
@@ -152,6 +157,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     settings = [attaching.in_full, importlib.metadata.version("torch")]
     vectors = TableBuilder(build.folder, before.vectors.columns, before.vectors) if before else None
     links = TableBuilder(build.folder, LINKS, before.links if before else None)
+    unreadable = Finding()
     for receipt in build.receipts("embed", work, units, settings, gpu=True):
         ledger += receipt.ledger
         unreadable += Finding.among([receipt], _UNREADABLE)

@@ -59,7 +59,8 @@ class Encoder(Lazy):
 
     @property
     def is_on_a_gpu(self) -> bool:
-        return bool(self._loaded[0].device.type == "cuda")
+        model, _ = self._loaded
+        return bool(model.device.type == "cuda")
 
     @cached_property
     def trial_vector(self) -> Array:
@@ -172,9 +173,10 @@ def _quieten_transformers() -> None:
 
 
 def _features_in(output: Any, has_pooler: bool) -> Any:
-    pooled = output.get("image_embeds", output.get("pooler_output") if has_pooler else None)
-    if pooled is not None:
-        return pooled
+    if output.get("image_embeds") is not None:
+        return output["image_embeds"]
+    if has_pooler and output.get("pooler_output") is not None:
+        return output["pooler_output"]
     hidden = output["last_hidden_state"]
     has_tokens = hidden.dim() == 3  # a convolutional model has a map of features instead
     return hidden[:, 0] if has_tokens else hidden.mean((2, 3))

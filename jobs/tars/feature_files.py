@@ -14,6 +14,7 @@ from shardmill.jobs.inputs.listing import Listing, natural_key
 
 KEY_FILES = (".parquet", ".keys.txt", "_keys.txt", ".txt", ".keys.npy", "_keys.npy")
 _IN_A_FOLDER = (r"features_.*\.pt", r"(?!.*[._]keys\.npy$|jpg_offset_index).*\.np[yz]", r".*\.parquet")
+_PATTERN_OR_FILE = re.compile(r"[*?\[{]|\.(pt|np[yz]|parquet)$")
 _NUMBERED = re.compile(r"(?P<stem>.*/(?:.*[_.-])?)(?P<number>[0-9]+)\.\w+")
 # clip-retrieval writes img_emb/img_emb_0.npy and text_emb/text_emb_0.npy, with keys in metadata/metadata_0.parquet.
 CLIP_RETRIEVAL = re.compile(r"(?P<folder>.*)/(img|text)_emb/\2_emb_(?P<number>[0-9]+)\.npy")
@@ -34,15 +35,17 @@ class FeatureFile:
 
 def find_feature_files(locations: Sequence[Location], expected: int | None) -> list[FeatureFile]:
     """In name order, which is the bank's row order."""
-    found, whole_folder = Listing(lambda url: url.endswith((".pt", ".npy", ".npz", ".parquet"))), False
+    found = Listing(lambda url: url.endswith((".pt", ".npy", ".npz", ".parquet")))
+    whole_folder = False
     for location in locations:
         folder = Folder(locate(location))
-        names = [] if re.search(r"[*?\[{]|\.(pt|np[yz]|parquet)$", folder.url) else _names_in(folder)
+        names = [] if _PATTERN_OR_FILE.search(folder.url) else _names_in(folder)
         chosen = _of_the_first_kind(names)
         if names and not chosen:
             raise DataError(f"{folder.url} has no features_*.pt, .npz, .npy or .parquet file, only {listing(names)}.")
         whole_folder |= bool(chosen)
-        for url in [folder / name for name in chosen if not name.startswith(".")] or [folder.url]:
+        inside = [folder / name for name in chosen if not name.startswith(".")]
+        for url in inside or [folder.url]:
             found.add(url)
     sources = sorted(found.result(), key=lambda source: natural_key(source.url))
     if expected is not None and len(sources) != expected:
@@ -54,8 +57,11 @@ def find_feature_files(locations: Sequence[Location], expected: int | None) -> l
 
 
 def _names_in(folder: Folder) -> list[str]:
+    """Or, if it has no feature file, those in clip-retrieval's subfolder."""
     names = list(folder.sizes())
-    return names if _of_the_first_kind(names) else list(folder.sizes("img_emb")) or names
+    if _of_the_first_kind(names):
+        return names
+    return list(folder.sizes("img_emb")) or names
 
 
 def _of_the_first_kind(names: list[str]) -> list[str]:
@@ -84,7 +90,10 @@ def _refuse_gaps(urls: list[str], from_zero: bool) -> None:
 
 
 def _keys_beside(url: str) -> Source | None:
-    places = [url[:-4] + ending for ending in KEY_FILES if url.endswith((".npy", ".npz"))]
+    if not url.endswith((".npy", ".npz")):
+        return None
+    stem, _, _ = url.rpartition(".")
+    places = [stem + ending for ending in KEY_FILES]
     if part := CLIP_RETRIEVAL.fullmatch(url):
         places.append(f"{part['folder']}/metadata/metadata_{part['number']}.parquet")
     for place in places:

@@ -54,6 +54,7 @@ class FeatureReader:
             import torch
         except ImportError:
             raise UsageError("Reading .pt files needs PyTorch. Install shardmill's `torch` extra.") from None
+        # A pickled array or scalar calls these. NumPy keeps them private, but gives them to pickle.
         scalar, rebuild = np.str_("").__reduce__()[0], np.empty(0).__reduce__()[0]
         allowed: list[Any] = [np.dtype, np.ndarray, np.dtypes.StrDType, np.dtypes.BytesDType, np.dtypes.Int64DType]
         for package in ("numpy.core", "numpy._core"):  # as NumPy 1 and 2 spell it
@@ -88,7 +89,8 @@ class FeatureReader:
 
     def _npz(self, file: FeatureFile) -> Iterator[Block]:
         with file.source.open() as stream, np.load(stream, allow_pickle=False) as archive:
-            inside = [name for name in archive if name in ((self.key_column,) if self.key_column else _KEY_NAMES)]
+            key_names = (self.key_column,) if self.key_column else _KEY_NAMES
+            inside = [name for name in archive if name in key_names]
             keys = archive[inside[0]] if inside else self._keys_beside(file)
             vectors = archive[self._vector_name(file, [name for name in archive if name not in inside])]
             yield from _in_blocks(file, keys, vectors, vectors.dtype.name)
@@ -154,7 +156,8 @@ def _as_array(file: FeatureFile, column: Any) -> Array:
             raise DataError(f"{file} has null vectors, or vectors of different widths.")
         if not is_nested:
             return np.asarray(column.to_numpy(zero_copy_only=False).reshape(shape))
-        shape, column = [*shape, *(lengths or [0])], column.flatten()
+        shape.append(lengths[0] if lengths else 0)
+        column = column.flatten()
 
 
 def _check_counts(file: FeatureFile, keys: int, vectors: int) -> None:

@@ -7,20 +7,13 @@ from itertools import chain
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
-from shardmill.formats.tars import (
-    FIELD,
-    NONE,
-    hash_keys,
-    image_rank,
-    short_hash,
-    split_name,
-)
+from shardmill.formats.tars import FIELD, NONE, hash_keys, image_rank, short_hash, split_name
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.tars.scanner import Scan
 
 MAX_FIELDS = 10_000
 _NOT_AN_IMAGE = 1 << 20
-_SLASH, _UNDERSCORE = b"/_"
+_SLASH, _UNDERSCORE = ord("/"), ord("_")
 
 
 @dataclass
@@ -90,7 +83,7 @@ def _assign_members(found: Scan) -> _Samples:
 
 def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Array:
     """Each sample's member of lowest image rank, by its number in the tar's shard, or NONE."""
-    field_ranks = np.array([_NOT_AN_IMAGE if (rank := image_rank(f)) is None else rank for f in fields], np.int64)
+    field_ranks = np.array([_NOT_AN_IMAGE if rank is None else rank for rank in map(image_rank, fields)], np.int64)
     # With the rank as the high digit and the member as the low one, a single minimum finds both.
     base = max(len(field_of), 1)
     ranked = field_ranks[field_of] * base + np.arange(len(field_of))

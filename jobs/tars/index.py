@@ -13,6 +13,7 @@ from shardmill.formats.digest import Digest, hash_each
 from shardmill.formats.errors import DataError, listing, printable
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
+from shardmill.formats.lookup import LOOKUP
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.storage import Source, is_local
@@ -37,8 +38,9 @@ _SEVERAL_IMAGES = "samples have several images"
 
 def content_digest(found: Scan, read: ReadAt) -> Digest:
     """Every header, and some bytes of the first and last members, since headers alone can be alike."""
-    samples = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
-    return Digest.of(np.array([place[3] for place in found.places], np.uint64)) + Digest.of(hash_each(samples))
+    header_hashes = np.array([header_hash for _, _, _, header_hash in found.places], np.uint64)
+    beginnings = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
+    return Digest.of(header_hashes) + Digest.of(hash_each(beginnings))
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ class IndexWork:
             columns, fields = group_samples(found)
         except Unreadable as error:
             return self._loss(printable(str(error)))
-        notes = {_SEVERAL_IMAGES: count} if (count := samples_with_several_images(columns, fields)) else {}
+        with_several = samples_with_several_images(columns, fields)
+        notes = {_SEVERAL_IMAGES: with_several} if with_several else {}
         return Receipt(
             shards={"train": write_shards(self.folder, SAMPLES, columns)},
-            ledger=Ledger(found.members, len(columns["members"]), dropped=dict(found.skipped), notes=notes),
+            ledger=Ledger(
+                read=found.members, written=len(columns["members"]), dropped=dict(found.skipped), notes=notes
+            ),
             tallies=[Tally(span=1, position="", rows=len(columns["ends"]), digest=digest)],
             facts=fields,
         )
@@ -89,13 +94,15 @@ class IndexWork:
 
 def index_tars(build: Build, options: IndexOptions) -> None:
     found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
-    sources, build.outcome.passed_over = found.collect(as_list(options.tars)), found.passed_over
+    sources = found.collect(as_list(options.tars))
+    build.outcome.passed_over = found.passed_over
     build.expect_work()
     if not build.begin(Request(title="index", kind="tars", identity=["tars", sources], sources=sources)):
         return
     if build.base:
         check_appendable(build.base, "tars", {}, None)
-        if not (sources := new_sources(build, sources, lambda suspects: _survey(build, suspects))):
+        sources = new_sources(build, sources, lambda suspects: _survey(build, suspects))
+        if not sources:
             return
     if build.mode.dry_run:
         return build.planned(len(sources), _estimate(sources))
@@ -148,5 +155,6 @@ def _estimate(sources: list[Source]) -> dict[str, Any]:
     except Unreadable as error:
         raise DataError(f"{sources[0].url}: {error}") from None
     scale, samples = plan["input_bytes"] / sources[0].size, len(columns["ends"])
-    size = sum(column.nbytes for column in columns.values()) + 24 * samples
+    lookup_bytes = samples * sum(column.type.itemsize for column in LOOKUP.values())
+    size = sum(column.nbytes for column in columns.values()) + lookup_bytes
     return plan | {"estimated_samples": round(samples * scale), "estimated_output_bytes": round(size * scale)}

@@ -69,7 +69,8 @@ class _NameVectors:
         return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)}, facts={QUALIFIERS: sorted(met)})
 
     def _names(self, text: bytes, edges: Array) -> tuple[Array, list[str]]:
-        keys, may_have_stems = [text[low:high] for low, high in pairwise(edges.tolist())], b"." in text
+        keys = [text[low:high] for low, high in pairwise(edges.tolist())]
+        may_have_stems = b"." in text
         if SEPARATOR_BYTES not in text:
             return self._hash(keys, may_have_stems), []
         qualifiers, keys = split_keys(self.index, keys)
@@ -205,7 +206,8 @@ class _WriteLinks:
     by_row: ByPosition
 
     def __call__(self, unit: Partition) -> Receipt:
-        (start, stop), matches = self.by_row.rows_of(unit.number), self.matches.read(unit)
+        start, stop = self.by_row.rows_of(unit.number)
+        matches = self.matches.read(unit)
         links = {name: np.full(stop - start, NONE) for name in LINKS}
         for name, column in links.items():
             column[matches["row"] - start] = matches[name]
@@ -276,7 +278,7 @@ class Join:
             raise DataError(f"The bank has {repeated.count:,} duplicate keys: {some}. {self._examples()}{advice}")
         if ambiguous := Finding.among(receipts, "ambiguous"):
             first = ambiguous.first_rows[0]
-            receipt = next(r for r in receipts if first in Finding.among([r], "ambiguous").first_rows)
+            receipt = next(each for each in receipts if first in Finding.among([each], "ambiguous").first_rows)
             message = self.index.ambiguity(self.keys_at([first])[0], receipt.facts["namesakes"])
             raise DataError(
                 f"{message} {ambiguous.count:,} of the bank's keys are duplicates in the index. {BY_FOLDER}"
@@ -285,6 +287,6 @@ class Join:
     def _examples(self) -> str:
         index, field, rows = self.index, self.key_field, range(min(3, len(self.index)))
         values = _field_values(index, np.array(rows), field) if field else {row: index.key(row) for row in rows}
-        theirs = [str(values.get(row)) for row in rows]
-        ours = self.keys_at(list(range(min(3, len(self.vectors)))))
-        return f"The bank's keys begin {listing(ours)}; the samples' begin {listing(theirs)}."
+        of_samples = [str(values.get(row)) for row in rows]
+        of_bank = self.keys_at(list(range(min(3, len(self.vectors)))))
+        return f"The bank's keys begin {listing(of_bank)}; the samples' begin {listing(of_samples)}."

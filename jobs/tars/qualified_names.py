@@ -35,7 +35,7 @@ def qualified(hashes: Array, qualifiers: Sequence[str]) -> Array:
         return hashes
     marks = hash_keys(encode_name(qualifier + SEPARATOR) for qualifier in qualifiers).view(np.uint64).reshape(-1, 2)
     is_given = np.array(list(map(bool, qualifiers)), np.uint64)[:, None]
-    mixed = np.ascontiguousarray(hashes).view(np.uint64).reshape(-1, 2) ^ marks * is_given
+    mixed = np.ascontiguousarray(hashes).view(np.uint64).reshape(-1, 2) ^ (marks * is_given)
     return np.asarray(mixed.view(hashes.dtype).ravel())
 
 
@@ -48,7 +48,8 @@ def qualified_copies(index: TarIndex, records: Array, qualifiers: list[str]) -> 
     shards = index.shards_of(records["sample"])
     present = set(np.unique(shards).tolist())
     for qualifier in qualifiers:
-        if not present.isdisjoint((covered := index.qualifiers.shards(qualifier)).tolist()):
+        covered = index.qualifiers.shards(qualifier)
+        if not present.isdisjoint(covered.tolist()):
             copies = records[np.isin(shards, covered)]
             copies["name"] = qualified(copies["name"], [qualifier])
             yield copies
@@ -71,7 +72,8 @@ def _folder_of_tars_for(directory: str, folders: Collection[str]) -> str:
     while place != "/" and not place.endswith(":"):  # the top of a disk, or of a URL
         if place in folders:
             return place
-        if len(inside := [folder for folder in folders if dirname(folder) == place]) == 1:
+        inside = [folder for folder in folders if dirname(folder) == place]
+        if len(inside) == 1:
             return inside[0]
         if inside:
             problem = f"they lie as near to {inside[0]} as to {inside[1]}"

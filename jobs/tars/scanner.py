@@ -25,6 +25,7 @@ from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
 MAX_EXTENDED_HEADER = 1 << 20
 _BLOCK = 512
 _ZERO = bytes(_BLOCK)
+_KIND_AT = 156  # in a header
 _CHECK_EVERY = 2048
 _AROUND_A_HEADER = 16 << 10
 _CUT = "the download is probably incomplete"
@@ -34,8 +35,12 @@ _KINDS = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
 # Nearly every member is a regular file with a short name, perhaps after a pax header that holds only a time.
 _USUAL = re.compile(
     rb"""
-    (?: .{124} 0{9}[1-7][0-7]\0 .{20} x .{355}  (?= \d\d[ ]mtime=[\d.]+\n\0 ) .{512} )?
-    (?= ([^\0]{1,99}+) (?<!/) \0 )  .{124} ([0-7]{11})[\0 ] .{20} 0 .{188} \0 .{166}
+    (?: .{124} 0{9}[1-7][0-7]\0 .{20} x .{355}        # a pax header, for less than 64 bytes
+        (?= \d\d[ ]mtime=[\d.]+\n\0 ) .{512} )?       # and its one record
+    (?= ([^\0]{1,99}+) (?<!/) \0 ) .{124}             # group 1: a name, which is no folder's
+    ([0-7]{11})[\0 ] .{20}                            # group 2: the size, in octal
+    0 .{188}                                          # a regular file
+    \0 .{166}                                         # whose name has no prefix
     """,
     re.DOTALL | re.VERBOSE,
 ).match
@@ -122,17 +127,20 @@ class _Scanner:
         read, limit, headers, offsets = self._read, self._size, self._headers, self._offsets
         add_name, add_place, last_pax = self.found.names.append, self.found.places.append, _ZERO
         while usual := _USUAL(data := read(3 * _BLOCK, position)):
-            size, start = int(usual[2], 8), position + (at := usual.end())
-            if start + size + 511 & -_BLOCK > limit:
+            size, at = int(usual[2], 8), usual.end()
+            start = position + at
+            after = (start + size + 511) & -_BLOCK  # `_padded`, without the cost of a call
+            if after > limit:
                 break
             if at > _BLOCK and not data.startswith(last_pax):  # writers repeat one pax header, block for block
-                headers.append(last_pax := data[:_BLOCK])
+                last_pax = data[:_BLOCK]
+                headers.append(last_pax)
                 offsets.append(position)
             headers.append(data[at - _BLOCK : at])
             offsets.append(start - _BLOCK)
             add_name(usual[1])
             add_place((position, start, size, xxh3_64_intdigest(data[:at]) >> 1))
-            position = start + size + 511 & -_BLOCK
+            position = after
             if len(headers) >= _CHECK_EVERY:
                 self.check_sums()
         return position
@@ -141,17 +149,20 @@ class _Scanner:
         """Take one member with its extended headers. Gives the offset after it, or None at the archive's end."""
         data, name, long_size = b"", None, None
         while True:
-            header = self._read(_BLOCK, at := start + len(data))
+            at = start + len(data)
+            header = self._read(_BLOCK, at)
             if len(header) < _BLOCK or header == _ZERO:
                 return self._at_end(at, header, after_extended=bool(data))
             self._headers.append(header)
             self._offsets.append(at)
-            data, size, kind = data + header, _size_in(header, at), header[156]
+            data += header
+            size, kind = _size_in(header, at), header[_KIND_AT]
             if kind not in _EXTENDED:
                 break
             if size > MAX_EXTENDED_HEADER or len(data) > 4 * MAX_EXTENDED_HEADER:
                 raise Unreadable(f"the extended header at byte {at:,} is larger than the limit of 1 MiB")
-            if len(records := self._read(_padded(size), at + _BLOCK)) < _padded(size):
+            records = self._read(_padded(size), at + _BLOCK)
+            if len(records) < _padded(size):
                 return self._at_end(at + _BLOCK, records[:1], after_extended=True)
             data += records
             if kind == ord("L"):  # a GNU long name
@@ -181,7 +192,7 @@ class _Scanner:
         if block == _ZERO and not after_extended:
             return None
         if block == _ZERO:
-            if self._headers[-1][156] == ord("g"):
+            if self._headers[-1][_KIND_AT] == ord("g"):
                 return position
             raise Unreadable(f"no member follows the extended header before byte {position:,}")
         where = "inside the header" if block or after_extended else "without its end-of-archive blocks,"
@@ -194,7 +205,8 @@ class _Scanner:
             raise Unreadable(f"at byte {position:,}, {problem}")
         while data := self._read(1 << 16, position):
             if rest := data.lstrip(b"\0"):
-                return position + (len(data) - len(rest) & -_BLOCK)
+                zeros = len(data) - len(rest)
+                return position + zeros // _BLOCK * _BLOCK
             position += len(data)
         return self._size
 
@@ -203,7 +215,7 @@ class _Scanner:
         blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
         stated = blocks[:, 148:156]
         sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")
-        octal_digits = (sums[:, None] >> np.arange(15, -1, -3) & 7) + ord("0")
+        octal_digits = ((sums[:, None] >> np.arange(15, -1, -3)) & 7) + ord("0")
         is_usual = (stated[:, :6] == octal_digits).all(1) & (stated[:, 6] == 0) & (stated[:, 7] == ord(" "))
         for row in np.flatnonzero(~is_usual).tolist():  # other spellings, or signed sums
             signed = sums[row] - 256 * int((blocks[row] > 127).sum())
@@ -219,13 +231,14 @@ class _Scanner:
 
 
 def _padded(size: int) -> int:
-    return size + 511 & -_BLOCK
+    return (size + 511) & -_BLOCK
 
 
 def _size_in(header: bytes, position: int) -> int:
     if header[124] == 0x80:  # GNU's base 256
         return int.from_bytes(header[125:136], "big")
-    if (digits := header[124:136].strip(b" \0")).strip(b"01234567"):
+    digits = header[124:136].strip(b" \0")
+    if digits.strip(b"01234567"):
         raise Unreadable(f"the header at byte {position:,} has no valid size")
     return int(digits or b"0", 8)
 
@@ -257,4 +270,6 @@ def _pax_overrides(
         raise Unreadable(f"the member at byte {position:,} is sparse, so its bytes lie in no one place")
     if kind == ord("g") and values.keys() & {b"path", b"size"}:
         raise Unreadable(f"the global pax header at byte {position:,} sets a name or size for every member")
-    return values.get(b"path") or name, int(values[b"size"]) if b"size" in values else size
+    if b"size" in values:
+        size = int(values[b"size"])
+    return values.get(b"path") or name, size
