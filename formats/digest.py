@@ -33,7 +33,7 @@ class Digest(msgspec.Struct, frozen=True, array_like=True):
         return Digest(self.rows + later.rows, f"{value % _PRIME:x}")
 
 
-def hash_each(items: Iterable[bytes]) -> Array:
+def hash_each(items: Iterable[bytes | memoryview]) -> Array:
     return np.fromiter(map(xxh3_64_intdigest, items), np.uint64)
 
 
@@ -45,7 +45,7 @@ def digest_rows(values: Segment, ends: Segment) -> Digest:
             count = int(stops.searchsorted(start + BLOCK_BYTES // size, "right"))
             if count:
                 edges = [0, *((stops[:count] - start) * size).tolist()]
-                data = values.source.read(values.offset + start * size, edges[-1])
+                data = memoryview(values.source.read(values.offset + start * size, edges[-1]))
                 hashes = hash_each(data[low:high] for low, high in pairwise(edges))
             else:
                 count, long_row = 1, xxh3_64()

@@ -95,8 +95,8 @@ class DocumentRecipe:
         for chunk in chunks:
             if len(text := text + chunk) > MAX_UNCUT_CHARACTERS:
                 raise Unreadable(
-                    f"the document has more than {MAX_UNCUT_CHARACTERS >> 20} million characters, the limit of the "
-                    "reference engine. Cut it into documents; for a text file, --separator does that"
+                    f"the document has more than {MAX_UNCUT_CHARACTERS >> 20} million characters, the limit with "
+                    "this tokenizer and engine. Cut it into documents; for a text file, --separator does that"
                 )
         yield text
 
@@ -128,10 +128,10 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
     """Put some ids around each document. Joining bytes is several times faster than `np.insert`."""
     if not len(before) and not len(after):
         return ids
-    data, edges = ids.tobytes(), (edges_of(lengths) * ids.itemsize).tolist()
-    documents = [data[low:high] for low, high in pairwise(edges)]
+    data, edges = ids.data, edges_of(lengths).tolist()
+    documents: list[bytes | memoryview] = [data[low:high] for low, high in pairwise(edges)]
     documents[0] = before.tobytes() + documents[0]
-    documents[-1] += after.tobytes()
+    documents[-1] = bytes(documents[-1]) + after.tobytes()
     return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)
 
 

@@ -47,7 +47,7 @@ class _Fastokens(Lazy):
     name = "fastokens"
 
     def __init__(self, config: Config, special_as_text: bool) -> None:
-        self._serialized, self._special_as_text = as_json(config), special_as_text
+        self._serialized, self._special_as_text = as_json(_with_merges_as_text(config)), special_as_text
 
     def warm(self) -> None:
         self._run([])
@@ -175,6 +175,15 @@ class CachedReference:
     def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
         ids, lengths = self._words.encode(texts, reference)
         return Attempt(ids, lengths, _texts_with(self._doubtful_ids, ids, lengths))
+
+
+def _with_merges_as_text(config: Config) -> Config:
+    """The format's older spelling, "a b", which loads in a quarter less time. It cannot spell a token with a space."""
+    model = config["model"]
+    merges = list(map(" ".join, model["merges"]))
+    if "".join(merges).count(" ") != len(merges):
+        return config
+    return config | {"model": model | {"merges": merges}}
 
 
 def _between_merges(config: Config) -> Boundaries:

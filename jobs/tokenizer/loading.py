@@ -26,6 +26,7 @@ from shardmill.jobs.tokenizer.reference import (
     SAVED,
     files_as_saved,
     in_a_folder,
+    is_saved_as_run,
     open_reference,
     original_files,
     saved_encoder,
@@ -59,7 +60,7 @@ class LoadedTokenizer:
         self._config = _backend_config(reference)
         if self._config and self._config["model"].get("dropout"):
             raise DataError(f"The tokenizer {name} has BPE dropout, so its ids are random. Set `dropout` to null.")
-        ids = reference.get_vocab()
+        self._ids = ids = reference.get_vocab()
         if len(ids) <= len(reference.all_special_tokens):
             raise DataError(f"The tokenizer {name} has no vocabulary. Are its files missing?")
 
@@ -141,7 +142,7 @@ class LoadedTokenizer:
         name, reference = self.vocabulary.name, self.reference
         require(eos or eos_token is None, "--no-eos and --eos-token exclude each other.")
         require(not bos or reference.bos_token_id is not None, f"{name} has no BOS token. Leave out --bos.")
-        eos_id = reference.eos_token_id if eos_token is None else reference.get_vocab().get(eos_token)
+        eos_id = reference.eos_token_id if eos_token is None else self._ids.get(eos_token)
         known = ", ".join(list(self.vocabulary.special_tokens)[:8])
         require(
             not eos or eos_id is not None,
@@ -163,6 +164,8 @@ class LoadedTokenizer:
         output.store_tokenizer(self.vocabulary, self._files)
 
     def _compare_with_saved(self, texts: list[str], expected: list[list[int]]) -> None:
+        if self._config and is_saved_as_run(self._files, self._config):
+            return
         saved = saved_encoder(self._files, self.reference, self.engine.special_as_text)
         differing = (text for text, ids in zip(texts, expected, strict=True) if saved and saved(text) != ids)
         if saved is None or (text := next(differing, None)) is None:

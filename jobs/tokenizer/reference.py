@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shardmill.formats.errors import DataError, ShardmillError
 from shardmill.formats.storage import kind_of
 from shardmill.formats.waiting import patiently
@@ -91,6 +93,15 @@ def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         yield folder
+
+
+def is_saved_as_run(files: Files, config: dict[str, Any]) -> bool:
+    """Whether tokenizer.json spells this very pipeline. Reading it takes a fifth of the time of building it."""
+    try:
+        saved = msgspec.json.decode(files.get(SAVED, b"{}"), type=dict)
+    except msgspec.DecodeError:
+        return False
+    return all(saved.get(part) == config[part] for part in ("normalizer", "pre_tokenizer", "added_tokens", "model"))
 
 
 def saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Encode | None:

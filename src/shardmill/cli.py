@@ -1,6 +1,7 @@
 """The command line. Each command hands its flags to the function of the same name."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -443,6 +444,7 @@ def submit(arguments: tuple[str, ...], **settings: Any) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a vocabulary is a million small objects, which the default would scan again and again
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     leave: Callable[[int], None] = sys.exit

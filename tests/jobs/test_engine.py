@@ -196,9 +196,23 @@ def test_a_difference_on_the_first_documents_falls_back(tokenize, tiny, wrong_on
     assert stored(summary) == expected_ids(tiny, ["rye"])
 
 
-def test_the_audit_fails_a_job_on_a_later_difference(tokenize, wrong_on_rye):
+@pytest.mark.parametrize("family", ["llama3", "digits", "gemma", families.WORDPIECE[0], families.UNIGRAM[0]])
+def test_the_audit_fails_a_job_on_a_later_difference(tokenize, wrong_on_rye, family, tmp_path):
+    folder = (
+        downloaded(family) if "/" in family else save_tokenizer(families.trained(family, ["a"], 1000), tmp_path / "t")
+    )
     with pytest.raises(ShardmillError, match="--engine reference"):
-        tokenize(["wheat"] * 100 + [f"rye {n}" for n in range(8000)])
+        tokenize(["wheat"] * 100 + [f"rye {n}" for n in range(8000)], tokenizer=folder, eos=False)
+
+
+def test_a_merge_may_hold_a_space(tokenize, tmp_path):
+    config = json.loads(train_bpe().to_str())
+    vocabulary = config["model"]["vocab"]
+    vocabulary |= {" ": len(vocabulary), "a ": len(vocabulary) + 1}
+    config["model"]["merges"].append(["a", " "])
+    summary = tokenize(["a mill"], tokenizer=(folder := save_tokenizer(json.dumps(config), tmp_path / "t")))
+    assert summary.engine == "fastokens", summary.engine_reason
+    assert stored(summary) == expected_ids(folder, ["a mill"])
 
 
 def test_remote_code_runs_only_when_trusted(tokenize, tmp_path, tiny, monkeypatch):

@@ -274,7 +274,7 @@ def test_an_endless_row_is_refused_under_a_memory_cap(tmp_path, name, start):
 
 
 @pytest.mark.parametrize(
-    ("engine", "message"), [("auto", "no space or punctuation"), ("reference", "limit of the reference")]
+    ("engine", "message"), [("auto", "no space or punctuation"), ("reference", "limit with this tokenizer")]
 )
 def test_each_engine_has_a_document_limit(tokenize, tmp_path, engine, message):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 2**24) * 400)
