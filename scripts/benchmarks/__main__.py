@@ -21,7 +21,8 @@ from benchmarks import (
 from benchmarks.measure import CORES, Bench
 
 ALL = [
-    *(text.datatrove, text.steady, text.growth, text.other_tokenizers, text.long_file, text.start_up),
+    *(text.datatrove, text.against_first_release, text.keeping, text.steady),
+    *(text.growth, text.long_file, text.start_up),
     *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),

@@ -1,7 +1,6 @@
 """The families of tokenizers that the fast engines take: their speed, and the evidence that they are exact."""
 
 import shutil
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -9,45 +8,48 @@ import numpy as np
 
 import shardmill
 from benchmarks.measure import CORES, GPT2, Bench, in_children, report
-from benchmarks.text import against_datatrove, texts_of, write_jsonl
+from benchmarks.text import against_datatrove, texts_of
 from tests import families
 from tests.helpers import save_tokenizer
 
 # Those that can be had are the real ones. The others get a vocabulary that is trained on a part of the corpus.
 _TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma": 5, "mistral-v1": 5}
+_BERT, (_T5, _XLM_R) = families.WORDPIECE[0], families.UNIGRAM
+_TARGETS |= {_BERT: 3, _T5: 2, _XLM_R: 2}
+_EOS_OF_THE_HUBS = {GPT2: "<|endoftext|>", _BERT: "[SEP]", _T5: "</s>", _XLM_R: "</s>"}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRAINED_SIZE, _TRAINED_ON_ONE_IN = 64_000, 30
 _CODE_POINTS, _POINTS_AT_ONCE = 0x110000, 1 << 14
 
 
-def _tokenizer(bench: Bench, name: str) -> tuple[Path, str]:
-    """A folder whose tokenizer.json is what AutoTokenizer runs, since datatrove reads that file; and its EOS."""
+def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
+    """A Hub name, or a folder whose tokenizer.json, which datatrove reads, is what AutoTokenizer runs; and its EOS."""
     from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
+    if name in _EOS_OF_THE_HUBS:
+        return name, _EOS_OF_THE_HUBS[name]
     folder = bench.scratch / name
     if name in ("tekken", "mistral-v1", "smollm2"):
         given = _SMOLLM2 if name == "smollm2" else families.save_mistrals(bench.scratch / f"{name} files", name)
         loaded = LoadedTokenizer(given, as_saved=name == "smollm2")
-        return save_tokenizer(
-            loaded.engine.backend, folder, eos_token=(eos := loaded.reference.eos_token), bos_token=None
-        ), eos
+        eos = loaded.reference.eos_token
+        return save_tokenizer(loaded.engine.backend, folder, eos_token=eos, bos_token=None), eos
     texts = islice(texts_of(bench.files("jsonl")), 0, None, _TRAINED_ON_ONE_IN)
     return save_tokenizer(families.trained(name, texts, _TRAINED_SIZE), folder), families.EOS
 
 
 def model_families(bench: Bench, names: tuple[str, ...] = tuple(_TARGETS)) -> None:
-    half = write_jsonl(bench.scratch / "half", islice(texts_of(bench.files("jsonl")), 0, None, 2))[0].parent
     for name in names:
-        folder, eos = _tokenizer(bench, name)
-        against_datatrove(bench, half, str(folder), eos, least=_TARGETS[name], runs=1)
+        tokenizer, eos = _tokenizer(bench, name)
+        against_datatrove(bench, bench.files("jsonl")[0].parent, str(tokenizer), eos, least=_TARGETS[name], runs=1)
 
 
-def _differing_code_points(folder: Path, part: int) -> list[int]:
+def _differing_code_points(tokenizer: Path | str, part: int) -> list[int]:
     from shardmill.cluster.payload import use_one_core
     from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
     use_one_core()
-    engine, differing = LoadedTokenizer(folder).choose_engine("auto", []), []
+    engine, differing = LoadedTokenizer(tokenizer).choose_engine("auto", []), []
     assert engine.fast
     for first in range(part * _POINTS_AT_ONCE, _CODE_POINTS, CORES * _POINTS_AT_ONCE):
         texts = families.in_contexts(range(first, first + _POINTS_AT_ONCE))
@@ -58,20 +60,15 @@ def _differing_code_points(folder: Path, part: int) -> list[int]:
     return differing
 
 
-def _revealing_tokenizers(bench: Bench, names: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+def code_points(
+    bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma", "mistral-v1", _BERT, _T5, _XLM_R)
+) -> None:
     for name in names:
-        is_byte_level = name in families.BYTE_LEVEL
-        yield (
-            name,
-            save_tokenizer(families.revealing(name), bench.scratch / name)
-            if is_byte_level
-            else _tokenizer(bench, name)[0],
-        )
-
-
-def code_points(bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma", "mistral-v1")) -> None:
-    for name, folder in _revealing_tokenizers(bench, names):
-        parts = in_children(_differing_code_points, *((folder, part) for part in range(CORES)))
+        if name in families.BYTE_LEVEL:
+            tokenizer = save_tokenizer(families.revealing(name), bench.scratch / name)
+        else:
+            tokenizer, _ = _tokenizer(bench, name)
+        parts = in_children(_differing_code_points, *((tokenizer, part) for part in range(CORES)))
         differing = sorted(point for part in parts for point in part)
         some = " ".join(f"U+{point:04X}" for point in differing[:8])
         report(f"code points that differ from the reference, {name}", len(differing), "", some, most=0)
@@ -79,12 +76,10 @@ def code_points(bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "g
 
 def whole_corpus(bench: Bench, names: tuple[str, ...] = (GPT2, *_TARGETS)) -> None:
     for name in names:
-        tokenizer, summaries = GPT2 if name == GPT2 else _tokenizer(bench, name)[0], []
+        (tokenizer, eos), summaries, out = _tokenizer(bench, name), [], bench.scratch / "out"
         for engine in ("auto", "reference"):
-            out = bench.scratch / "out"
-            summaries.append(
-                shardmill.tokenize(bench.files("jsonl"), tokenizer=tokenizer, engine=engine, out=out, quiet=True)
-            )
+            options = {"tokenizer": tokenizer, "eos_token": eos, "engine": engine, "quiet": True}
+            summaries.append(shardmill.tokenize(bench.files("jsonl"), out=out, **options))
             shutil.rmtree(out)
         fast, slow = summaries
         assert fast.engine != slow.engine, fast.engine_reason

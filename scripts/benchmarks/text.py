@@ -1,10 +1,12 @@
 """`tokenize`."""
 
+import compileall
 import json
 import os
 import re
 import shutil
 import statistics
+import subprocess
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -27,6 +29,7 @@ from benchmarks.measure import (
     watched,
 )
 
+_ROOT, _FIRST_RELEASE = Path(__file__).parents[2], "c823ade"
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
 
 
@@ -70,19 +73,45 @@ def against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, leas
 
 
 def datatrove(bench: Bench) -> None:
-    against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=30, runs=3)
+    against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=50, runs=3)
 
 
-def other_tokenizers(bench: Bench) -> None:
-    for name, share in (("quarter", 4), ("twelfth", 12)):
-        write_jsonl(bench.scratch / name, islice(texts_of(bench.files("jsonl")), 0, None, share))
-    for source, name, eos in (
-        ("quarter", "google-bert/bert-base-uncased", "[SEP]"),
-        ("quarter", "google-t5/t5-small", "</s>"),
-        ("quarter", "FacebookAI/xlm-roberta-base", "</s>"),
-        ("twelfth", "FacebookAI/xlm-roberta-base", "</s>"),  # where start-up decides
-    ):
-        against_datatrove(bench, bench.scratch / source, name, eos, least=1, runs=1)
+def against_first_release(bench: Bench) -> None:
+    """The two releases share no way to watch a job, so a steady rate is that of what three copies add to one."""
+    files, released = bench.files("jsonl"), bench.scratch / "released"
+    archive = subprocess.run(["git", "-C", _ROOT, "archive", _FIRST_RELEASE], capture_output=True, check=True).stdout
+    released.mkdir()
+    subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
+    compileall.compile_dir(released, quiet=1)
+    sources = files[0].parent, _copies(files, bench.scratch / "thrice", 3)
+
+    def timed(root: Path, source: Path) -> float:
+        return seconds(partial(quietly, ["env", f"PYTHONPATH={root / 'src'}", *_tokenize(bench, source)]))
+
+    rounds = [[timed(root, source) for source in sources for root in (_ROOT, released)] for _ in range(5)]
+    own, old, own_thrice, old_thrice = map(statistics.median, zip(*rounds, strict=True))
+    added = 2 * sum(len(text.encode()) for text in texts_of(files)) / 1e6
+    own_rate, old_rate = added / (own_thrice - own), added / (old_thrice - old)
+    detail = f"{own_rate:.0f} MB/s, {old_rate:.0f} MB/s"
+    report(f"steady rate against {_FIRST_RELEASE}", own_rate / old_rate, "times", detail, least=1.3)
+    report(f"the whole command against {_FIRST_RELEASE}", old / own, "times", f"{own:.1f} s, {old:.1f} s")
+
+
+def keeping(bench: Bench) -> None:
+    (source := bench.scratch / "scored").mkdir()
+    for path in bench.files("jsonl"):
+        with open(source / path.name, "w", encoding="utf-8") as file:
+            for number, text in enumerate(texts_of([path])):
+                row = {"text": text, "score": number % 97 / 97, "url": f"https://example.org/{path.stem}/{number}"}
+                print(json.dumps(row, ensure_ascii=False), file=file)
+    os.sync()
+
+    def timed(*flags: str) -> float:
+        return seconds(partial(quietly, [*_tokenize(bench, source), *flags]))
+
+    rounds = [(timed(), timed("--keep", "score", "--keep", "url")) for _ in range(5)]
+    plain, kept = map(statistics.median, zip(*rounds, strict=True))
+    report("the cost of keeping two fields", 100 * (kept / plain - 1), "%", f"{kept:.1f} s, {plain:.1f} s", most=10)
 
 
 def _steady_seconds(marks: list[tuple[float, int]]) -> float:
