@@ -16,6 +16,7 @@ from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.user_code import UserFunction
 
 REVISION = 2
+_NO_FUNCTION = hash_json("None")  # as stored requests have it
 
 
 @dataclass
@@ -56,8 +57,8 @@ def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob
 
 
 def _prepare(function: MapFunction | None) -> Prepared:
-    shipped = UserFunction(function) if function else None
-    identity = shipped.identity if shipped else hash_json("None")
+    shipped = None if function is None else UserFunction(function)
+    identity = shipped.identity if shipped else _NO_FUNCTION
     return Prepared(
         recipe=RecordRecipe(shipped),
         content_options={},

@@ -35,6 +35,7 @@ from shardmill.formats.errors import UsageError, require
 from shardmill.formats.faults import raise_if_machine_fault
 
 _PLAIN_VALUES = (str, bytes, int, float, complex, types.NoneType, types.EllipsisType)
+_EMPTY_CELL = types.CellType()  # of a variable that has no value yet
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def function_given(name: str | Callable[..., Any] | None) -> Iterator[Callable[.
             function = getattr(importlib.import_module(module), attribute)
         except Exception as error:
             raise UsageError(f"--map {name} cannot be imported: {error!r}") from None
+        require(callable(function), f"--map {name} is {function!r:.60}, not a function.")
         yield function
     finally:
         sys.path.remove(here)
@@ -150,7 +152,7 @@ class _Reach:
         """Its closure, the globals that it names, and the user's modules that its body imports."""
         names = frozenset(name for code in _nested(function.__code__) for name in code.co_names)
         used = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-        closure = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+        closure = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL]
         described = [self.describe([closure, used], names)]
         held_before = set(self.held_modules)
         for name in sorted(set(_imports_in(function.__code__, function.__globals__.get("__package__")))):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from shardmill.formats.arrays import Array
 from shardmill.formats.faults import lacks_a_file, raise_if_machine_fault
 from shardmill.formats.table import Schema
@@ -37,7 +39,7 @@ class RowChoices:
             keep=parse_keep(options.keep),
             as_text=kept_as_text(options.keep),
             where=None if options.where is None else Condition(options.where),
-            function=UserFunction(function) if function else None,
+            function=None if function is None else UserFunction(function),
         )
 
     @property
@@ -138,7 +140,8 @@ def _where(condition: Condition, rows: list[Row]) -> list[Row]:
     for places in by_types.values():
         verdicts = _verdicts(condition, [values[place] for place in places], [as_written[place] for place in places])
         for place, verdict in zip(places, verdicts, strict=True):
-            passed[numbers[place]] = verdict or rows[numbers[place]]
+            if verdict is not None:
+                passed[numbers[place]] = verdict
     return passed
 
 
@@ -173,4 +176,7 @@ def _evaluate(condition: Condition, values: list[tuple[Any, ...]]) -> list[Rejec
         raise CannotEvaluate(f"SQL has no type for it ({error})") from None
     is_true, is_null = condition.evaluate(columns, len(values))
     false, null = Rejected(FALSE), Rejected(NULL)
-    return [None if true else null if unknown else false for true, unknown in zip(is_true, is_null, strict=True)]
+    verdicts: list[Rejected | None] = [None] * len(values)
+    for place in np.flatnonzero(~is_true).tolist():
+        verdicts[place] = null if is_null[place] else false
+    return verdicts

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from shardmill.loaders import Records
-from tests.helpers import write_rows
+import shardmill
+from shardmill import UsageError
+from shardmill.loaders import Records, TokenDocuments
+from tests.helpers import HERE, write_rows
 
 IMPORTS = {
     "from pkg import helper": "pkg/helper.py",
@@ -43,6 +45,24 @@ def test_an_edit_of_an_imported_helper_is_noticed_and_one_of_another_file_is_not
     assert json.loads(records(tmp_path, "--workers", "0").stdout)["status"] == "unchanged"
     (tmp_path / IMPORTS[statement]).write_text("ROW = {'n': 2}")
     assert "another --map function" in records(tmp_path, "--workers", "0").stderr
+
+
+def test_a_name_that_is_no_function_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "decorated.py").write_text("def timed(function): pass\n@timed\ndef convert(row): return {}")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="--map decorated:convert is None, not a function"):
+        shardmill.records(write_rows(tmp_path / "a.jsonl", [{}]), map="decorated:convert", out="out", **HERE)
+
+
+def test_a_callable_that_counts_as_false_is_still_called(tokenize, tmp_path):
+    class Memo(dict):
+        def __call__(self, row):
+            return self.setdefault(row["text"], {"text": row["text"], "n": 1})
+
+    source = write_rows(tmp_path / "a.jsonl", [{"text": "a", "n": 0}])
+    shardmill.records(source, map=Memo(), out=tmp_path / "records", **HERE)
+    assert list(Records(tmp_path / "records")) == [{"text": "a", "n": 1}]
+    assert TokenDocuments(tokenize(source, map=Memo(), keep="n").path).attribute("n").tolist() == [1]
 
 
 def test_a_worker_runs_the_source_that_was_hashed(tmp_path):
