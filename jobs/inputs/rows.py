@@ -13,6 +13,7 @@ BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 128 << 20
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB, the limit"
 ERROR = "error"
+_TEXT_FLAG = "--text-field"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Reading:
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
-    flag_for_fields: str = ""  # for messages, where it is not that of `tokenize` or `sft`
+    flag_for_fields: str = _TEXT_FLAG  # which an error tells the user to name a missing field with
 
     @classmethod
     def of(cls, options: ReadingOptions) -> "Reading":
@@ -179,10 +180,8 @@ def unread_columns(columns: list[str], wanted: list[str], reading: Reading) -> d
     return {name: UNREAD for name in columns if name and name not in wanted} if reading.as_json else {}
 
 
-def no_such_field(fields: Sequence[str], present: Iterable[str], flag: str = "") -> str:
+def no_such_field(fields: Sequence[str], present: Iterable[str], flag: str = _TEXT_FLAG) -> str:
     """`present` is a table's columns, or a row."""
-    if not flag:
-        flag = "--text-field" if len(fields) == 1 else "--messages-field, or --prompt-field and --completion-field"
     advice = f"Name it with {flag}"
     if holder := _holder_of_rows(present, fields):
         advice = f"The rows seem to be the list under {holder!r}: pass --rows-field {shlex.quote(holder)}"
@@ -191,7 +190,9 @@ def no_such_field(fields: Sequence[str], present: Iterable[str], flag: str = "")
 
 def _holder_of_rows(value: object, fields: Sequence[str], depth: int = 3) -> str | None:
     """The dotted path to a list of objects that have one of the fields, as `data` in `{"data": [rows]}`."""
-    for name, member in value.items() if isinstance(value, dict) and depth else ():
+    if not (isinstance(value, dict) and depth):
+        return None
+    for name, member in value.items():
         if isinstance(member, list) and member and any(find_field(member[0], f) is not MISSING for f in fields):
             return str(name)
         if inner := _holder_of_rows(member, fields, depth - 1):

@@ -21,6 +21,7 @@ from shardmill.jobs.sft.turns import (
     wrapped,
 )
 
+FIELD_FLAGS = "--messages-field, or --prompt-field and --completion-field"
 _MESSAGES = ("messages", "conversations", "conversation")
 _REQUESTS = ("instruction", "query")  # each becomes a user's message, where a `prompt` stays bare text
 _ANSWERS = ("completion", "output", "response")
@@ -167,7 +168,7 @@ class Dialects(Lazy):
 
     def _missing(self, fields: _Fields) -> Unreadable:
         present = {name: value for name, value in fields.row.items() if value is not None}
-        return Unreadable(no_such_field((*self.fields, "completion") if self.messages_field else self.fields, present))
+        return Unreadable(no_such_field(self.fields, present, FIELD_FLAGS))
 
     def _refuse_preferences(self, fields: _Fields) -> None:
         """Naming the field to train on says that the user knows."""

@@ -18,7 +18,7 @@ from shardmill.jobs.options import MapFunction, SftOptions
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
-from shardmill.jobs.sft.dialects import Dialects
+from shardmill.jobs.sft.dialects import FIELD_FLAGS, Dialects
 from shardmill.jobs.sft.edges import UnknownMask
 from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy, canonical
 from shardmill.jobs.sft.rendering import Renderer
@@ -27,6 +27,7 @@ from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
 REVISION = 2
 TemplateArguments = Mapping[str, Json] | Sequence[str]
+_MATCHES_NOTHING = b"(?!)"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("assistant", "\n1 & 'two'"))
 
@@ -52,16 +53,28 @@ def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
 def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
     choices = RowChoices.of(options, function)
     preparation = _Preparation(options, choices)
-    fields, other_fields = preparation.dialects.fields, preparation.dialects.other_fields
+    reading = dataclasses.replace(
+        Reading.of(options),
+        fields=preparation.dialects.fields,
+        other_fields=preparation.dialects.other_fields,
+        as_json=True,
+        flag_for_fields=FIELD_FLAGS,
+    )
     return RowJob(
         title="sft",
         kind="sft",
         inputs=NamedInputs.of(options),
-        reading=dataclasses.replace(Reading.of(options), fields=fields, other_fields=other_fields, as_json=True),
+        reading=reading,
         taking=SplitAndLimits(val_ratio=options.val_ratio, seed=options.seed, max_samples=options.max_samples),
         prepare=preparation,
         choices=choices,
     )
+
+
+def _pattern_in_json(tokens: list[str]) -> re.Pattern[bytes]:
+    """Finds any of them as a JSON string spells it."""
+    without_quotes = (canonical(token)[1:-1] for token in tokens)
+    return re.compile(b"|".join(map(re.escape, without_quotes)) or _MATCHES_NOTHING)
 
 
 class _Preparation:
@@ -164,7 +177,7 @@ class _Preparation:
             dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
             lengths=self.lengths,
             renderers=renderers,
-            special_text=re.compile(b"|".join(re.escape(canonical(token)[1:-1]) for token in special) or b"(?!)"),
+            special_text=_pattern_in_json(special),
             bos_id=bos_id,
             eos_id=eos_id,
         )

@@ -297,3 +297,13 @@ def test_no_part_of_a_row_is_left_out_in_silence(sft):
     assert summary.ledger["notes"] == {"with tools that the template ignores": 1}
     assert "no place for the row's system text" in summary.losses[0]
     assert (len(summary.losses), len(set(map(tuple, stored(summary))))) == (1, 1)
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_wrong_messages_field_is_named_alone_with_the_flags_of_sft(tiny, tmp_path, format):
+    rows = [{"dialog": turns("a", "b")}]
+    write_rows(tmp_path / "in.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    options = {"tokenizer": tiny, "max_length": 99, "messages_field": "chat", **HERE}
+    with pytest.raises(DataError, match=r"there is no field 'chat', only 'dialog'\. Name it with --messages-field"):
+        shardmill.sft(tmp_path / f"in.{format}", out=tmp_path / "out", **options)
