@@ -7,7 +7,6 @@ type, and a small further stage writes again the chunks that have another.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Any
 
 import msgspec
@@ -43,7 +42,8 @@ def parse_keep(given: str | Sequence[str]) -> dict[str, str]:
     fields: dict[str, str] = {}
     for text in (text.removesuffix(_AS_TEXT) for text in as_list(given)):
         name, equals, path = text.partition("=")
-        name, path = (name, path) if equals else (text.rpartition(".")[2], text)
+        if not equals:
+            name, path = text.rpartition(".")[2], text
         require(path and re.match(PLAIN_NAME, name), f"--keep takes FIELD or NAME=FIELD, not {text!r}.")
         if fields.get(name) != path:
             taken = {*BUILT_IN, *map(str.lower, fields)}
@@ -93,7 +93,7 @@ class FieldWriter:
         self._note_sorts(values, sorts, origins, are_cells)
         chunk.values += values
         chunk.sorts |= sorts
-        if sorts == {SORT_OF_TYPE["string"]}:
+        if sorts == {STRING}:
             chunk.characters += sum(map(len, filter(None, values)))
         if len(chunk.values) >= _CHUNK_ROWS or chunk.characters >= _CHUNK_CHARACTERS:
             self._write(split)
@@ -105,13 +105,14 @@ class FieldWriter:
 
     def _note_sorts(self, values: list[Any], sorts: set[str], origins: Array, are_cells: bool) -> None:
         ending, firsts = "", self._facts.first_of_sort
-        if are_cells and sorts == {SORT_OF_TYPE["string"]}:
+        if are_cells and sorts == {STRING}:
             values, ending = list(map(read_cell, values)), IN_A_CELL
             sorts = sorts_among(values)
         for sort in sorted(sorts):
-            if firsts.get(sort + ending, origins[0] + 1) > origins[0]:
+            known = firsts.get(sort + ending)
+            if known is None or known > origins[0]:  # another split's values may have come first, with later rows
                 at = next(at for at, value in enumerate(values) if value is not None and sort_of(value) == sort)
-                firsts[sort + ending] = min(int(origins[at]), firsts.get(sort + ending, int(origins[at])))
+                firsts[sort + ending] = int(origins[at]) if known is None else min(int(origins[at]), known)
 
     def _write(self, split: str) -> None:
         chunk = self._chunks.pop(split)
@@ -163,9 +164,8 @@ class FieldMerge:
         self._warn_of_numbers_as_text(type_)
         if self._before and self._before.type != type_:  # the old rows are written again too
             for split in list(tables):
-                self._chunks[split] = self._chunks_of(self._before.type, tables.pop(split)) + self._chunks.get(
-                    split, []
-                )
+                old_chunks = self._chunks_of(self._before.type, tables.pop(split))
+                self._chunks[split] = old_chunks + self._chunks.get(split, [])
         retyped = iter(self._retype(type_))
         for split, chunks in self._chunks.items():
             builder = TableBuilder(self._build.folder, VALUE_COLUMNS[type_], tables.get(split))
@@ -180,9 +180,11 @@ class FieldMerge:
         others = [(sort, place) for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) != STRING]
         if type_ == "string" and others:
             sort, place = others[0]
+            _, place_of_last_sort = others[-1]
+            other_place = texts[0] if texts else place_of_last_sort
             self._build.warn(
                 f"Warning: the field {self._field!r} is stored as text. It is {sort.removesuffix(IN_A_CELL)} in "
-                f"{place}, but not in {(texts or [others[-1][1]])[0]}. Mend that, or say --keep {self._field}:text."
+                f"{place}, but not in {other_place}. Mend that, or say --keep {self._field}:text."
             )
 
     def _chunks_of(self, type_: ValueType, table: Table) -> list[tuple[ValueType, bytes]]:
@@ -210,8 +212,9 @@ class FieldMerge:
                 f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "
                 f"--keep {self._field}.NAME, or convert it first."
             )
-        old = next(first for first, second in combinations(self._places, 2) if not type_holding([first, second]))
-        raise DataError(
-            f"{found}, and it is {old.removesuffix(IN_A_CELL)} in {self._places[old]}. An attribute has one type: "
-            "mend the field, or convert it first."
-        )
+        earlier = [sort for sort in self._places if sort != new]
+        clashing = [sort for sort in earlier if not type_holding([sort, new])]
+        # It may go with each of the earlier ones alone, and only not with all.
+        blamed = clashing[:1] if clashing else earlier
+        others = " and ".join(f"{sort.removesuffix(IN_A_CELL)} in {self._places[sort]}" for sort in blamed)
+        raise DataError(f"{found}, and it is {others}. An attribute has one type: mend the field, or convert it first.")

@@ -67,6 +67,15 @@ def test_a_field_whose_type_varies_names_the_row(tokenize, tmp_path, given, mess
         tokenize(write_rows(tmp_path / "in.jsonl", padded(given)), keep="x")
 
 
+def test_three_sorts_that_clash_only_together_are_all_named(tokenize, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.csv").write_text(f"text,x\na,0.5\nb,{2**60}\n")
+    write_rows(tmp_path / "in/b.jsonl", [{"text": "c", "x": 1}])
+    message = "line 1: the field 'x' is an integer, and it is a float in .*line 2 and an integer too long .*line 3"
+    with pytest.raises(DataError, match=message):
+        tokenize(tmp_path / "in", keep="x")
+
+
 def test_cells_are_numbers_only_if_all_spell_one(tokenize, tmp_path):
     (tmp_path / "in.csv").write_text("text,score,zip,ok,mixed\na,1,01234,TRUE,1\nb,2.5,99999,false,x\nc,NA,,,\n")
     summary = tokenize(tmp_path / "in.csv", keep=["score", "zip", "ok", "mixed"])
