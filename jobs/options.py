@@ -226,7 +226,9 @@ class AnnotateOptions(ReadingOptions, JobOptions):
 
     @property
     def joins_files(self) -> bool:
-        return not (self.from_ is None or (isinstance(self.from_, list | tuple) and not self.from_))
+        if isinstance(self.from_, list | tuple):
+            return bool(self.from_)
+        return self.from_ is not None
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,14 @@ def prune_dataset(build: Build, names: Sequence[str]) -> None:
 
 
 def _drop_attachments(build: Build, dataset: Dataset, names: Sequence[str]) -> None:
-    kept = dataset.manifest.attachments
-    if unknown := [name for name in names if name not in kept]:
+    present = dataset.manifest.attachments
+    if unknown := [name for name in names if name not in present]:
         raise DataError(
-            f"{build.folder.url} has no bank, attribute or selection {listing(unknown)}. It has {listing(list(kept))}."
+            f"{build.folder.url} has no bank, attribute or selection {listing(unknown)}. "
+            f"It has {listing(list(present))}."
         )
-    dropped = {name: kept.pop(name) for name in set(names)}
+    dropped = {name: each for name, each in present.items() if name in names}
+    kept = {name: each for name, each in present.items() if name not in names}
     build.warn(f"Dropping {describe_by_role(dropped)}.")
     build.commit(dataset.manifest.with_attachments(kept), keep_existing=False)
 
@@ -52,6 +54,6 @@ def _drop_unneeded(build: Build, dataset: Dataset) -> None:
 
 
 def _sizes(build: Build) -> dict[str, int]:
-    return {
-        name: size for name, size in (stored_arrays(build.folder) | build.folder.sizes(WORK)).items() if name != LOCK
-    }
+    sizes = stored_arrays(build.folder) | build.folder.sizes(WORK)
+    sizes.pop(LOCK, None)
+    return sizes

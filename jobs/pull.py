@@ -56,14 +56,14 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     build.name(Request(title="pull", kind=manifest.kind, identity=remote.manifest, vocabulary=manifest.tokenizer))
     copies = [_Copy(name, file.size, file.sha256) for name, file in remote.files().items()]
     build.output.refuse_links(*{os.path.dirname(copy.name) for copy in copies})
-    with_this_content = present == manifest
-    if not with_this_content:
+    has_this_manifest = present == manifest
+    if not has_this_manifest:
         build.store_plan()
         if manifest.tokenizer:
             build.output.note_tokenizer(manifest.tokenizer)
-    kept = build.workers.run_all("pull", lambda copy: _fetch(remote.folder, build.folder, copy), copies)
-    build.outcome.units, build.outcome.resumed_units = len(kept), sum(kept)
-    if with_this_content and all(kept):
+    were_there = build.workers.run_all("pull", lambda copy: _fetch(remote.folder, build.folder, copy), copies)
+    build.outcome.units, build.outcome.resumed_units = len(were_there), sum(were_there)
+    if has_this_manifest and all(were_there):
         build.already_done("The copy is whole.")
     else:
         build.commit(manifest, keep_existing=False)

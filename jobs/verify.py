@@ -81,20 +81,29 @@ class _CheckShard:
             raise DataError(f"{segment.source.url} has boundaries that fall, or that miss the end of the {name}.")
 
     def _check_selection(self, split: Split, listed: TableReader, shard: int) -> None:
-        rows, starts, ends = (listed.whole(name, shard) for name in ("row", "start", "ends"))
-        values = np.diff(listed.shards["first_row"], append=split.value_count)[shard]
-        first = int(listed.shards["rows"][:shard].sum())
-        row_before = split.stored_row(first - 1) if first else -1
-        if (np.diff(rows, prepend=row_before) > 0).all() and rows[-1] < len(split.stored) and ends[-1] == values:
-            edges, places = split.stored_content.edges(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
-            if (edges[places] == starts).all() and (edges[places + 1] - starts == np.diff(ends, prepend=0)).all():
-                return
-        raise DataError(f"The selection {split.name!r} does not list rows of {split.stored_name} as they are stored.")
+        if not _lists_rows_as_stored(split, listed, shard):
+            raise DataError(
+                f"The selection {split.name!r} does not list rows of {split.stored_name} as they are stored."
+            )
 
     def _check_tar(self, index: TarIndex, shard: int) -> None:
         entry, tar = index.dataset.provenance.source(int(index.table.shards["first_row"][shard])), index.tar(shard)
         if tally_tar(TarUnit(tar)).digest != entry.taken.digest:
             raise DataError(f"{tar.url} is damaged, or is not the tar that was indexed: the index is stale.")
+
+
+def _lists_rows_as_stored(split: Split, listed: TableReader, shard: int) -> bool:
+    """Whether a shard of a selection has rising rows of its split, each with its true start and length."""
+    rows, starts, ends = (listed.whole(name, shard) for name in ("row", "start", "ends"))
+    value_count = np.diff(listed.shards["first_row"], append=split.value_count)[shard]
+    first = int(listed.shards["rows"][:shard].sum())
+    row_before = split.stored_row(first - 1) if first else -1
+    are_rising = (np.diff(rows, prepend=row_before) > 0).all()
+    if not are_rising or rows[-1] >= len(split.stored) or ends[-1] != value_count:
+        return False
+    edges, places = split.stored_content.edges(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
+    stored_starts, stored_lengths = edges[places], edges[places + 1] - edges[places]
+    return np.array_equal(starts, stored_starts) and np.array_equal(np.diff(ends, prepend=0), stored_lengths)
 
 
 def _units_of(tables: list[TableReader]) -> list[_ShardUnit]:

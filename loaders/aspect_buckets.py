@@ -76,10 +76,10 @@ class AspectBuckets:
             smallest = counts.index(min(counts))
             del self.shapes[smallest]
             moving = np.flatnonzero(self.bucket_of == smallest) if counts[smallest] else np.empty(0, np.int64)
-            self.bucket_of -= self.bucket_of > smallest
+            self.bucket_of -= self.bucket_of > smallest  # the later buckets move down by one
             self.bucket_of[moving] = nearest_shapes(self.shapes, *self.images.sizes_at(moving))
             del counts[smallest]
-            counts = (counts + np.bincount(self.bucket_of[moving], minlength=len(counts))).tolist()
+            counts = np.add(counts, np.bincount(self.bucket_of[moving], minlength=len(counts))).tolist()
 
 
 @dataclass(frozen=True, kw_only=True)

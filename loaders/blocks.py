@@ -58,7 +58,8 @@ class BlockWindow:
 
     def _places_in_the_row(self, positions: Array, size: int) -> Array:
         count = self.lanes_in(size)
-        (rounds, lanes), (each, longer) = np.divmod(positions, count), divmod(size, count)
+        rounds, lanes = np.divmod(positions, count)
+        each, longer = divmod(size, count)  # the first `longer` lanes have one more
         starts, lengths = lanes * each + np.minimum(lanes, longer), each + (lanes < longer)
         # Each lane begins at another depth in a block, and ends with what it passed over. Else all could need their
         # next blocks at once.

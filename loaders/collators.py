@@ -44,6 +44,10 @@ class Pack(Tensors):
         return pack
 
 
+def _pad_id_for(examples: Sequence[Mapping[str, Any]], given: int | None) -> int:
+    return getattr(examples[0], "pad_id", 0) if given is None else given
+
+
 def _padded(rows: Sequence[Any], width: int, filler: int) -> torch.Tensor:
     batch = np.full((len(rows), width), filler, np.int64)
     for number, row in enumerate(rows):
@@ -67,7 +71,7 @@ class PadCollator:
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Tensors:
         if self.flat:
             return _collate_flat(examples)
-        pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
+        pad_id = _pad_id_for(examples, self.pad_id)
         if packs := sum("position_ids" in example for example in examples):
             require(packs == len(examples), MIXED_PACKS)
             return _collate_packs(examples, pad_id)
@@ -95,7 +99,7 @@ class StepsCollator:
                 raise DataError("One mask_start cannot describe an example with several answers. See --train-on last.")
             starts.append(trained[0])
             trimmed.append({"input_ids": example["input_ids"][: trained[1]]})
-        pad_id = getattr(examples[0], "pad_id", 0) if self.pad_id is None else self.pad_id
+        pad_id = _pad_id_for(examples, self.pad_id)
         return PadCollator(pad_id, self.multiple_of)(trimmed)["input_ids"], torch.tensor(starts)
 
 

@@ -78,7 +78,8 @@ class TokenStream(MapDataset[torch.Tensor]):
         return self._ids.spans(starts, starts + self.sequence_length + 1)
 
     def _entries_and_starts(self, indices: Array) -> tuple[list[int], list[int]]:
-        length, numbers = self.sequence_length + 1, [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
+        length = self.sequence_length + 1
+        numbers = [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
         starts = [
             self._ids.edge_list[number] + (index - self._edges[number]) * length
             for number, index in zip(numbers, indices.tolist(), strict=True)

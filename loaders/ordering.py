@@ -40,7 +40,8 @@ class Rank:
         """The first ranks take one more where the batch does not divide evenly."""
         each, extra = divmod(len(batch), self.world_size)
         start = self.rank * each + min(self.rank, extra)
-        return batch[start : start + each + (self.rank < extra)]
+        size = each + 1 if self.rank < extra else each
+        return batch[start : start + size]
 
 
 @dataclass(frozen=True, kw_only=True)

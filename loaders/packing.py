@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import deque
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,12 @@ def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
     return packs
 
 
+class _Packs(NamedTuple):
+    edges: Array  # where each pack begins among the pieces
+    row_lengths: Array  # of all rows, also those that are dropped
+    pieces: Pieces  # in the order of their packs
+
+
 class Packed(HandsOver, MapDataset[Pack]):
     """Examples, records or documents, end to end, up to `capacity` tokens.
 
@@ -79,7 +85,7 @@ class Packed(HandsOver, MapDataset[Pack]):
     """
 
     is_packed = True
-    _costly = "_packs"
+    _costly = "_arrays_of_packs"
 
     def __init__(
         self,
@@ -111,9 +117,8 @@ class Packed(HandsOver, MapDataset[Pack]):
             self.size, self.dropped, tokens = len(self._stretches), 0, dataset.tokens
             self.signature["packs_in_a_stretch"] = self._stretches.packs_each
         else:
-            edges, row_lengths, *_ = self._packs
-            self._note_long_ones(row_lengths, too_long)
-            self.size, tokens = len(edges) - 1, int(self.lengths.sum())
+            self._note_long_ones(too_long)
+            self.size, tokens = len(self._packs.edges) - 1, int(self.lengths.sum())
         self.tokens_per_item = tokens / max(self.size, 1)
         self.fill = tokens / max(self.size * capacity, 1)
 
@@ -130,8 +135,7 @@ class Packed(HandsOver, MapDataset[Pack]):
     def lengths(self) -> Array:
         if self._stretches is not None:
             return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
-        edges, _, *pieces = self._packs
-        return np.diff(edges_of(Pieces(*pieces).lengths)[edges])
+        return np.diff(edges_of(self._packs.pieces.lengths)[self._packs.edges])
 
     def expect_blocks(self, count: int) -> None:
         if self._stretches is not None:
@@ -151,7 +155,8 @@ class Packed(HandsOver, MapDataset[Pack]):
     def spans(self, indices: Array, epoch: int) -> list[Span]:
         return spans_of(self.dataset, np.concatenate([self.members(index) for index in indices.tolist()]), epoch)
 
-    def _note_long_ones(self, lengths: Array, too_long: str) -> None:
+    def _note_long_ones(self, too_long: str) -> None:
+        lengths = self._packs.row_lengths
         is_long = lengths > self.capacity
         self.dropped = int((lengths == 0).sum()) + (0 if self._splits else int(is_long.sum()))
         if too_long == "error" and is_long.any():
@@ -163,8 +168,13 @@ class Packed(HandsOver, MapDataset[Pack]):
             self.signature["split"] = True
 
     @cached_property
-    def _packs(self) -> tuple[Array, Array, Array, Array, Array]:
-        """Where each pack begins among the pieces, every row's length, and the pieces in the order of their packs."""
+    def _packs(self) -> _Packs:
+        edges, row_lengths, *pieces = self._arrays_of_packs
+        return _Packs(edges, row_lengths, Pieces(*pieces))
+
+    @cached_property
+    def _arrays_of_packs(self) -> tuple[Array, ...]:
+        """Flat, as they are handed to workers."""
         lengths = lengths_of(self.dataset)
         counts = -(-lengths // self.capacity)
         if not self._splits:
@@ -176,8 +186,8 @@ class Packed(HandsOver, MapDataset[Pack]):
     def _pieces(self, index: int) -> Pieces:
         if self._stretches is not None:
             return self._stretches.pack(int(index))
-        edges, _, *pieces = self._packs
-        return Pieces(*pieces).take(slice(edges[index], edges[index + 1]))
+        edges = self._packs.edges
+        return self._packs.pieces.take(slice(edges[index], edges[index + 1]))
 
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
         return [row for sample in trace_of(self.dataset, self.members(index), epoch) for row in sample.rows]
@@ -192,13 +202,12 @@ class Packed(HandsOver, MapDataset[Pack]):
         return Pack.of(np.concatenate(ids), np.concatenate(labels), pieces.lengths, pad_id)
 
     def _ids_and_labels(self, pieces: Pieces, epoch: int) -> tuple[list[Array], list[Array]]:
-        _, stated_lengths, *_ = self._packs
+        stated_lengths = self._packs.row_lengths
         ids, labels = [], []
         for item, row, start, length in zip(items_of(self.dataset, pieces.rows, epoch), *pieces, strict=True):
             example = {"input_ids": item} if isinstance(item, np.ndarray) else item
-            own_ids, own_labels = (
-                np.asarray(example.get(name, example["input_ids"])) for name in ("input_ids", "labels")
-            )
+            own_ids = np.asarray(example["input_ids"])
+            own_labels = np.asarray(example.get("labels", own_ids))
             if not len(own_ids) == len(own_labels) == stated_lengths[row]:
                 raise DataError(
                     f"Record {row:,} has {len(own_ids):,} input_ids and {len(own_labels):,} labels, "

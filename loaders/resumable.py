@@ -77,10 +77,14 @@ class _Steps:
 
 
 def _substitutes(dataset: Any) -> bool:
-    return any(
-        any(map(_substitutes, part.datasets)) if isinstance(part, Blend) else getattr(part, "substitutes", False)
-        for part in parts_of(dataset)
-    )
+    """Whether any dataset within it hands out another sample in place of a bad one."""
+    for part in parts_of(dataset):
+        if isinstance(part, Blend):
+            if any(map(_substitutes, part.datasets)):
+                return True
+        elif getattr(part, "substitutes", False):
+            return True
+    return False
 
 
 def _signature_in(order: Order, dataset: Any) -> dict[str, Any]:
@@ -223,7 +227,8 @@ class ResumableLoader:
         needs_the_loader = self._loader.num_workers or self._loader.pin_memory or self._steps.read_ahead
         fetched = iter(self._loader) if needs_the_loader else None
         for batch, after in self._order.batches(epoch, progress.position):
-            has_share, left = len(batch) > self._rank.rank, left - 1
+            left -= 1
+            has_share = len(batch) > self._rank.rank
             if has_share:
                 result = self._fetcher[epoch, self._rank.share(batch)] if fetched is None else next(fetched)
             progress.hand_out(after, ends_the_epoch=not left)
@@ -282,7 +287,8 @@ class ResumableLoader:
             )
         # A run goes on with the packs and in the order with which it began.
         dataset = self._given_dataset
-        if state.get("packs_as_released", "step" not in state):
+        is_of_the_first_release = "step" not in state
+        if state.get("packs_as_released", is_of_the_first_release):
             dataset = packed_as_a_whole(dataset)
         order = self._ordering.order_of(dataset)
         if isinstance(order, MixtureOrder) and "within_sources" not in (state.get("order") or {}):

@@ -78,12 +78,12 @@ class Stretches(Lazy):
     def _pieces(self, stretch: int) -> Pieces:
         """Those that begin in its part of a lane."""
         ids, parts = self._documents.ids, _LANES * self._count
-        cuts = [
-            [self._tokens * (lane * self._count + stretch + end) // parts for end in (0, 1)] for lane in range(_LANES)
-        ]
-        cuts = [[low, high] for low, high in cuts if low < high]
+        own_parts = range(stretch, parts, self._count)  # one in each lane
+        cuts = [(self._tokens * part // parts, self._tokens * (part + 1) // parts) for part in own_parts]
+        cuts = [(low, high) for low, high in cuts if low < high]
         firsts, lasts = np.array([[ids.row_at(low), ids.row_at(high - 1)] for low, high in cuts]).T
-        rows, (lows, highs) = spread(firsts, lasts + 1), np.repeat(cuts, lasts + 1 - firsts, axis=0).T
+        rows = spread(firsts, lasts + 1)
+        lows, highs = np.repeat(cuts, lasts + 1 - firsts, axis=0).T  # of each row's part
         starts, stops = ids.bounds(rows)
         first_pieces = -(-np.maximum(lows - starts, 0) // self._capacity)
         stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._capacity)

@@ -124,7 +124,8 @@ class TarSamples(_TarDataset[dict[str, Any]]):
     ) -> None:
         super().__init__(index, root, split)
         readers = [SampleBankReader(self._index, name) for name in _names(banks)]
-        _require_distinct([*_names(banks), *self._index.dataset.manifest.fields] if readers else [])
+        if readers:
+            _require_distinct([*_names(banks), *self._index.dataset.manifest.fields])
         self._use_rows(SampleRows(self._index, self._split, readers, drop=_drops(missing)), readers)
         self._decodes = decode
         self.signature = {"dataset": "TarSamples", "content": self._content}

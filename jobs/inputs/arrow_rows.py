@@ -29,7 +29,8 @@ _DAMAGE = (pa.ArrowException, OSError)
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
 # would fetch those rows too, so there a group is never shared.
-_MAX_SHARES = 8
+_MAX_SHARES, _MIN_SHARE_BYTES = 8, 4 << 20
+_MAX_BATCH_ROWS = 4096
 
 
 def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
@@ -47,11 +48,12 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
     position = 0
     for group, first, stop in owned:
         described = parquet.metadata.row_group(group)
-        batch_rows = max(1, min(4096, BATCH_BYTES * described.num_rows // max(described.total_byte_size, 1)))
+        batch_rows = max(1, min(_MAX_BATCH_ROWS, BATCH_BYTES * described.num_rows // max(described.total_byte_size, 1)))
         end, seen = position + stop - first, 0
         try:
             for table in parquet.iter_batches(batch_rows, [group], columns, use_threads=False):
-                part = table.slice(max(first - seen, 0), max(min(stop, seen + len(table)) - max(first, seen), 0))
+                low, high = max(first - seen, 0), min(stop - seen, len(table))
+                part = table.slice(low, max(high - low, 0))
                 yield from _batches(part, position, convert)
                 position, seen = position + len(part), seen + len(table)
                 if seen >= stop:
@@ -60,7 +62,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
         except _DAMAGE as error:
             raise_if_machine_fault(error)
             cause = str(error).strip()
-        for low, high in ranges(position, end, 4096):
+        for low, high in ranges(position, end, _MAX_BATCH_ROWS):
             yield Batch([bad_row(f"row group {group} is damaged ({cause})")] * (high - low), range(low, high), high)
         position = end
 
@@ -90,7 +92,8 @@ def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
     most_shares = _MAX_SHARES if is_local(piece.source.url) else 1
     for group in range(metadata.num_row_groups):
         rows = metadata.row_group(group).num_rows
-        shares = min(most_shares, max(1, size * rows // max(total, 1) >> 22))
+        group_bytes = size * rows // max(total, 1)
+        shares = min(most_shares, max(1, group_bytes // _MIN_SHARE_BYTES))
         edges = [rows * share // shares for share in range(shares + 1)]
         mine = [n for n in range(shares) if rows and piece.start <= (before + edges[n]) * size // total < piece.stop]
         if mine:
@@ -100,13 +103,13 @@ def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
 
 def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]:
     file.seek(0)
-    position = 0
+    position, is_a_stream = 0, not head.startswith(b"ARROW1")
     try:
-        if head.startswith(b"ARROW1"):
+        if is_a_stream:
+            reader = tables = pa.ipc.open_stream(file)
+        else:
             reader = pa.ipc.open_file(file)
             tables = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            reader = tables = pa.ipc.open_stream(file)
         columns = wanted_columns(reader.schema.names, reading)
         convert = _row_converter(reader.schema, columns, reading)
         for table in tables:
@@ -116,7 +119,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
     except _DAMAGE as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
-    if reader is tables:
+    if is_a_stream:
         _require_end_marker(file, head)
 
 
@@ -154,9 +157,9 @@ def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) ->
             rows = part.to_pylist()
         except UnicodeDecodeError:
             rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
-        yield Batch(
-            list(map(convert, rows)) if convert else rows, range(position + low, position + high), position + high
-        )
+        if convert:
+            rows = list(map(convert, rows))
+        yield Batch(rows, range(position + low, position + high), position + high)
 
 
 def _one_row(table: Any) -> Row:

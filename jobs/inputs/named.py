@@ -48,10 +48,7 @@ class NamedInputs:
             name = os.fspath(self.dataset)
             if is_local(name) and not kind_of(name) and not name.startswith(("/", ".")):
                 sources, card = hub_files(name, self.subset, self.split or "train")
-                unset = {
-                    option: v for option, v in card.items() if getattr(reading, option) == getattr(Reading, option)
-                }
-                return Inputs(sources, dataclasses.replace(reading, **unset))
+                return Inputs(sources, _with_card_options(reading, card))
             inputs = [os.path.join(name, self.subset) if self.subset else name]
         found, copies = Listing(lambda url: is_data(url, reading), output), {}
         for given in inputs:
@@ -64,8 +61,7 @@ class NamedInputs:
         return Inputs(found.result(), reading, found.passed_over, copies)
 
     def _add(self, found: Listing, url: str) -> None:
-        may_be_saved = kind_of(url) == "folder" if is_local(url) else not re.search(r"[*?\[{]|\.[a-z]+$", url)
-        if may_be_saved and (saved := saved_files(Folder(url), self.split)):
+        if _may_be_a_folder(url) and (saved := saved_files(Folder(url), self.split)):
             files, other_splits = saved
             found.passed_over += other_splits
             for file in files:
@@ -73,8 +69,8 @@ class NamedInputs:
             return
         earlier = len(found.sources)
         found.add(url)
-        if split := self.split or (self.dataset and "train"):
-            self._keep_split(found, list(found.sources)[earlier:], url, split)
+        if self.split or self.dataset:
+            self._keep_split(found, list(found.sources)[earlier:], url, self.split or "train")
 
     @staticmethod
     def _keep_split(found: Listing, keys: list[str], root: str, split: str) -> None:
@@ -87,6 +83,20 @@ class NamedInputs:
             raise DataError(
                 f"{root} has no file or folder named after the split {split!r}: {listing([*names.values()])}."
             )
+
+
+def _with_card_options(reading: Reading, card: dict[str, Any]) -> Reading:
+    """They count where the user has left the default."""
+    defaults = Reading()
+    taken = {name: value for name, value in card.items() if getattr(reading, name) == getattr(defaults, name)}
+    return dataclasses.replace(reading, **taken)
+
+
+def _may_be_a_folder(url: str) -> bool:
+    """A remote name is not looked up. A pattern, or a name with an extension, is taken to be none."""
+    if is_local(url):
+        return kind_of(url) == "folder"
+    return not re.search(r"[*?\[{]|\.[a-z]+$", url)
 
 
 def cautions(sources: list[Source]) -> list[str]:

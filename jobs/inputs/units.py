@@ -81,8 +81,9 @@ class RowUnit:
 
 def unit_bytes(total: int) -> int:
     """Both the size and the number of units grow with the input: 16 MiB for 1 GB, 256 MiB from 140 GB."""
-    size = 1 << (math.isqrt(max(total, 1) << 19).bit_length() - 1)
-    return min(max(size, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+    geometric_mean = math.isqrt(max(total, 1) * (512 << 10))
+    power_of_two = 1 << (geometric_mean.bit_length() - 1)
+    return min(max(power_of_two, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
 
 
 def _pieces_in(source: Source, format_: InputFormat, reading: Reading, target: int) -> int:

@@ -107,10 +107,14 @@ class Condition(Lazy):
 
 
 def _nodes_in(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict) and "class" in tree:
-        yield tree
-    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _nodes_in(branch)
+    if isinstance(tree, dict):
+        if "class" in tree:
+            yield tree
+        for branch in tree.values():
+            yield from _nodes_in(branch)
+    elif isinstance(tree, list):
+        for branch in tree:
+            yield from _nodes_in(branch)
 
 
 def _paths_in(tree: Any) -> Iterator[tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """A dry run's guess at the output, from the beginnings of a few pieces spread over the input."""
 
 import dataclasses
+import math
 from typing import Any
 
 from shardmill.formats.errors import DataError
@@ -20,7 +21,8 @@ def describe_sources(sizes: dict[str, int]) -> dict[str, Any]:
 def estimate(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str, Any]:
     pieces = [piece for unit in units for piece in unit.pieces]
     plan = describe_sources({piece.source.url: piece.source.size for piece in pieces})
-    samples = [_sample(piece, recipe, reading) for piece in pieces[:: -(-len(pieces) // _PIECES)]]
+    step = math.ceil(len(pieces) / _PIECES)
+    samples = [_sample(piece, recipe, reading) for piece in pieces[::step]]
     covered, rows, values, size = map(sum, zip(*samples, strict=True))
     scale = plan["input_bytes"] / max(covered, 1)
     for limit, count in ((units[0].max_rows, rows), (units[0].max_tokens, values)):
@@ -36,8 +38,8 @@ def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int,
     """Input bytes covered, and the rows, values and output bytes that they give."""
     if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 20:
         reading = dataclasses.replace(reading, separator="\n\n")
-    reader, rows, values, size = PieceReader(piece, reading, only_start=True), 0, 0, 0
-    covered = 0.0
+    reader = PieceReader(piece, reading, only_start=True)
+    covered, rows, values, size = 0.0, 0, 0, 0
     for number, batch in enumerate(reader, 1):
         parsed = recipe.parse(batch.rows)
         if not parsed.items and (causes := [why.cause for why in parsed.rejected.values() if why.cause]):

@@ -41,7 +41,10 @@ class Adapter(Lazy):
         calls: list[Call] = []
         for are_results, run in groupby(turns, key=lambda turn: turn.role in RESULT_ROLES):
             stretch = list(run)
-            yield from tie(stretch, calls) if are_results and len(stretch) == len(calls) else stretch
+            if are_results and len(stretch) == len(calls):
+                yield from tie(stretch, calls)
+            else:
+                yield from stretch
             calls = stretch[-1].calls or []
 
     def _misplaces_reasoning(self, turn: Turn) -> bool:

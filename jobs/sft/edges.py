@@ -20,7 +20,7 @@ from shardmill.jobs.sft.template import Template, Tools
 from shardmill.jobs.sft.turns import RESULT_ROLES
 
 # A generation prompt may go on to open a reasoning block, or to close one, where a finished answer does neither.
-_REASONING_MARKER = re.compile(r"\s*[<\[][^<>\[\]\s]*(think|thought|reason|channel)", re.IGNORECASE)
+_REASONING_MARKER = re.compile(r"[<\[][^<>\[\]\s]*(think|thought|reason|channel)", re.IGNORECASE)
 
 
 class UnknownMask(Unreadable):
@@ -61,7 +61,8 @@ class TurnEdges(Lazy):
     def before_result(self) -> Ending:
         """For such a template: the header of a tool's result, which ends a call."""
         question, answer = self._forms.probe("user", "assistant")
-        text = self._template.try_render([question, answer, self._forms.call_probe()[2]])
+        _, _, result = self._forms.call_probe()
+        text = self._template.try_render([question, answer, result])
         gap = text.partition(probe_word(1))[2].partition(probe_word(2))[0]
         return Ending(found[0], gap) if probe_word(2) in text and (found := self._marker.match(gap)) else self.middle
 
@@ -73,7 +74,8 @@ class TurnEdges(Lazy):
                 start = self._start(skeleton.messages[:number], message, tools, text, after=end)
                 end = self._end(skeleton, number, tools, text, start)
                 inside = {skeleton.owner_of(found) for found in STAND_IN.finditer(text, start, end)}
-                if inside != {number} & set(skeleton.owners):
+                expected = {number} if number in skeleton.owners else set()
+                if inside != expected:
                     raise unknown_mask("the template moves text into or out of an answer")
                 spans[number] = [(start, end)]
         for number, own in spans.items():
@@ -86,10 +88,10 @@ class TurnEdges(Lazy):
 
     def _gaps(self, *roles: str) -> list[str]:
         """The template's own text around the messages of a probe."""
-        parts = STAND_IN.split(text := self._template.render(self._forms.probe(*roles)))
+        text = self._template.render(self._forms.probe(*roles))
         if [found[0] for found in STAND_IN.finditer(text)] != list(map(probe_word, range(len(roles)))):
             raise unknown_mask("the template drops, repeats or reorders messages")
-        return parts[0::2]
+        return _between_stand_ins(text)
 
     def _endings(self, opening: str, before_answer: str, middle: str, last: str) -> tuple[Ending, Ending]:
         in_middle, at_last = self._leading_markers(middle), self._leading_markers(last)
@@ -128,11 +130,10 @@ class TurnEdges(Lazy):
         if before and before[-1]["role"] == "assistant":
             return self._start_after_an_answer(text, after)
         prompted = self._template.try_render(before, tools, prompt=True)  # some insist on a question, unlike a greeting
-        anchors = list(STAND_IN.finditer(prompted))
-        if anchors and (at := text.find(anchors[-1][0], after)) >= 0:
-            anchor = anchors[-1]
-            at += len(anchor[0])
-            return at + self._lead_length(before, tools, anchor[0], prompted, text[at:])
+        anchors = [found[0] for found in STAND_IN.finditer(prompted)]
+        if anchors and (at := text.find(anchors[-1], after)) >= 0:
+            at += len(anchors[-1])
+            return at + self._lead_length(before, tools, anchors[-1], prompted, text[at:])
         at = text.find(self._header, after)
         if at < 0 or not self._header or repr(self._header)[1:-1] in repr(answer):
             raise unknown_mask("an answer follows no message, and its header cannot be told")
@@ -140,7 +141,7 @@ class TurnEdges(Lazy):
 
     def _start_after_an_answer(self, text: str, after: int) -> int:
         probe = self._forms.probe("user", "assistant", "assistant", "user")
-        gaps = STAND_IN.split(self._template.render(probe))[0::2]
+        gaps = _between_stand_ins(self._template.render(probe))
         between_answers = gaps[2] if len(gaps) > 2 else ""
         _, closer, header = between_answers.partition(self.middle.closer)
         if closer and text.startswith(header := _without_reasoning(header).rstrip(" "), after):
@@ -194,11 +195,10 @@ class TurnEdges(Lazy):
             return usual
         # Some templates end a call with a token of its own.
         ended = self._template.render(messages[: number + 1], tools).rstrip()
-        final = [
-            found[0] for found in self._marker.finditer(ended, max(len(ended) - 200, 0)) if found.end() == len(ended)
-        ]
-        is_its_own = final and final[0] not in self.middle.gap + self.last.gap
-        return Ending(final[0], "") if is_its_own else usual
+        for marker in self._marker.finditer(ended, max(len(ended) - 200, 0)):
+            if marker.end() == len(ended) and marker[0] not in self.middle.gap + self.last.gap:
+                return Ending(marker[0], "")
+        return usual
 
     def _header_of(self, role: str) -> Ending:
         if role in RESULT_ROLES:
@@ -234,10 +234,14 @@ class TurnEdges(Lazy):
         return [(first, text.rfind(said[-1], start, stop) + len(said[-1]))]
 
 
+def _between_stand_ins(text: str) -> list[str]:
+    return STAND_IN.split(text)[0::2]  # the others are the stand-ins' numbers
+
+
 def _without_reasoning(lead: str) -> str:
     """A generation prompt up to where it begins to steer the reasoning."""
     found = _REASONING_MARKER.search(lead)
-    return lead[: found.start() + len(found[0]) - len(found[0].lstrip())] if found else lead
+    return lead[: found.start()] if found else lead
 
 
 def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
