@@ -1,11 +1,11 @@
 """Waiting for a Ray that may never answer. Its own calls have no time limit, so they are made on another thread."""
 
 import concurrent.futures
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from shardmill.formats.errors import NoAnswer
+from shardmill.formats.threads import Background
 from shardmill.formats.waiting import patience, say
 
 T = TypeVar("T")
@@ -22,21 +22,7 @@ def await_answer(who: str, comes_within: Callable[[float], bool]) -> None:
     raise NoAnswer(f"{who} has not answered for {limit:,.0f} s.")
 
 
-def in_background(call: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """On a thread that cannot keep the program from ending, as an executor's would."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 def answer_of(who: str, call: Callable[[], T]) -> T:
-    future = in_background(call)
+    future = Background().submit(call)
     await_answer(who, lambda seconds: bool(concurrent.futures.wait([future], seconds).done))
     return future.result()

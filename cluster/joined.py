@@ -10,10 +10,11 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from queue import Empty, Queue
 
-from shardmill.cluster.answers import answer_of, await_answer, in_background
+from shardmill.cluster.answers import answer_of, await_answer
 from shardmill.cluster.payload import Event, WorkOrder, results_among
-from shardmill.cluster.surroundings import PACKAGE, inside_ray_job
+from shardmill.cluster.surroundings import inside_ray_job, with_our_code
 from shardmill.formats.errors import MachineError, NoAnswer
+from shardmill.formats.threads import Background
 from shardmill.jobs.frame.runner import R, U
 
 
@@ -54,7 +55,7 @@ class JoinedRay:
             if port.isdecimal():  # Ray itself tries a closed port for many minutes
                 socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             # A submitted job already has the code, and Ray refuses to ship it twice.
-            shipped = None if inside_ray_job() else {"py_modules": [PACKAGE], "excludes": ["__pycache__"]}
+            shipped = None if inside_ray_job() else with_our_code({})
             ray.init(self._address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise MachineError(f"{self._who} cannot be joined: {error}") from None
@@ -76,7 +77,7 @@ class JoinedRay:
             finally:
                 events.put(None)
 
-        ended = in_background(schedule)
+        ended = Background().submit(schedule)
         try:
             while (event := self._next_of(events)) is not None:
                 yield event

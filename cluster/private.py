@@ -67,7 +67,8 @@ class PrivateRay:
         order = WorkOrder.pack(work, units, gpu)
         with self._closing_if_broken():
             if not self._is_ready:
-                self._is_ready = list(self._events()) == []
+                self._await_the_end()
+                self._is_ready = True
             self._pipe.send(order)
             del order  # the host has it now, and with many units it is large
             try:
@@ -75,7 +76,7 @@ class PrivateRay:
             except GeneratorExit:
                 self._pipe.send(None)
                 with contextlib.suppress(_Failure):  # of a unit that is no longer wanted
-                    list(self._events())
+                    self._await_the_end()
                 raise
 
     def close(self) -> None:
@@ -96,6 +97,11 @@ class PrivateRay:
             if isinstance(message, Exception):
                 raise _Failure from message
             yield message
+
+    def _await_the_end(self) -> None:
+        """Of the host's start, or of an order whose events are no longer wanted."""
+        for _ in self._events():
+            pass
 
     @contextlib.contextmanager
     def _closing_if_broken(self) -> Iterator[None]:

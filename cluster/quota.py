@@ -13,10 +13,9 @@ def default_workers(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cpus, memory = [float(cores)], [psutil.virtual_memory().total]
     for group in _control_groups(root):
-        # Version 2 has both numbers in one file, and version 1 a file for each.
-        match (
-            _numbers(group / "cpu.max") + _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
-        ):
+        version_2 = _numbers(group / "cpu.max")
+        version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match version_2 + version_1:
             case [quota, period]:
                 cpus.append(quota / period)
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -28,7 +27,9 @@ def default_workers(root: Path = Path("/")) -> int:
 def _control_groups(root: Path) -> Iterator[Path]:
     """This process's groups and all above them, since any may set the limit, as Slurm's job does for its steps."""
     listed = root / "proc/self/cgroup"
-    for line in listed.read_text().splitlines() if listed.exists() else ():
+    if not listed.exists():
+        return
+    for line in listed.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
         yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))

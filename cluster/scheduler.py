@@ -26,11 +26,27 @@ _QUEUE_PATIENCES = 360  # a shared cluster can be busy for hours
 _CANCEL_SECONDS = 5
 
 
+def _living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _unfinished_among(tasks: list[Any], after_seconds: float = 0) -> list[Any]:
+    if not tasks:
+        return []
+    _, unfinished = ray.wait(tasks, num_returns=len(tasks), timeout=after_seconds)
+    return list(unfinished)
+
+
 class Scheduler:
     def __init__(self, order: WorkOrder, workers: int | None) -> None:
         self._order, self._patience = order, order.patience
-        self._run = Run(uuid.uuid4().hex, order.patience, hashlib.sha256(order.work).hexdigest(), ray.put(order.work))
-        self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in ray.nodes() if node["Alive"])
+        self._run = Run(
+            name=uuid.uuid4().hex,
+            patience=order.patience,
+            work_hash=hashlib.sha256(order.work).hexdigest(),
+            work=ray.put(order.work),
+        )
+        self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in _living_nodes())
         self._resource = "GPU" if self._gpu else "CPU"
         self._task = self._new_task()
 
@@ -82,14 +98,18 @@ class Scheduler:
         flying = list(self._flying)
         if not flying:
             time.sleep(seconds)
-        elif ray.wait(flying, timeout=seconds)[0]:
-            for task in ray.wait(flying, num_returns=len(flying), timeout=0)[0]:
+            return
+        first_done, _ = ray.wait(flying, timeout=seconds)
+        if first_done:
+            all_done, _ = ray.wait(flying, num_returns=len(flying), timeout=0)
+            for task in all_done:
                 if result := self._collect(task):
                     yield result
 
     def _collect(self, task: Any) -> tuple[int, bytes] | None:
         watch = self._flying.pop(task)
-        self._latest_started, self._seconds_unserved = max(self._latest_started, watch.attempt), 0
+        self._latest_started = max(self._latest_started, watch.attempt)
+        self._seconds_unserved = 0
         try:
             result = ray.get(task)
         except (ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError):
@@ -114,7 +134,7 @@ class Scheduler:
     # Nodes
 
     def _poll_nodes(self) -> None:
-        nodes = [node for node in ray.nodes() if node["Alive"]]
+        nodes = _living_nodes()
         self._slots = int(sum(node["Resources"].get(self._resource, 0) for node in nodes))
         alive = {node["NodeID"] for node in nodes}
         if lost := self._alive - alive:
@@ -184,8 +204,7 @@ class Scheduler:
         by_node = defaultdict(list)
         for worker in workers:
             by_node[worker.node].append(worker)
-        if self._endings:
-            self._endings = ray.wait(self._endings, num_returns=len(self._endings), timeout=0)[1]
+        self._endings = _unfinished_among(self._endings)
         for node in by_node.keys() & self._alive:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
             task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(end_workers)
@@ -198,15 +217,13 @@ class Scheduler:
                 ray.cancel(task, force=True)
             if deaf := {self._flying[task].attempt for task in self._unfinished(_CANCEL_SECONDS)}:
                 self._end((report for report in self._run.reports() if report.attempt in deaf), only_if_stopped=False)
-            if self._endings:
-                ray.wait(self._endings, num_returns=len(self._endings), timeout=_CANCEL_SECONDS)
+            self._endings = _unfinished_among(self._endings, _CANCEL_SECONDS)
             self._run.forget_reports()
 
     # Helpers
 
     def _unfinished(self, after_seconds: float = 0) -> list[Any]:
-        flying = list(self._flying)
-        return list(ray.wait(flying, num_returns=len(flying), timeout=after_seconds)[1]) if flying else []
+        return _unfinished_among(list(self._flying), after_seconds)
 
     def _requeue(self, task: Any) -> None:
         ray.cancel(task)

@@ -14,11 +14,12 @@ from typing import Any
 
 import yaml
 
-from shardmill.cluster.answers import answer_of, in_background
-from shardmill.cluster.surroundings import PACKAGE
+from shardmill.cluster.answers import answer_of
+from shardmill.cluster.surroundings import with_our_code
 from shardmill.formats.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
 from shardmill.formats.location import Location
 from shardmill.formats.storage import refuse_credentials
+from shardmill.formats.threads import Background
 from shardmill.formats.waiting import patience, patiently, say
 
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|PASSWD|(^|_)TOKEN$|(ACCESS|API|ACCOUNT|PRIVATE)_KEY", re.IGNORECASE)
@@ -56,16 +57,14 @@ class Submission:
 
         logging.getLogger("ray").setLevel(logging.ERROR)
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-        shipped = {
-            "py_modules": [*runtime_env.get("py_modules", []), PACKAGE],
-            "excludes": [*runtime_env.get("excludes", []), "__pycache__"],
-        }
+        shipped = with_our_code(runtime_env)
         self.job_id = f"shardmill-{uuid.uuid4().hex[:16]}"  # known before the server answers, if it ever does
         self._address, self._who = address, f"The Jobs server at {address}"
 
         def send() -> Any:
-            client, entrypoint = JobSubmissionClient(address), shlex.join(["python", "-m", "shardmill", *arguments])
-            client.submit_job(entrypoint=entrypoint, runtime_env=runtime_env | shipped, submission_id=self.job_id)
+            client = JobSubmissionClient(address)
+            entrypoint = shlex.join(["python", "-m", "shardmill", *arguments])
+            client.submit_job(entrypoint=entrypoint, runtime_env=shipped, submission_id=self.job_id)
             return client
 
         try:
@@ -94,14 +93,14 @@ class Submission:
         if not job.driver_exit_code:
             say(f"Job {self.job_id} is {job.status}: {job.message}")
         code = int(job.driver_exit_code or 1)
-        return code if code > 0 else 128 - code
+        return code if code > 0 else 128 - code  # as a shell reports a signal, which Ray gives as a negative number
 
     def _watch_to_the_end(self) -> Any:
         """A silent log may be a quiet job or a frozen head, so the job's status is asked for beside it.
 
         Ray itself fails a job that stays pending for too long.
         """
-        log: Future[None] | None = in_background(lambda: asyncio.run(self._print_log()))
+        log: Future[None] | None = Background().submit(lambda: asyncio.run(self._print_log()))
         next_word = time.monotonic() + patience() / 2
         while not (job := self._status()).status.is_terminal():
             if job.status == "PENDING" and time.monotonic() >= next_word:

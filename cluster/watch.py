@@ -41,7 +41,8 @@ class Watch:
         earlier, self.report = self.report, report or self.report
         if self.report is None:
             self.queued_seconds += seconds
-            self.overtaken_seconds += seconds if latest_started > self.attempt else 0
+            if latest_started > self.attempt:
+                self.overtaken_seconds += seconds
         elif earlier is None or self.report.beats != earlier.beats:
             self._idle_seconds = self._beatless_seconds = 0
         else:

@@ -91,7 +91,8 @@ def end_workers(workers: list[Report], only_if_stopped: bool) -> None:
 
 @contextlib.contextmanager
 def _reporting(run: Run, attempt: int) -> Iterator[None]:
-    node, born, ended = ray.get_runtime_context().get_node_id(), _born(), threading.Event()
+    node = ray.get_runtime_context().get_node_id()
+    ended = threading.Event()
     pulse.last_said = ""
 
     def send() -> None:
@@ -100,7 +101,7 @@ def _reporting(run: Run, attempt: int) -> Iterator[None]:
             node=node,
             host=os.uname().nodename,
             pid=os.getpid(),
-            born=born,
+            born=_born(),
             time=time.monotonic(),
             cpu_seconds=time.process_time(),
             beats=pulse.beats,

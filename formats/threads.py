@@ -29,10 +29,10 @@ class Background:
         future: Future[R] = Future()
         with self._lock:
             self._calls.append((future, call))
-            needs_a_thread = self._threads < MOST_THREADS
-            self._threads += needs_a_thread
-        if needs_a_thread:
-            threading.Thread(target=self._work, name="shardmill-reader", daemon=True).start()
+            if self._threads >= MOST_THREADS:
+                return future
+            self._threads += 1
+        threading.Thread(target=self._work, name="shardmill-background", daemon=True).start()
         return future
 
     def _work(self) -> None:
@@ -56,4 +56,5 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if len(items) < 2:
         return list(map(function, items))
     with Background() as background:
-        return [future.result() for future in [background.submit(partial(function, item)) for item in items]]
+        futures = [background.submit(partial(function, item)) for item in items]
+        return [future.result() for future in futures]

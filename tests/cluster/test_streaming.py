@@ -68,7 +68,7 @@ def cache(tmp_path, monkeypatch, s3):
 
 
 def wait_until_quiet():
-    wait_for(lambda: not any(thread.name == "shardmill-reader" for thread in threading.enumerate()))
+    wait_for(lambda: not any(thread.name == "shardmill-background" for thread in threading.enumerate()))
 
 
 def fetched(s3, name=""):
