@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, edges_of, groups
+from shardmill.formats.arrays import Array, edges_of, groups, pack_bytes
 from shardmill.formats.attachments import VALUE_COLUMNS, ValueType
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
@@ -87,17 +87,12 @@ def read_values(dataset: Dataset, name: str, split: str, start: int, stop: int) 
     if attribute := manifest.attributes.get(name):
         return read_stored(dataset.read(attribute.splits[split]), attribute.type, start, stop)
     if selection := manifest.selections.get(name):
-        is_held = Split(dataset, name).holds(start, stop) if selection.split == split else ~all_known
-        return Values("boolean", all_known, is_held)
+        if selection.split != split:
+            return Values("boolean", all_known, np.zeros(stop - start, bool))
+        return Values("boolean", all_known, Split(dataset, name).holds(start, stop))
     if name == "length":
         return Values("integer", all_known, _lengths(dataset, dataset.split(split), start, stop))
-    numbers = dataset.provenance.sources_of(dataset.split(split), start, stop)
-    is_new = np.diff(numbers, prepend=-1) != 0
-    sources, string_of = numbers[is_new], is_new.cumsum() - 1
-    names = [dataset.provenance.source(number).name.encode() for number in sources.tolist()]
-    return Values(
-        "string", all_known, np.frombuffer(b"".join(names), np.uint8), edges_of(list(map(len, names))), string_of
-    )
+    return _source_names(dataset, dataset.split(split), start, stop)
 
 
 def read_stored(table: TableReader, type_: ValueType, start: int, stop: int) -> Values:
@@ -109,19 +104,31 @@ def read_stored(table: TableReader, type_: ValueType, start: int, stop: int) -> 
 
 def attribute_at(dataset: Dataset, name: str, split: str, rows: Array) -> Array:
     """For any rows of a stored split. Strings are objects, with None for a null; others are masked if they have one."""
-    name, extent = attribute_named(dataset, name), int(rows.max(initial=-1)) + 1
-    require_attribute(dataset, name, split, extent)
+    name = attribute_named(dataset, name)
+    require_attribute(dataset, name, split, rows=int(rows.max(initial=-1)) + 1)
     type_ = attribute_types(dataset)[name]
     array = np.empty(len(rows), object if type_ == "string" else VALUE_COLUMNS[type_]["value"].type)
     is_null = np.zeros(len(rows), bool)
     for _, places in groups(rows // _BLOCK_ROWS):
-        start = int(rows[places].min())
-        values = read_values(dataset, name, split, start, int(rows[places].max()) + 1)
+        wanted = rows[places]
+        start, stop = int(wanted.min()), int(wanted.max()) + 1
+        values = read_values(dataset, name, split, start, stop)
         data = np.array(values.to_list(), object) if type_ == "string" else values.data
-        array[places], is_null[places] = data[rows[places] - start], ~values.known[rows[places] - start]
+        array[places] = data[wanted - start]
+        is_null[places] = ~values.known[wanted - start]
     if type_ == "string" or not is_null.any():
         return array
     return np.ma.masked_array(array, is_null)  # type: ignore[no-untyped-call]
+
+
+def _source_names(dataset: Dataset, table: TableReader, start: int, stop: int) -> Values:
+    """Neighbouring rows from one source share one string."""
+    numbers = dataset.provenance.sources_of(table, start, stop)
+    is_new = np.diff(numbers, prepend=-1) != 0
+    names, lengths = pack_bytes(
+        [dataset.provenance.source(number).name.encode() for number in numbers[is_new].tolist()]
+    )
+    return Values("string", np.ones(stop - start, bool), names, edges=edges_of(lengths), string_of=is_new.cumsum() - 1)
 
 
 def _lengths(dataset: Dataset, table: TableReader, start: int, stop: int) -> Array:

@@ -19,7 +19,7 @@ from shardmill.formats.errors import DataError
 from shardmill.formats.folder import Folder
 from shardmill.formats.page_ring import PAGE, CacheSettings, Key, Page
 from shardmill.formats.remote import is_s3, read_s3_range
-from shardmill.formats.storage import Source, is_local, missing_file
+from shardmill.formats.storage import Source, is_local, missing_file, read_range
 from shardmill.formats.threads import MOST_THREADS, Background
 
 _MOST_PAGES = 256  # in a request
@@ -60,7 +60,8 @@ class CachedSource(Source):
         first, skipped = divmod(offset, PAGE)
         count = (skipped + size - 1) // PAGE + 1
         pages = self.opening.cache.ring.read(self.key, first, count) if count <= _FEW_PAGES else []
-        if len(found := [page.data for page in pages if page]) < count:
+        found = [page.data for page in pages if page]
+        if len(found) < count:
             found = [page.data for run in _runs_of(Span(self, offset, offset + size)) for page in run.pages()]
         found[-1] = found[-1][: (skipped + size - 1) % PAGE + 1]
         found[0] = found[0][skipped:]
@@ -70,8 +71,7 @@ class CachedSource(Source):
         """From the store itself."""
         if not is_s3(self.url):
             with _process.requests, self.open(block_size=1) as file:
-                file.seek(start)
-                return file.read(stop - start)
+                return read_range(file, start, stop)
         try:
             with _process.requests:
                 answer = read_s3_range(self.url, start, stop)
@@ -85,7 +85,8 @@ class CachedSource(Source):
     def _refuse_a_replacement(self, etag: str, modified: float) -> None:
         """A job may write an array again with the same bytes, so its name has the last word."""
         etags = _process.etags
-        if self not in etags and not (self.sha256_in_name and modified > self.opening.time):
+        may_be_rewritten = self.sha256_in_name and modified > self.opening.time  # then its hash must vouch for it
+        if not may_be_rewritten:
             etags.setdefault(self, self.stamp or etag)
         with _process.lock_of(self):
             if etags.get(self) != etag:
@@ -140,10 +141,12 @@ class _Run(NamedTuple):
 
     def keep_fresh(self, pages: list[Page]) -> int:
         """Gives the turn of the oldest."""
-        ring, oldest = self.source.opening.cache.ring, min(page.turn for page in pages)
-        if oldest >= aging_before(self.source.opening.cache):
+        cache = self.source.opening.cache
+        oldest = min(page.turn for page in pages)
+        if oldest >= aging_before(cache):
             return oldest
-        return ring.write(self.source.key, self.first, b"".join(page.data for page in pages))[0].turn
+        copies = cache.ring.write(self.source.key, self.first, b"".join(page.data for page in pages))
+        return copies[0].turn
 
 
 def aging_before(cache: CacheSettings) -> int:
@@ -172,7 +175,8 @@ def load(spans: Iterable[Span]) -> int | None:
     """Have them in the cache. Gives the turn of the oldest page, since they are there until that is overwritten."""
     turns, lacking = [], []
     for run in (run for span in spans for run in _runs_of(span)):
-        if len(pages := list(filter(None, run.stored()))) == run.length:
+        pages = list(filter(None, run.stored()))
+        if len(pages) == run.length:
             turns.append(run.keep_fresh(pages))
         else:
             lacking.append(run)
@@ -185,7 +189,8 @@ def load(spans: Iterable[Span]) -> int | None:
 @contextlib.contextmanager
 def noting_reads() -> Iterator[list[Span]]:
     """What this thread reads meanwhile."""
-    spans = _process.noting.spans = list[Span]()
+    spans: list[Span] = []
+    _process.noting.spans = spans
     try:
         yield spans
     finally:

@@ -70,8 +70,11 @@ def facts_of(dataset: Dataset, name: str, kind: type[Facts]) -> Facts | None:
 
 def changed_partners(dataset: Dataset) -> list[str]:
     """A warning for each dataset that has other rows than when `dedup` compared this one with it."""
-    facts, warnings = facts_of(dataset, DUPLICATE, DuplicateFacts), []
-    partners = {part.url: part.fingerprint for part in facts.parts if part.url} if facts else {}
+    facts = facts_of(dataset, DUPLICATE, DuplicateFacts)
+    if facts is None:
+        return []
+    partners = {part.url: part.fingerprint for part in facts.parts if part.url}
+    warnings = []
     for url, fingerprint in partners.items():
         if is_local(url) or not dataset.folder.is_local:  # a pulled copy must not need the bucket
             with contextlib.suppress(DataError):

@@ -72,9 +72,14 @@ def lacks_a_file(error: BaseException, row: object) -> bool:
 
 
 def _is_named_by(path: Path, value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(_is_named_by(path, member) for member in (value.values() if isinstance(value, dict) else value))
-    if type(value) not in (str, int) or not (name := os.path.basename(str(value))) or name not in path.name:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(_is_named_by(path, member) for member in value)
+    if type(value) not in (str, int):
+        return False
+    name = os.path.basename(str(value))
+    if not name or name not in path.name:
         return False
     return bool(re.search(rf"(?<![^\W_])0*{re.escape(name)}(?![^\W_])", path.name))  # as a whole word, or padded
 

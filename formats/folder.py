@@ -115,7 +115,8 @@ class Folder:
                             elif entry.is_dir():
                                 yield prefix + entry.name, None
             else:
-                for details in request("Listing", self / subfolder, lambda: self._store.ls(self / subfolder, True)):
+                url = self / subfolder
+                for details in request("Listing", url, lambda: self._store.ls(url, detail=True)):
                     name = prefix + details["name"].rstrip("/").rpartition("/")[2]
                     yield name, details["size"] if details["type"] == "file" else None
 
@@ -167,7 +168,8 @@ class Folder:
     def join(self, names: list[str], new_name: str) -> None:
         """Turn some files into one. Only S3 can do so with several, and each but the last needs 5 MB."""
         if len(names) == 1:
-            return self.rename(names[0], new_name)
+            self.rename(names[0], new_name)
+            return
         sources = [self._store._strip_protocol(self / name) for name in names]
         request("Writing", self / new_name, lambda: self._store.merge(self / new_name, sources))
         self.remove(names)
@@ -181,8 +183,9 @@ class Folder:
             try:
                 request("Deleting from", self.url, lambda: self._store.rm(urls))
             except FileNotFoundError:  # most stores stop at the first name that is gone already
-                for url in urls if len(urls) > 1 else ():
-                    self.remove([url.removeprefix(self / "")])
+                if len(urls) > 1:
+                    for url in urls:
+                        self.remove([url.removeprefix(self / "")])
 
     def remove_if_empty(self, subfolder: str) -> None:
         try:

@@ -37,7 +37,8 @@ class Lookup(Lazy):
         """For one hash. It reads a few values, so it suits a remote index too."""
         hashes, rows = self._columns
         found: list[int] = []
-        for start, stop in pairwise([*np.unique(self._table.shards["first_row"]).tolist(), len(hashes)]):
+        run_starts = np.unique(self._table.shards["first_row"]).tolist()
+        for start, stop in pairwise([*run_starts, len(hashes)]):
             at = bisect_left(hashes, key_hash, start, stop)
             while at < stop and len(found) < most and hashes[at] == key_hash:
                 found.append(int(rows[at]))
@@ -48,7 +49,8 @@ class Lookup(Lazy):
         """For many hashes: each pair of a place in `wanted` and a row that has its hash."""
         hashes, rows = self._columns
         order = order_of_hashes(wanted)
-        in_order, places, found = wanted[order], [], []
+        in_order = wanted[order]
+        places, found = [], []
         for start, stop in pairwise(hashes.edge_list):
             known = hashes.read(start, stop)
             low, high = in_order.searchsorted(known[0], "left"), in_order.searchsorted(known[-1], "right")

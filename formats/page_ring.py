@@ -27,7 +27,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from shardmill.formats.errors import MachineError, require
 from shardmill.formats.faults import explain
-from shardmill.formats.storage import locate
+from shardmill.formats.storage import is_local, locate
 
 FOLDER, LIMIT = "SHARDMILL_CACHE", "SHARDMILL_CACHE_BYTES"
 PAGE = 16 << 10
@@ -55,7 +55,7 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, name: str) -> "Key":
         tag, seed = divmod(xxh3_128_intdigest(name.encode(errors="surrogatepass")), 2**64)
-        return cls(tag >> 1, seed >> 1)
+        return cls(tag >> 1, seed >> 1)  # so that adding a page's number stays within 64 bits
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ class _Circle:
         return data.ljust(before_the_end * self.slot_size, b"\0") + self.read(0, count - before_the_end)
 
     def write(self, first: int, data: bytes) -> None:
-        at, size, rest = first % self.slots * self.slot_size, self.slots * self.slot_size, memoryview(data)
+        size = self.slots * self.slot_size
+        at = first % self.slots * self.slot_size
+        rest = memoryview(data)
         while rest:
             written = os.pwrite(self.descriptor, rest[: size - at], self.start + at)
             at, rest = (at + written) % size, rest[written:]
@@ -111,13 +113,15 @@ class PageRing:
 
     def clock(self) -> int:
         """The next page's turn. It begins after one round, so that an empty entry is the oldest."""
-        return max(int.from_bytes(os.pread(self._descriptor, 7, 0), "little"), self.capacity + 1)
+        stored = os.pread(self._descriptor, 7, 0)  # without its top byte, even a damaged clock cannot overflow
+        return max(int.from_bytes(stored, "little"), self.capacity + 1)
 
     def oldest_turn(self) -> int:
         return self.clock() - self.capacity
 
     def read(self, key: Key, first: int, count: int) -> list[Page | None]:
-        buckets, pages = self._table.read(key.tag + first, count), []
+        buckets = self._table.read(key.tag + first, count)
+        pages = []
         run_turn, run = 0, memoryview(b"")  # pages that were written together are read together
         for place in range(count):
             at = buckets.find((key.tag + first + place).to_bytes(8, "little"), place * _BUCKET, (place + 1) * _BUCKET)
@@ -195,8 +199,9 @@ class CacheSettings:
     @classmethod
     def from_environment(cls) -> "CacheSettings":
         usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill")
-        folder, given = locate(os.environ.get(FOLDER) or usual), os.environ.get(LIMIT) or str(_DEFAULT_LIMIT)
-        require("://" not in folder, f"{FOLDER} must be a local folder, not {folder}.")
+        folder = locate(os.environ.get(FOLDER) or usual)
+        require(is_local(folder), f"{FOLDER} must be a local folder, not {folder}.")
+        given = os.environ.get(LIMIT) or str(_DEFAULT_LIMIT)
         is_a_number = re.fullmatch(r"\d{1,18}|\d{1,6}(\.\d+)?[eE]\+?(\d|1[0-2])", given)
         require(is_a_number, f"{LIMIT} must be a number of bytes, as in 500000000000 or 500e9, not {given!r}.")
         limit = int(float(given))

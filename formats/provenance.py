@@ -35,14 +35,14 @@ class Tally(msgspec.Struct):
 
     def __add__(self, later: "Tally") -> "Tally":
         return Tally(
-            self.span + later.span,
-            self.position if self.span else later.position,
-            self.rows + later.rows,
-            self.tokens + later.tokens,
-            self.lost + later.lost,
-            self.digest + later.digest,
-            self.first if self.digest.rows else later.first,
-            later.complete,
+            span=self.span + later.span,
+            position=self.position if self.span else later.position,
+            rows=self.rows + later.rows,
+            tokens=self.tokens + later.tokens,
+            lost=self.lost + later.lost,
+            digest=self.digest + later.digest,
+            first=self.first if self.digest.rows else later.first,
+            complete=later.complete,
         )
 
 

@@ -23,7 +23,8 @@ def _endings_of(path: str) -> Iterator[str]:
 class Qualifiers:
     def __init__(self, tars: list[str]) -> None:
         """`tars` has each shard's URL."""
-        self.tars, self._shards = tars, dict[str, list[int]]()
+        self.tars = tars
+        self._shards: dict[str, list[int]] = {}
         for shard, tar in enumerate(tars):
             for qualifier in {*_endings_of(tar), *_endings_of(os.path.dirname(tar))}:
                 self._shards.setdefault(qualifier, []).append(shard)

@@ -94,7 +94,7 @@ def _restore(code: int, data: memoryview) -> Any:
         return datetime.timedelta(*decode_record(data))
     if code in _AS_TEXT:
         return _AS_TEXT[code][1](str(data, "ascii"))
-    start = 2 + data[0] + (data[1] << 8)
+    start = 2 + data[0] + (data[1] << 8)  # the values follow the head, and the two bytes that give its length
     dtype, shape = decode_record(data[2:start])
     values = np.frombuffer(data[start:], dtype).reshape(shape)
     return values[()] if code == _SCALAR else values.copy()

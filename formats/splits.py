@@ -171,7 +171,9 @@ class _SelectedValues(Column):
 
     def windows(self, starts: list[int], length: int) -> Array:
         """A trainer spends its time in this loop, so it cuts the pieces itself and joins them only once."""
-        edges, stored_edges, stored, pieces = self.edge_list, self._stored.edge_list, self._stored.segments, []
+        edges = self.edge_list
+        stored, stored_edges = self._stored.segments, self._stored.edge_list
+        pieces = []
         for start in starts:
             after = bisect_right(edges, start)
             shard = self.segments[after - 1]
@@ -179,11 +181,14 @@ class _SelectedValues(Column):
             if start + length > edges[after] or shard.starts_and_ends is None:
                 pieces.append(self.read(start, start + length))
                 continue
-            at, (row_starts, ends) = start - edges[after - 1], shard.starts_and_ends
-            row, stop = bisect_right(ends, at), at + length
-            skipped = at - ends[row - 1] if row else at
+            row_starts, ends = shard.starts_and_ends
+            at = start - edges[after - 1]  # among the shard's values
+            stop = at + length
+            row = bisect_right(ends, at)
+            skipped = at - ends[row - 1] if row else at  # of the first row's values
             while at < stop:
-                count, place = min(ends[row], stop) - at, row_starts[row] + skipped
+                count = min(ends[row], stop) - at
+                place = row_starts[row] + skipped  # in the stored column
                 number = bisect_right(stored_edges, place) - 1  # a row lies in one shard
                 place -= stored_edges[number]
                 pieces.append(stored[number].read(place, place + count))

@@ -43,7 +43,9 @@ def kind_of(url: str) -> Literal["file", "folder", "other"] | None:
     try:
         if is_local(url):
             mode = os.stat(url).st_mode
-            return "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
+            if stat.S_ISDIR(mode):
+                return "folder"
+            return "file" if stat.S_ISREG(mode) else "other"
         details = _details_of(url)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -103,8 +105,7 @@ class Source:
                     data += more  # one call returns 2 GiB at most
         elif self.stamp or not size:
             with self.open(block_size=1) as file:
-                file.seek(offset)
-                data = file.read(size)
+                data = read_range(file, offset, offset + size)
         else:
             store = filesystem(self.url)
             with self._present():
@@ -128,7 +129,7 @@ class Source:
             if fetch is None:
                 # s3fs sends the ETag that it sees here with every later range request.
                 remote = stack.enter_context(self._open_remote())
-                fetch = partial(_read_range, remote)
+                fetch = partial(read_range, remote)
             yield partial(self._fetch_whole, fetch)
 
     def _open_remote(self) -> Any:
@@ -181,7 +182,7 @@ def missing_file(url: str) -> DataError:
     )
 
 
-def _read_range(file: BinaryIO, start: int, stop: int) -> bytes:
+def read_range(file: BinaryIO, start: int, stop: int) -> bytes:
     file.seek(start)
     return file.read(stop - start)
 

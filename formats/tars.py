@@ -27,6 +27,7 @@ SAMPLES: Schema = {**KEYS, "key_hash": KEY_HASH, "members": Field("<i8", 5, "end
 NONE = -1
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
 IF_MOVED = "If the tars have moved, pass root=; if they were replaced, the index is stale: build it again."
+_ROWS_TO_SHOW_AN_AMBIGUITY = 10
 
 
 def short_hash(data: bytes) -> int:
@@ -41,6 +42,10 @@ def encode_name(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
+def decode_name(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
 def split_name(name: bytes) -> tuple[bytes, bytes]:
     """WebDataset's key and field: `v1.0/a.seg.PNG` is `v1.0/a` and `seg.png`."""
     dot = name.find(b".", name.rfind(b"/") + 1)
@@ -50,7 +55,9 @@ def split_name(name: bytes) -> tuple[bytes, bytes]:
 def image_rank(field: str) -> int | None:
     """A sample's image is its member of lowest rank: `jpg` before `png`, and both before `seg.jpg`."""
     stem, _, extension = field.rpartition(".")
-    return IMAGE_EXTENSIONS.index(extension) + 100 * bool(stem) if extension in IMAGE_EXTENSIONS else None
+    if extension not in IMAGE_EXTENSIONS:
+        return None
+    return IMAGE_EXTENSIONS.index(extension) + (100 if stem else 0)
 
 
 class TarIndex(Lazy):
@@ -99,14 +106,13 @@ class TarIndex(Lazy):
         return {}
 
     def key(self, row: int) -> str:
-        return self.keys[row].tobytes().decode(errors="surrogateescape")
+        return decode_name(self.keys[row].tobytes())
 
     def row(self, key: str) -> int:
         """The row of a key. An unknown or ambiguous one is a `KeyError`."""
         qualifier, own_key = self.split_key(key)
-        rows = np.array(
-            self.lookup.rows_with(hash_keys([encode_name(own_key)])[0], len(self) if qualifier else 10), int
-        )
+        most = len(self) if qualifier else _ROWS_TO_SHOW_AN_AMBIGUITY
+        rows = np.array(self.lookup.rows_with(hash_keys([encode_name(own_key)])[0], most), int)
         found: list[int] = rows[self.lie_within(rows, qualifier)].tolist()
         if len(found) != 1:
             raise KeyError(self.ambiguity(key, found) if found else f"{self.dataset.folder.url} has no key {key!r}.")
@@ -116,10 +122,11 @@ class TarIndex(Lazy):
         """For many keys: each pair of a place among them and a row that has that key."""
         parts = list(map(self.split_key, keys))
         places, rows = self.lookup.matches(hash_keys(encode_name(key) for _, key in parts))
-        qualifiers = list({qualifier: 0 for qualifier, _ in parts})
+        qualifiers = sorted({qualifier for qualifier, _ in parts})
         number_of = {qualifier: number for number, qualifier in enumerate(qualifiers)}
+        qualifier_numbers = np.array([number_of[qualifier] for qualifier, _ in parts], int)
         is_meant = np.ones(len(rows), bool)
-        for number, own in groups(np.array([number_of[qualifier] for qualifier, _ in parts], int)[places]):
+        for number, own in groups(qualifier_numbers[places]):
             is_meant[own] = self.lie_within(rows[own], qualifiers[number])
         return places[is_meant], rows[is_meant]
 
@@ -162,7 +169,7 @@ class TarIndex(Lazy):
         return self._among_all_members(self._images.fetch(start, stop), np.arange(start, stop))
 
     def _among_all_members(self, in_shard: Array, rows: Array) -> Array:
-        first = self.members.values.edges[self._images.edges.searchsorted(rows, "right") - 1]
+        first = self.members.values.edges[self.shards_of(rows)]
         return np.where(in_shard == NONE, NONE, first + in_shard)
 
     def have_fields(self, rows: Array, names: list[str]) -> Array:
@@ -173,14 +180,17 @@ class TarIndex(Lazy):
     def named_image(self, name: str) -> tuple[int, int]:
         """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
         qualifier, name = self.split_key(name)
-        key, stem = (part.decode(errors="surrogateescape") for part in split_name(encode_name(name)))
+        key, stem = map(decode_name, split_name(encode_name(name)))
         try:
             row = self.row(qualifier + SEPARATOR + key if qualifier else key)
         except KeyError:
             return NONE, NONE
         fields = [self.field_names[id_] for id_ in self.members[row][:, FIELD].tolist()]
-        place = next((fields.index(field) for e in IMAGE_EXTENSIONS if (field := f"{stem}.{e}") in fields), None)
-        return (NONE, NONE) if place is None else (row, int(self.members.bounds(np.array([row]))[0][0]) + place)
+        for extension in IMAGE_EXTENSIONS:
+            if (field := f"{stem}.{extension}") in fields:
+                starts, _ = self.members.bounds(np.array([row]))
+                return row, int(starts[0]) + fields.index(field)
+        return NONE, NONE
 
     def tar_of(self, row: int) -> Source:
         return self.tar(self.members.ends.find(row)[0])
@@ -196,19 +206,23 @@ class TarIndex(Lazy):
 
     def _place_of(self, entry: SourceEntry) -> str:
         """Where a tar is now: under `root`, or where it lay relative to the index, or where it lay."""
-        folder, places = self.dataset.folder, [entry.url]
         if self._root:
             parts = entry.url.split("/")
             places = [f"{self._root}/{'/'.join(parts[depth:])}" for depth in range(1, len(parts))]
             if not is_local(self._root):
                 return self._first_remote(places, original_folder=os.path.dirname(entry.url))
-        elif entry.relative and folder.is_local:
-            places.insert(0, os.path.normpath(folder / entry.relative))
-        elif entry.relative:
-            store, path = re.fullmatch("(.*?://[^/]*)/?(.*)", folder.url).groups()  # type: ignore[union-attr]
-            if not (beside := os.path.normpath(os.path.join(path, entry.relative))).startswith("../"):
-                places.append(f"{store}/{beside}")
-        return next((place for place in places if is_local(place) and os.path.exists(place)), places[-1])
+            return next(filter(os.path.exists, places), places[-1])
+        if not entry.relative:
+            return entry.url
+        folder = self.dataset.folder
+        if folder.is_local:
+            beside = os.path.normpath(folder / entry.relative)
+            return beside if os.path.exists(beside) else entry.url
+        if is_local(entry.url) and os.path.exists(entry.url):  # quicker than a copy beside a remote index
+            return entry.url
+        store, path = re.fullmatch("(.*?://[^/]*)/?(.*)", folder.url).groups()  # type: ignore[union-attr]
+        beside = os.path.normpath(os.path.join(path, entry.relative))
+        return entry.url if beside.startswith("../") else f"{store}/{beside}"
 
     def _first_remote(self, places: list[str], original_folder: str) -> str:
         """Each look is a request, so one tar answers for all that lay in its folder."""
@@ -227,7 +241,8 @@ class TarIndex(Lazy):
         for shard, places in groups(self.shards_of(rows)):
             tar, numbers = self.tar(shard), members[places]
             listed = self.members.values.gather(numbers, numbers + 1).tolist()
-            for run in ([member] for member in listed) if is_local(tar.url) else _runs_of(listed):
+            runs = ([member] for member in listed) if is_local(tar.url) else _runs_of(listed)
+            for run in runs:
                 first = run[0][START]
                 data = _read(tar, first, run[-1][OFFSET] + run[-1][SIZE])
                 for member in run:
@@ -248,9 +263,8 @@ class TarIndex(Lazy):
 
     def fields(self, row: int, wanted: Iterable[str] | None = None) -> dict[str, bytes]:
         members = {self.field_names[member[FIELD]]: member for member in self.members[row].tolist()}
-        return {
-            name: self.read(row, members[name]) for name in (members if wanted is None else wanted) if name in members
-        }
+        names = members if wanted is None else wanted
+        return {name: self.read(row, members[name]) for name in names if name in members}
 
 
 def _read(tar: Source, start: int, stop: int) -> bytes:
@@ -271,7 +285,8 @@ def _runs_of(members: list[list[int]]) -> Iterator[list[list[int]]]:
     """Those that one request fetches."""
     run = members[:1]
     for member in members[1:]:
-        gap, span = member[START] - run[-1][OFFSET] - run[-1][SIZE], member[OFFSET] + member[SIZE] - run[0][START]
+        gap = member[START] - (run[-1][OFFSET] + run[-1][SIZE])
+        span = member[OFFSET] + member[SIZE] - run[0][START]
         if not 0 <= gap <= WORTH_A_REQUEST or span > LARGEST_REQUEST:
             yield run
             run = []

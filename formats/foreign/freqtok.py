@@ -28,8 +28,9 @@ def open_ids(source: Source) -> tuple[Segment, int]:
         raise DataError(f"{source.url} has FREQTOK version {version}, and only version 1 is known.")
     ids = Segment(source, id_type(vocab_size), _HEADER.size, tokens)
     if (held := (source.size - _HEADER.size) / ids.dtype.itemsize) != tokens:
+        shown = f"{held:,.1f}".removesuffix(".0")  # a fraction where the file ends inside an id
         raise DataError(
-            f"{source.url}: its header counts {tokens:,} tokens, and its {source.size:,} bytes hold "
-            f"{f'{held:,.1f}'.removesuffix('.0')}. Its writer probably crashed."
+            f"{source.url}: its header counts {tokens:,} tokens, and its {source.size:,} bytes hold {shown}. "
+            "Its writer probably crashed."
         )
     return ids, vocab_size

@@ -24,6 +24,10 @@ class Entry:
     def offset_tokens(self) -> int:
         return self.ids.offset // 4
 
+    @property
+    def stop_tokens(self) -> int:
+        return self.offset_tokens + self.ids.count
+
     def verify(self) -> None:
         url = self.ids.source.url
         if not self.sha256:
@@ -33,7 +37,7 @@ class Entry:
 
 
 def _resolve(root: str, path: str) -> str:
-    return locate(path if not is_local(path) else os.path.join(root, path))
+    return locate(os.path.join(root, path) if is_local(path) else path)
 
 
 def open_entry(given: Any, root: str) -> Entry:
@@ -66,17 +70,19 @@ def open_description(url: str) -> Description:
     if not url.endswith(".json") and not os.path.isfile(url):
         url = f"{url}/{DESCRIPTION}"
     root, data = os.path.dirname(url), _read(url)
+    if data is None:
+        raise DataError(f"{url} is missing.")
     try:
-        settings = json.loads(data or b"")
+        settings = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{url} is {'missing' if data is None else f'not valid JSON: {error}'}.") from None
+        raise DataError(f"{url} is not valid JSON: {error}.") from None
     lists = {name: settings.get(name) for name in ("train", "validation")} if isinstance(settings, dict) else {}
     if not lists.get("train") or not all(isinstance(entries or [], list) for entries in lists.values()):
         raise DataError(f"{url} must have a list of entries under `train`, and may have one under `validation`.")
     if settings.get("train_order", "sequential") != "sequential":
         raise DataError(f"{url} has train_order {settings['train_order']!r}, and only 'sequential' is accepted.")
     if settings.get("ready_marker") is not None:
-        _check_ready(url, data or b"", settings)
+        _check_ready(url, data, settings)
     splits = {name: [open_entry(entry, root) for entry in entries] for name, entries in lists.items() if entries}
     _check_disjoint(splits["train"], splits.get("validation", []))
     return Description(root, settings, splits)
@@ -100,14 +106,17 @@ def _check_ready(url: str, data: bytes, settings: dict[str, Any]) -> None:
 def _check_disjoint(train: list[Entry], validation: list[Entry]) -> None:
     def file_of(entry: Entry) -> object:
         url = entry.ids.source.url
-        return os.stat(url)[1:3] if is_local(url) else url  # inode and device, so that links count as one file
+        if not is_local(url):
+            return url
+        status = os.stat(url)
+        return status.st_dev, status.st_ino  # so that links count as one file
 
     held_out: dict[object, list[Entry]] = {}
     for entry in validation:
         held_out.setdefault(file_of(entry), []).append(entry)
     for entry in train:
         for other in held_out.get(file_of(entry), []):
-            if -entry.ids.count < entry.offset_tokens - other.offset_tokens < other.ids.count:
+            if entry.offset_tokens < other.stop_tokens and other.offset_tokens < entry.stop_tokens:
                 raise DataError(f"The train and validation ranges of {entry.ids.source.url} overlap.")
 
 

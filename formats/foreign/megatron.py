@@ -14,6 +14,7 @@ from shardmill.formats.storage import Source
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CODES = {dtype: code for code, dtype in _TYPES.items()}
 _BLOCK = 1 << 19
 
 
@@ -23,7 +24,7 @@ def id_type(id_limit: int) -> str:
 
 def index_blocks(documents: int, dtype: str, length_blocks: Callable[[], Iterator[Array]]) -> Iterator[bytes | Array]:
     """An `.idx` with one sequence for each document."""
-    yield _HEADER.pack(_MAGIC, 1, 8 if dtype == "<u2" else 4, documents, documents + 1)
+    yield _HEADER.pack(_MAGIC, 1, _CODES[dtype], documents, documents + 1)
     for lengths in length_blocks():
         if lengths.max() >= 2**31:
             raise DataError(f"A document has {lengths.max():,} tokens, and megatron holds fewer than 2**31.")
@@ -73,15 +74,30 @@ def open_pair(index: Source, data: Source) -> Indexed:
     lengths = Segment(index, "<i4", _HEADER.size, sequences, mapped=False)
     offsets = Segment(index, "<i8", _HEADER.size + 4 * sequences, sequences, mapped=False)
     edges = Segment(index, "<i8", _HEADER.size + 12 * sequences, edge_count, mapped=False)
-    width, end = np.dtype(_TYPES[code]).itemsize, 0
-    for low, high in ranges(0, sequences, _BLOCK):
-        bounds = end + edges_of(lengths.read(low, high)) * width
-        if (np.diff(bounds) < 0).any() or (bounds[:-1] != offsets.read(low, high)).any():
-            raise DataError(f"{index.url} is damaged: its sequences' offsets do not follow from their lengths.")
-        end = int(bounds[-1])
+    width = np.dtype(_TYPES[code]).itemsize
+    end = _end_of_sequences(lengths, offsets, width)
     if end != data.size:
         raise DataError(f"{data.url} has {data.size:,} bytes, and {index.url} calls for {end:,}: it is cut or damaged.")
-    in_order = all((np.diff(edges.read(low, high + 1)) >= 0).all() for low, high in ranges(0, edge_count - 1, _BLOCK))
-    if not in_order or edges.read(0, 1)[0] != 0 or edges.read(edge_count - 1, edge_count)[0] != sequences:
-        raise DataError(f"{index.url} is damaged: its documents do not run from the first sequence to the last.")
+    _check_documents(edges, sequences)
     return Indexed(Segment(data, _TYPES[code], 0, end // width), offsets, edges)
+
+
+def _end_of_sequences(lengths: Segment, offsets: Segment, width: int) -> int:
+    """In bytes. Each must begin where the one before it ends."""
+    end = 0
+    for low, high in ranges(0, lengths.count, _BLOCK):
+        bounds = end + edges_of(lengths.read(low, high)) * width
+        if (np.diff(bounds) < 0).any() or (bounds[:-1] != offsets.read(low, high)).any():
+            raise DataError(
+                f"{offsets.source.url} is damaged: its sequences' offsets do not follow from their lengths."
+            )
+        end = int(bounds[-1])
+    return end
+
+
+def _check_documents(edges: Segment, sequences: int) -> None:
+    documents = edges.count - 1
+    in_order = all((np.diff(edges.read(low, high + 1)) >= 0).all() for low, high in ranges(0, documents, _BLOCK))
+    first, last = edges.read(0, 1)[0], edges.read(documents, documents + 1)[0]
+    if not in_order or first != 0 or last != sequences:
+        raise DataError(f"{edges.source.url} is damaged: its documents do not run from the first sequence to the last.")

@@ -28,8 +28,9 @@ def open_array(source: Source, dimensions: int, kinds: str = "iu", or_more: bool
     if or_more:
         dimensions = max(dimensions, len(shape))
     if len(shape) != dimensions or dtype.kind not in kinds or (by_column and dimensions > 1) or 0 in shape[1:]:
+        order = " in Fortran order" if by_column else ""
         raise DataError(
-            f"{source.url} holds {dtype} of shape {shape}{' in Fortran order' * by_column}. "
+            f"{source.url} holds {dtype} of shape {shape}{order}. "
             f"It must be {dimensions}-dimensional, of {'integers' if kinds == 'iu' else 'numbers'}, in C order."
         )
     if (expected := offset + math.prod(shape) * dtype.itemsize) != source.size:

@@ -36,7 +36,10 @@ def read_special_tokens(path: Location) -> dict[str, int]:
 def trained_range(mask: Array) -> tuple[int, int] | None:
     """The first trained position and the one after the last, or None unless they are one stretch."""
     trained = np.flatnonzero(mask)
-    return (int(trained[0]), int(trained[-1]) + 1) if len(trained) and trained[-1] - trained[0] < len(trained) else None
+    if not len(trained):
+        return None
+    start, stop = int(trained[0]), int(trained[-1]) + 1
+    return (start, stop) if stop - start == len(trained) else None
 
 
 @dataclass
@@ -56,8 +59,10 @@ class Steps:
 
 
 def open_split(folder: Folder, split: str) -> Steps:
-    ids, *others = (open_array(Source.at(folder / f"{split}_{name}.npy"), 1 + (name == "ids")) for name in ARRAYS)
-    for array in others:
+    ids, mask_starts, lengths = (
+        open_array(Source.at(folder / f"{split}_{name}.npy"), dimensions=2 if name == "ids" else 1) for name in ARRAYS
+    )
+    for array in (mask_starts, lengths):
         if array.count != ids.count:
             raise DataError(f"{array.source.url} has {array.count:,} rows, and {ids.source.url} has {ids.count:,}.")
-    return Steps(ids, *others)
+    return Steps(ids, mask_starts, lengths)

@@ -22,11 +22,12 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _load(data: bytes, where: str) -> Any:
+    stream = io.BytesIO(data)
     try:
-        value = _PlainUnpickler(stream := io.BytesIO(data)).load()
+        value = _PlainUnpickler(stream).load()
     except Exception as error:  # a damaged pickle raises many types
         raise_if_machine_fault(error)
-        raise DataError(f"{where} cannot be read: {error or type(error).__name__}.") from None
+        raise DataError(f"{where} cannot be read: {error}.") from None
     if stream.tell() != len(data):
         raise DataError(f"{where} ends {len(data) - stream.tell():,} bytes before its index says.")
     return value
@@ -50,9 +51,13 @@ def open_store(folder: Folder) -> list[DataFile]:
     try:
         edges, starts = np.array(index["idx"], np.int64), [int(start) for start in index["shard_offset"]]
         agrees = (
-            len(starts) == index["n_shard"] and len(edges) == len(index["length"]) + 1 and edges[0] == starts[0] == 0
+            len(starts) == index["n_shard"]
+            and len(edges) == len(index["length"]) + 1
+            and edges[0] == starts[0] == 0
+            and (np.diff(edges) > 0).all()
+            and np.isin(starts, edges).all()
+            and starts == sorted(starts)
         )
-        agrees = agrees and (np.diff(edges) > 0).all() and np.isin(starts, edges).all() and starts == sorted(starts)
     except (KeyError, TypeError, ValueError, IndexError, OverflowError):
         agrees = False
     if not agrees:
