@@ -183,9 +183,9 @@ def show(
 
     A range or a slice of numbers gives several. `save` also writes a tar sample's image to that file, as it is stored.
     """
-    from shardmill.views.show import show_row
+    from shardmill.views.show import show_rows
 
-    return show_row(path, number, token, key, split, root, colour, save)
+    return show_rows(path, number, token=token, key=key, split=split, root=root, colour=colour, save=save)
 
 
 def verify(
@@ -202,9 +202,8 @@ def verify(
     from shardmill.jobs.frame.runner import InlineRunner
     from shardmill.jobs.verify import verify_dataset
 
-    runner = (
-        open_runner(address, workers) if address else InlineRunner(_THREADS if workers is None else max(workers, 1))
-    )
+    threads = _THREADS if workers is None else max(workers, 1)
+    runner = open_runner(address, workers) if address else InlineRunner(threads)
     with contextlib.closing(runner):
         return verify_dataset(Dataset.open(path), runner, root, quiet)
 
@@ -235,4 +234,5 @@ def submit(
     from shardmill.cluster.submit import Submission, read_runtime_env
 
     submission = Submission(address, arguments, read_runtime_env(runtime_env))
-    return submission.job_id, submission.follow() if wait else None
+    status = submission.follow() if wait else None
+    return submission.job_id, status

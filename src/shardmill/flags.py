@@ -15,7 +15,10 @@ _OWN_GROUP = "Options"
 
 class _Option(click.Option):
     group = _OWN_GROUP
-    takes_many = False
+
+    def __init__(self, *arguments: Any, takes_many: bool = False, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.takes_many = takes_many
 
 
 class Command(click.Command):
@@ -23,9 +26,13 @@ class Command(click.Command):
         super().__init__(*arguments, **settings)
         self.example = example
 
+    @property
+    def _options(self) -> list[_Option]:
+        return [parameter for parameter in self.params if isinstance(parameter, _Option)]
+
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         """Lets `--against a b` mean `--against a --against b`, since that is what a shell makes of a pattern."""
-        taking_many = {name for each in self.params if getattr(each, "takes_many", False) for name in each.opts}
+        taking_many = {name for each in self._options if each.takes_many for name in each.opts}
         spelled: list[str] = []
         for word in words:
             if len(spelled) > 1 and spelled[-2] in taking_many and not word.startswith("-"):
@@ -34,8 +41,7 @@ class Command(click.Command):
         return super().parse_args(context, spelled)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        options = [parameter for parameter in self.params if isinstance(parameter, _Option)]
-        for title, members in itertools.groupby(options, key=lambda option: option.group):
+        for title, members in itertools.groupby(self._options, key=lambda option: option.group):
             with formatter.section(title):
                 formatter.write_dl([record for option in members if (record := option.get_help_record(context))])
 
@@ -55,12 +61,7 @@ def flag(name: str, description: str) -> Decorator:
 
 
 def files(*names: str, description: str, required: bool = True) -> Decorator:
-    def apply(function: Any) -> Any:
-        declare = option(*names, multiple=True, required=required, metavar="FILE...", help=description)
-        declare(function).__click_params__[-1].takes_many = True
-        return function
-
-    return apply
+    return option(*names, multiple=True, takes_many=True, required=required, metavar="FILE...", help=description)
 
 
 def choice(name: str, values: Any, description: str, **settings: Any) -> Decorator:
@@ -78,8 +79,10 @@ def group(title: str, *options: Decorator) -> Decorator:
 
 
 def _unescape(_context: object, _option: object, text: str | None) -> str | None:
+    if text is None:
+        return None
     for spelled, character in _ESCAPES.items():
-        text = text and text.replace(spelled, character)
+        text = text.replace(spelled, character)
     return text
 
 

@@ -79,7 +79,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         vocabulary = getattr(parts_of(train_dataset)[0], "vocabulary", None)
         data_collator = data_collator or _Collator(PadCollator(vocabulary.pad_id if vocabulary else None))
         super().__init__(model, args, data_collator, self._stand_in_for(train_dataset), *others, **named)
-        self.train_dataset, self._loader_options, self._steps_to_skip = train_dataset, dict(loader_options or {}), 0
+        self.train_dataset = train_dataset
+        self._loader_options = dict(loader_options or {})
+        self._steps_to_skip = 0
         # Either would let the sequences of a pack see each other: by losing `position_ids`, or by a cache.
         self.args.remove_unused_columns = self.args.use_cache = False
         if config := getattr(self.model, "config", None):
@@ -158,7 +160,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
             return max(int(args.max_steps) - steps_done, 0)
         epochs = min(args.num_train_epochs, 1) if is_one_pass else args.num_train_epochs
-        return max(math.ceil(float(epochs) * len(loader)) - loader.epoch * len(loader) - self._steps_into_the_epoch, 0)
+        steps_wanted = math.ceil(float(epochs) * len(loader))
+        steps_passed = loader.epoch * len(loader) + self._steps_into_the_epoch
+        return max(steps_wanted - steps_passed, 0)
 
     @property
     def _steps_into_the_epoch(self) -> int:
@@ -173,4 +177,5 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return int(self._train_batch_size * self.args.gradient_accumulation_steps)
 
     def _stand_in_for(self, dataset: Any) -> Any:
+        """What the base class's constructor is given in the dataset's place."""
         return dataset

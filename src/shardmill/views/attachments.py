@@ -1,4 +1,4 @@
-"""The facts of a `Summary` about attributes and selections."""
+"""The facts of a `Summary` about banks, attributes and selections."""
 
 from collections import Counter
 from itertools import pairwise
@@ -10,6 +10,7 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import Values, read_values
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, facts_of
+from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 
 _MOST_NUMBERS, _MOST_STRINGS = 1 << 22, 1 << 18  # read for a distribution. Of more rows, a sample is taken
@@ -17,6 +18,23 @@ _SAMPLED_STRETCHES = 64
 _DECODED_TOKENS = 8000  # enough to get past a prompt
 _BARS = 16
 _SHOWN_CHARACTERS = 60
+
+
+def describe_banks(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    samples = sum(table.rows for table in dataset.manifest.splits.values())
+    return {
+        name: {
+            "rows": bank.vectors.rows,
+            "width": bank.vectors.columns["vector"].width,
+            "shape": bank.vector_shape,
+            "dtype": bank.dtype,
+            "made_from": bank.made_from,
+            "samples_without_vector": samples - bank.samples_with_vector,
+            "vectors_without_sample": bank.vectors.rows - bank.matched,
+            "dropped": bank.ledger.dropped,
+        }
+        for name, bank in dataset.manifest.banks.items()
+    }
 
 
 def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
@@ -85,35 +103,47 @@ def _of_strings(read: list[Values]) -> dict[str, Any]:
     counts = Counter(value for values in read for value in values.to_list() if value is not None)
     commonest: Counter[str] = Counter()
     for value, count in counts.most_common(_BARS):
-        commonest[repr(value[:_SHOWN_CHARACTERS] + ("…" if len(value) > _SHOWN_CHARACTERS else ""))] += count
+        commonest[repr(shortened(value, _SHOWN_CHARACTERS))] += count
     return {"counts": dict(commonest), "distinct": len(counts)}
 
 
 def _of_numbers(numbers: Array) -> dict[str, Any]:
     distinct, counts = np.unique(numbers, return_counts=True)
     finite = numbers[np.isfinite(numbers)]
+    infinite = len(numbers) - len(finite)
     if len(distinct) <= _BARS:
         bars = {f"{value:,}": count for value, count in zip(distinct.tolist(), counts.tolist(), strict=True)}
     else:
-        edges = np.unique(np.linspace(float(finite.min()) / 2, float(finite.max()) / 2, _BARS + 1) * 2)
-        counts = np.bincount(np.maximum(edges[:-1].searchsorted(finite, "right") - 1, 0), minlength=len(edges) - 1)
-        bars = Counter()
-        for (low, high), count in zip(pairwise(edges.tolist()), counts.tolist(), strict=False):
-            bars[f"{low:,.6g} to {high:,.6g}"] += count
-        bars = dict(bars) | ({"infinite": len(numbers) - len(finite)} if len(finite) < len(numbers) else {})
+        bars = _histogram(finite)
+        if infinite:
+            bars["infinite"] = infinite
     if not len(finite):
         return {"counts": bars}
     return {
         "counts": bars,
-        "infinite": len(numbers) - len(finite),
+        "infinite": infinite,
         "quartiles": np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist(),
     }
 
 
+def _histogram(finite: Array) -> dict[str, int]:
+    # The range is halved and doubled again, since the distance between the largest floats would overflow.
+    edges = np.unique(np.linspace(float(finite.min()) / 2, float(finite.max()) / 2, _BARS + 1) * 2)
+    bar_of = np.maximum(edges[:-1].searchsorted(finite, "right") - 1, 0)
+    counts = np.bincount(bar_of, minlength=len(edges) - 1)
+    bars: Counter[str] = Counter()  # narrow bars can round to one label
+    for (low, high), count in zip(pairwise(edges.tolist()), counts.tolist(), strict=False):
+        bars[f"{low:,.6g} to {high:,.6g}"] += count
+    return dict(bars)
+
+
 def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
-    facts, groups = facts_of(dataset, DUPLICATE, DuplicateFacts), []
+    facts = facts_of(dataset, DUPLICATE, DuplicateFacts)
+    if facts is None:
+        return []
     viewers = {split: Viewer(dataset, split, most_tokens=_DECODED_TOKENS) for split in dataset.manifest.splits}
-    for group in facts.largest_groups if facts else ():
+    groups = []
+    for group in facts.largest_groups:
         shown = viewers[group.split].row(group.row)
         trained = "".join(text for text, is_marked in shown.runs if is_marked)
         begins = " ".join((trained or shown.text).split())[:_SHOWN_CHARACTERS]

@@ -15,47 +15,63 @@ from shardmill.formats.storage import locate
 from shardmill.formats.table import Table
 from shardmill.formats.work import Plan, unfinished_jobs
 from shardmill.jobs.sft.notes import warnings_of
-from shardmill.views.attachments import describe_attributes, describe_selections, distribution, largest_groups
+from shardmill.views.attachments import (
+    describe_attributes,
+    describe_banks,
+    describe_selections,
+    distribution,
+    largest_groups,
+)
 from shardmill.views.summary import Summary
 
-_COPIED = "kind", "version", "fingerprint", "options", "engine", "engine_reason", "boundaries"
-_COPIED_FOR_TARS = "fields", "duplicate_keys"
 _RESUME = "Run its command again to resume, unless it is still running."
 _LISTED_LOSSES = 5
-_HISTOGRAM_SHARDS = 64
+_HISTOGRAM_SHARDS = 64  # about so many are read, where there are too many to read all
+_MOST_LOCAL_SHARDS = 1024
 
 
 def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
-    manifest, samples = dataset.manifest, sum(table.rows for table in dataset.manifest.splits.values())
-    facts = {name: getattr(manifest, name) for name in _COPIED + _COPIED_FOR_TARS}
-    facts["splits"] = {name: _counts(table) for name, table in manifest.splits.items()}
-    facts["ledger"] = msgspec.to_builtins(manifest.ledger)
-    facts["losses"] = list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES))
-    if vocabulary := manifest.tokenizer:
-        facts["tokenizer"] = {
-            **{name: getattr(vocabulary, name) for name in ("name", "identity", "size", "id_limit")},
-            "dtype": np.dtype(next(iter(manifest.splits.values())).columns["ids"].dtype).name,
-            "folder": dataset.folder / vocabulary.folder if vocabulary.files else None,
-        }
-    facts["banks"] = {
-        name: {
-            "rows": bank.vectors.rows,
-            "width": bank.vectors.columns["vector"].width,
-            "shape": bank.vector_shape,
-            "dtype": bank.dtype,
-            "made_from": bank.made_from,
-            "samples_without_vector": samples - bank.samples_with_vector,
-            "vectors_without_sample": bank.vectors.rows - bank.matched,
-            "dropped": bank.ledger.dropped,
-        }
-        for name, bank in manifest.banks.items()
+    manifest = dataset.manifest
+    return {
+        "kind": manifest.kind,
+        "version": manifest.version,
+        "fingerprint": manifest.fingerprint,
+        "options": manifest.options,
+        "tokenizer": _describe_tokenizer(dataset),
+        "engine": manifest.engine,
+        "engine_reason": manifest.engine_reason,
+        "boundaries": manifest.boundaries,
+        "splits": {name: _counts(table) for name, table in manifest.splits.items()},
+        "ledger": msgspec.to_builtins(manifest.ledger),
+        "losses": list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES)),
+        "fields": manifest.fields,
+        "duplicate_keys": manifest.duplicate_keys,
+        "banks": describe_banks(dataset),
+        "attributes": describe_attributes(dataset),
+        "selections": describe_selections(dataset),
     }
-    facts["attributes"], facts["selections"] = describe_attributes(dataset), describe_selections(dataset)
-    return facts
+
+
+def _describe_tokenizer(dataset: Dataset) -> dict[str, Any] | None:
+    vocabulary = dataset.manifest.tokenizer
+    if vocabulary is None:
+        return None
+    any_split = next(iter(dataset.manifest.splits.values()))
+    return {
+        "name": vocabulary.name,
+        "identity": vocabulary.identity,
+        "size": vocabulary.size,
+        "id_limit": vocabulary.id_limit,
+        "dtype": np.dtype(any_split.columns["ids"].dtype).name,
+        "folder": dataset.folder / vocabulary.folder if vocabulary.files else None,
+    }
 
 
 def _counts(table: Table) -> dict[str, int]:
-    return {"rows": table.rows} | ({"tokens": table.counts["ids"]} if "ids" in table.counts else {})
+    counts = {"rows": table.rows}
+    if "ids" in table.counts:
+        counts["tokens"] = table.counts["ids"]
+    return counts
 
 
 def inspect(path: Location, all_losses: bool) -> Summary:
@@ -64,7 +80,11 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     if plans and folder.read(MANIFEST, 1) is None:
         job, plan = plans[0]
         return Summary(
-            folder.url, "unfinished", len(plan.receipts), job.units_done(plan), [_later_stage(plan) + _RESUME]
+            folder.url,
+            "unfinished",
+            units=len(plan.receipts),
+            resumed_units=job.units_done(plan),
+            remarks=[_later_stage(plan) + _RESUME],
         )
     dataset = Dataset.open(path)
     if damage := dataset.damage():
@@ -103,13 +123,16 @@ def _later_stage(plan: Plan) -> str:
 def _add_histogram(dataset: Dataset, summary: Summary) -> None:
     """Lengths by powers of two: in tokens, or a record's in bytes."""
     shards = [(table, n) for table in map(dataset.split, dataset.manifest.splits) for n in range(len(table.shards))]
-    read_all = len(shards) <= _HISTOGRAM_SHARDS * (16 if dataset.folder.is_local else 1)
-    step = 1 if read_all else len(shards) // _HISTOGRAM_SHARDS
+    most = _MOST_LOCAL_SHARDS if dataset.folder.is_local else _HISTOGRAM_SHARDS
+    step = 1 if len(shards) <= most else len(shards) // _HISTOGRAM_SHARDS
     counts = np.zeros(64, np.int64)
     for table, shard in shards[::step]:
-        counts += np.bincount(np.frexp(np.diff(table.whole("ends", shard), prepend=0))[1], minlength=64)
-    used = np.flatnonzero(counts).tolist()
-    for bits in range(used[0], used[-1] + 1) if used else ():
-        summary.histogram[f"{1 << bits >> 1:,}-{(1 << bits) - 1:,}"] = int(counts[bits])
+        lengths = np.diff(table.whole("ends", shard), prepend=0)
+        _, bit_lengths = np.frexp(lengths)
+        counts += np.bincount(bit_lengths, minlength=64)
+    if used := np.flatnonzero(counts).tolist():
+        for bits in range(used[0], used[-1] + 1):
+            shortest, longest = 2**bits // 2, 2**bits - 1
+            summary.histogram[f"{shortest:,}-{longest:,}"] = int(counts[bits])
     if step > 1:
         summary.remarks.append(f"The lengths are those of one shard in {step:,}.")

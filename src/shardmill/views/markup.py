@@ -1,4 +1,4 @@
-"""What the parts of the page share."""
+"""What the parts of the page, and the facts that it shows, share."""
 
 import html
 
@@ -7,6 +7,10 @@ from shardmill.formats.errors import printable
 
 def escaped(text: str) -> str:
     return html.escape(printable(text))
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}…"
 
 
 def evenly_among(size: int, most: int) -> list[int]:

@@ -15,7 +15,7 @@ from shardmill.formats.image_sizes import HEIGHT, UPRIGHT, WIDTH, ImageSizes, ha
 from shardmill.formats.images import Decoding, Size, measure_image
 from shardmill.formats.members import CAPTION_EXTENSIONS, decode_member
 from shardmill.formats.tars import NONE, TarIndex
-from shardmill.views.markup import escaped, evenly_among
+from shardmill.views.markup import escaped, evenly_among, shortened
 
 _THUMBNAILS, _THUMBNAIL_SIDE, _CAPTION_CHARACTERS = 48, 128, 200
 _PLOTTED_STRETCHES, _PLOTTED_IN_EACH = 40, 50
@@ -49,9 +49,12 @@ def _thumbnail(index: TarIndex, row: int) -> _Thumbnail:
         thumbnail.caption = _caption(index, row)
         if (member := index.image_member(row)) != NONE:
             data, side = index.read_numbered(row, member), (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
-            image, thumbnail.size = Decoding().decode(data, side), measure_image(data)[:2]
+            image = Decoding().decode(data, side)
+            measures = measure_image(data)
+            thumbnail.size = measures.width, measures.height
             image.thumbnail(side)
-            image.save(jpeg := io.BytesIO(), "JPEG")
+            jpeg = io.BytesIO()
+            image.save(jpeg, "JPEG")
             thumbnail.markup = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
     except DataError as error:
         thumbnail.markup = f"<p>{escaped(str(error))}</p>"
@@ -63,9 +66,9 @@ def _caption(index: TarIndex, row: int) -> str:
     for field, data in index.fields(row, (*CAPTION_EXTENSIONS, "json", "cls")).items():
         with contextlib.suppress(DataError, KeyError, TypeError):
             content = decode_member(field, data)
-            if (found := content["caption"] if field == "json" else content) not in (None, ""):
-                text = f"class {found}" if field == "cls" else str(found)
-                return text if len(text) <= _CAPTION_CHARACTERS else f"{text[:_CAPTION_CHARACTERS]}…"
+            found = content["caption"] if field == "json" else content
+            if found not in (None, ""):
+                return shortened(f"class {found}" if field == "cls" else str(found), _CAPTION_CHARACTERS)
     return ""
 
 
@@ -84,7 +87,8 @@ def _annotated_sizes(index: TarIndex) -> list[Size]:
 def _plot(counts: Counter[Size]) -> Iterator[str]:
     """Width against height, both by powers of two. A dot's area grows with its count."""
     sides = [side for size in counts for side in size]
-    low, high, far = min(sides).bit_length() - 1, max(sides).bit_length(), _MARGIN + _PLOT_SIDE
+    low, high = min(sides).bit_length() - 1, max(sides).bit_length()  # the powers of two at the axes' ends
+    far = _MARGIN + _PLOT_SIDE
 
     def place(width: float, height: float) -> tuple[float, float]:
         across, up = (_PLOT_SIDE * (math.log2(side) - low) / (high - low) for side in (width, height))

@@ -47,30 +47,15 @@ class Viewer:
                 f"The split {self.split} has {len(table):,} {traits.rows_name}, so there is no number {number:,}."
             )
         number %= len(table)
-        name, stored_row = traits.row_name if self.dataset.manifest.boundaries else "stretch", table.stored_row(number)
+        stored_row = table.stored_row(number)
+        name = traits.row_name if self.dataset.manifest.boundaries else "stretch"
         heading = f"{self.split} {name} {number:,}"
         if traits.is_index:
             return self._sample(stored_row, f"{heading}, which is " if table.selection else "")
         if table.selection:
             heading += f", which is {table.stored_name} {name} {stored_row:,}"
         heading += f", from {self.dataset.provenance.describe(table.stored, stored_row)}"
-        if not traits.has_ids:
-            record = decode_record(table.ragged("data")[number].data)
-            return Shown(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
-        ids = table.ragged("ids")
-        start, stop = (int(bound[0]) for bound in ids.bounds(np.array([number])))
-        low = start if token is None else max(start, token - self.most_tokens // 2)
-        high = min(stop, low + self.most_tokens)
-        heading += f"; tokens {start:,} to {stop:,}"
-        if high - low < stop - start:
-            heading += f", of which {low:,} to {high:,} are shown"
-        if token is not None:
-            marked, marks = np.arange(low, high) == token, f"token {token:,}"
-        elif traits.has_masks:
-            marked, marks = table.column("mask").read(low, high) > 0, "trained"
-        else:
-            marked, marks = np.zeros(high - low, bool), ""
-        return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
+        return self._tokens(number, token, heading) if traits.has_ids else self._record(number, heading)
 
     @cached_property
     def rows(self) -> Split:
@@ -79,6 +64,27 @@ class Viewer:
     @cached_property
     def index(self) -> TarIndex:
         return TarIndex(self.dataset, self.root)
+
+    def _record(self, number: int, heading: str) -> Shown:
+        record = decode_record(self.rows.ragged("data")[number].data)
+        return Shown(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
+
+    def _tokens(self, number: int, token: int | None, heading: str) -> Shown:
+        """Of a long row, the beginning, or what lies around `token`."""
+        ids = self.rows.ragged("ids")
+        start, stop = (int(bound[0]) for bound in ids.bounds(np.array([number])))
+        low = start if token is None else max(start, token - self.most_tokens // 2)
+        high = min(stop, low + self.most_tokens)
+        heading += f"; tokens {start:,} to {stop:,}"
+        if high - low < stop - start:
+            heading += f", of which {low:,} to {high:,} are shown"
+        if token is not None:
+            marked, marks = np.arange(low, high) == token, f"token {token:,}"
+        elif self.dataset.manifest.traits.has_masks:
+            marked, marks = self.rows.column("mask").read(low, high) > 0, "trained"
+        else:
+            marked, marks = np.zeros(high - low, bool), ""
+        return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
 
     def _sample(self, row: int, opening: str) -> Shown:
         lines = []
@@ -118,8 +124,10 @@ class Viewer:
         if self._decoder is None:
             pairs = groupby(zip(ids.tolist(), marked.tolist(), strict=True), key=lambda pair: pair[1])
             return [("".join(f"{id_} " for id_, _ in run), flag) for flag, run in pairs]
-        text, runs, at = self._decoder.decode(ids.tolist(), skip_special_tokens=False), [], 0
-        for stop in [*(np.flatnonzero(marked[1:] != marked[:-1]) + 1).tolist(), len(ids)]:
+        text = self._decoder.decode(ids.tolist(), skip_special_tokens=False)
+        changes = np.flatnonzero(marked[1:] != marked[:-1]) + 1
+        runs, at = [], 0
+        for stop in [*changes.tolist(), len(ids)]:
             end = max(at, len(self._decoder.decode(ids[:stop].tolist(), skip_special_tokens=False)))
             runs.append((text[at:end], bool(marked[stop - 1])))
             at = end
@@ -133,7 +141,8 @@ class _Blob:
     def __repr__(self) -> str:
         from shardmill.formats.images import describe_image
 
-        return f"<{', '.join(filter(None, [describe_image(self.data), f'{len(self.data):,} bytes']))}>"
+        image, size = describe_image(self.data), f"{len(self.data):,} bytes"
+        return f"<{image}, {size}>" if image else f"<{size}>"
 
 
 def _abridged(value: Any) -> Any:

@@ -19,9 +19,10 @@ _MOST_ROWS = 10_000
 _MOST_COMPARED_TOKENS = 4000
 
 
-def show_row(
+def show_rows(
     path: Location,
     number: int | range | slice | None,
+    *,
     token: int | None,
     key: str | None,
     split: str | None,
@@ -73,17 +74,16 @@ def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
 
 
 def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> str:
-    shown, dataset, split = viewer.row(number, token), viewer.dataset, viewer.rows.stored_name
+    shown = viewer.row(number, token)
+    dataset, split = viewer.dataset, viewer.rows.stored_name
     row = viewer.rows.stored_row(number % len(viewer.rows))
     sections = [_as_text(shown, ", ".join(_attributes(dataset, split, row)), colour)]
     if kept := kept_row(dataset, split, row):
-        sections.append(
-            _beside_its_kept_row(Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row), dataset, *kept)
-        )
+        marked = Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
+        sections.append(_beside_its_kept_row(marked, dataset, *kept))
     if item := matching_item(dataset, split, row):
-        sections.append(
-            f"It holds this test item, or a run of its words, from {printable(item[0])}:\n\n{_plain(item[1])}"
-        )
+        place, text = item
+        sections.append(f"It holds this test item, or a run of its words, from {printable(place)}:\n\n{_plain(text)}")
     return "\n\n".join(sections)
 
 
@@ -103,7 +103,7 @@ def _beside_its_kept_row(marked: Shown, dataset: Dataset, part: Part, row: int, 
     except DataError as error:
         return printable(f"{opening} {part.split} row {row:,} of {part.url}. {error}")
     kept = Viewer(other, part.split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
-    heading = f"{opening} {f'{part.url}, ' if part.url else ''}{kept.heading}"
+    heading = f"{opening} {part.url}, {kept.heading}" if part.url else f"{opening} {kept.heading}"
     return "\n".join([printable(heading), "", *_side_by_side(marked.text, kept.text)])
 
 
@@ -114,10 +114,8 @@ def _side_by_side(marked: str, kept: str) -> Iterator[str]:
     yield f"{'this row':<{width}} | the kept row"
     yield f"{'':-<{width}}-+-{'':-<{width}}"
     for kind, left_start, left_stop, right_start, right_stop in SequenceMatcher(None, left, right).get_opcodes():
-        ours, theirs = (
-            textwrap.wrap(" ".join(words), width)
-            for words in (left[left_start:left_stop], right[right_start:right_stop])
-        )
+        ours = textwrap.wrap(" ".join(left[left_start:left_stop]), width)
+        theirs = textwrap.wrap(" ".join(right[right_start:right_stop]), width)
         for own, other in zip_longest(ours, theirs, fillvalue=""):
             yield f"{own:<{width}} {'|' if kind == 'equal' else '!'} {other}".rstrip()
 

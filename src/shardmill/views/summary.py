@@ -1,5 +1,6 @@
 """What a command returns. `str()` gives what it prints, and `dataclasses.asdict` what `--json` prints."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from shardmill.formats.errors import listing, printable
 from shardmill.formats.kinds import KINDS, Traits
 
-_MOST_SOURCES, _MOST_VALUES = 20, 3
+_MOST_SOURCES, _MOST_FIELDS, _MOST_VALUES = 20, 30, 3
+_LONGEST_BAR = 40
 Line = tuple[str, str]
 
 
@@ -51,7 +53,7 @@ class Summary:
     duplicate_groups: list[dict[str, Any]] = field(default_factory=list)  # the largest, from `info` alone
 
     def __str__(self) -> str:
-        heading = f"{self.path}: {f'{self.kind}, ' if self.kind else ''}{self.status}"
+        heading = f"{self.path}: {self.kind}, {self.status}" if self.kind else f"{self.path}: {self.status}"
         body = [f"  {name:<12} {text}" for name, text in (*self.lines(), *self._plot_lines())]
         return "\n".join(printable(line).replace("\n", "\\n") for line in (heading, *body, *self.remarks))
 
@@ -91,7 +93,8 @@ class Summary:
         if not (self.kind and self._traits.is_index):
             return
         samples = max(self.splits["train"]["rows"], 1)
-        yield "fields", ", ".join(f"{name} {_share(count, samples)}" for name, count in list(self.fields.items())[:30])
+        shares = [f"{name} {_share(count, samples)}" for name, count in self.fields.items()]
+        yield "fields", ", ".join(shares[:_MOST_FIELDS])
         yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
         for name, bank in self.banks.items():
             dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
@@ -115,11 +118,8 @@ class Summary:
         if self.plan:
             yield "sources", f"{len(self.plan['sources']):,}, {self.plan['input_bytes'] / 1e6:,.1f} MB"
             yield from (("", url) for url in self.plan["sources"][:_MOST_SOURCES])
-            guesses = [
-                f"{self.plan[key]:,} {what}"
-                for what in ("tokens", "samples")
-                if (key := f"estimated_{what}") in self.plan
-            ]
+            labels = {"estimated_tokens": "tokens", "estimated_samples": "samples"}
+            guesses = [f"{self.plan[key]:,} {label}" for key, label in labels.items() if key in self.plan]
             if (size := self.plan.get("estimated_output_bytes")) is not None:
                 yield "estimate", ", ".join([*guesses, f"{size / 1e6:,.1f} MB of output"])
         if self.status == "unfinished" and self.units:
@@ -137,28 +137,39 @@ class Summary:
 
     def largest_sources(self) -> dict[str, int]:
         measure = "tokens" if self.tokenizer else "rows"
-        return {s["url"]: s[measure] for s in sorted(self.sources, key=lambda s: -s[measure])[:_MOST_SOURCES]}
+        by_size = sorted(self.sources, key=lambda source: source[measure], reverse=True)
+        return {source["url"]: source[measure] for source in by_size[:_MOST_SOURCES]}
 
     def duplicates_by_row(self) -> dict[str, int]:
         return {f"{g['split']} {g['row']:,}: {g['begins']!r}": g["duplicates"] for g in self.duplicate_groups}
 
     def _plot_lines(self) -> Iterator[Line]:
-        for number, (row, count) in enumerate(self.duplicates_by_row().items()):
-            yield "duplicates" * (number == 0), f"{count:>17,} of {row}"
+        groups = [f"{count:>17,} of {row}" for row, count in self.duplicates_by_row().items()]
+        yield from _under_one_label("duplicates", groups)
         tallest = max(self.histogram.values(), default=0)
-        for number, (lengths, count) in enumerate(self.histogram.items()):
-            yield "lengths" * (number == 0), f"{lengths:>17} {count:>12,} {'#' * -(-40 * count // tallest)}".rstrip()
-        for number, (url, count) in enumerate(self.largest_sources().items()):
+        bars = [
+            f"{lengths:>17} {count:>12,} {'#' * math.ceil(_LONGEST_BAR * count / tallest)}".rstrip()
+            for lengths, count in self.histogram.items()
+        ]
+        yield from _under_one_label("lengths", bars)
+        if largest := self.largest_sources():
             unit = "tokens" if self.tokenizer else self._traits.rows_name
-            yield "sources" * (number == 0), f"{count:>17,} {unit}  {url}"
+            yield from _under_one_label("sources", [f"{count:>17,} {unit}  {url}" for url, count in largest.items()])
         if len(self.sources) > _MOST_SOURCES:
             yield "", f"and {len(self.sources) - _MOST_SOURCES:,} smaller ones: see --json"
+
+
+def _under_one_label(label: str, texts: list[str]) -> Iterator[Line]:
+    for number, text in enumerate(texts):
+        yield label if number == 0 else "", text
 
 
 def _outgrown(attachment: dict[str, Any]) -> str:
     if count := attachment["newer_rows"]:
         return f"; made before the last {count:,} rows came"
-    return f"; made before {listing(changed)} changed" if (changed := attachment.get("changed_since")) else ""
+    if changed := attachment.get("changed_since"):
+        return f"; made before {listing(changed)} changed"
+    return ""
 
 
 def _distribution(found: dict[str, Any]) -> str:
@@ -169,7 +180,10 @@ def _distribution(found: dict[str, Any]) -> str:
         parts = [f"{count:,} {value}" for value, count in list(found["counts"].items())[:_MOST_VALUES]]
     if found.get("distinct", 0) > _MOST_VALUES:
         parts.append(f"{found['distinct']:,} different values")
-    parts += [f"{found[key]:,} {what}" for key, what in (("infinite", "infinite"), ("nulls", "null")) if found.get(key)]
+    if found.get("infinite"):
+        parts.append(f"{found['infinite']:,} infinite")
+    if found["nulls"]:
+        parts.append(f"{found['nulls']:,} null")
     return "; ".join(parts) + (f" (in a sample of {found['rows']:,} rows)" if found["is_sample"] else "")
 
 
