@@ -41,7 +41,11 @@ def compressed_as(head: bytes) -> str | None:
 
 def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
     refuse_stand_ins(head, html=reading.input_format != "text")
-    if piece.compression or piece.format in ("parquet", "arrow"):
+    if piece.format in ("parquet", "arrow"):
+        if compressed_as(head):
+            raise Unreadable(f"this {piece.format.title()} file is compressed as a whole. Decompress it first")
+        return
+    if piece.compression:
         return
     if extension := compressed_as(head):
         raise Unreadable(f"this file is compressed. Add {extension} to its name")

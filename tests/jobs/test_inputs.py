@@ -12,6 +12,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import shardmill
 from shardmill import DataError
@@ -302,3 +303,13 @@ def test_a_dataset_among_its_inputs_is_not_read_and_doubtful_files_are_named(tok
     summary = tokenize(tmp_path / "in")
     assert summary.ledger["read"] == 4
     assert "test.jsonl" in summary.remarks[0] and "train.jsonl.gz" in summary.remarks[1]
+
+
+@pytest.mark.parametrize("name", ["rows.parquet.gz", "rows.arrow.gz", "rows.parquet"])
+def test_a_file_that_is_compressed_as_a_whole_is_told_from_a_cut_one(tokenize, tmp_path, name):
+    table, path = pa.table({"text": ["a mill"]}), tmp_path / name
+    (feather.write_feather if "arrow" in name else pq.write_table)(table, path)
+    assert tokenize(path, "sound").ledger["written"] == 1  # pandas' users name it by the codec of its pages
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(DataError, match="compressed as a whole"):
+        tokenize(path)
