@@ -11,7 +11,7 @@ from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
 from shardmill.jobs.sft.turns import (
-    as_list,
+    as_json_list,
     as_object,
     from_json,
     is_plain,
@@ -115,7 +115,7 @@ class Dialects(Lazy):
         if self.messages_field or not names_a_pair:
             name = self.messages_field or fields.first_of(_MESSAGES)
             if name and (messages := fields.take(name)) is not None:
-                return _chat(fields, as_list(messages, name))
+                return _chat(fields, as_json_list(messages, name))
             if self.messages_field:
                 raise self._missing(fields)
 
@@ -155,7 +155,7 @@ class Dialects(Lazy):
     def _alpaca(self, fields: _Fields, instruction: str, answer: str) -> Item:
         input_name = fields.first_of(_INPUTS) or "input"
         request = "\n\n".join(filter(None, [instruction, _text(fields.take(input_name) or "", input_name)]))
-        history = as_list(fields.take("history") or [], "history")
+        history = as_json_list(fields.take("history") or [], "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Unreadable("the field 'history' is not a list of [request, answer] pairs")
         if not (self.has_template or history or _has_tools(fields)):
@@ -217,7 +217,7 @@ def _lacks_its_answer(chat: Chat) -> bool:
 
 
 def _has_tools(fields: _Fields) -> bool:
-    return any(as_list(fields.peek(name) or [], name) for name in ("tools", "functions"))
+    return any(as_json_list(fields.peek(name) or [], name) for name in ("tools", "functions"))
 
 
 def _role_of(message: Any) -> str:
@@ -291,9 +291,9 @@ def _system_message(fields: _Fields, first: dict[str, Any]) -> dict[str, str] | 
 
 
 def _given_tools(fields: _Fields) -> list[Any] | None:
-    if tools := as_list(fields.take("tools") or [], "tools"):
+    if tools := as_json_list(fields.take("tools") or [], "tools"):
         return [as_object(tool, "a tool") for tool in tools]
-    functions = as_list(fields.take("functions") or [], "functions")
+    functions = as_json_list(fields.take("functions") or [], "functions")
     return [wrapped(as_object(function, "a function")) for function in functions] or None
 
 

@@ -43,7 +43,7 @@ def from_json(value: Any, name: str) -> Any:
         raise Unreadable(f"the field {name!r} is text, and not valid JSON") from None
 
 
-def as_list(value: Any, name: str) -> list[Any]:
+def as_json_list(value: Any, name: str) -> list[Any]:
     if not isinstance(value := from_json(value, name), list):
         raise Unreadable(f"the field {name!r} is not a list")
     return value
@@ -163,7 +163,7 @@ def _add_calls(messages: list[Message], calls: Message) -> None:
 def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
     """`found` takes notes for the ledger."""
     role, extras = message["role"], {k: v for k, v in message.items() if k not in ("role", "content", "tool_calls")}
-    calls = [_call(call, found) for call in as_list(message.get("tool_calls") or [], "tool_calls")]
+    calls = [_call(call, found) for call in as_json_list(message.get("tool_calls") or [], "tool_calls")]
     turn = Turn(role, message.get("content"), calls=calls, reasoning=_take_reasoning(extras))
     if not turn.content and role == "assistant" and isinstance(extras.get("refusal"), str) and extras["refusal"]:
         turn.content = extras.pop("refusal")  # where OpenAI puts the text of an answer that declines
@@ -206,7 +206,7 @@ def _weight_of(holder: dict[str, Any]) -> float | None:
     """Of a message or a part, if it says. Of several flags, one that switches the loss off wins."""
     weights = [_as_weight(name, holder[name]) for name in _LOSS_FLAGS if holder.get(name) is not None]
     for name in _LOSS_RANGES:
-        if ranges := [as_object(entry, name) for entry in as_list(holder.get(name) or [], name)]:
+        if ranges := [as_object(entry, name) for entry in as_json_list(holder.get(name) or [], name)]:
             if any(_weight_of(entry) for entry in ranges):
                 raise _partly_trained(name)
             weights.append(0)
