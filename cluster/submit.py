@@ -34,13 +34,15 @@ def read_runtime_env(path: Location | None) -> dict[str, Any]:
     except yaml.YAMLError:  # its message would quote the file, secrets and all
         raise UsageError(f"{path} is not valid YAML or JSON.") from None
     require(isinstance(settings, dict) and isinstance(settings.get("env_vars", {}), dict), f"{path} is no runtime_env.")
-    for name in settings.get("env_vars", {}):
+    for key in ("py_modules", "excludes"):  # ours are added to these
+        require(isinstance(settings.get(key, []), list), f"In {path}, {key} must be a list, as in `{key}: [PATH]`.")
+    for name, value in settings.get("env_vars", {}).items():
         require(
             not _SECRET_NAME.search(str(name)),
             f"{path} sets {name}. Anyone who can list jobs can read a job's variables, so give credentials to the "
             "nodes themselves: an instance role, a mounted secret, or their own environment.",
         )
-    refuse_credentials(" ".join(map(str, settings.get("env_vars", {}).values())))
+        refuse_credentials(str(value))
     return dict(settings)
 
 

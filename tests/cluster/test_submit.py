@@ -3,6 +3,10 @@ import subprocess
 import sys
 import urllib.request
 
+import pytest
+
+from shardmill import UsageError
+from shardmill.cluster.submit import read_runtime_env
 from tests.helpers import expected_ids, run, stored, wait_for, write_texts
 
 
@@ -63,6 +67,23 @@ def test_no_wait_ships_the_code_and_the_runtime_env_but_no_credentials(cluster, 
     settings.write_text("env_vars: {AWS_SECRET_ACCESS_KEY: hush}")
     refused = submit(cluster, *job, status=2).stderr
     assert "Anyone who can list jobs" in refused and "hush" not in refused
+
+
+def test_each_variable_is_searched_for_credentials_by_itself(tmp_path):
+    settings = tmp_path / "env.json"
+    variables = {"HF_ENDPOINT": "https://mirror.example", "OWNER": "ada@example.org"}
+    settings.write_text(json.dumps({"env_vars": variables}))
+    assert read_runtime_env(settings) == {"env_vars": variables}
+    settings.write_text(json.dumps({"env_vars": {"HF_ENDPOINT": "https://ada:hush@mirror.example"}}))
+    with pytest.raises(UsageError, match="user name, password"):
+        read_runtime_env(settings)
+
+
+@pytest.mark.parametrize("line", ["py_modules: /code/mine", "py_modules:", "excludes: data"])
+def test_what_our_code_is_added_to_must_be_a_list(tmp_path, line):
+    (settings := tmp_path / "env.yaml").write_text(line)
+    with pytest.raises(UsageError, match="must be a list"):
+        read_runtime_env(settings)
 
 
 def test_a_wrong_token_or_a_relative_output_is_a_message(cluster):
