@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 
 import pytest
 
@@ -20,6 +21,9 @@ os.environ.update(
 )
 
 from tests import helpers
+
+# A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
