@@ -5,7 +5,6 @@ whether it moves.
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 import pickle
@@ -20,6 +19,7 @@ import psutil
 import ray
 from ray.experimental import internal_kv
 
+from shardmill.cluster.heap import Heap
 from shardmill.cluster.payload import use_one_core
 from shardmill.cluster.watch import Report
 from shardmill.formats.errors import ShardmillError
@@ -28,7 +28,7 @@ from shardmill.formats.waiting import PATIENCE, Setback, lasting_failure, pulse
 
 REPORTS_IN_A_PATIENCE = 12
 _NAMESPACE = b"shardmill"
-_LIBC = ctypes.CDLL(None)
+_heap = Heap()
 _loaded: dict[str, Callable[[Any], Any]] = {}
 
 
@@ -68,13 +68,7 @@ def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes |
                 return lasting_failure(f"The unit {unit_name}", error)
             return Setback.of(error)
         finally:
-            _return_freed_memory()
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what a unit's arrays leave between Ray's own objects, so a worker would grow from unit to unit."""
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        trim(0)
+            _heap.trim_if_grown()
 
 
 def end_workers(workers: list[Report], only_if_stopped: bool) -> None:
