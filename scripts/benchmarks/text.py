@@ -31,6 +31,7 @@ from benchmarks.measure import (
 
 _ROOT, _FIRST_RELEASE = Path(__file__).parents[2], "c823ade"
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
+_LEAST_BYTES_OF_IDS = 1 << 20  # a unit's other arrays are far smaller
 
 
 def texts_of(files: Iterable[Path]) -> Iterator[str]:
@@ -77,23 +78,24 @@ def datatrove(bench: Bench) -> None:
 
 
 def against_first_release(bench: Bench) -> None:
-    """The two releases share no way to watch a job, so a steady rate is that of what three copies add to one."""
     files, released = bench.files("jsonl"), bench.scratch / "released"
     archive = subprocess.run(["git", "-C", _ROOT, "archive", _FIRST_RELEASE], capture_output=True, check=True).stdout
     released.mkdir()
     subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
     compileall.compile_dir(released, quiet=1)
-    sources = files[0].parent, _copies(files, bench.scratch / "thrice", 3)
 
-    def timed(root: Path, source: Path) -> float:
-        return seconds(partial(quietly, ["env", f"PYTHONPATH={root / 'src'}", *_tokenize(bench, source)]))
+    def timed(root: Path) -> tuple[float, float]:
+        """The whole and the steady time. Both releases show their progress in the times of their files."""
+        whole = seconds(partial(quietly, ["env", f"PYTHONPATH={root / 'src'}", *_tokenize(bench, files[0].parent)]))
+        arrays = [path.stat() for path in (bench.scratch / "out").rglob("*.npy")]
+        of_ids = [(array.st_mtime, array.st_size) for array in arrays if array.st_size > _LEAST_BYTES_OF_IDS]
+        return whole, _steady_seconds(sorted(of_ids))
 
-    rounds = [[timed(root, source) for source in sources for root in (_ROOT, released)] for _ in range(5)]
-    own, old, own_thrice, old_thrice = map(statistics.median, zip(*rounds, strict=True))
-    added = 2 * sum(len(text.encode()) for text in texts_of(files)) / 1e6
-    own_rate, old_rate = added / (own_thrice - own), added / (old_thrice - old)
-    detail = f"{own_rate:.0f} MB/s, {old_rate:.0f} MB/s"
-    report(f"steady rate against {_FIRST_RELEASE}", own_rate / old_rate, "times", detail, least=1.3)
+    rounds = [(*timed(_ROOT), *timed(released)) for _ in range(9)]
+    own, own_steady, old, old_steady = map(statistics.median, zip(*rounds, strict=True))
+    size = sum(len(text.encode()) for text in texts_of(files)) / 1e6
+    rates = f"{size / own_steady:.0f} MB/s, {size / old_steady:.0f} MB/s"
+    report(f"steady rate against {_FIRST_RELEASE}", old_steady / own_steady, "times", rates, least=1.3)
     report(f"the whole command against {_FIRST_RELEASE}", old / own, "times", f"{own:.1f} s, {old:.1f} s")
 
 
