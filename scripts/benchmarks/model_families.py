@@ -15,7 +15,8 @@ from tests.helpers import save_tokenizer
 # Those that can be had are the real ones. The others get a vocabulary that is trained on a part of the corpus.
 _TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma": 5, "mistral-v1": 5}
 _BERT, (_T5, _XLM_R) = families.WORDPIECE[0], families.UNIGRAM
-_TARGETS |= {_BERT: 3, _T5: 2, _XLM_R: 2}
+_GEMMA_ON_MISTRALS = "gemma-on-mistrals-vocabulary"  # SentencePiece trained that one, as it did Gemma's own
+_TARGETS |= {_GEMMA_ON_MISTRALS: 5, _BERT: 3, _T5: 2, _XLM_R: 2}
 _EOS_OF_THE_HUBS = {GPT2: "<|endoftext|>", _BERT: "[SEP]", _T5: "</s>", _XLM_R: "</s>"}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRAINED_SIZE, _TRAINED_ON_ONE_IN = 64_000, 30
@@ -34,6 +35,11 @@ def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
         loaded = LoadedTokenizer(given, as_saved=name == "smollm2")
         eos = loaded.reference.eos_token
         return save_tokenizer(loaded.engine.backend, folder, eos_token=eos, bos_token=None), eos
+    if name == _GEMMA_ON_MISTRALS:
+        mistral = LoadedTokenizer(families.save_mistrals(bench.scratch / f"{name} files", "mistral-v1")).reference
+        backend = mistral.backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = families.pipeline("gemma")
+        return save_tokenizer(backend, folder, eos_token=mistral.eos_token, bos_token=None), mistral.eos_token
     texts = islice(texts_of(bench.files("jsonl")), 0, None, _TRAINED_ON_ONE_IN)
     return save_tokenizer(families.trained(name, texts, _TRAINED_SIZE), folder), families.EOS
 
