@@ -21,12 +21,13 @@ _NEAR = 4096  # bytes around a value that cost nothing more to read
 class Segment:
     """`count` values at `offset` in one file, mapped on first use where that is possible."""
 
-    __slots__ = ("_may_map", "_values", "count", "dtype", "offset", "source")
+    __slots__ = ("_may_map", "_values", "_view", "count", "dtype", "offset", "source")
 
     def __init__(self, source: Source, dtype: DTypeLike, offset: int, count: int, mapped: bool = True) -> None:
         self.source, self.dtype, self.offset, self.count = source, np.dtype(dtype), offset, count
         self._may_map = mapped and is_local(source.url)
         self._values: Array | None = None
+        self._view: memoryview | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.source, self.dtype, self.offset, self.count)
@@ -59,6 +60,14 @@ class Segment:
         if values is None and (values := self.mapped()) is None:
             return self._fetch(start, stop)
         return values[start:stop]
+
+    def view(self, start: int, stop: int) -> memoryview:
+        """As `read`, for many small pieces: memoryviews are cheaper to cut and to join than arrays."""
+        if self._view is None:
+            if (values := self.mapped()) is None:
+                return self._fetch(start, stop).data
+            self._view = values.data
+        return self._view[start:stop]
 
     def take(self, indices: Array) -> Array:
         if (values := self.mapped()) is not None:

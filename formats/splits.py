@@ -179,7 +179,7 @@ class _SelectedValues(Column):
             shard = self.segments[after - 1]
             assert isinstance(shard, _SelectedValueSegment)
             if start + length > edges[after] or shard.starts_and_ends is None:
-                pieces.append(self.read(start, start + length))
+                pieces.append(self.read(start, start + length).data)
                 continue
             row_starts, ends = shard.starts_and_ends
             at = start - edges[after - 1]  # among the shard's values
@@ -187,13 +187,14 @@ class _SelectedValues(Column):
             row = bisect_right(ends, at)
             skipped = at - ends[row - 1] if row else at  # of the first row's values
             while at < stop:
-                count = min(ends[row], stop) - at
+                end = ends[row]
+                count = (end if end < stop else stop) - at  # calling `min` is measurably slower
                 place = row_starts[row] + skipped  # in the stored column
                 number = bisect_right(stored_edges, place) - 1  # a row lies in one shard
                 place -= stored_edges[number]
-                pieces.append(stored[number].read(place, place + count))
+                pieces.append(stored[number].view(place, place + count))
                 at, row, skipped = at + count, row + 1, 0
-        return np.concatenate(pieces).reshape(-1, length) if pieces else np.empty((0, length), self.dtype)
+        return np.frombuffer(bytearray().join(pieces), self.dtype).reshape(-1, length)
 
 
 class _SelectedRagged(Ragged):

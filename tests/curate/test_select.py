@@ -96,6 +96,15 @@ def test_a_selection_reads_as_a_dataset_of_just_those_rows(web, rows, tokenize, 
     assert TokenDocuments(copy, "s").attribute("id").tolist() == chosen
 
 
+def test_windows_of_a_selection_are_right_where_no_file_can_be_mapped(web, monkeypatch):
+    selected(web, "id % 3 = 1")
+    stream = [id_ for document in stored(web)[1::3] for id_ in document]
+    monkeypatch.setattr("shardmill.formats.mapping.MAX_MAPPINGS", 0)
+    windows = TokenWindows(web, 9, "s")
+    assert windows.batch(0, len(windows)).flatten().tolist() == stream[: len(stream) // 10 * 10]
+    assert windows.batch(0, 0).shape == (0, 10)
+
+
 def test_examples_and_records_are_selected_too(tmp_path, smol):
     rows = [{"prompt": "Count" + " on" * n, "completion": f"It is {n}.", "n": n, "length": n + 1} for n in range(30)]
     source, options = (
