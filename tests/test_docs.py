@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch  # noqa: F401  (a command hides torch from transformers unless it is loaded already)
 
-from shardmill.cli import cli
+from shardmill.commands import cli
 from shardmill.jobs.frame.runner import InlineRunner
 from tests.helpers import ROOT
 

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import shardmill
-from shardmill.cli import cli
+from shardmill.commands import cli
 from tests.helpers import HERE, ROOT, write_texts
 
 RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
