@@ -6,9 +6,10 @@ from itertools import groupby
 from pathlib import Path
 
 import shardmill
-from tests.helpers import HERE, reference, save_tokenizer, stored, train_bpe, write_rows
+from tests.helpers import HERE, SAMPLES, reference, save_tokenizer, stored, train_bpe, write_rows
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+FAILING = SAMPLES / "failing"
 SCHEMA = {
     "name": "tide",
     "description": "Look it up",
@@ -19,6 +20,9 @@ TOOLS = [{"type": "function", "function": SCHEMA}]
 
 def say(role, content, **more):
     return {"role": role, "content": content, **more}
+
+
+CHAT = [say("user", "a"), say("assistant", "one"), say("user", "b"), say("assistant", "two")]
 
 
 def call_of(arguments, name="tide"):

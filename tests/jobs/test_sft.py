@@ -18,11 +18,13 @@ from tests.helpers import (
     expected_ids,
     hard_text,
     reference,
+    run,
     save_tokenizer,
     stored,
     train_bpe,
     write_rows,
 )
+from tests.jobs.chats import CHAT, say
 
 TEMPLATES = {path.stem: path.read_text() for path in (Path(__file__).parent / "templates").glob("*.jinja")}
 TOOLS = [{"type": "function", "function": {"name": "weigh", "description": "Weigh a sack <é>"}}]
@@ -307,3 +309,17 @@ def test_a_wrong_messages_field_is_named_alone_with_the_flags_of_sft(tiny, tmp_p
     options = {"tokenizer": tiny, "max_length": 99, "messages_field": "chat", **HERE}
     with pytest.raises(DataError, match=r"there is no field 'chat', only 'dialog'\. Name it with --messages-field"):
         shardmill.sft(tmp_path / f"in.{format}", out=tmp_path / "out", **options)
+
+
+def test_info_gives_the_trained_tokens_and_show_takes_a_range(stock):
+    summary = stock("qwen2_5").sft([{"messages": [say("user", f"q{n}"), CHAT[1]]} for n in range(5)])
+    trained = sum(map(sum, stored(summary, column="mask")))
+    assert f"{trained} of them trained" in str(shardmill.info(summary.path))
+    singly = [shardmill.show(summary.path, number) for number in range(5)]
+    assert run("show", summary.path, "1:3").stdout == "\n\n".join(singly[1:3]) + "\n"
+    assert (
+        shardmill.show(summary.path, slice(-2, 99))
+        == shardmill.show(summary.path, range(3, 5))
+        == "\n\n".join(singly[3:])
+    )
+    assert "neither a number nor a range" in run("show", summary.path, "1-3", status=2).stderr
