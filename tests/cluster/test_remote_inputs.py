@@ -11,10 +11,12 @@ import pytest
 
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.remote import filesystem
 from shardmill.loaders import TarImages
 from tests.helpers import (
     HERE,
+    arrays_in,
     expected_ids,
     file_hashes,
     make_texts,
@@ -141,14 +143,24 @@ def test_every_other_job_runs_on_s3(s3, tiny, tmp_path):
 
 def test_pull_resumes_and_refuses_damage(s3, tmp_path):
     shardmill.records(write_texts(tmp_path / "a.jsonl", ["a"]), out=s3.url, **HERE)
-    name, data = max(item for item in objects(s3.url).items() if "arrays" in item[0])
-    put(s3.url + name, data[:-1] + b"!")
-    with pytest.raises(DataError, match=f"{name} is damaged"):
-        shardmill.pull(s3.url, tmp_path / "copy")
-    assert not (tmp_path / "copy/manifest.json").exists()
-    put(s3.url + name, data)
-    assert shardmill.pull(s3.url, tmp_path / "copy").resumed_units > 0
-    assert {f"/{name}" for name in file_hashes(tmp_path / "copy")} == set(objects(s3.url))
+    arrays = {name: data for name, data in objects(s3.url).items() if "arrays" in name}
+    lists_of_shards = {f"/{table.list_name}" for table in Dataset.open(s3.url).manifest.tables()}
+    assert set() < lists_of_shards < set(arrays)
+    resumed = 0
+    for number, (name, data) in enumerate(arrays.items()):
+        copy = tmp_path / f"copy-{number}"
+        put(s3.url + name, data[:-1] + b"!")
+        with pytest.raises(DataError, match=f"{name} is damaged"):
+            shardmill.pull(s3.url, copy)
+        assert not (copy / "manifest.json").exists()
+        copied = arrays_in(copy)
+        if name in lists_of_shards:  # which say what there is to copy
+            assert not copied
+        put(s3.url + name, data)
+        assert shardmill.pull(s3.url, copy).resumed_units == len(copied)
+        assert {f"/{name}" for name in file_hashes(copy)} == set(objects(s3.url))
+        resumed += len(copied)
+    assert resumed > 0
 
 
 CARD = b"""---
