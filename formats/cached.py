@@ -24,7 +24,7 @@ from shardmill.formats.threads import MOST_THREADS, Background
 
 _MOST_PAGES = 256  # in a request
 _FEW_PAGES = 12  # any ring has more, so they are looked up at once
-_AGING_SHARE = 6  # `load` copies forward a page in the oldest sixth of the ring, which could be gone before its use
+AGING_SHARE = 6  # `load` copies forward a page in the oldest sixth of the ring, which could be gone before its use
 
 
 @dataclass(frozen=True)
@@ -150,11 +150,11 @@ class _Run(NamedTuple):
 
 
 def aging_before(cache: CacheSettings) -> int:
-    return cache.ring.oldest_turn() + cache.ring.capacity // _AGING_SHARE
+    return cache.ring.oldest_turn() + cache.ring.capacity // AGING_SHARE
 
 
 def _runs_of(span: Span) -> list[_Run]:
-    most = min(_MOST_PAGES, span.source.opening.cache.ring.capacity // _AGING_SHARE)
+    most = min(_MOST_PAGES, span.source.opening.cache.ring.capacity // AGING_SHARE)
     parts = ranges(span.start // PAGE, -(-span.stop // PAGE), most)
     return [_Run(span.source, first, stop - first) for first, stop in parts]
 

@@ -115,7 +115,8 @@ class Ordering:
         else:  # a rank's samples lie together only within a batch
             block_size, blocks = max(batch_size // rank.world_size, 1), 1
         read_ahead = ReadAhead(dataset, cache, block_size, blocks, batch_size)
-        read_ahead.check(rank.world_size, steps_with_workers, is_shuffled)
+        read_ahead.fit_to_the_cache(rank.world_size, steps_with_workers)
+        read_ahead.warn_of_a_costly_order(is_shuffled)
         return read_ahead
 
     def _window_for(self, dataset: Any) -> BlockWindow | None:

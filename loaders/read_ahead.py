@@ -3,6 +3,9 @@
 Threads of the rank's own process look some steps ahead, and load each block into the cache when it first comes into
 sight. A step is let through, to the trainer or to a worker, once all its blocks are there. The cache overwrites its
 oldest pages, so a block that is still in use by then is loaded again, which copies it forward without a request.
+
+That is decided when a step comes into sight, so its pages must outlast all that is fetched until it is read. A small
+cache therefore shortens the look-ahead.
 """
 
 import contextlib
@@ -14,23 +17,24 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmill.formats.arrays import Array
-from shardmill.formats.cached import Span, aging_before, joined, load, noting_reads
+from shardmill.formats.cached import AGING_SHARE, Span, aging_before, joined, load, noting_reads
 from shardmill.formats.errors import DataError, UsageError
 from shardmill.formats.page_ring import LIMIT, CacheSettings, PageRing
 from shardmill.formats.threads import Background, in_parallel
 from shardmill.loaders.base import cache_of, count_trained_in, spans_of
 from shardmill.loaders.blend import Blend, Draws
 
-_FEWEST_STEPS_AHEAD = 8
-_WINDOW_SHARE_AHEAD = 4  # it looks a quarter of the window ahead
+_USUAL_STEPS_AHEAD = 8
+_WINDOW_SHARE_AHEAD = 4  # it looks a quarter of the window ahead, if that is more
 _WINDOWS_IN_THE_CACHE = 3  # the open one, the next at worst, and the room in which pages age
+_LOOK_AHEADS_TO_OUTLAST = 3  # the one under way, the one that follows, and a margin, since blocks come whole
 _DRAWN_AT_ONCE = 1 << 11  # samples
 _CHEAPER_THAN_A_REQUEST = 128 << 10  # bytes between two spans
 _PROBES = 16
@@ -58,6 +62,7 @@ class ReadAhead:
     window: int  # blocks of each source that are open at once
     batch_size: int  # global
     counts_tokens: bool = False  # whether the trainer asks for `trained_tokens`, which looks at all ranks' samples
+    steps_ahead: int = 1
 
     def paced(self, steps: Iterator[Step]) -> Iterator[Step]:
         """The same steps, each as soon as it can be read without waiting."""
@@ -65,7 +70,7 @@ class ReadAhead:
         with Background() as background:
             loads = _Loads(self, background)
             for step, blocks in self._with_their_blocks(steps):
-                ready = loads.wait_for(*in_sight.popleft()) if len(in_sight) == self._steps_ahead else None
+                ready = loads.wait_for(*in_sight.popleft()) if len(in_sight) == self.steps_ahead else None
                 in_sight.append((step, loads.begin(blocks)))
                 if ready:
                     yield ready
@@ -82,18 +87,26 @@ class ReadAhead:
                 count_trained_in(source, rows, block.epoch)
         return joined(read) + joined(content, _CHEAPER_THAN_A_REQUEST)
 
-    def check(self, world_size: int, steps_with_workers: int, is_shuffled: bool) -> None:
-        """Refuse a cache that is too small, and warn of an order that is costly. Both go by a few blocks."""
-        probes = self._probes()
-        spans = [span for own in in_parallel(self.spans_of, probes) for span in own]
+    def fit_to_the_cache(self, world_size: int, steps_with_workers: int) -> None:
+        """Refuse a cache that is too small, and look no further ahead than it has room for."""
+        probes = self._probes
         samples = sum(len(self._rows_of(block)) for block in probes)
-        sample_bytes = sum(span.stop - span.start for span in joined(spans)) / samples
-        needed = PageRing.limit_for(math.ceil(sample_bytes * self._samples_held(world_size, steps_with_workers)))
+        spans = joined(span for own in probes.values() for span in own)
+        sample_bytes = sum(span.stop - span.start for span in spans) / samples
+        machine_share = min(int(os.environ.get("LOCAL_WORLD_SIZE") or 1) / world_size, 1)
+        needed = PageRing.limit_for(math.ceil(sample_bytes * self._samples_held(machine_share, steps_with_workers)))
         if needed > self.cache.limit:
             raise UsageError(
                 f"{LIMIT} is {self.cache.limit:,}, and this order needs a cache of {needed:,} bytes, at about "
                 f"{sample_bytes:,.0f} for each sample. Raise it, or lower block_window or block_size. {_ADVICE}"
             )
+        wanted = max(self.window * self.block_size // (_WINDOW_SHARE_AHEAD * self.batch_size), _USUAL_STEPS_AHEAD)
+        steps_in_the_cache = self.cache.limit / max(sample_bytes * self.batch_size * machine_share, 1)
+        room = int(steps_in_the_cache / AGING_SHARE - steps_with_workers) // _LOOK_AHEADS_TO_OUTLAST
+        self.steps_ahead = max(min(wanted, room), 1)
+
+    def warn_of_a_costly_order(self, is_shuffled: bool) -> None:
+        requests_for_a_block = sum(map(len, self._probes.values())) / len(self._probes)
         if is_shuffled and self.window == 1:
             cost = "a request for each sample" if self.block_size == 1 else "a copy of each block for every rank"
             warnings.warn(
@@ -101,10 +114,10 @@ class ReadAhead:
                 f"block_window to read in large ranges. {_ADVICE}",
                 stacklevel=4,
             )
-        elif len(spans) > len(probes) * max(self.block_size / 2, 16):
+        elif requests_for_a_block > max(self.block_size / 2, 16):
             warnings.warn(
                 f"Neighbouring samples of this dataset lie apart in its remote files, so a block "
-                f"costs about {len(spans) // len(probes):,} requests, unless the cache has it already. {_ADVICE}",
+                f"costs about {int(requests_for_a_block):,} requests, unless the cache has it already. {_ADVICE}",
                 stacklevel=4,
             )
 
@@ -116,24 +129,22 @@ class ReadAhead:
     def _remote_sizes(self) -> dict[int, int]:
         return {number: len(source) for number, source in enumerate(self.sources) if cache_of(source) and len(source)}
 
-    @property
-    def _steps_ahead(self) -> int:
-        return max(self.window * self.block_size // (_WINDOW_SHARE_AHEAD * self.batch_size), _FEWEST_STEPS_AHEAD)
-
-    def _samples_held(self, world_size: int, steps_with_workers: int) -> float:
+    def _samples_held(self, machine_share: float, steps_with_workers: int) -> float:
         """By the ranks of this machine. They need no more room than for all the data, and for it to age."""
         sizes = self._remote_sizes.values()
-        share = min(int(os.environ.get("LOCAL_WORLD_SIZE") or 1) / world_size, 1)
-        in_windows = sum(min(max(self.window * share, 1) * self.block_size, size) for size in sizes)
-        in_steps = (_FEWEST_STEPS_AHEAD + steps_with_workers) * self.batch_size * share
-        return min(_WINDOWS_IN_THE_CACHE * max(in_windows, in_steps / 2), 1.25 * sum(sizes))
+        in_windows = sum(min(max(self.window * machine_share, 1) * self.block_size, size) for size in sizes)
+        to_outlast = (_LOOK_AHEADS_TO_OUTLAST + steps_with_workers) * self.batch_size * machine_share
+        return min(max(_WINDOWS_IN_THE_CACHE * in_windows, AGING_SHARE * to_outlast), 1.25 * sum(sizes))
 
-    def _probes(self) -> list[_Block]:
-        sources, probes = list(self._remote_sizes.items()), []
+    @cached_property
+    def _probes(self) -> dict[_Block, list[Span]]:
+        """A few blocks that stand for all."""
+        sources, spread = list(self._remote_sizes.items()), set()
         for number in range(_PROBES):
             source, size = sources[number * len(sources) // _PROBES]
-            probes.append(_Block(source, 0, size * number // _PROBES // self.block_size))
-        return sorted(set(probes))
+            spread.add(_Block(source, 0, size * number // _PROBES // self.block_size))
+        blocks = sorted(spread)
+        return dict(zip(blocks, in_parallel(self.spans_of, blocks), strict=True))
 
     def _rows_of(self, block: _Block) -> Array:
         first = block.number * self.block_size
@@ -174,7 +185,7 @@ class _Loads:
     def __init__(self, plan: ReadAhead, background: Background) -> None:
         self._plan, self._background = plan, background
         self._loads: dict[_Block, _Load] = {}
-        self._most_remembered = 0
+        self._most_remembered, self._first_turn = 0, plan.cache.ring.clock()
 
     def begin(self, blocks: list[_Block]) -> list[_Load]:
         aging, loads = aging_before(self._plan.cache), []
@@ -191,13 +202,16 @@ class _Loads:
     def wait_for(self, step: Step, loads: list[_Load]) -> Step:
         self._finish(loads)
         oldest = self._plan.cache.ring.oldest_turn()
-        if lost := [self._start(each) for each in loads if each.turn is not None and each.turn < oldest]:
+        lost = {each.block: each.turn for each in loads if each.turn is not None and each.turn < oldest}
+        # Opening a window may overwrite what an earlier pass left, which costs no more than an empty cache would.
+        if any(turn >= self._first_turn for turn in lost.values()):
             warnings.warn(
                 f"Data left the cache before it was used, and is fetched again. Raise {LIMIT}: other ranks or loaders "
                 f"need room in it too. {_ADVICE}",
                 stacklevel=1,
             )
-            self._finish(lost)
+        if lost:
+            self._finish([self._start(each) for each in loads if each.block in lost])
         return step
 
     def _start(self, block_load: _Load) -> _Load:

@@ -21,6 +21,7 @@ import shardmill
 from shardmill import DataError, UsageError, loaders
 from shardmill.formats import cached
 from shardmill.formats.errors import MachineError
+from shardmill.formats.page_ring import PAGE, CacheSettings, Key
 from shardmill.formats.remote import filesystem
 from shardmill.loaders import Packed, ResumableLoader, Schedule, SftExamples, TarImages, TarSamples, TokenWindows
 from tests.cluster.servers import s3_error, serving
@@ -174,6 +175,10 @@ def test_resuming_fetches_only_the_open_window_of_the_past(local, s3):
     assert len(list(loader)) == 32 and sum(fetched(s3)) < (32 * 8 + 2 * 64) * 4098 * 1.1
 
 
+def limit_named_in(refusal):
+    return int(re.search(r"cache of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+
+
 def test_a_limit_too_small_is_refused_with_one_that_does(local, monkeypatch):
     options = {"block_size": 64, "block_window": 8}
     with pytest.raises(UsageError, match="SHARDMILL_CACHE_BYTES is 2,000,000") as refusal:
@@ -182,8 +187,47 @@ def test_a_limit_too_small_is_refused_with_one_that_does(local, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(UsageError, match="needs a cache"):
         ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, rank=0, world_size=4, **options)
-    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", re.search(r"cache of ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", str(limit_named_in(refusal)))
     assert len(list(ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, **options))) == 320
+
+
+def use_the_least_cache(monkeypatch, make_loader):
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", "262144")
+    with pytest.raises(UsageError, match="needs a cache") as refusal:
+        make_loader()
+    limit = limit_named_in(refusal)
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", str(limit))
+    return limit
+
+
+@pytest.mark.parametrize(("batch_size", "block_window"), [(64, 2), (64, 4)])
+def test_the_least_cache_fetches_nothing_twice_however_large_the_batch(
+    local, s3, monkeypatch, batch_size, block_window
+):
+    def loader():
+        windows = TokenWindows(f"{REMOTE}/ids/0.npy", 2048)
+        return ResumableLoader(windows, batch_size, block_size=64, block_window=block_window)
+
+    assert use_the_least_cache(monkeypatch, loader) < 0.5 * 2560 * 4098
+    training = loader()
+    s3.sent.clear()
+    for _ in training:
+        wait_until_quiet()  # as under a slow trainer, all that is in sight has arrived
+    assert 40 <= len(fetched(s3)) <= 40 + block_window  # each block, and the lanes' ends
+
+
+def test_old_pages_that_the_opening_window_overwrites_are_no_cause_for_a_warning(local, monkeypatch):
+    def loader(place=REMOTE):
+        return ResumableLoader(TokenWindows(f"{place}/ids/0.npy", 2048), 8, block_size=64, block_window=8)
+
+    use_the_least_cache(monkeypatch, loader)
+    training, ring = loader(), CacheSettings.from_environment().ring
+    first_row, first_turn = loader(local).trace(0)[0].index // 64 * 64, ring.clock()
+    for row in range(first_row, first_row + 64):
+        training.dataset[row]
+    until_old_but_not_aging = first_turn + int(0.75 * ring.capacity) - ring.clock()
+    ring.write(Key.of("other data"), 0, bytes(until_old_but_not_aging * PAGE))
+    assert all(map(torch.equal, islice(training, 8), loader(local)))
 
 
 def test_a_window_that_another_loader_pushed_out_comes_back_in_blocks(local, s3):
