@@ -143,8 +143,8 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     attaching = partial(Attaching, build=build, dataset=dataset, kind=Attribute, title="annotate")
     of_fields = [attaching(name=name, command=["member", field]) for name, field in keep.items()]
     of_images = [attaching(name=name, command=["images", options.upright]) for name in _OF_IMAGES if options.images]
-    of_fields = [each for each in of_fields if not each.is_finished()]
-    unfinished_of_images = [each for each in of_images if not each.is_finished()]
+    of_fields = [each for each in of_fields if each.claim()]
+    unfinished_of_images = [each for each in of_images if each.claim()]
     if not unfinished_of_images:
         of_images = []
     attachings = {each.name: each for each in (*of_fields, *of_images)}

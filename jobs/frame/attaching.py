@@ -64,23 +64,23 @@ class Attaching:
     @staticmethod
     def begin_all(attachings: Sequence["Attaching"]) -> bool:
         """For a command that makes several, in one dataset or in many. If any is missing, it makes all."""
-        finished = [attaching.is_finished() for attaching in attachings]
+        to_make = [attaching for attaching in attachings if attaching.claim()]
         for build in dict.fromkeys(attaching.build for attaching in attachings):
-            if all(finished):
-                build.already_done()
-            else:
+            if to_make:
                 build.expect_work(always=True)
-        return not all(finished)
+            else:
+                build.already_done()
+        return bool(to_make)
 
-    def is_finished(self) -> bool:
-        """Ask once: it also names the build's request, warns of damage, and raises if the name is taken."""
+    def claim(self) -> bool:
+        """Take the name for this command, or raise. False if its attachment is there already, and whole."""
         build, present = self.build, self.present
         build.name(self._request)
         self._refuse_a_taken_name()
         if present and not build.mode.overwrite:
             if present.request == build.request.digest:
                 if not (damage := self.dataset.damage(present.tables())):
-                    return True
+                    return False
                 build.warn(f"{damage} The {present.role} {self.name!r} is being made again.")
             elif not present.command:
                 raise DataError(
@@ -92,7 +92,7 @@ class Attaching:
                     f"{build.folder.url} already has another {present.role} named {self.name!r}, from "
                     f"{present.made_from}. This command or its files differ. Pass --overwrite to replace it."
                 )
-        return False
+        return True
 
     @property
     def hashes(self) -> dict[str, Any]:
