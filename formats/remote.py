@@ -5,6 +5,7 @@ import bisect
 import io
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,15 @@ _OUTSIDE_THE_OBJECT = 416
 _PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
 # A forked child that let go of its parent's clients would close connections which the parent still uses.
 _s3_clients: set[Any] = set()
+
+
+def _forget_the_parents_event_loop() -> None:
+    """Its thread does not survive a fork, and older releases of fsspec would wait for it for ever."""
+    if fsspec_loop := sys.modules.get("fsspec.asyn"):
+        fsspec_loop.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_event_loop)
 
 
 def filesystem(url: str) -> Any:

@@ -150,6 +150,12 @@ def array_file(path, sha256):
     return Path(path, "arrays", sha256[:2], f"{sha256}.npy")
 
 
+def trainers_can_run():
+    from transformers import Trainer
+
+    return hasattr(Trainer, "get_resumed_dataloader")
+
+
 def arrays_in(path):
     return list(Path(path, "arrays").rglob("*.npy"))
 

@@ -8,7 +8,7 @@ import torch  # noqa: F401  (a command hides torch from transformers unless it i
 
 from shardmill.commands import cli
 from shardmill.jobs.frame.runner import InlineRunner
-from tests.helpers import ROOT
+from tests.helpers import ROOT, trainers_can_run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,7 +33,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     subprocess.run([sys.executable, ROOT / "scripts/make_samples.py", tmp_path], check=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("shardmill.cluster.connect.open_runner", lambda *_: InlineRunner())
-    assert sum(map(run_examples, PAGES)) > 25
+    pages = [page for page in PAGES if page.name != "trainers.md" or trainers_can_run()]
+    assert sum(map(run_examples, pages)) > 25
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -246,7 +246,7 @@ def test_a_window_that_another_loader_pushed_out_comes_back_in_blocks(local, s3)
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_read_what_the_rank_fetched_and_can_fetch_for_themselves(local, s3, context):
     there, here = (TokenWindows(f"{place}/ids/0.npy", 2048) for place in (REMOTE, local))
-    options = {"num_workers": 1, "multiprocessing_context": context}
+    options = {"num_workers": 1, "multiprocessing_context": context, "timeout": 120}
     other = iter(ResumableLoader(TokenWindows(f"{REMOTE}/tokens", 64), 4, **BLOCKS))  # its threads are at work
     next(other)
     loader = ResumableLoader(there, 8, **LARGE, **options, collate_fn=torch.stack)

@@ -11,12 +11,10 @@ from torch.utils.data import Subset
 from shardmill import DataError, UsageError, trainers
 from shardmill.loaders import Packed, ResumableLoader, Schedule, SftExamples, TokenWindows
 from tests.cluster.servers import free_port
-from tests.helpers import ROOT, reference
+from tests.helpers import ROOT, reference, trainers_can_run
 from tests.loaders.training import arguments, losses, new_model, schedule_of
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(transformers.Trainer, "get_resumed_dataloader"), reason="the trainers refuse this transformers"
-)
+pytestmark = pytest.mark.skipif(not trainers_can_run(), reason="the trainers refuse this transformers")
 
 
 def unpacked_losses(dataset, steps):
