@@ -1,11 +1,12 @@
 """A stored dataset, as it was when opened. It holds the manifest and paths, so it pickles small."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 
 from shardmill.formats.array_files import stored_arrays
-from shardmill.formats.arrays import Lazy
+from shardmill.formats.arrays import Array, Lazy
 from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.kinds import Kind
@@ -47,7 +48,16 @@ class Dataset(Lazy):
         return Provenance(self.read(self.manifest.sources), self.read(self.manifest.losses))
 
     def read(self, table: Table) -> TableReader:
-        return TableReader(self.folder, table)
+        return _OutgrowableReader(self.folder, table)
+
+    def shards_from_a_successor(self, earlier: Table) -> Array | None:
+        """The list of shards of an earlier manifest's table, if one of this manifest's tables has grown out of it."""
+        for table in self.manifest.tables():
+            if table.columns == earlier.columns and table.rows > earlier.rows:
+                with contextlib.suppress(DataError):  # a table that has lost its own list cannot help
+                    if (shards := TableReader(self.folder, table).first_shards(earlier.shards)) is not None:
+                        return shards
+        return None
 
     def split(self, name: str) -> TableReader:
         """A stored one. `Split` reads selections too."""
@@ -66,9 +76,12 @@ class Dataset(Lazy):
         if tokenizer := self.manifest.tokenizer:
             yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
 
-    def damage(self, tables: Iterable[Table] | None = None) -> str | None:
-        """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too."""
-        present = stored_arrays(self.folder)
+    def damage(self, tables: Iterable[Table] | None = None, arrays: Mapping[str, int] | None = None) -> str | None:
+        """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too.
+
+        A caller that has just listed the arrays can give their sizes.
+        """
+        present = stored_arrays(self.folder) if arrays is None else dict(arrays)
         if self.manifest.tokenizer:
             present |= self.folder.sizes(self.manifest.tokenizer.folder)
         wanted = chain(self.known_arrays(tables), self.tokenizer_files())
@@ -94,3 +107,24 @@ class Dataset(Lazy):
         for table in self.manifest.tables():
             files.update(self.read(table).files())
         return files
+
+
+class _OutgrowableReader(TableReader):
+    """Reads a table even after appends have replaced its list of shards by a longer one."""
+
+    def _read_list(self) -> Array:
+        try:
+            return super()._read_list()
+        except DataError:
+            if kind_of(self.folder / self.table.list_name) or (shards := self._list_from_a_successor()) is None:
+                raise
+            return shards
+
+    def _list_from_a_successor(self) -> Array | None:
+        tried = None
+        with contextlib.suppress(DataError):
+            while (current := Dataset.open(self.folder.url)).manifest != tried:  # further appends may come meanwhile
+                if (shards := current.shards_from_a_successor(self.table)) is not None:
+                    return shards
+                tried = current.manifest
+        return None

@@ -36,12 +36,21 @@ _NETWORK_TYPE = re.compile(
 _CREDENTIALS_TYPE = re.compile(r"Credential|Authenticat|PermissionDenied|Forbidden|Unauthorized")
 _PATH = re.compile(r"[^\s'\"]+\.\w+|/[^\s'\"]+")
 _KILLED, _NO_SUCH_PROGRAM = (-9, 137), 127  # how a child process ends; the out-of-memory killer sends signal 9
-TOO_MANY_REQUESTS = 429
+_FORBIDDEN, TOO_MANY_REQUESTS = 403, 429
 
 
 class Fault(enum.Enum):
     PASSING = "another attempt may succeed"
     LASTING = "someone must mend the machine first"
+
+
+# AWS gives these a status that blames the request. An answer to a HEAD has no body, so an expired token is just "400".
+_AWS_CODES = {
+    **dict.fromkeys(("400", "ExpiredToken", "ExpiredTokenException", "InvalidToken"), Fault.LASTING),
+    **dict.fromkeys(("TokenRefreshRequired", "AuthorizationHeaderMalformed"), Fault.LASTING),
+    **dict.fromkeys(("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict"), Fault.PASSING),
+    **dict.fromkeys(("Throttling", "ThrottlingException"), Fault.PASSING),
+}
 
 
 def machine_fault(error: BaseException) -> Fault | None:
@@ -50,7 +59,7 @@ def machine_fault(error: BaseException) -> Fault | None:
         if isinstance(link, ShardmillError):  # ours have been judged already
             return Fault.LASTING if isinstance(link, MachineError) else None
         if status := _status_of(link):
-            return _fault_in_status(status)
+            return _fault_in_status(status) or _AWS_CODES.get(_aws_code_of(link))
         if fault := _fault_in_type(link):
             return fault
     return None
@@ -143,17 +152,25 @@ def _follows_from(error: BaseException, earlier: BaseException) -> bool:
 
 
 def _status_of(error: BaseException) -> int | None:
-    """As botocore, httpx, requests, the model APIs' clients, aiohttp and urllib keep it."""
+    """As botocore, httpx, requests, the model APIs' clients, aiohttp, urllib and gcsfs keep it."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    elif type(error) is OSError and str(error).startswith("Forbidden: "):  # all that gcsfs says of a 403
+        found = [_FORBIDDEN]
     else:
         found = [getattr(holder, name, None) for holder in (response, error) for name in ("status_code", "status")]
+        found.append(getattr(error, "code", None))
     return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
 
 
+def _aws_code_of(error: BaseException) -> str:
+    response = getattr(error, "response", None)
+    return str(response.get("Error", {}).get("Code")) if isinstance(response, dict) else ""
+
+
 def _fault_in_status(status: int) -> Fault | None:
-    if status in (401, 402, 403, 407, 501):
+    if status in (401, 402, _FORBIDDEN, 407, 501):
         return Fault.LASTING
     if status in (408, 425, TOO_MANY_REQUESTS) or status >= 500:
         return Fault.PASSING

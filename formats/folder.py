@@ -17,7 +17,8 @@ from shardmill.formats.storage import Source, discard, is_local, sync
 from shardmill.formats.waiting import pulse
 
 WORK = ".shardmill"  # everything that only an unfinished job needs
-_MALFORMED, _CONDITION_FAILED, _NOT_IMPLEMENTED = 400, 412, 501
+_WRITTEN, _MALFORMED, _NOT_FOUND, _CONDITION_FAILED, _NOT_IMPLEMENTED = 200, 400, 404, 412, 501
+_STALE_ETAG = f'"{"0" * 32}"'
 
 
 class Condition(enum.Enum):
@@ -196,32 +197,39 @@ class Folder:
                 raise
 
     def find_condition(self, probe: str) -> Condition:
-        """Try conditional writes on a new file, which is left for the caller to remove."""
+        """Try conditional writes on a new file, which is left for the caller to remove.
+
+        Some stores accept the headers and ignore them, so a condition counts only if it is also refused when it fails.
+        """
         if not is_s3(self.url):
             return Condition.NONE
 
-        def understands(condition: Condition, version: str) -> bool:
+        def status_of(condition: Condition, version: str) -> int:
             try:
                 self._put_if(probe, b"probe", condition, version)
             except Exception as error:
-                if (status := http_status(error)) not in (_MALFORMED, _CONDITION_FAILED, _NOT_IMPLEMENTED):
+                status = http_status(error)
+                if status not in (_MALFORMED, _NOT_FOUND, _CONDITION_FAILED, _NOT_IMPLEMENTED):
                     raise
-                return status == _CONDITION_FAILED and not version  # the client's own retry found its first attempt
-            return True
+                return status
+            return _WRITTEN
 
         def find() -> Condition:
             self.remove([probe])
-            if understands(Condition.QUOTED_ETAG, version=""):
+            # The first can fail too, where the client's own retry finds what its first attempt wrote.
+            first, second = (status_of(Condition.QUOTED_ETAG, version="") for _ in range(2))
+            if first in (_WRITTEN, _CONDITION_FAILED) and second == _CONDITION_FAILED:
                 _, version = self.read_versioned(probe)
                 for condition in (Condition.QUOTED_ETAG, Condition.BARE_ETAG):
-                    if understands(condition, version):
+                    is_understood = status_of(condition, version) == _WRITTEN
+                    if is_understood and status_of(condition, _STALE_ETAG) == _CONDITION_FAILED:
                         return condition
             return Condition.NONE
 
         return request("Writing", self / probe, find)
 
     def swap(self, name: str, data: bytes, old: bytes | None, version: str, condition: Condition) -> bool:
-        """Replace a file only if it is still `old`. With no condition that takes two steps, so writers need a lock."""
+        """Replace a file only if it is still `old`. Without a condition that takes two steps: exclude other writers."""
         if condition is Condition.NONE:
             if self.read(name, -1 if old is None else len(old) + 1) != old:
                 return False

@@ -14,7 +14,7 @@ from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 
 MANIFEST = "manifest.json"
-VERSION = 2
+VERSION = 3
 MAX_MANIFEST_BYTES = 16 << 20
 AS_RUN = "tokenizer.as-run.json"  # among a tokenizer's files: the one on the Hub is not always what AutoTokenizer runs
 
@@ -63,6 +63,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     command: dict[str, Any] = {}  # that command's options, to say how another one differs
     revision: int = 1  # of the job's computation, which rises when the same command would give other rows
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
+    outgrown: list[Sha256] = []  # lists of shards of the previous manifest, which longer ones have replaced
 
     def __post_init__(self) -> None:
         if not self.splits or any(set(table.columns) != self.traits.columns for table in self.splits.values()):

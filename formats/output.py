@@ -1,28 +1,28 @@
-"""An output folder while one writer holds it: the lock, the swap of the manifest, and the tidying after it."""
+"""An output folder while one writer holds it: the lock, and the commit, which swaps the manifest."""
 
 import contextlib
 import fcntl
 import os
-import re
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Self
 
 import msgspec
 
-from shardmill.formats.array_files import ARRAYS, SUBFOLDERS, hash_in, stored_arrays
+from shardmill.formats.array_files import ARRAYS, SUBFOLDERS, hash_in
 from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, MachineError, ShardmillError
 from shardmill.formats.faults import DISK_FULL
 from shardmill.formats.folder import WORK, Condition, Folder
+from shardmill.formats.garbage import Inventory, collect_garbage, remove_work
+from shardmill.formats.intents import Handshake
 from shardmill.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
 from shardmill.formats.storage import kind_of, sync
-from shardmill.formats.table import PlainName, Table
+from shardmill.formats.table import Table
 from shardmill.formats.work import DATASET_JOB, LOCK, JobFiles, unfinished_jobs
 
 _OF_ONE_RUN = (".tmp", ".run", ".arrow")  # scratch files, the node check's marker, and a staged `datasets` object
-_TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.files")
 _MANIFEST_OPENING = b'{\n "format": "shardmill"'
 
 
@@ -33,6 +33,7 @@ class Output:
         self.existing: Dataset | None = None
         self.temporary: list[str] = []  # files of this run alone, which go when it ends
         self._seen: tuple[bytes | None, str] | None = None  # the manifest and its version, once read
+        self._condition: Condition | None = None
         self._lock: int | None = None
         self._created = False
 
@@ -80,12 +81,13 @@ class Output:
                 raise
         return self.existing
 
-    @cached_property
-    def condition(self) -> Condition:
-        """Asking for this before the work shows that the manifest can be written after it."""
-        probe = f"{WORK}/{os.urandom(8).hex()}.tmp"
-        self.temporary.append(probe)
-        return self.folder.find_condition(probe)
+    def probe_the_store(self) -> Condition:
+        """Find out, once, how the manifest can be swapped. Doing so before the work shows that it can be written."""
+        if self._condition is None:
+            probe = f"{WORK}/{os.urandom(8).hex()}.tmp"
+            self.temporary.append(probe)
+            self._condition = self.folder.find_condition(probe)
+        return self._condition
 
     def store_tokenizer(self, vocabulary: Vocabulary, files: Mapping[str, bytes]) -> None:
         self.refuse_links(vocabulary.folder)
@@ -117,61 +119,57 @@ class Output:
         return manifest
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
-        """Swap the manifest. With `keep_existing`, loaders of the present one can go on."""
+        """Swap the manifest, and collect the garbage. With `keep_existing`, loaders of the present one can go on."""
         assert self._seen, "open_existing comes first"
-        dataset = Dataset(self.folder, manifest)
-        if hole := dataset.damage(self._tables_to_vouch_for(manifest)):
-            raise DataError(f"{hole} The dataset would have a hole.")
-        if keep_existing and self.existing:
-            manifest.superseded = _superseded(self.existing, dataset)
+        dataset, new_tables = Dataset(self.folder, manifest), self._tables_to_vouch_for(manifest)
         if self.existing and self.existing.manifest.tokenizer:
             self.note_tokenizer(self.existing.manifest.tokenizer)
-        if self.folder.is_local:
-            for subfolder in (*self.folder.subfolders(ARRAYS), ARRAYS):
-                sync(self.folder / subfolder)
-        if not self.folder.swap(MANIFEST, manifest.encode(), *self._seen, self.condition):
-            raise self._lost_race()
-        self._seen = None
-        self.tidy(dataset)
+        condition = self.probe_the_store()
+        with Handshake(self.folder) as handshake:
+            handshake.announce_commit(self._new_files(dataset, new_tables), condition is not Condition.NONE)
+            inventory = Inventory.of(self.folder)
+            if hole := dataset.damage(new_tables, inventory.arrays):
+                raise DataError(f"{hole} The dataset would have a hole. If another run deleted it, run this again.")
+            if keep_existing and self.existing:
+                _keep_for_open_loaders(self.existing, dataset)
+            if self.folder.is_local:
+                for subfolder in (*self.folder.subfolders(ARRAYS), ARRAYS):
+                    sync(self.folder / subfolder)
+            handshake.renew()
+            if not self.folder.swap(MANIFEST, manifest.encode(), *self._seen, condition):
+                raise self._lost_race()
+            self._seen = None
+            other_jobs = self._other_jobs()
+            collect_garbage(dataset, inventory, other_jobs, handshake)
+        self._remove_work(inventory, other_jobs)
 
     def tidy(self, dataset: Dataset, spare_other_jobs: bool = True) -> None:
-        """Remove what we wrote and no longer need. A kill anywhere in this leaves enough to do it again."""
-        others = [job for job in unfinished_jobs(self.folder) if spare_other_jobs and job != self.work]
-        self._remove_unneeded_arrays(dataset, others)
-        done = [name for name in self.folder.sizes(WORK) if name != LOCK and not any(j.owns(name) for j in others)]
-        current = dataset.manifest.tokenizer.folder if dataset.manifest.tokenizer else None
-        for note in filter(None, map(_TOKENIZER_NOTE.fullmatch, done)):
-            if note[1] != current:
-                self._remove_tokenizer(note[1], self.folder.read(note[0]) or b"")
-        self.folder.remove(name for name in done if not name.endswith(".plan"))
-        self.folder.remove(name for name in done if name.endswith(".plan"))
+        """Collect the garbage without a commit."""
+        inventory = Inventory.of(self.folder)
+        other_jobs = self._other_jobs() if spare_other_jobs else []
+        with Handshake(self.folder) as handshake:
+            collect_garbage(dataset, inventory, other_jobs, handshake)
+        self._remove_work(inventory, other_jobs)
+
+    def _other_jobs(self) -> list[JobFiles]:
+        return [job for job in unfinished_jobs(self.folder) if job != self.work]
+
+    def _remove_work(self, inventory: Inventory, spared_jobs: list[JobFiles]) -> None:
+        remove_work(self.folder, inventory, spared_jobs)
         self.temporary.clear()
 
-    def _remove_unneeded_arrays(self, dataset: Dataset, other_jobs: list[JobFiles]) -> None:
-        unneeded = stored_arrays(self.folder)
-        # Where a list of shards is lost, nobody knows which arrays are that table's, and it may yet be restored.
-        if any(unneeded.get(table.list_name) != table.shards.size for table in dataset.manifest.tables()):
-            return
-        for name, _ in dataset.known_arrays():
-            unneeded.pop(name, None)
-        spared = set(dataset.manifest.superseded).union(*(job.array_hashes() for job in other_jobs))
-        self.folder.remove(name for name in unneeded if (sha256 := hash_in(name)) and sha256 not in spared)
-        for subfolder in self.folder.subfolders(ARRAYS) if self.folder.is_local else ():
-            if subfolder in SUBFOLDERS:
-                self.folder.remove_if_empty(subfolder)
+    def _new_files(self, dataset: Dataset, tables: list[Table]) -> Iterator[str]:
+        """Of the tokenizer and those tables, the files that the present manifest does not protect already."""
+        present = self.existing
+        protected = {name for name, _ in chain(present.known_arrays(), present.tokenizer_files())} if present else set()
+        wanted = chain(dataset.known_arrays(tables), dataset.tokenizer_files())
+        yield from (name for name, _ in wanted if name not in protected)
 
     def _tables_to_vouch_for(self, manifest: Manifest) -> list[Table]:
         """A damaged attachment that is only carried along must not stop a job from mending the rows, or another."""
         carried = self.existing.manifest.attachments if self.existing else {}
         new = [attachment for name, attachment in manifest.attachments.items() if carried.get(name) != attachment]
         return [*manifest.own_tables(), *(table for attachment in new for table in attachment.tables())]
-
-    def _remove_tokenizer(self, subfolder: str, note: bytes) -> None:
-        if os.path.islink(self.folder / subfolder):
-            return
-        with contextlib.suppress(msgspec.DecodeError):
-            self.folder.remove(f"{subfolder}/{name}" for name in msgspec.json.decode(note, type=list[PlainName]))
-        self.folder.remove_if_empty(subfolder)
 
     def _take_lock(self) -> None:
         while self._lock is None:
@@ -212,8 +210,15 @@ class Output:
         return ShardmillError(f"Another run finished {self.folder.url} first. Its dataset stands; this run's does not.")
 
 
-def _superseded(old: Dataset, new: Dataset) -> list[str]:
-    """The hashes of the files that loaders of earlier manifests may still open."""
+def _keep_for_open_loaders(old: Dataset, new: Dataset) -> None:
+    """Name, in the new manifest, the files that loaders of earlier manifests may still open.
+
+    A list of shards that a longer one begins with can be rebuilt from that one, so it is kept for one commit only.
+    Otherwise each append would leave a copy of every list, and the disk would grow with the square of their number.
+    """
     replaced = {name for name, _ in old.known_arrays()}
     replaced.difference_update(name for name, _ in new.known_arrays())
-    return sorted({*filter(None, map(hash_in, replaced)), *old.manifest.superseded})
+    changed = [table for table in old.manifest.tables() if table.list_name in replaced]
+    outgrown = {table.shards.sha256 for table in changed if new.shards_from_a_successor(table) is not None}
+    new.manifest.outgrown = sorted(outgrown)
+    new.manifest.superseded = sorted({*filter(None, map(hash_in, replaced)), *old.manifest.superseded} - outgrown)

@@ -65,13 +65,26 @@ def is_hub_bucket(url: str) -> bool:
     return url.startswith("hf://buckets/")
 
 
+def is_gcs(url: str) -> bool:
+    return url.startswith(("gs://", "gcs://"))
+
+
+def stamps_of(details: dict[str, Any]) -> list[str]:
+    """Whatever a remote store offers that changes with an object's content, the best first.
+
+    On GCS that is the generation, since the ETag there changes with the object's metadata too.
+    """
+    names = ("generation", "ETag", "etag", "blob_id", "xet_hash", "mtime", "created")
+    return [str(details[name]).strip('"') for name in names if details.get(name)]
+
+
 def stamp_of(details: dict[str, Any]) -> str:
-    """Whatever a remote store offers that changes with an object's content."""
-    names = ("ETag", "etag", "blob_id", "xet_hash", "generation", "mtime", "created")
-    return next((str(details[name]).strip('"') for name in names if details.get(name)), "")
+    return next(iter(stamps_of(details)), "")
 
 
-def request(verb: str, url: str, call: Callable[[], T]) -> T:
+def retried(verb: str, url: str, call: Callable[[], T]) -> T:
+    """Call a store until no passing fault stops it. An error that does not show whose fault it is goes through."""
+
     def attempt() -> T:
         pulse.beat()
         try:
@@ -82,6 +95,16 @@ def request(verb: str, url: str, call: Callable[[], T]) -> T:
             raise
 
     return patiently(f"{verb} {url}", attempt)
+
+
+def request(verb: str, url: str, call: Callable[[], T]) -> T:
+    """Call a store, with retries. Unless the object is missing, a failure is the machine's and never the data's."""
+    try:
+        return retried(verb, url, call)
+    except (FileNotFoundError, NotADirectoryError, ShardmillError):
+        raise
+    except Exception as error:
+        raise lasting_failure(f"{verb} {url}", error) from error
 
 
 class S3Range(NamedTuple):
@@ -111,12 +134,10 @@ def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
 
     try:
         return request("Reading", url, lambda: S3Range(*sync(get_loop(), get)))
-    except (FileNotFoundError, ShardmillError):
-        raise
-    except Exception as error:
+    except MachineError as error:
         if http_status(error) == _OUTSIDE_THE_OBJECT:
             return None
-        raise lasting_failure(f"Reading {url}", error) from error
+        raise
 
 
 def not_logged_in(what: str) -> MachineError:

@@ -10,10 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO, Literal, cast
 
-from shardmill.formats.errors import DataError, ShardmillError, UsageError
+from shardmill.formats.errors import DataError, UsageError
 from shardmill.formats.location import Location
-from shardmill.formats.remote import Fetch, RemoteFile, filesystem, pinned_hub_fetch, request, stamp_of
-from shardmill.formats.waiting import lasting_failure, pulse
+from shardmill.formats.remote import (
+    Fetch,
+    RemoteFile,
+    filesystem,
+    is_gcs,
+    pinned_hub_fetch,
+    request,
+    stamp_of,
+    stamps_of,
+)
+from shardmill.formats.waiting import pulse
 
 # In these, what stands before the @ is a container, a bucket or a repository.
 _NAME_BEFORE_HOST = r"\b(abfss?|wasbs?|az|adl|oci|ocilake|hf)://[^/:@]+@"
@@ -63,7 +72,7 @@ class Source:
 
     url: str
     size: int
-    stamp: str = ""  # mtime or ETag; empty where the name or the reader vouches for the content
+    stamp: str = ""  # mtime, ETag or generation; empty where the name or the reader vouches for the content
 
     @classmethod
     def at(cls, url: str) -> "Source":
@@ -127,15 +136,17 @@ class Source:
         with contextlib.ExitStack() as stack:
             fetch = pinned_hub_fetch(self.url)
             if fetch is None:
-                # s3fs sends the ETag that it sees here with every later range request.
                 remote = stack.enter_context(self._open_remote())
                 fetch = partial(read_range, remote)
             yield partial(self._fetch_whole, fetch)
 
     def _open_remote(self) -> Any:
+        """All its ranges are of one version: s3fs sends the ETag that it sees here, and gcsfs the generation."""
+        store = filesystem(self.url)
+        pinned = {"generation": self.stamp} if is_gcs(self.url) and self.stamp.isdecimal() else {}
         with self._present():
-            remote = request("Opening", self.url, lambda: filesystem(self.url).open(self.url, "rb", cache_type="none"))
-            self._check(remote.size, stamp_of(getattr(remote, "details", {})))
+            remote = request("Opening", self.url, lambda: store.open(self.url, "rb", cache_type="none", **pinned))
+            self._check(remote.size, stamps_of(getattr(remote, "details", {})))
         return remote
 
     def _fetch_whole(self, fetch: Fetch, start: int, stop: int) -> bytes:
@@ -149,13 +160,8 @@ class Source:
                 raise ConnectionError(f"it sent {len(data):,} of {stop - start:,} bytes")
             return data
 
-        try:
-            with self._present():
-                return request("Reading", self.url, attempt)
-        except ShardmillError:
-            raise
-        except Exception as error:  # whatever it is, the decoder that is reading must not take it for damage
-            raise lasting_failure(f"Reading {self.url}", error) from error
+        with self._present():
+            return request("Reading", self.url, attempt)
 
     @contextlib.contextmanager
     def _present(self) -> Iterator[None]:
@@ -166,12 +172,12 @@ class Source:
 
     def _check_local(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
-        self._check(status.st_size, str(status.st_mtime_ns))
+        self._check(status.st_size, [str(status.st_mtime_ns)])
 
-    def _check(self, size: int, stamp: str) -> None:
+    def _check(self, size: int, stamps: list[str]) -> None:
         if size != self.size:
             raise DataError(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
-        if self.stamp and stamp and stamp != self.stamp:
+        if self.stamp and stamps and self.stamp not in stamps:
             raise DataError(f"{self.url} has changed since it was first seen. Run the command again.")
 
 

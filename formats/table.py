@@ -130,6 +130,11 @@ def _shard_list_type(schema: Schema) -> np.dtype[Any]:
     return np.dtype([("rows", "<i8"), ("first_row", "<i8"), *files])
 
 
+def _encode_list(shards: Array) -> tuple[bytes, File]:
+    np.save(buffer := io.BytesIO(), shards)
+    return buffer.getvalue(), File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
+
+
 class ShardWriter:
     """Streams rows into shards. As a context manager it leaves no half-written file behind."""
 
@@ -229,9 +234,8 @@ class TableBuilder:
 
     def write(self) -> Table:
         listed = np.frombuffer(self._entries, self._entry_type)
-        np.save(buffer := io.BytesIO(), listed)
-        file = File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
-        self._folder.write(array_name(file.sha256), buffer.getvalue())
+        data, file = _encode_list(listed)
+        self._folder.write(array_name(file.sha256), data)
         counts = {name: int(listed[f"{name}_count"].sum()) for name in self._schema}
         return Table(int(listed["rows"].sum()), self._schema, counts, self._digests, file, self._flat_shards)
 
@@ -251,6 +255,17 @@ class TableReader(Lazy):
 
     @cached_property
     def shards(self) -> Array:
+        return self._read_list()
+
+    def first_shards(self, earlier_list: File) -> Array | None:
+        """The shards that an earlier list named, if this table is that one or has only grown since. Else None."""
+        added, remainder = divmod(self.table.shards.size - earlier_list.size, self.shards.itemsize)
+        if remainder or not 0 <= added <= len(self.shards):
+            return None
+        first = self.shards[: len(self.shards) - added]
+        return first if _encode_list(first)[1] == earlier_list else None
+
+    def _read_list(self) -> Array:
         file = self.table.shards
         url = self.folder / self.table.list_name
         data = self.folder.source(self.table.list_name, file.size).read(0, file.size)

@@ -47,8 +47,8 @@ def _drop_unneeded(build: Build, dataset: Dataset) -> None:
     for job in unfinished_jobs(build.folder):
         if plan := job.read_plan():
             build.warn(f"Dropping the {job.units_done(plan):,} finished units of an unfinished `{plan.title}`.")
-    if dataset.manifest.superseded:
-        dataset = Dataset(build.folder, msgspec.structs.replace(dataset.manifest, superseded=[]))
+    if dataset.manifest.superseded or dataset.manifest.outgrown:
+        dataset = Dataset(build.folder, msgspec.structs.replace(dataset.manifest, superseded=[], outgrown=[]))
         build.commit(dataset.manifest, keep_existing=False)
     build.output.tidy(dataset, spare_other_jobs=False)
 

@@ -14,10 +14,9 @@ import msgspec
 from shardmill.formats.attachments import describe_by_role
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import RESUME, DataError, MachineError
-from shardmill.formats.folder import Condition, Folder
+from shardmill.formats.folder import Folder
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.output import Output
-from shardmill.formats.remote import is_s3
 from shardmill.formats.storage import Source
 from shardmill.formats.table import Table
 from shardmill.formats.waiting import say
@@ -166,8 +165,7 @@ class Build:
                     "not used, and are deleted when this job finishes."
                 )
         self._work.write_plan(self._plan)
-        if self.output.condition is Condition.NONE and is_s3(self.folder.url):
-            self.warn("This store has no conditional writes, so run only one job at a time on this output.")
+        self.output.probe_the_store()
 
     @staticmethod
     def _differs_from(earlier: Plan, plan: Plan) -> bool:

@@ -18,6 +18,7 @@ from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 
 _SHAPE_THE_OUTPUT = (
+    "duckdb",
     "fastokens",
     "jinja2",
     "msgpack",

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmill.formats.errors import DataError, ShardmillError, listing
 from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.remote import filesystem, is_hub_bucket, request, stamp_of
+from shardmill.formats.remote import filesystem, is_hub_bucket, request, retried, stamp_of
 from shardmill.formats.storage import Source
 
 _STAGED_BYTES = 256 << 20
@@ -39,7 +39,7 @@ def pin(url: str) -> str:
         return f"hf://{prefix}{path.repo_id}@{commit}/{path.path_in_repo}".rstrip("/")
 
     try:
-        return request("Looking up", url, look_up)
+        return retried("Looking up", url, look_up)
     except ShardmillError:
         raise
     except (OSError, ValueError) as error:
@@ -53,7 +53,7 @@ def hub_files(name: str, subset: str | None, split: str) -> tuple[list[Source], 
     # Either would contact another host, and the Parquet export is not pinned to the commit.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     try:
-        builder = request("Opening", f"hf://datasets/{name}", lambda: datasets.load_dataset_builder(name, subset))
+        builder = retried("Opening", f"hf://datasets/{name}", lambda: datasets.load_dataset_builder(name, subset))
     except ShardmillError:
         raise
     except (OSError, ValueError, RuntimeError) as error:  # an unknown subset's message lists the known ones

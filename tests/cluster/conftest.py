@@ -48,7 +48,7 @@ def hub_server():
 
 @pytest.fixture
 def hub(hub_server, tmp_path):
-    hub_server.fault, hub_server.requests = lambda request: None, []
+    hub_server.fault, hub_server.requests, hub_server.downloads = lambda request: None, [], []
     hub_server.client = {"HF_ENDPOINT": hub_server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
     return hub_server
 

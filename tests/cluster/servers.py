@@ -142,6 +142,11 @@ def s3_error(code, status):
     return Response(f"<Error><Code>{code}</Code></Error>", status)
 
 
+def ignore_header(request, name):
+    """For `S3.fault`: moto does not see the header."""
+    request.environ.pop(f"HTTP_{name.upper().replace('-', '_')}", None)
+
+
 class S3:
     """moto, with a log of what it sent. `fault(request)` may give the answer itself, or say "throttle" or "cut".
 

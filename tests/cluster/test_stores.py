@@ -16,14 +16,15 @@ from fsspec.implementations.memory import MemoryFileSystem
 from werkzeug import Response
 
 import shardmill
-from shardmill import MachineError, UsageError
+from shardmill import DataError, MachineError, UsageError
 from shardmill.formats.remote import filesystem
+from shardmill.formats.storage import Source
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import cut
 from shardmill.jobs.rows import first_rows
 from shardmill.loaders import Records
-from tests.cluster.servers import s3_error
+from tests.cluster.servers import ignore_header, s3_error
 from tests.cluster.test_remote_inputs import objects, parquet, put
 from tests.helpers import HERE, run, write_texts
 
@@ -65,7 +66,7 @@ def test_remote_parquet_comes_in_a_few_large_reads(s3, tmp_path, group_rows):
     pq.write_table(table, sink, row_group_size=group_rows, compression="none")
     url = put(f"{s3.url}/a.parquet", sink.getvalue())
     reading = Reading(fields=("text",))
-    pieces = [piece for unit in cut([shardmill.formats.storage.Source.at(url)], reading) for piece in unit.pieces]
+    pieces = [piece for unit in cut([Source.at(url)], reading) for piece in unit.pieces]
     first_rows._read(reading, None, pieces[0])
     texts = [row["text"] for piece in pieces for batch in PieceReader(piece, reading) for row in batch.rows]
     sizes = [size for method, _, size in s3.sent if method == "GET"]
@@ -74,7 +75,7 @@ def test_remote_parquet_comes_in_a_few_large_reads(s3, tmp_path, group_rows):
     assert sum(sizes) <= 1.2 * 40_000_000
 
 
-@pytest.mark.parametrize("store", ["B2", "Spaces"])
+@pytest.mark.parametrize("store", ["B2", "Spaces", "ignores If-Match", "ignores If-None-Match"])
 def test_a_store_with_other_conditional_writes_is_found_out_before_the_work(s3, tmp_path, store):
     puts, conditions = [], []
 
@@ -86,15 +87,73 @@ def test_a_store_with_other_conditional_writes_is_found_out_before_the_work(s3, 
         conditions.extend([etag or if_new] * ("manifest" in request.path))
         if store == "B2" and (etag or if_new):
             return s3_error("NotImplemented", 501)
-        return s3_error("PreconditionFailed", 412) if etag.startswith('"') else None
+        if store == "Spaces" and etag.startswith('"'):
+            return s3_error("PreconditionFailed", 412)
+        return ignore_header(request, store.removeprefix("ignores "))
 
     s3.fault = answer
     for name in "ab":
         summary = shardmill.records(write_texts(tmp_path / f"{name}.jsonl", [name]), out=s3.url, append=True, **HERE)
-    assert (summary.ledger["written"], "only one job at a time" in str(summary)) == (2, store == "B2")
+    assert summary.ledger["written"] == 2
     assert list(map(bool, conditions)) == [store == "Spaces"] * 2
     assert next(path for path in puts if path.endswith((".tmp", ".npy"))).endswith(".tmp")
     assert not [name for name in objects(s3.url) if ".shardmill" in name]
+
+
+def test_an_expired_token_fails_the_job_and_loses_no_file(s3, no_inner_retries, tmp_path):
+    for name in "ab":
+        put(f"{s3.url}/d/{name}.jsonl", ROW)
+    s3.fault = lambda request: Response(status=400) if request.path.endswith("b.jsonl") else None
+    with pytest.raises(MachineError, match="b.jsonl failed .*Bad Request"):
+        shardmill.records(f"{s3.url}/d", out=tmp_path / "out", skip_errors=True, **HERE)
+
+
+@pytest.fixture
+def gcs(tmp_path):
+    """A store that describes its objects as gcsfs does, and reads only the generation that it is asked for."""
+
+    class Store(MemoryFileSystem):
+        generation, etag, failure = 1, "CAE=", None
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.replace("gs://bucket", f"/{tmp_path.name}").rstrip("/")
+
+        def info(self, path, **_):
+            return super().info(path) | {"etag": Store.etag, "generation": str(Store.generation)}
+
+        def _open(self, path, mode="rb", generation=None, **options):
+            if Store.failure:
+                raise Store.failure
+            if mode == "rb" and generation not in (None, str(Store.generation)):
+                raise FileNotFoundError(path)
+            file = super()._open(path, mode, **options)
+            file.details = self.info(path)
+            return file
+
+    fsspec.register_implementation("gs", Store, clobber=True)
+    filesystem("gs://bucket").pipe_file("gs://bucket/a.jsonl", ROW)
+    return Store
+
+
+def test_an_object_on_gcs_is_known_by_its_generation(gcs, tmp_path):
+    url = "gs://bucket/a.jsonl"
+    first, as_version_2_knew_it = Source.at(url), Source(url, len(ROW), gcs.etag)
+    assert as_version_2_knew_it.read(0, len(ROW)) == ROW
+    shardmill.records(url, out=tmp_path / "out", **HERE)
+    gcs.etag = "CAI="  # its metadata has changed
+    assert shardmill.records(url, out=tmp_path / "out", **HERE).status == "unchanged"
+    gcs.generation = 2
+    with pytest.raises(DataError, match="a.jsonl has changed"):
+        shardmill.records(url, out=tmp_path / "out", **HERE)
+    with pytest.raises(DataError, match="removed or overwritten after it was first seen"):
+        first.read(0, 1)
+
+
+def test_no_failure_of_a_store_is_taken_for_a_bad_file(gcs, tmp_path):
+    gcs.failure = ValueError("Bad Request: invalid user project")
+    with pytest.raises(MachineError, match="invalid user project"):
+        shardmill.records("gs://bucket/a.jsonl", out=tmp_path / "out", skip_errors=True, **HERE)
 
 
 def test_ctrl_c_on_a_bucket_leaves_only_what_resumes(s3, job, tmp_path):

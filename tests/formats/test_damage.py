@@ -35,7 +35,7 @@ def test_verify_names_any_changed_cut_or_missing_file(dataset):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda body: body.update(version=3), "version 3.*Upgrade"),
+        (lambda body: body.update(version=4), "version 4.*Upgrade"),
         (lambda body: body["tokenizer"].update(id_limit=9), "outside the vocabulary"),
         (lambda body: body["ledger"].update(read=41), "ledger does not balance"),
         (lambda body: body.update(fingerprint="0"), "fingerprint"),

@@ -13,6 +13,7 @@ import botocore.exceptions
 import pyarrow as pa
 import pytest
 import requests
+from s3fs.errors import translate_boto_error
 
 from shardmill import DataError, MachineError, UsageError
 from shardmill.formats import remote
@@ -25,6 +26,20 @@ def answered(status, **headers):
     response.status_code = status
     response.headers.update({name.replace("_", "-"): value for name, value in headers.items()})
     return requests.HTTPError(response=response)
+
+
+class HttpError(Exception):
+    """As gcsfs defines it."""
+
+    def __init__(self, code):
+        super().__init__(f"The store says no, {code}")
+        self.code = code
+
+
+def from_s3(code, status):
+    """As s3fs raises it."""
+    response = {"Error": {"Code": code, "Message": "No"}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(botocore.exceptions.ClientError(response, "HeadObject"))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +71,16 @@ def answered(status, **headers):
         (PermissionError(), Fault.LASTING),
         (ModuleNotFoundError("x"), Fault.LASTING),
         (OSError(errno.ENOSPC, "full"), Fault.LASTING),
+        (HttpError(401), Fault.LASTING),
+        (OSError("Forbidden: bucket/a.jsonl\nThe caller has no access"), Fault.LASTING),
+        *((HttpError(code), Fault.PASSING) for code in (429, 500, 503)),
+        (from_s3("400", 400), Fault.LASTING),
+        (from_s3("ExpiredToken", 400), Fault.LASTING),
+        (from_s3("TokenRefreshRequired", 400), Fault.LASTING),
+        (from_s3("RequestTimeout", 400), Fault.PASSING),
+        (from_s3("KeyTooLongError", 400), None),
+        (HttpError(410), None),
+        (answered(400), None),
         (answered(404), None),
         (urllib.error.HTTPError("x", 410, "Gone", {}, io.BytesIO()), None),
         (OSError("Invalid data stream"), None),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardmill
+from shardmill.formats.dataset import Dataset
 from shardmill.loaders import (
     AspectBuckets,
     LengthBuckets,
@@ -122,8 +123,9 @@ def test_an_index_takes_an_append_and_a_bank_in_place(version, tmp_path):
     copy = shutil.copytree(version, tmp_path / "copy")
     index, opened, before = copy / "tars", loaders(copy), file_hashes(copy / "tars/arrays")
     fingerprint = shardmill.info(index).fingerprint
+    lists = {table.list_name.removeprefix("arrays/") for table in Dataset.open(index).manifest.tables()}
     summary = shardmill.bank(index, write_bank(tmp_path / "b.pt", [1, 7, 2]), name="pupil", **HERE)
-    assert (summary.version, summary.fingerprint) == (2, fingerprint)
+    assert (summary.version, summary.fingerprint) == (3, fingerprint)
     saved = json.loads((version / "loader-states.json").read_text())["images"]
     opened_later = loaders(copy)
     shardmill.index(write_samples(tmp_path / "more.tar", [7, 8]), out=index, append=True, **HERE)
@@ -134,7 +136,7 @@ def test_an_index_takes_an_append_and_a_bank_in_place(version, tmp_path):
     images = TarImages(index, number_of, ["pupil"])
     assert [(number, images.targets["pupil"][row][0]) for number, row in images] == [(1, 1), (7, 7), (2, 2)]
     assert [TarSamples(index).row(key) for key in ("001", "008")] == [1, 4]
-    assert before.items() <= file_hashes(index / "arrays").items()
+    assert {name for name, _ in before.items() - file_hashes(index / "arrays").items()} <= lists
     shardmill.prune(index, quiet=True)
     shardmill.verify(shardmill.pull(index, tmp_path / "copy/pulled", quiet=True).path, quiet=True)
 

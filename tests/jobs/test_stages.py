@@ -1,6 +1,7 @@
 """`index`, `bank` and `export` with units so small that every stage has several, and the shuffle has to combine."""
 
 import json
+import pickle
 import random
 import shutil
 import signal
@@ -16,8 +17,8 @@ import shardmill
 from shardmill import DataError, MachineError
 from shardmill.formats.dataset import Dataset
 from shardmill.jobs.exchange import staging
-from shardmill.loaders import TarImages, TarSamples
-from tests.helpers import HERE, arrays_in, file_hashes, stored, write_tar
+from shardmill.loaders import Records, TarImages, TarSamples
+from tests.helpers import HERE, arrays_in, file_hashes, stored, write_rows, write_tar
 from tests.small_stages import SMALL, script
 
 KILL_AFTER_ONE_UNIT = """
@@ -115,15 +116,29 @@ def test_the_look_up_and_the_count_of_duplicates_hold_through_appends(tmp_path, 
     shardmill.verify(summary.path, quiet=True)
 
 
-def test_an_append_replaces_only_lists_and_an_open_loader_still_finds_its_keys(tmp_path):
+def test_a_loader_that_was_open_through_several_appends_still_finds_its_keys(tmp_path):
     tars = sorted(Path(write_tars(tmp_path / "tars", [f"k{n}" for n in range(24)])).iterdir())
     samples = TarSamples(shardmill.index(tars[0], out=tmp_path / "index", **HERE).path)
     for tar in tars[1:]:
         shardmill.index(tar, out=tmp_path / "index", append=True, **HERE)
-    assert samples.row("k7") == 7
-    superseded = Dataset.open(tmp_path / "index").manifest.superseded
-    kept = [np.load(file) for file in arrays_in(tmp_path / "index") if file.stem in superseded]
-    assert len(kept) == 6 and all("first_row" in array.dtype.names for array in kept)
+    assert (samples.row("k7"), len(pickle.loads(pickle.dumps(samples)))) == (7, 8)
+    manifest = Dataset.open(tmp_path / "index").manifest
+    kept = [np.load(file) for file in arrays_in(tmp_path / "index") if file.stem in manifest.outgrown]
+    assert not manifest.superseded
+    assert len(kept) == 3 and all("first_row" in array.dtype.names for array in kept)
+
+
+def test_the_disk_grows_linearly_with_the_appends_and_open_loaders_keep_their_rows(tmp_path):
+    out, sizes, pickled = tmp_path / "out", {}, {}
+    for count in range(1, 61):
+        source = write_rows(tmp_path / f"{count}.jsonl", [{"n": count}])
+        shardmill.records(source, out=out, keep="n", append=True, **HERE)
+        sizes[count], pickled[count] = sum(file.stat().st_size for file in out.rglob("*.*")), pickle.dumps(Records(out))
+    assert sizes[60] - sizes[40] < 1.05 * (sizes[40] - sizes[20])
+    shardmill.prune(out, quiet=True)
+    for count in (1, 30, 59):
+        records = pickle.loads(pickled[count])
+        assert [record["n"] for record in records] == records.attribute("n").tolist() == list(range(1, count + 1))
 
 
 @pytest.mark.parametrize("key_field", [None, "json.uid"])
