@@ -22,7 +22,8 @@ from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.shuffle import RowRange, row_ranges
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.options import SelectOptions
-from shardmill.jobs.rows.condition import FALSE, NULL, CannotEvaluate, Condition
+from shardmill.jobs.rows.condition import FALSE, NULL, Condition
+from shardmill.jobs.rows.sql import CannotEvaluate
 
 OUTSIDE_THE_FRACTION = "outside --fraction"
 _QUOTING = "Text stands in 'single quotes', and a name with a dash or a space in \"double quotes\"."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,6 +17,7 @@ from shardmill.jobs.inputs.arrow_json import as_json_row
 from shardmill.jobs.inputs.rows import (
     BATCH_BYTES,
     Batch,
+    NarrowFloats,
     Reading,
     Row,
     Unreadable,
@@ -31,6 +33,7 @@ _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # would fetch those rows too, so there a group is never shared.
 _MAX_SHARES, _MIN_SHARE_BYTES = 8, 4 << 20
 _MAX_BATCH_ROWS = 4096
+_NARROW_FLOATS = {pa.float32(): np.float32, pa.float16(): np.float16}
 
 
 def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
@@ -143,11 +146,35 @@ def _validate(table: Any, columns: list[str]) -> None:
 
 
 def _row_converter(schema: Any, columns: list[str], reading: Reading) -> Callable[[Row], Row] | None:
-    if not reading.as_json:
-        return None
-    return partial(
-        as_json_row, {name: schema.field(name).type for name in columns}, unread_columns(schema.names, columns, reading)
-    )
+    types = {name: schema.field(name).type for name in columns}
+    narrow = [name for name, kind in types.items() if _has_narrow_floats(kind)]
+    to_decimals: dict[str, Callable[[Any], Any]] = {name: partial(_as_decimals, types[name]) for name in narrow}
+    unread = unread_columns(schema.names, columns, reading)
+
+    def convert(row: Row) -> Row:
+        if reading.as_json:
+            row = as_json_row(types, unread, row)
+        if to_decimals and isinstance(row, dict):
+            row = NarrowFloats(row)
+            row.to_decimals = to_decimals
+        return row
+
+    return convert if reading.as_json or to_decimals else None
+
+
+def _has_narrow_floats(kind: Any) -> bool:
+    return kind in _NARROW_FLOATS or any(_has_narrow_floats(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _as_decimals(kind: Any, value: Any) -> Any:
+    """A value of that Arrow type, in which each narrow float is the shortest decimal that gives it back."""
+    if isinstance(value, float) and kind in _NARROW_FLOATS:
+        return float(str(_NARROW_FLOATS[kind](value)))
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {name: _as_decimals(kind.field(name).type, member) for name, member in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_decimals(kind.value_type, member) for member in value]
+    return value
 
 
 def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) -> Iterator[Batch]:

@@ -103,6 +103,21 @@ class Cells(dict[str, Any]):
     """A row of a CSV file. Its values are text, whatever they spell."""
 
 
+class NarrowFloats(dict[str, Any]):
+    """A row of a table that has floats of 16 or 32 bits. As a Python float, such a 0.7 is 0.699999988.
+
+    The row holds those, which are exact. A comparison with 0.7 needs the decimals that they stand for.
+    """
+
+    to_decimals: dict[str, Callable[[Any], Any]]  # for each column that has such floats, at any depth
+
+    def with_decimals(self, rows: Sequence[dict[str, Any]], field: str) -> Sequence[dict[str, Any]]:
+        """Rows of this one's table, with decimals in the column that holds the field."""
+        for name in _holding(list(self.to_decimals), (field,)):
+            rows = [row | {name: self.to_decimals[name](row[name])} if name in row else row for row in rows]
+        return rows
+
+
 Row = dict[str, Any] | Rejected
 
 

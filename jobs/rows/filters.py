@@ -14,10 +14,11 @@ from shardmill.formats.waiting import lasting_failure, pulse
 from shardmill.jobs.frame.request import USER_CODE
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RowOptions
-from shardmill.jobs.rows.condition import FALSE, NULL, CannotEvaluate, Condition
+from shardmill.jobs.rows.condition import FALSE, NULL, Condition
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
-from shardmill.jobs.rows.values import as_plain, read_cell, values_of
+from shardmill.jobs.rows.sql import CannotEvaluate
+from shardmill.jobs.rows.values import as_plain, read_cell, type_of, values_of
 from shardmill.jobs.user_code import UserFunction
 
 FILTERED = Rejected("filtered")
@@ -129,13 +130,13 @@ def _where(condition: Condition, rows: list[Row]) -> list[Row]:
     numbers = [number for number, row in enumerate(rows) if not isinstance(row, Rejected)]
     sound = [row for row in rows if not isinstance(row, Rejected)]
     columns = [as_plain(values_of(sound, ".".join(path))) for path in condition.paths]
-    as_written = list(zip(*columns, strict=True)) if columns else [()] * len(sound)
-    are_cells = bool(sound) and isinstance(sound[0], Cells)
-    values = [tuple(map(read_cell, row)) for row in as_written] if are_cells else as_written
+    as_written = values = list(zip(*columns, strict=True)) if columns else [()] * len(sound)
+    if columns and sound and isinstance(sound[0], Cells):
+        values = list(zip(*_read_cells(condition, columns), strict=True))
 
-    by_types: dict[tuple[type, ...], list[int]] = {}
+    by_types: dict[tuple[object, ...], list[int]] = {}
     for place, row in enumerate(values):
-        by_types.setdefault(tuple(map(type, row)), []).append(place)
+        by_types.setdefault(tuple(map(type_of, row)), []).append(place)
     passed = list(rows)
     for places in by_types.values():
         verdicts = _verdicts(condition, [values[place] for place in places], [as_written[place] for place in places])
@@ -143,6 +144,13 @@ def _where(condition: Condition, rows: list[Row]) -> list[Row]:
             if verdict is not None:
                 passed[numbers[place]] = verdict
     return passed
+
+
+def _read_cells(condition: Condition, columns: list[list[Any]]) -> Iterator[list[Any]]:
+    """A cell is what it spells. Where the condition matches it with a string, it is text: `NA` is Namibia there."""
+    texts = condition.paths_matched_with_strings
+    for path, cells in zip(condition.paths, columns, strict=True):
+        yield [cell or None for cell in cells] if path in texts else list(map(read_cell, cells))
 
 
 def _verdicts(

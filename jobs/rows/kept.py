@@ -20,6 +20,7 @@ from shardmill.formats.table import PLAIN_NAME, Shard, Table, TableBuilder, Tabl
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.options import as_list
+from shardmill.jobs.rows.cells import Spellings, two_spellings_of_a_number
 from shardmill.jobs.rows.values import (
     IN_A_CELL,
     SORT_OF_TYPE,
@@ -66,6 +67,7 @@ class _FieldFacts(msgspec.Struct):
 
     first_of_sort: dict[str, int] = {}  # the origin of the first row of each sort
     types: dict[str, list[ValueType]] = {}  # of each split's chunks
+    spellings: Spellings = Spellings()
 
 
 @dataclass
@@ -106,7 +108,8 @@ class FieldWriter:
     def _note_sorts(self, values: list[Any], sorts: set[str], origins: Array, are_cells: bool) -> None:
         ending, firsts = "", self._facts.first_of_sort
         if are_cells and sorts == {STRING}:
-            values, ending = list(map(read_cell, values)), IN_A_CELL
+            cells, values, ending = values, list(map(read_cell, values)), IN_A_CELL
+            self._facts.spellings &= Spellings.of(cells, values)
             sorts = sorts_among(values)
         for sort in sorted(sorts):
             known = firsts.get(sort + ending)
@@ -143,6 +146,7 @@ class FieldMerge:
     def __init__(self, build: Build, name: str, field_: str, splits: Sequence[str], before: Attribute | None) -> None:
         self._build, self._name, self._field, self._before = build, name, field_, before
         self._places: dict[str, str] = {}  # of the first row of each sort
+        self._spellings = Spellings()
         # They stay encoded, since a driver holds hundreds of thousands.
         self._chunks: dict[str, list[tuple[ValueType, bytes]]] = {split: [] for split in splits}
         if before and not before.facts.get(_IS_UNTYPED):
@@ -154,14 +158,13 @@ class FieldMerge:
             if sort not in self._places:
                 self._places[sort] = place_of(origin)
                 self._refuse_varying_sorts(sort)
+        self._spellings &= facts.spellings
         for split, types in facts.types.items():
             shards = map(msgspec.msgpack.encode, receipt.beside[f"{self._name}/{split}"])
             self._chunks[split] += zip(types, shards, strict=True)
 
     def attribute(self, made_from: str, hashes: Mapping[str, Any]) -> Attribute:
-        type_, tables = type_holding(self._places), dict(self._before.splits) if self._before else {}
-        assert type_
-        self._warn_of_numbers_as_text(type_)
+        type_, tables = self._settle_type(), dict(self._before.splits) if self._before else {}
         if self._before and self._before.type != type_:  # the old rows are written again too
             for split in list(tables):
                 old_chunks = self._chunks_of(self._before.type, tables.pop(split))
@@ -175,10 +178,35 @@ class FieldMerge:
         facts = {} if self._places else {_IS_UNTYPED: True}
         return Attribute(type=type_, splits=tables, facts=facts, made_from=made_from, **hashes)
 
-    def _warn_of_numbers_as_text(self, type_: ValueType) -> None:
+    def _settle_type(self) -> ValueType:
+        type_, in_cells = type_holding(self._places), [sort.endswith(IN_A_CELL) for sort in self._places]
+        assert type_
+        if type_ == "string" and not (self._before and self._before.type == "string"):
+            self._warn_of_numbers_as_text()
+        if type_ not in ("integer", "float") or not any(in_cells):
+            return type_
+        if all(in_cells) and self._spellings.are_identifiers(self._field, type_):
+            self._build.outcome.remarks.append(f"The field {self._field!r} holds identifiers, so it is stored as text.")
+            return "string"
+        if not (clash := self._two_spellings_of_a_number(type_)):
+            return type_
+        found = f"The field {self._field!r} has both {clash[0]} and {clash[1]}, which would become one number"
+        if not all(in_cells):
+            raise DataError(f"{found}, and other rows have numbers. Spell them alike, or keep all as text.")
+        self._build.warn(f"{found}, so it is stored as text. To compare it as a number, write {self._name}::double.")
+        return "string"
+
+    def _two_spellings_of_a_number(self, type_: ValueType) -> list[str]:
+        if self._spellings.are_shortest:
+            return []
+        chunks = (shard for own in self._chunks.values() for own_type, shard in own if own_type == "string")
+        shards = [msgspec.msgpack.decode(shard, type=Shard) for shard in chunks]
+        return two_spellings_of_a_number(self._build, self._name, shards, type_)
+
+    def _warn_of_numbers_as_text(self) -> None:
         texts = [place for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) == STRING]
         others = [(sort, place) for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) != STRING]
-        if type_ == "string" and others:
+        if others:
             sort, place = others[0]
             _, place_of_last_sort = others[-1]
             other_place = texts[0] if texts else place_of_last_sort

@@ -15,7 +15,7 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attachments import VALUE_COLUMNS, ValueType
-from shardmill.jobs.inputs.rows import MISSING, LongText, as_text, find_field
+from shardmill.jobs.inputs.rows import MISSING, LongText, NarrowFloats, as_text, find_field
 
 BOOLEAN, INTEGER, FLOAT, STRING = "a boolean", "an integer", "a float", "text"
 LONG_INTEGER = "an integer too long for a float"
@@ -44,7 +44,9 @@ _FLOAT_CELL = re.compile(r"[-+]?(inf|((0|[1-9][0-9]*)?\.[0-9]+|(0|[1-9][0-9]*)(?
 
 
 def values_of(rows: Sequence[dict[str, Any]], field: str) -> list[Any]:
-    """A field of each row, or `MISSING`."""
+    """A field of each row, or `MISSING`. The rows are of one file."""
+    if rows and isinstance(first := rows[0], NarrowFloats):
+        rows = first.with_decimals(rows, field)
     try:
         values: list[Any] = list(rows)
         for name in field.split("."):
@@ -54,11 +56,26 @@ def values_of(rows: Sequence[dict[str, Any]], field: str) -> list[Any]:
     return values
 
 
+def values_after_map(rows: Sequence[dict[str, Any]], mapped: Sequence[dict[str, Any]] | None, field: str) -> list[Any]:
+    """A field's plain values: from what --map has made of each row, or from the row if that lacks or repeats it."""
+    values = values_of(rows, field)
+    for number, new in enumerate(values_of(mapped or [], field)):
+        if new is not MISSING and not (type(new) is float and new is find_field(rows[number], field)):
+            values[number] = new
+    return as_plain(values)
+
+
 def as_plain(values: list[Any]) -> list[Any]:
     return values if set(map(type, values)) <= _PLAIN_TYPES else list(map(_plain, values))
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return as_plain(value)
+    if isinstance(value, np.float32 | np.float16):
+        value = float(str(value))  # the decimal that it stands for: 0.7, and not 0.699999988
     if isinstance(value, np.generic | decimal.Decimal):
         value = float(value) if isinstance(value, decimal.Decimal) else value.item()
     if value is MISSING or (isinstance(value, float) and value != value):  # pandas writes NaN for what is missing
@@ -66,6 +83,15 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return str(value) if isinstance(value, uuid.UUID) else as_text(value)
+
+
+def type_of(value: Any) -> object:
+    """Equal for plain values to which Arrow gives the same type, down to the members of their lists and objects."""
+    if isinstance(value, dict):
+        return tuple((name, type_of(member)) for name, member in value.items())
+    if isinstance(value, list | tuple):
+        return frozenset(map(type_of, value))
+    return type(value)
 
 
 def read_cell(cell: Any) -> Any:

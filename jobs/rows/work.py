@@ -18,14 +18,14 @@ from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
-from shardmill.jobs.inputs.rows import MISSING, Batch, Cells, Reading, Rejected
+from shardmill.jobs.inputs.rows import Batch, Cells, Reading, Rejected
 from shardmill.jobs.inputs.units import Piece, RowUnit
 from shardmill.jobs.rows.entries import Entries
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import FieldWriter
 from shardmill.jobs.rows.named_fields import fields_among
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
-from shardmill.jobs.rows.values import as_plain, values_of
+from shardmill.jobs.rows.values import values_after_map
 
 
 @dataclass
@@ -149,15 +149,9 @@ class _UnitRun:
         return tally
 
     def _keep(self, split: str, rows: list[Any], mapped: list[Any] | None, origins: Array) -> None:
-        """A field comes from what --map has made of the row, or else from the row."""
         for name, writer in self._kept.items():
-            values = values_of(rows, field := self._work.choices.keep[name])
-            if mapped:
-                values = [
-                    own if new is MISSING else new for own, new in zip(values, values_of(mapped, field), strict=True)
-                ]
             are_cells = isinstance(rows[0], Cells) and name not in self._work.choices.as_text
-            writer.append(split, as_plain(values), origins, are_cells)
+            writer.append(split, values_after_map(rows, mapped, self._work.choices.keep[name]), origins, are_cells)
 
     def _encode(self, parsed: Parsed) -> Encoded:
         if not parsed.items:

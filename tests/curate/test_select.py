@@ -190,10 +190,10 @@ def test_a_selection_keeps_its_rows_and_its_states_until_it_is_made_again(web, r
     ("options", "error", "message"),
     [
         ({"where": "scor > 1"}, DataError, "no attribute 'scor'. It has 'length', 'source', 'id', 'score', 'lang'"),
-        ({"where": "score >"}, UsageError, "is no SQL condition"),
+        ({"where": "score >"}, UsageError, "is no valid SQL"),
         ({"where": "score"}, UsageError, "not true or false"),
         ({"where": "lang > 3"}, UsageError, "fails: "),
-        ({"where": "true) or (true"}, UsageError, "is no SQL condition"),
+        ({"where": "true) or (true"}, UsageError, "is no valid SQL"),
         ({"where": "id in (from 'web.jsonl')"}, UsageError, "no subquery"),
         ({"where": "score > avg(score)"}, UsageError, "avg"),
         ({"where": "random() < 0.5"}, UsageError, "see `select --fraction`"),
