@@ -41,6 +41,13 @@ def pack_bytes(items: list[bytes]) -> tuple[Array, Array]:
     return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))
 
 
+def firsts_of_runs(values: Array) -> Array:
+    """For each value, the place where its run of equal values begins: [4, 4, 9] gives [0, 0, 2]."""
+    is_first = np.ones(len(values), bool)
+    is_first[1:] = values[1:] != values[:-1]
+    return np.maximum.accumulate(np.where(is_first, np.arange(len(values)), 0))
+
+
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
     """Each distinct label, with the places where it stands."""
     order = np.argsort(labels, kind="stable")

@@ -3,6 +3,7 @@
 - They share one space of names, and no split's fingerprint depends on them.
 - Rows are only ever added after the old ones, so an attachment stays true through an append. It then covers the old
   rows alone, and its command extends it.
+- Only `--overwrite` changes what one says of the old rows. The selections that use it are then made again with it.
 - No command destroys one without naming it first. A replacement with the same rows keeps them all.
 """
 
@@ -25,6 +26,7 @@ VALUE_COLUMNS: dict[ValueType, Schema] = {
 }
 # Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
 SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
+MATCHES = "matches in "  # before a split's name: the evidence that says why each marked row of that split is marked
 
 
 class Attachment(msgspec.Struct, kw_only=True):
@@ -85,10 +87,31 @@ class Attribute(Attachment, kw_only=True):
 
     @property
     def content(self) -> str:
-        return hash_json({name: table.digests for name, table in self.splits.items()})
+        """Tells its values from any others, and for duplicates their groups too."""
+        return hash_json({name: table.digests for name, table in self.content_tables.items()})
+
+    @property
+    def content_tables(self) -> dict[str, Table]:
+        groups = {name: table for name, table in self.evidence.items() if name.startswith(MATCHES) and table.digests}
+        return self.splits | groups
+
+    @property
+    def explains_its_marks(self) -> bool:
+        """Whether `dedup` or `decontaminate` made it."""
+        return any(name.startswith(MATCHES) for name in self.evidence)
 
     def tables(self) -> list[Table]:
         return [*self.splits.values(), *self.evidence.values()]
+
+
+class SelectionRule(msgspec.Struct, frozen=True):
+    """The options of `select` that made a selection, by which it is made again when what it uses changes."""
+
+    where: str | None
+    among: str  # a split or a selection
+    fraction: float
+    seed: int
+    draws_by_ids: bool = False  # as version 2 drew a fraction
 
 
 class Selection(Attachment, kw_only=True):
@@ -102,6 +125,7 @@ class Selection(Attachment, kw_only=True):
     covers: Count  # how many of the split's first rows it has decided on
     uses: dict[str, str] = {}  # the attributes and selections that it was made from, each with its `content` then
     fingerprint: Sha256  # of the split as it was, and of the numbers
+    rule: SelectionRule | None = None  # version 2 has it only in `made_from`
     facts: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
@@ -111,6 +135,10 @@ class Selection(Attachment, kw_only=True):
     @property
     def content(self) -> str:
         return self.fingerprint
+
+    @property
+    def content_tables(self) -> dict[str, Table]:
+        return {self.split: self.rows}
 
     def tables(self) -> list[Table]:
         return [self.rows]

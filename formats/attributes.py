@@ -62,17 +62,19 @@ def attribute_named(dataset: Dataset, name: str, advice: str = "") -> str:
     raise DataError(f"{dataset.folder.url} has no attribute {name!r}. It has {listing(names, 50)}. {advice}".strip())
 
 
-def require_attribute(dataset: Dataset, name: str, split: str, rows: int) -> None:
-    """It must cover so many rows of a stored split."""
+def rows_covered(dataset: Dataset, name: str, split: str) -> int:
+    """For how many of a stored split's first rows an attribute has values."""
     manifest = dataset.manifest
     if attribute := manifest.attributes.get(name):
-        covered = attribute.splits[split].rows if split in attribute.splits else 0
-    elif (selection := manifest.selections.get(name)) and selection.split == split:
-        covered = selection.covers
-    else:
-        return
-    if covered < rows:
-        attachment = manifest.attachments[name]
+        return attribute.splits[split].rows if split in attribute.splits else 0
+    selection = manifest.selections.get(name)
+    return selection.covers if selection and selection.split == split else manifest.splits[split].rows
+
+
+def require_attribute(dataset: Dataset, name: str, split: str, rows: int) -> None:
+    """It must cover so many rows of a stored split."""
+    if (covered := rows_covered(dataset, name, split)) < rows:
+        attachment = dataset.manifest.attachments[name]
         raise DataError(
             f"The {attachment.role} {name!r} covers only the first {covered:,} of the {len(dataset.split(split)):,} "
             f"{split} rows of {dataset.folder.url}: the others were appended later. Run its command again to extend "

@@ -1,7 +1,8 @@
 """A stored dataset, as it was when opened. It holds the manifest and paths, so it pickles small."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
@@ -76,14 +77,15 @@ class Dataset(Lazy):
         if tokenizer := self.manifest.tokenizer:
             yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
 
-    def damage(self, tables: Iterable[Table] | None = None, arrays: Mapping[str, int] | None = None) -> str | None:
+    def damage(self, tables: Iterable[Table] | None = None, arrays: dict[str, int] | None = None) -> str | None:
         """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too.
 
         A caller that has just listed the arrays can give their sizes.
         """
-        present = stored_arrays(self.folder) if arrays is None else dict(arrays)
-        if self.manifest.tokenizer:
-            present |= self.folder.sizes(self.manifest.tokenizer.folder)
+        tokenizer = self.manifest.tokenizer
+        present = ChainMap(
+            arrays or stored_arrays(self.folder), self.folder.sizes(tokenizer.folder) if tokenizer else {}
+        )
         wanted = chain(self.known_arrays(tables), self.tokenizer_files())
         broken = list(dict.fromkeys(name for name, file in wanted if present.get(name) != file.size))
         if not broken:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["tokens", "sft", "records", "tars"]
+SPLIT_HASH = "split_hash"  # a further column, unless the rows were imported or are from before version 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import msgspec
 from shardmill.formats.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
-from shardmill.formats.kinds import KINDS, Kind, Traits
+from shardmill.formats.kinds import KINDS, SPLIT_HASH, Kind, Traits
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 
@@ -66,7 +66,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     outgrown: list[Sha256] = []  # lists of shards of the previous manifest, which longer ones have replaced
 
     def __post_init__(self) -> None:
-        if not self.splits or any(set(table.columns) != self.traits.columns for table in self.splits.values()):
+        columns = [table.columns.keys() - {SPLIT_HASH} for table in self.splits.values()]
+        if not columns or any(own != self.traits.columns for own in columns):
             raise ValueError(f"its splits are not those of a {self.kind} dataset")
         if self.traits.has_ids != (self.tokenizer is not None) or self.traits.is_index != (self.lookup is not None):
             raise ValueError(f"its parts are not those of a {self.kind} dataset")
@@ -94,6 +95,11 @@ class Manifest(msgspec.Struct, kw_only=True):
             attributes={name: each for name, each in attachments.items() if isinstance(each, Attribute)},
             selections={name: each for name, each in attachments.items() if isinstance(each, Selection)},
         )
+
+    def changed_since(self, selection: Selection) -> list[str]:
+        """Of the attributes and selections that a selection was made from, those that have grown or changed since."""
+        now = self.attributes | self.selections
+        return [name for name, then in selection.uses.items() if name in now and now[name].content != then]
 
     def own_tables(self) -> list[Table]:
         """Those that are not attached."""

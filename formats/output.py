@@ -213,11 +213,14 @@ class Output:
 def _keep_for_open_loaders(old: Dataset, new: Dataset) -> None:
     """Name, in the new manifest, the files that loaders of earlier manifests may still open.
 
-    A list of shards that a longer one begins with can be rebuilt from that one, so it is kept for one commit only.
+    A list of shards that a longer one begins with can be rebuilt from that one, so only the latest such are kept.
     Otherwise each append would leave a copy of every list, and the disk would grow with the square of their number.
     """
     replaced = {name for name, _ in old.known_arrays()}
     replaced.difference_update(name for name, _ in new.known_arrays())
+    if not replaced:
+        new.manifest.outgrown, new.manifest.superseded = old.manifest.outgrown, old.manifest.superseded
+        return
     changed = [table for table in old.manifest.tables() if table.list_name in replaced]
     outgrown = {table.shards.sha256 for table in changed if new.shards_from_a_successor(table) is not None}
     new.manifest.outgrown = sorted(outgrown)

@@ -65,6 +65,10 @@ class Split(Lazy):
         number = self._rows.search(stored_row)
         return number if number < len(self) and self.stored_row(number) == stored_row else None
 
+    def rows_before(self, stored_row: int) -> int:
+        """How many of its rows lie before that row of the stored split."""
+        return self._rows.search(stored_row) if self.selection else stored_row
+
     def holds(self, start: int, stop: int) -> Array:
         """For each of a range of the stored split's rows, whether it is one of these."""
         held = np.full(stop - start, self.selection is None)

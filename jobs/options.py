@@ -111,6 +111,7 @@ class TokenizerOptions(RowOptions):
     tokenizer: Location
     val_ratio: float = 0.02
     seed: int = 1234
+    split_by: str | None = None
     bos: bool = False
     eos_token: str | None = None
     engine: EngineChoice = "auto"
@@ -235,8 +236,10 @@ class AnnotateOptions(ReadingOptions, JobOptions):
 class DedupOptions(JobOptions):
     paths: Location | Sequence[Location]
     _: KW_ONLY
+    name: str = "duplicate"
     threshold: float = 0.8
     exact: bool = False
+    prefer: str | None = None
 
     def __post_init__(self) -> None:
         require(0.5 <= self.threshold <= 1, f"--threshold must be from 0.5 to 1, not {self.threshold}.")
@@ -245,9 +248,10 @@ class DedupOptions(JobOptions):
 
 @dataclass(frozen=True)
 class DecontaminateOptions(ReadingOptions, JobOptions):
-    path: Location
+    path: Location | Sequence[Location]
     _: KW_ONLY
     against: Inputs
+    name: str = "contaminated"
     field: str | Sequence[str] = ()
     min_words: int = 5
 

@@ -66,7 +66,7 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     if has_this_manifest and all(were_there):
         build.already_done("The copy is whole.")
     else:
-        build.commit(manifest, keep_existing=False)
+        build.commit(build.with_fresh_selections(manifest), keep_existing=False)
 
 
 def _replaced_attachments(present: Manifest, coming: Manifest) -> dict[str, Attachment]:

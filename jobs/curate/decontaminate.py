@@ -1,5 +1,6 @@
-"""`decontaminate`: the attribute `contaminated`, for the rows that hold a test item or 13 words in a row of one."""
+"""`decontaminate`: an attribute that marks the rows which hold a test item, or a 13-gram of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -9,16 +10,18 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing
-from shardmill.formats.evidence import CONTAMINATED, ITEM_MATCHES, ContaminationFacts, TestFile, matches_of
+from shardmill.formats.evidence import ITEM_MATCHES, REVISION, ContaminationFacts, TestFile, matches_of
 from shardmill.formats.manifest import AS_RUN
 from shardmill.formats.table import Table, write_shards, write_table
-from shardmill.jobs.curate.flags import count_marked, describe_marked, write_flags
-from shardmill.jobs.curate.folding import RoundTrip, Spelling
-from shardmill.jobs.curate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, IndexItems, ItemRecipe, Patterns
+from shardmill.jobs.curate.flags import count_marked, describe_marked, refuse_faulty_marks, write_flags
+from shardmill.jobs.curate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, ItemRecipe
+from shardmill.jobs.curate.normalizing import NormalizedTokens
+from shardmill.jobs.curate.patterns import IndexItems, ItemWords, Patterns
+from shardmill.jobs.curate.row_text import RowText
 from shardmill.jobs.curate.side_rows import SideFiles, SideRows
 from shardmill.jobs.curate.signatures import METHOD
+from shardmill.jobs.curate.token_text import TokenText
 from shardmill.jobs.curate.units import content_ranges
-from shardmill.jobs.curate.words import RowText
 from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import RowRange
@@ -33,13 +36,17 @@ _LISTED_FILES = 20
 @dataclass
 class _Scan:
     text: RowText
+    tokens: NormalizedTokens
     patterns: Patterns
 
     def __call__(self, unit: RowRange) -> Receipt:
         """A hit is one number, so that it sorts quickly: its row in the upper half, its item or file in the lower."""
         row_items, row_sources, rows_before = [], [], 0
-        for count, pieces in self.text.blocks(unit.start, unit.stop):
-            hits = [self.patterns.find(piece.words) for piece in pieces]
+        for pieces in self.text.words(unit.start, unit.stop, self.tokens, strict=False):
+            hits, count = [], 0
+            for piece in pieces:
+                hits.append(self.patterns.find(piece.words))
+                count = len(piece.words.counts)
             upper_halves = (rows_before + np.concatenate([each.rows for each in hits])) << 32
             row_items.append(_best_items(upper_halves | np.concatenate([each.items for each in hits])))
             row_sources.append(np.unique(upper_halves | np.concatenate([each.sources for each in hits])))
@@ -64,45 +71,64 @@ def _best_items(hits: Array) -> Array:
     return np.asarray(best_first[opens_a_row])
 
 
-def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
+def decontaminate_datasets(builds: Sequence[Build], options: DecontaminateOptions) -> None:
+    """Each dataset is searched by itself, and keeps its own copy of the items. All are checked before any is begun."""
+    searches = [_plan(build, options) for build in builds]
+    unfinished = [(attaching, files) for attaching, files in searches if attaching.claim()]
+    lead = builds[0]
+    for attaching, _ in searches:
+        if not any(attaching is other for other, _ in unfinished):
+            attaching.build.already_done()
+    if not unfinished:
+        return
+    if lead.mode.dry_run:
+        return lead.planned(0, searches[0][1].plan)
+
+    lead.expect_work(always=True)
+    Attaching.commit_all([(each, {each.name: _search(each, files, options)}) for each, files in unfinished])
+    lead.outcome.status = "written"
+    if len(builds) > 1:
+        by_dataset = {each.build.folder.url: each.build.outcome.findings for each, _ in unfinished}
+        lead.outcome.findings = {"datasets": by_dataset}
+
+
+def _plan(build: Build, options: DecontaminateOptions) -> tuple[Attaching, SideFiles]:
     dataset, fields = dataset_to_attach_to(build, "tokens", "sft"), as_list(options.field)
     dataset.need_boundaries("decontaminate")
     if AS_RUN not in dataset.vocabulary.files:
         raise DataError(
-            f"{dataset.folder.url} has no tokenizer.json to spell its ids, and decontaminate compares text."
+            f"{dataset.folder.url} has no tokenizer.json to decode its ids, and decontaminate compares text."
         )
+    refuse_faulty_marks(build, dataset, options.name)
     reading = replace(Reading.of(options), fields=tuple(fields) or None, flag_for_fields="--field")
     files = SideFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
+    command = [files.identity, options.min_words]
     attaching = Attaching(
-        build=build,
-        dataset=dataset,
-        name=CONTAMINATED,
-        kind=Attribute,
-        title="decontaminate",
-        command=[files.identity, options.min_words],
+        build=build, dataset=dataset, name=options.name, kind=Attribute, title="decontaminate", command=command
     )
-    if not attaching.begin():
-        return
-    if build.mode.dry_run:
-        return build.planned(0, files.plan)
+    return attaching, files
 
-    spelling = Spelling.of(dataset)
+
+def _search(attaching: Attaching, files: SideFiles, options: DecontaminateOptions) -> Attribute:
+    build, dataset, fields = attaching.build, attaching.dataset, as_list(options.field)
+    text = TokenText.of(dataset)
+    tokens = NormalizedTokens.of(text)
     items = files.read("read items", ItemRecipe(fields), fields)
     if (size := items.rows.table.counts["text"]) > MOST_ITEM_BYTES:
         raise DataError(TOO_MANY_ITEMS)
     settings = [METHOD, items.rows.table, items.sources, options.min_words, dataset.vocabulary.identity]
-    index = IndexItems(items, options.min_words, RoundTrip(dataset, spelling))
+    index = IndexItems(items, options.min_words, ItemWords(dataset, tokens, text.is_lossless))
     [indexed] = build.receipts("index items", index, [NumberedUnit(0, size, "the test items")], settings)
     patterns = Patterns(build.folder, indexed.shards, indexed.facts["lengths"], options.min_words)
 
     before = attaching.outgrown
-    if before and (before.facts["method"] != METHOD or before.evidence["items"] != items.rows.table):
+    if before and before.evidence["items"] != items.rows.table:
         before = None
     facts = _facts_before_the_scan(items, indexed, before)
     splits: dict[str, Table] = {}
     evidence = {"items": items.rows.table, "sources": items.sources, "losses": items.losses}
     for split in dataset.manifest.splits:
-        scan = _Scan(RowText(dataset, split, spelling), patterns)
+        scan = _Scan(RowText(dataset, split), tokens, patterns)
         splits[split], evidence[matches_of(split)] = _scan_split(build, scan, settings, before, facts)
     made_from = " ".join([f"decontaminate --against {files}", *(f"--field {name}" for name in fields)])
     if options.min_words != DecontaminateOptions.min_words:
@@ -115,16 +141,16 @@ def decontaminate_dataset(build: Build, options: DecontaminateOptions) -> None:
         made_from=made_from,
         **attaching.hashes,
     )
-    _report(build, dataset, attribute, facts)
+    _report(build, dataset, options.name, attribute, facts)
     _report_short_items(build, items, indexed, options.min_words)
-    attaching.commit(attribute)
+    return attribute
 
 
 def _facts_before_the_scan(items: SideRows, indexed: Receipt, before: Attribute | None) -> ContaminationFacts:
     if before:
         return msgspec.convert(before.facts, ContaminationFacts)
     counts = zip(items.provenance, indexed.facts["items"], indexed.facts["too short"], strict=True)
-    return ContaminationFacts(METHOD, [TestFile(entry.name, count, short) for entry, count, short in counts])
+    return ContaminationFacts(METHOD, [TestFile(entry.name, count, short) for entry, count, short in counts], REVISION)
 
 
 def _scan_split(
@@ -146,9 +172,9 @@ def _scan_split(
     )
 
 
-def _report(build: Build, dataset: Dataset, attribute: Attribute, facts: ContaminationFacts) -> None:
+def _report(build: Build, dataset: Dataset, name: str, attribute: Attribute, facts: ContaminationFacts) -> None:
     remarks, rows_name = build.outcome.remarks, dataset.manifest.traits.rows_name
-    remarks.append(f"Marked as contaminated: {describe_marked(attribute)} {rows_name}.")
+    remarks.append(f"Marked as {name}: {describe_marked(attribute)} {rows_name}.")
     for file in sorted(facts.files, key=lambda file: -file.rows)[:_LISTED_FILES]:
         remarks.append(
             f"{file.name}: {file.items:,} items, {file.too_short:,} too short; found in {file.rows:,} {rows_name}."
@@ -162,7 +188,7 @@ def _report_short_items(build: Build, items: SideRows, indexed: Receipt, min_wor
     if first := indexed.facts["first too short"]:
         some = listing([items.rows.ragged("text")[item].tobytes().decode() for item in first])
         build.outcome.remarks.append(
-            f"Not looked for, since they have fewer than {min_words} words and would match by chance: "
-            f"{sum(indexed.facts['too short']):,} items, such as {some}. The first is in {items.place(first[0])}. "
-            "See --min-words."
+            f"Not looked for, since they have fewer than {min_words} words, or only numbers, and would match by "
+            f"chance: {sum(indexed.facts['too short']):,} items, such as {some}. The first is in "
+            f"{items.place(first[0])}. See --min-words."
         )

@@ -4,14 +4,23 @@ import numpy as np
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
-from shardmill.formats.evidence import matches_of
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError
+from shardmill.formats.evidence import faulty_marks, matches_of
 from shardmill.formats.folder import Folder
 from shardmill.formats.table import Shard, write_shards
+from shardmill.jobs.frame.build import Build
 
 
 def write_flags(folder: Folder, flags: Array) -> list[Shard]:
     """Booleans with no null among them."""
     return write_shards(folder, VALUE_COLUMNS["boolean"], {"value": flags, "known": np.ones(len(flags), bool)})
+
+
+def refuse_faulty_marks(build: Build, dataset: Dataset, name: str) -> None:
+    """Such marks are neither up to date nor fit to be extended, and to mend them changes the old rows."""
+    if not build.mode.overwrite and (fault := faulty_marks(dataset, name)):
+        raise DataError(fault)
 
 
 def count_marked(attribute: Attribute) -> dict[str, int]:

@@ -26,7 +26,7 @@ from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field, not_text
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
-from shardmill.jobs.rows.values import as_plain
+from shardmill.jobs.rows.values import as_plain, whole_if_it_is
 from shardmill.jobs.tars.qualified_names import (
     BY_FOLDER,
     QUALIFIERS,
@@ -69,7 +69,7 @@ class KeyRecipe:
         if (found := find_field(row, self.key_field)) is MISSING:
             raise Unreadable(no_such_field([self.key_field], row, "--on"))
         cells = [found, *(find_field(row, name) for name in self.value_fields)]
-        key, *values = map(_whole_if_it_is, as_plain(cells))
+        key, *values = map(whole_if_it_is, as_plain(cells))
         if key is None or key == "":
             return Rejected("no key")
         if type(key) not in (str, int):
@@ -78,11 +78,6 @@ class KeyRecipe:
             return encode_name(str(key)), repr(values).encode()
         except UnicodeEncodeError as error:
             raise not_text(str(key), error.start) from None
-
-
-def _whole_if_it_is(value: Any) -> Any:
-    """pandas writes a column of integers as floats, once one is missing."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 @dataclass(frozen=True)

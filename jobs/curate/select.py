@@ -1,232 +1,103 @@
 """`select`: the rows for which a condition on their attributes holds, as a new split that copies nothing."""
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any
-
-import numpy as np
-
-from shardmill.formats.arrays import Array
-from shardmill.formats.attachments import SELECTED, Selection
-from shardmill.formats.attributes import Values, attribute_named, read_values, require_attribute
-from shardmill.formats.digest import hash_each, hash_json
-from shardmill.formats.errors import UsageError, require
-from shardmill.formats.evidence import DUPLICATE, changed_partners
-from shardmill.formats.permutation import in_share
-from shardmill.formats.splits import Split
-from shardmill.formats.table import TableBuilder, write_shards
-from shardmill.jobs.curate.units import content_ranges
-from shardmill.jobs.frame.attaching import Attaching, dataset_to_attach_to
+from shardmill.formats.attachments import Selection, SelectionRule
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.evidence import changed_partners, faulty_marks
+from shardmill.jobs.curate.choosing import Choice, Choosing
+from shardmill.jobs.curate.criteria import Criteria, rule_of
+from shardmill.jobs.frame.attaching import dataset_to_attach_to
 from shardmill.jobs.frame.build import Build, NothingToStore
-from shardmill.jobs.frame.shuffle import RowRange, row_ranges
-from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.options import SelectOptions
-from shardmill.jobs.rows.condition import FALSE, NULL, Condition
-from shardmill.jobs.rows.sql import CannotEvaluate
-
-OUTSIDE_THE_FRACTION = "outside --fraction"
-_QUOTING = "Text stands in 'single quotes', and a name with a dash or a space in \"double quotes\"."
-_HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
-
-
-@dataclass
-class _Choose:
-    split: Split
-    condition: Condition | None
-    attributes: dict[tuple[str, ...], str]  # for each name in the condition
-    fraction: float
-    fraction_labels: list[int | str]
-    writes: bool
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        dropped: dict[str, int] = {}
-        chosen = self.split.holds(unit.start, unit.stop)
-        if self.condition:
-            is_true, is_null = self._evaluate(self.condition, unit, chosen)
-            dropped = {FALSE: int((~is_true & ~is_null).sum()), NULL: int(is_null.sum())}
-            chosen[chosen.copy()] = is_true
-        if self.fraction < 1:
-            in_fraction = in_share(self._content_hashes(unit), self.fraction, *self.fraction_labels)
-            dropped[OUTSIDE_THE_FRACTION] = int((chosen & ~in_fraction).sum())
-            chosen &= in_fraction
-
-        places, edges = np.flatnonzero(chosen), self.split.stored_content.edges(unit.start, unit.stop)
-        lengths = edges[places + 1] - edges[places]
-        columns = {"row": unit.start + places, "start": edges[places], "ends": lengths.cumsum()}
-        shards = write_shards(self.split.dataset.folder, SELECTED, columns) if self.writes else []
-        return Receipt({"rows": shards}, facts={"rows": len(places), "values": int(lengths.sum()), "dropped": dropped})
-
-    def _evaluate(self, condition: Condition, unit: RowRange, among: Array) -> tuple[Array, Array]:
-        dataset, split = self.split.dataset, self.split.stored_name
-        columns = {
-            path: _as_arrow(read_values(dataset, name, split, unit.start, unit.stop))
-            for path, name in self.attributes.items()
-        }
-        if not among.all():
-            columns = {path: column.filter(among) for path, column in columns.items()}
-        try:
-            return condition.evaluate(columns, int(among.sum()))
-        except CannotEvaluate as error:
-            raise CannotEvaluate(f"--where {condition.text!r} fails: {error}") from None
-
-    def _content_hashes(self, unit: RowRange) -> Array:
-        """An index holds no content, so there the key stands for it."""
-        if self.split.dataset.manifest.traits.is_index:
-            key_hashes = self.split.stored.column("key_hash").fetch(unit.start, unit.stop)
-            return key_hashes.view("<u8")[::2]  # half of each
-        content, hashes = self.split.stored_content, []
-        for _, edges in content.row_blocks(unit.start, unit.stop, _HASHED_VALUES, _HASHED_ROWS):
-            # The beginning of a very long row will do.
-            values = content.values.fetch(int(edges[0]), int(min(edges[-1], edges[0] + _HASHED_VALUES)))
-            hashes.append(hash_each(values[low:high].tobytes() for low, high in pairwise((edges - edges[0]).tolist())))
-        return np.concatenate(hashes)
-
-
-def _as_arrow(values: Values) -> Any:
-    import pyarrow as pa
-
-    if values.edges is None:
-        return pa.array(values.data, mask=~values.known)
-    buffers = pa.py_buffer(values.edges), pa.py_buffer(values.data)
-    if values.string_of is not None:
-        strings = pa.LargeStringArray.from_buffers(len(values.edges) - 1, *buffers)
-        return pa.DictionaryArray.from_arrays(values.string_of, strings)
-    known = pa.py_buffer(np.packbits(values.known, bitorder="little"))
-    return pa.LargeStringArray.from_buffers(len(values.known), *buffers, known)
 
 
 def select_rows(build: Build, options: SelectOptions) -> None:
-    dataset = dataset_to_attach_to(build)
+    dataset, name = dataset_to_attach_to(build), options.name
     dataset.need_boundaries("select")
-    work = _plan(Split(dataset, options.split), options)
-    split = work.split
-    stored = dataset.manifest.attributes | dataset.manifest.selections
-    uses = {name: stored[name].content for name in (options.split, *work.attributes.values()) if name in stored}
-    if DUPLICATE in uses:
-        build.outcome.remarks += changed_partners(dataset)
-    covers = split.selection.covers if split.selection else len(split)
-    command = [options.where, options.split, float(options.fraction), options.seed]
-    attaching = Attaching(
-        build=build,
-        dataset=dataset,
-        name=options.name,
-        kind=Selection,
-        title=f"select --name {options.name}",
-        command=command,
-        in_full=[command, split.content, covers, uses],
+    stored = dataset.manifest.selections.get(name)
+    criteria = Criteria.of(dataset, _rule(options, stored))
+    upstream = _selections_behind(dataset, list(criteria.uses))
+    require(
+        name not in {*upstream, *criteria.columns.names.values()},
+        f"The selection {name!r} cannot be made from itself, or from what has its name. Choose another name.",
     )
-    units = _units(split, options.fraction)
-    if len(units) <= 1 and build.folder.is_local:
+    criteria.columns.require(criteria.split, criteria.among.extent)
+    criteria.try_on_one_row()
+    choosing = Choosing(build, name, criteria)
+    if choosing.is_small and build.folder.is_local:
         build.work_here()
+    _refuse_stale_selections(build, dataset, upstream)
+    build.outcome.remarks += filter(None, (faulty_marks(dataset, used) for used in criteria.uses))
+    if criteria.duplicates:
+        build.outcome.remarks += changed_partners(dataset)
     if options.dry_run:  # it may try out a name that is taken
-        _Tally.of(build.workers.run_unchecked(work, units)).report(build, "It would keep", split)
-        return build.planned(len(units), {})
-    if not attaching.begin():
+        _report(build, "It would keep", choosing.count(), criteria)
+        return build.planned(len(choosing.units), {})
+    if not choosing.attaching.begin():
         return
 
-    receipts = list(build.receipts("select", work, units, build.request.digest))
-    tally = _Tally.of(receipts)
-    if not tally.rows:
+    choice = choosing.run("select")
+    _refuse_a_bad_result(build, name, choice, criteria)
+    selection = choosing.selection_of(choice)
+    _report(build, "It keeps", choice, criteria)
+    if stored and stored.fingerprint != selection.fingerprint:
+        what = f"It has grown from {stored.rows.rows:,} rows, which stay as they were"
+        if options.overwrite:
+            what = f"This replaces the selection {name!r} of {stored.rows.rows:,} rows"
+        build.outcome.remarks.append(f"{what}. Loader states that were saved on it no longer load.")
+    choosing.attaching.commit(selection)
+
+
+def _rule(options: SelectOptions, stored: Selection | None) -> SelectionRule:
+    """A selection that is extended goes on drawing its fraction as it did."""
+    draws_by_ids = bool(stored and not options.overwrite and (stored.rule is None or stored.rule.draws_by_ids))
+    return SelectionRule(options.where, options.split, float(options.fraction), options.seed, draws_by_ids)
+
+
+def _selections_behind(dataset: Dataset, names: list[str]) -> list[str]:
+    """The selections among these names, those that they are made from, and so on."""
+    selections, found = dataset.manifest.selections, []
+    while names:
+        if (name := names.pop()) in selections and name not in found:
+            found.append(name)
+            names += selections[name].uses
+    return found
+
+
+def _refuse_stale_selections(build: Build, dataset: Dataset, names: list[str]) -> None:
+    """Version 2 left a selection as it was when its attributes changed, and also when they had only grown."""
+    for name in reversed(names):
+        selection = dataset.manifest.selections[name]
+        if not (changed := dataset.manifest.changed_since(selection)):
+            continue
+        rule, is_whole = rule_of(selection), selection.uses.keys() <= dataset.manifest.attachments.keys()
+        if not (rule and is_whole) or Choosing(build, name, Criteria.of(dataset, rule)).count().changes_old_rows:
+            raise DataError(
+                f"The selection {name!r} of {dataset.folder.url} is stale: it was made before {listing(changed)} "
+                f"changed. Run its command again with --overwrite. It is from {selection.made_from}"
+            )
+
+
+def _refuse_a_bad_result(build: Build, name: str, choice: Choice, criteria: Criteria) -> None:
+    if not choice.tally.rows:
         build.discard_work()
-        raise NothingToStore(f"The selection would have {tally.describe(split)}. Nothing was stored.")
-    listed, values_before = TableBuilder(build.folder, SELECTED), 0
-    for receipt in receipts:
-        for shard in receipt.shards["rows"]:
-            shard.first_row = values_before
-            listed.add([shard])
-        values_before += receipt.facts["values"]
-    rows = listed.write()
-    selection = Selection(
-        split=split.stored_name,
-        rows=rows,
-        values=tally.values,
-        fingerprint=hash_json([Split(dataset, split.stored_name).content, rows.digests]),
-        covers=covers,
-        uses=uses,
-        facts={"of": len(split), "dropped": tally.dropped},
-        made_from=_made_from(options),
-        **attaching.hashes,
-    )
-    if isinstance(old := attaching.present, Selection) and old.fingerprint != selection.fingerprint:
-        build.warn(
-            f"This replaces the selection {options.name!r} of {old.rows.rows:,} rows, and ends its loader states."
+        raise NothingToStore(f"The selection would have {choice.tally.describe(criteria.among)}. Nothing was stored.")
+    if choice.stored and choice.changes_old_rows and not build.mode.overwrite:
+        build.discard_work()
+        raise NothingToStore(
+            f"The selection {name!r} of {build.folder.url} may only grow, and this would change which of the old rows "
+            f"it has. Pass --overwrite to replace its {choice.stored.rows.rows:,} rows by {choice.tally.rows:,}, which "
+            "ends the loader states that were saved on it."
         )
-    tally.report(build, "It keeps", split)
-    attaching.commit(selection)
 
 
-def _plan(split: Split, options: SelectOptions) -> _Choose:
-    dataset, condition, attributes = split.dataset, None, {}
-    if options.where is not None:
-        condition = Condition(options.where, types_are_fixed=True)
-        attributes = {path: attribute_named(dataset, ".".join(path), _QUOTING) for path in condition.paths}
-    is_its_own_split = split.selection is not None and options.name == options.split
-    require(
-        not is_its_own_split and options.name not in attributes.values(),
-        f"The selection {options.name!r} cannot be made from itself, or from what has its name. Choose another name.",
-    )
-    for name in attributes.values():
-        require_attribute(dataset, name, split.stored_name, split.extent)
-    # A share of a selection must not be drawn by the numbers that drew the selection.
-    selections = sorted({options.split, *attributes.values()} & dataset.manifest.selections.keys())
-    labels: list[int | str] = ["fraction", options.seed, *selections]
-    work = _Choose(split, condition, attributes, options.fraction, labels, writes=not options.dry_run)
-    if condition and len(split):
-        _try_on_one_row(work)
-    return work
-
-
-def _try_on_one_row(work: _Choose) -> None:
-    """A wrong function or type then shows before any worker starts."""
-    row = work.split.stored_row(0)
-    trial = replace(work, fraction=1, writes=False)
-    try:
-        trial(RowRange(row, row + 1, size=0))
-    except CannotEvaluate as error:
-        raise UsageError(str(error)) from None
-
-
-def _units(split: Split, fraction: float) -> list[RowRange]:
-    traits = split.dataset.manifest.traits
-    if fraction == 1 or traits.is_index:
-        return row_ranges(split.extent, bytes_each=8, records_each=4)
-    units = content_ranges(split.stored, traits.content_column)
-    return [RowRange(u.start, min(u.stop, split.extent), u.size) for u in units if u.start < split.extent]
-
-
-@dataclass
-class _Tally:
-    rows: int
-    values: int
-    dropped: dict[str, int]
-
-    @classmethod
-    def of(cls, receipts: list[Receipt]) -> "_Tally":
-        dropped = sum((Counter(receipt.facts["dropped"]) for receipt in receipts), Counter[str]())
-        rows, values = (sum(receipt.facts[name] for receipt in receipts) for name in ("rows", "values"))
-        return cls(rows, values, dict(sorted(dropped.items())))
-
-    def report(self, build: Build, opening: str, split: Split) -> None:
-        tokens = {"tokens": self.values} if split.dataset.manifest.traits.has_ids else {}
-        build.outcome.findings = {"rows": self.rows, **tokens, "dropped": self.dropped}
-        build.outcome.remarks.append(f"{opening} {self.describe(split)}.")
-
-    def describe(self, split: Split) -> str:
-        traits = split.dataset.manifest.traits
-        text = f"{self.rows:,} of {len(split):,} {traits.rows_name}"
-        if traits.has_ids:
-            text += f" and {self.values:,} of {split.value_count:,} tokens"
-        dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
-        return f"{text} (dropped: {dropped})" if dropped else text
-
-
-def _made_from(options: SelectOptions) -> str:
-    text = options.split
-    if options.where is not None:
-        text += f" where {' '.join(options.where.split())}"
-    if options.fraction < 1:
-        text += f", a fraction of {options.fraction:g}"
-        if options.seed:
-            text += f" with seed {options.seed}"
-    return text
+def _report(build: Build, opening: str, choice: Choice, criteria: Criteria) -> None:
+    tally, outcome = choice.tally, build.outcome
+    tokens = {"tokens": tally.values} if criteria.dataset.manifest.traits.has_ids else {}
+    stand_ins = {"stand_ins": tally.stand_ins} if criteria.duplicates else {}
+    outcome.findings = {"rows": tally.rows, **tokens, "dropped": tally.dropped, **stand_ins}
+    outcome.remarks.append(f"{opening} {tally.describe(criteria.among)}.")
+    if tally.stand_ins:
+        outcome.remarks.append(
+            f"Of those, {tally.stand_ins:,} are marked, and stand in for a kept row that is dropped."
+        )

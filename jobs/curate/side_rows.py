@@ -19,6 +19,7 @@ from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.named_fields import NamedFields
 from shardmill.jobs.rows.recipe import Recipe
+from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork
 
 _LISTED_LOSSES = 5
@@ -72,9 +73,7 @@ class SideFiles:
         fields = NamedFields(build, self.choices, ["train"], units[0].pieces[0], reading)
         fields.warn_of_misspellings()
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
-        work = RowWork(
-            recipe, reading, build.folder, val_ratio=0, seed=0, skip_errors=build.mode.skip_errors, choices=self.choices
-        )
+        work = RowWork(recipe, reading, build.folder, Splitting(), build.mode.skip_errors, self.choices)
         settings = [settings, reading.identity, self.choices.keep_identity]
         with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):

@@ -1,185 +1,161 @@
-"""What `dedup` knows of a row: a hash of its letters, and a sketch of its shingles, which are its runs of five words.
+"""What `dedup` keeps of each row: a content hash, by which it finds copies, and a MinHash signature, for the rest.
 
-A sketch has 256 bins. Each holds a byte of the shingle that comes first in an order of the bin's own, so two rows agree
-in a bin as often as their Jaccard similarity says. Trying each shingle in each bin would be slow. Instead each is
-thrown into one bin, in up to eight rounds while any is empty, and only the bins that are left try them all. The method
-is from Dahlgaard, Knudsen and Thorup, "Fast Similarity Sketching" (2017).
+Where in doubt, a row is left out:
+
+- A short row gets no signature, so it can only be a copy. One word more or less makes it another text, and would still
+  leave it most of its shingles.
+- A row with the tokenizer's unknown token gets no content hash, since what stood there is lost. It gets a signature
+  only if such tokens are rare in it.
 """
 
-import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128
 
-from shardmill.formats.arrays import Array, edges_of, ranges, spread
+from shardmill.formats.arrays import Array
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.lookup import KEY_HASH
-from shardmill.formats.permutation import derive_keys, mix
+from shardmill.formats.permutation import mix
 from shardmill.formats.table import Field, Schema, write_shards
-from shardmill.jobs.curate.folding import Spelling
-from shardmill.jobs.curate.words import Piece, RowText, Words, scramble
+from shardmill.jobs.curate import minhash
+from shardmill.jobs.curate.minhash import BINS, LONG_BINS, MinHashes
+from shardmill.jobs.curate.normalizing import NormalizedTokens
+from shardmill.jobs.curate.row_text import Piece, RowPart, RowText
+from shardmill.jobs.curate.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
+from shardmill.jobs.curate.token_text import TokenText
+from shardmill.jobs.curate.words import Words
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import Receipt
 
-METHOD = f"1, Unicode {unicodedata.unidata_version}"  # stored signatures are used again only if they have the same
-SHINGLE_WORDS, BINS = 5, 256
-_ROUNDS = 8
-_ROUND_FACTORS, _BIN_FACTORS = (derive_keys(count, "sketch", count) | np.uint64(1) for count in (_ROUNDS, BINS))
-_EMPTY = np.uint64(2**64 - 1)
-_TRIED_AT_ONCE = 1 << 10  # empty bins
-_FOUND_AT_THE_THRESHOLD = 0.92
+METHOD = f"2, Unicode {unicodedata.unidata_version}"  # stored signatures are used again only if they have the same
+FEWEST_WORDS = 25  # in a row that is not short
+NO_HASH = b""  # which NumPy stores as zeros
+_WORDS_FOR_EACH_UNKNOWN = 100
+_WEIGHT_OF_KIND = {WORD: 1, UNSPACED: 0.5, NUMBER: 0.25, SINGLE_LETTER: 0.25}  # in the length of a row
+_QUARTERS_OF_KIND = np.array([4 * weight for _, weight in sorted(_WEIGHT_OF_KIND.items())], np.uint8)
 
-_DOCUMENT = np.dtype([("words", "<u4"), ("bins", "u1", BINS)])
+# `words` is 0 for a row without a signature. An example's first fields are of its trained part alone.
+_DOCUMENT = np.dtype([("words", "<u4"), ("bins", "u1", BINS), ("long_bins", "u1", LONG_BINS)])
 _EXAMPLE = np.dtype([*_DOCUMENT.descr, ("prompt", "<u8"), ("prompt_words", "<u4"), ("prompt_bins", "u1", BINS)])
 
 
-def sketch_type(dataset: Dataset) -> np.dtype[Any]:
-    """An example's first fields are of its trained part alone."""
+def signature_type(dataset: Dataset) -> np.dtype[Any]:
     return _EXAMPLE if dataset.manifest.traits.has_masks else _DOCUMENT
 
 
-def signature_columns(dataset: Dataset, with_sketch: bool) -> Schema:
-    sketch = {"sketch": Field("|u1", sketch_type(dataset).itemsize)} if with_sketch else {}
-    return {"letters": KEY_HASH, **sketch}
+def signature_columns(dataset: Dataset, exact: bool) -> Schema:
+    signature = {} if exact else {"minhash": Field("|u1", signature_type(dataset).itemsize)}
+    return {"content_hash": KEY_HASH, **signature}
+
+
+def _receipt(dataset: Dataset, hashes: Array, has_unknown: Array, signatures: Array | None = None) -> Receipt:
+    """`hashes` has two numbers for each row."""
+    columns = {"content_hash": np.where(has_unknown, NO_HASH, hashes.view(KEY_HASH.dtype))}
+    if signatures is not None:
+        columns["minhash"] = signatures.view(np.uint8)
+    shards = write_shards(dataset.folder, signature_columns(dataset, exact=signatures is None), columns)
+    return Receipt({"signatures": shards}, facts={"with unknown tokens": int(has_unknown.sum())})
+
+
+def _digests(hashers: Iterator[Any] | list[Any]) -> Array:
+    return np.frombuffer(bytearray().join(hasher.digest() for hasher in hashers), "<u8")
+
+
+@dataclass
+class HashTexts:
+    """For `--exact`. Examples are the same if they also train the same text."""
+
+    dataset: Dataset
+    split: str
+    tokens: TokenText
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        whole = RowText(self.dataset, self.split)
+        hashes = _digests(whole.hashes(unit.start, unit.stop, self.tokens, xxh3_128))
+        if self.dataset.manifest.traits.has_masks:
+            trained = RowText(self.dataset, self.split, "trained")
+            hashes = mix(hashes, _digests(trained.hashes(unit.start, unit.stop, self.tokens, xxh3_128)))
+        return _receipt(self.dataset, hashes, _unknown_tokens(whole, self.tokens.unknown_id, unit) > 0)
+
+
+def _unknown_tokens(text: RowText, unknown_id: int | None, unit: RowRange) -> Array:
+    if unknown_id is None:
+        return np.zeros(unit.stop - unit.start, np.int64)
+    return text.count_of(unknown_id, unit.start, unit.stop)
 
 
 @dataclass
 class Sign:
     dataset: Dataset
     split: str
-    spelling: Spelling
-    with_sketch: bool
+    tokens: NormalizedTokens
 
     def __call__(self, unit: RowRange) -> Receipt:
-        sketches = np.zeros(unit.stop - unit.start, sketch_type(self.dataset))
+        signatures = np.zeros(unit.stop - unit.start, signature_type(self.dataset))
         if self.dataset.manifest.traits.has_masks:
-            answers = self._sign(RowText(self.dataset, self.split, self.spelling, "trained"), unit, sketches, "")
-            prompts = self._sign(
-                RowText(self.dataset, self.split, self.spelling, "untrained"), unit, sketches, "prompt_"
-            )
-            sketches["prompt"] = prompts[::2]  # half of each hash
-            letters = answers ^ scramble(prompts)
+            answers, prompts = (self._sign(part, unit, signatures) for part in ("trained", "untrained"))
+            signatures["prompt"] = prompts[::2]  # half of each hash
+            hashes = mix(answers, prompts)
         else:
-            letters = self._sign(RowText(self.dataset, self.split, self.spelling), unit, sketches, "")
-        schema = signature_columns(self.dataset, self.with_sketch)
-        columns = {"letters": letters.view(KEY_HASH.dtype), "sketch": sketches.view(np.uint8)}
-        shards = write_shards(self.dataset.folder, schema, {name: columns[name] for name in schema})
-        return Receipt({"signatures": shards})
+            hashes = self._sign("all", unit, signatures)
+        unknown = _unknown_tokens(RowText(self.dataset, self.split), self.tokens.unknown_id, unit)
+        signatures["words"][unknown * _WORDS_FOR_EACH_UNKNOWN > signatures["words"]] = 0
+        return _receipt(self.dataset, hashes, unknown > 0, signatures)
 
-    def _sign(self, text: RowText, unit: RowRange, sketches: Array, prefix: str) -> Array:
-        """Fills in the fields of the sketches that have this prefix. Gives each row's hash, as two numbers."""
-        digests: list[bytes] = []
-        for rows, pieces in text.blocks(unit.start, unit.stop):
-            hashers, least = [xxh3_128() for _ in range(rows)], np.full((rows, BINS), _EMPTY)
-            own = sketches[len(digests) : len(digests) + rows]
-            for piece in pieces:
-                for hasher, letters in zip(hashers, _letters_of(piece), strict=True):
-                    hasher.update(letters)
-                if self.with_sketch:
-                    np.minimum(least, least_shingles(piece.words), out=least)
-                    own[f"{prefix}words"] += piece.words.counts.astype(np.uint32)
-            own[f"{prefix}bins"] = (least >> 8).astype(np.uint8)
-            digests += [hasher.digest() for hasher in hashers]
-        return np.frombuffer(bytearray().join(digests), "<u8")
-
-
-def _letters_of(piece: Piece) -> Iterable[bytes]:
-    """A row of nothing but symbols is a copy only of the same symbols."""
-    places = np.flatnonzero(piece.text != ord(" "))
-    letters = piece.text.take(places).tobytes()
-    for row, (low, high) in enumerate(pairwise(places.searchsorted(piece.text_edges).tolist())):
-        yield letters[low:high] or piece.ids[piece.id_edges[row] : piece.id_edges[row + 1]].astype("<u4").tobytes()
+    def _sign(self, part: RowPart, unit: RowRange, signatures: Array) -> Array:
+        """Fills in the signatures' fields for that part of the rows. Gives each row's content hash, as two numbers."""
+        digests, done, prefix = [], 0, "prompt_" if part == "untrained" else ""
+        for pieces in RowText(self.dataset, self.split, part).words(unit.start, unit.stop, self.tokens, strict=True):
+            first = next(pieces)
+            own, hashers = signatures[done : done + len(first.words.counts)], [xxh3_128() for _ in first.words.counts]
+            is_wanted = own["words"] > 0 if prefix else _is_long_enough(first.words)
+            signed = MinHashes(np.flatnonzero(is_wanted))
+            for piece in chain([first], pieces):
+                for hasher, content in zip(hashers, _contents_of(piece, self.tokens.blank), strict=True):
+                    hasher.update(content)
+                signed.add(piece.words)
+                own[f"{prefix}words"] += (piece.words.counts * is_wanted).astype(np.uint32)
+            own[f"{prefix}bins"][is_wanted] = signed.bins()
+            if not prefix:
+                own["long_bins"][is_wanted] = signed.long_bins()
+            digests.append(_digests(hashers))
+            done += len(own)
+        return np.concatenate(digests)
 
 
-def least_shingles(words: Words) -> Array:
-    """For each row and bin, the rank of the first shingle. A rank's top byte is the round in which it fell there."""
-    shingles, counts = _shingles_of(words)
-    least = np.full((len(counts), BINS), _EMPTY)
-    rows = np.arange(len(counts))
-    first_bins = np.repeat(rows * BINS, counts)
-    for round_, factor in enumerate(_ROUND_FACTORS):
-        thrown = shingles * factor
-        bins = (thrown >> 56).view(np.int64)
-        bins += first_bins
-        thrown &= np.uint64(2**56 - 1)
-        thrown |= np.uint64(round_ << 56)
-        np.minimum.at(least.reshape(-1), bins, thrown)
-        has_empty_bins = (least[rows].max(1) == _EMPTY) & (counts > 0)
-        if not has_empty_bins.all():
-            goes_on = np.repeat(has_empty_bins, counts)
-            rows, counts = rows[has_empty_bins], counts[has_empty_bins]
-            shingles, first_bins = shingles[goes_on], first_bins[goes_on]
-
-    edges = edges_of(counts)
-    owners, empty_bins = np.nonzero(least[rows] == _EMPTY)
-    for low, high in ranges(0, len(owners), _TRIED_AT_ONCE):
-        own, bins = owners[low:high], empty_bins[low:high]
-        tried = shingles[spread(edges[own], edges[own + 1])] * np.repeat(_BIN_FACTORS[bins], counts[own])
-        firsts = np.minimum.reduceat(tried, edges_of(counts[own])[:-1])
-        least[rows[own], bins] = (firsts >> 8) | np.uint64(_ROUNDS << 56)
-    return least
+def _is_long_enough(words: Words) -> Array:
+    return words.count_in_rows(_QUARTERS_OF_KIND.take(words.kinds)) >= 4 * FEWEST_WORDS
 
 
-def _shingles_of(words: Words) -> tuple[Array, Array]:
-    """Their hashes, and how many each row has. A row with fewer words than a shingle is one."""
-    lengths, starts = words.counts, words.edges[:-1]
-    counts = np.where(lengths > 0, np.maximum(lengths + 1 - SHINGLE_WORDS, 1), 0)
-    hashes, runs = np.empty(len(words.hashes), np.uint64), words.all_runs(SHINGLE_WORDS)
-    hashes[: len(runs)] = runs
-    short = np.flatnonzero((lengths > 0) & (lengths < SHINGLE_WORDS))
-    hashes[starts[short]] = words.runs(starts[short], lengths[short])
-    is_a_shingle = np.ones(len(hashes), bool)
-    is_a_shingle[spread(starts + counts, words.edges[1:])] = False
-    return scramble(hashes[is_a_shingle]), counts
+def _contents_of(piece: Piece, blank: int) -> Iterator[bytes | memoryview]:
+    """Each row's words and symbols. A row without a word is known by its ids, since all its punctuation matters."""
+    terms = piece.words.terms.data
+    for row, (low, high) in enumerate(pairwise(piece.words.gap_row_edges.tolist())):
+        if high - low > 1:
+            yield terms[low:high]
+        else:
+            ids = piece.ids[piece.id_edges[row] : piece.id_edges[row + 1]]
+            yield ids[ids != blank].astype("<u4").tobytes()
 
 
 def similarity(first: Array, second: Array) -> Array:
-    """Of pairs of sketches. For documents it is the Jaccard similarity of their shingles.
+    """Of pairs of signatures. For documents it is the Jaccard similarity of their shingles.
 
     For examples, what the prompts share counts for nothing, and what they do not share counts against them. So a long
     system prompt makes no two alike, and neither does a stock answer to different questions.
     """
-    alike = _share_of_equal_bins(first["bins"], second["bins"])
+    alike = minhash.jaccard(first["bins"], second["bins"])
+    alike = np.minimum(alike, minhash.most_by_long_shingles(first["long_bins"], second["long_bins"]))
     if first.dtype != _EXAMPLE:
         return alike
     answers = np.maximum(first["words"].astype(float) + second["words"], 1) / (1 + alike)
-    # A sketch can miss a short question after a long prompt, so this errs towards a difference.
-    prompts_alike = np.maximum(_share_of_equal_bins(first["prompt_bins"], second["prompt_bins"]) - 3 / BINS, 0)
+    # A signature can miss a short question after a long prompt, so this errs towards a difference.
+    prompts_alike = np.maximum(minhash.jaccard(first["prompt_bins"], second["prompt_bins"]) - 3 / BINS, 0)
     prompts = (first["prompt_words"].astype(float) + second["prompt_words"]) / (1 + prompts_alike)
     differing = np.where(first["prompt"] == second["prompt"], 0, prompts * (1 - prompts_alike))
     return np.asarray(alike * answers / (answers + differing))
-
-
-def _share_of_equal_bins(first: Array, second: Array) -> Array:
-    by_chance = 1 / 256
-    return np.asarray(np.maximum((first == second).sum(1) / BINS - by_chance, 0) / (1 - by_chance))
-
-
-@dataclass(frozen=True)
-class Banding:
-    """Rows are compared only if they agree in a whole band of bins."""
-
-    bands: int
-    bins_each: int
-
-    @classmethod
-    def for_threshold(cls, threshold: float) -> "Banding":
-        """The widest bands that find most pairs at the threshold: for 0.8, 14 bands of 8."""
-        for bins in range(8, 0, -1):
-            missed_by_one = max(1 - threshold**bins, 1e-9)
-            bands = math.ceil(math.log(1 - _FOUND_AT_THE_THRESHOLD, missed_by_one))
-            if bands * bins <= BINS:
-                break
-        return cls(max(bands, 8), bins)
-
-    def keys(self, sketches: Array) -> Array:
-        """One for each row and band."""
-        bands = np.zeros((len(sketches), self.bands, 8), np.uint8)
-        bins = sketches["bins"][:, : self.bands * self.bins_each]
-        bands[:, :, : self.bins_each] = bins.reshape(len(sketches), self.bands, self.bins_each)
-        return mix(bands.view("<u8")[:, :, 0], derive_keys(self.bands, "bands"))

@@ -84,3 +84,12 @@ class Positions:
     def parts_and_rows(self, positions: Array) -> tuple[Array, Array]:
         parts = self._firsts.searchsorted(positions, "right") - 1
         return parts, positions - self._firsts[parts]
+
+    def of(self, parts: Array | int, rows: Array) -> Array:
+        """The positions of some rows of those parts."""
+        return np.asarray(self._firsts[parts] + rows)
+
+    def ordinals(self, positions: Array) -> Array:
+        """How many rows lie before each position. That is less, since a part's last stretch has room to spare."""
+        parts, rows = self.parts_and_rows(positions)
+        return np.asarray(edges_of(self.counts)[parts] + rows)

@@ -1,6 +1,7 @@
 """`export`: files are written out of sight, then moved into place."""
 
 import os
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -11,8 +12,9 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.folder import Folder
 from shardmill.formats.storage import kind_of, sync
 from shardmill.jobs.exchange import staging
+from shardmill.jobs.exchange.contents import count_contents, describe_contents
 from shardmill.jobs.exchange.layouts import ExportSettings, lay_out, splits_to_export
-from shardmill.jobs.exchange.parts import Layout
+from shardmill.jobs.exchange.parts import DATASET_CARD, Layout
 from shardmill.jobs.exchange.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode, Outcome
@@ -22,6 +24,7 @@ from shardmill.jobs.rows.estimate import describe_sources
 
 JOB = "export"
 _RECORD = ".shardmill-export.json"
+_NAME_OF_A_FILE = rf"\A([^./][^/]*|{re.escape(DATASET_CARD)})\Z"
 
 
 class ExportRecord(msgspec.Struct):
@@ -29,7 +32,7 @@ class ExportRecord(msgspec.Struct):
 
     content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
     options: ExportSettings
-    sizes: dict[Annotated[str, msgspec.Meta(pattern=r"\A[^./][^/]*\Z")], int]
+    sizes: dict[Annotated[str, msgspec.Meta(pattern=_NAME_OF_A_FILE)], int]
 
     def untouched(self, present: dict[str, int]) -> list[str]:
         """A file that has another size by now is someone else's."""
@@ -63,6 +66,12 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runne
     return build.outcome
 
 
+def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings) -> None:
+    contents = {name: count_contents(split) for name, split in splits_to_export(dataset, options).items()}
+    outcome.findings = {"splits": contents}
+    outcome.remarks += [describe_contents(*each, dataset.manifest.traits.rows_name) for each in contents.items()]
+
+
 def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
     """Of all in the dataset that shapes this export. Stored records hold it, so its spelling must stay."""
     manifest = dataset.manifest
@@ -93,13 +102,10 @@ class _Export:
         build.outcome.units = len(self._layout.parts)
         build.outcome.files = [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
-        if foreign := [name for name in self._names if name in present and name not in ours]:
-            raise DataError(
-                f"{self._out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away."
-            )
+        _refuse_foreign_files(self._out, self._names, present, old)
         if old and not build.mode.overwrite and build.folder == self._out:
             is_the_same = (old.content, old.options) == (self._content, self._options)
-            if is_the_same and old.sizes.items() <= present.items():
+            if is_the_same and set(ours) == set(self._names):
                 build.discard_work()
                 build.nothing_to_do("This export has already been made.")
                 return
@@ -132,16 +138,56 @@ class _Export:
             sync(folder.url)
 
 
+def check_export_in_place(build: Build, options: ExportSettings | None) -> None:
+    """Before a job that changes the rows, which the export in the dataset's folder must then follow."""
+    if not (build.existing and (record := read_record(build.folder))):
+        return
+    present = build.folder.sizes()
+    _refuse_foreign_files(build.folder, list(record.sizes), present, record)
+    lost = _lost_selections(build.existing, options or record.options)
+    if lost and (files := record.untouched(present)):
+        raise DataError(
+            f"The export in {build.folder.url} is of the selection {listing(lost)}, which has been dropped, so it "
+            "could not follow the rows. Nothing was changed. Make the selection again, export something else there, "
+            f"or move {listing(files)} away."
+        )
+
+
+def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int], old: ExportRecord | None) -> None:
+    ours = old.untouched(present) if old else []
+    if foreign := [name for name in names if name in present and name not in ours]:
+        raise DataError(f"{out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away.")
+
+
 def export_in_place(build: Build, options: ExportSettings | None) -> None:
     """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
     if build.mode.dry_run:
         return
-    if options is None and (record := read_record(build.folder)):
-        options = record.options
     if options:
-        exported = export_dataset(
-            Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode
-        )
-        build.outcome.files = exported.files
-        if build.outcome.status == "unchanged" and exported.status != "unchanged":
-            build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
+        _renew(build, options)
+    elif record := read_record(build.folder):
+        try:
+            if not _lost_selections(Dataset.open(build.folder.url), record.options):  # else no row has changed
+                _renew(build, record.options)
+        except DataError as error:  # the job itself has succeeded
+            _remove_stale_export(build, record, error)
+
+
+def _renew(build: Build, options: ExportSettings) -> None:
+    exported = export_dataset(Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode)
+    build.outcome.files = exported.files
+    if build.outcome.status == "unchanged" and exported.status != "unchanged":
+        build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
+
+
+def _lost_selections(dataset: Dataset, options: ExportSettings) -> list[str]:
+    names = (given.rpartition("=")[2] for given in options.split)
+    return [name for name in names if name not in (*dataset.manifest.splits, *dataset.manifest.selections)]
+
+
+def _remove_stale_export(build: Build, record: ExportRecord, cause: DataError) -> None:
+    """The record stays, so that a later job makes the export again if it can."""
+    stale = record.untouched(build.folder.sizes())
+    build.folder.remove(stale)
+    removed = f"Its old files, {listing(stale, 3)}, are deleted. " if stale else ""
+    build.outcome.remarks.append(f"The export in this folder cannot be renewed. {removed}The cause: {cause}")

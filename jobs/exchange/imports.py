@@ -24,6 +24,7 @@ from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.formats.tokens import check_ids, schema_with_ids
+from shardmill.jobs.exchange.export import read_record
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
@@ -124,7 +125,9 @@ def _megatron(url: str) -> ForeignData:
     prefix = url.removesuffix(".bin").removesuffix(".idx")
     is_one_pair = prefix != url or not Folder(url).sizes()
     files = _named_files(f"{prefix}.idx" if is_one_pair else url, ".idx")
-    stems_are_splits = "train" in dict(files)
+    record = None if is_one_pair else read_record(Folder(url))
+    is_our_export = record and all(f"{stem}.idx" in record.sizes for stem, _ in files)
+    stems_are_splits = "train" in dict(files) or is_our_export
     found = ForeignData(boundaries=True)
     for stem, index in files:
         data = megatron.open_pair(index, Source.at(f"{index.url.removesuffix('.idx')}.bin"))

@@ -1,5 +1,6 @@
-"""`parquet`: a row for each row, with its attributes, in files that `datasets.load_dataset` finds by their names."""
+"""`parquet`: a row for each row, with its attributes, and a card by which `datasets.load_dataset` finds each split."""
 
+import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +11,17 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.attributes import attribute_at, require_attribute
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError
+from shardmill.formats.errors import DataError, require
 from shardmill.formats.records import decode_record
 from shardmill.formats.splits import Split
 from shardmill.formats.tokens import IGNORED, check_ids
 from shardmill.formats.waiting import pulse
-from shardmill.jobs.exchange.parts import Layout, Part
+from shardmill.jobs.exchange.parts import DATASET_CARD, Layout, Part
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 
@@ -27,6 +29,7 @@ _GROUP_VALUES, _GROUP_ROWS = 1 << 22, 1 << 16
 _FILE_ROWS = 1 << 22
 _ARROW_TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "float": pa.float64(), "string": pa.string()}
 _NO_ARROW_TYPE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
+_SPLIT_NAME = re.compile(r"\w+(\.\w+)*").fullmatch
 _ONE_TYPE = "Parquet has one type for each field. Convert it with `records --map`."
 
 
@@ -110,6 +113,7 @@ def _unified(schemas: list[Any]) -> Any:
 def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> Layout:
     dataset.need_boundaries("parquet")
     fields, parts = _RecordFields([]), []
+    card = _dataset_card(list(splits))
     for name, split in splits.items():
         for attribute in dataset.manifest.attributes:
             require_attribute(dataset, attribute, split.stored_name, split.extent)
@@ -120,11 +124,25 @@ def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int)
             fields.files.append(rows)
             size = 2 * split.value_count * (stop - start) // len(split)
             parts.append(Part(f"{name}-{number:05d}-of-{len(cuts):05d}.parquet", size, partial(_write, rows, fields)))
-    layout = Layout(parts, sharded=len(parts) > len(splits))
+    layout = Layout(parts, sharded=len(parts) > len(splits), describe=lambda _: {DATASET_CARD: card})
     if dataset.manifest.traits.content_column == "data":
         units = [NumberedUnit(number, part.size, part.name) for number, part in enumerate(parts)]
         layout.survey = partial(fields.survey, units=units)
     return layout
+
+
+def _dataset_card(splits: list[str]) -> bytes:
+    """Without one, `datasets` knows a few names, such as train and test, and takes any other file for `train`."""
+    data_files = []
+    for name in splits:
+        require(
+            _SPLIT_NAME(name) and name.lower() != "all",
+            f"`datasets` cannot load a split named {name!r}. Give it a name of letters, digits and underscores, as in "
+            f"--split my_name={name}.",
+        )
+        loaded_as = "validation" if name == "val" and "validation" not in splits else name
+        data_files.append({"split": loaded_as, "path": f"{name}-*-of-*.parquet"})
+    return yaml.safe_dump({"configs": [{"config_name": "default", "data_files": data_files}]}).encode()
 
 
 def _write(rows: _Rows, fields: _RecordFields, file: BinaryIO) -> None:

@@ -10,6 +10,7 @@ from shardmill.formats.arrays import Array
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.frame.build import Build
 
+DATASET_CARD = ".huggingface.yaml"  # hidden, so that readers of a whole folder of Parquet files pass over it
 Blocks = Iterable[bytes | Array]
 
 

@@ -26,7 +26,7 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
             "One dataset cannot hold the ids of both."
         )
     # Options that are stored only where they are set. An import has none at all, and its ids may be of either kind.
-    unset = {"tokenizer_as_saved": False, "template_arg": {}} if base.manifest.engine else {}
+    unset = {"tokenizer_as_saved": False, "template_arg": {}, "split_by": None} if base.manifest.engine else {}
     if difference := differing_option(unset | base.manifest.options, unset | options):
         raise DataError(f"{url} {difference}. An append must repeat the dataset's options.")
 

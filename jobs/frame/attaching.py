@@ -103,11 +103,26 @@ class Attaching:
         self.commit_several({self.name: attachment})
 
     def commit_several(self, attachments: Mapping[str, Attachment]) -> None:
-        present = self.dataset.manifest.attachments
-        manifest = self.dataset.manifest.with_attachments({**present, **attachments})
+        self.commit_all([(self, attachments)])
+
+    @staticmethod
+    def commit_all(results: Sequence[tuple["Attaching", Mapping[str, Attachment]]]) -> None:
+        """For a command that attaches to several datasets. If one of them must refuse, none is changed.
+
+        The first is committed last, since it may hold work that all of them need.
+        """
+        pending = {each.build.folder.url: each._dataset_with(attachments) for each, attachments in results}
+        for each, _ in results:
+            url = each.build.folder.url
+            pending[url] = Dataset(each.build.folder, each.build.with_fresh_selections(pending[url].manifest, pending))
+        for each, attachments in reversed(results):
+            replaces = each.build.mode.overwrite and bool(each.dataset.manifest.attachments.keys() & attachments.keys())
+            each.build.commit(pending[each.build.folder.url].manifest, keep_existing=not replaces)
+
+    def _dataset_with(self, attachments: Mapping[str, Attachment]) -> Dataset:
+        manifest = self.dataset.manifest.with_attachments({**self.dataset.manifest.attachments, **attachments})
         manifest.version = VERSION
-        replaces = self.build.mode.overwrite and bool(present.keys() & attachments.keys())
-        self.build.commit(manifest, keep_existing=not replaces)
+        return Dataset(self.dataset.folder, manifest)
 
     @cached_property
     def _request(self) -> Request:

@@ -6,7 +6,7 @@ is decided here. Finished units are a `Stage`'s concern.
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -28,6 +28,8 @@ from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
 
 ALREADY_RUN = "This command has already been run."
+# Gives a manifest whose selections fit the rest of it. It is also given the datasets that are about to be committed.
+Refresh = Callable[["Build", Manifest, Mapping[str, Dataset]], Manifest]
 
 
 class NothingToStore(DataError):
@@ -39,8 +41,11 @@ class Build:
 
     request: Request  # once it has been named
 
-    def __init__(self, folder: Folder, runner: Runner, mode: Mode, job: str = DATASET_JOB) -> None:
-        self.folder, self.mode, self.outcome = folder, mode, Outcome()
+    def __init__(
+        self, folder: Folder, runner: Runner, mode: Mode, job: str = DATASET_JOB, refresh: Refresh | None = None
+    ) -> None:
+        """A job that can change a dataset's attributes or selections needs `refresh`."""
+        self.folder, self.mode, self.outcome, self._refresh = folder, mode, Outcome(), refresh
         self.output = Output(folder, job, takes_lock=not mode.dry_run)
         self.workers = Workers(runner, self.output, mode.quiet)
         self._work = self.output.work
@@ -212,7 +217,14 @@ class Build:
             manifest = manifest.with_attachments(outgrown | manifest.attachments)
         else:
             manifest = self.output.with_attachments_kept(manifest)
+        manifest = self.with_fresh_selections(manifest)
         self.commit(manifest, keep_existing=bool(base or self._doubt) and not self._is_damaged)
+
+    def with_fresh_selections(self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None) -> Manifest:
+        """Before a commit: make again each selection that this manifest would leave stale, or raise."""
+        if not (manifest.selections and self.existing and self._refresh):
+            return manifest
+        return self._refresh(self, manifest, pending or {})
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         self._plan = None

@@ -13,7 +13,7 @@ from shardmill.formats.provenance import SourceEntry
 from shardmill.formats.storage import Source
 
 USER_CODE = "the map function"  # as every message names it where it has failed
-_UNSET: dict[str, Any] = {"keep": {}, "where": None}  # in datasets from before these options
+_UNSET: dict[str, Any] = {"keep": {}, "where": None, "split_by": None}  # in datasets from before these options
 _HASHED = {
     "map": "another --map function, or before its code or values changed",
     "chat_template": "another chat_template",

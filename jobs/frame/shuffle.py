@@ -45,7 +45,7 @@ class Partitioning:
         raise NotImplementedError
 
     def records(self, **fields: ArrayLike) -> Array:
-        """From a column for each field."""
+        """From a column for each field. Any but the first may be one value for all."""
         columns = [np.asarray(fields[name]) for name in self.record.names or ()]
         records = np.empty(len(columns[0]), self.record)
         for name, column in zip(self.record.names or (), columns, strict=True):
@@ -94,6 +94,16 @@ class ByPosition(Partitioning):
 
     def rows_of(self, partition: int) -> tuple[int, int]:
         return partition * self.step, min((partition + 1) * self.step, self.rows)
+
+
+@dataclass(frozen=True)
+class ByRange(Partitioning):
+    """By ranges of a key of bytes, to sort by it. A sample of the keys gives the first one of each later partition."""
+
+    splitters: tuple[bytes, ...]
+
+    def partition_of(self, keys: Array) -> Array:
+        return np.array(self.splitters, keys.dtype).searchsorted(keys, "right")
 
 
 @dataclass(frozen=True)
@@ -156,6 +166,11 @@ class Shuffled:
             changes[run.first_row] += 1
             changes[run.first_row + run.rows] -= 1
         return int(changes.cumsum().max())
+
+    @property
+    def size(self) -> int:
+        """Its bytes on the disk."""
+        return sum(run.size for run in self.runs)
 
     def units(self) -> list[Partition]:
         size = self.count * self.partitioning.record.itemsize // max(self.partitioning.partitions, 1)

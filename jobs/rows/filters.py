@@ -13,12 +13,13 @@ from shardmill.formats.table import Schema
 from shardmill.formats.waiting import lasting_failure, pulse
 from shardmill.jobs.frame.request import USER_CODE
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
-from shardmill.jobs.options import MapFunction, RowOptions
+from shardmill.jobs.options import MapFunction, RowOptions, TokenizerOptions
 from shardmill.jobs.rows.condition import FALSE, NULL, Condition
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
+from shardmill.jobs.rows.splitting import group_named_by
 from shardmill.jobs.rows.sql import CannotEvaluate
-from shardmill.jobs.rows.values import as_plain, read_cell, type_of, values_of
+from shardmill.jobs.rows.values import as_plain, read_cell, type_of, values_after_map, values_of
 from shardmill.jobs.user_code import UserFunction
 
 FILTERED = Rejected("filtered")
@@ -32,6 +33,7 @@ class RowChoices:
     as_text: list[str] = field(default_factory=list)  # the attributes whose cells are never numbers
     where: Condition | None = None
     function: UserFunction | None = None
+    split_by: str | None = None
     required: dict[str, str] = field(default_factory=dict)  # other fields that some row must have, each with its flag
 
     @classmethod
@@ -41,13 +43,15 @@ class RowChoices:
             as_text=kept_as_text(options.keep),
             where=None if options.where is None else Condition(options.where),
             function=None if function is None else UserFunction(function),
+            split_by=options.split_by if isinstance(options, TokenizerOptions) else None,
         )
 
     @property
     def fields(self) -> dict[str, str]:
         """Those that are named, each with the flag that names it."""
         in_where = {".".join(path): "--where" for path in self.where.paths} if self.where else {}
-        return self.required | in_where | dict.fromkeys(self.keep.values(), "--keep")
+        of_groups = {self.split_by: "--split-by"} if self.split_by else {}
+        return self.required | in_where | of_groups | dict.fromkeys(self.keep.values(), "--keep")
 
     @property
     def keep_identity(self) -> dict[str, str]:
@@ -75,7 +79,7 @@ class RowChoices:
         return rows
 
     def around(self, recipe: Recipe) -> Recipe:
-        return _FilteredRecipe(self, recipe) if self.filter_identity else recipe
+        return _FilteredRecipe(self, recipe) if self.filter_identity or self.split_by else recipe
 
 
 @dataclass
@@ -88,11 +92,25 @@ class _FilteredRecipe:
         return self.recipe.schema
 
     def parse(self, rows: list[Row]) -> Parsed:
-        passed = self.choices.apply(rows)
+        passed = list(self.choices.apply(rows))
+        groups = self._groups(self.choices.split_by, rows, passed) if self.choices.split_by else {}
+        for number, group in groups.items():
+            if isinstance(group, Rejected):
+                passed[number] = group
         parsed = self.recipe.parse(passed)
+        taken = [number for number in range(len(rows)) if number not in parsed.rejected]
         if self.choices.function:
-            parsed.mapped = [row for number, row in enumerate(passed) if number not in parsed.rejected]
+            parsed.mapped = [passed[number] for number in taken]
+        if self.choices.split_by:
+            parsed.groups = [group for number in taken if isinstance(group := groups[number], bytes)]
         return parsed
+
+    def _groups(self, field: str, rows: list[Any], passed: list[Any]) -> dict[int, bytes | Rejected]:
+        """By the number of each row that has passed."""
+        numbers = [number for number, row in enumerate(passed) if not isinstance(row, Rejected)]
+        mapped = [passed[number] for number in numbers] if self.choices.function else None
+        values = values_after_map([rows[number] for number in numbers], mapped, field)
+        return {number: group_named_by(field, value) for number, value in zip(numbers, values, strict=True)}
 
     def encode(self, parsed: Parsed) -> Encoded | Iterator[Array]:
         return self.recipe.encode(parsed)

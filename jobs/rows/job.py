@@ -31,8 +31,11 @@ from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import first_rows
 from shardmill.jobs.rows.named_fields import NamedFields, check_same_fields
 from shardmill.jobs.rows.recipe import Recipe
+from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork, TallyWork
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+_ENOUGH_TO_JUDGE = 20  # rows that `val` should have; fewer can be off by half through chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,14 +80,24 @@ class RowJob:
     taking: SplitAndLimits
     prepare: Callable[[Callable[[], list[Row]]], Prepared]  # is given a way to see the first rows
     choices: RowChoices = dataclasses.field(default_factory=RowChoices)
+    splitting: Splitting = dataclasses.field(init=False)
 
     def run(self, build: Build) -> None:
+        self._follow_the_datasets_split(build)
         with build.staging() as staging:
             inputs = self.inputs.resolve(self.choices.widen(self.reading), build.folder.url, staging)
             self.reading, build.outcome.passed_over = inputs.reading, inputs.passed_over
             if not self.taking.split_by_stem and not self.inputs.dataset:
                 build.outcome.remarks += cautions(inputs.sources)
             self._run(build, inputs)
+
+    def _follow_the_datasets_split(self, build: Build) -> None:
+        require(not (self.choices.split_by and self.taking.split_by_stem), "--files and --split-by exclude each other.")
+        if build.base and not self.choices.split_by:
+            self.choices = dataclasses.replace(self.choices, split_by=build.base.manifest.options.get("split_by"))
+        followed = build.existing.manifest if build.existing and not build.mode.overwrite else None
+        taking = self.taking
+        self.splitting = Splitting.following(followed, self.kind, taking.val_ratio, taking.seed, self.choices.split_by)
 
     def _run(self, build: Build, inputs: Inputs) -> None:
         units = self._cut(inputs.sources)
@@ -108,7 +121,8 @@ class RowJob:
         if build.mode.dry_run:
             return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | _engine_of(prepared))
 
-        merge = Merge(build, prepared.recipe.schema, self._splits(units), self._read_as, inputs.copies)
+        schema = prepared.recipe.schema | self.splitting.columns
+        merge = Merge(build, schema, self._splits(units), self._read_as, inputs.copies)
         with contextlib.closing(self._work(build, prepared, units, merge)) as done:
             for unit, receipt in done:
                 merge.add(unit.sources, receipt)
@@ -116,6 +130,7 @@ class RowJob:
         if merge.ledger.read:
             fields.refuse_unseen()
         manifest = self._manifest(build, prepared, merge)
+        _report_a_lopsided_split(build, manifest, self.splitting)
         for name, attribute in fields.attributes({"request": build.request.digest}).items():
             manifest.attributes[name] = msgspec.structs.replace(attribute, is_kept=True)
         if prepared.tokenizer and not build.base:
@@ -153,13 +168,14 @@ class RowJob:
     def _split_options(self) -> dict[str, Any]:
         if not KINDS[self.kind].has_ids or self.taking.split_by_stem:
             return {}
-        return {"val_ratio": self.taking.val_ratio, "seed": self.taking.seed}
+        return self.splitting.options
 
     def _run_options(self, prepared: Prepared) -> dict[str, Any]:
         named: dict[str, Any] = {
             "files": self.taking.split_by_stem,
             "max_samples": self.taking.max_samples,
             "max_tokens": self.taking.max_tokens,
+            "split_by": self.choices.split_by,
             "keep": self.choices.keep_identity,
             "where": self.choices.where and self.choices.where.text,
             "map": self.choices.function and self.choices.function.identity,
@@ -216,15 +232,9 @@ class RowJob:
         """Every unit runs under the whole limit. The one in which the limit falls runs again, under what is left."""
         taking = self.taking
         work = RowWork(
-            prepared.recipe,
-            self.reading,
-            build.folder,
-            taking.val_ratio,
-            taking.seed,
-            build.mode.skip_errors,
-            self.choices,
+            prepared.recipe, self.reading, build.folder, self.splitting, build.mode.skip_errors, self.choices
         )
-        settings = [self._row_identity(prepared), prepared.tokenizer and prepared.tokenizer.files_hash]
+        settings = [self._row_identity(prepared), prepared.tokenizer and prepared.tokenizer.files_hash, self.splitting]
         tokens = 0
         with contextlib.closing(build.receipts(self.title, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
@@ -255,6 +265,20 @@ class RowJob:
             **merge.tables(),
             **_engine_of(prepared),
         )
+
+
+def _report_a_lopsided_split(build: Build, manifest: Manifest, splitting: Splitting) -> None:
+    """Rows that must stay together can be so many that the share of `val` is far from the one asked for."""
+    rows = sum(table.rows for table in manifest.splits.values())
+    expected = splitting.val_ratio * rows
+    if (splitting.field or splitting.by_prompt) and expected >= _ENOUGH_TO_JUDGE:
+        held_out = manifest.splits["val"].rows
+        if not expected / 2 <= held_out <= expected * 2:
+            shared = f"value of {splitting.field!r}" if splitting.field else "prompt"
+            build.outcome.remarks.append(
+                f"val has {held_out / rows:.1%} of the rows, and not {splitting.val_ratio:.1%}, since those with the "
+                f"same {shared} stay together. Another --seed or --split-by divides them in another way."
+            )
 
 
 def _engine_of(prepared: Prepared) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 @dataclass
 class Parsed:
     items: list[Any]  # the rows that were not rejected
-    hashes: Array  # of each item's content: it decides the split, and tells a source from its copies
+    hashes: Array  # of each item's content: it tells a source from its copies, and by default decides the split
     rejected: dict[int, Rejected]  # by row
     mapped: list[Any] | None = None  # what --map has made of each item's row
+    prompt_hashes: Array | None = None  # of each example without its answers
+    groups: list[bytes] | None = None  # each item's value of the field that --split-by names
 
 
 @dataclass

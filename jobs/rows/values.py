@@ -85,6 +85,11 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, uuid.UUID) else as_text(value)
 
 
+def whole_if_it_is(value: Any) -> Any:
+    """pandas writes a column of integers as floats, once one is missing."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def type_of(value: Any) -> object:
     """Equal for plain values to which Arrow gives the same type, down to the members of their lists and objects."""
     if isinstance(value, dict):

@@ -13,7 +13,6 @@ from shardmill.formats.digest import Digest
 from shardmill.formats.errors import printable
 from shardmill.formats.folder import Folder
 from shardmill.formats.ledger import Ledger
-from shardmill.formats.permutation import in_validation
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
@@ -25,6 +24,7 @@ from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import FieldWriter
 from shardmill.jobs.rows.named_fields import fields_among
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
+from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.values import values_after_map
 
 
@@ -33,8 +33,7 @@ class RowWork:
     recipe: Recipe
     reading: Reading
     folder: Folder
-    val_ratio: float
-    seed: int
+    splitting: Splitting
     skip_errors: bool
     choices: RowChoices
 
@@ -70,7 +69,7 @@ def _tally_of(hashes: Array) -> Tally:
 class _UnitRun:
     def __init__(self, work: RowWork, unit: RowUnit, stack: contextlib.ExitStack) -> None:
         self._work, self._unit = work, unit
-        self._schema = work.recipe.schema
+        self._schema = work.recipe.schema | work.splitting.columns
         splits = [unit.split] if unit.split else ["train", "val"]
         self._writers = {name: stack.enter_context(ShardWriter(work.folder, self._schema)) for name in splits}
         self._losses = stack.enter_context(ShardWriter(work.folder, LOSSES))
@@ -117,14 +116,17 @@ class _UnitRun:
 
     def _take_batch(self, batch: Batch) -> Tally:
         parsed = self._work.recipe.parse(batch.rows)
-        encoded = self._encode(parsed)
+        split_hashes = self._work.splitting.hashes_of(parsed)
+        splits = self._splits(split_hashes)
+        encoded = self._encode(parsed, splits)
         entries = Entries.of(len(batch.rows), parsed, encoded)
         taken = entries.first(self._entries_to_take(entries))
         origins = self._origin + np.asarray(batch.positions, np.int64)[entries.rows]
 
         columns = {**encoded.columns, "origin": origins[entries.outputs]}
+        columns |= dict.fromkeys(self._work.splitting.columns, split_hashes[entries.items])
         mapped = encoded.mapped or parsed.mapped
-        for name, in_split in self._splits(parsed.hashes).items():
+        for name, in_split in splits.items():
             if (chosen := in_split[entries.items] & taken.is_stored).any():
                 self._writers[name].append(_select(self._schema, columns, chosen))
                 if self._kept:
@@ -153,20 +155,19 @@ class _UnitRun:
             are_cells = isinstance(rows[0], Cells) and name not in self._work.choices.as_text
             writer.append(split, values_after_map(rows, mapped, self._work.choices.keep[name]), origins, are_cells)
 
-    def _encode(self, parsed: Parsed) -> Encoded:
+    def _encode(self, parsed: Parsed, splits: dict[str, Array]) -> Encoded:
         if not parsed.items:
             return Encoded({"ends": np.empty(0, np.int64)})
         encoded = self._work.recipe.encode(parsed)
         if isinstance(encoded, Encoded):
             return encoded
-        [split] = [name for name, in_split in self._splits(parsed.hashes).items() if in_split[0]]
+        [split] = [name for name, in_split in splits.items() if in_split[0]]
         return self._stream(encoded, split)
 
     def _splits(self, hashes: Array) -> dict[str, Array]:
         if self._unit.split:
             return {self._unit.split: np.ones(len(hashes), bool)}
-        held_out = in_validation(hashes, self._work.seed, self._work.val_ratio)
-        return {"train": ~held_out, "val": held_out}
+        return self._work.splitting.splits_of(hashes)
 
     def _stream(self, blocks: Iterator[Array], split: str) -> Encoded:
         length = 0

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of
+from shardmill.formats.digest import hash_each
 from shardmill.formats.table import Schema
 from shardmill.formats.waiting import pulse
 from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text, utf8
@@ -19,6 +20,7 @@ from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Pair
 from shardmill.jobs.sft.dialects import Dialects, Item
 from shardmill.jobs.sft.rendering import Rendered, Renderer
+from shardmill.jobs.sft.turns import RESULT_ROLES
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
 
@@ -41,6 +43,18 @@ class _Example(msgspec.Struct):
     mask: Array = _NO_MASK
 
 
+def _prompt_of(example: Chat | Pair) -> bytes:
+    """All that is neither an answer nor a tool's reply to one. It is the same in any dialect and under any template."""
+    if isinstance(example, Pair):
+        text = example.prompt
+    else:
+        given = (turn.content for turn in example.turns if turn.role != "assistant" and turn.role not in RESULT_ROLES)
+        parts = [part for content in given for part in (content if isinstance(content, list) else [content])]
+        parts += example.tools or []
+        text = "\n\n".join(part if isinstance(part, str) else canonical(part).decode() for part in parts if part)
+    return text.strip().encode(errors="surrogatepass")
+
+
 @dataclass
 class ExampleRecipe:
     schema: Schema
@@ -53,7 +67,11 @@ class ExampleRecipe:
     eos_id: int | None
 
     def parse(self, rows: list[Row]) -> Parsed:
-        return parse_each(rows, self._parse_row)
+        parsed = parse_each(rows, self._parse_row)
+        prompts = [_prompt_of(item.example) for item in parsed.items]
+        has_a_prompt = np.array(list(map(bool, prompts)), bool)
+        parsed.prompt_hashes = np.where(has_a_prompt, hash_each(prompts), parsed.hashes)
+        return parsed
 
     def encode(self, parsed: Parsed) -> Encoded:
         examples = [example for number, item in enumerate(parsed.items) for example in self._examples(number, item)]

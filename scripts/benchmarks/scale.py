@@ -13,6 +13,7 @@ import numpy as np
 import shardmill
 from benchmarks.measure import GPT2, Bench, in_child, report, seconds, usage_of
 from shardmill.formats.folder import WORK, Folder
+from shardmill.formats.kinds import SPLIT_HASH
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.provenance import Tally
@@ -20,6 +21,7 @@ from shardmill.formats.table import Shard, write_shards
 from shardmill.formats.tokens import token_schema
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.units import MAX_UNIT_BYTES, RowUnit
+from shardmill.jobs.rows.splitting import Splitting
 
 _UNITS_EACH, _TOKENS = 4, 300
 
@@ -43,10 +45,13 @@ def _prepare(scratch: Path, units: int) -> None:
         (path := scratch / f"in/{number}.jsonl").write_text('{"text": "a"}\n' * 64)
         os.truncate(path, _UNITS_EACH * MAX_UNIT_BYTES)
     out, schema = Folder(str(scratch / "out")), token_schema(Vocabulary(50257, 50257))
+    schema |= Splitting(stores_hashes=True).columns
     with mock.patch.object(Folder, "syncing", lambda *_: contextlib.nullcontext()):
         for number in range(units):
             ids = np.resize(divmod(number, 50_000), _TOKENS)
-            shards = write_shards(out, schema, {"ids": ids, "ends": [_TOKENS], "origin": [number]})
+            shards = write_shards(
+                out, schema, {"ids": ids, "ends": [_TOKENS], "origin": [number], SPLIT_HASH: [2**63 + number]}
+            )
             (scratch / f"shards/{number}").write_bytes(msgspec.msgpack.encode(shards))
 
 

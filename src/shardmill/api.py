@@ -104,24 +104,22 @@ def annotate(options: AnnotateOptions) -> Summary:
 
 @takes(DedupOptions)
 def dedup(options: DedupOptions) -> Summary:
-    """Mark exact and near duplicates with the attribute `duplicate`. Of several datasets, the earlier one wins."""
-    from shardmill.formats.evidence import DUPLICATE
+    """Mark exact and near duplicates with an attribute. Of several datasets, the earlier one wins."""
     from shardmill.jobs.curate.dedup import dedup_datasets
     from shardmill.jobs.frame.attaching import job_attaching
 
     job = partial(dedup_datasets, options=options)
-    return run_job_on_several(job, as_list(options.paths), options, job_attaching(DUPLICATE))
+    return run_job_on_several(job, as_list(options.paths), options, job_attaching(options.name))
 
 
 @takes(DecontaminateOptions)
 def decontaminate(options: DecontaminateOptions) -> Summary:
-    """Mark the rows that hold a test item with the attribute `contaminated`."""
-    from shardmill.formats.evidence import CONTAMINATED
-    from shardmill.jobs.curate.decontaminate import decontaminate_dataset
+    """Mark the rows that hold a test item with an attribute, in one dataset or in several."""
+    from shardmill.jobs.curate.decontaminate import decontaminate_datasets
     from shardmill.jobs.frame.attaching import job_attaching
 
-    job = partial(decontaminate_dataset, options=options)
-    return run_job(job, options.path, options, job_name=job_attaching(CONTAMINATED))
+    job = partial(decontaminate_datasets, options=options)
+    return run_job_on_several(job, as_list(options.path), options, job_attaching(options.name))
 
 
 @takes(SelectOptions)
@@ -139,12 +137,13 @@ def export(options: ExportOptions) -> Summary:
     from shardmill.formats.dataset import Dataset
     from shardmill.formats.folder import Folder
     from shardmill.formats.storage import locate
-    from shardmill.jobs.exchange.export import export_dataset
+    from shardmill.jobs.exchange.export import export_dataset, report_contents
     from shardmill.jobs.exchange.layouts import ExportSettings
 
-    settings, folder = ExportSettings.of(options), Folder(locate(options.out))
+    settings, folder, dataset = ExportSettings.of(options), Folder(locate(options.out)), Dataset.open(options.path)
     with runner_for(options) as runner:
-        outcome = export_dataset(Dataset.open(options.path), folder, settings, runner, options.mode)
+        outcome = export_dataset(dataset, folder, settings, runner, options.mode)
+    report_contents(outcome, dataset, settings)
     return Summary(folder.url, **vars(outcome))
 
 

@@ -30,6 +30,7 @@ from shardmill.jobs.options import (
     TooLong,
     TrainOn,
     VectorType,
+    as_list,
 )
 
 
@@ -265,24 +266,25 @@ def annotate(**arguments: Any) -> None:
     _report(api.annotate, **arguments)
 
 
-@cli.command(example="web books --threshold 0.9")
+@cli.command(example='web books --prefer "score desc"')
 @click.argument("paths", nargs=-1, required=True, metavar="DIR...")
 @group(
     "Comparing",
     option(
         "--threshold", default=DedupOptions.threshold, help="Mark rows that are at least so similar, from 0.5 to 1."
     ),
-    flag("--exact", "Mark only rows with the same letters and digits."),
-    flags.overwrite,
+    flag("--exact", "Mark only rows with exactly the same text."),
+    option("--prefer", metavar="SQL", help="Keep the copy that comes first in this order of attributes."),
 )
+@group("Output", flags.mark_name(DedupOptions.name), flags.overwrite)
 @flags.running
 def dedup(**arguments: Any) -> None:
-    """Mark exact and near duplicates. The earlier dataset wins, and validation rows win over training rows."""
+    """Mark exact and near duplicates. Rows that were kept before win, then validation rows, then earlier ones."""
     _report(api.dedup, **arguments)
 
 
 @cli.command(example="web --against tests.jsonl --field question")
-@click.argument("path", metavar="DIR")
+@click.argument("path", nargs=-1, required=True, metavar="DIR...")
 @group(
     "Test items",
     flags.files("--against", description="The files, folders or globs that hold the test items."),
@@ -292,8 +294,8 @@ def dedup(**arguments: Any) -> None:
     option(
         "--min-words", default=DecontaminateOptions.min_words, metavar="N", help="Leave out items with fewer words."
     ),
-    flags.overwrite,
 )
+@group("Output", flags.mark_name(DecontaminateOptions.name), flags.overwrite)
 @group("Reading the files", *flags.of_files)
 @flags.running
 def decontaminate(**arguments: Any) -> None:
@@ -308,7 +310,12 @@ def decontaminate(**arguments: Any) -> None:
     option("--name", required=True, metavar="NAME", help="What to call the selection."),
     option("--where", metavar="SQL", help="Keep the rows for which this condition on their attributes holds."),
     option("--split", default=SelectOptions.split, metavar="NAME", help="Choose among this split or selection."),
-    option("--fraction", default=SelectOptions.fraction, metavar="F", help="Keep this share of them, by content hash."),
+    option(
+        "--fraction",
+        default=SelectOptions.fraction,
+        metavar="F",
+        help="Keep this share of them, by a hash of the text.",
+    ),
     option("--seed", default=SelectOptions.seed, help="Decides which rows are in the fraction."),
     flags.overwrite,
 )
@@ -429,7 +436,7 @@ def submit(arguments: tuple[str, ...], **settings: Any) -> None:
     parsed = (
         cli.commands[arguments[0]].make_context(arguments[0], list(arguments[1:]), click.get_current_context()).params
     )
-    for target in parsed.get("paths") or [parsed.get("out") or parsed.get("index") or parsed.get("path") or "/"]:
+    for target in as_list(parsed.get("out") or parsed.get("index") or parsed.get("paths") or parsed.get("path") or "/"):
         require(
             target.startswith("/") or "://" in target,
             f"On the cluster, {target!r} would be a temporary place. Give an absolute path or a URL.",

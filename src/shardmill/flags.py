@@ -78,6 +78,10 @@ def group(title: str, *options: Decorator) -> Decorator:
     return apply
 
 
+def mark_name(default: str) -> Decorator:
+    return option("--name", default=default, metavar="NAME", help="What to call the attribute that holds the marks.")
+
+
 def _unescape(_context: object, _option: object, text: str | None) -> str | None:
     if text is None:
         return None
@@ -103,6 +107,7 @@ context_length = option("--context-length", type=int, metavar="N", help="The mod
 validation = (
     option("--val-ratio", default=TokenizerOptions.val_ratio, help="The share of rows to hold out for validation."),
     option("--seed", default=TokenizerOptions.seed, help="Decides which rows are held out."),
+    option("--split-by", metavar="FIELD", help="Keep the rows that share this field's value in one split."),
 )
 run = (
     option("--address", metavar="RAY", help="Join this Ray cluster.  [default: a private local Ray]"),

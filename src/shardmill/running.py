@@ -50,10 +50,15 @@ def run_job(
     job: Job, out: Location, options: JobOptions, export: "ExportSettings | None" = None, job_name: str | None = None
 ) -> Summary:
     """`job_name` is for a job whose unfinished work is its own, and not that on the dataset's rows."""
-    from shardmill.jobs.exchange.export import export_in_place
+    from shardmill.jobs.exchange.export import check_export_in_place, export_in_place
+
+    def checked_job(build: "Build") -> None:
+        if job_name is None:
+            check_export_in_place(build, export)
+        job(build)
 
     with runner_for(options) as runner:
-        build = _build(job, out, options.mode, runner, job_name)
+        build = _build(checked_job, out, options.mode, runner, job_name)
         export_in_place(build, export)
     return _summary(build)
 
@@ -62,13 +67,20 @@ def run_job_on_several(
     job: Callable[[list["Build"]], None], outs: Sequence[Location], options: JobOptions, job_name: str
 ) -> Summary:
     """The job gets a build for each. The summary is that of the first."""
-    with runner_for(options) as runner, contextlib.ExitStack() as running:
+    from shardmill.jobs.exchange.export import export_in_place
+
+    with runner_for(options) as runner:
         builds = [_new_build(out, options.mode, runner, job_name) for out in outs]
         urls = [build.folder.url for build in builds]
         require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
+        with contextlib.ExitStack() as running:
+            for build in builds:
+                running.enter_context(build.running())
+            job(builds)
         for build in builds:
-            running.enter_context(build.running())
-        job(builds)
+            export_in_place(build, None)
+    for build in builds[1:]:
+        builds[0].outcome.remarks += [f"{build.folder.url}: {remark}" for remark in build.outcome.remarks]
     return _summary(builds[0])
 
 
@@ -89,9 +101,10 @@ def _new_build(out: Location, mode: Mode, runner: "Runner", job_name: str | None
     from shardmill.formats.folder import Folder
     from shardmill.formats.storage import locate
     from shardmill.formats.work import DATASET_JOB
+    from shardmill.jobs.curate.refreshing import refresh_selections
     from shardmill.jobs.frame.build import Build
 
-    return Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB)
+    return Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB, refresh_selections)
 
 
 def _summary(build: "Build") -> Summary:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.curate.scored import text_of
 from tests.helpers import write_rows
 from tests.small_stages import SMALL
 
@@ -27,3 +28,15 @@ def rows(texts):
 @pytest.fixture
 def web(tokenize, rows, tmp_path, small_units):
     return tokenize(write_rows(tmp_path / "web.jsonl", rows), "web", keep=["id", "score", "meta.lang"]).path
+
+
+@pytest.fixture
+def store(tokenize, tmp_path):
+    """Each row is its text's number, an ending for it, and a score."""
+
+    def run(rows, out="out", **options):
+        rows = [{"text": text_of(number, ending), "n": number, "score": score} for number, ending, score in rows]
+        source = write_rows(tmp_path / f"in-{len(list(tmp_path.iterdir()))}.jsonl", rows)
+        return tokenize(source, out, keep=["n", "score"], **options).path
+
+    return run

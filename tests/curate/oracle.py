@@ -12,20 +12,29 @@ UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "COMBINING KATAKANA", "THAI")
 
 
 def words(text):
-    plain = re.sub("['’\u200d]", "", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
-    return "".join(map(_spaced, plain)).split()
+    """Each with the symbols that stand after it. Stops, quotes and hyphens are left out, wherever they stand."""
+    plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    spaced = "".join(map(_spaced, re.sub(r"(?<=[a-z]{2})['’](?=[a-z])", "", plain)))
+    found = re.findall(r"((?:\w|(?<=\d)[.,](?=\d))+)(\W*)", spaced)
+    return [(word, re.sub(r"[\s.,;:!?'\"`‘’“”–—，。、-]", "", gap)) for word, gap in found]
 
 
 @functools.cache
 def _spaced(character):
-    if unicodedata.category(character)[0] not in "LNM":
-        return " "
+    if unicodedata.category(character)[0] == "M":  # which a regular expression takes for no part of a word
+        return f"m{ord(character)}m"
     return f" {character} " if unicodedata.name(character, "").startswith(UNSPACED_SCRIPTS) else character
 
 
-def shingles(text):
+def ngrams(text, length):
+    """The symbols between their words belong to them."""
     found = words(text)
-    return {tuple(found[start : start + 5]) for start in range(max(len(found) - 4, 1))}
+    spans = (found[start : start + length] for start in range(len(found) + 1 - length))
+    return {(*span[:-1], span[-1][0]) for span in spans}
+
+
+def shingles(text):
+    return ngrams(text, min(len(words(text)), 5))
 
 
 def jaccard(first, second):
@@ -52,8 +61,8 @@ def restyled(text):
     return text.upper().replace(" ", " ,\n\t").replace("。", "!")
 
 
-def marks(path, split="train"):
+def marks(path, split="train", name="duplicate"):
     """Each marked row, with the row that it names."""
     dataset = Dataset.open(path)
-    found = {row: kept_row(dataset, split, row) for row in range(len(dataset.split(split)))}
+    found = {row: kept_row(dataset, split, row, name) for row in range(len(dataset.split(split)))}
     return {row: match[1] for row, match in found.items() if match}

@@ -1,5 +1,6 @@
 import csv
 import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +9,9 @@ import pytest
 
 import shardmill
 from shardmill import DataError
-from shardmill.jobs.curate import decontaminate
-from shardmill.jobs.curate import words as words_module
+from shardmill.jobs.curate import decontaminate, row_text
 from shardmill.loaders import SftExamples, TokenDocuments
-from tests.curate.oracle import passages, restyled, words
+from tests.curate.oracle import ngrams, passages, restyled, words
 from tests.helpers import HERE, downloaded, run, write_rows
 
 QUESTION = "How many sacks of flour does the old mill on the river grind in one night, if the wheel never stops?"
@@ -23,10 +23,13 @@ def contaminated(path, against, **options):
 
 
 def holds(text, item):
-    own, wanted = f" {' '.join(words(text))} ", words(item)
-    length = min(len(wanted), 13)
-    runs = (" ".join(wanted[start : start + length]) for start in range(len(wanted) + 1 - length))
-    return length >= 5 and any(f" {run} " in own for run in runs)
+    length = min(len(words(item)), 13)
+    return length >= 5 and not ngrams(item, length).isdisjoint(ngrams(text, length))
+
+
+def plain(text):
+    """Without the characters that count only in some places, which the plain search does not tell apart."""
+    return re.sub(r"[.,;:!?'\"`‘’“”–—-]", " ", text)
 
 
 @pytest.mark.parametrize("block", [None, 100])
@@ -34,8 +37,8 @@ def test_the_marks_and_each_files_hits_are_those_of_a_plain_search(
     tokenize, tmp_path, monkeypatch, small_stages, block
 ):
     if block:
-        monkeypatch.setattr(words_module, "BLOCK_TOKENS", block)
-    rng, texts = random.Random(block), passages(90)[:60]
+        monkeypatch.setattr(row_text, "BLOCK_TOKENS", block)
+    rng, texts = random.Random(block), list(map(plain, passages(90)[:60]))
     stream, files = " ".join(texts).split(), {}
     for name in ("a", "b"):
         cuts = [(rng.randrange(len(stream)), rng.choice([2, 4, 5, 8, 12, 13, 14, 30])) for _ in range(30)]
@@ -48,6 +51,93 @@ def test_the_marks_and_each_files_hits_are_those_of_a_plain_search(
         {"name": str(file), "items": 30, "too_short": sum(len(words(item)) < 5 for item in items), "rows": len(rows)}
         for (file, items), rows in zip(files.items(), hit, strict=True)
     ]
+
+
+@pytest.mark.parametrize(
+    ("item", "holders", "others"),
+    [
+        (
+            "What is the value of 7 - 3?",
+            [
+                "Q: what is the value of 7-3? A: 4",
+                '"What is the value of 7 − 3" - he asked',
+                "What is the value of 7 - 3 = 4",
+            ],
+            [
+                f"What is the value of {sum_}?"
+                for sum_ in ("7 + 3", "7.3", "7 3", "73", "7 - 3.5", "7 - 3 * 2", "-7 - 3", "7 - 30")
+            ],
+        ),
+        (
+            "assert total([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]) == 91",
+            ["def test():\n    assert total([1,  2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]) == 91"],
+            ["Pages: 1 2 3 4 5 6 7 8 9 10 11 12 13 14 Next", "[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]"],
+        ),
+        ("The matrix has the rows " + "0 " * 30, ["So the matrix has the rows " + "0 " * 30], ["0 " * 200]),
+        (
+            "17 * 23 + 45 - 12 / 4 = 433",
+            ["Check: 17*23+45-12/4=433."],
+            ["17 23 45 12 4 433", "2 * 17 * 23 + 45 - 12 / 4 = 433"],
+        ),
+        (
+            " + ".join(map(str, range(20))),
+            ["Sum " + "+".join(map(str, range(20)))],
+            [" + ".join(map(str, range(19))), " + ".join(map(str, range(21)))],
+        ),
+        (
+            "-5 is how much less than 5!",
+            ["(-5 is how much less than 5!)"],
+            ["5 is how much less than 5!", "-5 is how much less than 5"],
+        ),
+        ("5 is how much less than 9", ["- 5 is how much less than 9"], ["So -5 is how much less than 9"]),
+        (
+            "if user.age >= limit: return True",
+            ["x = 1\nif user.age>=limit:\n  return True"],
+            ["if user.age < limit: return True"],
+        ),
+        (
+            'Who wrote the well-known song "Yesterday"?',
+            ["who wrote the well known song “Yesterday”", "Who wrote the well-known song Yesterday"],
+            [],
+        ),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_numbers_and_operators_must_be_the_items_and_numbers_alone_are_no_evidence(
+    tokenize, tmp_path, item, holders, others
+):
+    found, _ = contaminated(tokenize(holders + others).path, write_rows(tmp_path / "t.jsonl", [{"q": item}]))
+    assert found == list(range(len(holders)))
+
+
+def test_among_many_sums_only_the_items_themselves_are_marked(tokenize, tmp_path):
+    sums = [
+        f"What is {a} {op} {b}{more}?" for a in range(12) for op in "+-*/" for b in range(12) for more in ("", " + 1")
+    ]
+    chosen = sorted(random.Random(0).sample(range(0, len(sums), 2), 50))
+    against = write_rows(tmp_path / "t.jsonl", [{"q": sums[n]} for n in chosen] + [{"q": "1, 2, 3, 4, 5, 6"}])
+    found, summary = contaminated(tokenize([*sums, "1 2 3 4 5 6"]).path, against, min_words=4)
+    assert found == chosen and "or only numbers, and would match by chance: 1 items" in str(summary)
+
+
+def test_several_datasets_are_searched_under_a_name_of_their_own(tokenize, tmp_path, smol):
+    first, second = tokenize(["rye", QUESTION], "a").path, tokenize([QUESTION, "oats"], "b", tokenizer=smol).path
+    against, other = (write_rows(tmp_path / f"{n}.jsonl", [{"q": q}]) for n, q in enumerate([QUESTION, "a b c d e"]))
+    contaminated(first, other)
+    printed = run("decontaminate", first, second, "--against", against, "--name", "in_quiz", "--workers", 0).stdout
+    assert printed.count("Marked as in_quiz: 1 of 2 train documents") == 2 and f"{second}: Marked" in printed
+    marks = [TokenDocuments(path).attribute("in_quiz").tolist() for path in (first, second)]
+    assert marks == [[False, True], [True, False]] and not TokenDocuments(first).attribute("contaminated").any()
+    assert QUESTION in shardmill.show(second, 0).split("It holds this test item")[1]
+
+    options = {"against": against, "name": "in_quiz", **HERE}
+    assert shardmill.decontaminate([first, second], **options).status == "unchanged"
+    tokenize([f"Again: {QUESTION}"], "b", tokenizer=smol, append=True)
+    summary = shardmill.decontaminate([first, second], **options)
+    assert summary.status == "written" and summary.findings["datasets"][second]["marked"] == {"train": 2}
+    with pytest.raises(DataError, match="already has another attribute named 'contaminated'"):
+        shardmill.decontaminate([second, first], against=against, **HERE)
+    assert "contaminated" not in shardmill.info(second).attributes
 
 
 def test_every_format_gives_the_same_marks_and_show_gives_the_item(tokenize, tmp_path):
@@ -108,7 +198,7 @@ def test_prompts_are_searched_too_and_a_shell_pattern_names_several_files(tmp_pa
             "line 1: there is no field 'question', only 'q'. Name it with --field",
         ),
         ([{"q": QUESTION}], {"field": ["q", "anser"]}, "No row has the field 'anser' of --field"),
-        ([{"q": "Why not?"}], {}, "Every item has fewer than 5 words, such as 'Why not\\?'"),
+        ([{"q": "Why not?"}], {}, "Every item has fewer than 5 words, or only numbers, such as 'Why not\\?'"),
         ([{"q": 7}], {}, "nothing to store .dropped: 1 no text"),
         ([{"q": QUESTION * 9}], {}, "MiB of text, the limit"),
     ],

@@ -10,7 +10,7 @@ import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.evidence import kept_row
-from shardmill.jobs.curate import matching, signatures
+from shardmill.jobs.curate import near_duplicates, signatures
 from shardmill.loaders import SftExamples, TokenDocuments
 from tests.curate.oracle import edited, jaccard, marks, passages, restyled, shingles
 from tests.helpers import HERE, ROOT, file_hashes, write_rows, write_texts
@@ -82,8 +82,8 @@ def test_case_spacing_and_punctuation_are_ignored_in_any_script_and_at_any_lengt
 
 def test_exact_and_threshold_decide_what_is_marked(tokenize):
     text = passages(300)[0]
-    path = tokenize([text, restyled(text), f"{text} and so on", " ".join(text.split()[:200])]).path
-    for options, expected in (({"exact": True}, [1]), ({}, [1, 2]), ({"threshold": 0.5}, [1, 2, 3])):
+    path = tokenize([text, restyled(text), f"{text} and so on", " ".join(text.split()[:200]), text]).path
+    for options, expected in (({"exact": True}, [4]), ({}, [1, 2, 4]), ({"threshold": 0.5}, [1, 2, 3, 4])):
         shardmill.dedup(path, overwrite=True, **options, **HERE)
         assert list(marks(path)) == expected
     with pytest.raises(DataError, match="another attribute named 'duplicate', from dedup --threshold 0.5"):
@@ -107,7 +107,9 @@ def test_the_marks_do_not_depend_on_the_units(tokenize, request):
 
 def test_many_copies_and_near_copies_take_a_few_comparisons_each(tokenize, monkeypatch):
     compared, text = [], passages(120)[0]
-    monkeypatch.setattr(matching, "similarity", lambda a, b: compared.append(len(a)) or signatures.similarity(a, b))
+    monkeypatch.setattr(
+        near_duplicates, "similarity", lambda a, b: compared.append(len(a)) or signatures.similarity(a, b)
+    )
     summary = shardmill.dedup(tokenize([text] * 1500 + [f"{text} {n}" for n in range(1500)]).path, **HERE)
     assert (summary.findings["exact"], summary.findings["near"]) == (1499, 1500)
     assert sum(compared) < 5 * 1500
@@ -132,12 +134,13 @@ def test_validation_rows_win_and_then_the_earlier_dataset(tokenize, smol):
     assert shardmill.dedup([first, second], **HERE).status == "unchanged"
 
     before = file_hashes(first), file_hashes(second)
-    shardmill.prune(second, "duplicate", quiet=True)
+    shardmill.prune(second, ["duplicate", "copies"], quiet=True)
     shardmill.dedup([first, second], **HERE)
     assert (file_hashes(first), file_hashes(second)) == before
     tokenize(["spelt"], "second", tokenizer=smol, val_ratio=0.3, append=True)
     for told in (shardmill.info(first), shardmill.select(first, name="s", where="not duplicate", **HERE)):
-        assert f"{second} has changed since `dedup`" in str(told)
+        assert f"{second} has grown since `dedup`" in str(told)
+    assert f"of {second}, val document" in shardmill.show(first, min(marks(first)))
     shutil.rmtree(second)
     assert "is not a shardmill dataset" in shardmill.show(first, min(marks(first)))
 

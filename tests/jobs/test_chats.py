@@ -53,7 +53,9 @@ def test_what_a_template_took_rightly_before_stays_as_it_was_given(stock):
         assert stored(template.sft([{"messages": messages}])) == [template.applied(messages)]
 
 
-def test_the_split_of_a_chat_is_the_one_that_version_1_gave_it(stock):
+def test_the_hash_of_a_whole_chat_is_the_one_that_version_1_split_by(stock, monkeypatch):
+    monkeypatch.setattr("shardmill.jobs.sft.examples._prompt_of", lambda _: b"")
+
     def chat(n):
         calling = {"from": "function_call", "value": json.dumps({"name": "tide", "arguments": {"bay": f"{n}"}})}
         turns = [{"from": "human", "value": "a"}, calling, {"from": "observation", "value": "b"}]

@@ -9,7 +9,7 @@ import numpy as np
 from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import Values, read_values
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, facts_of
+from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, marks_in
 from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 
@@ -51,7 +51,6 @@ def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
     manifest, described = dataset.manifest, {}
-    now = manifest.attributes | manifest.selections
     for name, selection in manifest.selections.items():
         split_rows = manifest.splits[selection.split].rows
         described[name] = {
@@ -62,9 +61,7 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
             "dropped": selection.facts.get("dropped", {}),
             "made_from": selection.made_from,
             "newer_rows": split_rows - selection.covers,
-            "changed_since": [
-                used for used, then in selection.uses.items() if used in now and now[used].content != then
-            ],
+            "changed_since": manifest.changed_since(selection),
             "fingerprint": selection.fingerprint,
         }
     return described
@@ -138,7 +135,9 @@ def _histogram(finite: Array) -> dict[str, int]:
 
 
 def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
-    facts = facts_of(dataset, DUPLICATE, DuplicateFacts)
+    """Those of `duplicate`, or else of the first attribute that `dedup` has made."""
+    marks = marks_in(dataset, DuplicateFacts)
+    facts = marks.get(DUPLICATE) or next(iter(marks.values()), None)
     if facts is None:
         return []
     viewers = {split: Viewer(dataset, split, most_tokens=_DECODED_TOKENS) for split in dataset.manifest.splits}

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import changed_partners
+from shardmill.formats.evidence import changed_partners, faulty_marks
 from shardmill.formats.folder import Folder
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import MANIFEST
@@ -111,6 +111,7 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     for name, attribute in summary.attributes.items():
         attribute["distribution"] = distribution(dataset, name)
     summary.remarks += changed_partners(dataset)
+    summary.remarks += filter(None, (faulty_marks(dataset, name) for name in dataset.manifest.attributes))
     summary.duplicate_groups = largest_groups(dataset)
     return summary
 

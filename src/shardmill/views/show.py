@@ -10,7 +10,7 @@ from pathlib import Path
 from shardmill.formats.attributes import read_values
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, printable, require
-from shardmill.formats.evidence import Part, kept_row, matching_item
+from shardmill.formats.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
 from shardmill.formats.location import Location
 from shardmill.formats.tars import FIELD, NONE
 from shardmill.views.rows import Shown, Viewer, default_split
@@ -78,12 +78,14 @@ def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> 
     dataset, split = viewer.dataset, viewer.rows.stored_name
     row = viewer.rows.stored_row(number % len(viewer.rows))
     sections = [_as_text(shown, ", ".join(_attributes(dataset, split, row)), colour)]
-    if kept := kept_row(dataset, split, row):
-        marked = Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
-        sections.append(_beside_its_kept_row(marked, dataset, *kept))
-    if item := matching_item(dataset, split, row):
-        place, text = item
-        sections.append(f"It holds this test item, or a run of its words, from {printable(place)}:\n\n{_plain(text)}")
+    for name in marks_in(dataset, DuplicateFacts):
+        if kept := kept_row(dataset, split, row, name):
+            marked = Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
+            sections.append(_beside_its_kept_row(marked, dataset, *kept))
+    for name in marks_in(dataset, ContaminationFacts):
+        if item := matching_item(dataset, split, row, name):
+            place, text = item
+            sections.append(f"It holds this test item, or a part of it, from {printable(place)}:\n\n{_plain(text)}")
     return "\n\n".join(sections)
 
 
@@ -97,9 +99,7 @@ def _attributes(dataset: Dataset, split: str, row: int) -> Iterator[str]:
 def _beside_its_kept_row(marked: Shown, dataset: Dataset, part: Part, row: int, similarity: float) -> str:
     opening = f"It is a duplicate, with a similarity of {similarity:.2f}, of"
     try:
-        other = Dataset.open(part.url) if part.url else dataset
-        if part.url and other.manifest.fingerprint != part.fingerprint:
-            raise DataError("It has changed since: run `dedup` again.")
+        other = part.open(dataset)
     except DataError as error:
         return printable(f"{opening} {part.split} row {row:,} of {part.url}. {error}")
     kept = Viewer(other, part.split, most_tokens=_MOST_COMPARED_TOKENS).row(row)

@@ -122,6 +122,9 @@ class Summary:
             guesses = [f"{self.plan[key]:,} {label}" for key, label in labels.items() if key in self.plan]
             if (size := self.plan.get("estimated_output_bytes")) is not None:
                 yield "estimate", ", ".join([*guesses, f"{size / 1e6:,.1f} MB of output"])
+            if (size := self.plan.get("estimated_working_bytes")) is not None:
+                most = f"up to {self.plan['most_working_bytes'] / 1e6:,.1f} MB if most rows are duplicates"
+                yield "", f"{size / 1e6:,.1f} MB more of working disk while it runs, and {most}"
         if self.status == "unfinished" and self.units:
             yield "units", f"{self.resumed_units:,} of {self.units:,} done"
         elif self.units:
