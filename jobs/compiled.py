@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from shardmill.formats.arrays import Array
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -22,5 +24,16 @@ def compiled(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """For a step of a compiled function. It is compiled and cached as a part of its callers."""
-    return cast(Function, numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True))
+    """For a step of a compiled function. It is compiled and cached as a part of its callers.
+
+    It cannot make an array: counting the references to arrays is turned off, since that costs more than a small step.
+    """
+    options = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(function, **options))
+
+
+def read_only(array: Array) -> Array:
+    """numba compiles a function once for writable arrays and once for others. With this, a caller needs only one."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -14,12 +14,13 @@ import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
-from shardmill.jobs.curate.token_text import TokenText, arrow_strings, take_strings
+from shardmill.formats.arrays import Array, Lazy
+from shardmill.jobs.compiled import compiled, read_only
+from shardmill.jobs.curate.byte_strings import ByteStrings
+from shardmill.jobs.curate.token_text import TokenText
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile(
@@ -44,6 +45,9 @@ _PUNCTUATION_BY_NAME = {
 _CHANGES_THE_MEANING = ("<super>", "<sub>", "<fraction>", "<circle>")
 _UNKNOWN_TOKEN = b" \x11 "  # a symbol that no character has
 _BETWEEN_RUNS = "\0"
+_TEXT, _SPACES, _PARTIAL = range(
+    3
+)  # kinds of token. A partial one holds part of a character, so it is not normalized yet
 
 
 class _Normalized(dict[int, str | None]):
@@ -96,10 +100,10 @@ class _Characters:
     """Normalizes long texts, several times faster than `normalize` outside ASCII. It learns each character once."""
 
     def __init__(self) -> None:
-        self._numbers = np.zeros(sys.maxunicode + 1, np.int32)  # among the known ones, or 0
+        self._numbers = np.zeros(sys.maxunicode + 1, np.uint32)  # among the known ones, or 0
         self._numbers[ord(_BETWEEN_RUNS)] = 1
         self._known = [b"", b""]
-        self._strings = self._packed()
+        self._strings = ByteStrings.of(self._known)
 
     def normalize(self, codes: Array) -> tuple[Array, Array]:
         """The normalized text, and each character's edges in it."""
@@ -109,91 +113,82 @@ class _Characters:
             self._numbers[new] = np.arange(len(new)) + len(self._known)
             self._known += [normalize(chr(code)) for code in new.tolist()]
             numbers = self._numbers.take(codes)
-            self._strings = self._packed()
-        return take_strings(self._strings, numbers)
-
-    def _packed(self) -> Any:
-        data, lengths = pack_bytes(self._known)
-        return arrow_strings(data, edges_of(lengths))
+            self._strings = ByteStrings.of(self._known)
+        return self._strings.take(numbers)
 
 
 @dataclass
 class NormalizedTokens(Lazy):
     """The normalized text of each id, and of one more, `blank`, which is a space. So is a special token."""
 
-    data: Array
-    edges: Array
-    is_partial: Array  # whether it holds part of a character, and so could not be normalized yet
+    strings: ByteStrings  # with two more: the mark between runs, and nothing
+    kinds: Array
     unknown_id: int | None
 
     @classmethod
     def of(cls, text: TokenText) -> "NormalizedTokens":
-        raw = text.data.tobytes()
-        tokens = [raw[low:high] for low, high in pairwise(text.edges.tolist())]
+        raw = text.strings.data.tobytes()
+        tokens = [raw[low:high] for low, high in pairwise(text.strings.edges.tolist())]
         for id_ in (*text.special_ids, text.nothing):
             tokens[id_] = b" "
-        is_partial = np.zeros(len(tokens), bool)
+        kinds = np.zeros(len(tokens), np.uint8)
         for id_, token in enumerate(tokens):
             try:
                 tokens[id_] = normalize(token.decode())
+                kinds[id_] = _SPACES if tokens[id_].isspace() else _TEXT
             except UnicodeDecodeError:
-                tokens[id_], is_partial[id_] = token.replace(_BETWEEN_RUNS.encode(), b" "), True
+                tokens[id_], kinds[id_] = token.replace(_BETWEEN_RUNS.encode(), b" "), _PARTIAL
         if text.unknown_id is not None:
-            tokens[text.unknown_id] = _UNKNOWN_TOKEN
-        data, lengths = pack_bytes(tokens)
-        return cls(data, edges_of(lengths), is_partial, text.unknown_id)
+            tokens[text.unknown_id], kinds[text.unknown_id] = _UNKNOWN_TOKEN, _TEXT
+        return cls(ByteStrings.of([*tokens, _BETWEEN_RUNS.encode(), b""]), kinds, text.unknown_id)
 
     @property
     def blank(self) -> int:
-        return len(self.is_partial) - 1
+        return len(self.kinds) - 1
 
     def decode(self, ids: Array, row_edges: Array) -> tuple[Array, Array]:
         """The normalized text of some rows, each after a space, and the rows' edges in it."""
-        # Decoding costs by the token, and indentation can be many that all mean one space.
-        is_space, is_needed = self._is_space.take(ids), np.ones(len(ids), bool)
-        is_needed[1:] = ~(is_space[1:] & is_space[:-1])
-        needed = np.flatnonzero(is_needed)
-        row_edges = needed.searchsorted(row_edges)
-        symbols = np.insert(ids.take(needed).astype(np.int32), row_edges[:-1], self.blank)
-        strings = self._strings
-        if len(partial := np.flatnonzero(self.is_partial.take(symbols))):
-            strings = self._with_runs(symbols, partial)
-        text, edges = take_strings(strings, symbols)
-        return text, edges[row_edges + np.arange(len(row_edges))]
+        ids, kinds = read_only(ids.astype(np.uint32, copy=False)), read_only(self.kinds)
+        symbols, symbol_edges, partial = _symbols_to_decode(ids, row_edges.astype(np.int64), kinds)
+        text, edges = (self._with_runs(symbols, partial) if len(partial) else self.strings).take(symbols)
+        return text, edges[symbol_edges]
 
     def whole_characters(self, ids: Array) -> int:
         """How many of these ids can be decoded without those that follow."""
-        first_bytes = self.data.take(self.edges[ids], mode="clip")
-        continues_a_character = self.is_partial[ids] & ((first_bytes >> 6) == 0b10)
+        first_bytes = self.strings.data[self.strings.edges[ids]]
+        continues_a_character = (self.kinds[ids] == _PARTIAL) & ((first_bytes >> 6) == 0b10)
         return int(np.flatnonzero(~continues_a_character).max(initial=0)) or len(ids)
-
-    @cached_property
-    def _is_space(self) -> Array:
-        """Whether an id is spaces and nothing else."""
-        spaces = np.diff(edges_of(self.data == ord(" "))[self.edges])
-        return np.asarray((spaces > 0) & (spaces == np.diff(self.edges)))
-
-    @cached_property
-    def _strings(self) -> Any:
-        """With two more: the mark between runs, and nothing."""
-        end = int(self.edges[-1])
-        data = np.append(self.data, np.uint8(ord(_BETWEEN_RUNS)))
-        return arrow_strings(data, np.append(self.edges, [end + 1, end + 1]))
 
     @cached_property
     def _characters(self) -> _Characters:
         return _Characters()
 
-    def _with_runs(self, symbols: Array, partial: Array) -> Any:
+    def _with_runs(self, symbols: Array, partial: Array) -> ByteStrings:
         """Neighbouring partial tokens make whole characters. Each such run becomes a new symbol, in place."""
-        import pyarrow as pa
-
         between_runs, nothing, first_new = self.blank + 1, self.blank + 2, self.blank + 3
         run_starts = np.flatnonzero(np.diff(partial, prepend=-2) > 1)
-        raw, _ = take_strings(self._strings, np.insert(symbols[partial], run_starts, between_runs))
+        raw, _ = self.strings.take(np.insert(symbols[partial], run_starts, between_runs))
         codes = np.frombuffer(raw.tobytes().decode(errors="replace").encode("utf-32-le"), "<u4")
         normalized, edges = self._characters.normalize(codes)
-        runs = arrow_strings(normalized, edges[np.append(codes == ord(_BETWEEN_RUNS), True)])
         symbols[partial] = nothing
         symbols[partial[run_starts]] = first_new + np.arange(len(run_starts))
-        return pa.concat_arrays([self._strings, runs])
+        return self.strings.followed_by(normalized, edges[np.append(codes == ord(_BETWEEN_RUNS), True)])
+
+
+@compiled
+def _symbols_to_decode(ids: Array, row_edges: Array, kinds: Array) -> tuple[Array, Array, Array]:
+    """Each row's ids after a blank, the rows' edges among them, and the places of the partial ones.
+
+    Indentation can be many tokens that all mean one space, so only the first of those is kept.
+    """
+    symbols, partial = np.empty(len(ids) + len(row_edges), np.uint32), np.empty(len(ids) + 1, np.int64)
+    edges, count, partial_count = np.zeros(len(row_edges), np.int64), 0, 0
+    for row in range(len(row_edges) - 1):
+        symbols[count], count, is_after_spaces = len(kinds) - 1, count + 1, False
+        for id_ in ids[row_edges[row] : row_edges[row + 1]]:
+            symbols[count], partial[partial_count], is_spaces = id_, count, kinds[id_] == _SPACES
+            count += not (is_spaces & is_after_spaces)
+            partial_count += kinds[id_] == _PARTIAL
+            is_after_spaces = is_spaces
+        edges[row + 1] = count
+    return symbols[:count], edges, partial[:partial_count]

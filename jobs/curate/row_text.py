@@ -58,7 +58,7 @@ class RowText(Lazy):
             for low, high in ranges(int(edges[0]), int(edges[-1]), BLOCK_TOKENS):
                 ids = self._fetch(low, high).astype(np.int32)
                 self._blank_the_markers(ids, edges - low)
-                data, id_edges = tokens.decode(ids)
+                data, id_edges = tokens.strings.take(ids)
                 text, text_edges = data.data, id_edges[(edges - low).clip(0, len(ids))].tolist()
                 for hasher, (first, last) in zip(hashers, pairwise(text_edges), strict=True):
                     has_added_space = is_first and tokens.adds_a_space and first < last and text[first] == ord(" ")

@@ -4,15 +4,12 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
 from shardmill.formats.manifest import AS_RUN
+from shardmill.jobs.curate.byte_strings import ByteStrings
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _SENTENCEPIECE_SPACE = "\u2581"
@@ -21,11 +18,10 @@ _FOLLOW_THEIR_WORD = set(".,;:!?")  # WordPiece keeps no spaces, and its own dec
 
 
 @dataclass
-class TokenText(Lazy):
+class TokenText:
     """The bytes of each id, and of one more, `nothing`, which has none."""
 
-    data: Array
-    edges: Array
+    strings: ByteStrings
     special_ids: list[int]
     unknown_id: int | None = None  # the token for text that the vocabulary lacks, if the tokenizer ever needs one
     adds_a_space: bool = False  # before a text, as SentencePiece does
@@ -36,13 +32,13 @@ class TokenText(Lazy):
         """Without a `tokenizer.json`, each id is a word of its own."""
         vocabulary = dataset.vocabulary
         if AS_RUN not in vocabulary.files:
-            return cls(*_packed([b" id%x " % id_ for id_ in range(vocabulary.id_limit)]), special_ids=[])
+            return cls(ByteStrings.of([*(b" id%x " % id_ for id_ in range(vocabulary.id_limit)), b""]), special_ids=[])
         name = f"{vocabulary.folder}/{AS_RUN}"
         try:
             config = json.loads(dataset.folder.read(name) or b"")
             before_the_model = json.dumps([config["normalizer"], config["pre_tokenizer"]])
             return cls(
-                *_packed(token_bytes(config, vocabulary.id_limit)),
+                ByteStrings.of([*token_bytes(config, vocabulary.id_limit), b""]),
                 special_ids=[added["id"] for added in config["added_tokens"] if added["special"]],
                 unknown_id=_unknown_id(config),
                 adds_a_space=_has_whole_words(config["model"]) or bool(_ADDS_A_SPACE.search(before_the_model)),
@@ -53,37 +49,7 @@ class TokenText(Lazy):
 
     @property
     def nothing(self) -> int:
-        return len(self.edges) - 2
-
-    def decode(self, ids: Array) -> tuple[Array, Array]:
-        """The bytes of some ids, and each one's edges among them."""
-        return take_strings(self._strings, ids.astype(np.int32))
-
-    @cached_property
-    def _strings(self) -> Any:
-        return arrow_strings(self.data, self.edges)
-
-
-def _packed(tokens: list[bytes]) -> tuple[Array, Array]:
-    data, lengths = pack_bytes([*tokens, b""])
-    return data, edges_of(lengths)
-
-
-def arrow_strings(data: Array, edges: Array) -> Any:
-    import pyarrow as pa
-
-    buffers = [None, pa.py_buffer(edges.astype(np.int32)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.binary(), len(edges) - 1, buffers)
-
-
-def take_strings(strings: Any, numbers: Array) -> tuple[Array, Array]:
-    """Some of an Arrow array's strings end to end, and their edges. `pa.array` is avoided, since it imports pandas."""
-    import pyarrow as pa
-
-    indices = pa.Array.from_buffers(pa.int32(), len(numbers), [None, pa.py_buffer(numbers)])
-    _, offsets, data = strings.take(indices).buffers()
-    edges = np.frombuffer(offsets, np.int32, len(numbers) + 1)
-    return np.frombuffer(data, np.uint8, edges[-1]), edges
+        return len(self.strings) - 1
 
 
 def token_bytes(config: dict[str, Any], id_limit: int) -> list[bytes]:

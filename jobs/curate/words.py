@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
-from shardmill.jobs.compiled import compiled
+from shardmill.jobs.compiled import compiled, read_only
 from shardmill.jobs.curate.normalizing import normalize
 from shardmill.jobs.curate.scanning import hash_ranges, scan
 
@@ -34,8 +34,7 @@ class Words:
     @classmethod
     def in_text(cls, text: Array, row_edges: Array, strict: bool) -> "Words":
         """Normalized text, in which each row begins with a space. `scanning.py` says what `strict` means."""
-        text = text.view()
-        text.flags.writeable = False  # or numba would compile the scan once for each kind of array
+        text = read_only(text)
         return cls(text, *scan(text, row_edges.astype(np.int64), strict))
 
     @classmethod
