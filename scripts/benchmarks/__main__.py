@@ -17,6 +17,7 @@ from benchmarks import (
     steering,
     streaming,
     text,
+    true_marks,
 )
 from benchmarks.measure import CORES, Bench
 
@@ -25,8 +26,9 @@ ALL = [
     *(text.growth, text.long_file, text.start_up),
     *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
-    *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units),
+    *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units, scale.many_appends),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
+    *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
 ]
 

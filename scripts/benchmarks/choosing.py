@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import statistics
 from collections.abc import Iterable
 from functools import partial
@@ -18,6 +17,7 @@ from benchmarks.text import texts_of
 from shardmill.formats.attributes import attribute_at
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.evidence import kept_row
+from tests.curate import oracle
 
 _ITEMS, _PLANTED_ITEMS = 100_000, 1000
 _STEPS = 2000
@@ -58,19 +58,12 @@ def _report_agreement(dataset: Dataset, files: list[Path], their_ids: set[str]) 
     best = _best_similarities({row: _shingles(texts[row]) for row in sample}, texts)
     report("  of 200 that it alone removes, those with a row at 0.9", 100 * np.mean(best >= 0.9), "%")
     report("  those with no row at 0.8", 100 * np.mean(best < 0.8), "%")
-    lowest = min(_jaccard(_shingles(texts[row]), _shingles(texts[other])) for row, other in kept.items())
-    report("  the lowest similarity of one of our marks", lowest, "", "by a plain regular expression", least=0.6)
+    lowest = min(oracle.jaccard(_shingles(texts[row]), _shingles(texts[other])) for row, other in kept.items())
+    report("  the lowest similarity of one of our marks", lowest, "", "in plain Python", least=0.6)
 
 
 def _shingles(text: str) -> set[int]:
-    words = re.findall(
-        r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W_\u0e00-\u0eff\u3040-\u9fff]+", text.casefold().replace("'", "")
-    )
-    return set(map(hash, zip(*(words[start:] for start in range(5)), strict=False))) or {hash("".join(words))}
-
-
-def _jaccard(first: set[int], second: set[int]) -> float:
-    return len(first & second) / len(first | second)
+    return set(map(hash, oracle.shingles(text)))
 
 
 def _best_similarities(wanted: dict[int, set[int]], texts: dict[int, str]) -> np.ndarray:
@@ -79,7 +72,7 @@ def _best_similarities(wanted: dict[int, set[int]], texts: dict[int, str]) -> np
     for other, text in texts.items():
         if 2 * len((own := _shingles(text)) & any_wanted) > len(own):
             for row in wanted.keys() - {other}:
-                best[row] = max(best[row], _jaccard(wanted[row], own))
+                best[row] = max(best[row], oracle.jaccard(wanted[row], own))
     return np.array(list(best.values()))
 
 

@@ -19,7 +19,8 @@ from shardmill.formats.permutation import derive_keys, mix
 from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.table import write_shards, write_table
 from shardmill.formats.tokens import token_schema
-from shardmill.jobs.curate.signatures import BINS, signature_columns, sketch_type
+from shardmill.jobs.curate.minhash import BINS
+from shardmill.jobs.curate.signatures import signature_columns, signature_type
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import Receipt
 
@@ -62,14 +63,14 @@ class _MadeUpSignatures:
         is_copy, is_near = rows % _CYCLE == 1, rows % _CYCLE == 2
         texts = np.where(is_copy, earlier, rows)
         texts[rows % (_ROWS // _COPIES_OF_ONE) == 3] = 0
-        sketches = np.zeros(len(rows), sketch_type(self.dataset))
-        sketches["words"] = 100
-        sketches["bins"] = mix(np.where(is_near, earlier, texts)[:, None], derive_keys(BINS // 8, "bins")).view("u1")
-        sketches["bins"][is_near, :16] += 1
-        columns = {"letters": mix(texts[:, None], derive_keys(2, "letters")).view("S16"), "sketch": sketches.view("u1")}
-        return Receipt(
-            {"signatures": write_shards(self.dataset.folder, signature_columns(self.dataset, True), columns)}
-        )
+        signatures = np.zeros(len(rows), signature_type(self.dataset))
+        signatures["words"] = 100
+        signatures["bins"] = mix(np.where(is_near, earlier, texts)[:, None], derive_keys(BINS // 8, "bins")).view("u1")
+        signatures["bins"][is_near, :16] += 1
+        hashes = mix(texts[:, None], derive_keys(2, "content")).view("S16")
+        columns = {"content_hash": hashes, "minhash": signatures.view("u1")}
+        shards = write_shards(self.dataset.folder, signature_columns(self.dataset, exact=False), columns)
+        return Receipt({"signatures": shards}, facts={"with unknown tokens": 0})
 
 
 def _dedup(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Jobs of 10 and 64 TB whose units do no work, to find what the driver can carry."""
+"""What one dataset can carry: jobs of 10 and 64 TB whose units do no work, and a thousand appends."""
 
 import contextlib
 import os
@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 import shardmill
-from benchmarks.measure import GPT2, Bench, in_child, report, seconds, usage_of
+from benchmarks.measure import GPT2, HERE, Bench, in_child, report, seconds, usage_of
+from benchmarks.text import write_jsonl
 from shardmill.formats.folder import WORK, Folder
 from shardmill.formats.kinds import SPLIT_HASH
 from shardmill.formats.ledger import Ledger
@@ -89,3 +90,16 @@ def _measure(scratch: Path, units: int) -> None:
 def many_units(bench: Bench) -> None:
     for units in (40_000, 240_000):
         _measure(bench.scratch / str(units), units)
+
+
+def many_appends(bench: Bench) -> None:
+    """Each adds one file of about 11 KB of ids."""
+    out, sizes = bench.scratch / "out", {}
+    for number in range(1, 1001):
+        texts = (f"append {number}, row {row}: " + "wheat and rye, " * 50 for row in range(20))
+        files = write_jsonl(bench.scratch / str(number), texts, parts=1)
+        shardmill.tokenize(files, tokenizer=GPT2, out=out, val_ratio=0, append=number > 1, **HERE)
+        if number in (100, 1000):
+            sizes[number] = sum(file.stat().st_size for file in (out / "arrays").rglob("*.npy"))
+    detail = f"{sizes[1000] / 1e6:.1f} MB, {sizes[100] / 1e6:.1f} MB"
+    report("the disk after 1,000 appends, against 100", sizes[1000] / sizes[100], "times", detail, most=11)
