@@ -10,7 +10,7 @@ from shardmill.commands import cli
 from shardmill.jobs.frame.runner import InlineRunner
 from tests.helpers import ROOT, trainers_can_run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_examples(page):
