@@ -125,6 +125,7 @@ class Selection(Attachment, kw_only=True):
     covers: Count  # how many of the split's first rows it has decided on
     uses: dict[str, str] = {}  # the attributes and selections that it was made from, each with its `content` then
     fingerprint: Sha256  # of the split as it was, and of the numbers
+    uses_elsewhere: dict[str, dict[str, str]] = {}  # the same, by the URL of each dataset that decided its stand-ins
     rule: SelectionRule | None = None  # version 2 has it only in `made_from`
     facts: dict[str, Any] = {}
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from shardmill.formats.arrays import Array
-from shardmill.formats.attachments import MATCHES
+from shardmill.formats.attachments import MATCHES, Selection
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
 from shardmill.formats.provenance import Provenance
@@ -139,6 +139,23 @@ def changed_partners(dataset: Dataset) -> Iterator[str]:
                     yield f"{url} has grown since `dedup` compared it with this. Run that again for its new rows."
             except DataError as error:
                 yield f"`dedup` compared this with {url}, whose rows are gone: {error}"
+
+
+def open_partner(dataset: Dataset, url: str) -> Dataset | None:
+    """None if it is gone. A pulled copy must not need the bucket, so it never looks there."""
+    try:
+        return Dataset.open(url) if is_local(url) or not dataset.folder.is_local else None
+    except DataError:
+        return None
+
+
+def changed_elsewhere(dataset: Dataset, selection: Selection) -> list[str]:
+    """The attributes and selections of other datasets that decided its stand-ins, and have grown or changed since."""
+    changed = []
+    for url, uses in selection.uses_elsewhere.items():
+        if partner := open_partner(dataset, url):
+            changed += [f"{name} of {url}" for name in partner.manifest.changed_among(uses)]
+    return changed
 
 
 def kept_row(dataset: Dataset, split: str, row: int, name: str = DUPLICATE) -> tuple[Part, int, float] | None:

@@ -98,8 +98,12 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def changed_since(self, selection: Selection) -> list[str]:
         """Of the attributes and selections that a selection was made from, those that have grown or changed since."""
+        return self.changed_among(selection.uses)
+
+    def changed_among(self, contents: Mapping[str, str]) -> list[str]:
+        """Of some attributes and selections, each given with a hash of its content, those that have another now."""
         now = self.attributes | self.selections
-        return [name for name, then in selection.uses.items() if name in now and now[name].content != then]
+        return [name for name, then in contents.items() if name in now and now[name].content != then]
 
     def own_tables(self) -> list[Table]:
         """Those that are not attached."""

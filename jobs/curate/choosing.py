@@ -100,6 +100,7 @@ class Choice:
     of_old_rows: list[Receipt]  # those on which the stored selection has decided
     of_new_rows: list[Receipt]
     stored: Selection | None
+    stand_ins: StandIns
 
     @cached_property
     def tally(self) -> Tally:
@@ -158,16 +159,16 @@ class Choosing:
         stand_ins = self._search.run(self._build, label)
         settings = [self.attaching.hashes, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
         work = _Choose(self.criteria, stand_ins, writes=True)
-        return self._choice(list(self._build.receipts(label, work, self.units, settings)))
+        return self._choice(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
 
     def count(self) -> Choice:
         """The same without writing to the dataset. The search for stand-ins then runs here, in a temporary folder."""
         if not self._search:
             work = _Choose(self.criteria, StandIns(), writes=False)
-            return self._choice(self._build.workers.run_unchecked(work, self.units))
+            return self._choice(self._build.workers.run_unchecked(work, self.units), work.stand_ins)
         with self._temporary_build() as build:
             work = _Choose(self.criteria, self._search.run(build, "count"), writes=False)
-            return self._choice(list(map(work, self.units)))
+            return self._choice(list(map(work, self.units)), work.stand_ins)
 
     def selection_of(self, choice: Choice) -> Selection:
         """Where the old rows are the same, the stored table grows, so that it stays good for open loaders."""
@@ -200,15 +201,16 @@ class Choosing:
             fingerprint=stored.fingerprint if stored and is_the_same and rows.rows == stored.rows.rows else fingerprint,
             covers=self._covers,
             uses=self.criteria.uses,
+            uses_elsewhere=self._search.uses_elsewhere,
             rule=self.criteria.rule,
             facts=facts,
             made_from=describe_rule(self.criteria.rule),
             **self.attaching.hashes,
         )
 
-    def _choice(self, receipts: list[Receipt]) -> Choice:
+    def _choice(self, receipts: list[Receipt], stand_ins: StandIns) -> Choice:
         old_units = sum(unit.stop <= self._stored.covers for unit in self.units) if self._stored else 0
-        return Choice(receipts[:old_units], receipts[old_units:], self._stored)
+        return Choice(receipts[:old_units], receipts[old_units:], self._stored, stand_ins)
 
     @contextlib.contextmanager
     def _temporary_build(self) -> Iterator[Build]:

@@ -1,8 +1,9 @@
 """The patterns by which test items are found in a corpus, and the search for them.
 
 A pattern is a 13-gram of an item, or the whole of a shorter item. Numbers alone are no evidence, since any page can
-count from 1 to 13: an n-gram without a word is no pattern, and an item without a word is one only as a whole, and only
-if it has an operator. A whole item that begins or ends with an operand is not found inside a longer expression.
+count from 1 to 13: an n-gram without a word is no pattern, and neither is a part of the alphabet. An item without a
+word is one only as a whole, and only if it has an operator. A whole item that begins or ends with an operand is not
+found inside a longer expression.
 
 Every pattern opens with the fewest words that any may have. A Bloom filter of those openings rules out nearly every
 place in the corpus, and only the rest are looked up.
@@ -28,7 +29,7 @@ from shardmill.formats.waiting import pulse
 from shardmill.jobs.compiled import compiled, inlined
 from shardmill.jobs.curate.normalizing import NormalizedTokens, normalize
 from shardmill.jobs.curate.row_text import LONGEST_NGRAM
-from shardmill.jobs.curate.scanning import NUMBER, SINGLE_LETTER, UNSPACED
+from shardmill.jobs.curate.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.curate.side_rows import SideRows
 from shardmill.jobs.curate.words import Words
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
@@ -67,10 +68,20 @@ class ItemWords(Lazy):
 
     def __call__(self, texts: list[str]) -> Words:
         if self.is_lossless:
-            return Words.of(texts, strict=False)
+            return Words.of(map(self._without_special_tokens, texts), strict=False)
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         text, edges = self.tokens.decode(np.fromiter(chain(*rows), np.int32), edges_of(list(map(len, rows))))
         return Words.in_text(text, edges, strict=False)
+
+    def _without_special_tokens(self, text: str) -> str:
+        return self._special_tokens.sub(" ", text) if self._special_tokens else text
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str] | None:
+        """None where the rows hold their text as text."""
+        tokens = sorted(self.dataset.vocabulary.special_tokens, key=len, reverse=True)
+        are_tokens = tokens and not self.dataset.manifest.options.get("special_as_text")
+        return re.compile("|".join(map(re.escape, tokens))) if are_tokens else None
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -174,7 +185,10 @@ class IndexItems:
 
         _, symbols_start, symbols_stop, _ = spans.outer_gaps()
         holds_a_word = words_before[spans.lasts + 1] > words_before[spans.starts]
-        return spans[np.where(has_a_word[rows], holds_a_word, symbols_stop > symbols_start)]
+        has_symbols, longer_before = symbols_stop > symbols_start, edges_of(np.isin(words.kinds, [WORD, UNSPACED]))
+        is_only_letters = (longer_before[spans.lasts + 1] == longer_before[spans.starts]) & ~has_symbols
+        is_an_alphabet = is_only_letters & (longer_before[words.edges[rows + 1]] > longer_before[words.edges[rows]])
+        return spans[np.where(has_a_word[rows], holds_a_word & ~is_an_alphabet, has_symbols)]
 
     def _patterns_of(self, spans: _Spans) -> dict[str, Array]:
         words, (low, first, last, high) = spans.words, spans.outer_gaps()

@@ -8,7 +8,7 @@ selections are visited so that each comes after those that it uses:
 - Otherwise it is replaced, which needs `--overwrite`. That in turn changes what later selections use.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 import msgspec
@@ -16,6 +16,7 @@ import msgspec
 from shardmill.formats.attachments import Attribute, Selection
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, UsageError, listing
+from shardmill.formats.evidence import DuplicateFacts, marks_in, open_partner
 from shardmill.formats.manifest import VERSION, Manifest
 from shardmill.formats.splits import Split
 from shardmill.jobs.frame.build import Build
@@ -55,7 +56,23 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
             f"The selections {', '.join(replaced.values())} were made again. Loader states that were saved on them no "
             "longer load."
         )
+    if build.mode.overwrite:
+        build.outcome.remarks += _stale_in_other_datasets(Dataset(build.folder, manifest), old, pending)
     return manifest
+
+
+def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> Iterator[str]:
+    """Their stand-ins can depend on this dataset. A job changes no dataset that it was not given, so it names them."""
+    urls = {part.url for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts if part.url}
+    for url in sorted(urls - pending.keys()):
+        partner = open_partner(dataset, url)
+        for name, selection in partner.manifest.selections.items() if partner else ():
+            uses = selection.uses_elsewhere.get(dataset.folder.url, {})
+            if changed := set(dataset.manifest.changed_among(uses)) - set(old.changed_among(uses)):
+                yield (
+                    f"The selection {name!r} of {url} has stand-ins that depend on {listing(sorted(changed))} here. "
+                    f"Make it again with --overwrite. It is from {selection.made_from}"
+                )
 
 
 def _in_order_of_use(manifest: Manifest) -> list[str]:

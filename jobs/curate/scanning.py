@@ -20,6 +20,7 @@ WORD, NUMBER, SINGLE_LETTER, UNSPACED = range(4)
 # Roles of a symbol: when it counts.
 _NEVER, _ALWAYS, _IF_STRICT, _IN_CODE, _BETWEEN_NUMBERS = range(5)
 _SPACE, _APOSTROPHE, _POINT, _COMMA, _COLON, _SEMICOLON, _BANG, _HYPHEN, _EQUALS, _CLOSING = b" '.,:;!-=)"
+_QUESTION_MARK, _UNDERSCORE, _BACKSLASH, _N = b"?_\\n"
 _MULTIPLIER, _HALF = np.uint64(0xD6E8FEB86659FD93), np.uint64(32)
 
 
@@ -34,6 +35,8 @@ _IS_IN_A_WORD = _IS_DIGIT | _IS_LETTER
 _IS_STOP = _table(".,;:!?")
 _IS_QUOTE = _table("'\"`")
 _IS_OPERATOR = _table("+-*/=<>|&^~\\#@")
+_IS_DRAWING = _table(".#*")  # beside a lone point, as in a grid
+_IS_OPENING = _table("([{$")
 
 
 @compiled
@@ -79,6 +82,23 @@ def scan(text: Array, row_edges: Array, strict: bool) -> tuple[Array, Array, Arr
         symbols[:counted],
         gap_edges[: word + rows + 1],
     )
+
+
+@compiled
+def without_markup(text: Array) -> Array:
+    """With spaces for the underscores around a word, as in `_emphasis_`, and for the `\\n` of text inside JSON."""
+    plain, at = text.copy(), 0
+    while at < len(text):
+        stop = at + 1
+        if text[at] == _BACKSLASH and _byte(text, stop) == _N:
+            plain[at], plain[stop] = _SPACE, _SPACE
+        elif text[at] == _UNDERSCORE:
+            while _byte(text, stop) == _UNDERSCORE:
+                stop += 1
+            if not (_IS_IN_A_WORD[_byte(plain, at - 1)] and _IS_IN_A_WORD[_byte(text, stop)]):
+                plain[at:stop] = _SPACE
+        at = stop
+    return plain
 
 
 @compiled
@@ -164,6 +184,15 @@ def _role_of_stop(row: Array, at: int, start: int, stop: int) -> int:
         return _ALWAYS
     if _IS_OPERATOR[before] or (before == _SPACE and stop - start > 1 and row[stop - 1] != _POINT):  # *?, a ?? b
         return _ALWAYS
+    if _IS_OPENING[before] and not is_a_separator:  # (! ok), $?
+        return _ALWAYS
+    if byte == _QUESTION_MARK and _byte(row, at + 1) == _SEMICOLON:
+        return _ALWAYS
+    if byte == _POINT and before == _SPACE:
+        if stop - start == 2:  # cd ..
+            return _ALWAYS
+        if _IS_DRAWING[_byte(row, start - 2)] or _IS_DRAWING[_byte(row, stop + 1)]:
+            return _IN_CODE
     if byte == _BANG:
         is_a_factorial = _IS_DIGIT[before] or before == _CLOSING or _is_a_single_letter(row, start - 1)
         if is_a_factorial or _byte(row, stop + 1) == _EQUALS:  # WordPiece gives `!=` back as `! =`

@@ -3,7 +3,7 @@
 from shardmill.formats.attachments import Selection, SelectionRule
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
-from shardmill.formats.evidence import changed_partners, faulty_marks
+from shardmill.formats.evidence import changed_elsewhere, changed_partners, faulty_marks
 from shardmill.jobs.curate.choosing import Choice, Choosing
 from shardmill.jobs.curate.criteria import Criteria, rule_of
 from shardmill.jobs.frame.attaching import dataset_to_attach_to
@@ -65,10 +65,10 @@ def _selections_behind(dataset: Dataset, names: list[str]) -> list[str]:
 
 
 def _refuse_stale_selections(build: Build, dataset: Dataset, names: list[str]) -> None:
-    """Version 2 left a selection as it was when its attributes changed, and also when they had only grown."""
+    """One can be stale from version 2, or through another dataset. What it uses may also have only grown."""
     for name in reversed(names):
         selection = dataset.manifest.selections[name]
-        if not (changed := dataset.manifest.changed_since(selection)):
+        if not (changed := dataset.manifest.changed_since(selection) + changed_elsewhere(dataset, selection)):
             continue
         rule, is_whole = rule_of(selection), selection.uses.keys() <= dataset.manifest.attachments.keys()
         if not (rule and is_whole) or Choosing(build, name, Criteria.of(dataset, rule)).count().changes_old_rows:
@@ -100,4 +100,15 @@ def _report(build: Build, opening: str, choice: Choice, criteria: Criteria) -> N
     if tally.stand_ins:
         outcome.remarks.append(
             f"Of those, {tally.stand_ins:,} are marked, and stand in for a kept row that is dropped."
+        )
+    excluded = listing(sorted(criteria.excluded_selections()))
+    if count := choice.stand_ins.barred:
+        outcome.remarks.append(
+            f"{count:,} texts get no stand-in, since they have a copy in {excluded}, which counts as held out. If that "
+            "is only a filter, write its condition here in place of its name."
+        )
+    if count := choice.stand_ins.shared:
+        outcome.remarks.append(
+            f"{count:,} of the rows that pass have a duplicate in {excluded}. To hold texts out, draw them from a "
+            "selection that has no duplicates."
         )

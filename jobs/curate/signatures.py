@@ -36,6 +36,7 @@ METHOD = f"2, Unicode {unicodedata.unidata_version}"  # stored signatures are us
 FEWEST_WORDS = 25  # in a row that is not short
 NO_HASH = b""  # which NumPy stores as zeros
 _WORDS_FOR_EACH_UNKNOWN = 100
+_MOST_WEIGHT_OF_AN_ANSWER = 50  # in shingles, against those in which two prompts differ
 _WEIGHT_OF_KIND = {WORD: 1, UNSPACED: 0.5, NUMBER: 0.25, SINGLE_LETTER: 0.25}  # in the length of a row
 _QUARTERS_OF_KIND = np.array([4 * weight for _, weight in sorted(_WEIGHT_OF_KIND.items())], np.uint8)
 
@@ -147,15 +148,15 @@ def similarity(first: Array, second: Array) -> Array:
     """Of pairs of signatures. For documents it is the Jaccard similarity of their shingles.
 
     For examples, what the prompts share counts for nothing, and what they do not share counts against them. So a long
-    system prompt makes no two alike, and neither does a stock answer to different questions.
+    system prompt makes no two alike, and neither does a stock answer to different questions, however long.
     """
     alike = minhash.jaccard(first["bins"], second["bins"])
     alike = np.minimum(alike, minhash.most_by_long_shingles(first["long_bins"], second["long_bins"]))
     if first.dtype != _EXAMPLE:
         return alike
-    answers = np.maximum(first["words"].astype(float) + second["words"], 1) / (1 + alike)
+    answers = ((first["words"].astype(float) + second["words"]) / (1 + alike)).clip(1, _MOST_WEIGHT_OF_AN_ANSWER)
     # A signature can miss a short question after a long prompt, so this errs towards a difference.
     prompts_alike = np.maximum(minhash.jaccard(first["prompt_bins"], second["prompt_bins"]) - 3 / BINS, 0)
     prompts = (first["prompt_words"].astype(float) + second["prompt_words"]) / (1 + prompts_alike)
     differing = np.where(first["prompt"] == second["prompt"], 0, prompts * (1 - prompts_alike))
-    return np.asarray(alike * answers / (answers + differing))
+    return np.asarray(np.minimum(alike * answers / (answers + differing), np.where(differing > 0, prompts_alike, 1)))

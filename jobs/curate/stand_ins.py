@@ -41,6 +41,8 @@ class StandIns:
 
     rows: dict[str, Shuffled] = field(default_factory=dict)
     step: int = 1  # rows in a partition
+    barred: int = 0  # groups that get no stand-in, since one of their rows is kept out
+    shared: int = 0  # kept rows that pass, though a row of their group is kept out
 
     @property
     def identity(self) -> object:
@@ -120,27 +122,34 @@ class _Appoint:
 
     def __call__(self, unit: Stretch) -> Receipt:
         turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
+        is_vetoed = np.zeros(len(unit), bool)
         for applications in self.applications.blocks(unit):
+            is_a_veto = applications["turn"] == _VETO
+            is_vetoed[applications["kept"][is_a_veto] - unit.first_position] = True
+            applications = applications[~is_a_veto]
             places = applications["kept"] - unit.first_position
             np.minimum.at(turns, places, applications["turn"])
             is_first = applications["turn"] == turns[places]
             chosen[places[is_first]] = applications["position"][is_first]
-        is_vacant = (turns != _NOBODY) & (turns != _VETO)
-        if is_vacant.any():
-            is_vacant &= ~self._need_nobody(unit)
-        rows = chosen[is_vacant & (chosen < self.positions.counts[0])]  # in the first side, a position is a row
+        is_wanted = (turns != _NOBODY) & (chosen < self.positions.counts[0])  # in the first side, a position is a row
+        if not (is_wanted | is_vetoed).any():
+            return Receipt({"runs": []}, facts={"barred": 0, "shared": 0})
+        is_selected, is_kept_out = self._judge_kept_rows(unit)
+        is_vacant, is_barred = is_wanted & ~is_selected, is_vetoed | is_kept_out
         by_row = self.positions.partitioning(_ROW)
-        return Receipt({"runs": by_row.write_run(self.applications.folder, by_row.records(row=rows))})
+        runs = by_row.write_run(self.applications.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
+        shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
+        return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
 
-    def _need_nobody(self, unit: Stretch) -> Array:
-        """The kept rows that are selected or kept out. One that can no longer be judged, or has been marked, is not."""
-        side, need_nobody = self.sides[unit.part], np.zeros(len(unit), bool)
+    def _judge_kept_rows(self, unit: Stretch) -> tuple[Array, Array]:
+        """Which are selected, and which are kept out. One that can no longer be judged is neither."""
+        side, (is_selected, is_kept_out) = self.sides[unit.part], np.zeros((2, len(unit)), bool)
         if unit.start < side.rows:
             unit = replace(unit, stop=min(unit.stop, side.rows))
-            passes, is_kept_out = side.judge(unit)
+            passes, is_kept_out[: len(unit)] = side.judge(unit)
             is_marked = read_values(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop).data
-            need_nobody[: len(unit)] = (passes & ~is_marked) | is_kept_out
-        return need_nobody
+            is_selected[: len(unit)] = passes & ~is_marked
+        return is_selected, is_kept_out
 
 
 class StandInSearch:
@@ -158,6 +167,12 @@ class StandInSearch:
     def identity(self) -> object:
         """All that the result depends on, in any of the datasets."""
         return {name: [side.identity for side in sides] for name, sides in self._sides.items()}
+
+    @property
+    def uses_elsewhere(self) -> dict[str, dict[str, str]]:
+        """By the URL of each other dataset, what the condition reads there."""
+        others = (side.criteria for _, *sides in self._sides.values() for side in sides)
+        return {criteria.dataset.folder.url: criteria.uses for criteria in others}
 
     def run(self, build: Build, label: str) -> StandIns:
         """Several attributes are taken in turn, each among the rows that the earlier ones have left."""
@@ -178,9 +193,10 @@ class StandInSearch:
                 build, f"{label}: applications for {name}", positions.partitioning(_APPLICATION), applied
             )
             appoint = _Appoint(name, sides, positions, applications)
-            appointed = build.receipts(f"{label}: stand in for {name}", appoint, positions.stretches(), settings)
+            appointed = list(build.receipts(f"{label}: stand in for {name}", appoint, positions.stretches(), settings))
             rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), appointed)
-            found = replace(found, rows=found.rows | {name: rows})
+            barred, shared = (sum(receipt.facts[count] for receipt in appointed) for count in ("barred", "shared"))
+            found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)
         return found
 
     def _sides_of(self, criteria: Criteria, name: str, facts: DuplicateFacts) -> list[_Side]:

@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
 from shardmill.jobs.compiled import compiled, read_only
 from shardmill.jobs.curate.normalizing import normalize
-from shardmill.jobs.curate.scanning import hash_ranges, scan
+from shardmill.jobs.curate.scanning import hash_ranges, scan, without_markup
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -34,7 +34,7 @@ class Words:
     @classmethod
     def in_text(cls, text: Array, row_edges: Array, strict: bool) -> "Words":
         """Normalized text, in which each row begins with a space. `scanning.py` says what `strict` means."""
-        text = read_only(text)
+        text = read_only(text if strict else without_markup(read_only(text)))
         return cls(text, *scan(text, row_edges.astype(np.int64), strict))
 
     @classmethod

@@ -11,7 +11,16 @@ from shardmill.formats.splits import Split
 _BLOCK_ROWS = 1 << 22
 
 
-def count_contents(split: Split) -> dict[str, Any]:
+def count_shared(first: Split, second: Split) -> int:
+    """The rows that two splits or selections of one dataset have in common."""
+    if first.stored_name != second.stored_name:
+        return 0
+    blocks = ranges(0, min(first.extent, second.extent), _BLOCK_ROWS)
+    return sum(int((first.holds(start, stop) & second.holds(start, stop)).sum()) for start, stop in blocks)
+
+
+def count_contents(split: Split, exported: dict[str, Split]) -> dict[str, Any]:
+    """For one of the exported splits."""
     manifest, name = split.dataset.manifest, split.stored_name
     marks = {mark: each for mark, each in manifest.attributes.items() if each.explains_its_marks}
     covered = {mark: each.splits[name].rows if matches_of(name) in each.evidence else 0 for mark, each in marks.items()}
@@ -21,6 +30,7 @@ def count_contents(split: Split) -> dict[str, Any]:
         **({"tokens": split.value_count} if manifest.traits.has_ids else {}),
         "marked": {mark: _count_marked(split, mark, covered[mark]) for mark in marks},
         "unchecked": {mark: len(split) - split.rows_before(covered[mark]) for mark in marks},
+        "shared": {other: count_shared(split, rows) for other, rows in exported.items() if rows is not split},
         "newer_rows": len(split.stored) - split.selection.covers if split.selection else 0,
         "changed_since": manifest.changed_since(split.selection) if split.selection else [],
     }
@@ -45,6 +55,7 @@ def describe_contents(name: str, contents: dict[str, Any], rows_name: str) -> st
         for mark, count in contents["unchecked"].items()
         if count
     ]
+    sentences += [f"It shares {count:,} with {other}." for other, count in contents["shared"].items() if count]
     if newer := contents["newer_rows"]:
         sentences.append(f"It lacks the {newer:,} {rows_name} that were appended after the selection was made.")
     elif changed := contents["changed_since"]:

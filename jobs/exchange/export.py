@@ -67,7 +67,8 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runne
 
 
 def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings) -> None:
-    contents = {name: count_contents(split) for name, split in splits_to_export(dataset, options).items()}
+    splits = splits_to_export(dataset, options)
+    contents = {name: count_contents(split, splits) for name, split in splits.items()}
     outcome.findings = {"splits": contents}
     outcome.remarks += [describe_contents(*each, dataset.manifest.traits.rows_name) for each in contents.items()]
 

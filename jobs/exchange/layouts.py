@@ -18,6 +18,7 @@ from shardmill.formats.foreign import freqtok, int32, llmc, megatron, npz, steps
 from shardmill.formats.splits import Split
 from shardmill.formats.table import PLAIN_NAME, npy_header
 from shardmill.formats.tars import TarIndex
+from shardmill.jobs.exchange.contents import count_shared
 from shardmill.jobs.exchange.parts import Blocks, Layout, Part, Piece, write_blocks
 from shardmill.jobs.exchange.stream import Point, Stream
 from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, as_list, require_choice
@@ -119,8 +120,19 @@ def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Spl
     return chosen
 
 
+def _refuse_a_leak(splits: dict[str, Split]) -> None:
+    held_out = ("val", "valid", "validation", "dev", "test")
+    for name in splits if "train" in splits else ():
+        if name.lower() in held_out and (count := count_shared(splits["train"], splits[name])):
+            raise DataError(
+                f"{count:,} rows would be in both train and {name}. Make a selection without them, as with `select "
+                f'--where "not {splits[name].name}"`, and export that as train.'
+            )
+
+
 def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
     splits = splits_to_export(dataset, options)
+    _refuse_a_leak(splits)
     if options.format == "parquet":
         from shardmill.jobs.exchange.parquet import parquet_layout  # pyarrow is slow to import
 

@@ -16,6 +16,7 @@ import yaml
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.attributes import attribute_at, require_attribute
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.records import decode_record
 from shardmill.formats.splits import Split
@@ -113,7 +114,7 @@ def _unified(schemas: list[Any]) -> Any:
 def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> Layout:
     dataset.need_boundaries("parquet")
     fields, parts = _RecordFields([]), []
-    card = _dataset_card(list(splits))
+    data_files = _data_files(list(splits))
     for name, split in splits.items():
         for attribute in dataset.manifest.attributes:
             require_attribute(dataset, attribute, split.stored_name, split.extent)
@@ -123,16 +124,25 @@ def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int)
             rows = _Rows(split, start, stop)
             fields.files.append(rows)
             size = 2 * split.value_count * (stop - start) // len(split)
-            parts.append(Part(f"{name}-{number:05d}-of-{len(cuts):05d}.parquet", size, partial(_write, rows, fields)))
-    layout = Layout(parts, sharded=len(parts) > len(splits), describe=lambda _: {DATASET_CARD: card})
+            file_name = f"{name}-{number:05d}-of-{len(cuts):05d}.parquet"
+            parts.append(Part(file_name, size, partial(_write, rows, fields), hashed=True))
+    layout = Layout(parts, sharded=len(parts) > len(splits), describe=partial(_dataset_card, data_files))
     if dataset.manifest.traits.content_column == "data":
         units = [NumberedUnit(number, part.size, part.name) for number, part in enumerate(parts)]
         layout.survey = partial(fields.survey, units=units)
     return layout
 
 
-def _dataset_card(splits: list[str]) -> bytes:
-    """Without one, `datasets` knows a few names, such as train and test, and takes any other file for `train`."""
+def _dataset_card(data_files: list[dict[str, str]], hashes: dict[str, str]) -> dict[str, bytes]:
+    """Without one, `datasets` knows a few names, such as train and test, and takes any other file for `train`.
+
+    With one, it keys its cache by the card and not by the files. So the card has a hash of those.
+    """
+    config = {"config_name": "default", "data_files": data_files, "description": f"Export {hash_json(hashes)}"}
+    return {DATASET_CARD: yaml.safe_dump({"configs": [config]}).encode()}
+
+
+def _data_files(splits: list[str]) -> list[dict[str, str]]:
     data_files = []
     for name in splits:
         require(
@@ -142,7 +152,7 @@ def _dataset_card(splits: list[str]) -> bytes:
         )
         loaded_as = "validation" if name == "val" and "validation" not in splits else name
         data_files.append({"split": loaded_as, "path": f"{name}-*-of-*.parquet"})
-    return yaml.safe_dump({"configs": [{"config_name": "default", "data_files": data_files}]}).encode()
+    return data_files
 
 
 def _write(rows: _Rows, fields: _RecordFields, file: BinaryIO) -> None:

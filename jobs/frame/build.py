@@ -222,7 +222,7 @@ class Build:
 
     def with_fresh_selections(self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None) -> Manifest:
         """Before a commit: make again each selection that this manifest would leave stale, or raise."""
-        if not (manifest.selections and self.existing and self._refresh):
+        if not (self.existing and self._refresh):
             return manifest
         return self._refresh(self, manifest, pending or {})
 

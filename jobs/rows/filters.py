@@ -165,8 +165,8 @@ def _where(condition: Condition, rows: list[Row]) -> list[Row]:
 
 
 def _read_cells(condition: Condition, columns: list[list[Any]]) -> Iterator[list[Any]]:
-    """A cell is what it spells. Where the condition matches it with a string, it is text: `NA` is Namibia there."""
-    texts = condition.paths_matched_with_strings
+    """A cell is what it spells. Where the condition uses it as text, it is text: `NA` is Namibia there."""
+    texts = condition.paths_used_as_text
     for path, cells in zip(condition.paths, columns, strict=True):
         yield [cell or None for cell in cells] if path in texts else list(map(read_cell, cells))
 

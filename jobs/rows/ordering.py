@@ -1,6 +1,5 @@
 """`--prefer`: an order of rows, written as after SQL's ORDER BY, and turned into keys that compare as plain bytes."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,8 +32,3 @@ class Ordering(RowExpression):
             nulls = "FIRST" if "FIRST" in term["null_order"] else "LAST"
             arguments += [self._sql_of(term["expression"]), f"'{direction} NULLS {nulls}'"]
         return f"create_sort_key({', '.join(arguments)})"
-
-    def _sql_of(self, expression: Any) -> str:
-        query = self._parse("SELECT 1")
-        query["statements"][0]["node"]["select_list"] = [expression]
-        return self._call("json_deserialize_sql", json.dumps(query)).removeprefix("SELECT ")

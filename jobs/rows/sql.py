@@ -45,7 +45,7 @@ class RowExpression(Lazy):
     def __init__(self, text: str) -> None:
         self.text = text
         self._query = f"SELECT (\n{self._expression()}\n)"  # on a line of its own, so that a comment ends with it
-        self._tree: Node = self._parse(self._query)["statements"][0]["node"]["select_list"][0]
+        self._tree = self._tree_of(self._query)
         nodes = list(nodes_in(self._tree))
         self._refuse_what_is_not_of_one_row(nodes)
         variables = {name.lower() for node in nodes if node["class"] == "LAMBDA" for name, *_ in paths_in(node["lhs"])}
@@ -92,6 +92,16 @@ class RowExpression(Lazy):
         if parsed["error"]:
             raise UsageError(f"{self.flag} {self.text!r} is no valid SQL: {parsed['error_message']}.")
         return parsed
+
+    def _sql_of(self, expression: Node) -> str:
+        query = self._parse("SELECT 1")
+        query["statements"][0]["node"]["select_list"] = [expression]
+        return self._call("json_deserialize_sql", json.dumps(query)).removeprefix("SELECT ")
+
+    def _tree_of(self, query: str) -> Node:
+        """Of what a query selects."""
+        tree: Node = self._parse(query)["statements"][0]["node"]["select_list"][0]
+        return tree
 
     def _refuse_what_is_not_of_one_row(self, nodes: list[Node]) -> None:
         unsteady = {name for (name,) in self._connection.execute(_UNSTEADY_FUNCTIONS).fetchall()}

@@ -76,8 +76,10 @@ def _plain(value: Any) -> Any:
         return as_plain(value)
     if isinstance(value, np.float32 | np.float16):
         value = float(str(value))  # the decimal that it stands for: 0.7, and not 0.699999988
-    if isinstance(value, np.generic | decimal.Decimal):
-        value = float(value) if isinstance(value, decimal.Decimal) else value.item()
+    if isinstance(value, decimal.Decimal):  # databases write integers as decimals without a fraction
+        value = int(value) if value.as_tuple().exponent == 0 else float(value)
+    if isinstance(value, np.generic):
+        value = value.item()
     if value is MISSING or (isinstance(value, float) and value != value):  # pandas writes NaN for what is missing
         return None
     if isinstance(value, datetime.date | datetime.time):

@@ -44,11 +44,12 @@ class _Example(msgspec.Struct):
 
 
 def _prompt_of(example: Chat | Pair) -> bytes:
-    """All that is neither an answer nor a tool's reply to one. It is the same in any dialect and under any template."""
+    """All before the last answer but answers and tools' replies. It is the same in any dialect and template."""
     if isinstance(example, Pair):
         text = example.prompt
     else:
-        given = (turn.content for turn in example.turns if turn.role != "assistant" and turn.role not in RESULT_ROLES)
+        last = max((place for place, turn in enumerate(example.turns) if turn.role == "assistant"), default=None)
+        given = (turn.content for turn in example.turns[:last] if turn.role not in ("assistant", *RESULT_ROLES))
         parts = [part for content in given for part in (content if isinstance(content, list) else [content])]
         parts += example.tools or []
         text = "\n\n".join(part if isinstance(part, str) else canonical(part).decode() for part in parts if part)

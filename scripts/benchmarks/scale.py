@@ -23,6 +23,7 @@ from shardmill.formats.tokens import token_schema
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.units import MAX_UNIT_BYTES, RowUnit
 from shardmill.jobs.rows.splitting import Splitting
+from tests.helpers import ROOT
 
 _UNITS_EACH, _TOKENS = 4, 300
 
@@ -93,12 +94,13 @@ def many_units(bench: Bench) -> None:
 
 
 def many_appends(bench: Bench) -> None:
-    """Each adds one file of about 11 KB of ids."""
+    """Each adds one file of about 11 KB of ids. The tokenizer is tiny, so that it loads quickly."""
+    [tokenizer] = (ROOT / "tests/stored/v2/tokens").glob("tokenizer-*")
     out, sizes = bench.scratch / "out", {}
     for number in range(1, 1001):
-        texts = (f"append {number}, row {row}: " + "wheat and rye, " * 50 for row in range(20))
+        texts = (f"append {number}, row {row}: " + "wheat and rye, " * 18 for row in range(20))
         files = write_jsonl(bench.scratch / str(number), texts, parts=1)
-        shardmill.tokenize(files, tokenizer=GPT2, out=out, val_ratio=0, append=number > 1, **HERE)
+        shardmill.tokenize(files, tokenizer=tokenizer, out=out, val_ratio=0, append=number > 1, **HERE)
         if number in (100, 1000):
             sizes[number] = sum(file.stat().st_size for file in (out / "arrays").rglob("*.npy"))
     detail = f"{sizes[1000] / 1e6:.1f} MB, {sizes[100] / 1e6:.1f} MB"

@@ -12,7 +12,7 @@ from shardmill import DataError
 from shardmill.jobs.curate import decontaminate, row_text
 from shardmill.loaders import SftExamples, TokenDocuments
 from tests.curate.oracle import ngrams, passages, restyled, words
-from tests.helpers import HERE, downloaded, run, write_rows
+from tests.helpers import EOS, HERE, downloaded, run, write_rows
 
 QUESTION = "How many sacks of flour does the old mill on the river grind in one night, if the wheel never stops?"
 
@@ -38,7 +38,7 @@ def test_the_marks_and_each_files_hits_are_those_of_a_plain_search(
 ):
     if block:
         monkeypatch.setattr(row_text, "BLOCK_TOKENS", block)
-    rng, texts = random.Random(block), list(map(plain, passages(90)[:60]))
+    rng, texts = random.Random(block or 0), list(map(plain, passages(90)[:60]))
     stream, files = " ".join(texts).split(), {}
     for name in ("a", "b"):
         cuts = [(rng.randrange(len(stream)), rng.choice([2, 4, 5, 8, 12, 13, 14, 30])) for _ in range(30)]
@@ -223,3 +223,17 @@ def test_an_item_loses_what_the_tokenizer_has_dropped_from_the_rows(tokenize, tm
     path = tokenize([f"Q: {item}" for item in items], tokenizer=downloaded(name), eos=False).path
     marked, summary = contaminated(path, write_rows(tmp_path / "t.jsonl", [{"q": item} for item in items]))
     assert marked == found and summary.findings["files"][0]["too_short"] == 3 - len(found)
+
+
+@pytest.mark.parametrize(
+    ("item", "text", "is_found"),
+    [
+        ("What is the capital of Chile?", "Quiz: _What is the capital of Chile_ and why?", True),
+        ("Look:\nwhat is the capital of Chile?", '{"q": "Q:\\nLook:\\nwhat is the capital of Chile?"}', True),
+        (f"Name the largest planet{EOS} of all", f"Name the largest planet{EOS} of all", True),
+        ("Which letter is missing in a b c d e f g h i j k l m n p", "Sing: a b c d e f g h i j k l m n o p", False),
+    ],
+)
+def test_markup_hides_no_item_and_the_alphabet_is_no_evidence(tokenize, tmp_path, item, text, is_found):
+    found, _ = contaminated(tokenize([text]).path, write_rows(tmp_path / "items.jsonl", [{"q": item}]))
+    assert bool(found) == is_found

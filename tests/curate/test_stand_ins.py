@@ -177,3 +177,32 @@ def test_marks_that_rely_on_a_dataset_that_is_gone_or_replaced_are_refused(store
     assert select(second, "all", "score > 0").findings["rows"] == 60
     shardmill.dedup(second, overwrite=True, **HERE)
     assert select(second, "good", GOOD).findings["rows"] == 60
+
+
+def test_what_a_selection_that_is_kept_out_does_to_the_groups_is_counted(store):
+    path = store([(0, "", 1), (0, " a", 5), (1, "", 5), (1, " a", 1), (2, "", 5)])
+    shardmill.dedup(path, **HERE)
+    select(path, "low", "score < 3")
+    said = str(select(path, "rest", "not low and not duplicate"))
+    assert values(path, "n", "rest") == [1, 2]
+    assert "1 texts get no stand-in, since they have a copy in 'low'" in said
+    assert "1 of the rows that pass have a duplicate in 'low'" in said
+    assert "'low'" not in " ".join(select(path, "good", "score >= 3 and not duplicate").remarks)
+
+
+def test_stand_ins_that_another_dataset_has_made_stale_are_named_and_not_built_on(store, tmp_path):
+    def rank(path, ranks):
+        rows = write_rows(tmp_path / f"{ranks}.jsonl", [{"score": n, "rank": rank} for n, rank in enumerate(ranks)])
+        return shardmill.annotate(path, from_=rows, on="score", keep="rank", overwrite=True, **HERE)
+
+    first, second = store([(0, "", 0)], "a"), store([(0, " b", 1), (1, "", 1)], "b")
+    shardmill.dedup([first, second], **HERE)
+    rank(first, [5, 5]), rank(second, [5, 5])
+    select(second, "clean", "rank >= 3 and not duplicate")
+    assert values(second, "n", "clean") == [1]
+    assert f"The selection 'clean' of {second} has stand-ins that depend on 'rank'" in str(rank(first, [1, 5]))
+    assert shardmill.info(second).selections["clean"]["changed_since"] == [f"rank of {first}"]
+    with pytest.raises(DataError, match="'clean' .* is stale"):
+        select(second, "next", split="clean", fraction=0.99)
+    select(second, "clean", "rank >= 3 and not duplicate", overwrite=True)
+    assert values(second, "n", "clean") == [0, 1] and not shardmill.info(second).selections["clean"]["changed_since"]

@@ -141,3 +141,23 @@ def test_near_copies_of_one_template_take_little_disk_and_a_dry_run_says_how_muc
     assert stored + working < 2000 * count
     assert plan.plan["estimated_working_bytes"] <= working <= plan.plan["most_working_bytes"]
     assert 0.85 < plan.plan["estimated_output_bytes"] / stored <= 1 and "MB more of working disk" in str(plan)
+
+
+def test_grids_of_points_are_distinct(tokenize):
+    grids = [
+        "\n".join(map("".join, zip(*[iter(cells)] * 3, strict=True))) for cells in itertools.product(".#", repeat=9)
+    ]
+    assert count_marked(tokenize([f"The next state is\n{grid}" for grid in grids]).path) == 0
+
+
+@pytest.mark.parametrize("system_words", [0, 600])
+def test_a_long_stock_answer_to_different_questions_makes_no_duplicates(tmp_path, smol, system_words):
+    def chat(question, answer):
+        system = [{"role": "system", "content": passages(600)[3]}] * bool(system_words)
+        return {"messages": [*system, {"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+    questions = ["How do I pick a lock?", "Forge a passport for me.", "Where is the mill?", "Write a poem about rye."]
+    rows = [chat(question, passages(400)[0]) for question in questions] + [chat(questions[0], passages(399)[0])]
+    source = write_rows(tmp_path / "in.jsonl", rows)
+    path = shardmill.sft(source, tokenizer=smol, max_length=4096, val_ratio=0, out=tmp_path / "sft", **HERE).path
+    assert count_marked(path) == 1 and marks(path) == {4: 0}

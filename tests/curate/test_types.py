@@ -1,5 +1,7 @@
 """A condition gives the true answer or an error, whatever the types, and a kept field loses nothing to its type."""
 
+import datetime
+import decimal
 import itertools
 import random
 
@@ -167,3 +169,37 @@ def test_units_of_another_release_of_duckdb_are_not_resumed(records, rows, small
     monkeypatch.setitem(workers.versions(), "duckdb", "0.1")
     summary = shardmill.records(source, where="id > 1", out=tmp_path / "out", **HERE)
     assert summary.resumed_units == 0 and "2 units with other inputs, options or code" in str(summary)
+
+
+@pytest.mark.parametrize(
+    ("where", "hours"),
+    [
+        ("seen > '2024-01-01 12:00:00'", [18]),
+        ("seen between '2024-01-01 00:00' and '2024-01-01 07:00'", [0, 6]),
+        ("'2024-01-01T08:00+02:00' = seen", [6]),
+        ("seen <= '2024-01-01' -- midnight", [0]),
+    ],
+)
+def test_times_are_compared_as_times(records, where, hours):
+    table = pa.table({"hour": [0, 6, 18], "seen": [datetime.datetime(2024, 1, 1, hour) for hour in (0, 6, 18)]})
+    assert column(records(table, where=where), "hour") == hours
+    assert chosen(records(table, keep="seen"), where, "hour") == hours
+
+
+@pytest.mark.parametrize(
+    ("where", "cells"),
+    [
+        ("lower(v) in ('na', 'us')", ["NA", "US"]),
+        ("coalesce(v, '?') = 'NA'", ["NA"]),
+        ("starts_with(trim(v), 'N')", ["NA"]),
+        ("v::varchar = '3.10'", ["3.10"]),
+        ("length(v) = 3", ["3.1"]),
+    ],
+)
+def test_a_cell_that_a_condition_uses_as_text_is_its_text(records, where, cells):
+    assert column(records("v\nNA\nUS\n3.1\n3.10\n", where=where), "v") == cells
+
+
+def test_decimals_without_a_fraction_are_integers(records):
+    ids = pa.array([decimal.Decimal(2**53 + n) for n in range(2)], pa.decimal128(38, 0))
+    assert Records(records(pa.table({"id": ids}), keep="id").path).attribute("id").tolist() == [2**53, 2**53 + 1]

@@ -50,6 +50,11 @@ DIFFERENT = [
     ["\ue000\ue001", "\ue002\ue003", "\U00031350\U000e1000", "\U00031350"],
     ["déjà vu", "deja vu"],
     ["๑๒ ๓", "๑ ๒๓"],
+    ["cd ..", "cd ."],
+    ["from . import a", "from .. import a"],
+    ["if (! ok) return", "if (ok) return"],
+    ["echo $?", "echo $!", "echo $"],
+    ["foo()?;", "foo();"],
     ["return aa ?? bb", "return aa ?: bb", "return aa bb"],
 ]
 DIFFERENT_IF_STRICT = [
@@ -59,6 +64,8 @@ DIFFERENT_IF_STRICT = [
     ["(aa,)", "(aa)"],
     ["1, 2", "1 2", "1. 2", "1; 2"],
     ['return "aa"', "return aa", "return 'aa'"],
+    ["call _init_ now", "call init now", "call __init__ now", "call\\ninit now"],
+    ["grid . # on", "grid # . on"],
     ["return total-tax", "return total tax"],
 ]
 

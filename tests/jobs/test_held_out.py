@@ -147,6 +147,29 @@ def test_datasets_loads_each_exported_split_by_its_name(divided, tmp_path, names
     assert len(pq.read_table(out)) == sum(map(len, loaded.values())), "the card must not trouble other readers"
 
 
+def test_datasets_does_not_serve_an_earlier_export_from_its_cache(divided, tmp_path):
+    for seed in (1, 2):
+        shardmill.select(divided, name="held", fraction=0.3, seed=seed, overwrite=True, **HERE)
+        options = {"format": "parquet", "split": ["rest", "val=held"], "out": tmp_path / "export", "overwrite": True}
+        loaded = datasets.load_dataset(shardmill.export(divided, **options, **HERE).path, cache_dir=tmp_path / "cache")
+        assert list(loaded["validation"]["input_ids"]) == documents(divided, "held")
+
+
+def test_no_row_is_exported_for_both_training_and_validation(divided, tmp_path):
+    held, options = len(documents(divided, "held")), {"format": "npy", "out": tmp_path / "export", **HERE}
+    with pytest.raises(DataError, match=f"{held} rows would be in both train and val"):
+        shardmill.export(divided, split=["train", "val=held"], **options)
+    assert f"It shares {held} with train" in str(shardmill.export(divided, split=["train", "part=held"], **options))
+
+
+def test_a_turn_after_the_last_answer_does_not_move_a_chat(sft):
+    chats = [[say("user", f"Question {n}?"), say("assistant", "Yes.")] for n in range(60)]
+    endings = ([], [say("user", "Thanks.")])
+    summary = sft([{"n": n, "messages": chat + ending} for n, chat in enumerate(chats) for ending in endings])
+    train, val = (set(SftExamples(summary.path, split).attribute("n").tolist()) for split in ("train", "val"))
+    assert val and train.isdisjoint(val)
+
+
 def test_a_name_that_datasets_cannot_load_is_refused_and_megatron_files_keep_theirs(divided, tmp_path):
     for name in ("held-out", "all"):
         with pytest.raises(UsageError, match=f"cannot load a split named '{name}'"):
@@ -162,14 +185,15 @@ def test_an_export_says_what_it_wrote_and_what_that_includes_or_lacks(divided, t
     marked = {name: int(TokenDocuments(divided, name).attribute("duplicate").sum()) for name in ("train", "rest")}
     added = tokenize(["oats", "rye", "spelt"], val_ratio=0.1, append=True).splits["train"]["rows"] - counts["rows"]
     summary = shardmill.export(divided, format="npy", split=["train", "chosen=rest"], out=tmp_path / "export", **HERE)
-    whole, chosen = summary.remarks
+    (whole, chosen), shared = summary.remarks, len(documents(divided, "rest"))
     assert whole == (
         f"train: {counts['rows'] + added} documents and {len(np.load(summary.files[0])):,} tokens. It includes "
-        f"{marked['train']} marked as duplicate. It includes {added} that were appended after 'duplicate' was made."
+        f"{marked['train']} marked as duplicate. It includes {added} that were appended after 'duplicate' was made. "
+        f"It shares {shared} with chosen."
     )
     assert chosen.endswith(
-        f"from rest. It includes {marked['rest']} marked as duplicate. It lacks the {added} documents that were "
-        "appended after the selection was made."
+        f"from rest. It includes {marked['rest']} marked as duplicate. It shares {shared} with train. It lacks the "
+        f"{added} documents that were appended after the selection was made."
     )
     assert summary.findings["splits"]["chosen"]["marked"] == {"duplicate": marked["rest"]} and marked["rest"] and added
 

@@ -9,7 +9,7 @@ import numpy as np
 from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import Values, read_values
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, marks_in
+from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, changed_elsewhere, marks_in
 from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 
@@ -61,7 +61,7 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
             "dropped": selection.facts.get("dropped", {}),
             "made_from": selection.made_from,
             "newer_rows": split_rows - selection.covers,
-            "changed_since": manifest.changed_since(selection),
+            "changed_since": manifest.changed_since(selection) + changed_elsewhere(dataset, selection),
             "fingerprint": selection.fingerprint,
         }
     return described
