@@ -21,6 +21,7 @@ _SLOW_IMPORTS = (
     *("datasets", "fastokens", "s3fs", "pyarrow.parquet", "transformers.models.vit.modeling_vit"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.image_processing_auto"),
     *("transformers.models.auto.modeling_auto", "shardmill.jobs.exchange.export", "shardmill.jobs.rows.job"),
+    *("shardmill.jobs.curate.dedup", "shardmill.jobs.curate.decontaminate"),
 )
 
 

@@ -31,7 +31,7 @@ from tests.helpers import HERE, ROOT, file_hashes, number_of, reference, write_b
 STORED = ROOT / "tests/stored"
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def version(request):
     return STORED / request.param
 
@@ -159,6 +159,16 @@ def test_attributes_selections_and_evidence_of_version_2():
     )
     loader.load_state_dict(saved["state"])
     assert [batch.tolist() for batch in loader] == saved["rest"]
+
+
+def test_marks_groups_and_a_selections_rule_of_version_3(tmp_path):
+    path = shutil.copytree(STORED / "v3/chosen", tmp_path / "chosen")
+    shardmill.verify(path, quiet=True)
+    assert TokenDocuments(path).attribute("copies").tolist() == [2, 2, 1, 1]
+    assert "of train document 0" in shardmill.show(path, 1) and "tests.jsonl, line 1" in shardmill.show(path, 2)
+    assert TokenDocuments(path, "clean").attribute("duplicate").tolist() == [True, False], "the first is a stand-in"
+    shardmill.dedup(path, exact=True, overwrite=True, **HERE)
+    assert TokenDocuments(path, "clean").attribute("score").tolist() == [5, 3]
 
 
 def test_a_schedules_state_of_version_2():
