@@ -145,6 +145,7 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     pull = partial(shardmill.pull, quiet=True)
     scored = f"{inputs}/scored.jsonl"
     keeping = tokenize(scored, keep=["n", "score"], where="n < 7")
+    choosing = on_dataset(shardmill.select, name="s", where="n > 0 and not duplicate")
     return {
         "tokenize": Scenario(tokenize(text)),
         "tokenize --keep": Scenario(keeping),
@@ -152,6 +153,11 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
         "dedup": Scenario(on_dataset(shardmill.dedup), [keeping]),
         "decontaminate": Scenario(on_dataset(shardmill.decontaminate, against=scored), [keeping]),
         "select": Scenario(on_dataset(shardmill.select, name="s", where="score > 1"), [keeping]),
+        "select with stand-ins": Scenario(choosing, [keeping, on_dataset(shardmill.dedup)]),
+        "dedup --prefer --overwrite": Scenario(
+            on_dataset(shardmill.dedup, prefer="n desc", overwrite=True),
+            [keeping, on_dataset(shardmill.dedup), choosing],
+        ),
         "tokenize --max-tokens": Scenario(tokenize(text, max_tokens=900)),
         "tokenize --export": Scenario(tokenize(text, export="npy")),
         "tokenize --append": Scenario(tokenize([text, more], append=True, skip_errors=True), [tokenize(text)]),

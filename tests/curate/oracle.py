@@ -21,6 +21,8 @@ def words(text):
 
 @functools.cache
 def _spaced(character):
+    if unicodedata.category(character) == "Cf":  # invisible, as a byte-order mark is
+        return ""
     if unicodedata.category(character)[0] == "M":  # which a regular expression takes for no part of a word
         return f"m{ord(character)}m"
     return f" {character} " if unicodedata.name(character, "").startswith(UNSPACED_SCRIPTS) else character
