@@ -2,10 +2,11 @@
 
 import json
 import random
+import re
 import statistics
 from collections.abc import Iterable
-from functools import partial
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def _report_agreement(dataset: Dataset, files: list[Path], their_ids: set[str]) 
     row_of = {id_: row for row, id_ in enumerate(ids.tolist())}
     sample = set(random.Random(0).sample(sorted(theirs - {*kept, *kept.values()}), 200))
     texts = {row_of[row["id"]]: row["text"] for row in _rows_of(files) if row["id"] in row_of}
-    best = _best_similarities({row: _shingles(texts[row]) for row in sample}, texts)
+    best = _best_similarities(sample, texts)
     report("  of 200 that it alone removes, those with a row at 0.9", 100 * np.mean(best >= 0.9), "%")
     report("  those with no row at 0.8", 100 * np.mean(best < 0.8), "%")
     lowest = min(oracle.jaccard(_shingles(texts[row]), _shingles(texts[other])) for row, other in kept.items())
@@ -66,13 +67,20 @@ def _shingles(text: str) -> set[int]:
     return set(map(hash, oracle.shingles(text)))
 
 
-def _best_similarities(wanted: dict[int, set[int]], texts: dict[int, str]) -> np.ndarray:
-    """For each of some rows, the highest with any other."""
-    best, any_wanted = dict.fromkeys(wanted, 0.0), set().union(*wanted.values())
+def _word_pairs(text: str) -> set[int]:
+    return set(map(hash, pairwise(re.findall(r"\w+", text.lower()))))
+
+
+def _best_similarities(rows: set[int], texts: dict[int, str]) -> np.ndarray:
+    """For each of some rows, the highest with any other. Pairs of words are quick, and rule most others out."""
+    best, pairs = dict.fromkeys(rows, 0.0), {row: _word_pairs(texts[row]) for row in rows}
+    shingles, any_pairs = cache(lambda row: _shingles(texts[row])), set().union(*pairs.values())
     for other, text in texts.items():
-        if 2 * len((own := _shingles(text)) & any_wanted) > len(own):
-            for row in wanted.keys() - {other}:
-                best[row] = max(best[row], oracle.jaccard(wanted[row], own))
+        own = _word_pairs(text)
+        if 2 * len(shared := own & any_pairs) > len(own):
+            for row in rows - {other}:
+                if 2 * len(shared & pairs[row]) > max(len(own), len(pairs[row])):
+                    best[row] = max(best[row], oracle.jaccard(shingles(row), shingles(other)))
     return np.array(list(best.values()))
 
 

@@ -36,7 +36,7 @@ def ngrams(text, length):
 
 
 def shingles(text):
-    return ngrams(text, min(len(words(text)), 5))
+    return ngrams(text, 5) or ngrams(text, len(words(text)) or 1) or {text}
 
 
 def jaccard(first, second):
