@@ -83,6 +83,7 @@ class ReadingOptions:
     delimiter: str | None = None
     quoting: bool | None = None
     skip_lines: int = 0
+    header: bool = True  # whether a CSV file's first line names its columns
     rows_field: str | None = None
 
 
@@ -191,10 +192,11 @@ class EmbedOptions(JobOptions):
     name: str
     dtype: VectorType = "float32"
     batch_size: int = 32
-    precision: Precision = "auto"  # float16 on a GPU, and float32 without one
+    precision: Precision = "auto"  # on a GPU, bfloat16 if it has that and else float16; float32 without one
     decoders: int | None = None  # threads for each worker
-    upright: bool = False
-    background: str | Sequence[int] | None = None
+    image_field: str | None = None
+    upright: bool | None = None  # by default true, or what the bank that is there was made with
+    background: str | Sequence[int] | None = None  # by default white, or what the bank that is there was made with
     trust_remote_code: bool = False
     root: Location | None = None
 
@@ -214,12 +216,14 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     keep: str | Sequence[str] = ()
     by_folder: bool = False
     images: bool = False
-    upright: bool = False
+    image_field: str | None = None
+    upright: bool | None = None  # by default true, or what the sizes that are there were made with
     root: Location | None = None
 
     def __post_init__(self) -> None:
         require(self.keep or self.images, "Name the fields to take with --keep, or pass --images for an index.")
-        require(self.images or not self.upright, "--upright goes with --images.")
+        has_no_image_options = not self.upright and self.image_field is None
+        require(self.images or has_no_image_options, "--upright and --image-field go with --images.")
         if self.joins_files:
             require(not self.images, "--images reads the tars, and --from other files. Give each a command of its own.")
         else:

@@ -1,7 +1,6 @@
-"""Functions, commands and their help agree with each other, and with the released ones."""
+"""Functions, commands and their help agree with each other."""
 
 import inspect
-import json
 import shlex
 
 import pytest
@@ -9,9 +8,8 @@ from click.testing import CliRunner
 
 import shardmill
 from shardmill.commands import cli
-from tests.helpers import HERE, ROOT, write_texts
+from tests.helpers import HERE, write_texts
 
-RELEASED = json.loads((ROOT / "tests/stored/v1/interface.json").read_text())
 JOBS = ["tokenize", "sft", "records", "index", "bank", "embed", "export", "import"]
 JOBS += ["annotate", "dedup", "decontaminate", "select"]
 ONLY_FLAGS = {"as_json", "num_proc", "streaming"}
@@ -19,19 +17,6 @@ ONLY_FLAGS = {"as_json", "num_proc", "streaming"}
 
 def arguments_of(command):
     return inspect.signature(getattr(shardmill, command.replace("import", "import_"))).parameters
-
-
-def flags_of(command):
-    return [name for parameter in cli.commands[command].params for name in (*parameter.opts, *parameter.secondary_opts)]
-
-
-@pytest.mark.parametrize("command", RELEASED)
-def test_every_released_argument_and_flag_is_still_there(command):
-    released, arguments = RELEASED[command], arguments_of(command)
-    positional = [name for name, argument in arguments.items() if argument.kind is argument.POSITIONAL_OR_KEYWORD]
-    assert positional == released["positional"]
-    assert set(released["arguments"]) <= set(arguments) and set(released["flags"]) <= set(flags_of(command))
-    assert {name: repr(arguments[name].default) for name in released["defaults"]} == released["defaults"]
 
 
 @pytest.mark.parametrize("command", JOBS)

@@ -142,7 +142,9 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     _warn_of_ignored_options(build, options)
     attaching = partial(Attaching, build=build, dataset=dataset, kind=Attribute, title="annotate")
     of_fields = [attaching(name=name, command=["member", field]) for name, field in keep.items()]
-    of_images = [attaching(name=name, command=["images", options.upright]) for name in _OF_IMAGES if options.images]
+    of_images = [
+        attaching(name=name, command=["images", bool(options.upright)]) for name in _OF_IMAGES if options.images
+    ]
     of_fields = [each for each in of_fields if each.claim()]
     unfinished_of_images = [each for each in of_images if each.claim()]
     if not unfinished_of_images:
@@ -160,7 +162,7 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
         index=index,
         kept={each.name: _Kept(*sources[each.name], _rows_in(before[each.name])) for each in of_fields},
         first_image=_rows_in(before[WIDTH]) if of_images else None,
-        upright=options.upright,
+        upright=bool(options.upright),
         skip_errors=options.skip_errors,
     )
     first_row = min(map(_rows_in, before.values()))

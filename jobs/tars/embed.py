@@ -125,7 +125,7 @@ class EmbedWork:
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
     require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
-    decoding = Decoding(upright=options.upright, background=parse_colour(options.background))
+    decoding = Decoding(upright=bool(options.upright), background=parse_colour(options.background))
     index = TarIndex(dataset_to_attach_to(build, "tars"), options.root)
     encoder = Encoder.pinned(os.fspath(options.model), options.trust_remote_code, options.precision)
     command, later_options = [encoder.name, encoder.version, options.dtype], _later_options(encoder, decoding)

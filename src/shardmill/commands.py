@@ -214,15 +214,21 @@ def bank(**arguments: Any) -> None:
     choice(
         "--precision",
         Precision,
-        "Compute in this type. auto is float16 on a GPU, and float32 without one.",
+        "Compute in this type. auto is bfloat16 on a GPU that has it, float16 on an older one, and float32 without one.",
         default=EmbedOptions.precision,
     ),
     flags.remote_code,
 )
 @group(
     "Images",
-    flag("--upright", "Apply each image's EXIF orientation."),
-    option("--background", metavar="COLOUR", help="Put this behind what is transparent, as white or '#808080'."),
+    flags.image_field,
+    flags.upright,
+    option(
+        "--background",
+        metavar="COLOUR",
+        help="Put this behind what is transparent, as black or '#808080'. With none, the alpha channel is dropped.  "
+        "[default: white]",
+    ),
     option(
         "--decoders", type=int, metavar="N", help="Decode on N threads for each worker.  [default: up to 16 for a GPU]"
     ),
@@ -257,7 +263,8 @@ def embed(**arguments: Any) -> None:
 @group(
     "From an index's tars, where a field is as json.similarity or txt",
     flag("--images", "Decode each image, and store its width, its height and whether it is readable."),
-    flag("--upright", "Store the sizes that the images have once their EXIF orientation is applied."),
+    flags.image_field,
+    flags.upright,
     flags.root,
 )
 @flags.running

@@ -97,6 +97,12 @@ as_json = option("--json", "as_json", is_flag=True, help="Print the result as JS
 quiet = flag("--quiet", "Show no progress.")
 root = option("--root", metavar="DIR", help="The folder that holds the tars, if they have moved.")
 by_folder = flag("--by-folder", "Match each file's keys only with the tars in its own folder, or in the one beside it.")
+image_field = option(
+    "--image-field", metavar="FIELD", help="The field with the image, as rgb.png, if there are several."
+)
+upright = option(
+    "--upright/--no-upright", default=None, help="Whether to apply each image's EXIF orientation.  [default: upright]"
+)
 bank_name = option("--name", required=True, metavar="NAME", help="What to call the bank.")
 remote_code = flag("--trust-remote-code", "Run the code that comes with the tokenizer or model.")
 max_samples = option(
@@ -145,6 +151,11 @@ of_files = (
     option("--delimiter", callback=_unescape, help="The character between a CSV file's cells."),
     option("--quoting/--no-quoting", default=None, help="Whether quotes in CSV and TSV files enclose cells."),
     option("--skip-lines", default=RowOptions.skip_lines, metavar="N", help="Skip N lines above a CSV file's header."),
+    option(
+        "--header/--no-header",
+        default=RowOptions.header,
+        help="Whether a CSV file's first line names its columns. Without one they are column0, column1 and so on.",
+    ),
     option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
 )
 reading = group(
