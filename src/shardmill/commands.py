@@ -214,7 +214,7 @@ def bank(**arguments: Any) -> None:
     choice(
         "--precision",
         Precision,
-        "Compute in this type. auto is bfloat16 on a GPU that has it, float16 on an older one, and float32 without one.",
+        "Compute in this type. auto is bfloat16 on a GPU that has it, float16 on another, and float32 without one.",
         default=EmbedOptions.precision,
     ),
     flags.remote_code,
