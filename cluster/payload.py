@@ -1,7 +1,9 @@
 """Work and units travel as bytes that only the worker opens, so Ray's processes need none of their imports."""
 
+import contextlib
 import os
 import pickle
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +35,36 @@ class WorkOrder:
         return cls(packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu, patience())
 
 
+@dataclass(frozen=True)
+class Raised:
+    """In place of a unit's result: an exception that no further attempt would avoid, for the driver to raise."""
+
+    pickled: bytes
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        pickled = b""
+        with contextlib.suppress(Exception):  # an exception can hold anything
+            pickled = cloudpickle.dumps(error)
+        return cls(pickled, f"On {os.uname().nodename}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+    def error(self) -> Exception:
+        """The exception itself, with the worker's traceback as a note."""
+        try:
+            error: Exception = pickle.loads(self.pickled)
+        except Exception:
+            return ShardmillError(f"A unit failed. {self.traceback}")
+        error.add_note(self.traceback)
+        return error
+
+
 def results_among(events: Iterator[Event]) -> Generator[tuple[int, Any]]:
     for event in events:
         if isinstance(event, tuple):
-            yield event[0], pickle.loads(event[1])
+            if isinstance(result := pickle.loads(event[1]), Raised):
+                raise result.error()
+            yield event[0], result
         elif event != ALIVE:
             say(event)
 

@@ -20,7 +20,7 @@ import ray
 from ray.experimental import internal_kv
 
 from shardmill.cluster.heap import Heap
-from shardmill.cluster.payload import use_one_core
+from shardmill.cluster.payload import Raised, use_one_core
 from shardmill.cluster.watch import Report
 from shardmill.formats.errors import ShardmillError
 from shardmill.formats.faults import Fault, machine_fault
@@ -52,7 +52,7 @@ class Run:
 
 
 def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes | Setback | ShardmillError:
-    """The result, or why to try again, or the error that ends the job."""
+    """The pickled result or `Raised`, or why to try again, or the error that ends the job."""
     os.environ[PATIENCE] = str(run.patience)
     with _reporting(run, attempt):
         try:
@@ -64,9 +64,10 @@ def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes |
         except ShardmillError as error:
             return error
         except Exception as error:
-            if machine_fault(error) is Fault.LASTING:
+            fault = Fault.PASSING if isinstance(error, ray.exceptions.RayError) else machine_fault(error)
+            if fault is Fault.LASTING:
                 return lasting_failure(f"The unit {unit_name}", error)
-            return Setback.of(error)
+            return Setback.of(error) if fault else pickle.dumps(Raised.of(error))
         finally:
             _heap.trim_if_grown()
 

@@ -28,12 +28,19 @@ _NO_MEMORY = re.compile(
     r"|(can't|cannot|could not|unable to|failed to) allocate|[mr]e?alloc of size|Error -4 while|can't start new thread",
     re.IGNORECASE,
 )
-# Clients derive their errors from no common type, and are too slow to import, so they are known by name.
+# Clients derive their errors from no common type, and are too slow to import, so they are known by name. The telling
+# word must end the name, or that of a base class: `NetworkXError` and `ForbiddenWordError` are about something else.
+_ENDING = r"(Error|Exception|Failure|Failed|Exceeded|Expired|Reached)?\b"
 _NETWORK_TYPE = re.compile(
-    r"Timeout|Connect|RateLimit|Throttl|TooManyRequests|Unavailable|Network|Transport|Proxy|SSL|URLError|gaierror"
-    r"|IncompleteRead|ChunkedEncoding|ClientPayload|ProtocolError|MaxRetry|HTTPClientError|RpcError"
+    r"(Timed?[oO]ut|Connect(ion|or)?(Refused|Reset|Aborted|Closed|Lost|NotAvailable)?|RateLimit(ed)?"
+    r"|Throttl(e|ed|ing)|TooManyRequests|(\b|Service|Server|Backend|Resource|Temporarily|Actor|Replica|Deployment)"
+    r"Unavailable|(\b|API|Api|Client|Socket)Network|Transport|Proxy|SSL|\bURL|gaierror|IncompleteRead|ChunkedEncoding"
+    rf"|ClientPayload|Protocol|MaxRetry|HTTPClient|Rpc){_ENDING}"
 )
-_CREDENTIALS_TYPE = re.compile(r"Credential|Authenticat|PermissionDenied|Forbidden|Unauthorized")
+_CREDENTIALS_TYPE = re.compile(
+    r"(Credentials?(Retrieval|NotFound|Unavailable)?|Authenticat(ion|ed)(Required)?|Unauthenticated|PermissionDenied"
+    rf"|Forbidden|Unauthorized(Access|SSOToken)?){_ENDING}"
+)
 _PATH = re.compile(r"[^\s'\"]+\.\w+|/[^\s'\"]+")
 _KILLED, _NO_SUCH_PROGRAM = (-9, 137), 127  # how a child process ends; the out-of-memory killer sends signal 9
 _FORBIDDEN, TOO_MANY_REQUESTS = 403, 429

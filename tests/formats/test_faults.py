@@ -96,6 +96,21 @@ def test_whose_fault(error, fault):
     assert machine_fault(error) is fault
 
 
+@pytest.mark.parametrize(
+    ("names", "fault"),
+    [
+        ("NetworkXError NetworkXNoPath NeuralNetworkError ConnectedComponentsError TransportModeError", None),
+        ("ProxyLabelError VideoUnavailable ForbiddenWordError CredentialInTextError InvalidURLError", None),
+        ("NetworkError APIConnectionError APITimeoutError ReadTimeout TimeoutExpired RateLimitError", Fault.PASSING),
+        ("ThrottlingException ServiceUnavailable ConnectionClosed RemoteProtocolError AioRpcError", Fault.PASSING),
+        ("AuthenticationError Unauthenticated PermissionDeniedError Forbidden DefaultCredentialsError", Fault.LASTING),
+    ],
+)
+def test_a_class_is_judged_by_what_its_name_is_about(names, fault):
+    verdicts = {name: machine_fault(type(name, (Exception,), {})()) for name in names.split()}
+    assert verdicts == dict.fromkeys(verdicts, fault)
+
+
 def test_a_wrapped_fault_counts_and_one_that_a_caller_was_handling_does_not():
     def wrapping():
         try:

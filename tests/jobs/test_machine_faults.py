@@ -147,6 +147,14 @@ def test_a_function_that_meets_a_lasting_fault_fails_the_job_at_once(tmp_path, e
         shardmill.records(source, map=failing_on_row_3(error, 1), out=tmp_path / "out", **SKIPPING)
 
 
+def test_an_error_of_networkx_costs_only_its_row(tmp_path):
+    import networkx
+
+    source, convert = write_rows(tmp_path / "a.jsonl", ROWS), failing_on_row_3(networkx.NetworkXError("no node 3"), 1)
+    summary = shardmill.records(source, map=convert, out=tmp_path / "out", **SKIPPING)
+    assert "line 4: the map function raised NetworkXError" in summary.losses[0]
+
+
 def test_a_missing_file_is_a_rows_fault_only_if_the_row_names_it_and_its_folder_is_there(tmp_path):
     def job(path_of, out):
         return shardmill.records(
