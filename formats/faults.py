@@ -32,10 +32,10 @@ _NO_MEMORY = re.compile(
 # word must end the name, or that of a base class: `NetworkXError` and `ForbiddenWordError` are about something else.
 _ENDING = r"(Error|Exception|Failure|Failed|Exceeded|Expired|Reached)?\b"
 _NETWORK_TYPE = re.compile(
-    r"(Timed?[oO]ut|Connect(ion|or)?(Refused|Reset|Aborted|Closed|Lost|NotAvailable)?|RateLimit(ed)?"
-    r"|Throttl(e|ed|ing)|TooManyRequests|(\b|Service|Server|Backend|Resource|Temporarily|Actor|Replica|Deployment)"
-    r"Unavailable|(\b|API|Api|Client|Socket)Network|Transport|Proxy|SSL|\bURL|gaierror|IncompleteRead|ChunkedEncoding"
-    rf"|ClientPayload|Protocol|MaxRetry|HTTPClient|Rpc){_ENDING}"
+    r"(Timed?[oO]ut|Connect(ion|or)?(Refused|Reset|Aborted|Closed|Lost|NotAvailable|State)?|RateLimit(ed)?"
+    r"|Throttl(e|ed|ing)|TooManyRequests|Transport|Proxy(URL|Scheme\w+)?|SSL|\bURL|gaierror|IncompleteRead"
+    r"|(\b|Service|Server|Backend|Resource|Temporarily|Actor|Replica|Deployment)Unavailable"
+    r"|(\b|API|Api|Client|Socket)Network|ChunkedEncoding|ClientPayload|ProtocolError|MaxRetry|HTTPClient|Rpc)" + _ENDING
 )
 _CREDENTIALS_TYPE = re.compile(
     r"(Credentials?(Retrieval|NotFound|Unavailable)?|Authenticat(ion|ed)(Required)?|Unauthenticated|PermissionDenied"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
 from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
+from shardmill.jobs.frame.request import NO_FUNCTION
 from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RecordsOptions
@@ -16,7 +16,6 @@ from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.user_code import UserFunction
 
 REVISION = 2
-_NO_FUNCTION = hash_json("None")  # as stored requests have it
 
 
 @dataclass
@@ -58,7 +57,7 @@ def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob
 
 def _prepare(function: MapFunction | None) -> Prepared:
     shipped = None if function is None else UserFunction(function)
-    identity = shipped.identity if shipped else _NO_FUNCTION
+    identity = shipped.identity if shipped else NO_FUNCTION
     return Prepared(
         recipe=RecordRecipe(shipped),
         content_options={},

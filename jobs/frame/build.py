@@ -201,7 +201,7 @@ class Build:
         manifest.request, manifest.command = request.digest, request.options
         manifest.revision = min(request.revision, base.manifest.revision) if base else request.revision
         if self._doubt and self.existing:
-            if manifest.content_fingerprint() != self.existing.manifest.fingerprint:
+            if not self._has_the_content_of(manifest, self.existing.manifest):
                 raise DataError(
                     f"{self._doubt} Making it again gave other content, so it was left as it is. "
                     "Pass --overwrite to replace it."
@@ -219,6 +219,12 @@ class Build:
             manifest = self.output.with_attachments_kept(manifest)
         manifest = self.with_fresh_selections(manifest)
         self.commit(manifest, keep_existing=bool(base or self._doubt) and not self._is_damaged)
+
+    def _has_the_content_of(self, manifest: Manifest, earlier: Manifest) -> bool:
+        """The same rows, with the same values in the attributes that are made along with them."""
+        kept = [name for name in self.request.keeps if name in earlier.attributes]
+        has_its_values = all(manifest.attributes[name].content == earlier.attributes[name].content for name in kept)
+        return has_its_values and manifest.content_fingerprint() == earlier.fingerprint
 
     def with_fresh_selections(self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None) -> Manifest:
         """Before a commit: make again each selection that this manifest would leave stale, or raise."""
@@ -278,14 +284,20 @@ class Build:
             if self.mode.append:
                 return True  # which its job refuses
             damage = damage or f"The attribute {dropped[0]!r} has been dropped."
+        if is_outdated:
+            doubt = f"{self.folder.url} was made by a release that computed its rows in another way."
+        elif self.request.cannot_tell_its_function_in(existing.manifest):
+            doubt = f"{self.folder.url} was made by a release that knew a --map function by another kind of hash."
+        else:
+            doubt = None
         if not damage:
             self.refuse_old_losses(existing, self.request.sources)
-            if self.mode.append or not is_outdated:
+            if self.mode.append or not doubt:
                 self._report_damaged_attachments(existing)
                 self.already_done()
                 return False
         self._is_damaged = bool(damage)
-        self._doubt = damage or f"{self.folder.url} was made by a release that computed its rows in another way."
+        self._doubt = damage or doubt
         self.warn(f"{self._doubt} It is being made again, and is replaced only by the same content.")
         return True
 

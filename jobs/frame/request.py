@@ -13,6 +13,8 @@ from shardmill.formats.provenance import SourceEntry
 from shardmill.formats.storage import Source
 
 USER_CODE = "the map function"  # as every message names it where it has failed
+KNOWN_BY_SOURCE = "source:"  # begins a function's hash. Earlier releases stored one that cannot be computed again
+NO_FUNCTION = hash_json("None")  # as stored requests of `records` have it
 _UNSET: dict[str, Any] = {"keep": {}, "where": None, "split_by": None}  # in datasets from before these options
 _HASHED = {
     "map": "another --map function, or before its code or values changed",
@@ -48,17 +50,25 @@ class Request:
             return f"it is a {manifest.kind} dataset"
         if manifest.tokenizer and manifest.tokenizer.identity != self.tokenizer:
             return f"it was made with another tokenizer, {manifest.tokenizer.name or 'an unknown one'}"
-        if option := differing_option(_UNSET | manifest.options | manifest.command, self.options):
+        stored = _UNSET | manifest.options | manifest.command
+        if has_another_kind_of_hash := self.cannot_tell_its_function_in(manifest):
+            del stored["map"]
+        if option := differing_option(stored, self.options):
             return f"it {option}"
         if not appending and (source := self._extra_source(entries)):
             return source
         # An earlier revision hashed its request in its own way.
-        if manifest.revision != self.revision and not appending:
+        if (manifest.revision != self.revision or has_another_kind_of_hash) and not appending:
             has_limit = self.options.get("max_samples") or self.options.get("max_tokens")
             return None if has_limit else self._new_source(entries)
         if manifest.request != self.digest:
             return self._new_source(entries) or "its inputs came in another order, or were read in another way"
         return None
+
+    def cannot_tell_its_function_in(self, manifest: Manifest) -> bool:
+        """Whether both have a function, and only making the rows again can show that it is the same."""
+        stored, given = (options.get("map") or NO_FUNCTION for options in (manifest.command, self.options))
+        return NO_FUNCTION not in (stored, given) and not stored.startswith(KNOWN_BY_SOURCE)
 
     def _extra_source(self, entries: list[SourceEntry]) -> str | None:
         by_url = {source.url: source for source in self.sources}

@@ -35,7 +35,8 @@ def test_no_wait_ships_the_code_and_the_runtime_env_but_no_credentials(cluster, 
 
     (tmp_path / "code").mkdir()
     (tmp_path / "code/where.py").write_text(
-        "import os, sys\ndef of(row): return {'code': sys.modules['shardmill'].__file__, 'grain': os.environ['GRAIN']}"
+        "import os, sys, threading\nLOCAL = threading.local()\nLOCAL.code = sys.modules['shardmill'].__file__\n"
+        "def of(row): return {'code': LOCAL.code, 'grain': os.environ['GRAIN']}"
     )
     (settings := tmp_path / "env.yaml").write_text(f"working_dir: {tmp_path}/code\nenv_vars: {{GRAIN: rye}}")
     job = (

@@ -1,0 +1,210 @@
+"""What a function holds in memory, and no source file tells: hashing it, and pickling it for the workers.
+
+Whatever can be imported counts by its name alone. What is left is a partial's arguments, a closure, the state of a
+callable object, and the code of a script or a notebook. A script is often the trainer too, and a notebook has no file,
+so of those only the code and the values that the function reaches count.
+"""
+
+import contextlib
+import copyreg
+import dis
+import functools
+import importlib
+import inspect
+import io
+import sys
+import types
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.jobs.functions.sources import modules_meant, nested_code, own_source
+
+_PLAIN_TYPES = (str, int, bool, float, complex, types.NoneType, types.EllipsisType)
+_CACHED_FUNCTION = type(functools.cache(len))
+_PROTOCOL = 4
+
+
+@dataclass(frozen=True)
+class Named:
+    """The callable that `module:name` stands for. Whatever it is, each process gets it by importing that module."""
+
+    module: str
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        return self.function(row)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (sys.modules[self.module], self.name)
+
+
+def is_importable(module: object) -> bool:
+    """False for a script, and for a module that the program has told cloudpickle to send by value."""
+    by_value = ("__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value())
+    return module in sys.modules and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
+
+
+class Contents:
+    """Hashes values so that another run of the same program gets the same hash, which their pickles do not give."""
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()  # those that the values need
+        self.names: set[str] = set()  # of what they may use in those
+        self._hashes: dict[int, tuple[object, str]] = {}  # by id, with the value so that its id stays taken
+
+    def hash(self, value: Any) -> str:
+        if type(value) in _PLAIN_TYPES:
+            return repr(value)
+        if type(value) in (bytes, bytearray):
+            return xxh3_128_hexdigest(value)
+        if id(value) not in self._hashes:
+            self._hashes[id(value)] = value, "itself"
+            hashes = list(map(self.hash, self._parts(value)))
+            described = [type(value).__name__, sorted(hashes) if isinstance(value, set | frozenset) else hashes]
+            self._hashes[id(value)] = value, xxh3_128_hexdigest(ascii(described).encode())
+        return self._hashes[id(value)][1]
+
+    def hash_callable(self, function: Callable[..., Any]) -> str:
+        """The same for a module's function as for its name."""
+        name = (function.module, function.name) if isinstance(function, Named) else _importable_name(function)
+        return self.hash(self._by_name(*name) if name else function)
+
+    def _by_name(self, module: str, name: str) -> list[str]:
+        self.modules.add(module)
+        self.names.update(name.split("."))
+        return [module, name]
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        if type(value) in (list, tuple) or isinstance(value, set | frozenset):
+            return list(value)
+        if type(value) is dict:
+            return [*value, *value.values()]
+        if name := _importable_name(value):
+            return self._by_name(*name)
+        match value:
+            case types.ModuleType() if is_importable(value.__name__):
+                return self._by_name(value.__name__, "")
+            case types.ModuleType():
+                return [{name: member for name, member in vars(value).items() if not name.startswith("__")}]
+            case types.FunctionType():
+                return self._parts_of_function(value)
+            case types.CodeType():
+                return [value.co_code, value.co_names, value.co_consts]
+            case types.MethodType():
+                return [value.__func__, value.__self__]
+            case staticmethod() | classmethod() | _CACHED_FUNCTION():
+                return [value.__wrapped__]
+            case property():
+                return [value.fget]
+            case type():
+                members = vars(value).items()
+                return [{n: m for n, m in members if not n.startswith("__") or inspect.isfunction(m)}, value.__bases__]
+        return _parts_as_pickled(value)
+
+    def _parts_of_function(self, function: types.FunctionType) -> list[Any]:
+        names = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
+        self.names.update(names)
+        parts = [function.__code__, function.__defaults__, function.__kwdefaults__, _closure_of(function)]
+        if module := _home_of(function):
+            return [*parts, self._by_name(module, "")]
+        self.modules.update(_imports_in(function))
+        return [*parts, {name: function.__globals__[name] for name in names if name in function.__globals__}]
+
+
+def _importable_name(value: Any) -> tuple[str, str] | None:
+    """The module and the name by which another process finds a function or a class."""
+    if not callable(value):
+        return None
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if not (isinstance(module, str) and isinstance(name, str) and is_importable(module)):
+        return None
+    found: Any = sys.modules[module]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return (module, name) if found is value else None
+
+
+def _home_of(function: types.FunctionType) -> str | None:
+    """The importable module whose variables are a function's globals."""
+    name = function.__globals__.get("__name__", "")
+    return name if is_importable(name) and vars(sys.modules[name]) is function.__globals__ else None
+
+
+def _closure_of(function: types.FunctionType) -> dict[int, Any]:
+    """The values of its cells, by their numbers."""
+    values = {}
+    for number, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            values[number] = cell.cell_contents
+    return values
+
+
+def _imports_in(function: types.FunctionType) -> Iterator[str]:
+    """From its bytecode, since a notebook's function has no source file."""
+    for code in nested_code(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for dots, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                module = "." * dots.argval + step.argval
+                yield from modules_meant(module, members.argval or (), function.__globals__.get("__package__"))
+
+
+def _parts_as_pickled(value: Any) -> list[Any]:
+    try:
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(_PROTOCOL)
+        if isinstance(reduced, str):  # it is a module's variable, which pickle would look up by this name
+            return [reduced, getattr(value, "__wrapped__", None)]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    except Exception as error:  # such as a lock. It cannot reach a worker either, which is reported then
+        raise_if_machine_fault(error)
+    if isinstance(value, Mapping):
+        return [dict(value)]
+    if isinstance(value, KeysView | ValuesView | ItemsView):
+        return list(value)
+    return [type(value), getattr(value, "__dict__", None)]
+
+
+def pickled(value: object) -> bytes:
+    if script := sys.modules.get("__mp_main__"):  # as a script is named in a process that `multiprocessing` has spawned
+        cloudpickle.register_pickle_by_value(script)
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle would copy the globals of a lambda or an inner function. Here they are the imported module's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CACHED_FUNCTION) and not _importable_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        is_unnamed = isinstance(value, types.FunctionType) and not _importable_name(value)
+        if not (is_unnamed and (module := _home_of(value)) and own_source(module)):
+            return super().reducer_override(value)
+        attributes = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__", "__dict__")}
+        return _new_function, (module, value.__code__), (attributes, _closure_of(value)), None, None, _fill_function
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _new_function(module: str, code: types.CodeType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+    """Apart from making it, since a closure may hold its own function."""
+    attributes, closure = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    for number, cell in enumerate(function.__closure__ or ()):
+        if number in closure:
+            cell.cell_contents = closure[number]

@@ -1,0 +1,167 @@
+"""The source files of the user's own modules: finding them on the driver, and importing from them on a worker.
+
+A module is the user's own if it is neither installed nor part of Python.
+"""
+
+import ast
+import contextlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import pickle
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardmill.formats.errors import require
+
+# Each imported module's spec and source, as a job first saw them. Reloading a module gives it a new spec.
+_first_seen: dict[str, tuple[object, bytes]] = {}
+
+
+@dataclass(frozen=True)
+class ModuleSource:
+    name: str
+    path: str
+    text: bytes
+    folders: list[str] | None  # a package's
+
+    def parse(self) -> ast.Module:
+        try:
+            return ast.parse(self.text, self.path)
+        except SyntaxError:  # it cannot be imported then, and so does nothing
+            return ast.Module([], [])
+
+    def compile(self) -> types.CodeType:
+        return compile(self.text, self.path, "exec", dont_inherit=True)
+
+    def imports(self) -> Iterator[str]:
+        """The modules that its import statements could mean, at the top or inside a function."""
+        package = self.name if self.folders else self.name.rpartition(".")[0]
+        yield self.name.rpartition(".")[0]
+        for node in ast.walk(self.parse()):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                members = [alias.name for alias in node.names]
+                yield from modules_meant("." * node.level + (node.module or ""), members, package)
+
+
+def modules_meant(module: str, members: Iterable[str], package: str | None) -> Iterator[str]:
+    """`from a import b` could mean the modules `a` and `a.b`."""
+    with contextlib.suppress(ImportError):  # relative, outside any package
+        yield (absolute := importlib.util.resolve_name(module, package))
+        yield from (f"{absolute}.{member}" for member in members if member != "*")
+
+
+def own_source(name: str) -> ModuleSource | None:
+    """The source of one of the user's modules, found without running any."""
+    parent = name.rpartition(".")[0]
+    if name in sys.modules:
+        spec = getattr(sys.modules[name], "__spec__", None)
+    elif not parent:
+        spec = importlib.util.find_spec(name)
+    elif (package := own_source(parent)) and package.folders:
+        spec = importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], package.folders)
+    else:
+        return None
+    if spec is None:
+        return None
+    folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+    if spec.origin is None and folders and _is_own(name, f"{folders[0]}/"):  # a package with no __init__.py
+        return ModuleSource(name, f"{folders[0]}/__init__.py", b"", folders)
+    if spec.origin and spec.origin.endswith(".py") and _is_own(name, spec.origin) and os.path.exists(spec.origin):
+        return ModuleSource(name, spec.origin, Path(spec.origin).read_bytes(), folders)
+    return None
+
+
+def _is_own(name: str, path: str) -> bool:
+    is_installed = path.startswith(sysconfig.get_path("stdlib")) or re.search(r"/(site|dist)-packages/", path)
+    return not is_installed and name.partition(".")[0] != "shardmill"
+
+
+def own_sources(modules: Iterable[str]) -> dict[str, ModuleSource]:
+    """Of those modules that are the user's own, and of all such that they import, directly or not."""
+    sources, waiting, seen = {}, list(modules), {"", "__main__"}
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            if source := own_source(name):
+                sources[name] = source
+                waiting += source.imports()
+    return sources
+
+
+def refuse_edits_since_import(source: ModuleSource) -> None:
+    """This process would run the old code, and its rows would be stored under the hash of the new."""
+    if not (module := sys.modules.get(source.name)):
+        return
+    spec, text = _first_seen.get(source.name, (None, b""))
+    require(
+        text == source.text if spec is module.__spec__ else _has_the_functions_of(module, source),
+        f"{source.path} has changed since it was imported, so the map function is not what its source says. "
+        f"Restart Python, or call importlib.reload({source.name}).",
+    )
+    _first_seen[source.name] = module.__spec__, source.text
+
+
+def _has_the_functions_of(module: types.ModuleType, source: ModuleSource) -> bool:
+    if type(module.__loader__) is not importlib.machinery.SourceFileLoader:  # another may rewrite the code
+        return True
+    try:
+        written = list(nested_code(source.compile()))
+    except SyntaxError:
+        return False
+    members = list(vars(module).values())
+    members += [method for member in members if isinstance(member, type) for method in vars(member).values()]
+    loaded = [getattr(inspect.unwrap(member), "__code__", None) for member in members if inspect.isfunction(member)]
+    names = {code.co_qualname for code in written}  # a reload leaves behind the functions that were deleted
+    return all(
+        code in written for code in loaded if code and code.co_filename == source.path and code.co_qualname in names
+    )
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object, and those of the functions and classes that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+@dataclass(eq=False)
+class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """In a worker, imports the user's modules from the sources that the driver read."""
+
+    job_id: str
+    sources: dict[str, ModuleSource]
+    settings: dict[str, bytes]  # by module: the pickled values to give its variables once it is imported
+
+    def install(self) -> None:
+        """A worker outlives a job, so it may have imported an earlier job's version."""
+        earlier = [finder for finder in sys.meta_path if isinstance(finder, ShippedModules)]
+        if any(finder.job_id == self.job_id for finder in earlier):
+            return
+        for finder in (*earlier, self):
+            for name in finder.sources:
+                sys.modules.pop(name, None)
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, ShippedModules))]
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if not (source := self.sources.get(name)):
+            return None
+        return importlib.util.spec_from_file_location(
+            name, source.path, loader=self, submodule_search_locations=source.folders
+        )
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        name = module.__name__
+        exec(self.sources[name].compile(), vars(module))
+        if name in self.settings:
+            vars(module).update(pickle.loads(self.settings[name]))

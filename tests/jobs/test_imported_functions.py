@@ -1,0 +1,228 @@
+"""A worker imports the function's module, and gives what the calling process would have given."""
+
+import importlib
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import cloudpickle
+import pytest
+
+import shardmill
+from shardmill import DataError, UsageError
+from shardmill.jobs.user_code import UserFunction, function_given
+from shardmill.loaders import Records
+from tests.helpers import HERE, resign, write_rows, write_texts
+
+STATEFUL = """
+import functools, os, threading
+LOCAL, IMPORTED_BY = threading.local(), os.getpid()
+SCALE = 1
+OPTIONS = {"offset": 0}
+_model = None
+_is_loaded = False
+_seen = {}
+
+def configure(scale):
+    global SCALE
+    SCALE = scale
+
+def model():
+    global _model, _is_loaded
+    if not _is_loaded:
+        _model, _is_loaded = threading.Lock(), True
+    return _model
+
+def convert(row, times=1):
+    LOCAL.row = _seen[row["n"]] = row
+    with model():
+        return {"n": row["n"] * SCALE * times + OPTIONS["offset"], "is_its_own_import": IMPORTED_BY == os.getpid()}
+
+def made_for(times):
+    return lambda row: convert(row, times) if LOCAL else None
+
+class Scorer:
+    lock = None
+    def __call__(self, row):
+        self.lock = self.lock or threading.Lock()
+        return convert(row)
+
+scorer = Scorer()
+"""
+FORMS = {
+    "its name": lambda module: "stateful:convert",
+    "the name of an object": lambda module: "stateful:scorer",
+    "the function": lambda module: module.convert,
+    "a partial": lambda module: partial(module.convert, times=1),
+    "a closure": lambda module: module.made_for(1),
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Writes a module and imports it."""
+    names = []
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def module(name, code):
+        (tmp_path / f"{name}.py").write_text(code)
+        names.append(name)
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield module
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def on_a_worker(*functions):
+    """Each function's result for one row, in a process that has none of the user's modules on its disk."""
+    code = "import json, pickle, sys; sent = pickle.load(sys.stdin.buffer)\n"
+    code += "print(json.dumps([pickle.loads(function)({'n': 1}) for function in sent]))"
+    sent = [function if isinstance(function, bytes) else packed(function) for function in functions]
+    return json.loads(subprocess.check_output([sys.executable, "-P", "-c", code], input=pickle.dumps(sent)))
+
+
+def packed(given):
+    with function_given(given) as function:
+        return cloudpickle.dumps(UserFunction(function))
+
+
+def test_a_module_with_a_lock_and_a_loaded_model_reaches_a_worker_in_any_form(load):
+    module = load("stateful", STATEFUL)
+    module.scorer({"n": 5})
+    assert on_a_worker(*(form(module) for form in FORMS.values())) == [{"n": 1, "is_its_own_import": True}] * len(FORMS)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_loading_its_model_does_not_make_it_another_function(load, tmp_path, form):
+    module, source = load("stateful", STATEFUL), write_rows(tmp_path / "a.jsonl", [{"n": 1}])
+    calls = [shardmill.records(source, map=FORMS[form](module), out=tmp_path / "out", **HERE) for _ in range(2)]
+    assert [summary.status for summary in calls] == ["written", "unchanged"]
+
+
+def test_what_the_program_has_set_in_the_module_holds_on_a_worker(load):
+    module, sent = load("stateful", STATEFUL), []
+    module.SCALE = 2
+    sent.append(packed(module.convert))
+    module.configure(3)
+    sent.append(packed("stateful:convert"))
+    module.OPTIONS["offset"] = 10
+    sent.append(packed(module.convert))
+    user = load("user", "from stateful import SCALE as FACTOR\ndef convert(row): return {'n': FACTOR}")
+    sent.append(packed(user.convert))
+    user.FACTOR = 4
+    sent.append(packed(user.convert))
+    assert [result["n"] for result in on_a_worker(*sent)] == [2, 3, 13, 3, 4]
+
+
+def test_each_change_makes_another_function(load):
+    module = load("stateful", STATEFUL)
+    functions = [module.convert, *(partial(module.convert, times=n) for n in (2, 2.0, {1}, [1])), module.made_for(2)]
+    identities = [UserFunction(function).identity for function in [*functions, module.made_for(3)]]
+    module.configure(2)
+    identities.append(UserFunction(module.convert).identity)
+    identities.append(UserFunction(load("stateful", STATEFUL.replace("* times", "* times * 2")).convert).identity)
+    assert len(set(identities)) == len(identities)
+
+
+def test_a_function_inside_a_librarys_object_is_known_by_its_source_too(load):
+    import numpy as np
+
+    helpers = (load("helper", f"def scale(n): return {factor} * n") for factor in (2, 3))
+    assert len({UserFunction(partial(map, np.vectorize(helper.scale))).identity for helper in helpers}) == 2
+
+
+def test_a_function_is_the_same_as_its_name(load):
+    with function_given(f"{load('stateful', STATEFUL).__name__}:convert") as named:
+        assert UserFunction(named).identity == UserFunction(sys.modules["stateful"].convert).identity
+
+
+@pytest.mark.parametrize(("edit", "has_run"), [(("* times", "+ times"), False), (("os.getpid()\nS", "0\nS"), True)])
+def test_a_module_that_was_edited_since_its_import_is_refused_until_it_is_reloaded(load, tmp_path, edit, has_run):
+    module = load("stateful", STATEFUL)
+    job = partial(shardmill.records, write_rows(tmp_path / "a.jsonl", [{"n": 1}]), map="stateful:convert", **HERE)
+    if has_run:
+        job(out=tmp_path / "first")
+    (tmp_path / "stateful.py").write_text(STATEFUL.replace(*edit))
+    with pytest.raises(UsageError, match=r"stateful.py has changed since it was imported.*reload\(stateful\)"):
+        job(out=tmp_path / "out")
+    importlib.reload(module)
+    assert list(Records(job(out=tmp_path / "out").path)) != [{"n": 1, "is_its_own_import": True}]
+
+
+def test_a_notebooks_function_may_cache_its_model(tmp_path):
+    cell = "import functools, threading\n@functools.cache\ndef model(): return threading.Lock()\n"
+    cell += "def convert(row): return {'n': model().locked() + N}"
+    exec(cell, notebook := {"__name__": "__main__", "N": 7})
+    before = UserFunction(notebook["convert"]).identity
+    notebook["convert"]({})
+    assert UserFunction(notebook["convert"]).identity == before
+    assert on_a_worker(notebook["convert"]) == [{"n": 7}]
+
+
+def test_a_module_that_is_registered_with_cloudpickle_goes_by_value(load):
+    module = load("configured", "import types\nC = types.SimpleNamespace(n=1)\ndef convert(row): return vars(C)")
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        before, module.C.n = UserFunction(module.convert).identity, 2
+        assert UserFunction(module.convert).identity != before
+        assert on_a_worker(module.convert) == [{"n": 2}]
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def test_a_module_that_cannot_be_imported_on_a_worker_says_what_it_lacks(load, tmp_path):
+    (words := tmp_path / "stop-words.txt").touch()
+    sent = packed(load("reading", f"open({str(words)!r}).close()\ndef convert(row): return row").convert)
+    words.unlink()
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer)"
+    failed = subprocess.run([sys.executable, "-c", code], input=sent, capture_output=True)
+    assert b"MachineError: Importing the map function failed on" in failed.stderr
+
+
+class TestADatasetWithTheEarlierKindOfHash:
+    @pytest.fixture(params=["tokenize", "records"])
+    def job(self, request, tiny, tmp_path):
+        options = {"tokenizer": tiny, "val_ratio": 0} if request.param == "tokenize" else {}
+
+        def run(inputs=tmp_path / "in", case=str.upper, score=1, **more):
+            def convert(row):
+                return {"text": case(row["text"]), "score": score} if options else {"text": case(row["text"]) * score}
+
+            keep = "score" if options else ()
+            return getattr(shardmill, request.param)(
+                inputs, map=convert, keep=keep, out=tmp_path / "out", **options, **more, **HERE
+            )
+
+        def as_release_2_stored_it(manifest):
+            manifest["request"] = manifest["command"]["map"] = "0" * 64
+
+        write_texts(tmp_path / "in/a.jsonl", ["rye", "oats"])
+        run(case=lambda text: text.upper())  # the same rows, under other hashes of the sources too
+        resign(tmp_path / "out/manifest.json", as_release_2_stored_it)
+        return run
+
+    def test_repeating_its_command_checks_it_once(self, job, tmp_path):
+        before = shardmill.info(tmp_path / "out").fingerprint
+        summary = job()
+        assert (summary.fingerprint, "The content is the same as before." in summary.remarks) == (before, True)
+        assert job().status == "unchanged"
+
+    @pytest.mark.parametrize("change", [{"case": str.title}, {"score": 2}])
+    def test_another_function_does_not_replace_it(self, job, tmp_path, change):
+        before = (tmp_path / "out/manifest.json").read_bytes()
+        with pytest.raises(DataError, match="gave other content, so it was left as it is"):
+            job(**change)
+        assert (tmp_path / "out/manifest.json").read_bytes() == before
+
+    def test_an_append_adds_only_the_new_files(self, job, tmp_path):
+        assert job(append=True).status == "unchanged"
+        shutil.copy(tmp_path / "in/a.jsonl", tmp_path / "in/copy.jsonl")
+        write_texts(tmp_path / "in/b.jsonl", ["spelt"])
+        assert job(append=True).ledger["written"] == 3
