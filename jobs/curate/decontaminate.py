@@ -101,6 +101,8 @@ def _plan(build: Build, options: DecontaminateOptions) -> tuple[Attaching, SideF
         )
     refuse_faulty_marks(build, dataset, options.name)
     reading = replace(Reading.of(options), fields=tuple(fields) or None, flag_for_fields="--field")
+    if not fields:  # nothing shows that a CSV file's first line is a header then, and it may be the first item
+        reading = replace(reading, header=False)
     files = SideFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
     command = [files.identity, options.min_words]
     attaching = Attaching(

@@ -56,7 +56,8 @@ class SideFiles:
 
     @property
     def identity(self) -> object:
-        return [self.inputs.sources, self.inputs.reading.identity, self.choices.keep_identity]
+        identity = [self.inputs.sources, self.inputs.reading.identity, self.choices.keep_identity]
+        return [*identity, "as written"] if self.inputs.reading.as_written else identity
 
     @property
     def plan(self) -> dict[str, object]:

@@ -2,9 +2,9 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, BinaryIO
 
@@ -56,7 +56,7 @@ class _Rows:
         data = self.values("data", edges).data
         records = [_plain(decode_record(data[low:high])) for low, high in pairwise((edges - edges[0]).tolist())]
         try:
-            return pa.array(records, type_)
+            return _array_of(records, type_)
         except _NO_ARROW_TYPE:
             row, error = _first_misfit(records, type_)
         place = self.split.dataset.provenance.describe(self.split.stored, self.split.stored_row(first + row))
@@ -66,11 +66,41 @@ class _Rows:
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _plain(member) for name, member in value.items()}
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 1):
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 1):
         return list(map(_plain, value))
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         return value.item()
     return str(value) if isinstance(value, uuid.UUID) else value
+
+
+def _array_of(values: list[Any], type_: Any = None) -> Any:
+    try:
+        return pa.array(values, type_)
+    except _NO_ARROW_TYPE:
+        if type_ is not None:
+            raise
+    return pa.array(values, _type_beyond_inference([value for value in values if value is not None]))
+
+
+def _type_beyond_inference(values: list[Any]) -> Any:
+    """Arrow gives Python a map as a list of pairs and a uint64 as an integer, and infers neither type from those."""
+
+    def type_of(members: Iterable[Any]) -> Any:
+        return _array_of(list(members)).type
+
+    if all(isinstance(value, dict) for value in values):
+        names = dict.fromkeys(name for value in values for name in value)
+        return pa.struct({name: type_of(value.get(name) for value in values) for name in names})
+    if all(isinstance(value, list | tuple) for value in values):
+        members = [member for value in values for member in value]
+        if all(isinstance(member, tuple) and len(member) == 2 and member[0] is not None for member in members):
+            return pa.map_(*map(type_of, zip(*members, strict=True)))
+        return pa.list_(type_of(members))
+    if all(type(value) is int for value in values):
+        return pa.decimal128(38, 0)  # unlike uint64, it also holds what the other row groups have as int64
+    return None
 
 
 def _first_misfit(records: list[Any], type_: Any) -> tuple[int, Exception | None]:
@@ -79,7 +109,7 @@ def _first_misfit(records: list[Any], type_: Any) -> tuple[int, Exception | None
     while refused - fitting > 1:
         count = (fitting + refused) // 2
         try:
-            pa.array(records[:count], type_)
+            _array_of(records[:count], type_)
             fitting = count
         except _NO_ARROW_TYPE as error:
             refused, cause = count, error
@@ -106,9 +136,26 @@ class _RecordFields:
 
 def _unified(schemas: list[Any]) -> Any:
     try:
-        return pa.unify_schemas(schemas, promote_options="permissive")
+        kinds = list(dict.fromkeys(map(pa.struct, schemas)))
+        with_maps = [kind for kind in kinds if "map<" in str(kind)]
+        aligned = [pa.schema(reduce(_with_maps_as_in, with_maps, kind)) for kind in kinds]
+        return pa.unify_schemas(aligned, promote_options="permissive")
     except _NO_ARROW_TYPE as error:
         raise DataError(f"The records differ: {error}. {_ONE_TYPE}") from None
+
+
+def _with_maps_as_in(kind: Any, other: Any) -> Any:
+    """Where all of a row group's maps are empty or hold only nulls, they pass for lists."""
+    if pa.types.is_list(kind) and pa.types.is_map(other):
+        return other
+    if pa.types.is_list(kind) and pa.types.is_list(other):
+        return pa.list_(_with_maps_as_in(kind.value_type, other.value_type))
+    if pa.types.is_struct(kind) and pa.types.is_struct(other):
+        others = {field.name: field.type for field in other}
+        return pa.struct(
+            {field.name: _with_maps_as_in(field.type, others.get(field.name, field.type)) for field in kind}
+        )
+    return kind
 
 
 def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> Layout:

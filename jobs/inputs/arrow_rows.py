@@ -28,6 +28,7 @@ from shardmill.jobs.inputs.rows import (
 from shardmill.jobs.inputs.units import Piece
 
 _DAMAGE = (pa.ArrowException, OSError)
+_NO_PYTHON_VALUE = (ValueError, OverflowError, LookupError)  # such as the year 55840, or an unknown time zone
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
 # would fetch those rows too, so there a group is never shared.
@@ -39,7 +40,14 @@ _NARROW_FLOATS = {pa.float32(): np.float32, pa.float16(): np.float16}
 def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
     buffer_size = 256 << 10 if only_start else 4 << 20
     try:
-        parquet = pq.ParquetFile(file, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True)
+        parquet = pq.ParquetFile(
+            file,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            # Spark's times. As nanoseconds, a year outside 1678 to 2261 would wrap around.
+            coerce_int96_timestamp_unit="ns" if piece.as_written else "us",
+        )
     except _DAMAGE as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
@@ -86,12 +94,17 @@ def expect_row_groups(file: BinaryIO, metadata: Any, groups: Iterable[int], colu
 
 def parquet_rows(source: Source) -> int:
     with source.open(block_size=1) as file:
-        return int(pq.read_metadata(file).num_rows)
+        return _rows_in(pq.read_metadata(file))
+
+
+def _rows_in(metadata: Any) -> int:
+    """Some writers leave the footer's own count at 0."""
+    return sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
 
 
 def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
     """The row groups, or shares of large ones, that fall to this piece when all are spread over the file's bytes."""
-    total, size, before = metadata.num_rows, piece.source.size, 0
+    total, size, before = _rows_in(metadata), piece.source.size, 0
     most_shares = _MAX_SHARES if is_local(piece.source.url) else 1
     for group in range(metadata.num_row_groups):
         rows = metadata.row_group(group).num_rows
@@ -182,7 +195,7 @@ def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) ->
         part = table.slice(low, high - low)
         try:
             rows = part.to_pylist()
-        except UnicodeDecodeError:
+        except _NO_PYTHON_VALUE:
             rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
         if convert:
             rows = list(map(convert, rows))
@@ -190,7 +203,12 @@ def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) ->
 
 
 def _one_row(table: Any) -> Row:
-    try:
-        return dict(table.to_pylist()[0])
-    except UnicodeDecodeError as error:
-        return bad_row(f"a string is invalid UTF-8 ({error.reason})")
+    row = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        try:
+            [row[name]] = column.to_pylist()
+        except UnicodeDecodeError as error:
+            return bad_row(f"a string is invalid UTF-8 ({error.reason}) in the column {name!r}")
+        except _NO_PYTHON_VALUE as error:
+            return bad_row(f"the column {name!r} holds a {column.type} that Python cannot represent ({error})")
+    return row

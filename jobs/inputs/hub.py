@@ -79,6 +79,7 @@ def _card_options(name: str, builder: str, config: dict[str, Any]) -> dict[str, 
     if builder == "csv":
         options["delimiter"] = config.get("delimiter") or config.get("sep")
         options["skip_lines"] = config.get("skiprows")
+        options["header"] = config.get("header", "infer") is not None
         options["quoting"] = config.get("quoting") != 3  # csv.QUOTE_NONE
     if builder == "text":
         options["separator"] = {"line": "\n", "paragraph": "\n\n"}.get(config.get("sample_by") or "line")

@@ -18,6 +18,9 @@ from shardmill.jobs.inputs.hub import pin
 from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
 
 MAX_FILES = 1_000_000
+# Where Spark, Hadoop, Hive and Delta Lake keep failed attempts and their own records.
+_SCRATCH_FOLDER = re.compile(r"_(temporary|spark_metadata|delta_log|change_data|(task_)?tmp(\..*)?)").fullmatch
+_DELTA_LOG = "/_delta_log/"
 
 
 def natural_key(url: str) -> list[tuple[list[str | int], str]]:
@@ -81,7 +84,14 @@ class Listing:
         return kind is not None
 
     def _add_folder(self, url: str) -> None:
-        self._add_found(list(self._tree.walk(url)), url)
+        found = list(self._tree.walk(url))
+        if log := next((entry.url for entry in found if _DELTA_LOG in entry.url[len(url) :]), None):
+            raise DataError(
+                f"{log.rpartition(_DELTA_LOG)[0]} is a Delta table, whose files also hold the rows that were deleted "
+                "or replaced. Save it as plain Parquet. To read every file anyway, name them by a pattern, as in "
+                "'**/*.parquet'."
+            )
+        self._add_found(found, url)
 
     def _add_found(self, found: list[Entry], root: str) -> None:
         datasets = [os.path.dirname(entry.url) for entry in found if entry.name == MANIFEST and _is_dataset(entry.url)]
@@ -96,6 +106,8 @@ class Listing:
                 self._pass_over(next(folder for folder in ours if url.startswith(folder)))
             elif any(part.startswith(".") or part == "__MACOSX" for part in url[len(root) :].split("/")):
                 self._pass_over(url)
+            elif scratch := _scratch_folder_of(entry, root):
+                self._pass_over(scratch)
             elif entry.is_folder:
                 self._add_folder(url)
             elif self.is_data(url):
@@ -106,6 +118,18 @@ class Listing:
     def _pass_over(self, url: str) -> None:
         if self.passed_over[-1:] != [url] and os.path.basename(url) != WORK:
             self.passed_over.append(url)
+
+
+def _scratch_folder_of(entry: Entry, root: str) -> str | None:
+    """The folder under `root` that holds a writer's leftovers, and this entry among them.
+
+    For Parquet that is any whose name begins with an underscore, as in pandas. Text may well lie in `_posts`.
+    """
+    folders = entry.url[len(root) :].split("/")[: None if entry.is_folder else -1]
+    for depth, name in enumerate(folders, 1):
+        if _SCRATCH_FOLDER(name) or (name.startswith("_") and "=" not in name and entry.name.endswith(".parquet")):
+            return f"{root}{'/'.join(folders[:depth])}/"
+    return None
 
 
 def _regular_file(url: str) -> Source:

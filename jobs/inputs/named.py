@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.output import Output
 from shardmill.formats.storage import Source, is_local, kind_of, locate
+from shardmill.jobs.inputs.hive import fields_in_folders, names_of_text_fields
 from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
-from shardmill.jobs.inputs.units import is_data
+from shardmill.jobs.inputs.splits import ALL, named_after, refuse_held_out_files, refuse_unpacked_copies
+from shardmill.jobs.inputs.units import is_data, name_parts
 from shardmill.jobs.options import RowOptions, as_list
 
 
@@ -43,6 +46,18 @@ class NamedInputs:
         require(self.dataset or not self.subset, "--subset goes with --dataset.")
 
     def resolve(self, reading: Reading, output: str, staging: Output) -> Inputs:
+        inputs = self._find(reading, output, staging)
+        text_in_folders = names_of_text_fields(source.url for source in inputs.sources)
+        return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, text_in_folders=text_in_folders))
+
+    def refuse_doubtful_files(self, sources: list[Source], existing: Dataset | None) -> None:
+        """For a job whose rows are trained on. The files that its dataset holds already have been accepted."""
+        urls, accepted = [source.url for source in sources], set(_files_of(existing))
+        refuse_unpacked_copies(urls, accepted)
+        if self.split != ALL and not self.dataset:
+            refuse_held_out_files(urls, accepted)
+
+    def _find(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = self.inputs
         if self.dataset:
             name = os.fspath(self.dataset)
@@ -74,15 +89,34 @@ class NamedInputs:
 
     @staticmethod
     def _keep_split(found: Listing, keys: list[str], root: str, split: str) -> None:
-        """In a plain folder, a split's files or subfolder begin with its name."""
+        """In a plain folder, a split's files or subfolders are named after it."""
         names = {key: found.sources[key].url[len(root) :] for key in keys}
-        others = [key for key in keys if not re.search(rf"/{re.escape(split)}(?![a-zA-Z])", names[key])]
-        if len(others) < len(keys):
-            found.passed_over += [found.sources.pop(key).url for key in others]
-        elif split != "train":
+        if own := named_after(split, list(names.values())):
+            found.passed_over += [found.sources.pop(key).url for key in keys if names[key] not in own]
+        elif split not in ("train", ALL):
             raise DataError(
                 f"{root} has no file or folder named after the split {split!r}: {listing([*names.values()])}."
             )
+
+
+def as_it_was_read(reading: Reading, existing: Dataset | None) -> Reading:
+    """A dataset goes on with `as_written`. One that is older than the option has it, where that makes a difference."""
+    if not existing:
+        return reading
+    command = existing.manifest.command
+    if (as_written := command.get("as_written")) is None:
+        affected = ("csv", "tsv", "parquet") if existing.manifest.kind == "records" else ("csv", "tsv")
+        as_written = any(
+            fields_in_folders(url, ()) or (command.get("input_format") or name_parts(url)[1]) in affected
+            for url in _files_of(existing)
+        )
+    return dataclasses.replace(reading, as_written=True) if as_written else reading
+
+
+def _files_of(dataset: Dataset | None) -> list[str]:
+    if not dataset or dataset.damage([dataset.manifest.sources]):
+        return []
+    return [entry.url for entry in dataset.provenance]
 
 
 def _with_card_options(reading: Reading, card: dict[str, Any]) -> Reading:

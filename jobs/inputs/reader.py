@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 from shardmill.formats.remote import RemoteFile
 from shardmill.formats.waiting import pulse
+from shardmill.jobs.inputs.csv_rows import table_rows
 from shardmill.jobs.inputs.json_rows import read_json
-from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched
+from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
 from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
-from shardmill.jobs.inputs.text_rows import separated_rows, table_rows, whole_text_row
+from shardmill.jobs.inputs.text_rows import separated_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
 
 _LAST_LINE_BYTES = 256 << 10  # a piece's last line ends beyond it
@@ -21,6 +23,10 @@ class PieceReader:
     def __init__(self, piece: Piece, reading: Reading, only_start: bool = False) -> None:
         """With `only_start`, the caller will stop after a batch or two, so a remote file is not fetched far ahead."""
         self._piece, self._reading, self._only_start = piece, reading, only_start
+        in_folders = dict(piece.folder_fields)
+        self._folder_fields = {name: in_folders[name] for name in wanted_among(list(in_folders), reading)}
+        if has_a_field(list(in_folders), reading):  # so the file need not have any
+            self._reading = replace(reading, fields=None)
         self.position = ""  # what a position is called; empty where there is only the file
         self._bytes_read = 0
 
@@ -33,11 +39,19 @@ class PieceReader:
                 for batch in self._batches(file):
                     pulse.beat()
                     end, self._bytes_read = batch.end, file.tell() - self._piece.start
+                    self._add_folder_fields(batch)
                     yield batch
             except Unreadable as error:
                 if not end:
                     self.position = ""
                 yield Batch([bad_row(str(error))], [end], end + 1)
+
+    def _add_folder_fields(self, batch: Batch) -> None:
+        """A row's own field of that name comes first."""
+        for name, value in self._folder_fields.items():
+            for row in batch.rows:
+                if isinstance(row, dict):
+                    row.setdefault(name, value)
 
     def bytes_covered(self, positions: int) -> float:
         """About how much of the file the rows so far stand for."""
@@ -76,4 +90,4 @@ class PieceReader:
         self.position = "line"
         if piece.format == "text":
             return batched(separated_rows(chunks(), re.sub("\r\n?", "\n", str(reading.separator))))
-        return batched(table_rows(chunks(), reading.delimiter or ("\t" if piece.format == "tsv" else ","), reading))
+        return batched(table_rows(chunks(), piece, reading))

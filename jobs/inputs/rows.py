@@ -26,7 +26,11 @@ class Reading:
     delimiter: str | None = None
     quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
     skip_lines: int = 0
+    header: bool = True
     rows_field: str | None = None  # where a JSON file's object holds the list of rows
+    # Folders such as `lang=en` give no field, spaces after a delimiter stay, and INT96 times count nanoseconds.
+    as_written: bool = False
+    text_in_folders: tuple[str, ...] = ()  # of the fields that folders give, those that are no integers
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     stream_text: bool = False  # whether the job takes `LongText`
@@ -43,6 +47,7 @@ class Reading:
             delimiter=options.delimiter,
             quoting=options.quoting,
             skip_lines=options.skip_lines,
+            header=options.header,
             rows_field=options.rows_field,
         )
 
@@ -60,15 +65,19 @@ class Reading:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set."""
+        """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set.
+
+        `as_written` is no part of it, since they were made with that. A unit's key has it through its pieces.
+        """
         known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
-        del known["flag_for_fields"]
+        del known["flag_for_fields"], known["as_written"], known["text_in_folders"], known["header"]
+        known |= {} if self.header else {"header": False}
         return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
 
     @property
     def options(self) -> dict[str, Any]:
         """Those that users set."""
-        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json", "flag_for_fields")
+        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json", "flag_for_fields", "text_in_folders")
         return {name: value for name, value in vars(self).items() if name not in set_by_the_job}
 
     @property
@@ -174,13 +183,20 @@ def find_field(row: Any, name: str) -> Any:
     return MISSING
 
 
+def has_a_field(columns: list[str], reading: Reading) -> bool:
+    """Whether a table with these columns has any of the job's fields."""
+    return reading.fields is None or bool(_holding(columns, reading.fields))
+
+
+def wanted_among(names: list[str], reading: Reading) -> list[str]:
+    return names if reading.fields is None else _holding(names, (*reading.fields, *reading.other_fields))
+
+
 def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list[str]:
     """The columns of a table that can hold the job's fields."""
-    wanted = columns
-    if reading.fields is not None:
-        if not _holding(columns, reading.fields):
-            raise Unreadable(no_such_field(reading.fields, columns, reading.flag_for_fields) + hint)
-        wanted = _holding(columns, (*reading.fields, *reading.other_fields))
+    if not has_a_field(columns, reading):
+        raise Unreadable(no_such_field(reading.fields or (), columns, reading.flag_for_fields) + hint)
+    wanted = wanted_among(columns, reading)
     if len(set(wanted)) < len(wanted):
         raise Unreadable(f"a column's name is repeated among {listing(columns)}{hint}")
     return wanted

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from shardmill.formats.errors import DataError
 from shardmill.formats.storage import Source, is_local
+from shardmill.jobs.inputs.hive import Fields, fields_in_folders
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import InputFormat
 
@@ -52,6 +53,8 @@ class Piece:
     compression: str | None
     start: int
     stop: int
+    folder_fields: Fields = ()  # that its rows get from the folders that it lies in
+    as_written: bool = False
 
     @property
     def is_last(self) -> bool:
@@ -104,11 +107,12 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
         if (format_ := reading.input_format or named_format) is None:
             raise DataError(f"{source.url}: its name does not tell its format. Name it with --input-format.")
         parts = 1 if compression else _pieces_in(source, format_, reading, target)
+        fields = () if reading.as_written else fields_in_folders(source.url, reading.text_in_folders)
         for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
             weight = (stop - start) * (4 if compression else 1)
             if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:
                 bundles.append([])
                 room = target if parts == 1 else 0
-            bundles[-1].append(Piece(source, format_, compression, start, stop))
+            bundles[-1].append(Piece(source, format_, compression, start, stop, fields, reading.as_written))
             room -= weight
     return [RowUnit(tuple(pieces)) for pieces in bundles]

@@ -30,7 +30,7 @@ class RowChoices:
     """Which rows and fields a job takes, beyond what its own options say."""
 
     keep: dict[str, str] = field(default_factory=dict)  # each attribute's field
-    as_text: list[str] = field(default_factory=list)  # the attributes whose cells are never numbers
+    as_text: list[str] = field(default_factory=list)  # the attributes that are text whatever their values
     where: Condition | None = None
     function: UserFunction | None = None
     split_by: str | None = None
@@ -168,7 +168,7 @@ def _read_cells(condition: Condition, columns: list[list[Any]]) -> Iterator[list
     """A cell is what it spells. Where the condition uses it as text, it is text: `NA` is Namibia there."""
     texts = condition.paths_used_as_text
     for path, cells in zip(condition.paths, columns, strict=True):
-        yield [cell or None for cell in cells] if path in texts else list(map(read_cell, cells))
+        yield [None if cell == "" else cell for cell in cells] if path in texts else list(map(read_cell, cells))
 
 
 def _verdicts(

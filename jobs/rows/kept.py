@@ -26,9 +26,11 @@ from shardmill.jobs.rows.values import (
     SORT_OF_TYPE,
     STRING,
     TOO_LONG_INTEGER,
+    can_be_spelled,
     read_cell,
     sort_of,
     sorts_among,
+    spelled,
     type_holding,
     value_columns,
 )
@@ -58,7 +60,7 @@ def parse_keep(given: str | Sequence[str]) -> dict[str, str]:
 
 
 def kept_as_text(given: str | Sequence[str]) -> list[str]:
-    """The attributes whose cells stay text whatever they spell, as `id:text` asks."""
+    """The attributes that are text whatever their values, as `id:text` asks."""
     return sorted(parse_keep([text for text in as_list(given) if text.endswith(_AS_TEXT)]))
 
 
@@ -119,8 +121,11 @@ class FieldWriter:
 
     def _write(self, split: str) -> None:
         chunk = self._chunks.pop(split)
-        if type_ := type_holding(chunk.sorts):  # if there is none, the sorts tell the driver so
-            shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(chunk.values, type_))
+        type_, values = type_holding(chunk.sorts), chunk.values
+        if not type_ and can_be_spelled(chunk.sorts):  # for `:text`. Without that, the sorts make the driver refuse
+            type_, values = "string", list(map(spelled, values))
+        if type_:
+            shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(values, type_))
             self._receipt.beside.setdefault(f"{self._name}/{split}", []).extend(shards)
             self._facts.types.setdefault(split, []).extend(type_ for _ in shards)
 
@@ -134,7 +139,8 @@ class _Retype:
     def __call__(self, unit: NumberedUnit) -> Receipt:
         type_, shard = self.chunks[unit.number]
         columns = read_shard(self.folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
-        values = list(map(read_cell, Values.in_shard(type_, columns).to_list()))
+        convert = spelled if self.wanted == "string" else read_cell
+        values = list(map(convert, Values.in_shard(type_, columns).to_list()))
         return Receipt(
             {"values": write_shards(self.folder, VALUE_COLUMNS[self.wanted], value_columns(values, self.wanted))}
         )
@@ -143,8 +149,19 @@ class _Retype:
 class FieldMerge:
     """Takes one field's chunks on the driver, in the order of the units."""
 
-    def __init__(self, build: Build, name: str, field_: str, splits: Sequence[str], before: Attribute | None) -> None:
+    def __init__(
+        self,
+        build: Build,
+        name: str,
+        field_: str,
+        splits: Sequence[str],
+        before: Attribute | None,
+        as_text: bool = False,
+    ) -> None:
         self._build, self._name, self._field, self._before = build, name, field_, before
+        # Stored numbers stay numbers, in an append and where the same command makes its dataset again.
+        stored = build.existing.manifest.attributes.get(name) if build.existing and not build.mode.overwrite else None
+        self._as_text = as_text and not (stored and stored.is_kept and stored.type != "string")
         self._places: dict[str, str] = {}  # of the first row of each sort
         self._spellings = Spellings()
         # They stay encoded, since a driver holds hundreds of thousands.
@@ -179,6 +196,8 @@ class FieldMerge:
         return Attribute(type=type_, splits=tables, facts=facts, made_from=made_from, **hashes)
 
     def _settle_type(self) -> ValueType:
+        if self._as_text:
+            return "string"
         type_, in_cells = type_holding(self._places), [sort.endswith(IN_A_CELL) for sort in self._places]
         assert type_
         if type_ == "string" and not (self._before and self._before.type == "string"):
@@ -230,11 +249,11 @@ class FieldMerge:
         return [receipt.shards["values"] for receipt in receipts]
 
     def _refuse_varying_sorts(self, new: str) -> None:
-        if type_holding(self._places):
+        if type_holding(self._places) or (self._as_text and can_be_spelled(self._places)):
             return
         found = f"{self._places[new]}: the field {self._field!r} is {new.removesuffix(IN_A_CELL)}"
         if new == TOO_LONG_INTEGER:
-            raise DataError(f"{found}. Convert it to text first.")
+            raise DataError(f"{found}. {self._how_to_keep_text}")
         if not type_holding([new]):
             raise DataError(
                 f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "
@@ -245,4 +264,8 @@ class FieldMerge:
         # It may go with each of the earlier ones alone, and only not with all.
         blamed = clashing[:1] if clashing else earlier
         others = " and ".join(f"{sort.removesuffix(IN_A_CELL)} in {self._places[sort]}" for sort in blamed)
-        raise DataError(f"{found}, and it is {others}. An attribute has one type: mend the field, or convert it first.")
+        raise DataError(f"{found}, and it is {others}. An attribute has one type. {self._how_to_keep_text}")
+
+    @property
+    def _how_to_keep_text(self) -> str:
+        return f"To keep all its values as text, say --keep {self._field}:text."

@@ -30,7 +30,8 @@ class NamedFields:
         self._first_rows = partial(first_rows, build, first_piece, replace(reading, fields=None))
         before = build.base.manifest.attributes if build.base else {}
         self._kept = {
-            name: FieldMerge(build, name, path, splits, before.get(name)) for name, path in choices.keep.items()
+            name: FieldMerge(build, name, path, splits, before.get(name), name in choices.as_text)
+            for name, path in choices.keep.items()
         }
         self._unseen = set(choices.fields)
 

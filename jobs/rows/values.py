@@ -140,6 +140,18 @@ def type_holding(sorts: Collection[str]) -> ValueType | None:
     return fitting
 
 
+def spelled(value: Any) -> Any:
+    """A number or a boolean as text. A whole float is spelled as an integer, whatever its neighbours made of it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(whole_if_it_is(value)) if isinstance(value, int | float) else value
+
+
+def can_be_spelled(sorts: Collection[str]) -> bool:
+    scalars = (BOOLEAN, INTEGER, LONG_INTEGER, TOO_LONG_INTEGER, FLOAT, STRING)
+    return all(sort.removesuffix(IN_A_CELL) in scalars for sort in sorts)
+
+
 def value_columns(values: list[Any], type_: ValueType) -> dict[str, Array]:
     known = np.array([value is not None for value in values], bool)
     if type_ == "string":

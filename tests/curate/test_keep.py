@@ -93,6 +93,27 @@ def test_cells_are_numbers_only_if_all_spell_one(tokenize, tmp_path):
     assert tokenize(tmp_path / "in.csv", "high", where="score > 2 and zip = '99999'").ledger["written"] == 1
 
 
+@pytest.mark.parametrize("pad", [padded, lambda given: [{"text": "a", "x": value} for value in given]])
+def test_text_keeps_any_number_as_it_was_written(tokenize, tmp_path, pad):
+    source = write_rows(tmp_path / "in.jsonl", pad([2**64 - 1, 7, None, 0.5, 2**60, True, "007"]))
+    spelled = ["18446744073709551615", "7", None, "0.5", "1152921504606846976", "true", "007"]
+    assert values(tokenize(source, keep="x:text").path, "x") == spelled
+    with pytest.raises(DataError, match="line 1: the field 'x' is an integer too long for int64.* --keep x:text"):
+        tokenize(source, "numbers", keep="x")
+
+
+def test_text_is_text_though_every_value_is_a_small_integer(tokenize, tmp_path):
+    path = tokenize(write_rows(tmp_path / "a.jsonl", padded([1, 2])), keep="x:text").path
+    tokenize(write_rows(tmp_path / "b.jsonl", padded([2**64])), keep="x:text", append=True)
+    assert values(path, "x") == ["1", "2", str(2**64)]
+
+
+def test_an_append_with_text_leaves_stored_numbers_numbers(tokenize, tmp_path):
+    path = tokenize(write_rows(tmp_path / "a.jsonl", padded([1, 2])), keep="x").path
+    tokenize(write_rows(tmp_path / "b.jsonl", padded([3])), keep="x:text", append=True)
+    assert values(path, "x") == [1, 2, 3]
+
+
 def test_dates_become_text_and_nan_is_null(tokenize, tmp_path):
     table = {"text": ["a", "b"], "day": [datetime.date(2024, 2, 29), None], "x": [float("nan"), 1.0]}
     pq.write_table(pa.table(table), tmp_path / "in.parquet")

@@ -83,6 +83,10 @@ SAME = {
     "excel.CSV": (BOM + table(header=("ID", "Text ")).replace(b"\n", b"\r\n") + b",\r\n\r\n", {}),
     "tabs.tsv": (table("\t"), {}),
     "semicolons.csv.xz": (lzma.compress(table(";")), {"delimiter": ";"}),
+    "semicolons.csv": (b";\n" + table(";"), {}),
+    "tabs.csv": (table("\t"), {}),
+    "bars.tsv": (table("|", ("id, or key", "text")), {}),
+    "headerless.csv": (table().partition(b"\n")[2], {"header": False, "text_field": "column1"}),
     "titled.csv": (b"My export\n\n" + table(), {"skip_lines": 1}),
     "separated.txt": (BOM + "\n--\n".join(TEXTS).replace("\n", "\r\n").encode(), {"separator": "\n--\n"}),
     "crlf separated.txt": ("\r\n\r\n".join(TEXTS).encode(), {"separator": "\r\n\r\n"}),
@@ -104,7 +108,8 @@ def test_files_as_people_save_them_give_the_clean_result(tokenize, tiny, tmp_pat
 
 
 REFUSED = {
-    "semicolons.csv": (table(";"), "--delimiter"),
+    "colons.csv": (table(":"), "--delimiter"),
+    "two delimiters.csv": (b"id;text;n|text|m\n", "not clear where .* is cut. Pass --delimiter"),
     "titled.csv": (b"My export,\n" + table(), "--skip-lines"),
     "ragged.csv": (b"id,text\n1,a,b\n", "line 2: the row has 3 cells"),
     "quotes.tsv": (b'id\ttext\n1\t"Hi" she said\n', "line 2: .*--no-quoting"),

@@ -45,7 +45,7 @@ def test_another_input_on_an_existing_output_is_named(tokenize, tmp_path):
     ("name", "contents", "advice"),
     [
         ("a.jsonl", ['{"body": "a"}\n' * 3] * 2, {"--text-field"}),
-        ("a.csv", ["id;text\n1;a\n"] * 2, {"--delimiter"}),
+        ("a.csv", ["id:text\n1:a\n"] * 2, {"--delimiter", "--text-field"}),
         ("a.json", ['{"data": [{"text": "a"}]}'], {"--rows-field"}),
         ("a.jsonl", ['{"body": "a"}\n{"text": "b"}\n'], {"--text-field", "--skip-errors"}),
         ("a.jsonl", ['{"text": "b"}\n', '{"body": "a"}\n'], {"--text-field", "--skip-errors"}),
@@ -106,7 +106,7 @@ def test_a_binary_column_is_read_as_utf8(tokenize, tiny, tmp_path):
 
 
 def test_spaces_around_a_headers_names_are_no_part_of_them(tmp_path):
-    (tmp_path / "a.csv").write_text("id, text \n1, rye\n")
+    (tmp_path / "a.csv").write_text("id ,text \n1, rye\n")
     assert list(Records(shardmill.records(tmp_path / "a.csv", out=tmp_path / "out", **HERE).path)) == [
         {"id": "1", "text": " rye"}
     ]

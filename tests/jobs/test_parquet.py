@@ -3,6 +3,8 @@ import uuid
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
@@ -70,6 +72,23 @@ def test_records_get_the_fields_of_all_files(tmp_path, exported):
 def test_records_whose_types_differ_are_refused(tmp_path, exported, shard_tokens, message):
     with pytest.raises(DataError, match=message):
         exported(records(tmp_path / "records", [{"x": 1}, {"x": 2}, {"x": "3"}, {"x": 4}]), shard_tokens=shard_tokens)
+
+
+@pytest.mark.parametrize("shard_tokens", [1, 9999])
+def test_maps_and_unsigned_integers_come_back_through_records(tmp_path, shard_tokens):
+    counts = pa.array([[("cat", 2), ("dog", None)], [], None, [("owl", None)]], pa.map_(pa.string(), pa.int32()))
+    table = pa.table(
+        {
+            "counts": counts,
+            "meta": pa.StructArray.from_arrays([counts], ["inner"]),
+            "names": pa.array([[], [(7, "seven")], [(8, "eight")], []], pa.map_(pa.int8(), pa.string())),
+            "hash": pa.array([1, 2**64 - 1, None, 2**63], pa.uint64()),
+        }
+    )
+    pq.write_table(table, tmp_path / "in.parquet")
+    path = shardmill.records(tmp_path / "in.parquet", out=tmp_path / "records", **HERE).path
+    shardmill.export(path, format="parquet", out=tmp_path / "export", shard_tokens=shard_tokens, **HERE)
+    assert pq.read_table(tmp_path / "export").to_pylist() == table.to_pylist()
 
 
 def test_an_index_gives_its_keys_and_an_attribute_yields_its_name(tmp_path, exported):
