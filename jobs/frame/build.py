@@ -22,7 +22,7 @@ from shardmill.formats.table import Table
 from shardmill.formats.waiting import say
 from shardmill.formats.work import DATASET_JOB, Plan
 from shardmill.jobs.frame.mode import Mode, Outcome
-from shardmill.jobs.frame.request import USER_CODE, Request
+from shardmill.jobs.frame.request import EARLIER_HASH, USER_CODE, Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
@@ -199,6 +199,8 @@ class Build:
         """End a job that makes or extends the rows."""
         request, base = self.request, self.base
         manifest.request, manifest.command = request.digest, request.options
+        if base and (earlier_hash := request.earlier_hash_of_its_function(base.manifest)):
+            manifest.command = manifest.command | {EARLIER_HASH: earlier_hash}
         manifest.revision = min(request.revision, base.manifest.revision) if base else request.revision
         if self._doubt and self.existing:
             if not self._has_the_content_of(manifest, self.existing.manifest):

@@ -14,6 +14,7 @@ from shardmill.formats.storage import Source
 
 USER_CODE = "the map function"  # as every message names it where it has failed
 KNOWN_BY_SOURCE = "source:"  # begins a function's hash. Earlier releases stored one that cannot be computed again
+EARLIER_HASH = "earlier_map"  # in a stored command
 NO_FUNCTION = hash_json("None")  # as stored requests of `records` have it
 _UNSET: dict[str, Any] = {"keep": {}, "where": None, "split_by": None}  # in datasets from before these options
 _HASHED = {
@@ -69,6 +70,10 @@ class Request:
         """Whether both have a function, and only making the rows again can show that it is the same."""
         stored, given = (options.get("map") or NO_FUNCTION for options in (manifest.command, self.options))
         return NO_FUNCTION not in (stored, given) and not stored.startswith(KNOWN_BY_SOURCE)
+
+    def earlier_hash_of_its_function(self, manifest: Manifest) -> str | None:
+        """The one that an earlier release stored. Sources that were read under it still hold it after an append."""
+        return manifest.command.get("map" if self.cannot_tell_its_function_in(manifest) else EARLIER_HASH)
 
     def _extra_source(self, entries: list[SourceEntry]) -> str | None:
         by_url = {source.url: source for source in self.sources}

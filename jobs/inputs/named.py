@@ -16,7 +16,13 @@ from shardmill.jobs.inputs.hive import fields_in_folders, names_of_text_fields
 from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
-from shardmill.jobs.inputs.splits import ALL, named_after, refuse_held_out_files, refuse_unpacked_copies
+from shardmill.jobs.inputs.splits import (
+    ALL,
+    held_out_beside_training_files,
+    held_out_by_name,
+    named_after,
+    refuse_unpacked_copies,
+)
 from shardmill.jobs.inputs.units import is_data, name_parts
 from shardmill.jobs.options import RowOptions, as_list
 
@@ -54,17 +60,30 @@ class NamedInputs:
         """For a job whose rows are trained on. The files that its dataset holds already have been accepted."""
         urls, accepted = [source.url for source in sources], set(_files_of(existing))
         refuse_unpacked_copies(urls, accepted)
-        if self.split != ALL and not self.dataset:
-            refuse_held_out_files(urls, accepted)
+        if self.split == ALL or self._hub_name:  # on the Hub, the dataset's card says which files a split has
+            return
+        held_out = held_out_beside_training_files(urls)
+        if self.split == "train" or (self.dataset and not self.split):
+            held_out += held_out_by_name(urls)
+        if found := [url for url in dict.fromkeys(held_out) if url not in accepted]:
+            raise DataError(
+                f"By their names, some inputs are held out, and they would become training rows: {listing(found, 3)}. "
+                "Name only the files to read, or their folder and a split, as in --split train. To read them all, "
+                "pass --split all."
+            )
+
+    @property
+    def _hub_name(self) -> str | None:
+        name = os.fspath(self.dataset or "")
+        return name if name and is_local(name) and not name.startswith(("/", ".")) and not kind_of(name) else None
 
     def _find(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = self.inputs
+        if name := self._hub_name:
+            sources, card = hub_files(name, self.subset, self.split or "train")
+            return Inputs(sources, _with_card_options(reading, card))
         if self.dataset:
-            name = os.fspath(self.dataset)
-            if is_local(name) and not kind_of(name) and not name.startswith(("/", ".")):
-                sources, card = hub_files(name, self.subset, self.split or "train")
-                return Inputs(sources, _with_card_options(reading, card))
-            inputs = [os.path.join(name, self.subset) if self.subset else name]
+            inputs = [os.path.join(self.dataset, self.subset) if self.subset else self.dataset]
         found, copies = Listing(lambda url: is_data(url, reading), output), {}
         for given in inputs:
             if is_hub_object(given):
@@ -84,7 +103,7 @@ class NamedInputs:
             return
         earlier = len(found.sources)
         found.add(url)
-        if self.split or self.dataset:
+        if (self.split or self.dataset) and self.split != ALL:
             self._keep_split(found, list(found.sources)[earlier:], url, self.split or "train")
 
     @staticmethod
@@ -93,7 +112,7 @@ class NamedInputs:
         names = {key: found.sources[key].url[len(root) :] for key in keys}
         if own := named_after(split, list(names.values())):
             found.passed_over += [found.sources.pop(key).url for key in keys if names[key] not in own]
-        elif split not in ("train", ALL):
+        elif split != "train":
             raise DataError(
                 f"{root} has no file or folder named after the split {split!r}: {listing([*names.values()])}."
             )

@@ -5,41 +5,46 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from shardmill.formats.errors import DataError, listing
+from shardmill.formats.errors import DataError
 
 ALL = "all"  # as a split's name: every file, as in `datasets`
-_TRAIN = "train|training"
-_HELD_OUT = "test|testing|val|valid|validation|dev|eval|evaluation"  # the words that `datasets` knows
 
 
 def _with_word(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-zA-Z])({words})(?![a-zA-Z])")
 
 
+# The words that `datasets` knows.
+_TRAIN = _with_word("train|training")
+_HELD_OUT = _with_word("test|testing|val|valid|validation|dev|eval|evaluation")
+
+
 def named_after(split: str, paths: Sequence[str]) -> set[str]:
     """Those in which a name begins with the split's; or if none does, those in which it stands as a word."""
-    at_the_start = re.compile(rf"/{re.escape(split)}(?![a-zA-Z])")
-    as_a_word = _with_word(_TRAIN if split == "train" else re.escape(split))
-    return set(filter(at_the_start.search, paths)) or set(filter(as_a_word.search, paths))
+    if beginning := set(filter(re.compile(rf"/{re.escape(split)}(?![a-zA-Z])").search, paths)):
+        return beginning
+    if split != "train":
+        return set(filter(_with_word(re.escape(split)).search, paths))
+    return set(filter(_TRAIN.search, paths)) if any(map(_HELD_OUT.search, paths)) else set()
 
 
-def refuse_held_out_files(urls: Sequence[str], accepted: Collection[str]) -> None:
-    """A `test` file or folder beside a `train` one would end up in the training rows."""
-    is_train, is_held_out = _with_word(_TRAIN).search, _with_word(_HELD_OUT).search
+def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
+    """Those of a file or a folder such as `test` that lies beside one such as `train`."""
     with_training_files, held_out = set(), defaultdict(list)
     for url in urls:
         folder = ""
-        for name in url.split("/") if is_train(url) or is_held_out(url) else ():
-            if is_train(name):
+        for name in url.split("/") if _TRAIN.search(url) or _HELD_OUT.search(url) else ():
+            if _TRAIN.search(name):
                 with_training_files.add(folder)
-            elif is_held_out(name) and url not in accepted:
+            elif _HELD_OUT.search(name):
                 held_out[folder].append(url)
             folder += f"{name}/"
-    if found := [url for folder in held_out if folder in with_training_files for url in held_out[folder]]:
-        raise DataError(
-            f"The inputs have training files and held-out ones, such as {listing(found, 3)}, and all would be read "
-            "alike. Name only the training files, or their folder with --split train. To read all, pass --split all."
-        )
+    return [url for folder in held_out if folder in with_training_files for url in held_out[folder]]
+
+
+def held_out_by_name(urls: Sequence[str]) -> list[str]:
+    """Those of files such as `test.jsonl`, where nothing in the path says `train`."""
+    return [url for url in urls if _HELD_OUT.match(os.path.basename(url)) and not _TRAIN.search(url)]
 
 
 def refuse_unpacked_copies(urls: Sequence[str], accepted: Collection[str]) -> None:

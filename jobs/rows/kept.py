@@ -36,6 +36,7 @@ from shardmill.jobs.rows.values import (
 )
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1 << 19, 32 << 20
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]").search  # as `surrogateescape` gives it
 _AS_TEXT = ":text"
 _IS_UNTYPED = "is_untyped"  # among an attribute's facts: it has only nulls, so an append may give it any type
 
@@ -70,6 +71,7 @@ class _FieldFacts(msgspec.Struct):
     first_of_sort: dict[str, int] = {}  # the origin of the first row of each sort
     types: dict[str, list[ValueType]] = {}  # of each split's chunks
     spellings: Spellings = Spellings()
+    first_undecodable: int | None = None  # the origin of a value with a byte that the file's encoding lacks
 
 
 @dataclass
@@ -98,7 +100,11 @@ class FieldWriter:
         chunk.values += values
         chunk.sorts |= sorts
         if sorts == {STRING}:
-            chunk.characters += sum(map(len, filter(None, values)))
+            text = "".join(filter(None, values))
+            chunk.characters += len(text)
+            if not text.isascii() and self._facts.first_undecodable is None and _UNDECODED_BYTE(text):
+                at = next(at for at, value in enumerate(values) if value and _UNDECODED_BYTE(value))
+                self._facts.first_undecodable = int(origins[at])
         if len(chunk.values) >= _CHUNK_ROWS or chunk.characters >= _CHUNK_CHARACTERS:
             self._write(split)
 
@@ -175,6 +181,12 @@ class FieldMerge:
             if sort not in self._places:
                 self._places[sort] = place_of(origin)
                 self._refuse_varying_sorts(sort)
+        if facts.first_undecodable is not None and not self._as_text:
+            raise DataError(
+                f"{place_of(facts.first_undecodable)}: the field {self._field!r} has a byte that is no text in the "
+                f"file's encoding. Name that with --encoding, or keep such bytes as escapes with "
+                f"--keep {self._field}:text."
+            )
         self._spellings &= facts.spellings
         for split, types in facts.types.items():
             shards = map(msgspec.msgpack.encode, receipt.beside[f"{self._name}/{split}"])

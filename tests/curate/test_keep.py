@@ -114,6 +114,14 @@ def test_an_append_with_text_leaves_stored_numbers_numbers(tokenize, tmp_path):
     assert values(path, "x") == [1, 2, 3]
 
 
+def test_a_kept_cell_in_another_encoding_is_not_stored_garbled(tokenize, tmp_path):
+    (source := tmp_path / "in.csv").write_bytes("text,town\na,Ulm\nb,Köln\n".encode("latin-1"))
+    with pytest.raises(DataError, match="in.csv, line 3: the field 'town' has a byte .* --encoding"):
+        tokenize(source, keep="town")
+    assert values(tokenize(source, "latin", keep="town", encoding="latin-1").path, "town") == ["Ulm", "Köln"]
+    assert values(tokenize(source, "escaped", keep="town:text").path, "town") == ["Ulm", r"K\udcf6ln"]
+
+
 def test_dates_become_text_and_nan_is_null(tokenize, tmp_path):
     table = {"text": ["a", "b"], "day": [datetime.date(2024, 2, 29), None], "x": [float("nan"), 1.0]}
     pq.write_table(pa.table(table), tmp_path / "in.parquet")

@@ -252,6 +252,15 @@ def test_a_plain_folder_as_a_dataset_keeps_every_file_of_its_split(tokenize, tmp
     assert (len(stored(summary)), summary.passed_over) == (2, [str(tmp_path / "split/test.jsonl")])
 
 
+def test_a_split_is_found_anywhere_in_a_name(tokenize, tmp_path):
+    for name in ("c4-train.0.json", "c4-train.1.json", "c4-validation.0.json"):
+        write_texts(tmp_path / "c4" / name, [name])
+    rows = {
+        split: len(stored(tokenize(tmp_path / "c4", split, split=split))) for split in ("train", "validation", "all")
+    }
+    assert rows == {"train": 2, "validation": 1, "all": 3}
+
+
 def test_records_and_sft_share_the_readers(tmp_path, tiny):
     (source := tmp_path / "a.csv").write_bytes(BOM + b"Prompt,Completion\r\nNA,007\r\n")
     shardmill.records(source, out=tmp_path / "records", **HERE)
