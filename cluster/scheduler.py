@@ -9,12 +9,13 @@ import hashlib
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shardmill.cluster.gpus import WantsAGpu, attempt_unit_of_a_model, end_idle_workers
 from shardmill.cluster.payload import ALIVE, Event, WorkOrder
 from shardmill.cluster.unit_queue import UnitQueue
 from shardmill.cluster.watch import Report, Watch
@@ -46,8 +47,7 @@ class Scheduler:
             work_hash=hashlib.sha256(order.work).hexdigest(),
             work=ray.put(order.work),
         )
-        self._gpu = order.gpu and any(node["Resources"].get("GPU") for node in _living_nodes())
-        self._resource = "GPU" if self._gpu else "CPU"
+        self._resource = "CPU"  # what each task takes one of. Work for a GPU changes it once the cluster has one
         self._task = self._new_task()
 
         self._queue = UnitQueue(order.names, workers)
@@ -85,8 +85,9 @@ class Scheduler:
     # Starting and collecting
 
     def _new_task(self) -> Any:
+        attempt = attempt_unit_of_a_model if self._order.gpu else attempt_unit
         # max_calls=0 keeps a GPU worker, and its model, alive between tasks.
-        return ray.remote(num_cpus=1, num_gpus=int(self._gpu), max_retries=0, max_calls=0)(attempt_unit)
+        return ray.remote(num_cpus=1, num_gpus=int(self._resource == "GPU"), max_retries=0, max_calls=0)(attempt)
 
     def _submit(self) -> None:
         for unit in self._queue.to_start(len(self._flying), self._slots, time.monotonic()):
@@ -121,6 +122,10 @@ class Scheduler:
             result = Setback("its worker was killed, perhaps because it ran out of memory")
         except ray.exceptions.RayError as error:
             result = Setback(str(error).strip())
+        if isinstance(result, WantsAGpu):
+            self._queue.put_back(watch.unit)
+            self._move_to_gpus()
+            return None
         if isinstance(result, bytes):
             return watch.unit, result
         if isinstance(result, Exception):
@@ -135,6 +140,8 @@ class Scheduler:
 
     def _poll_nodes(self) -> None:
         nodes = _living_nodes()
+        if self._order.gpu and any(node["Resources"].get("GPU") for node in nodes):
+            self._move_to_gpus()
         self._slots = int(sum(node["Resources"].get(self._resource, 0) for node in nodes))
         alive = {node["NodeID"] for node in nodes}
         if lost := self._alive - alive:
@@ -145,6 +152,17 @@ class Scheduler:
         self._alive = alive
         if not self._slots:
             self._tell("queue", "The cluster has no workers yet. Waiting for some to join.", self._patience)
+
+    def _move_to_gpus(self) -> None:
+        """From now on each task takes a GPU. Units that have begun on a CPU finish there."""
+        if self._resource == "GPU":
+            return
+        self._resource = "GPU"
+        self._task = self._new_task()
+        begun = {report.attempt for report in self._run.reports()}
+        for task in reversed(self._unfinished()):
+            if self._flying[task].attempt not in begun:
+                self._requeue(task)
 
     def _resubmit_all_but_those_on(self, alive: set[str]) -> None:
         """A task that has not said where it is may have been on its way to the lost node, so it goes again too."""
@@ -201,22 +219,28 @@ class Scheduler:
             self._tell("queue", f"Waiting for a worker: {state}, in use or starting up.", self._patience)
 
     def _end(self, workers: Iterable[Report], only_if_stopped: bool) -> None:
+        self._run_on_their_nodes(end_workers, workers, only_if_stopped)
+
+    def _run_on_their_nodes(self, ending: Callable[..., None], workers: Iterable[Report], *arguments: object) -> None:
         by_node = defaultdict(list)
         for worker in workers:
             by_node[worker.node].append(worker)
         self._endings = _unfinished_among(self._endings)
         for node in by_node.keys() & self._alive:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(end_workers)
-            self._endings.append(task.remote(by_node[node], only_if_stopped))
+            task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, scheduling_strategy=there)(ending)
+            self._endings.append(task.remote(by_node[node], *arguments))
 
     def _stop(self) -> None:
-        """No worker may go on writing into a folder that is being tidied."""
+        """No worker may go on writing into a folder that is being tidied, or keep its model on a GPU."""
         with contextlib.suppress(ray.exceptions.RayError):
             for task in self._flying:
                 ray.cancel(task, force=True)
             if deaf := {self._flying[task].attempt for task in self._unfinished(_CANCEL_SECONDS)}:
                 self._end((report for report in self._run.reports() if report.attempt in deaf), only_if_stopped=False)
+            if self._resource == "GPU":
+                self._alive = {node["NodeID"] for node in _living_nodes()}
+                self._run_on_their_nodes(end_idle_workers, self._run.reports())
             self._endings = _unfinished_among(self._endings, _CANCEL_SECONDS)
             self._run.forget_reports()
 
