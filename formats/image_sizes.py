@@ -1,7 +1,7 @@
 """The attributes that `annotate --images` stores, read as a loader will see the images.
 
-They are either the stored sizes or the upright ones. Beside `width` stands a table of the images for which the two
-differ, so a loader with the other setting can swap those.
+They are either the upright sizes or those in the files. Beside `width` stands a table of the images for which the two
+differ, so a loader with the other setting can swap those. Sizes of another member than the loader's image are refused.
 """
 
 from functools import cached_property
@@ -13,9 +13,12 @@ from shardmill.formats.attributes import require_attribute
 from shardmill.formats.column import Column
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.errors import DataError
+from shardmill.formats.image_choice import ImageChoice
+from shardmill.formats.image_settings import ImageSettings, settings_of_sizes
+from shardmill.formats.tars import NONE, TarIndex
 
 WIDTH, HEIGHT, READABLE = "width", "height", "readable"
-SIDEWAYS, UPRIGHT = "sideways", "upright"  # among the evidence of `width`, and among its facts
+SIDEWAYS = "sideways"  # among the evidence of `width`
 
 
 def has_sizes(dataset: Dataset) -> bool:
@@ -24,13 +27,18 @@ def has_sizes(dataset: Dataset) -> bool:
 
 
 class ImageSizes(Lazy):
-    def __init__(self, dataset: Dataset, upright: bool) -> None:
+    """`upright` is the reader's setting. With None, the sizes are given as they are stored."""
+
+    def __init__(self, index: TarIndex, upright: bool | None) -> None:
+        dataset = index.dataset
         if not has_sizes(dataset):
             raise DataError(
                 f"{dataset.folder.url} has no numbers `width` and `height`. Store them with `shardmill annotate "
                 f"{dataset.folder.url} --images`."
             )
-        self._dataset, self._upright = dataset, upright
+        self._index, self._dataset, self._upright = index, dataset, upright
+        # None for sizes that came from elsewhere, such as the samples' JSON.
+        self.measured_with: ImageSettings | None = settings_of_sizes(dataset.manifest.attributes[WIDTH])
 
     def at(self, samples: Array) -> tuple[Array, Array]:
         """Widths and heights, with 0 for a null."""
@@ -43,6 +51,28 @@ class ImageSizes(Lazy):
     def are_swapped(self, samples: Array) -> Array:
         return np.zeros(len(samples), bool) if self._to_swap is None else self._to_swap.take(samples)
 
+    def require_images(self, samples: Array, members: Array) -> None:
+        """Raise if it was other members of these samples that were measured."""
+        if self._measured is None:
+            return
+        measured = self._measured.members(samples)
+        if (differs := (measured != members) & (measured != NONE)).any():
+            at, url = int(differs.argmax()), self._dataset.folder.url
+            theirs, ours = (self._index.field_of(int(each[at])) for each in (measured, members))
+            raise DataError(
+                f"For the sample {self._index.key(int(samples[at]))!r}, {url} has the width and height of its "
+                f"{theirs!r}, and the image here is its {ours!r}. Pass "
+                f"image_field={self._measured.image_field or theirs!r}, or run `shardmill annotate {url} --images "
+                f"--image-field {ours} --overwrite`."
+            )
+
+    @cached_property
+    def _measured(self) -> ImageChoice | None:
+        """Which members were measured, if that is known."""
+        if self.measured_with is None:
+            return None
+        return ImageChoice.unchecked(self._index, self.measured_with.image_field)
+
     @cached_property
     def _sides(self) -> list[Column]:
         attributes = self._dataset.manifest.attributes
@@ -50,7 +80,6 @@ class ImageSizes(Lazy):
 
     @cached_property
     def _to_swap(self) -> Column | None:
-        width = self._dataset.manifest.attributes[WIDTH]
-        if SIDEWAYS not in width.evidence or width.facts[UPRIGHT] == self._upright:
+        if self.measured_with is None or self._upright in (None, self.measured_with.upright):
             return None
-        return self._dataset.read(width.evidence[SIDEWAYS]).column("value")
+        return self._dataset.read(self._dataset.manifest.attributes[WIDTH].evidence[SIDEWAYS]).column("value")

@@ -1,4 +1,4 @@
-"""Decoding images to RGB, with no change to Pillow's global settings."""
+"""Decoding images to upright 8-bit RGB, as a viewer shows them, with no change to Pillow's global settings."""
 
 import contextlib
 import functools
@@ -7,35 +7,29 @@ import math
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageColor, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageColor, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.formats.jpeg_metadata import may_be_turned
 
 Size = tuple[int, int]  # width and height, as Pillow orders them
 Colour = str | Sequence[int]
 
-# Pillow also knows formats that it hands to other programs, such as EPS.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+WHITE = (255, 255, 255)
+NO_BACKGROUND = "none"  # in place of a colour: drop the alpha channel
+
+# Pillow has no decoder of its own for these. It runs Ghostscript on EPS, which IPTC can wrap, and only names the rest.
+_NOT_DECODED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
 _JPEG_FORMATS = ("JPEG", "MPO")
 _DECODING_BYTES_A_PIXEL, _BYTES_FOR_AN_UNKNOWN_SIZE = 16, 1 << 30
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-# For each EXIF orientation, what sets the image upright. From 5 on, that swaps its sides.
-_CORRECTIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_SIDEWAYS = (5, 6, 7, 8)
+_NOT_UPRIGHT, _SIDEWAYS = (2, 3, 4, 5, 6, 7, 8), (5, 6, 7, 8)  # EXIF orientations
 _HOLDING_AN_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
 
@@ -52,8 +46,8 @@ class Measures(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     accept_truncated: bool = False
-    upright: bool = False
-    background: tuple[int, ...] | None = None  # without one, transparency is dropped
+    upright: bool = True
+    background: tuple[int, ...] | None = WHITE  # without one, the alpha channel is dropped
 
     def decode(self, data: bytes, least: Size | None = None) -> Image.Image:
         """With `least`, a JPEG is decoded at the smallest scale that leaves its sides at least that long."""
@@ -64,13 +58,13 @@ class Decoding:
                 will_turn = self.upright and _orientation_of(image) in _SIDEWAYS
                 image.draft("RGB", least[::-1] if will_turn else least)
             self._load(image)
-            correction = _CORRECTIONS.get(_orientation_of(image)) if self.upright else None
-            rgb = self._in_rgb(image)
-            return rgb if correction is None else _corrected(rgb, correction)
+            if self.upright:
+                _set_upright(image)
+            return self._in_rgb(image)
 
     def decode_to_array(self, data: bytes, least: Size) -> Array:
         """The same pixels, with an unused fourth byte for each. A usual JPEG takes a shorter way to them."""
-        if data.startswith(_JPEG_START) and not (self.upright and _needs_correction(data)):
+        if data.startswith(_JPEG_START) and not (self.upright and _is_turned_jpeg(data)):
             with contextlib.suppress(ValueError):  # Pillow has the last word on a flawed or unusual file
                 return _decode_usual_jpeg(data, least)
         rgb = self.decode(data, least)
@@ -85,8 +79,9 @@ class Decoding:
             image.tile = []  # keep what was decoded
 
     def _in_rgb(self, image: Image.Image) -> Image.Image:
-        if image.mode.startswith("I;16"):  # converting would clip all but the darkest greys to white
-            grey = image.convert("I").point(lambda value: value / 256).convert("RGB")
+        if _is_deep(image):  # converting would clip the values, and not scale them
+            grey = Image.fromarray(_in_8_bits(image)).convert("RGB")
+            grey.info = {name: image.info[name] for name in _HOLDING_AN_ORIENTATION if name in image.info}
             if self.background and "transparency" in image.info:
                 grey.paste(self.background, mask=Image.fromarray(np.asarray(image) == image.info["transparency"]))
             return grey
@@ -98,15 +93,16 @@ class Decoding:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def parse_colour(given: Colour | None) -> tuple[int, ...] | None:
-    if given is None:
+def parse_background(given: Colour) -> tuple[int, ...] | None:
+    """The levels of red, green and blue, or None for "none"."""
+    if isinstance(given, str) and given.lower() == NO_BACKGROUND:
         return None
     levels: tuple[int, ...] = ()
     with contextlib.suppress(ValueError, TypeError):
         levels = ImageColor.getrgb(given) if isinstance(given, str) else tuple(given)
     require(
         len(levels) == 3 and all(type(level) is int and 0 <= level <= 255 for level in levels),
-        f"A background is a colour such as 'white', '#808080' or (255, 255, 255), not {given!r}.",
+        f"A background is a colour such as 'white', '#808080' or (255, 255, 255), or else 'none', not {given!r}.",
     )
     return levels
 
@@ -117,6 +113,8 @@ def measure_image(data: bytes) -> Measures:
         size_in_header = image.size
         image.draft("RGB", (1, 1))
         image.load()
+        if _is_deep(image):
+            _in_8_bits(image)  # it refuses what a loader would refuse
         width, height = size_in_header if image.format in _JPEG_FORMATS else image.size  # loading turns a TIFF
         return Measures(width, height, _orientation_of(image) in _SIDEWAYS)
 
@@ -131,6 +129,33 @@ def describe_image(data: bytes) -> str | None:
         return None
 
 
+def image_extensions() -> set[str]:
+    """The file endings, without their dots, of all that Pillow decodes. Those of an imported plugin count too."""
+    formats = {*_formats(), *_JPEG_FORMATS}
+    return {ending[1:] for ending, format_ in Image.registered_extensions().items() if format_ in formats}
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Whether it is grey with more than 8 bits. Pillow itself reduces deep colour images."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _in_8_bits(image: Image.Image) -> Array:
+    """Scaled by the range of its type, since scaling by each image's own extremes would make greys incomparable."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        [bits, *_] = getattr(image, "tag_v2", {}).get(TiffImagePlugin.BITSPERSAMPLE, [16])  # a TIFF may have 12
+        return np.asarray(values >> (bits - 8), np.uint8)
+    low, high = values.min(), values.max()
+    if image.mode == "F" and 0 <= low <= high <= 1:
+        return np.asarray(np.rint(values * 255), np.uint8)
+    kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
+    raise ValueError(
+        f"its pixels are {kind} from {low:g} to {high:g}, so which value is white is unknown. Store 8 or 16 unsigned "
+        "bits or floats from 0 to 1, or decode it yourself from TarSamples"
+    )
+
+
 def _decode_usual_jpeg(data: bytes, least: Size) -> Array:
     """At the scale that Pillow would choose. simplejpeg has the same decoder, with less work around it."""
     height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -142,9 +167,12 @@ def _decode_usual_jpeg(data: bytes, least: Size) -> Array:
     return np.asarray(simplejpeg.decode_jpeg(data, "RGBX", min_width=width, min_height=height))
 
 
-def _needs_correction(data: bytes) -> bool:
+def _is_turned_jpeg(data: bytes) -> bool:
+    """Asking Pillow adds a fifth to the decoding of a small photo, so one that is plainly upright is spared that."""
+    if not may_be_turned(data):
+        return False
     with _opened(data) as image:
-        return _orientation_of(image) in _CORRECTIONS
+        return _orientation_of(image) in _NOT_UPRIGHT
 
 
 @contextlib.contextmanager
@@ -164,24 +192,32 @@ def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
         raise BadImage(str(error)) from None
 
 
-def _orientation_of(image: Image.Image) -> int:
+def _orientation_of(image: Image.Image) -> Any:
     """Damaged EXIF data is common on the web, and viewers show such an image as it is stored."""
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception as error:
         raise_if_machine_fault(error)
         return 1
 
 
-def _corrected(image: Image.Image, correction: Image.Transpose) -> Image.Image:
-    upright = image.transpose(correction)
-    for name in _HOLDING_AN_ORIENTATION:  # so that no transform turns it again
-        upright.info.pop(name, None)
-    return upright
+def _set_upright(image: Image.Image) -> None:
+    """Pillow turns the pixels and then writes the EXIF data again without the orientation, which damage can prevent."""
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except Exception as error:
+        raise_if_machine_fault(error)
+        for name in _HOLDING_AN_ORIENTATION:  # so that no transform turns it again
+            image.info.pop(name, None)
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return _decoded_among(tuple(Image.OPEN))  # a plugin may add to them at any time
 
 
 @functools.cache
-def _formats() -> list[str]:
-    """Pillow fails on a name that it does not know, and older releases lack AVIF."""
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
+def _decoded_among(formats: tuple[str, ...]) -> list[str]:
+    """JPEG comes first for speed, and the formats without a signature last, since they can claim another's file."""
+    decoded = (name for name in formats if name not in _NOT_DECODED)
+    return sorted(decoded, key=lambda name: (name != "JPEG", Image.OPEN[name][1] is None))

@@ -25,7 +25,8 @@ START, OFFSET, SIZE, FIELD, HEADER_HASH = range(5)
 KEYS: Schema = {"keys": Field("|u1", ends="key_ends"), "key_ends": INT64}
 SAMPLES: Schema = {**KEYS, "key_hash": KEY_HASH, "members": Field("<i8", 5, "ends"), "ends": INT64, "image": INT64}
 NONE = -1
-IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
+# The column `image` has each sample's member with the earliest of these. formats/image_choice.py says when it is used.
+INDEXED_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
 IF_MOVED = "If the tars have moved, pass root=; if they were replaced, the index is stale: build it again."
 _ROWS_TO_SHOW_AN_AMBIGUITY = 10
 
@@ -53,11 +54,11 @@ def split_name(name: bytes) -> tuple[bytes, bytes]:
 
 
 def image_rank(field: str) -> int | None:
-    """A sample's image is its member of lowest rank: `jpg` before `png`, and both before `seg.jpg`."""
+    """The column `image` has the member of lowest rank: `jpg` before `png`, and both before `seg.jpg`."""
     stem, _, extension = field.rpartition(".")
-    if extension not in IMAGE_EXTENSIONS:
+    if extension not in INDEXED_EXTENSIONS:
         return None
-    return IMAGE_EXTENSIONS.index(extension) + (100 if stem else 0)
+    return INDEXED_EXTENSIONS.index(extension) + (100 if stem else 0)
 
 
 class TarIndex(Lazy):
@@ -94,8 +95,8 @@ class TarIndex(Lazy):
 
     @property
     def all_have_images(self) -> bool:
-        """As far as the manifest tells."""
-        return any(self.dataset.manifest.fields.get(extension) == len(self) for extension in IMAGE_EXTENSIONS)
+        """Whether the column `image` has a member for every sample, as far as the manifest tells."""
+        return any(self.dataset.manifest.fields.get(extension) == len(self) for extension in INDEXED_EXTENSIONS)
 
     @cached_property
     def _images(self) -> Column:
@@ -149,19 +150,31 @@ class TarIndex(Lazy):
             return f"{message} Name its folder or tar too, as in {qualifier + SEPARATOR + self.split_key(key)[1]!r}."
         return message
 
+    def field_of(self, member: int) -> str:
+        return self.field_names[int(self.members.values[member][FIELD])]
+
+    def members_by_field(self, row: int) -> dict[str, int]:
+        """One sample's members in the tar's order, each by its number among all members."""
+        shard, local = self.members.ends.find(row)
+        first = self.members.values.edge_list[shard]
+        if local:
+            first += self.members.ends.segments[shard].read(local - 1, local).item()
+        ids = self.members[row][:, FIELD].tolist()
+        return {self.field_names[id_]: member for member, id_ in enumerate(ids, first)}
+
     def image_member(self, row: int) -> int:
         shard, local = self._images.find(row)
         in_shard: int = self._images.segments[shard].read(local, local + 1).item()
         return NONE if in_shard == NONE else self.members.values.edge_list[shard] + in_shard
 
     def chief_members(self, rows: Array) -> Array:
-        """The member under which a bank lists each sample's vector: its image, or else its first."""
+        """The member under which a bank lists each sample's vector: that of the column `image`, or else its first."""
         members = self.image_members(rows)
         members[members == NONE] = self.members.bounds(rows[members == NONE])[0]
         return members
 
     def image_members(self, rows: Array) -> Array:
-        """Each sample's image, by its number among all members, or NONE."""
+        """The column `image` of these samples, as numbers among all members, or NONE."""
         return self._among_all_members(self._images.take(rows), rows)
 
     def image_members_between(self, start: int, stop: int) -> Array:
@@ -176,21 +189,6 @@ class TarIndex(Lazy):
         """For each sample, whether it has all of these fields."""
         owners, _ = self.members_of(rows, names)
         return np.asarray(np.bincount(owners, minlength=len(rows)) == len(set(names)))
-
-    def named_image(self, name: str) -> tuple[int, int]:
-        """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
-        qualifier, name = self.split_key(name)
-        key, stem = map(decode_name, split_name(encode_name(name)))
-        try:
-            row = self.row(qualifier + SEPARATOR + key if qualifier else key)
-        except KeyError:
-            return NONE, NONE
-        fields = [self.field_names[id_] for id_ in self.members[row][:, FIELD].tolist()]
-        for extension in IMAGE_EXTENSIONS:
-            if (field := f"{stem}.{extension}") in fields:
-                starts, _ = self.members.bounds(np.array([row]))
-                return row, int(starts[0]) + fields.index(field)
-        return NONE, NONE
 
     def tar_of(self, row: int) -> Source:
         return self.tar(self.members.ends.find(row)[0])

@@ -5,78 +5,24 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, edges_of, ranges
-from shardmill.formats.column import Column, Segment
-from shardmill.formats.dataset import Dataset
+from shardmill.formats.arrays import Array, edges_of, ranges
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.image_choice import ANY, IF_NO_IMAGE, AmbiguousImage, ImageChoice, named_image
 from shardmill.formats.splits import Split
 from shardmill.formats.tars import NONE, TarIndex, image_rank
+from shardmill.loaders.bank_reader import BankReader as BankReader
 from shardmill.loaders.handover import HandsOver
 
 _CHECK_ROWS = 1 << 18
 _GROUP_ROWS = 256
 
 
-class BankReader(Lazy):
-    def __init__(self, dataset: Dataset, name: str) -> None:
-        if name not in dataset.manifest.banks:
-            raise DataError(
-                f"{dataset.folder.url} has no bank {name!r}. It has {listing(list(dataset.manifest.banks))}."
-            )
-        self._dataset, self.name, self.bank = dataset, name, dataset.manifest.banks[name]
-        self.dtype, self.shape = self.bank.dtype, self.bank.vector_shape
-        self.content = self.bank.vectors.digests["keys"].value
-
-    @cached_property
-    def vectors(self) -> Column:
-        return self._dataset.read(self.bank.vectors).column("vector")
-
-    @cached_property
-    def links(self) -> tuple[Column, Column]:
-        table = self._dataset.read(self.bank.links)
-        return table.column("sample"), table.column("member")
-
-    @cached_property
-    def rows_with_image(self) -> Column:
-        assert self.bank.with_image
-        return self._dataset.read(self.bank.with_image).column("row")
-
-    @cached_property
-    def _rows(self) -> Column:
-        return self._dataset.read(self.bank.rows).column("row")
-
-    def rows_of(self, members: Array) -> Array:
-        """Members of tars appended after the bank was made have no row."""
-        known, rows = (members != NONE) & (members < len(self._rows)), np.full(len(members), NONE)
-        rows[known] = self._rows.take(members[known])
-        return rows
-
-    def key(self, row: int) -> str:
-        return self._dataset.read(self.bank.vectors).ragged("keys")[row].tobytes().decode(errors="replace")
-
-
-class SampleBankReader(BankReader):
-    """For samples that may have no image. Their vectors are listed under their first members."""
-
-    def __init__(self, index: TarIndex, name: str) -> None:
-        super().__init__(index.dataset, name)
-        self._index = index
-
-    @cached_property
-    def _rows(self) -> Column:
-        stored = self._dataset.read(self.bank.rows).column("row")
-        if self.bank.all_have_images is not None or self._index.all_have_images:
-            return stored
-        # Version 1 lists only the vectors of images.
-        rows = stored.fetch(0, len(stored))
-        samples, members = (column.fetch(0, self.bank.vectors.rows) for column in self.links)
-        unlisted = np.flatnonzero((samples != NONE) & (members == NONE))
-        rows[self._index.chief_members(samples[unlisted])] = unlisted
-        return Column.of([Segment.holding(rows)])
-
-
 class ImageRows(HandsOver):
-    """Rows are the first bank's, or else the samples; or those of `keys` or of a selection; less the ones dropped."""
+    """Rows are the first bank's, or else the samples; or those of `keys` or of a selection; less the ones dropped.
+
+    A row has a sample, an image among that sample's members, and the member under which banks list its vector. The last
+    two differ only where the image is not the one in the index's column `image`.
+    """
 
     _costly = "_kept"
     _are_images = True
@@ -88,13 +34,18 @@ class ImageRows(HandsOver):
         banks: Sequence[BankReader],
         fields: list[str],
         keys: Iterable[str] | None,
+        image_field: str | None,
         drop: bool,
     ) -> None:
         self._index, self._split, self._banks = index, split, banks
         self._scarce_fields = [name for name in fields if index.dataset.manifest.fields[name] < len(index)]
         self.dropped_for_fields = 0
-        self.chosen = None if keys is None else self._look_up(list(keys))
+        self.chosen: Array | None = None
+        if keys is not None:
+            self.chosen, self._are_keys_named = self._look_up(list(keys))
         self._are_the_banks = self._are_images and bool(banks) and keys is None and not split.selection
+        self.choice = self._choose_images(image_field)
+        self._have_named_rows = [not self.choice.is_indexed and bank.has_named_rows() for bank in banks]
         if self.chosen is not None:
             self._candidates = len(self.chosen)
         else:
@@ -112,7 +63,44 @@ class ImageRows(HandsOver):
         return self._size
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's sample, and the member under which banks list its vector."""
+        samples, _, listed = self._candidate(self._numbers_of(rows))
+        return samples, listed
+
+    def locate_images(self, rows: Array) -> tuple[Array, Array]:
         """Each row's sample, and its image among the members."""
+        samples, images, _ = self._candidate(self._numbers_of(rows))
+        return samples, images
+
+    def locate_one(self, row: int) -> tuple[int, int]:
+        """One row's sample and image."""
+        if self._are_images and self._size == self._candidates and self.chosen is None and not self._are_the_banks:
+            sample = self._split.stored_row(row)  # the same, but sooner
+            return sample, self.choice.member(sample)
+        samples, images = self.locate_images(np.array([row]))
+        return int(samples[0]), int(images[0])
+
+    @property
+    def differ_from_the_indexed(self) -> bool:
+        """Whether `image_field="any"` could give other rows, or gives other images in the index's first samples."""
+        if self.choice.is_indexed:
+            return False
+        if self._size < self._candidates or any(image_rank(name) is None for name in self.choice.fields):
+            return True
+        first = 0, min(len(self._index), _CHECK_ROWS)
+        return not np.array_equal(self.choice.members_between(*first), self._index.image_members_between(*first))
+
+    def _choose_images(self, image_field: str | None) -> ImageChoice:
+        try:
+            return ImageChoice.of(self._index, image_field)
+        except AmbiguousImage:
+            keys_name_images = self.chosen is not None and self._are_keys_named.all()
+            if keys_name_images or (self._are_the_banks and self._banks[0].has_named_rows()):
+                return ImageChoice.of(self._index, ANY)
+            raise
+
+    def _numbers_of(self, rows: Array) -> Array:
+        """Among the candidates."""
         if self._size < self._candidates and not self._is_scanned:
             rows = self._banks[0].rows_with_image.take(rows)
         elif self._size < self._candidates:
@@ -120,14 +108,7 @@ class ImageRows(HandsOver):
             group = counts.searchsorted(rows, "right") - 1
             kept_so_far = np.unpackbits(bits[group], axis=1).cumsum(1, dtype=np.int16)
             rows = group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1)
-        return self._candidate(rows)
-
-    def locate_one(self, row: int) -> tuple[int, int]:
-        if self._are_images and self._size == self._candidates and self.chosen is None and not self._are_the_banks:
-            sample = self._split.stored_row(row)  # the same, but sooner
-            return sample, self._index.image_member(sample)
-        samples, members = self.locate(np.array([row]))
-        return int(samples[0]), int(members[0])
+        return rows
 
     def _size_by_the_manifest(self) -> int | None:
         """How many rows are whole, where the manifest's counts tell. That spares the usual cases a pass over all."""
@@ -136,6 +117,11 @@ class ImageRows(HandsOver):
         if self._scarce_fields:
             return None
         others = [reader.bank for reader in self._other_banks]
+        if not self.choice.is_indexed:
+            first_is_matched = not self._are_the_banks or self._banks[0].bank.matched == self._candidates
+            others_cover_all = all(bank.samples_with_vector == samples for bank in others)
+            are_whole = self.choice.covers_all and first_is_matched and others_cover_all
+            return self._candidates if are_whole and not any(self._have_named_rows) else None
         # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
         has_named_images = any("." in field and image_rank(field) is not None for field in fields)
         if others and (has_named_images or any(bank.samples_with_vector < samples for bank in others)):
@@ -153,7 +139,27 @@ class ImageRows(HandsOver):
         """Those that may lack a row."""
         return self._banks[1:] if self._are_the_banks else self._banks
 
-    def _candidate(self, numbers: Array) -> tuple[Array, Array]:
+    def _candidate(self, numbers: Array) -> tuple[Array, Array, Array]:
+        """Their samples, their images, and the members under which banks list them. One without an image has NONE."""
+        samples, members = self._indexed_candidate(numbers)
+        if self.choice.is_indexed:
+            return samples, members, members
+        images, listed, known = np.full(len(samples), NONE), np.full(len(samples), NONE), samples != NONE
+        images[known] = self.choice.members(samples[known])
+        if any(self._have_named_rows) and not self._are_the_banks:
+            listed[known] = images[known]
+        else:
+            listed[known] = self._index.chief_members(samples[known])
+        named = self._are_named(numbers)
+        listed[named] = members[named]
+        if self.choice.image_field is None:
+            images[named] = members[named]
+        else:  # a row that names another of its sample's images has none
+            images[named & (images != members)] = NONE
+        return samples, images, np.where(images == NONE, NONE, listed)
+
+    def _indexed_candidate(self, numbers: Array) -> tuple[Array, Array]:
+        """Their samples, each with the member that its key names, or else with the one in the column `image`."""
         if self.chosen is not None:
             return self.chosen[numbers, 0], self.chosen[numbers, 1]
         if self._are_the_banks:
@@ -161,6 +167,14 @@ class ImageRows(HandsOver):
             return samples.take(numbers), members.take(numbers)
         rows = self._split.stored_rows(numbers)
         return rows, self._index.image_members(rows) if self._are_images else self._index.chief_members(rows)
+
+    def _are_named(self, numbers: Array) -> Array:
+        """Which candidates have a key that names one of their sample's images."""
+        if self.chosen is not None:
+            return np.asarray(self._are_keys_named[numbers])
+        if self._are_the_banks and self._have_named_rows[0]:
+            return self._banks[0].are_named(numbers)
+        return np.zeros(len(numbers), bool)
 
     @cached_property
     def _kept(self) -> tuple[Array, Array]:
@@ -183,21 +197,24 @@ class ImageRows(HandsOver):
         return grouped, edges_of(np.bitwise_count(grouped).sum(1))
 
     def _members_between(self, low: int, high: int) -> Array:
-        if self._are_the_banks:
+        if self._are_the_banks and self.choice.is_indexed:
             _, linked_members = self._banks[0].links
             return linked_members.read(low, high)
-        _, members = self._candidate(np.arange(low, high))
-        return members
+        _, _, listed = self._candidate(np.arange(low, high))
+        return listed
 
     def _missing_error(self) -> DataError:
         bits, _ = self._kept
         number = int(np.unpackbits(bits).argmin())  # the first candidate that is not kept
-        samples, members = self._candidate(np.array([number]))
+        samples, _, members = self._candidate(np.array([number]))
         key = self._banks[0].key(number) if samples[0] == NONE else self._index.key(int(samples[0]))
         lacking = [bank.name for bank in self._banks if bank.rows_of(members)[0] == NONE]
         remedy = 'Pass missing="drop" to leave them out, which renumbers the rows.'
         if members[0] == NONE:
             what = "no image"
+            if samples[0] != NONE:
+                what += f" among its {listing(list(self._index.members_by_field(int(samples[0]))))}"
+                remedy += f" {IF_NO_IMAGE}" if self.choice.image_field is None else ""
         elif lacking:
             what = f"no vector in the bank {lacking[0]!r}"
         else:
@@ -209,8 +226,8 @@ class ImageRows(HandsOver):
             f"The first is row {number:,}: {key!r} has {what}. {remedy}"
         )
 
-    def _look_up(self, keys: list[str]) -> Array:
-        """Each key's sample and image. A key is a sample's, or a member's name without its extension."""
+    def _look_up(self, keys: list[str]) -> tuple[Array, Array]:
+        """Each key's sample and image, and which keys are a member's name without its extension, and no sample's."""
         places, rows = self._index.matches(list(map(str, keys)))
         counts = np.bincount(places, minlength=len(keys))
         if (counts > 1).any():
@@ -219,10 +236,10 @@ class ImageRows(HandsOver):
         chosen, found = np.full((len(keys), 2), NONE), counts > 0
         chosen[places, 0], chosen[places, 1] = rows, self._index.image_members(rows)
         for at in np.flatnonzero(~found).tolist():
-            chosen[at] = self._index.named_image(str(keys[at]))
+            chosen[at] = named_image(self._index, str(keys[at]))
         if unknown := [str(keys[at]) for at in np.flatnonzero(chosen[:, 0] == NONE)]:
             raise DataError(f"{self._index.dataset.folder.url} has no sample for the keys {listing(unknown, 5)}.")
-        return chosen
+        return chosen, ~found
 
 
 class SampleRows(ImageRows):
@@ -231,4 +248,4 @@ class SampleRows(ImageRows):
     _are_images = False
 
     def __init__(self, index: TarIndex, split: Split, banks: Sequence[BankReader], drop: bool) -> None:
-        super().__init__(index, split, banks, fields=[], keys=None, drop=drop)
+        super().__init__(index, split, banks, fields=[], keys=None, image_field=ANY, drop=drop)

@@ -1,6 +1,7 @@
 """Samples and images straight from their tars, each beside its own vectors."""
 
 import copy
+import dataclasses
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
@@ -15,17 +16,20 @@ from xxhash import xxh3_128_hexdigest
 from shardmill.formats.arrays import Array
 from shardmill.formats.attributes import attribute_at
 from shardmill.formats.cached import Span
-from shardmill.formats.errors import listing, require
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.image_choice import ANY
 from shardmill.formats.image_sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
-from shardmill.formats.images import BadImage, Colour, Decoding, Size, parse_colour
+from shardmill.formats.images import NO_BACKGROUND, BadImage, Colour, Size
 from shardmill.formats.location import Location
 from shardmill.formats.members import BadMember, decode_members
 from shardmill.formats.splits import Split
-from shardmill.formats.tars import TarIndex, image_rank
+from shardmill.formats.tars import TarIndex
+from shardmill.loaders.bank_reader import BankReader
 from shardmill.loaders.base import MapDataset, T, checked_index
 from shardmill.loaders.cached_index import CachedIndex
 from shardmill.loaders.columns import collate_columns
-from shardmill.loaders.image_rows import BankReader, ImageRows, SampleBankReader, SampleRows
+from shardmill.loaders.image_agreement import lie_crosswise, require_the_selected_sizes, settings_for
+from shardmill.loaders.image_rows import ImageRows, SampleRows
 from shardmill.loaders.resizing import fitted, parse_size
 from shardmill.loaders.shapes import nearest_shapes
 from shardmill.loaders.targets import BankTargets
@@ -33,6 +37,7 @@ from shardmill.loaders.traces import RowTrace
 
 Missing = Literal["error", "drop"]
 _MAX_SUBSTITUTES = 1000
+_AUTO = "auto"
 _IMAGE = "image"  # in the sample that `map` is given
 _OTHER_SIDE = {WIDTH: HEIGHT, HEIGHT: WIDTH}
 
@@ -123,7 +128,7 @@ class TarSamples(_TarDataset[dict[str, Any]]):
         decode: bool = False,
     ) -> None:
         super().__init__(index, root, split)
-        readers = [SampleBankReader(self._index, name) for name in _names(banks)]
+        readers = [BankReader(self._index, name) for name in _names(banks)]
         if readers:
             _require_distinct([*_names(banks), *self._index.dataset.manifest.fields])
         self._use_rows(SampleRows(self._index, self._split, readers, drop=_drops(missing)), readers)
@@ -174,7 +179,10 @@ class TarImages(_TarDataset[Any]):
     selection as `split` gives its samples in their order.
     A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
 
-    Before the transform, `upright` applies the EXIF orientation, `background` is put behind what is transparent, and
+    `image_field` says which member is the image, as "rgb.png", where samples have several.
+
+    Before the transform, `upright` applies the EXIF orientation, and `background` is put behind what is transparent;
+    None drops the alpha channel. By default images are upright and on white, or as `embed` prepared them for `banks`.
     `size` resizes and crops to so many pixels, or to `(width, height)`; with `crop=False` it stretches instead.
     `decode_size` only decodes JPEGs at a reduced scale, never below that size.
 
@@ -199,8 +207,9 @@ class TarImages(_TarDataset[Any]):
         split: str = "train",
         size: int | Size | None = None,
         crop: bool = True,
-        upright: bool = False,
-        background: Colour | None = None,
+        image_field: str | Sequence[str] | None = None,
+        upright: bool | None = None,
+        background: Colour | None = _AUTO,
         decode: bool = False,
         map: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
@@ -211,17 +220,22 @@ class TarImages(_TarDataset[Any]):
         super().__init__(index, root, split)
         require(keys is None or not self._split.selection, "Give either keys or a selection as split.")
         self.transform, self._map, self.bad_images = transform, map, bad_images
-        self._decoding = Decoding(
-            accept_truncated=bad_images == "accept_truncated", upright=upright, background=parse_colour(background)
-        )
+        readers = [BankReader(self._index, name) for name in _names(banks)]
+        colour = NO_BACKGROUND if background is None else background
+        settings = settings_for(readers, upright, None if colour == _AUTO else colour, image_field)
+        self._decoding = dataclasses.replace(settings.decoding, accept_truncated=bad_images == "accept_truncated")
         self._decode_size, self._crops = decode_size, crop
         self.decodes = decode or map is not None
         self._shapes = [shape] if (shape := parse_size(size)) else []
-        required = _names(fields)
-        self._choose_fields(required, _names(optional_fields), _names(banks))
+        required, optional = _names(fields), _names(optional_fields)
+        self._require_fields([*required, *optional])
 
-        readers = [BankReader(self._index.dataset, name) for name in _names(banks)]
-        self._use_rows(ImageRows(self._index, self._split, readers, required, keys, drop=_drops(missing)), readers)
+        rows = ImageRows(self._index, self._split, readers, required, keys, settings.image_field, _drops(missing))
+        self._use_rows(rows, readers)
+        self._choose_fields(required, optional, _names(banks))
+        for reader in readers:
+            reader.require_images(rows.choice)
+        require_the_selected_sizes(self._split, rows, settings.upright if upright is None else None)
         if readers and keys is None and not self._split.selection:
             _warn_of_samples_left_out(self._index, readers[0])
         self.signature = {
@@ -232,6 +246,8 @@ class TarImages(_TarDataset[Any]):
         }
         if self._rows.dropped_for_fields:
             self.signature["fields"] = sorted(required)
+        if self._rows.differ_from_the_indexed:
+            self.signature["image_field"] = rows.choice.fields
 
     @property
     def substitutes(self) -> bool:
@@ -244,20 +260,24 @@ class TarImages(_TarDataset[Any]):
 
     def attribute(self, name: str) -> Array:
         """A value for each row. `width` and `height` are those that `upright` gives."""
-        dataset, samples = self._index.dataset, self._rows.locate(np.arange(self.size))[0]
+        dataset, (samples, images) = self._index.dataset, self._rows.locate_images(np.arange(self.size))
         values = attribute_at(dataset, name, "train", samples)
         if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
+            self._sizes.require_images(samples, images)
             swapped = self._sizes.are_swapped(samples)
             values[swapped] = attribute_at(dataset, other_side, "train", samples[swapped])
         return values
 
     def sizes_at(self, indices: Array) -> tuple[Array, Array]:
         """The annotated widths and heights of some rows, with 0 where there is none."""
-        return self._sizes.at(self._rows.locate(indices)[0])
+        samples, images = self._rows.locate_images(indices)
+        self._sizes.require_images(samples, images)
+        return self._sizes.at(samples)
 
     def has_the_rows_of(self, other: "TarImages") -> bool:
         """With the same sizes, too."""
-        return self.signature == other.signature and self._decoding.upright == other._decoding.upright
+        ours, theirs = ((each.signature, each._decoding.upright, each._rows.choice.fields) for each in (self, other))
+        return ours == theirs
 
     def in_shapes(self, shapes: Sequence[Size]) -> Self:
         """A copy that brings each image to the nearest of these sizes."""
@@ -278,23 +298,26 @@ class TarImages(_TarDataset[Any]):
         return tuple(map(_collate_column, columns))
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        samples, members = self._rows.locate(indices)
-        spans = self._index.spans(samples, members) + self._spans_of_vectors(members)
+        samples, images = self._rows.locate_images(indices)
+        spans = self._index.spans(samples, images)
+        if self._targets:
+            spans += self._spans_of_vectors(self._rows.locate(indices)[1])
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
         if self._map:
             spans += self._index.keys.spans(samples)
         return spans
 
+    def _require_fields(self, names: list[str]) -> None:
+        known = list(self._index.dataset.manifest.fields)
+        require(set(names) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(names)}.")
+
     def _choose_fields(self, required: list[str], optional: list[str], banks: list[str]) -> None:
-        counts = self._index.dataset.manifest.fields
+        counts, choice = self._index.dataset.manifest.fields, self._rows.choice
         self._fields, self._optional_fields = [*required, *optional], optional
-        require(
-            set(self._fields) <= set(counts),
-            f"The samples have the fields {listing(list(counts))}, not all of {listing(self._fields)}.",
-        )
         if self._map and not self._fields:
-            self._fields = [name for name in counts if "." in name or image_rank(name) is None]
+            images = {name for name in choice.fields if choice.image_field != ANY or "." not in name}
+            self._fields = [name for name in counts if name not in images]
             self._optional_fields = [name for name in self._fields if counts[name] < len(self._index)]
         if self._map:
             _require_distinct([_IMAGE, *self._fields, *banks])
@@ -303,15 +326,16 @@ class TarImages(_TarDataset[Any]):
 
     @cached_property
     def _sizes(self) -> ImageSizes:
-        return ImageSizes(self._index.dataset, self._decoding.upright)
+        return ImageSizes(self._index, self._decoding.upright)
 
     def _item(self, index: int, epoch: int) -> Any:
-        shape = self._shape_of(index)  # a substitute must fit the same batch
+        shape, annotated = self._shape_of(index)  # a substitute must fit the same batch
         tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
         for row in (number % self.size for number in range(index, index + tries)):
             sample, member = self._rows.locate_one(row)
             try:
-                image, fields = self._read_image(sample, member, shape), self._read_fields(sample)
+                image = self._read_image(sample, member, shape, annotated if row == index else None)
+                fields = self._read_fields(sample)
             except (BadImage, BadMember) as error:
                 cause = error
             else:
@@ -320,16 +344,25 @@ class TarImages(_TarDataset[Any]):
         others = f", like the {tries - 1:,} before it" if tries > 1 else ". See bad_images="
         raise type(cause)(f"The {what} {self._bad_sample(sample, cause)}{others}.")
 
-    def _shape_of(self, index: int) -> Size | None:
+    def _shape_of(self, index: int) -> tuple[Size | None, Size | None]:
+        """The size to bring a row's image to, and its annotated size if that has decided."""
         if len(self._shapes) > 1:
-            return self._shapes[int(nearest_shapes(self._shapes, *self.sizes_at(np.array([index])))[0])]
-        return self._shapes[0] if self._shapes else None
+            widths, heights = self._sizes.at(np.array([self._rows.locate_one(index)[0]]))
+            return self._shapes[int(nearest_shapes(self._shapes, widths, heights)[0])], (widths[0], heights[0])
+        return self._shapes[0] if self._shapes else None, None
 
-    def _read_image(self, sample: int, member: int, shape: Size | None) -> Image.Image:
+    def _read_image(self, sample: int, member: int, shape: Size | None, annotated: Size | None) -> Image.Image:
         data, least = self._index.read_numbered(sample, member), self._decode_size or 0
         if shape is None:
             return self._decoding.decode(data, (least, least) if least else None)
         pixels = self._decoding.decode_to_array(data, (max(shape[0], least), max(shape[1], least)))
+        if annotated and lie_crosswise(annotated, (pixels.shape[1], pixels.shape[0])):
+            raise DataError(
+                f"The image {self._index.key(sample)!r} in {self._index.tar_of(sample).url} lies crosswise to its "
+                f"attributes width = {annotated[0]:g} and height = {annotated[1]:g}, so its bucket would crop it "
+                f"wrongly. Pass upright={not self._decoding.upright} if those sizes are meant so, or store them with "
+                "`shardmill annotate --images --overwrite`."
+            )
         return fitted(pixels, shape, self._crops)
 
     def _read_fields(self, sample: int) -> dict[str, Any]:

@@ -5,6 +5,7 @@ their new rows. The three of `--images` are made together.
 """
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import partial
@@ -14,8 +15,12 @@ import numpy as np
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.attachments import VALUE_COLUMNS, Attribute, ValueType
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, listing, require
-from shardmill.formats.image_sizes import HEIGHT, READABLE, SIDEWAYS, UPRIGHT, WIDTH
+from shardmill.formats.image_choice import ANY, IF_NO_IMAGE, ImageChoice
+from shardmill.formats.image_settings import ImageSettings, record_of_sizes, settings_of_sizes
+from shardmill.formats.image_sizes import HEIGHT, READABLE, SIDEWAYS, WIDTH
 from shardmill.formats.images import BadImage, measure_image
 from shardmill.formats.members import (
     JSON_EXTENSIONS,
@@ -49,6 +54,7 @@ class _Kept:
     member: str
     path: str  # within its JSON, or empty for all of it
     first_row: int  # the attribute has the earlier ones
+    as_text: bool
 
     def __str__(self) -> str:
         return f"{self.member}.{self.path}" if self.path else self.member
@@ -59,14 +65,15 @@ class _ReadMembers:
     index: TarIndex
     kept: dict[str, _Kept]
     first_image: int | None  # the first row to measure, if any
-    upright: bool
+    choice: ImageChoice
+    settings: ImageSettings
     skip_errors: bool
 
     def __call__(self, unit: SampleRange) -> Receipt:
         count, rows = unit.stop - unit.start, np.arange(unit.start, unit.stop)
         kept = {name: each for name, each in self.kept.items() if unit.start >= each.first_row}
         measures = self.first_image is not None and unit.start >= self.first_image
-        images = self.index.image_members_between(unit.start, unit.stop) if measures else np.full(count, NONE)
+        images = self.choice.members_between(unit.start, unit.stop) if measures else np.full(count, NONE)
 
         values: dict[str, list[Any]] = {name: [MISSING] * count for name in kept}
         sizes = np.zeros((count, 3), np.int64)  # width, height, and whether it lies on its side
@@ -84,7 +91,8 @@ class _ReadMembers:
         receipt = Receipt(facts={"bad": Finding.of(np.array(list(bad), np.int64)), "lacking": {}})
         for name, own in values.items():
             writer = FieldWriter(self.index.dataset.folder, name, receipt)
-            writer.append("train", as_plain(own), rows, are_cells=False)
+            plain = as_plain(own)
+            writer.append("train", list(map(_as_text, plain)) if kept[name].as_text else plain, rows, are_cells=False)
             writer.finish()
             receipt.facts["lacking"][name] = sum(value is MISSING for value in own)
         if measures:
@@ -116,13 +124,17 @@ class _ReadMembers:
 
     def _write_sizes(self, sizes: Array, receipt: Receipt) -> None:
         widths, heights, sideways = sizes.T
-        if self.upright:
+        if self.settings.upright:
             widths, heights = np.where(sideways, heights, widths), np.where(sideways, widths, heights)
         readable, folder = widths > 0, self.index.dataset.folder
         for name, side in ((WIDTH, widths), (HEIGHT, heights)):
             receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["integer"], {"value": side, "known": readable})
         receipt.shards[READABLE] = write_flags(folder, readable)
         receipt.shards[SIDEWAYS] = write_flags(folder, sideways > 0)
+
+
+def _as_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
 
 
 def _place_of(index: TarIndex, row: int) -> str:
@@ -139,12 +151,10 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
             not (options.images and name.lower() in _OF_IMAGES),
             f"--images makes the attribute {name!r} too. Give the other a name, as in --keep my_{name}={keep[name]}.",
         )
-    _warn_of_ignored_options(build, options)
     attaching = partial(Attaching, build=build, dataset=dataset, kind=Attribute, title="annotate")
-    of_fields = [attaching(name=name, command=["member", field]) for name, field in keep.items()]
-    of_images = [
-        attaching(name=name, command=["images", bool(options.upright)]) for name in _OF_IMAGES if options.images
-    ]
+    as_text, settings = _names_kept_as_text(build, dataset, options), _image_settings(build, dataset, options)
+    of_fields = [attaching(name=name, command=_keep_command(field, name in as_text)) for name, field in keep.items()]
+    of_images = [attaching(name=name, command=_images_command(settings)) for name in _OF_IMAGES if options.images]
     of_fields = [each for each in of_fields if each.claim()]
     unfinished_of_images = [each for each in of_images if each.claim()]
     if not unfinished_of_images:
@@ -153,6 +163,9 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     if not attachings:
         build.already_done()
         return
+    if not all(each.outgrown for each in attachings.values()):
+        _refuse_options_for_files(options)
+    choice = ImageChoice.of(index, settings.image_field if of_images else ANY)
     build.expect_work(always=True)
 
     before: dict[str, Attribute | None] = {name: each.outgrown for name, each in attachings.items()}
@@ -160,9 +173,13 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
         before |= dict.fromkeys(_OF_IMAGES)
     work = _ReadMembers(
         index=index,
-        kept={each.name: _Kept(*sources[each.name], _rows_in(before[each.name])) for each in of_fields},
+        kept={
+            each.name: _Kept(*sources[each.name], _rows_in(before[each.name]), each.name in as_text)
+            for each in of_fields
+        },
         first_image=_rows_in(before[WIDTH]) if of_images else None,
-        upright=bool(options.upright),
+        choice=choice,
+        settings=settings,
         skip_errors=options.skip_errors,
     )
     first_row = min(map(_rows_in, before.values()))
@@ -172,8 +189,8 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
         tars = (index.tar_of(unit.start) for unit in units)
         return build.planned(len(units), describe_sources({tar.url: tar.size for tar in tars}))
 
-    settings = [dataset.manifest.fingerprint, work.kept, work.first_image, work.upright, work.skip_errors]
-    receipts = list(build.receipts("read members", work, units, settings))
+    identity = [dataset.manifest.fingerprint, work.kept, work.first_image, settings, choice.fields, work.skip_errors]
+    receipts = list(build.receipts("read members", work, units, identity))
     attributes = {name: _kept_attribute(attachings[name], work, before[name], receipts) for name in work.kept}
     if of_images:
         measured = [receipt for receipt in receipts if WIDTH in receipt.shards]
@@ -184,16 +201,41 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     next(iter(attachings.values())).commit_several(attributes)
 
 
-def _warn_of_ignored_options(build: Build, options: AnnotateOptions) -> None:
-    """Those that tell how to read the files of --from."""
+def _keep_command(field: str, as_text: bool) -> list[object]:
+    return ["member", field, "text"] if as_text else ["member", field]
+
+
+def _images_command(settings: ImageSettings) -> list[object]:
+    """Stored attributes hold its hash, and those of format version 2 have taken any image."""
+    return ["images", settings.upright, *([] if settings.image_field == ANY else [settings.image_field])]
+
+
+def _image_settings(build: Build, dataset: Dataset, options: AnnotateOptions) -> ImageSettings:
+    """Flags that are left out mean what the sizes that are there were made with, or else today's defaults."""
+    present = [dataset.manifest.attributes[name] for name in _OF_IMAGES if name in dataset.manifest.attributes]
+    stored = None if build.mode.overwrite else next(filter(None, map(settings_of_sizes, present)), None)
+    return (stored or ImageSettings()).but(upright=options.upright, image_field=options.image_field)
+
+
+def _names_kept_as_text(build: Build, dataset: Dataset, options: AnnotateOptions) -> set[str]:
+    """Those with `:text`, unless the attribute is there with the values' own types, as format version 2 stored it."""
+    names, keep = set(kept_as_text(options.keep)), parse_keep(options.keep)
+    for name in sorted(names & dataset.manifest.attributes.keys()):
+        present = dataset.manifest.attributes[name]
+        if present.command == hash_json(_keep_command(keep[name], as_text=False)) and not build.mode.overwrite:
+            names.remove(name)
+            if present.type != "string":
+                build.outcome.remarks.append(f"{name!r} keeps its type, {present.type}. --overwrite makes it text.")
+    return names
+
+
+def _refuse_options_for_files(options: AnnotateOptions) -> None:
     given = [option.name for option in fields(ReadingOptions) if getattr(options, option.name) != option.default]
-    ignored = [f"--{name.replace('_', '-')}" for name in given]
-    ignored += [f"the :text of {name!r}" for name in kept_as_text(options.keep)]
-    if ignored:
-        build.warn(
-            f"Warning: ignored without --from: {', '.join(ignored)}. A member is read as its extension says, and "
-            "its values keep their types."
-        )
+    require(
+        not given,
+        f"These go with --from: {', '.join('--' + name.replace('_', '-') for name in given)}. A tar's member is read "
+        "as its extension says, and text as UTF-8.",
+    )
 
 
 def _source_of(index: TarIndex, field: str) -> tuple[str, str]:
@@ -227,7 +269,7 @@ def _kept_attribute(
     if lacking:
         build.outcome.remarks.append(f"Null, since they lack {str(kept)!r}: {lacking:,} samples.")
     build.outcome.findings.setdefault("lacking", {})[name] = lacking
-    return merge.attribute(f"annotate --keep {kept}", attaching.hashes)
+    return merge.attribute(f"annotate --keep {kept}{':text' if kept.as_text else ''}", attaching.hashes)
 
 
 def _names_in_the_first(index: TarIndex, member: str) -> str:
@@ -241,23 +283,26 @@ def _image_attributes(
     attachings: list[Attaching], work: _ReadMembers, before: dict[str, Attribute | None], receipts: list[Receipt]
 ) -> dict[str, Attribute]:
     build, attributes = attachings[0].build, {}
-    made_from = "annotate --images --upright" if work.upright else "annotate --images"
     for attaching in attachings:
         name, type_, old = attaching.name, _OF_IMAGES[attaching.name], before[attaching.name]
         old_values = old.splits["train"] if old else None
         values = write_table(build.folder, VALUE_COLUMNS[type_], shards_in(receipts, name), old_values)
-        attributes[name] = Attribute(type=type_, splits={"train": values}, made_from=made_from, **attaching.hashes)
+        attributes[name] = Attribute(
+            type=type_, splits={"train": values}, **record_of_sizes(work.settings), **attaching.hashes
+        )
         if name == WIDTH:
             old_sideways = old.evidence[SIDEWAYS] if old else None
             sideways = write_table(build.folder, VALUE_COLUMNS["boolean"], shards_in(receipts, SIDEWAYS), old_sideways)
             attributes[name].evidence = {SIDEWAYS: sideways}
-            attributes[name].facts = {UPRIGHT: work.upright}
 
     unreadable = Finding.among(receipts, "unreadable")
     imageless = sum(receipt.facts["no image"] for receipt in receipts)
     if unreadable:
         build.outcome.remarks.append(f"Images that cannot be read: {name_samples(work.index, unreadable)}.")
     if imageless:
-        build.outcome.remarks.append(f"Samples without an image, which are not `readable` either: {imageless:,}.")
+        advice = f" {IF_NO_IMAGE}" if work.settings.image_field is None else ""
+        build.outcome.remarks.append(
+            f"Samples without an image, which are not `readable` either: {imageless:,}.{advice}"
+        )
     build.outcome.findings |= {"unreadable": unreadable.count, "without_image": imageless}
     return attributes

@@ -33,6 +33,7 @@ class LinkedVectors:
     shape: tuple[int, ...] = ()
     files: Table | None = None
     sample_keys: Table | None = None
+    are_of_samples: bool = False  # whether each vector stands for its whole sample, whichever image it came from
 
 
 @dataclass
@@ -57,6 +58,7 @@ class _WriteRows:
     index: TarIndex
     links: Shuffled
     by_sample: ByPosition
+    are_of_samples: bool
 
     def __call__(self, unit: Partition) -> Receipt:
         start, stop = self.by_sample.rows_of(unit.number)
@@ -65,7 +67,10 @@ class _WriteRows:
         has_vector[links["sample"] - start] = True
 
         edges = self.index.members.edges(start, stop)
-        members = np.where(links["member"] == NONE, edges[links["sample"] - start], links["member"])
+        members = links["member"]
+        if self.are_of_samples:
+            members = self.index.image_members_between(start, stop)[links["sample"] - start]
+        members = np.where(members == NONE, edges[links["sample"] - start], members)
         rows, places = np.full(edges[-1] - edges[0], NONE), members - edges[0]
         rows[places] = links["row"]
         clash = []  # two vectors that name one image
@@ -87,7 +92,8 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
     with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
     links = shuffle(build, "links", by_sample, receipts)
 
-    write, settings = _WriteRows(index, links, by_sample), [links.identity, index.table.table]
+    write = _WriteRows(index, links, by_sample, linked.are_of_samples)
+    settings = [links.identity, index.table.table, linked.are_of_samples]
     written = list(build.receipts("write rows", write, links.units(), settings))
     if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
         keys = index.dataset.read(linked.vectors).ragged("keys")

@@ -11,15 +11,18 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
 
 from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attachments import Bank
-from shardmill.formats.errors import DataError, require
-from shardmill.formats.images import BadImage, Decoding, parse_colour
+from shardmill.formats.errors import DataError, listing, require
+from shardmill.formats.image_choice import ANY, IF_NO_IMAGE, ImageChoice
+from shardmill.formats.image_settings import ImageSettings, settings_of_bank
+from shardmill.formats.images import WHITE, BadImage, Decoding
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.tars import NONE, TarIndex
@@ -64,6 +67,7 @@ def _prepared_ahead(
 @dataclass(kw_only=True)
 class EmbedWork:
     index: TarIndex
+    choice: ImageChoice
     encoder: Encoder
     decoding: Decoding
     dtype: VectorType
@@ -72,7 +76,7 @@ class EmbedWork:
 
     def __call__(self, unit: SampleRange) -> Receipt:
         width, samples = len(self.encoder.trial_vector), unit.stop - unit.start
-        images = self.index.image_members_between(unit.start, unit.stop)
+        images = self.choice.members_between(unit.start, unit.stop)
         rows, members = unit.start + np.flatnonzero(images != NONE), images[images != NONE]
         vectors, readable = self._embed(rows, members)
         dropped = {"no image": samples - len(rows), _UNREADABLE: int((~readable).sum())}
@@ -125,21 +129,18 @@ class EmbedWork:
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
     require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
-    decoding = Decoding(upright=bool(options.upright), background=parse_colour(options.background))
     index = TarIndex(dataset_to_attach_to(build, "tars"), options.root)
     encoder = Encoder.pinned(os.fspath(options.model), options.trust_remote_code, options.precision)
-    command, later_options = [encoder.name, encoder.version, options.dtype], _later_options(encoder, decoding)
-    attaching = Attaching(
-        build=build,
-        dataset=index.dataset,
-        name=options.name,
-        kind=Bank,
-        title=f"embed --name {options.name}",
-        command=[*command, *later_options],  # a bank may grow with another batch size
-        in_full=["embed", index.dataset.manifest.fingerprint, *command, options.batch_size, *later_options],
-    )
-    if not attaching.begin():
-        return
+    attaching, encoder, settings = _command_meant(build, index, options, encoder)
+    if encoder.is_as_version_2:
+        build.outcome.remarks.append(
+            f"The bank {options.name!r} is from an earlier release, and keeps its settings: {settings.flags}, and the "
+            "first token of a model without a pooler. --overwrite computes it with today's."
+        )
+    if not attaching.claim():
+        return build.already_done()
+    choice = ImageChoice.of(index, settings.image_field)
+    build.expect_work(always=True)
     before: Bank | None = attaching.outgrown
     ledger = before.ledger if before else Ledger()
     units = [unit for unit in sample_ranges(index, _UNIT_SAMPLES) if unit.start >= ledger.read]
@@ -148,26 +149,33 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
 
     work = EmbedWork(
         index=index,
+        choice=choice,
         encoder=encoder,
-        decoding=decoding,
+        decoding=settings.decoding,
         dtype=options.dtype,
         batch_size=options.batch_size,
         decoders=options.decoders,
     )
-    settings = [attaching.in_full, importlib.metadata.version("torch")]
+    identity = [attaching.in_full, choice.fields, importlib.metadata.version("torch")]
     vectors = TableBuilder(build.folder, before.vectors.columns, before.vectors) if before else None
     links = TableBuilder(build.folder, LINKS, before.links if before else None)
     unreadable = Finding()
-    for receipt in build.receipts("embed", work, units, settings, gpu=True):
+    for receipt in build.receipts("embed", work, units, identity, gpu=True):
         ledger += receipt.ledger
         unreadable += Finding.among([receipt], _UNREADABLE)
         vectors = vectors or TableBuilder(build.folder, vector_schema(options.dtype, receipt.facts["width"]))
         vectors.add(receipt.shards["vectors"])
         links.add(receipt.shards["links"])
     if vectors is None or not ledger.written:
-        raise DataError(f"{build.folder.url} has no readable image.")
+        fields = listing(list(index.dataset.manifest.fields))
+        raise DataError(f"{build.folder.url} has no readable image among the fields {fields}. {IF_NO_IMAGE}")
     linked = LinkedVectors(
-        vectors=vectors.write(), links=links.write(), dtype=options.dtype, made_from=str(encoder), ledger=ledger
+        vectors=vectors.write(),
+        links=links.write(),
+        dtype=options.dtype,
+        made_from=f"{encoder} {settings.flags}",
+        ledger=ledger,
+        are_of_samples=True,
     )
     attach(attaching, index, linked)
     if unreadable:
@@ -177,13 +185,50 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
         )
 
 
-def _later_options(encoder: Encoder, decoding: Decoding) -> list[object]:
-    """Stored banks hold a hash of their command, so these join it only where they are set."""
+def _command_meant(
+    build: Build, index: TarIndex, options: EmbedOptions, encoder: Encoder
+) -> tuple[Attaching, Encoder, ImageSettings]:
+    """Flags that are left out mean what the bank of that name was made with, or else today's defaults."""
+
+    def command(encoder: Encoder, defaults: ImageSettings) -> tuple[Attaching, Encoder, ImageSettings]:
+        settings = defaults.but(options.upright, options.background, options.image_field)
+        first, later = [encoder.name, encoder.version, options.dtype], _later_options(encoder, settings)
+        attaching = Attaching(
+            build=build,
+            dataset=index.dataset,
+            name=options.name,
+            kind=Bank,
+            title=f"embed --name {options.name}",
+            command=[*first, *later],  # a bank may grow with another batch size
+            in_full=["embed", index.dataset.manifest.fingerprint, *first, options.batch_size, *later],
+        )
+        return attaching, encoder, settings
+
+    bank = index.dataset.manifest.banks.get(options.name)
+    if bank is None or build.mode.overwrite:
+        return command(encoder, ImageSettings())
+    recorded = settings_of_bank(bank)
+    # Of an earlier bank only the hash of its command tells. Any other colour is among the flags, if they are the same.
+    possible = [
+        ImageSettings(upright=upright, background=colour, image_field=ANY)
+        for upright, colour in product((False, True), (None, WHITE))
+    ]
+    for defaults in [recorded] if recorded else possible:
+        attaching, *_ = earlier = command(replace(encoder, is_as_version_2=True), defaults)
+        if bank.command == attaching.hashes["command"] or bank.request == attaching.hashes["request"]:
+            return earlier
+    return command(encoder, recorded or ImageSettings())
+
+
+def _later_options(encoder: Encoder, settings: ImageSettings) -> list[object]:
+    """Stored banks hold a hash of their command, so these join it only where they differ from the first release's."""
     later = {
         "unmasked": encoder.is_unmasked,
-        "upright": decoding.upright,
-        "background": decoding.background,
+        "upright": settings.upright,
+        "background": settings.background,
         "precision": None if encoder.precision == "auto" else encoder.precision,
+        "image_field": None if settings.image_field == ANY else [settings.image_field],
+        "revision": None if encoder.is_as_version_2 else 2,
     }
     return [[name, value] for name, value in later.items() if value]
 

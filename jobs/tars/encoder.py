@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from shardmill.jobs.options import Precision
 
 Inputs = Mapping[str, Array]  # for the model, with a first axis of one image
 _MASKED_MODEL = "vit_mae"
+_NAMES_A_CLASS_TOKEN = re.compile(r"(cls|class)_(token|emb)").search  # among the names of a model's weights
 _MOST_CHANCE = 1e-3  # how far two runs on one image may differ, as a share of the vector's length
 
 
@@ -33,6 +35,8 @@ class Encoder(Lazy):
     is_unmasked: bool  # whether the model would hide most of each image unless told not to
     trust_remote_code: bool
     precision: Precision
+    # To extend a bank of format version 2, which has the first token of any model, computed in float16 on any GPU.
+    is_as_version_2: bool = False
 
     @classmethod
     def pinned(cls, name: str, trust_remote_code: bool, precision: Precision) -> "Encoder":
@@ -87,7 +91,7 @@ class Encoder(Lazy):
         return np.asarray(torch.cat(started).cpu().numpy())
 
     def _run(self, batch: list[Inputs]) -> Any:
-        """CLIP's projected features; else the model's pooled output; else its first token."""
+        """CLIP's projected features; else the pooled output; else the class token; else the mean of the patches."""
         import torch
 
         model, has_pooler = self._loaded
@@ -97,7 +101,7 @@ class Encoder(Lazy):
             inputs["noise"] = patches.expand(len(batch), -1)
         with torch.inference_mode(), self._at_its_precision():
             output = getattr(model, "get_image_features", model)(**inputs)
-            features = output if torch.is_tensor(output) else _features_in(output, has_pooler)
+            features = output if torch.is_tensor(output) else _features_in(output, has_pooler, self._takes_first_token)
             return features.flatten(1).to(torch.float32, copy=True)  # a view would keep all tokens alive
 
     def _on_the_device(self, arrays: list[Array]) -> Any:
@@ -109,12 +113,27 @@ class Encoder(Lazy):
     def _at_its_precision(self) -> contextlib.AbstractContextManager[Any]:
         import torch
 
-        precision = self.precision
-        if precision == "auto":
-            precision = "float16" if self.is_on_a_gpu else "float32"
-        if precision == "float32":
+        if (precision := self._precision) == "float32":
             return contextlib.nullcontext()
         return torch.autocast("cuda" if self.is_on_a_gpu else "cpu", getattr(torch, precision))
+
+    @cached_property
+    def _precision(self) -> Precision:
+        """bfloat16 has the range of float32, in which models are trained. In float16 their activations can overflow."""
+        import torch
+
+        if self.precision != "auto":
+            return self.precision
+        if not self.is_on_a_gpu:
+            return "float32"
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bfloat16" if has_bfloat16 and not self.is_as_version_2 else "float16"
+
+    @cached_property
+    def _takes_first_token(self) -> bool:
+        """Without a class token, the first one is only the top-left patch."""
+        model, _ = self._loaded
+        return self.is_as_version_2 or any(_NAMES_A_CLASS_TOKEN(name) for name, _ in model.named_parameters())
 
     @property
     def _from_the_hub(self) -> dict[str, Any]:
@@ -172,14 +191,15 @@ def _quieten_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def _features_in(output: Any, has_pooler: bool) -> Any:
+def _features_in(output: Any, has_pooler: bool, takes_first_token: bool) -> Any:
     if output.get("image_embeds") is not None:
         return output["image_embeds"]
     if has_pooler and output.get("pooler_output") is not None:
         return output["pooler_output"]
     hidden = output["last_hidden_state"]
-    has_tokens = hidden.dim() == 3  # a convolutional model has a map of features instead
-    return hidden[:, 0] if has_tokens else hidden.mean((2, 3))
+    if hidden.dim() > 3:  # a convolutional model has a map of features, and no tokens
+        return hidden.mean((2, 3))
+    return hidden[:, 0] if takes_first_token else hidden.float().mean(1)
 
 
 def _download_config(name: str) -> str:

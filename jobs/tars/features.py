@@ -91,7 +91,7 @@ class FeatureReader:
         with file.source.open() as stream, np.load(stream, allow_pickle=False) as archive:
             key_names = (self.key_column,) if self.key_column else _KEY_NAMES
             inside = [name for name in archive if name in key_names]
-            keys = archive[inside[0]] if inside else self._keys_beside(file)
+            keys = archive[self._key_name(file, inside)] if inside else self._keys_beside(file)
             vectors = archive[self._vector_name(file, [name for name in archive if name not in inside])]
             yield from _in_blocks(file, keys, vectors, vectors.dtype.name)
 

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, pack_bytes
+from shardmill.formats.image_choice import image_fields
 from shardmill.formats.tars import FIELD, NONE, hash_keys, image_rank, short_hash, split_name
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.tars.scanner import Scan
@@ -92,7 +93,7 @@ def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Ar
 
 
 def samples_with_several_images(columns: dict[str, Array], fields: Iterable[str]) -> int:
-    of_images = [short_hash(name.encode()) for name in fields if image_rank(name) is not None]
+    of_images = [short_hash(name.encode()) for name in image_fields(fields)]
     if len(of_images) < 2:
         return 0
     images_before = edges_of(np.isin(columns["members"][:, FIELD], of_images))

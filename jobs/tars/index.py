@@ -12,13 +12,14 @@ from shardmill.formats.arrays import pack_bytes
 from shardmill.formats.digest import Digest, hash_each
 from shardmill.formats.errors import DataError, listing, printable
 from shardmill.formats.folder import Folder
+from shardmill.formats.image_choice import image_fields
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.lookup import LOOKUP
 from shardmill.formats.manifest import Manifest
 from shardmill.formats.provenance import LOSSES, Tally
 from shardmill.formats.storage import Source, is_local
 from shardmill.formats.table import write_shards
-from shardmill.formats.tars import SAMPLES, image_rank
+from shardmill.formats.tars import SAMPLES
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
@@ -124,9 +125,9 @@ def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
     tables = merge.tables(counted="members")
     if count := tables["ledger"].notes.get(_SEVERAL_IMAGES):
         build.outcome.remarks.append(
-            f"Warning: {count:,} samples have several images, and TarImages gives one of each. The images' fields are "
-            f"{listing([name for name in fields if image_rank(name) is not None], 6)}. A key ends at a name's first "
-            "dot, so if these are separate samples, rename them to have no dot but the extension's."
+            f"{count:,} samples have several images, among the fields {listing(image_fields(fields), 6)}. Choose one "
+            "with image_field= or --image-field. A key ends at a name's first dot, so if these are separate samples, "
+            "rename them to have no dot but the extension's."
         )
     lookup, duplicate_keys = write_lookup(build, tables["splits"]["train"])
     build.commit_rows(

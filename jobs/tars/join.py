@@ -13,10 +13,11 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, ranges
 from shardmill.formats.errors import DataError, listing
+from shardmill.formats.image_choice import image_fields
 from shardmill.formats.lookup import KEY_HASH, order_of_hashes
 from shardmill.formats.members import member_and_path
 from shardmill.formats.table import Field, Schema, Table, TableReader, write_shards, write_table
-from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, image_rank, short_hash, split_name
+from shardmill.formats.tars import FIELD, NONE, TarIndex, hash_keys, short_hash, split_name
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
@@ -124,9 +125,8 @@ class _NameImages(_SampleSide):
 
 def _named_image_fields(index: TarIndex) -> dict[str, list[str]]:
     """For each stem, as `v2`, the fields that are its images, the best first."""
-    ranks = {name: rank for name in index.dataset.manifest.fields if "." in name and (rank := image_rank(name))}
     by_stem: dict[str, list[str]] = {}
-    for name in sorted(ranks, key=ranks.__getitem__):
+    for name in image_fields(name for name in index.dataset.manifest.fields if "." in name):
         by_stem.setdefault(name.rpartition(".")[0], []).append(name)
     return by_stem
 

@@ -107,7 +107,7 @@ def test_bad_and_missing_members_are_counted_and_named(index_of):
         ({"keep": "similarity"}, UsageError, "names no member"),
         ({"keep": "jpg"}, UsageError, "names no member"),
         ({"keep": "json.width", "images": True}, UsageError, "my_width=json.width"),
-        ({"images": True, "upright": True}, DataError, "--overwrite"),
+        ({"images": True, "upright": False}, DataError, "--overwrite"),
         ({}, UsageError, "--keep, or pass --images"),
         ({"keep": "txt", "on": "key"}, UsageError, "go with --from"),
     ]:
@@ -115,13 +115,16 @@ def test_bad_and_missing_members_are_counted_and_named(index_of):
             shardmill.annotate(index, skip_errors=True, **options, **HERE)
 
 
-def test_options_for_other_files_are_said_to_be_ignored(index_of):
-    index = index_of([("a.json", b'{"id": 7}'), ("a.txt", b"a cat")])
-    summary = shardmill.annotate(index, keep="json.id:text", encoding="latin-1", **HERE)
-    assert "ignored without --from: --encoding, the :text of 'id'." in str(summary)
-    assert values(index, "id") == [7]
-    printed = run("annotate", index, "--keep", "txt", "--workers", "0")
-    assert "ignored" not in printed.stdout + printed.stderr
+def test_options_for_other_files_are_refused(index_of):
+    index = index_of([("a.txt", b"a cat")])
+    with pytest.raises(UsageError, match="go with --from: --encoding"):
+        shardmill.annotate(index, keep="txt", encoding="latin-1", **HERE)
+
+
+def test_a_value_is_kept_as_text_where_that_is_asked_for(index_of):
+    index = index_of([("a.json", b'{"id": 18446744073709551615}'), ("b.json", b'{"id": "x7"}'), ("c.json", b"{}")])
+    shardmill.annotate(index, keep="json.id:text", **HERE)
+    assert values(index, "id") == ["18446744073709551615", "x7", None]
 
 
 def test_a_damaged_attribute_is_named_once_and_made_again(index_of):

@@ -223,3 +223,10 @@ def test_a_mix_whose_rows_would_be_unclear_is_refused(two_sets, tmp_path):
     mapped = [TarImages(tmp_path / name, number_of, banks=["b"], map=dict) for name in "ab"]
     [batch] = ResumableLoader(Mixture(mapped, [1, 1], 12), 12)
     assert batch["image"].tolist() == batch["b"][:, 0].tolist()
+
+
+def test_the_keys_of_an_npz_file_do_not_depend_on_the_order_of_its_arrays(tmp_path):
+    index = shardmill.index(write_samples(tmp_path / "a.tar", range(2)), out=tmp_path / "index", **HERE).path
+    np.savez(tmp_path / "b.npz", id=["000", "001"], keys=["001", "000"], emb=[[1.0], [0.0]])
+    shardmill.bank(index, tmp_path / "b.npz", name="b", **HERE)
+    assert vectors_by_key(index) == [(1, 1), (0, 0)]

@@ -2,14 +2,16 @@
 
 import io
 import random
+import struct
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 import shardmill
-from shardmill import UsageError
+from shardmill import DataError, UsageError
 from shardmill.formats.images import BadImage, Decoding
+from shardmill.formats.jpeg_metadata import may_be_turned
 from shardmill.loaders import TarImages
 from tests.helpers import HERE
 from tests.images.downloads import encoded, photo
@@ -26,7 +28,7 @@ def test_each_orientation_is_applied_once_and_the_sizes_agree(index_of, format, 
     stored = [encoded(photo((60, 36)), format, orientation) for orientation in range(1, 9)]
     index = index_of([(f"{n}.jpg", data) for n, data in enumerate(stored)])
     shardmill.annotate(index, images=True, upright=annotated_upright, **HERE)
-    upright, plain = TarImages(index, upright=True), TarImages(index)
+    upright, plain = TarImages(index), TarImages(index, upright=False)
     for row, data in enumerate(stored):
         assert levels_apart(plain[row][0], Image.open(io.BytesIO(data)).convert("RGB")) == 0
         assert levels_apart(upright[row][0], ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
@@ -42,7 +44,7 @@ def test_each_orientation_is_applied_once_and_the_sizes_agree(index_of, format, 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\xff\xff\xff\x7f"])
 def test_damaged_exif_data_leaves_the_image_as_stored(index_of, exif):
-    assert TarImages(index_of([("a.jpg", encoded(photo((60, 36)), exif=exif))]), upright=True)[0][0].size == (60, 36)
+    assert TarImages(index_of([("a.jpg", encoded(photo((60, 36)), exif=exif))]))[0][0].size == (60, 36)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,9 @@ def test_the_background_shows_through(index_of, mode, format):
         mode, {"lossless": True}
     )
     index = index_of([("a.png", encoded(Image.new(mode, (8, 8)), format, **options))])
-    assert TarImages(index)[0][0].getpixel((0, 0)) == (0, 0, 0)
+    assert TarImages(index)[0][0].getpixel((0, 0)) == (255, 255, 255)
+    for background in (None, "none"):
+        assert TarImages(index, background=background)[0][0].getpixel((0, 0)) == (0, 0, 0)
     for background in ("red", "#ff0000", (255, 0, 0), [255, 0, 0]):
         assert TarImages(index, background=background)[0][0].getpixel((0, 0)) == (255, 0, 0)
 
@@ -76,7 +80,7 @@ def test_size_gives_pillows_pixels_of_the_middle(index_of):
     stored = [encoded(photo(size, n), orientation=rng.choice([1, 6])) for n, size in enumerate(sides)]
     index = index_of([(f"{n}.jpg", data) for n, data in enumerate(stored)])
     for size, (width, height) in ((224, (224, 224)), ((96, 32), (96, 32))):
-        for (image, _), data in zip(TarImages(index, size=size, upright=True), stored, strict=True):
+        for (image, _), data in zip(TarImages(index, size=size), stored, strict=True):
             opened = Image.open(io.BytesIO(data))
             opened.draft("RGB", (width, height) if opened.getexif()[0x0112] == 1 else (height, width))
             whole = ImageOps.exif_transpose(opened)
@@ -120,3 +124,80 @@ def test_the_short_way_gives_the_same_pixels_and_the_same_refusals(options):
                 decoding.decode_to_array(data, least)
         else:
             assert np.array_equal(decoding.decode_to_array(data, least)[..., :3], wanted)
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [{"orientation": 6}, {"xmp": b'<x tiff:Orientation="6"/>'}, {"orientation": 6, "icc_profile": bytes(200_000)}],
+)
+@pytest.mark.parametrize("before", [b"", b"\xff\xfe\x00\x04hi", b"\xff\xff"], ids=["nothing", "a comment", "padding"])
+def test_the_short_way_finds_the_orientation_wherever_pillow_does(metadata, before):
+    data = encoded(photo((60, 36)), **metadata)
+    data = data[:2] + before + data[2:]
+    wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert wanted.size == (36, 60)
+    assert np.array_equal(Decoding().decode_to_array(data, (36, 60))[..., :3], wanted)
+
+
+def test_an_image_whose_exif_data_cannot_be_written_again_is_turned_once():
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc\0")  # text for a ratio
+    data = encoded(photo((60, 36)), exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
+    with pytest.raises(TypeError):
+        ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert ImageOps.exif_transpose(Decoding().decode(data)).size == (36, 60)
+
+
+def twelve_bit_tiff():
+    """Pillow cannot write one, so the depth of a 16-bit one is edited."""
+    packed = np.frombuffer(bytes.fromhex("000100800fff0000"), "<u2")
+    depth = struct.pack("<HHIH", 258, 3, 1, 16)
+    return encoded(Image.fromarray(packed[None]), "TIFF").replace(depth, depth[:-2] + b"\x0c\0")
+
+
+GREYS = np.uint16([[0, 0x1000, 0x8000, 0xFFFF]])
+DEEP = {
+    "pgm": b"P5 4 1 65535\n" + GREYS.astype(">u2").tobytes(),
+    "10-bit.pgm": b"P5 4 1 1023\n" + (GREYS >> 6).astype(">u2").tobytes(),
+    "png": encoded(Image.fromarray(GREYS), "PNG"),
+    "tif": encoded(Image.fromarray(GREYS), "TIFF"),
+    "big-endian.tif": encoded(Image.fromarray(GREYS.astype(">u2")), "TIFF"),
+    "12-bit.tif": twelve_bit_tiff(),
+    "float.tif": encoded(Image.fromarray(np.float32([[0, 16, 128, 255]]) / 255), "TIFF"),
+    "jp2": encoded(Image.fromarray(GREYS), "JPEG2000"),
+}
+
+
+@pytest.mark.parametrize("field", DEEP)
+def test_deep_greys_are_scaled_to_8_bits(index_of, field):
+    image, _ = TarImages(index_of([(f"a.{field}", DEEP[field])]))[0]
+    assert np.asarray(image).tolist() == [[[grey] * 3 for grey in (0, 16, 128, 255)]]
+
+
+@pytest.mark.parametrize(
+    "values", [np.float32([0, 1000]), np.float32([-1, 1]), np.float32([0, np.nan]), np.int32([0, 70_000])]
+)
+def test_greys_of_an_unknown_range_are_refused_and_not_readable(index_of, values):
+    index = index_of([("a.tif", encoded(Image.fromarray(values[None]), "TIFF"))])
+    with pytest.raises(DataError, match="'a' in .*a.tar is bad .*which value is white is unknown"):
+        TarImages(index)[0]
+    assert shardmill.annotate(index, images=True, **HERE).findings["unreadable"] == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("byte_order", "<>")
+def test_the_quick_look_at_damaged_headers_misses_no_turn_that_pillow_sees(byte_order):
+    rng, exif = random.Random(0), Image.Exif()
+    exif.endian, exif[0x010F] = byte_order, "Camera"
+    for orientation in (1, 6):
+        exif[0x0112] = orientation
+        sound = encoded(photo((16, 8)), exif=exif)
+        assert may_be_turned(sound) == (orientation == 6)
+        for _ in range(1500):
+            data = bytearray(sound)
+            data[rng.randrange(2, 90)] = rng.choice([0, 1, 6, 255, rng.randrange(256)])
+            if not may_be_turned(data := bytes(data)):
+                try:
+                    found = Image.open(io.BytesIO(data)).getexif().get(0x0112)
+                except (OSError, SyntaxError, struct.error):
+                    continue
+                assert found not in range(2, 9)

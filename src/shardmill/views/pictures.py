@@ -1,4 +1,4 @@
-"""The part of the page that shows an index's images: a plot of their sizes, and thumbnails with captions."""
+"""An index's images for people: all that a sample has, and the page's plot of sizes and thumbnails with captions."""
 
 import base64
 import contextlib
@@ -11,54 +11,79 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.formats.errors import DataError
-from shardmill.formats.image_sizes import HEIGHT, UPRIGHT, WIDTH, ImageSizes, has_sizes
-from shardmill.formats.images import Decoding, Size, measure_image
-from shardmill.formats.members import CAPTION_EXTENSIONS, decode_member
-from shardmill.formats.tars import NONE, TarIndex
+from shardmill.formats.image_choice import image_fields
+from shardmill.formats.image_sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.images import Decoding, Size, describe_image, measure_image
+from shardmill.formats.members import CAPTION_EXTENSIONS, TEXT_EXTENSIONS, decode_member, extension_of
+from shardmill.formats.tars import SIZE, TarIndex
 from shardmill.views.markup import escaped, evenly_among, shortened
 
 _THUMBNAILS, _THUMBNAIL_SIDE, _CAPTION_CHARACTERS = 48, 128, 200
+_MOST_OF_A_SAMPLE = 6  # thumbnails
+_MOST_BYTES_TO_TRY = 8 << 20  # of a member whose ending does not say that it is an image
 _PLOTTED_STRETCHES, _PLOTTED_IN_EACH = 40, 50
 _PLOT_SIDE, _MARGIN = 340, 50
 
 
 @dataclass
 class _Thumbnail:
-    key: str
+    label: str
     markup: str = "<p>no image</p>"
     size: Size | None = None
     caption: str = ""
 
 
+def images_of(index: TarIndex, row: int) -> dict[str, int]:
+    """A sample's images by their fields: the members with an image's ending, and any others with an image's bytes."""
+    members = index.members_by_field(row)
+    images = {field: members[field] for field in image_fields(members)}
+    for field, member in members.items():
+        may_be_one = (
+            extension_of(field) not in TEXT_EXTENSIONS and index.members.values[member][SIZE] <= _MOST_BYTES_TO_TRY
+        )
+        if field not in images and may_be_one and describe_image(index.read_numbered(row, member)):
+            images[field] = member
+    return images
+
+
 def image_sections(index: TarIndex) -> Iterator[str]:
-    thumbnails = [_thumbnail(index, row) for row in evenly_among(len(index), _THUMBNAILS)]
+    thumbnails = [each for row in evenly_among(len(index), _THUMBNAILS) for each in _thumbnails(index, row)]
     if sizes := _annotated_sizes(index) or [each.size for each in thumbnails if each.size]:
         yield f"<h2>The sizes of {len(sizes):,} images</h2>"
         yield from _plot(Counter(sizes))
     yield '<h2>Some images</h2><div class="sheet">'
     for each in thumbnails:
-        label = f"{each.key}, {each.size[0]} x {each.size[1]}" if each.size else each.key
+        label = f"{each.label}, {each.size[0]} x {each.size[1]}" if each.size else each.label
         caption = f"<strong>{escaped(label)}</strong>{escaped(each.caption)}"
         yield f"<figure>{each.markup}<figcaption>{caption}</figcaption></figure>"
     yield "</div>"
 
 
-def _thumbnail(index: TarIndex, row: int) -> _Thumbnail:
-    thumbnail = _Thumbnail(index.key(row))
+def _thumbnails(index: TarIndex, row: int) -> list[_Thumbnail]:
+    """One for each of a sample's images, or one that says why there is none."""
+    key = index.key(row)
     try:
-        thumbnail.caption = _caption(index, row)
-        if (member := index.image_member(row)) != NONE:
-            data, side = index.read_numbered(row, member), (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
-            image = Decoding().decode(data, side)
-            measures = measure_image(data)
-            thumbnail.size = measures.width, measures.height
-            image.thumbnail(side)
-            jpeg = io.BytesIO()
-            image.save(jpeg, "JPEG")
-            thumbnail.markup = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+        caption, images = _caption(index, row), images_of(index, row)
     except DataError as error:
-        thumbnail.markup = f"<p>{escaped(str(error))}</p>"
-    return thumbnail
+        return [_Thumbnail(key, markup=f"<p>{escaped(str(error))}</p>")]
+    thumbnails = [
+        _thumbnail(index, row, member, f"{key}.{field}" if len(images) > 1 else key)
+        for field, member in list(images.items())[:_MOST_OF_A_SAMPLE]
+    ] or [_Thumbnail(key)]
+    thumbnails[0].caption = caption
+    return thumbnails
+
+
+def _thumbnail(index: TarIndex, row: int, member: int, label: str) -> _Thumbnail:
+    try:
+        data, side = index.read_numbered(row, member), (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+        image, (width, height, is_sideways) = Decoding().decode(data, side), measure_image(data)
+    except DataError as error:
+        return _Thumbnail(label, markup=f"<p>{escaped(str(error))}</p>")
+    image.thumbnail(side)
+    image.save(jpeg := io.BytesIO(), "JPEG")
+    markup = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+    return _Thumbnail(label, markup=markup, size=(height, width) if is_sideways else (width, height))
 
 
 def _caption(index: TarIndex, row: int) -> str:
@@ -79,7 +104,7 @@ def _annotated_sizes(index: TarIndex) -> list[Size]:
         return []
     covered = min(attributes[name].splits["train"].rows for name in (WIDTH, HEIGHT))
     rows = np.unique(np.add.outer(evenly_among(covered, _PLOTTED_STRETCHES), np.arange(_PLOTTED_IN_EACH)))
-    sizes = ImageSizes(index.dataset, upright=attributes[WIDTH].facts.get(UPRIGHT, False))
+    sizes = ImageSizes(index, upright=True)
     pairs = zip(*(sides.tolist() for sides in sizes.at(rows[rows < covered])), strict=True)
     return [(round(width), round(height)) for width, height in pairs if 1 <= width < 2**31 and 1 <= height < 2**31]
 

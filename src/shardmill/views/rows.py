@@ -16,7 +16,7 @@ from shardmill.formats.manifest import AS_RUN
 from shardmill.formats.members import TEXT_EXTENSIONS, extension_of
 from shardmill.formats.records import decode_record
 from shardmill.formats.splits import Split
-from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex, image_rank
+from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
@@ -87,13 +87,15 @@ class Viewer:
         return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
 
     def _sample(self, row: int, opening: str) -> Shown:
-        lines = []
+        from shardmill.views.pictures import images_of  # only an index needs Pillow
+
+        lines, images = [], images_of(self.index, row)
         for member in self.index.members[row].tolist():
             field = self.index.field_names[member[FIELD]]
             lines.append(f"{field}: {member[SIZE]:,} bytes at {member[OFFSET]:,}")
             if extension_of(field) in TEXT_EXTENSIONS:
                 lines.append(f"  {self.index.read(row, member)[:4000].decode('utf-8-sig', errors='replace')}")
-            elif image_rank(field) is not None:
+            elif field in images:
                 lines.append(f"  {self._describe_image(row, member)}")
         heading = f"{opening}sample {row:,}, key {self.index.key(row)!r}, in {self.index.tar_of(row).url}"
         return Shown(heading, [("\n".join(lines), False)])

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from shardmill.formats.attributes import read_values
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, printable, require
+from shardmill.formats.errors import DataError, listing, printable, require
 from shardmill.formats.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
 from shardmill.formats.location import Location
-from shardmill.formats.tars import FIELD, NONE
 from shardmill.views.rows import Shown, Viewer, default_split
 
 _MOST_ROWS = 10_000
@@ -56,11 +55,21 @@ def show_rows(
 
 
 def _save_image(viewer: Viewer, number: int, file: Location) -> str:
+    """Of several images, the one whose field the file's name ends in, or else the one that has no name of its own."""
+    from shardmill.views.pictures import images_of  # only an index needs Pillow
+
     index, row = viewer.index, viewer.rows.stored_row(number % len(viewer.rows))
-    if (member := index.image_member(row)) == NONE:
+    if not (images := images_of(index, row)):
         raise DataError(f"The sample {index.key(row)!r} has no image to save.")
-    Path(file).write_bytes(index.read_numbered(row, member))
-    return f"Saved its {index.field_names[index.members.values[member][FIELD]]} as {file}."
+    named_by_the_file = [field for field in images if f".{Path(file).name.lower()}".endswith(f".{field}")]
+    meant = sorted(named_by_the_file, key=len)[-1:] or [field for field in images if "." not in field] or list(images)
+    if len(meant) > 1:
+        raise DataError(
+            f"The sample {index.key(row)!r} has the images {listing(list(images))}. End the file's name with the one "
+            f"to save, as in --save {Path(file).with_suffix('')}.{meant[-1]}."
+        )
+    Path(file).write_bytes(index.read_numbered(row, images[meant[0]]))
+    return f"Saved its {meant[0]} as {file}."
 
 
 def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
