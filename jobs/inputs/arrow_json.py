@@ -32,5 +32,5 @@ def _as_json(value: Any, kind: Any) -> Any:
     if pa.types.is_map(kind):
         return {str(name): _as_json(member, kind.item_type) for name, member in value}
     if isinstance(value, list):
-        return [_as_json(member, kind.value_type) for member in value]
+        return [_as_json(member, getattr(kind, "value_type", kind)) for member in value]  # a union has none
     return as_text(value) if isinstance(value, bytes) else msgspec.to_builtins(value, enc_hook=str)

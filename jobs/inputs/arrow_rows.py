@@ -27,8 +27,8 @@ from shardmill.jobs.inputs.rows import (
 )
 from shardmill.jobs.inputs.units import Piece
 
-_DAMAGE = (pa.ArrowException, OSError)
-_NO_PYTHON_VALUE = (ValueError, OverflowError, LookupError)  # such as the year 55840, or an unknown time zone
+_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # the last for a column's name
+_NO_PYTHON_VALUE = (ValueError, ArithmeticError, LookupError)  # such as the year 55840, or an unknown time zone
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
 # would fetch those rows too, so there a group is never shared.

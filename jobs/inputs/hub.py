@@ -14,6 +14,12 @@ from shardmill.formats.remote import filesystem, is_hub_bucket, request, retried
 from shardmill.formats.storage import Source
 
 _STAGED_BYTES = 256 << 20
+# Options of a dataset card that would give other rows than ours, with the values at which they do not.
+_NOT_FOLLOWED = {
+    **dict.fromkeys(("names", "column_names", "filters", "comment", "escapechar"), (None,)),
+    "header": (None, "infer"),
+    "quotechar": (None, '"'),
+}
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ def hub_files(name: str, subset: str | None, split: str) -> tuple[list[Source], 
 
 
 def _card_options(name: str, builder: str, config: dict[str, Any]) -> dict[str, Any]:
-    if unsupported := [option for option in ("names", "column_names", "filters") if config.get(option)]:
+    if unsupported := [option for option, usual in _NOT_FOLLOWED.items() if (config.get(option) or None) not in usual]:
         raise DataError(
             f"The card of {name} sets {listing(unsupported)}. Load it with `datasets` and pass that object."
         )

@@ -43,8 +43,9 @@ def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
 
 
 def held_out_by_name(urls: Sequence[str]) -> list[str]:
-    """Those of files such as `test.jsonl`, where nothing in the path says `train`."""
-    return [url for url in urls if _HELD_OUT.match(os.path.basename(url)) and not _TRAIN.search(url)]
+    """Those of files such as `test.jsonl`, unless they lie in a folder such as `train`."""
+    places = {url: url.split("/")[-2:] for url in urls}
+    return [url for url, (folder, name) in places.items() if _HELD_OUT.match(name) and not _TRAIN.match(folder)]
 
 
 def refuse_unpacked_copies(urls: Sequence[str], accepted: Collection[str]) -> None:

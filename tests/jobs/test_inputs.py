@@ -132,6 +132,8 @@ REFUSED = {
     "old mac.jsonl": (lines().replace(b"\n", b"\r"), "CR alone"),
     "cut.jsonl": (lines()[:-5], "line 5: this is not valid JSON"),
     "cut.parquet": (arrow(pq.write_table)[:-9], "no whole Parquet file"),
+    "garbled.parquet": (arrow(pq.write_table).replace(b"text", b"te\xfft"), "garbled.parquet: .*no whole Parquet"),
+    "garbled.arrow": (arrow(ipc(pa.ipc.new_file)).replace(b"text", b"te\xfft"), "garbled.arrow: .*cut or damaged"),
     "cut.arrow": (arrow(ipc(pa.ipc.new_stream))[:-8], "no end marker"),
     "columns.parquet": (arrow(pq.write_table, [{"id": "1", "body": "a"}]), "only 'id', 'body'"),
     "deep.jsonl": (b'{"text": "a", "d": ' + b"[" * 10**6 + b"]" * 10**6 + b"}", "nested too deeply"),

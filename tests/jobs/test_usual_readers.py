@@ -8,9 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasets.packaged_modules.csv.csv import CsvConfig
 
 import shardmill
 from shardmill import DataError
+from shardmill.jobs.inputs.hub import _card_options
 from shardmill.loaders import Records, TokenDocuments
 from tests.helpers import HERE, SAMPLES, expected_ids, run, stored, write_rows, write_texts
 
@@ -179,6 +181,12 @@ class TestWithoutAHeader:
         run(*job, "--no-header")
         with pytest.raises(DataError, match="header = False"):
             shardmill.records(job[1], out=job[3], **HERE)
+
+    def test_a_dataset_card_can_say_so(self):
+        assert _card_options("o/d", "csv", vars(CsvConfig(header=None)))["header"] is False
+        assert _card_options("o/d", "csv", vars(CsvConfig(header=0)))["header"] is True
+        with pytest.raises(DataError, match="The card of o/d sets 'comment', 'header'"):
+            _card_options("o/d", "csv", vars(CsvConfig(header=2, comment="#")))
 
     def test_sft_reads_it(self, tmp_path, tiny):
         fields = {"prompt_field": "column0", "completion_field": "column1", "header": False, "val_ratio": 0}
