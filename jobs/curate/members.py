@@ -5,7 +5,6 @@ their new rows. The three of `--images` are made together.
 """
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import partial
@@ -42,7 +41,7 @@ from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field
 from shardmill.jobs.options import AnnotateOptions, ReadingOptions
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.rows.kept import FieldMerge, FieldWriter, kept_as_text, parse_keep
-from shardmill.jobs.rows.values import as_plain
+from shardmill.jobs.rows.values import as_plain, spelled
 from shardmill.jobs.tars.samples import SampleRange, name_samples, sample_ranges
 
 _OF_IMAGES: dict[str, ValueType] = {WIDTH: "integer", HEIGHT: "integer", READABLE: "boolean"}
@@ -92,7 +91,7 @@ class _ReadMembers:
         for name, own in values.items():
             writer = FieldWriter(self.index.dataset.folder, name, receipt)
             plain = as_plain(own)
-            writer.append("train", list(map(_as_text, plain)) if kept[name].as_text else plain, rows, are_cells=False)
+            writer.append("train", list(map(spelled, plain)) if kept[name].as_text else plain, rows, are_cells=False)
             writer.finish()
             receipt.facts["lacking"][name] = sum(value is MISSING for value in own)
         if measures:
@@ -131,10 +130,6 @@ class _ReadMembers:
             receipt.shards[name] = write_shards(folder, VALUE_COLUMNS["integer"], {"value": side, "known": readable})
         receipt.shards[READABLE] = write_flags(folder, readable)
         receipt.shards[SIDEWAYS] = write_flags(folder, sideways > 0)
-
-
-def _as_text(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, int | float) else value
 
 
 def _place_of(index: TarIndex, row: int) -> str:
