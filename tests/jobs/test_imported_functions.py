@@ -121,6 +121,32 @@ def test_what_the_program_has_set_in_the_module_holds_on_a_worker(load):
     assert [result["n"] for result in on_a_worker(*sent)] == [2, 3, 13, 3, 4]
 
 
+CONFIGURED = """
+import dataclasses, threading, types
+
+@dataclasses.dataclass
+class Config:
+    n: int = 1
+
+CONFIG = Config()
+STATE = types.SimpleNamespace(models={})
+
+def convert(row):
+    STATE.models["en"] = threading.Lock()
+    return {"n": CONFIG.n}
+"""
+
+
+def test_a_configuration_object_holds_on_a_worker_and_one_that_the_function_fills_stays_behind(load):
+    module = load("configured", CONFIGURED)
+    before = UserFunction(module.convert).identity
+    module.convert({})
+    assert UserFunction(module.convert).identity == before
+    module.CONFIG.n = 2
+    assert UserFunction(module.convert).identity != before
+    assert on_a_worker(module.convert) == [{"n": 2}]
+
+
 def test_each_change_makes_another_function(load):
     module = load("stateful", STATEFUL)
     functions = [module.convert, *(partial(module.convert, times=n) for n in (2, 2.0, {1}, [1])), module.made_for(2)]
@@ -167,7 +193,7 @@ def test_a_notebooks_function_may_cache_its_model(tmp_path):
 
 
 def test_a_module_that_is_registered_with_cloudpickle_goes_by_value(load):
-    module = load("configured", "import types\nC = types.SimpleNamespace(n=1)\ndef convert(row): return vars(C)")
+    module = load("configured", "class C: n = 1\ndef convert(row): return {'n': C.n}")
     cloudpickle.register_pickle_by_value(module)
     try:
         before, module.C.n = UserFunction(module.convert).identity, 2
