@@ -1,7 +1,7 @@
 """`tokenize`: each row's text becomes one document of ids."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -32,11 +32,12 @@ from shardmill.jobs.inputs.rows import (
 )
 from shardmill.jobs.options import MapFunction, TokenizeOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from shardmill.jobs.tokenizer.settings import TokenizerSettings
+from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, SpecialTextFinder, refuse_formatted_rows
 
 _BLANK = Rejected("blank")
 
@@ -48,6 +49,7 @@ class DocumentRecipe:
     text_field: str
     bos_id: int | None
     eos_id: int | None
+    special_text: SpecialTextFinder
 
     def parse(self, rows: list[Row]) -> Parsed:
         try:
@@ -68,7 +70,8 @@ class DocumentRecipe:
         rejected = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), Rejected("no tokens"))
         before, after = self._marker(self.bos_id), self._marker(self.eos_id)
         marked = _with_markers(ids.astype(before.dtype, copy=False), lengths, before, after)
-        return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected)
+        notes = {SPECIAL_TEXT: self.special_text.among(parsed.items)}
+        return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected, notes)
 
     def _marker(self, id_: int | None) -> Array:
         return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
@@ -102,7 +105,7 @@ class DocumentRecipe:
 
     def _parse_long(self, text: LongText) -> Parsed:
         """A first pass: the hash decides the split, and an error must show before any id is written."""
-        content, lines, is_blank = xxh3_64(), 0, True
+        content, lines, is_blank, has_special_text = xxh3_64(), 0, True, False
         try:
             for piece in self._pieces(text.chunks()):
                 try:
@@ -111,11 +114,13 @@ class DocumentRecipe:
                     raise not_text(piece, error.start, lines) from None
                 lines += piece.count("\n")
                 is_blank = is_blank and piece.isspace()
+                has_special_text = has_special_text or self.special_text.holds(piece)
         except Unreadable as error:
             return Parsed([], hash_each([]), {0: bad_row(str(error))})
         if is_blank:
             return Parsed([], hash_each([]), {0: _BLANK})
-        return Parsed([text], np.array([content.intdigest()], np.uint64), {})
+        notes = {SPECIAL_TEXT: [0]} if has_special_text else {}
+        return Parsed([text], np.array([content.intdigest()], np.uint64), {}, notes=notes)
 
     def _encode_long(self, text: LongText) -> Iterator[Array]:
         yield self._marker(self.bos_id)
@@ -156,14 +161,22 @@ def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJ
     )
 
 
-def _prepare(options: TokenizeOptions, first_rows: Callable[[], list[Row]]) -> Prepared:
-    tokenizer = LoadedTokenizer(options.tokenizer, options.trust_remote_code, options.tokenizer_as_saved)
-    bos_id, eos_id = tokenizer.marker_ids(options.eos, options.bos, options.eos_token)
-    recipe = DocumentRecipe(token_schema(tokenizer.vocabulary), tokenizer.engine, options.text_field, bos_id, eos_id)
-    recipe.engine = tokenizer.choose_engine(options.engine, recipe.parse(first_rows()).items, options.special_as_text)
+def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
+    settings = TokenizerSettings(options, planning.followed)
+    tokenizer = settings.load()
+    bos_id = settings.bos_id(tokenizer, bare=not options.eos)
+    eos_id = tokenizer.eos_id(options.eos_token) if options.eos else None
+    schema, special_text = token_schema(tokenizer.vocabulary), SpecialTextFinder(tokenizer.special_ids)
+    recipe = DocumentRecipe(schema, tokenizer.engine, options.text_field, bos_id, eos_id, special_text)
+    first_texts = recipe.parse(planning.first_rows()).items
+    doubts_special_text = settings.doubts_special_text(tokenizer)
+    if doubts_special_text and len(first_texts) >= ENOUGH_ROWS:
+        refuse_formatted_rows(len(special_text.among(first_texts)), len(first_texts), [planning.first_source])
+    recipe.engine = tokenizer.choose_engine(options.engine, first_texts, settings.special_as_text())
     return Prepared(
         recipe=recipe,
         tokenizer=tokenizer,
+        doubts_special_text=doubts_special_text,
         content_options={"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text},
         # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
         run_options={"text_field": options.text_field, "engine": options.engine},

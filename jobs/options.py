@@ -20,6 +20,7 @@ InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text"]
 EngineChoice = Literal["auto", "reference"]
 TrainOn = Literal["all", "last", "each"]
 Labelled = Literal["refuse", "good", "all"]
+Loss = Literal["tools", "reasoning", "weights", "media", "end-token"]
 TooLong = Literal["drop", "truncate", "error"]
 VectorType = Literal["float32", "float16"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
@@ -113,18 +114,24 @@ class TokenizerOptions(RowOptions):
     val_ratio: float = 0.02
     seed: int = 1234
     split_by: str | None = None
-    bos: bool = False
+    bos: bool | None = None  # by default, where the tokenizer adds it
     eos_token: str | None = None
     engine: EngineChoice = "auto"
     trust_remote_code: bool = False
-    tokenizer_as_saved: bool = False
+    tokenizer_as_saved: bool | None = None  # by default, where AutoTokenizer would differ from the file in a step
+    special_as_text: bool = False  # the default too, unless most rows hold a special token's text
+    special_as_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        says_both = self.special_as_text and self.special_as_tokens
+        require(not says_both, "--special-as-text and --special-as-tokens exclude each other.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeOptions(TokenizerOptions):
     text_field: str = "text"
     eos: bool = True
-    special_as_text: bool = False
     max_tokens: int = 0
     files: Sequence[Location] = ()  # in place of `inputs`: each is one text, and its own split
     export: TokenFormat | None = None
@@ -133,6 +140,7 @@ class TokenizeOptions(TokenizerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.eos or self.eos_token is None, "--no-eos and --eos-token exclude each other.")
         if self.export is None:
             has_no_export_options = self.shuffle is None and self.context_length is None
             require(has_no_export_options, "--shuffle and --context-length go with --export.")
@@ -146,6 +154,8 @@ class SftOptions(TokenizerOptions):
     too_long: TooLong = "drop"
     train_on: TrainOn = "all"
     labelled: Labelled = "refuse"
+    accept_loss: Loss | Sequence[Loss] = ()
+    encode_apart: bool = False
     chat_template: Location | None = None
     template_arg: Mapping[str, Any] | Sequence[str] = ()
     messages_field: str | None = None
@@ -158,6 +168,8 @@ class SftOptions(TokenizerOptions):
         require_choice("--too-long", self.too_long, TooLong)
         require_choice("--train-on", self.train_on, TrainOn)
         require_choice("--labelled", self.labelled, Labelled)
+        for loss in as_list(self.accept_loss):
+            require_choice("--accept-loss", loss, Loss)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,13 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import differing_option
 
 Survey = Callable[[list[Source]], dict[str, Tally]]  # reads sources, and gives what each holds by its URL
+# What it means that a dataset lacks an option.
+_UNSET: dict[str, Any] = {
+    "tokenizer_as_saved": False,
+    "special_as_text": False,
+    "template_arg": {},
+    "split_by": None,
+}
 
 
 def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabulary: Vocabulary | None) -> None:
@@ -25,9 +32,10 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
             f"{url} was made with the tokenizer {stored.name}, and {vocabulary.name} is another tokenizer. "
             "One dataset cannot hold the ids of both."
         )
-    # Options that are stored only where they are set. An import has none at all, and its ids may be of either kind.
-    unset = {"tokenizer_as_saved": False, "template_arg": {}, "split_by": None} if base.manifest.engine else {}
-    if difference := differing_option(unset | base.manifest.options, unset | options):
+    # An import has no options at all, and its ids may be of either kind. The first append settles them.
+    last_command = base.manifest.command
+    unset = {name: last_command.get(name, value) for name, value in _UNSET.items()} if base.manifest.engine else {}
+    if difference := differing_option(unset | base.manifest.options, _UNSET | options):
         raise DataError(f"{url} {difference}. An append must repeat the dataset's options.")
 
 

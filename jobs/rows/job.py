@@ -10,9 +10,11 @@ from typing import Any
 
 import msgspec
 
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, require
 from shardmill.formats.kinds import KINDS, Kind
+from shardmill.formats.ledger import Ledger
 from shardmill.formats.manifest import Manifest, Vocabulary
 from shardmill.formats.provenance import Tally
 from shardmill.formats.storage import Source
@@ -34,6 +36,7 @@ from shardmill.jobs.rows.recipe import Recipe
 from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork, TallyWork
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
 
 _ENOUGH_TO_JUDGE = 20  # rows that `val` should have; fewer can be off by half through chance
 
@@ -54,6 +57,15 @@ class SplitAndLimits:
         object.__setattr__(self, "val_ratio", float(self.val_ratio))  # 0 and 0.0 are the same command
 
 
+@dataclass(frozen=True)
+class Planning:
+    """What a job may look at while it prepares."""
+
+    first_rows: Callable[[], list[Row]]
+    first_source: str  # the URL that they come from
+    followed: Dataset | None  # the dataset that is appended to, or whose command may be repeated
+
+
 @dataclass(kw_only=True)
 class Prepared:
     """What a job has worked out on the driver."""
@@ -63,8 +75,10 @@ class Prepared:
     content_options: dict[str, Any]  # what a row means: stored with the dataset, and repeated by every append
     run_options: dict[str, Any]  # what else shapes this run's rows, by the names that users know
     run_identity: object  # the same, in the form that stored requests have hashed
+    unit_identity: object = None  # what else a finished unit must have been made with, to be reused
     revision: int = 1
     runs_user_code: bool = False
+    doubts_special_text: bool = False  # whether rows are refused if most of them hold a special token's text
 
     @property
     def vocabulary(self) -> Vocabulary | None:
@@ -78,7 +92,7 @@ class RowJob:
     inputs: NamedInputs
     reading: Reading
     taking: SplitAndLimits
-    prepare: Callable[[Callable[[], list[Row]]], Prepared]  # is given a way to see the first rows
+    prepare: Callable[[Planning], Prepared]
     choices: RowChoices = dataclasses.field(default_factory=RowChoices)
     splitting: Splitting = dataclasses.field(init=False)
 
@@ -95,27 +109,30 @@ class RowJob:
         require(not (self.choices.split_by and self.taking.split_by_stem), "--files and --split-by exclude each other.")
         if build.base and not self.choices.split_by:
             self.choices = dataclasses.replace(self.choices, split_by=build.base.manifest.options.get("split_by"))
-        followed = build.existing.manifest if build.existing and not build.mode.overwrite else None
-        taking = self.taking
-        self.splitting = Splitting.following(followed, self.kind, taking.val_ratio, taking.seed, self.choices.split_by)
+        followed, taking = self._followed(build), self.taking
+        manifest = followed.manifest if followed else None
+        self.splitting = Splitting.following(manifest, self.kind, taking.val_ratio, taking.seed, self.choices.split_by)
+
+    def _followed(self, build: Build) -> Dataset | None:
+        """The dataset whose settings hold where the command is silent."""
+        is_of_this_kind = build.existing and build.existing.manifest.kind == self.kind
+        return build.existing if is_of_this_kind and not build.mode.overwrite else None
 
     def _run(self, build: Build, inputs: Inputs) -> None:
         units = self._cut(inputs.sources)
         build.expect_work()
         first_piece = units[0].pieces[0]
-        prepared = self.prepare(lambda: first_rows(build, first_piece, self.reading, self.choices))
+        read_first_rows = partial(first_rows, build, first_piece, self.reading, self.choices)
+        prepared = self.prepare(Planning(read_first_rows, first_piece.source.url, self._followed(build)))
         prepared.recipe = self.choices.around(prepared.recipe)
         if not build.begin(self._request(prepared, inputs.sources)):
             return
         if build.base:
             check_appendable(build.base, self.kind, self._content_options(prepared), prepared.vocabulary)
             check_same_fields(build, self.choices.keep)
-            if (where := build.base.manifest.command.get("where")) != build.request.options["where"] and where:
-                build.warn(f"The rows before were chosen by --where {where!r}, and the new ones are not.")
             if not (units := self._cut(self._new_sources(build, prepared.recipe, inputs.sources))):
                 return
-        if prepared.tokenizer and prepared.tokenizer.warning:
-            build.warn(prepared.tokenizer.warning)
+            self._check_the_condition(build, build.base)
         fields = NamedFields(build, self.choices, self._splits(units), units[0].pieces[0], self.reading)
         fields.warn_of_misspellings()
         if build.mode.dry_run:
@@ -123,10 +140,16 @@ class RowJob:
 
         schema = prepared.recipe.schema | self.splitting.columns
         merge = Merge(build, schema, self._splits(units), self._read_as, inputs.copies)
+        added = Ledger()
         with contextlib.closing(self._work(build, prepared, units, merge)) as done:
             for unit, receipt in done:
                 merge.add(unit.sources, receipt)
                 fields.add(receipt, merge)
+                added += receipt.ledger
+                if prepared.doubts_special_text and receipt.ledger.written >= ENOUGH_ROWS:
+                    _refuse_formatted(receipt.ledger, unit.sources)
+        if prepared.doubts_special_text:
+            _refuse_formatted(added, [source for unit in units for source in unit.sources])
         if merge.ledger.read:
             fields.refuse_unseen()
         manifest = self._manifest(build, prepared, merge)
@@ -136,6 +159,17 @@ class RowJob:
         if prepared.tokenizer and not build.base:
             prepared.tokenizer.store(build.output)
         build.commit_rows(manifest)
+
+    def _check_the_condition(self, build: Build, base: Dataset) -> None:
+        """Of an append to rows that --where chose."""
+        before, now = base.manifest.command.get("where"), build.request.options["where"]
+        if before and now is None:
+            raise DataError(
+                f"The last rows of {base.folder.url} were chosen by --where {before!r}, and this command has no "
+                "condition. Repeat it, or pass --where true to add every row."
+            )
+        if before and now != before:
+            build.outcome.remarks.append(f"The rows before were chosen by --where {before!r}.")
 
     # What the command is
 
@@ -234,7 +268,8 @@ class RowJob:
         work = RowWork(
             prepared.recipe, self.reading, build.folder, self.splitting, build.mode.skip_errors, self.choices
         )
-        settings = [self._row_identity(prepared), prepared.tokenizer and prepared.tokenizer.files_hash, self.splitting]
+        tokenizer_files = prepared.tokenizer and prepared.tokenizer.files_hash
+        settings = [self._row_identity(prepared), prepared.unit_identity, tokenizer_files, self.splitting]
         tokens = 0
         with contextlib.closing(build.receipts(self.title, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
@@ -265,6 +300,11 @@ class RowJob:
             **merge.tables(),
             **_engine_of(prepared),
         )
+
+
+def _refuse_formatted(ledger: Ledger, sources: list[Source]) -> None:
+    urls = list(dict.fromkeys(source.url for source in sources))
+    refuse_formatted_rows(ledger.notes.get(SPECIAL_TEXT, 0), ledger.written, urls)
 
 
 def _report_a_lopsided_split(build: Build, manifest: Manifest, splitting: Splitting) -> None:

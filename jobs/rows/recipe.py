@@ -19,6 +19,7 @@ class Parsed:
     mapped: list[Any] | None = None  # what --map has made of each item's row
     prompt_hashes: Array | None = None  # of each example without its answers
     groups: list[bytes] | None = None  # each item's value of the field that --split-by names
+    notes: Mapping[str, list[int]] = field(default_factory=dict)  # as in `Encoded`, for an item that comes in blocks
 
 
 @dataclass

@@ -162,19 +162,20 @@ class _UnitRun:
         if isinstance(encoded, Encoded):
             return encoded
         [split] = [name for name, in_split in splits.items() if in_split[0]]
-        return self._stream(encoded, split)
+        return Encoded({"ends": np.array([self._stream(encoded, split)])}, notes=parsed.notes)
 
     def _splits(self, hashes: Array) -> dict[str, Array]:
         if self._unit.split:
             return {self._unit.split: np.ones(len(hashes), bool)}
         return self._work.splitting.splits_of(hashes)
 
-    def _stream(self, blocks: Iterator[Array], split: str) -> Encoded:
+    def _stream(self, blocks: Iterator[Array], split: str) -> int:
+        """Write one item's ids as they come, and give their count."""
         length = 0
         for ids in blocks:
             self._writers[split].append({"ids": ids})
             length += len(ids)
-        return Encoded({"ends": np.array([length])})
+        return length
 
     def _entries_to_take(self, entries: Entries) -> int:
         """Up to the one that reaches a limit, or to the first error if that ends the job."""

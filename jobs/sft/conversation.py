@@ -10,6 +10,9 @@ import msgspec
 Json = Any
 Message = dict[str, Any]  # as a template sees it
 Part = str | dict[str, Any]  # text, or something else such as an image, as it was given
+canonical = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+# By the marker that opens a reasoning block. Templates cut an answer at these to find its reasoning.
+REASONING_CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
 
 
 class Call(msgspec.Struct):

@@ -11,6 +11,7 @@ from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
 from shardmill.jobs.sft.turns import (
+    MEDIA_FIELDS,
     as_json_list,
     as_object,
     from_json,
@@ -30,10 +31,12 @@ _SYSTEM = ("system", "system_prompt")
 _CONTEXT = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _CHOSEN = ("chosen", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
-_LABELS = ("label", "kto_tag")
+LABELS = ("label", "kto_tag")
 _SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
 _LABELLED_BAD = Rejected("labelled bad")
 _TRUTH = {"true": True, "false": False}  # as a CSV file has it
+# Labels that may be verdicts on the answer, or may be classes.
+_VERDICTS = {"1": True, "1.0": True, "good": True, "0": False, "0.0": False, "-1": False, "-1.0": False, "bad": False}
 
 
 @dataclass
@@ -95,7 +98,7 @@ class Dialects(Lazy):
 
     @property
     def other_fields(self) -> tuple[str, ...]:
-        return *_INPUTS, "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *_LABELS
+        return *_INPUTS, "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *LABELS
 
     def read(self, row: dict[str, Any]) -> Item | Rejected:
         fields = _Fields(row)
@@ -105,6 +108,10 @@ class Dialects(Lazy):
         item = self._read_example(fields)
         if isinstance(item.example, Chat) and fields.first_of(_CHOSEN) and _lacks_its_answer(item.example):
             raise Unreadable(self._preference_advice(fields))
+        if self.labelled == "refuse" and "label" in fields.unused and _spelled(fields.peek("label")) in _VERDICTS:
+            item.notes.add(notes.UNCLEAR_LABEL)
+        if any(_has_content(fields.peek(name)) for name in MEDIA_FIELDS if name in fields.unused):
+            item.notes.add(notes.MEDIA)
         item.notes.update(
             notes.unread_field(name) for key, name in fields.unused.items() if key not in self.read_elsewhere
         )
@@ -194,22 +201,31 @@ class Dialects(Lazy):
         )
 
     def _is_labelled_bad(self, fields: _Fields) -> bool:
-        name = fields.first_of(_LABELS)
+        name = fields.first_of(LABELS)
         if name is None or self.labelled == "all" or name in (self.completion_field, self.prompt_field):
             return False
-        label = fields.peek(name)
-        label = _TRUTH.get(label.strip().lower()) if isinstance(label, str) else label
-        if self.labelled == "good" and label in (True, False):  # also 1 and 0, now that the user says what they mean
-            fields.take(name)
-            return not label
+        spelled = _spelled(fields.peek(name))
+        is_good = (_TRUTH | _VERDICTS).get(spelled)
         if self.labelled == "good":
-            raise Unreadable(f"the field {name!r} is {fields.peek(name)!r:.60}, neither true nor false")
-        if isinstance(label, bool) or (name == "kto_tag" and label in (0, 1)):
+            if is_good is None:
+                raise Unreadable(f"the field {name!r} is {fields.peek(name)!r:.60}, neither true nor false")
+            fields.take(name)
+            return not is_good
+        if spelled in _TRUTH or (name == "kto_tag" and is_good is not None):
             raise Unreadable(
-                f"the field {name!r} labels this answer {'good' if label else 'bad'}, as in KTO data. Pass --labelled "
-                "good to train on the good ones only, or --labelled all if the field means something else"
+                f"the field {name!r} labels this answer {'good' if is_good else 'bad'}, as in KTO data. Pass "
+                "--labelled good to train on the good ones only, or --labelled all if the field means something else"
             )
         return False
+
+
+def _spelled(label: Any) -> str:
+    return str(label).strip().lower()
+
+
+def _has_content(value: Any) -> bool:
+    """A table's empty list may be JSON text."""
+    return bool(value) and value != "[]"
 
 
 def _lacks_its_answer(chat: Chat) -> bool:

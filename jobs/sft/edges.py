@@ -100,7 +100,7 @@ class TurnEdges(Lazy):
             return Ending(in_middle[0], middle), Ending("", last)
         if not (in_middle and at_last):
             raise unknown_mask("no end-of-turn token follows each answer directly")
-        if shared := in_middle[: _common_length(in_middle, at_last)]:
+        if shared := in_middle[: common_length(in_middle, at_last)]:
             closer = self._closer_among(shared, before_answer)
             return Ending(closer, middle), Ending(closer, last)
         # As in gpt-oss, the last answer has a token of its own. The other must be followed by a header, or it is one.
@@ -159,7 +159,7 @@ class TurnEdges(Lazy):
         header = _without_reasoning(lead)
         if not rest.startswith(header) or header == lead:
             raise unknown_mask("an answer does not begin with the template's generation prompt")
-        shared = _common_length(lead, rest)
+        shared = common_length(lead, rest)
         # `<think>` and `</think>` share a character, and a token is never half supplied.
         for marker in self._marker.finditer(lead):
             if marker.start() < shared < marker.end():
@@ -244,7 +244,7 @@ def _without_reasoning(lead: str) -> str:
     return lead[: found.start()] if found else lead
 
 
-def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (place for place, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
     return next(differences, min(len(first), len(second)))
 

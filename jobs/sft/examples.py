@@ -1,6 +1,5 @@
 """The recipe of `sft`: each row becomes one example of ids with a loss mask, or one for each of its answers."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,18 +12,20 @@ from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.digest import hash_each
 from shardmill.formats.table import Schema
 from shardmill.formats.waiting import pulse
-from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text, utf8
+from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text
 from shardmill.jobs.options import TooLong
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.sft import notes
-from shardmill.jobs.sft.conversation import Chat, Pair
+from shardmill.jobs.sft.conversation import Chat, Pair, canonical
 from shardmill.jobs.sft.dialects import Dialects, Item
+from shardmill.jobs.sft.edges import common_length
+from shardmill.jobs.sft.literal_text import LiteralText
 from shardmill.jobs.sft.rendering import Rendered, Renderer
 from shardmill.jobs.sft.turns import RESULT_ROLES
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.special_text import SPECIAL_TEXT
 
-canonical = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
 _NOTHING_TO_TRAIN = Rejected("nothing to train")
 _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
 
@@ -56,6 +57,40 @@ def _prompt_of(example: Chat | Pair) -> bytes:
     return text.strip().encode(errors="surrogatepass")
 
 
+def _rows(values: Array, lengths: Array) -> list[Array]:
+    return [values[start:stop] for start, stop in pairwise(edges_of(lengths).tolist())]
+
+
+def _encode_chats(engine: Engine, examples: list[_Example], hashes: Array) -> None:
+    if not examples:
+        return
+    rendered = [example.source for example in examples if isinstance(example.source, Rendered)]
+    texts = [chat.text for chat in rendered]
+    ids, lengths = engine.encode(texts, hashes[[example.item for example in examples]])
+    mask = engine.overlaps(texts, ids, lengths, [chat.spans for chat in rendered])
+    for example, own_ids, own_mask in zip(examples, _rows(ids, lengths), _rows(mask, lengths), strict=True):
+        example.ids, example.mask = own_ids, own_mask
+
+
+def _encode_joined(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tuple[Array, int]]:
+    """The ids of each prompt and completion as one text, and how many come before the completion's first."""
+    texts = [pair.prompt + pair.completion for pair in pairs]
+    ids, lengths = engine.encode(texts, hashes)
+    rows = _rows(ids, lengths)
+    if engine.backend is None:  # it gives no offsets, so the prompt is the ids that it would have alone too
+        prompts = engine.reference_ids([pair.prompt for pair in pairs])
+        return [(row, common_length(row.tolist(), prompt)) for row, prompt in zip(rows, prompts, strict=True)]
+    completions = [[(len(pair.prompt), len(text))] for pair, text in zip(pairs, texts, strict=True)]
+    masks = _rows(engine.overlaps(texts, ids, lengths, completions), lengths)
+    return [(row, int(mask.argmax()) if mask.any() else len(row)) for row, mask in zip(rows, masks, strict=True)]
+
+
+def _encode_apart(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tuple[Array, int]]:
+    """The ids of each prompt and then those of its completion, and how many are the prompt's."""
+    ids, lengths = engine.encode([text for pair in pairs for text in (pair.prompt, pair.completion)], hashes.repeat(2))
+    return list(zip(_rows(ids, lengths[0::2] + lengths[1::2]), lengths[0::2].tolist(), strict=True))
+
+
 @dataclass
 class ExampleRecipe:
     schema: Schema
@@ -63,7 +98,10 @@ class ExampleRecipe:
     dialects: Dialects
     lengths: LengthPolicy
     renderers: dict[str, Renderer | str]  # by the template's name; a string says why chats cannot be taken
-    special_text: re.Pattern[bytes]
+    literal_text: LiteralText
+    special_as_text: bool
+    encodes_apart: bool  # a text prompt and its completion
+    accepted: frozenset[str]  # the losses that are only counted
     bos_id: int | None
     eos_id: int | None
 
@@ -76,8 +114,11 @@ class ExampleRecipe:
 
     def encode(self, parsed: Parsed) -> Encoded:
         examples = [example for number, item in enumerate(parsed.items) for example in self._examples(number, item)]
-        self._encode_chats([example for example in examples if isinstance(example.source, Rendered)], parsed.hashes)
-        self._encode_pairs([example for example in examples if isinstance(example.source, Pair)], parsed.hashes)
+        for needs_aliases in (False, True):
+            if chosen := [example for example in examples if self._needs_aliases(example.notes) == needs_aliases]:
+                engine = self.engine.aliased[0] if needs_aliases else self.engine
+                _encode_chats(engine, [each for each in chosen if isinstance(each.source, Rendered)], parsed.hashes)
+                self._encode_pairs(engine, [each for each in chosen if isinstance(each.source, Pair)], parsed.hashes)
         return self._fit(examples)
 
     def renderer_for(self, chat: Chat) -> Renderer | str:
@@ -95,52 +136,59 @@ class ExampleRecipe:
         elif not any(turn.trained for turn in item.example.turns):
             return _NOTHING_TO_TRAIN
         try:
-            content = canonical(item.content)
+            if len(content := canonical(item.content)) > MAX_UNCUT_CHARACTERS:
+                raise Unreadable(f"the example is larger than {MAX_UNCUT_CHARACTERS >> 20} MiB, the limit")
+            if self._holds_special_text(item.example):
+                item.notes.add(SPECIAL_TEXT)
         except UnicodeEncodeError as error:
             raise not_text(error.object, error.start) from None
-        if len(content) > MAX_UNCUT_CHARACTERS:
-            raise Unreadable(f"the example is larger than {MAX_UNCUT_CHARACTERS >> 20} MiB, the limit")
-        if self.special_text.search(content):
-            item.notes.add(notes.SPECIAL_TEXT)
+        except RecursionError:
+            raise Unreadable("some JSON text within the row is nested too deeply") from None
         return item, content
 
+    def _holds_special_text(self, example: Chat | Pair) -> bool:
+        if isinstance(example, Pair):
+            return self.literal_text.finder.holds(example.prompt + example.completion)
+        return self.literal_text.is_in(example)
+
+    def _needs_aliases(self, found: set[str]) -> bool:
+        """Whether an example with these notes has text that the usual engine would take for special tokens."""
+        return SPECIAL_TEXT in found and self.special_as_text and not self.engine.special_as_text
+
     def _examples(self, number: int, item: Item) -> list[_Example]:
-        if isinstance(item.example, Pair):
-            return [_Example(number, item.example, item.notes)]
-        pulse.beat()
         try:
-            if isinstance(renderer := self.renderer_for(item.example), str):
-                raise Unreadable(renderer)
-            rendered, found = renderer.for_chat(item.example).examples(item.example)
-            if not item.example.is_plain or item.example.template_args:
-                utf8(rendered[-1].text)  # JSON text within the row can hide a surrogate from its hash
+            notes.refuse_losses(item.notes, self.accepted)
+            if isinstance(item.example, Pair):
+                return [_Example(number, item.example, item.notes)]
+            rendered, found = self._render(item.example, self._needs_aliases(item.notes))
+            notes.refuse_losses(found, self.accepted)
         except Unreadable as error:
             return [_Example(number, bad_row(str(error)), set())]
         found |= item.notes
         further = [_Example(number, each, found | {notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
         return [_Example(number, rendered[0], found), *further]
 
-    def _encode_chats(self, examples: list[_Example], hashes: Array) -> None:
-        if not examples:
-            return
-        rendered = [example.source for example in examples if isinstance(example.source, Rendered)]
-        texts = [chat.text for chat in rendered]
-        ids, lengths = self.engine.encode(texts, hashes[[example.item for example in examples]])
-        mask = self.engine.overlaps(texts, ids, lengths, [chat.spans for chat in rendered])
-        for example, (start, stop) in zip(examples, pairwise(edges_of(lengths).tolist()), strict=True):
-            example.ids, example.mask = ids[start:stop], mask[start:stop]
+    def _render(self, chat: Chat, with_aliases: bool) -> tuple[list[Rendered], set[str]]:
+        pulse.beat()
+        if isinstance(renderer := self.renderer_for(chat), str):
+            raise Unreadable(renderer)
+        if not with_aliases:
+            return renderer.for_chat(chat).examples(chat)
+        chat, (_, aliases) = self.literal_text.guarded(chat), self.engine.aliased
+        rendered, found = renderer.for_chat(chat).examples(chat)
+        return [self.literal_text.with_aliases(each, aliases) for each in rendered], found
 
-    def _encode_pairs(self, examples: list[_Example], hashes: Array) -> None:
+    def _encode_pairs(self, engine: Engine, examples: list[_Example], hashes: Array) -> None:
+        """Each becomes BOS, the prompt, the completion and EOS. The last two are trained."""
         if not examples:
             return
         pairs = [example.source for example in examples if isinstance(example.source, Pair)]
-        texts = [text for pair in pairs for text in (pair.prompt, pair.completion)]
-        ids, lengths = self.engine.encode(texts, hashes[[example.item for example in examples]].repeat(2))
+        encode = _encode_apart if self.encodes_apart else _encode_joined
         before, after = (np.array([] if id_ is None else [id_], np.uint32) for id_ in (self.bos_id, self.eos_id))
-        edges = edges_of(lengths).tolist()
-        for example, start, middle, stop in zip(examples, edges[0:-1:2], edges[1::2], edges[2::2], strict=True):
-            example.ids = np.concatenate([before, ids[start:stop], after])
-            example.mask = np.arange(len(example.ids)) >= len(before) + middle - start
+        encoded = encode(engine, pairs, hashes[[example.item for example in examples]])
+        for example, (ids, prompt_length) in zip(examples, encoded, strict=True):
+            example.ids = np.concatenate([before, ids, after])
+            example.mask = np.arange(len(example.ids)) >= len(before) + prompt_length
 
     def _fit(self, examples: list[_Example]) -> Encoded:
         most = self.lengths.max_length

@@ -1,39 +1,67 @@
-"""What `sft` counts in the ledger without refusing a row, and which of it the summary warns of."""
+"""What `sft` notes of an example, and which of those notes refuse it.
 
-from collections.abc import Iterator, Mapping
+The ledger counts every note. Most are of something that the model would not see at inference either. A *loss* is a note
+that the example would teach something else than its row says, so it refuses the row unless the loss is accepted.
+"""
 
 from shardmill.formats.ledger import UNREAD_ENDING
+from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.options import Loss
 
-SPECIAL_TEXT = "with special-token text"
 TRUNCATED = "truncated"
 FURTHER_EXAMPLE = "from a chat's further answers"
+TURN_BY_TURN = "from chats trained turn by turn, since the template shortens earlier turns"
 EMPTY_ANSWER = "with an empty answer, which is not trained"
-ODD_WEIGHT = "with a loss weight other than 0 or 1, which counts as 1"
-TRAINS_OTHER_ROLE = "with a loss flag on a message that is no answer, which is not trained"
 TRAILING_MESSAGES = "with messages after the last trained answer, which are left out"
+UNTRAINED_REASONING = "with reasoning that the template drops from an untrained answer"
+
+# Losses
 IGNORED_TOOLS = "with tools that the template ignores"
 DROPPED_REASONING = "with reasoning that the template drops"
 EARLIER_REASONING = "with reasoning that the template drops from earlier turns"
+ODD_WEIGHT = "with a loss weight other than 0 or 1, which counts as 1"
+TRAINS_OTHER_ROLE = "with a loss flag on a message that is no answer, which is not trained"
+MEDIA = "with an image, a video or a sound that is not stored"
 UNCLOSED_ANSWER = "with no token to end the last answer"
 MESSAGES_AS_TEXT = "with a completion that is messages as JSON, after a prompt that is plain text"
-_UNREAD_LABEL = f"with the field 'label'{UNREAD_ENDING}"
-_UNREAD_KEY = "with the message key "
+UNCLEAR_LABEL = "with a label that may say whether the answer is good"
 
-_ADVICE = {
-    IGNORED_TOOLS: "Use a template that writes tools.",
-    DROPPED_REASONING: "It is not trained. Use a template that writes it, or see if a --template-arg turns it on.",
-    EARLIER_REASONING: "It is not trained. --train-on each makes an example of every answer, with its reasoning.",
-    UNCLOSED_ANSWER: "This template ends an answer with the next message's header, so the model does not learn to "
-    "stop there. Name that token with --eos-token, and it is added.",
-    MESSAGES_AS_TEXT: "That JSON is trained as it is. If it is the whole chat, name it with --messages-field.",
-    _UNREAD_LABEL: "If 1 marks the good answers and 0 the bad, pass --labelled good.",
-    ODD_WEIGHT: "A mask cannot hold weights.",
-    TRAINS_OTHER_ROLE: "Only the assistant's messages are trained.",
+ACCEPTED_BY: dict[Loss, tuple[str, ...]] = {
+    "tools": (IGNORED_TOOLS,),
+    "reasoning": (DROPPED_REASONING, EARLIER_REASONING),
+    "weights": (ODD_WEIGHT, TRAINS_OTHER_ROLE),
+    "media": (MEDIA,),
+    "end-token": (UNCLOSED_ANSWER,),
 }
+# The two other losses are avoided instead: by training turn by turn, and by adding the token.
+_REFUSALS = {
+    MEDIA: "the row has an image, a video or a sound, and an example holds only text, so the model would learn to "
+    "answer without it. Store such rows with `records` for the model's processor, or pass --accept-loss media",
+    UNCLEAR_LABEL: "the field 'label' may say whether this answer is good, as in KTO data. Pass --labelled good to "
+    "train on the good ones only, or --labelled all if the field means something else",
+    IGNORED_TOOLS: "the template does not write all of this chat's tool definitions. Give --chat-template one that "
+    "does, or pass --accept-loss tools",
+    DROPPED_REASONING: "the template does not write the reasoning of a trained answer. See if a --template-arg turns "
+    "it on, give --chat-template one that writes it, or pass --accept-loss reasoning",
+    ODD_WEIGHT: "an answer has a loss weight other than 0 or 1, and a mask cannot hold weights. To count it as 1, pass "
+    "--accept-loss weights",
+    TRAINS_OTHER_ROLE: "a loss flag asks to train a message that is no answer, and only answers are trained. To "
+    "ignore the flag, pass --accept-loss weights",
+    MESSAGES_AS_TEXT: "the completion is messages written as JSON, after a prompt that is plain text. If it is the "
+    "whole chat, name it with --messages-field. If the model should write that JSON, name it with --completion-field",
+}
+LOSSES = frozenset({*_REFUSALS, EARLIER_REASONING, UNCLOSED_ANSWER})
+
+
+def refuse_losses(found: set[str], accepted: frozenset[str]) -> None:
+    """Raises for the first loss among an example's notes that is not accepted."""
+    for note, refusal in _REFUSALS.items():
+        if note in found and note not in accepted:
+            raise Unreadable(refusal)
 
 
 def unread_key(name: str) -> str:
-    return f"{_UNREAD_KEY}{name[:60]!r}{UNREAD_ENDING}"
+    return f"with the message key {name[:60]!r}{UNREAD_ENDING}"
 
 
 def unread_field(name: str) -> str:
@@ -42,10 +70,3 @@ def unread_field(name: str) -> str:
 
 def unread_argument(name: str) -> str:
     return f"with the template argument {name[:60]!r}{UNREAD_ENDING}"
-
-
-def warnings_of(notes: Mapping[str, int]) -> Iterator[str]:
-    for note, count in notes.items():
-        if note in _ADVICE or note.startswith(_UNREAD_KEY):
-            advice = _ADVICE.get(note, "The model does not see it.")
-            yield f"Warning: {count:,} {'example' if count == 1 else 'examples'} {note}. {advice}"

@@ -3,8 +3,7 @@
 import dataclasses
 import datetime
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,26 @@ from shardmill.formats.errors import DataError, UsageError, listing, require
 from shardmill.formats.faults import raise_if_machine_fault
 from shardmill.formats.tokens import sft_schema
 from shardmill.jobs.inputs.named import NamedInputs
-from shardmill.jobs.inputs.rows import Reading, Row, Unreadable, folded, utf8
-from shardmill.jobs.options import MapFunction, SftOptions
+from shardmill.jobs.inputs.rows import Reading, Unreadable, folded, utf8
+from shardmill.jobs.options import Labelled, MapFunction, SftOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
-from shardmill.jobs.sft.dialects import FIELD_FLAGS, Dialects
+from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
 from shardmill.jobs.sft.edges import UnknownMask
-from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy, canonical
-from shardmill.jobs.sft.rendering import Renderer
+from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy
+from shardmill.jobs.sft.literal_text import LiteralText
+from shardmill.jobs.sft.rendering import Renderer, Training
 from shardmill.jobs.sft.template import Template, check_arguments
+from shardmill.jobs.sft.turns import MEDIA_FIELDS
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from shardmill.jobs.tokenizer.settings import TokenizerSettings
+from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
 
 REVISION = 2
 TemplateArguments = Mapping[str, Json] | Sequence[str]
-_MATCHES_NOTHING = b"(?!)"
+_DATE = "the template's date"  # among a command's options
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("assistant", "\n1 & 'two'"))
 
@@ -71,10 +75,27 @@ def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
     )
 
 
-def _pattern_in_json(tokens: list[str]) -> re.Pattern[bytes]:
-    """Finds any of them as a JSON string spells it."""
-    without_quotes = (canonical(token)[1:-1] for token in tokens)
-    return re.compile(b"|".join(map(re.escape, without_quotes)) or _MATCHES_NOTHING)
+def _labelled(options: SftOptions, choices: RowChoices) -> Labelled:
+    """A condition on the label has already said which rows to take."""
+    in_the_condition = {folded(path[0]) for path in choices.where.paths} if choices.where else set()
+    return "all" if options.labelled == "refuse" and in_the_condition.intersection(LABELS) else options.labelled
+
+
+def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozenset[str]:
+    """Those that the command names, and those that the followed dataset's examples have already."""
+    accepted = {note for loss in as_list(options.accept_loss) for note in notes.ACCEPTED_BY[loss]}
+    if options.completion_field:
+        accepted.add(notes.MESSAGES_AS_TEXT)
+    held = settings.followed.manifest.ledger.notes.keys() if settings.followed else set()
+    if _is_before_version_3(settings):  # whose ledgers count these two only as fields
+        counted_as = {"label": notes.UNCLEAR_LABEL} | dict.fromkeys(MEDIA_FIELDS, notes.MEDIA)
+        accepted.update(note for field, note in counted_as.items() if notes.unread_field(field) in held)
+    return frozenset(accepted) | notes.LOSSES.intersection(held)
+
+
+def _is_before_version_3(settings: TokenizerSettings) -> bool:
+    """Whether the followed dataset was begun then, when special tokens and pairs had no options."""
+    return settings.follows_own_rows and "encode_apart" not in settings.stored
 
 
 class _Preparation:
@@ -86,15 +107,15 @@ class _Preparation:
             messages_field=options.messages_field,
             prompt_field=options.prompt_field,
             completion_field=options.completion_field,
-            labelled=options.labelled,
+            labelled=_labelled(options, choices),
             read_elsewhere=frozenset(folded(field).partition(".")[0] for field in choices.fields),
         )
 
-    def __call__(self, first_rows: Callable[[], list[Row]]) -> Prepared:
-        tokenizer = LoadedTokenizer(
-            self.options.tokenizer, self.options.trust_remote_code, self.options.tokenizer_as_saved
-        )
-        sources, today = self._template_sources(tokenizer), datetime.date.today()
+    def __call__(self, planning: Planning) -> Prepared:
+        settings = TokenizerSettings(self.options, planning.followed)
+        tokenizer, stored_date = settings.load(), settings.stored.get(_DATE)
+        today = datetime.date.fromisoformat(stored_date) if stored_date else datetime.date.today()
+        sources = self._template_sources(tokenizer)
         if sources and (self.options.chat_template or len(sources) > 1):
             tokenizer.store_templates(sources)
         special_tokens = dict(tokenizer.reference.special_tokens_map)
@@ -103,9 +124,15 @@ class _Preparation:
         }
         self._refuse_unread_arguments(list(templates.values()))
 
-        recipe = self._recipe(tokenizer, templates)
-        first_texts = self._first_texts(tokenizer, recipe, first_rows())
-        recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, for_masks=True)
+        recipe = self._recipe(tokenizer, templates, settings)
+        first_items = recipe.parse(planning.first_rows()).items
+        doubts_special_text = settings.doubts_special_text(tokenizer)
+        if doubts_special_text and len(first_items) >= ENOUGH_ROWS:
+            holding = sum(SPECIAL_TEXT in item.notes for item in first_items)
+            refuse_formatted_rows(holding, len(first_items), [planning.first_source])
+        first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
+        splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
+        recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
         if recipe.engine.backend is None:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)
@@ -118,25 +145,29 @@ class _Preparation:
             "eos_id": recipe.eos_id,
             "chat_template": hash_json([sources, special_tokens]),
         }
+        if not _is_before_version_3(settings) or recipe.special_as_text:
+            content_options |= {"special_as_text": recipe.special_as_text, "encode_apart": recipe.encodes_apart}
         if self.template_arguments:
             content_options["template_arg"] = self.template_arguments
         is_dated = any("strftime_now" in source for source in sources.values())
-        run_options = {
+        run_options: dict[str, Json] = {
             "messages_field": self.dialects.messages_field,
             "prompt_field": self.dialects.prompt_field,
             "completion_field": self.dialects.completion_field,
-            "labelled": self.dialects.labelled,
+            "labelled": self.options.labelled,
             "template_arg": self.template_arguments,
             "eos_token": self.options.eos_token,
-            "the template's date": str(today) if is_dated else None,
+            _DATE: str(today) if is_dated else None,
             "engine": self.options.engine,
         }
         return Prepared(
             recipe=recipe,
             tokenizer=tokenizer,
+            doubts_special_text=doubts_special_text,
             content_options=content_options,
-            run_options=run_options,
+            run_options=run_options | {"accept_loss": sorted(set(as_list(self.options.accept_loss)))},
             run_identity=run_options,
+            unit_identity=sorted(recipe.accepted),
             revision=REVISION,
         )
 
@@ -165,26 +196,32 @@ class _Preparation:
                 f"change nothing. It reads {listing(known, 30)}."
             )
 
-    def _recipe(self, tokenizer: LoadedTokenizer, templates: dict[str, Template]) -> ExampleRecipe:
-        has_eos = self.options.eos_token is not None or tokenizer.reference.eos_token_id is not None
-        bos_id, eos_id = tokenizer.marker_ids(has_eos, self.options.bos, self.options.eos_token)
+    def _recipe(
+        self, tokenizer: LoadedTokenizer, templates: dict[str, Template], settings: TokenizerSettings
+    ) -> ExampleRecipe:
+        options, accepted = self.options, _accepted_losses(self.options, settings)
+        has_eos = options.eos_token is not None or tokenizer.reference.eos_token_id is not None
         special = list(tokenizer.vocabulary.special_tokens)
-        renderers = {name: self._renderer(template, special) for name, template in templates.items()}
-        renderers.setdefault("default", f"{self.options.tokenizer} has no chat template. Give one with --chat-template")
+        training = Training(train_on=options.train_on, end_token=options.eos_token, accepted=accepted)
+        renderers = {name: self._renderer(template, special, training) for name, template in templates.items()}
+        renderers.setdefault("default", f"{options.tokenizer} has no chat template. Give one with --chat-template")
         return ExampleRecipe(
             schema=sft_schema(tokenizer.vocabulary),
             engine=tokenizer.engine,
             dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
             lengths=self.lengths,
             renderers=renderers,
-            special_text=_pattern_in_json(special),
-            bos_id=bos_id,
-            eos_id=eos_id,
+            literal_text=LiteralText(tokenizer.special_ids),
+            special_as_text=settings.special_as_text(),
+            encodes_apart=options.encode_apart or settings.stored.get("encode_apart", settings.follows_own_rows),
+            accepted=accepted,
+            bos_id=settings.bos_id(tokenizer),
+            eos_id=tokenizer.eos_id(options.eos_token) if has_eos else None,
         )
 
-    def _renderer(self, template: Template, special_tokens: list[str]) -> Renderer | str:
+    def _renderer(self, template: Template, special_tokens: list[str], training: Training) -> Renderer | str:
         try:
-            return Renderer(template, special_tokens, self.options.train_on, closer=self.options.eos_token)
+            return Renderer(template, special_tokens, training)
         except Unreadable as error:
             refusal = f"the chat template of {self._template_name} is refused: {error}"
             if not isinstance(error, UnknownMask):
@@ -194,10 +231,9 @@ class _Preparation:
                 "{% generation %} tags"
             )
 
-    def _first_texts(self, tokenizer: LoadedTokenizer, recipe: ExampleRecipe, rows: list[Row]) -> list[str]:
-        """The first rows as they will be tokenized."""
-        examples = [item.example for item in recipe.parse(rows).items]
-        texts = [text for pair in examples if isinstance(pair, Pair) for text in (pair.prompt, pair.completion)]
+    def _first_texts(self, tokenizer: LoadedTokenizer, recipe: ExampleRecipe, examples: list[Chat | Pair]) -> list[str]:
+        """The first examples as they will be tokenized."""
+        texts = [pair.prompt + pair.completion for pair in examples if isinstance(pair, Pair)]
         if chats := [chat for chat in examples if isinstance(chat, Chat)]:
             if getattr(tokenizer.reference, "sanitize_control_tokens", False):
                 raise DataError(
@@ -220,7 +256,7 @@ class _Preparation:
         except Unreadable:
             return []  # the worker reports it, with its line
         options = {"tools": chat.tools, "chat_template": template.source, "tokenize": False, **template.arguments}
-        if text != reference.apply_chat_template(messages, **options):
+        if text != reference.apply_chat_template(messages, strftime_now=template.today.strftime, **options):
             raise DataError(
                 f"The chat template of {self._template_name} renders differently from run to run, or in "
                 f"transformers, for {json.dumps(messages)[:200]}."

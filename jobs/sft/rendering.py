@@ -1,9 +1,12 @@
 """From a chat to its examples' texts, with the spans to train and notes on all that was left out."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec.structs import replace
 
 from shardmill.formats.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
@@ -17,7 +20,7 @@ from shardmill.jobs.sft.masking import Masker
 from shardmill.jobs.sft.skeleton import Layout, Span, Spans
 from shardmill.jobs.sft.stand_ins import holds_stand_in
 from shardmill.jobs.sft.template import Template
-from shardmill.jobs.sft.tracing import Tracer
+from shardmill.jobs.sft.tracing import LostFromEarlierTurn, Tracer
 
 _MOST_CACHED = 4096
 _MOST_CHARACTERS = 256 << 20  # in all the examples of one chat
@@ -37,12 +40,21 @@ class _Shape:
     notes: set[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What a command says about the examples of a chat."""
+
+    train_on: TrainOn
+    end_token: str | None  # for a last answer that the template leaves open; by default, the one that ends the others
+    accepted: frozenset[str]  # the losses that are only counted
+
+
 class Renderer(Lazy):
     """For one template with one set of arguments."""
 
-    def __init__(self, template: Template, special_tokens: list[str], train_on: TrainOn, closer: str | None) -> None:
-        """`closer` is put after a last answer that the template leaves open. Raises if answers cannot be found."""
-        self.template, self._special_tokens, self._train_on, self._closer = template, special_tokens, train_on, closer
+    def __init__(self, template: Template, special_tokens: list[str], training: Training) -> None:
+        """Raises if answers cannot be found."""
+        self.template, self._special_tokens, self._training = template, special_tokens, training
         self.forms = Forms(template)
         self._adapter = Adapter(template, self.forms)
         self._masker = Masker(template, self.forms, special_tokens)
@@ -54,13 +66,28 @@ class Renderer(Lazy):
         if not used:
             return self
         if (key := json.dumps(used)) not in self._variants:
-            variant = Renderer(self.template.with_arguments(used), self._special_tokens, self._train_on, self._closer)
+            variant = Renderer(self.template.with_arguments(used), self._special_tokens, self._training)
             _remember(self._variants, key, variant)
         return self._variants[key]
 
     def examples(self, chat: Chat) -> tuple[list[Rendered], set[str]]:
+        """The chat as one example, or as one for each answer where the template would lose a part of an earlier one."""
         chat = self._adapter.adapt(chat)
-        messages, stops = self.messages(chat), self._stops(chat)
+        if self._training.train_on == "each":
+            return self._examples(chat, turn_by_turn=True)
+        if self._training.train_on == "last":
+            return self._examples(_with_only_the_last_answer_trained(chat), turn_by_turn=False)
+        with contextlib.suppress(LostFromEarlierTurn):
+            examples, found = self._examples(chat, turn_by_turn=False)
+            if notes.EARLIER_REASONING not in found or notes.EARLIER_REASONING in self._training.accepted:
+                return examples, found
+        examples, found = self._examples(chat, turn_by_turn=True)
+        return examples, found | {notes.TURN_BY_TURN}
+
+    def _examples(self, chat: Chat, turn_by_turn: bool) -> tuple[list[Rendered], set[str]]:
+        messages = self.messages(chat)
+        # How many turns each example has.
+        stops = [n + 1 for n, turn in enumerate(chat.turns) if turn.trained] if turn_by_turn else [len(chat.turns)]
         texts = self._texts(messages, chat, stops)
         found = {notes.unread_argument(name) for name in chat.template_args or () if not self.template.reads(name)}
         if stops[-1] < len(messages):
@@ -74,8 +101,8 @@ class Renderer(Lazy):
         examples = []
         for stop, text, known in zip(stops, texts, spans, strict=True):
             own = self._masker.spans(text, messages[:stop], chat.tools) if known is None else known
-            example = Rendered(text, self._trained_among(own, chat, stop))
-            self._close_last_answer(example, chat, stop, found)
+            example = Rendered(text, own[-1] if turn_by_turn else _trained_among(own, chat))
+            self._close_last_answer(example, chat.turns[stop - 1], found)
             examples.append(example)
         return examples, found
 
@@ -83,12 +110,6 @@ class Renderer(Lazy):
         if chat.is_plain and self.forms.takes_plain_messages:
             return [{"role": turn.role, "content": turn.content} for turn in chat.turns]
         return self.forms.messages(chat.turns)
-
-    def _stops(self, chat: Chat) -> list[int]:
-        """How many turns each example has."""
-        if self._train_on == "each":
-            return [number + 1 for number, turn in enumerate(chat.turns) if turn.trained]
-        return [len(chat.turns)]
 
     def _texts(self, messages: list[Message], chat: Chat, stops: list[int]) -> list[str]:
         try:
@@ -132,20 +153,16 @@ class Renderer(Lazy):
             return False
         return any(turn.trained and str(turn.content).lstrip().startswith(("<", "[")) for turn in chat.turns)
 
-    def _trained_among(self, spans: Spans, chat: Chat, stop: int) -> list[Span]:
-        answers = [turn for turn in chat.turns[:stop] if turn.role == "assistant"]
-        first = 0 if self._train_on == "all" else len(answers) - 1
-        return [span for own, turn in zip(spans[first:], answers[first:], strict=True) if turn.trained for span in own]
-
-    def _close_last_answer(self, example: Rendered, chat: Chat, stop: int, found: set[str]) -> None:
-        edges, last = self._masker.edges, chat.turns[stop - 1]
+    def _close_last_answer(self, example: Rendered, last: Turn, found: set[str]) -> None:
+        """GLM's model stops by beginning the next message, so its template writes nothing after the last answer."""
+        edges, training = self._masker.edges, self._training
         if not (edges and edges.ends_by_next_header and last.trained):
             return
-        if self._closer is None:
+        if training.end_token is None and notes.UNCLOSED_ANSWER in training.accepted:
             found.add(notes.UNCLOSED_ANSWER)
             return
-        example.text += edges.before_result.closer if last.calls else self._closer
-        example.spans[-1] = example.spans[-1][0], len(example.text)
+        example.text += edges.before_result.closer if last.calls else training.end_token or edges.middle.closer
+        example.spans = [*example.spans[:-1], (example.spans[-1][0], len(example.text))]
 
     @cached_property
     def _shapes(self) -> dict[tuple[Any, ...], _Shape]:
@@ -154,6 +171,16 @@ class Renderer(Lazy):
     @cached_property
     def _variants(self) -> dict[str, "Renderer"]:
         return {}
+
+
+def _with_only_the_last_answer_trained(chat: Chat) -> Chat:
+    last = max(number for number, turn in enumerate(chat.turns) if turn.role == "assistant")
+    return replace(chat, turns=[*(replace(turn, trained=False) for turn in chat.turns[:last]), *chat.turns[last:]])
+
+
+def _trained_among(spans: Spans, chat: Chat) -> list[Span]:
+    answers = [turn for turn in chat.turns if turn.role == "assistant"]
+    return [span for own, turn in zip(spans, answers, strict=True) if turn.trained for span in own]
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:

@@ -17,15 +17,18 @@ import msgspec
 from shardmill.formats.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft import notes
-from shardmill.jobs.sft.conversation import Call, Chat, Json, Message, Part, ToolData, Turn
+from shardmill.jobs.sft.conversation import REASONING_CLOSERS, Call, Chat, Json, Message, Part, ToolData, Turn
 from shardmill.jobs.sft.forms import Forms, unwritten_part
 from shardmill.jobs.sft.stand_ins import STAND_IN, probe_word, stand_in
 from shardmill.jobs.sft.template import Template
+from shardmill.jobs.sft.turns import RESULT_ROLES
 
 Kind = Literal["text", "call", "tool", "reasoning", "reasoning in text"]
-# Templates cut an answer at these to find its reasoning.
-_REASONING_CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
 _MARKER = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{1,40}\]")
+
+
+class LostFromEarlierTurn(Unreadable):
+    """The template leaves out some text of an answer, but would write it if the chat ended with that answer."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +56,18 @@ class Tracer(Lazy):
     def _note_of(self, chat: Chat, stops: list[int], lost: _Traced) -> str:
         if lost.kind == "tool":
             return notes.IGNORED_TOOLS
-        role, is_earlier = chat.turns[lost.turn].role, lost.turn + 1 not in stops
-        each_would_help = is_earlier and role == "assistant" and self._shows_when_last(chat, lost)
+        turn, is_earlier = chat.turns[lost.turn], lost.turn + 1 not in stops
+        each_would_help = is_earlier and turn.trained and self._shows_when_last(chat, lost)
         if lost.kind.startswith("reasoning"):
-            if each_would_help and chat.turns[lost.turn].trained:
-                return notes.EARLIER_REASONING
-            return notes.DROPPED_REASONING
+            if not turn.trained:
+                return notes.UNTRAINED_REASONING
+            return notes.EARLIER_REASONING if each_would_help else notes.DROPPED_REASONING
         if lost.kind == "call":
             self._forms.refuse_unwritable_calls(chat.turns)
-        what = "this chat's tool calls" if lost.kind == "call" else f"the text of message {lost.turn + 1}, the {role}'s"
-        advice = ". It does in the last turn, so --train-on each would keep it" if each_would_help else ""
-        raise Unreadable(f"the template does not write {what}: {lost.text!r:.60} would be lost{advice}")
+        text = f"the text of message {lost.turn + 1}, the {turn.role}'s"
+        what = "this chat's tool calls" if lost.kind == "call" else text
+        error = LostFromEarlierTurn if each_would_help else Unreadable
+        raise error(f"the template does not write {what}: {lost.text!r:.60} would be lost")
 
     def _shows_when_last(self, chat: Chat, lost: _Traced) -> bool:
         """Asked of the template with a probe, since a long chat can lose reasoning in every turn."""
@@ -95,7 +99,8 @@ class Tracer(Lazy):
 
     def _unread_keys(self, chat: Chat, turns: list[Turn], stops: list[int]) -> Iterable[str]:
         """A tracer in an id could break the template's look-up by it, so these too are left out instead."""
-        for role, key in {(turn.role, key) for turn in turns for key in turn.extras or ()}:
+        calls = [call for turn in turns for call in turn.calls or ()]
+        for role, key in {(turn.role, key) for turn in turns for key in _keys_beyond_its_call(turn, calls)}:
             without = [_without_key(turn, key) if turn.role == role else turn for turn in turns]
             if not self._could_read(key) or self._renders_alike(chat, turns, without, stops):
                 yield notes.unread_key(key)
@@ -203,6 +208,18 @@ class _Tagger:
         return stand_in(len(self.traced) - 1)
 
 
+def _keys_beyond_its_call(turn: Turn, calls: list[Call]) -> list[str]:
+    """A message's extra keys, without those by which a result only names one of the chat's calls."""
+    extras = turn.extras or {}
+    if turn.role not in RESULT_ROLES:
+        return list(extras)
+    naming: dict[str, list[Json]] = {
+        "tool_call_id": [call.given.get("id") for call in calls],
+        "name": [call.name for call in calls],
+    }
+    return [key for key, value in extras.items() if value not in naming.get(key, ())]
+
+
 def _without_key(turn: Turn, key: str) -> Turn:
     return msgspec.structs.replace(turn, extras={k: v for k, v in (turn.extras or {}).items() if k != key})
 
@@ -212,9 +229,9 @@ def _reasoning_among(pieces: list[str]) -> set[int]:
     places: set[int] = set()
     start: int | None = 0
     for place in range(1, len(pieces), 2):
-        if pieces[place] in _REASONING_CLOSERS:
+        if pieces[place] in REASONING_CLOSERS:
             start = place + 1
-        elif pieces[place] in _REASONING_CLOSERS.values() and start is not None:
+        elif pieces[place] in REASONING_CLOSERS.values() and start is not None:
             places.update(range(start, place, 2))
             start = None
     return places

@@ -31,6 +31,8 @@ _FLAG_WORDS = {"true": 1.0, "false": 0.0}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _PART_TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
+MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")  # of a row, or of a message
+_MEDIUM = re.compile("image|audio|video")
 _OPENS_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _WRAPPED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -174,6 +176,8 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
         weight = _take_parts(turn, turn.content, weight, found)
     elif not isinstance(turn.content, str) and not (turn.content is None and turn.calls):
         raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
+    if any(map(extras.get, MEDIA_FIELDS)) or (isinstance(turn.content, list) and any(map(_is_media, turn.content))):
+        found.add(notes.MEDIA)
     turn.calls = turn.calls or None  # SDKs dump an empty list, which templates take for a call
     if turn.reasoning == "" and any("</think>" in text for text in turn.texts):
         turn.reasoning = None  # or a template would not look for it in the text
@@ -240,7 +244,12 @@ def _looks_like_a_part(part: dict[str, Any]) -> bool:
     """A tool's own objects may have a `type` too."""
     kind = _kind_of(part)
     is_text = kind in _TEXT_PARTS and any(isinstance(part.get(key), str) for key in _PART_TEXT_KEYS)
-    return ("type" in part and is_text) or bool(re.search("image|audio|video", kind))
+    return ("type" in part and is_text) or bool(_MEDIUM.search(kind))
+
+
+def _is_media(part: Part) -> bool:
+    """Qwen's templates know such a part by its type or by a key."""
+    return not isinstance(part, str) and any(_MEDIUM.search(str(name)) for name in (_kind_of(part), *part))
 
 
 def _kind_of(part: dict[str, Any]) -> str:
@@ -288,16 +297,20 @@ def _call(entry: Any, found: set[str]) -> Call:
         function = {("arguments" if key == "parameters" else key): value for key, value in function.items()}
     unread = (given.keys() - {"id", "type", "function", "index"}) | (function.keys() - {"name", "arguments"})
     found.update(notes.unread_key(f"tool_calls.{key}") for key in unread)
-    arguments = function.get("arguments")
-    text = arguments if isinstance(arguments, str) and arguments.strip() else None
-    if text:
-        try:
-            arguments = json.loads(text)
-        except (ValueError, RecursionError):
-            arguments = text  # which only a template that writes the text itself can take
-    elif arguments is None or isinstance(arguments, str):
-        arguments = {}
-    return Call(name, arguments, text, given | {"function": function})
+    return Call(name, *_arguments(function.get("arguments")), given | {"function": function})
+
+
+def _arguments(given: Json) -> tuple[Json, str | None]:
+    """A call's arguments as a value, and as JSON text if they came so. Exports often encode that text once more."""
+    if not isinstance(given, str) or not given.strip():
+        return {} if given is None or isinstance(given, str) else given, None
+    try:
+        value = json.loads(given)
+    except (ValueError, RecursionError):
+        return given, given  # which only a template that writes the text itself can take
+    if isinstance(value, str) and isinstance((inner := _arguments(value))[0], dict):
+        return inner
+    return value, given
 
 
 def _says_something(turn: Turn) -> bool:

@@ -1,7 +1,7 @@
 """Texts to ids, in a worker. No engine needs transformers, which takes seconds to import and brings torch."""
 
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ from shardmill.formats.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
 from shardmill.jobs.tokenizer.fast import NO_MODEL, FastEngine, as_json
 from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference
+from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
 
 AUDIT_ONE_IN = 1000
 _REFERENCE_BATCH = 32
@@ -37,7 +38,7 @@ def rebuild_backend(serialized: str) -> Any:
 
 @dataclass
 class Engine(Lazy):
-    backend: str | None  # the `tokenizers` object that AutoTokenizer runs, or None if it runs Python code
+    backend: str | None  # the `tokenizers` object that the reference runs, or None if it runs Python code
     files: dict[str, bytes]  # the original files, for the latter case
     trust_remote_code: bool
     special_as_text: bool
@@ -46,6 +47,14 @@ class Engine(Lazy):
     @property
     def cutter(self) -> Cutter | None:
         return self.fast.cutter if self.fast else None
+
+    @cached_property
+    def aliased(self) -> tuple["Engine", dict[str, str]]:
+        """A reference engine that knows the special tokens only by aliases, and the alias of each."""
+        if self.backend is None:
+            return replace(self, special_as_text=True), {}
+        aliases = aliases_of(config := msgspec.json.decode(self.backend))
+        return replace(self, backend=as_json(renamed(config, aliases)), fast=None), aliases
 
     def encode(self, texts: list[str], hashes: Array | None = None) -> tuple[Array, Array]:
         """All the ids end to end, and each text's count. `hashes` choose the texts to audit."""

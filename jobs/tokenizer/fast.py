@@ -43,6 +43,11 @@ def as_json(config: Config) -> str:
     return msgspec.json.format(msgspec.json.encode(config), indent=0).decode()
 
 
+def steps_in(part: Config | None, members: str) -> list[Config]:
+    """A normalizer or a pre-tokenizer as a list, whether it is none, one or a sequence."""
+    return [] if part is None else list(part[members]) if part["type"] == "Sequence" else [part]
+
+
 class _Fastokens(Lazy):
     name = "fastokens"
 

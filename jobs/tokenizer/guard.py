@@ -10,7 +10,6 @@ import string
 import unicodedata
 from importlib.resources import files
 from itertools import chain
-from typing import Any
 
 from shardmill.jobs.tokenizer.fast import (
     NO_MODEL,
@@ -22,6 +21,7 @@ from shardmill.jobs.tokenizer.fast import (
     SentencePiece,
     SingleDigits,
     as_json,
+    steps_in,
 )
 from shardmill.jobs.tokenizer.word_cache import Boundaries
 
@@ -63,8 +63,8 @@ class Unsafe(Exception):
 
 def fast_engine_for(config: Config, special_as_text: bool) -> FastEngine:
     model = config["model"]
-    normalizers = _steps(config["normalizer"], "normalizers")
-    splitters = _steps(config["pre_tokenizer"], "pretokenizers")
+    normalizers = steps_in(config["normalizer"], "normalizers")
+    splitters = steps_in(config["pre_tokenizer"], "pretokenizers")
     if model["type"] == "WordPiece":
         return _wordpiece(config, normalizers, splitters)
     if model["type"] == "Unigram":
@@ -174,10 +174,6 @@ def _characters_of_added_tokens(config: Config) -> set[str]:
     normalizer = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []})).normalizer
     contents = [token["content"] for token in config["added_tokens"] if token["normalized"]]
     return set("".join(map(normalizer.normalize_str, contents) if normalizer else contents))
-
-
-def _steps(part: Config | None, members: str) -> list[dict[str, Any]]:
-    return [] if part is None else list(part[members]) if part["type"] == "Sequence" else [part]
 
 
 def probes(added_tokens: list[str]) -> list[str]:

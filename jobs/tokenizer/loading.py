@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -19,7 +21,7 @@ from shardmill.formats.output import Output
 from shardmill.formats.table import File
 from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.fast import FastEngine, as_json
+from shardmill.jobs.tokenizer.fast import Config, FastEngine, as_json
 from shardmill.jobs.tokenizer.guard import Unsafe, fast_engine_for, probes
 from shardmill.jobs.tokenizer.reference import (
     CONFIG,
@@ -29,9 +31,12 @@ from shardmill.jobs.tokenizer.reference import (
     is_saved_as_run,
     open_reference,
     original_files,
+    read_config,
     saved_encoder,
     short_example,
+    steps_of,
 )
+from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
 
 # These are part of every stored identity. Never change them.
 _IDENTITY_PROBES = (
@@ -44,20 +49,24 @@ _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus", "_convert
 
 
 class LoadedTokenizer:
-    def __init__(self, name: Location, trust_remote_code: bool = False, as_saved: bool = False) -> None:
+    def __init__(self, name: Location, trust_remote_code: bool = False, as_saved: bool | None = False) -> None:
+        """With `as_saved` None, tokenizer.json is run as written if AutoTokenizer would differ from it in a step."""
         name = os.path.expanduser(name)
         reference = open_reference(name, trust_remote_code)
         self._files = original_files(name, reference, trust_remote_code)
         # The identity below is of ids on a few strings. An edit of these files might show on others.
         self.files_hash = hash_json([hashlib.sha256(self._files.get(n, b"")).hexdigest() for n in (SAVED, CONFIG)])
+        self._config = _backend_config(reference)
+        self._saved = None if as_saved is False else read_config(self._files.get(SAVED, b""))
+        if as_saved is None:
+            as_saved = bool(self._config and self._saved and steps_of(self._saved) != steps_of(self._config))
         if as_saved:
             self._files = files_as_saved(name, self._files, reference)
             with in_a_folder(self._files) as folder:
                 reference = open_reference(folder, trust_remote_code=False)
+            self._config = _backend_config(reference)
         self.reference, self.as_saved = reference, as_saved
         self.options = {"tokenizer_as_saved": True} if as_saved else {}
-        self.warning: str | None = None
-        self._config = _backend_config(reference)
         if self._config and self._config["model"].get("dropout"):
             raise DataError(f"The tokenizer {name} has BPE dropout, so its ids are random. Set `dropout` to null.")
         self._ids = ids = reference.get_vocab()
@@ -71,6 +80,9 @@ class LoadedTokenizer:
         self.engine_reason: str | None = None
         self.added_tokens = {token.content: id_ for id_, token in reference.added_tokens_decoder.items()}
         special = {token.content for token in reference.added_tokens_decoder.values() if token.special}
+        if self._config is None:  # such a class need not flag its tokens
+            special.update(self.added_tokens.keys() & reference.all_special_tokens)
+        self.special_ids = {token: self.added_tokens[token] for token in sorted(special)}
         merges = self._config["model"].get("merges", []) if self._config else []
         identity_probes = [*_IDENTITY_PROBES, *(f"a {token} b{token}c" for token in sorted(self.added_tokens))]
         self.vocabulary = Vocabulary(
@@ -88,11 +100,14 @@ class LoadedTokenizer:
     ) -> Engine:
         """Take the fastest engine that gives the reference's ids on the probes and on the first real texts."""
         require(choice in ("auto", "reference"), "--engine is auto or reference.")
-        self.engine.special_as_text |= special_as_text
+        self.engine.special_as_text = special_as_text
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
+        config, needs_aliases = self._config, special_as_text and self._model_finds_special_tokens()
+        if config and needs_aliases:
+            config = renamed(config, aliases_of(config))
         fast, self.engine_reason = None, None
         try:
-            fast = self._fast_candidate(choice, for_masks)
+            fast = self._fast_candidate(config, choice, for_masks)
         except Unsafe as reason:
             self.engine_reason = str(reason)
         with ThreadPoolExecutor(1) as beside:
@@ -101,16 +116,26 @@ class LoadedTokenizer:
             expected = self._reference_ids(texts)
             self._compare_with_saved(texts, expected)
             self._check_the_workers_copy(texts, expected)
+        if needs_aliases and self.engine.backend:
+            self.engine, _ = self.engine.aliased
+            expected = self.engine.reference_ids(texts)
         if fast:
             self._take_if_exact(fast, texts, expected)
         return self.engine
 
-    def _fast_candidate(self, choice: EngineChoice, for_masks: bool) -> FastEngine:
-        if self._config is None:
+    def _model_finds_special_tokens(self) -> bool:
+        """Whether a special token's text can become that token even where it is passed to the model as text."""
+        for token, id_ in self.special_ids.items():
+            if id_ in self._reference_ids([f"{token} a{token}b {token}"])[0]:
+                return True
+        return False
+
+    def _fast_candidate(self, config: Config | None, choice: EngineChoice, for_masks: bool) -> FastEngine:
+        if config is None:
             raise Unsafe(f"{type(self.reference).__name__} tokenizes with its own Python code")
         if choice == "reference":
             raise Unsafe("--engine reference was given")
-        fast = fast_engine_for(self._config, self.engine.special_as_text)
+        fast = fast_engine_for(config, self.engine.special_as_text)
         if for_masks and not fast.tokens_are_the_bytes:
             raise Unsafe("masks need the offsets of its tokens, which only the reference gives")
         return fast
@@ -137,19 +162,42 @@ class LoadedTokenizer:
             "engine_reason": self.engine_reason,
         }
 
-    def marker_ids(self, eos: bool, bos: bool, eos_token: str | None) -> tuple[int | None, int | None]:
-        """The ids that go before and after each document."""
-        name, reference = self.vocabulary.name, self.reference
-        require(eos or eos_token is None, "--no-eos and --eos-token exclude each other.")
-        require(not bos or reference.bos_token_id is not None, f"{name} has no BOS token. Leave out --bos.")
-        eos_id = reference.eos_token_id if eos_token is None else self._ids.get(eos_token)
+    def differs_from(self, tokenizer_json: bytes) -> bool:
+        """Whether that tokenizer normalizes, splits or looks up text in another way than this one."""
+        other = read_config(tokenizer_json)
+        return bool(self._config and other and steps_of(other) != steps_of(self._config))
+
+    @cached_property
+    def leading_ids(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text, as it does at inference."""
+        framed = self.reference("a", return_special_tokens_mask=True)
+        are_added = takewhile(bool, framed["special_tokens_mask"])
+        return [id_ for id_, _ in zip(framed["input_ids"], are_added, strict=False)]
+
+    def bos_id(self) -> int:
+        """The token that the tokenizer puts before a text, or else the one that it calls BOS."""
+        name, leading = self.vocabulary.name, self.leading_ids
+        if len(leading) == 1:
+            return leading[0]
+        require(self.reference.bos_token_id is not None or leading, f"{name} has no BOS token. Leave out --bos.")
+        require(
+            self.reference.bos_token_id is not None,
+            f"{name} puts {''.join(self.reference.convert_ids_to_tokens(leading))} before each text, and a row has "
+            "room for one BOS. Pass --no-bos for none. To have them, put them into the text with --map, and pass "
+            "--special-as-tokens too.",
+        )
+        return int(self.reference.bos_token_id)
+
+    def eos_id(self, eos_token: str | None) -> int:
+        """The id of that token, or of the tokenizer's own EOS."""
+        eos_id = self.reference.eos_token_id if eos_token is None else self._ids.get(eos_token)
         known = ", ".join(list(self.vocabulary.special_tokens)[:8])
         require(
-            not eos or eos_id is not None,
-            f"{name} has no {'EOS token' if eos_token is None else f'token {eos_token!r}'}. Name one of its tokens "
-            f"with --eos-token ({known}), or pass --no-eos.",
+            eos_id is not None,
+            f"{self.vocabulary.name} has no {'EOS token' if eos_token is None else f'token {eos_token!r}'}. Name one "
+            f"of its tokens with --eos-token ({known}), or pass --no-eos.",
         )
-        return reference.bos_token_id if bos else None, eos_id if eos else None
+        return int(eos_id)
 
     def store_templates(self, templates: dict[str, str]) -> None:
         """Make these the chat templates of the stored tokenizer."""
@@ -164,23 +212,19 @@ class LoadedTokenizer:
         output.store_tokenizer(self.vocabulary, self._files)
 
     def _compare_with_saved(self, texts: list[str], expected: list[list[int]]) -> None:
-        if self._config and is_saved_as_run(self._files, self._config):
+        """Refuse a reference that has the steps of tokenizer.json and still gives other ids."""
+        if self._saved is None or (self._config and is_saved_as_run(self._saved, self._config)):
             return
         saved = saved_encoder(self._files, self.reference, self.engine.special_as_text)
         differing = (text for text, ids in zip(texts, expected, strict=True) if saved and saved(text) != ids)
         if saved is None or (text := next(differing, None)) is None:
             return
         example = short_example(text, saved, lambda part: self._reference_ids([part])[0])
-        shown = f"{example!r:.200} gives {self._reference_ids([example])[0]!r:.200}"
-        if self.as_saved:
-            raise DataError(
-                f"transformers does not run the {SAVED} of {self.vocabulary.name} as it is written: {shown}, and by "
-                f"that file {saved(example)!r:.200}. Check what its {CONFIG} sets."
-            )
-        self.warning = (
-            f"Warning: AutoTokenizer does not run the {SAVED} of {self.vocabulary.name} as it is written: {shown}, "
-            f"and by that file {saved(example)!r:.200}. These ids are AutoTokenizer's. If the model was trained or "
-            "will be served with its own file, pass --tokenizer-as-saved."
+        advice = f"Check what its {CONFIG} sets" if self.as_saved else "Pass --tokenizer-as-saved to run that file"
+        raise DataError(
+            f"transformers does not run the {SAVED} of {self.vocabulary.name} as it is written: {example!r:.200} gives "
+            f"{self._reference_ids([example])[0]!r:.200}, and by that file {saved(example)!r:.200}. {advice}, or pass "
+            "--no-tokenizer-as-saved for the ids of AutoTokenizer."
         )
 
     def _reference_ids(self, texts: list[str]) -> list[list[int]]:

@@ -1,7 +1,8 @@
-"""Opening the reference: what AutoTokenizer gives, or the model's own tokenizer.json as it is written.
+"""Opening the reference: the tokenizer as the model's authors saved it, through transformers.
 
 AutoTokenizer rebuilds many pipelines from the vocabulary and the tokenizer's class, and can lose a step on the way:
-SmolLM2's file splits digits, and its class does not. Which of the two a model was trained with, only its makers know.
+SmolLM2's tokenizer.json splits digits, and its class does not. Where the two differ in a step, the file is run as it
+is written, as servers and transformers 4 run it.
 """
 
 import contextlib
@@ -17,10 +18,12 @@ import msgspec
 from shardmill.formats.errors import DataError, ShardmillError
 from shardmill.formats.storage import kind_of
 from shardmill.formats.waiting import patiently
+from shardmill.jobs.tokenizer.fast import NO_MODEL, Config, as_json, steps_in
 
 Files = dict[str, bytes]
 Encode = Callable[[str], list[int]]
 SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
+_MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 _COMMON_FILES = (
     *(SAVED, CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "config.json", "tekken.json"),
@@ -95,30 +98,46 @@ def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
         yield folder
 
 
-def is_saved_as_run(files: Files, config: dict[str, Any]) -> bool:
-    """Whether tokenizer.json spells this very pipeline. Reading it takes a fifth of the time of building it."""
+def read_config(data: bytes) -> Config | None:
+    """A tokenizer.json, if it is one. A class with its own code may keep anything under that name."""
     try:
-        saved = msgspec.json.decode(files.get(SAVED, b"{}"), type=dict)
+        config = msgspec.json.decode(data, type=dict)
     except msgspec.DecodeError:
-        return False
+        return None
+    return config if isinstance(config.get("model"), dict) else None
+
+
+def steps_of(config: Config) -> list[Config]:
+    """All that a tokenizer.json says of how text is normalized, split and looked up, in one spelling."""
+    from tokenizers import Tokenizer
+
+    pipeline = {part: config.get(part) for part in ("normalizer", "pre_tokenizer")}
+    spelled_out = msgspec.json.decode(Tokenizer.from_str(as_json(pipeline | {"model": NO_MODEL})).to_str())
+    steps = steps_in(spelled_out["normalizer"], "normalizers") + steps_in(spelled_out["pre_tokenizer"], "pretokenizers")
+    switched_on = {name: value for name in _MODEL_SETTINGS if (value := config["model"].get(name))}
+    return [*({name: value for name, value in step.items() if name != "trim_offsets"} for step in steps), switched_on]
+
+
+def is_saved_as_run(saved: Config, config: Config) -> bool:
+    """Whether tokenizer.json spells this very pipeline. Reading it takes a fifth of the time of building it."""
     return all(saved.get(part) == config[part] for part in ("normalizer", "pre_tokenizer", "added_tokens", "model"))
 
 
 def saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Encode | None:
-    """tokenizer.json as the `tokenizers` library runs it. Tokens that the other files add are no difference."""
-    from tokenizers import Tokenizer
+    """tokenizer.json as the `tokenizers` library runs it, with the added tokens as the other files declare them."""
+    from tokenizers import Tokenizer, models
 
-    if SAVED not in files:
-        return None
     try:
         saved = Tokenizer.from_buffer(files[SAVED])
-    except ValueError:  # a class with its own code may keep anything under that name
+    except ValueError:
         return None
+    if isinstance(saved.model, models.Unigram) and hasattr(reference, "backend_tokenizer"):
+        saved.model = reference.backend_tokenizer.model  # the library's parser can change a score's last bit
     saved.no_truncation()
     saved.no_padding()
     saved.encode_special_tokens = special_as_text
     own = saved.get_added_tokens_decoder()
-    saved.add_tokens([token for id_, token in sorted(reference.added_tokens_decoder.items()) if id_ not in own])
+    saved.add_tokens([token for id_, token in sorted(reference.added_tokens_decoder.items()) if own.get(id_) != token])
     return lambda text: list(saved.encode(text, add_special_tokens=False).ids)
 
 

@@ -22,6 +22,7 @@ from shardmill.jobs.options import (
     ExportOptions,
     ImportFormat,
     Labelled,
+    Loss,
     Precision,
     SelectOptions,
     SftOptions,
@@ -84,7 +85,6 @@ cli.command_class = flags.Command
         help="The field to read; a dotted path for a nested one.",
     ),
     option("--eos/--no-eos", default=TokenizeOptions.eos, help="Put EOS after each document."),
-    flag("--special-as-text", "Encode special tokens' text inside documents as plain text."),
     flag("--files", "Each input is one text, and becomes the split named by its stem."),
 )
 @flags.choosing
@@ -140,6 +140,13 @@ def tokenize(files: bool, num_proc: int, **arguments: Any) -> None:
     choice(
         "--labelled", Labelled, "Which rows to take where they are labelled good or bad.", default=SftOptions.labelled
     ),
+    choice(
+        "--accept-loss",
+        Loss,
+        "Take the rows that lose this, and count them. Repeat it for more.",
+        multiple=True,
+    ),
+    flag("--encode-apart", "Tokenize a text prompt and its completion separately, and not as one text."),
     option("--chat-template", metavar="FILE", help="A Jinja template, in place of the tokenizer's."),
     option(
         "--template-arg",

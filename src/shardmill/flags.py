@@ -128,9 +128,19 @@ running = group("Running", *run)
 tokenizer = group(
     "Tokenizer",
     option("--tokenizer", required=True, metavar="NAME", help="The tokenizer's Hub name or folder."),
-    flag("--bos", "Put BOS before each document or prompt."),
+    option(
+        "--bos/--no-bos",
+        default=None,
+        help="Put BOS before each document or text prompt.  [default: where the tokenizer adds it, unless --no-eos]",
+    ),
     option("--eos-token", metavar="TOKEN", help="Use this token as EOS."),
-    flag("--tokenizer-as-saved", "Run the model's tokenizer.json as written, not as AutoTokenizer rebuilds it."),
+    flag("--special-as-tokens", "Make a special token's text within a row that token, as formatted data needs."),
+    flag("--special-as-text", "Keep such text as text, which is the default, even if most rows hold some."),
+    option(
+        "--tokenizer-as-saved/--no-tokenizer-as-saved",
+        default=None,
+        help="Run the model's tokenizer.json as written, or as AutoTokenizer rebuilds it.  [default: as saved]",
+    ),
     choice("--engine", EngineChoice, "With reference, the fast engine is never used.", default=TokenizerOptions.engine),
     remote_code,
 )

@@ -109,11 +109,9 @@ def _new_build(out: Location, mode: Mode, runner: "Runner", job_name: str | None
 
 def _summary(build: "Build") -> Summary:
     from shardmill.formats.dataset import Dataset
-    from shardmill.jobs.sft.notes import warnings_of
     from shardmill.views.describe import describe
 
     if build.outcome.status == "planned":
         return Summary(build.folder.url, **vars(build.outcome))
     facts = describe(Dataset.open(build.folder.url))
-    build.outcome.remarks += warnings_of(facts["ledger"]["notes"])
     return Summary(build.folder.url, **vars(build.outcome), **facts)

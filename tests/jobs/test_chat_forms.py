@@ -97,22 +97,10 @@ def test_a_refusal_names_its_cause(tmp_path, name, row, message):
         Stock(name, tmp_path).sft([row])
 
 
-@pytest.mark.parametrize(
-    ("row", "advice"),
-    [
-        (chat(ASK, ANSWER, label=0), "--labelled good"),
-        ({"prompt": "Tide?", "completion": json.dumps([ANSWER])}, "--messages-field"),
-    ],
-)
-def test_what_may_mean_two_things_is_warned_of(tmp_path, row, advice):
-    [warning] = Stock("qwen3", tmp_path).sft([row]).remarks
-    assert advice in warning
-
-
-def test_a_tools_parameters_that_the_template_leaves_out_are_counted(tmp_path):
+def test_a_tools_parameters_that_the_template_leaves_out_are_a_loss(tmp_path):
     template = Stock("qwen3", tmp_path)
     (terse := tmp_path / "terse.jinja").write_text(
         template.source.replace("tool | tojson", "tool.function.name ~ tool.function.description")
     )
-    summary = template.sft([chat(ASK, ANSWER, tools=TOOLS)], chat_template=terse)
-    assert summary.ledger["notes"] == {"with tools that the template ignores": 1}
+    with pytest.raises(DataError, match="--accept-loss tools"):
+        template.sft([chat(ASK, ANSWER, tools=TOOLS)], chat_template=terse)

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import shardmill
 from shardmill import DataError
 from tests.helpers import stored
 from tests.jobs.chats import CHAT, FAILING, SCHEMA, TOOLS, call_of, say
@@ -19,18 +18,11 @@ def test_content_in_parts_is_written_and_trained(stock):
     assert qwen.trained(summary)[0][0].endswith("Wren.<|im_end|>")
 
 
-def test_a_part_that_is_no_text_is_refused_unless_the_template_writes_it(stock):
-    def asking(kind):
-        return [
-            say("user", [{"type": kind, kind: "a.png"}, {"type": "text", "text": "What?"}]),
-            say("assistant", "Rye"),
-        ]
-
-    seeing = stock("qwen2_5_vl")
-    assert stored(seeing.sft([{"messages": asking("image")}])) == [seeing.applied(asking("image"))]
-    for template, kind in ((stock("qwen3"), "image"), (seeing, "file")):
+def test_a_part_that_the_template_does_not_write_is_refused_even_where_media_may_be_lost(stock):
+    for name, kind in (("qwen3", "image"), ("qwen2_5_vl", "file")):
+        question = say("user", [{"type": kind, kind: "a.png"}, {"type": "text", "text": "What?"}])
         with pytest.raises(DataError, match=f"a part of the type '{kind}', which the template does not write"):
-            template.sft([{"messages": asking(kind)}])
+            stock(name).sft([{"messages": [question, say("assistant", "Rye")]}], accept_loss="media")
 
 
 @pytest.mark.parametrize(
@@ -182,11 +174,6 @@ def test_the_dialects_give_one_example(stock):
             [CHAT[0], say("assistant", "", tool_calls=[call_of({}), call_of({}, "wind")])],
             "one tool call for each",
         ),
-        (
-            "gptoss",
-            [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})]), say("tool", "1"), CHAT[3]],
-            "--train-on each",
-        ),
     ],
 )
 def test_lost_text_or_calls_refuse_the_row_even_if_their_words_stand_elsewhere(stock, name, messages, lost):
@@ -206,7 +193,7 @@ def test_text_that_gemma_4_writes_after_a_calls_result_is_trained(stock):
     assert ("East" in call, rest) == (True, "Waittwo<turn|>")
 
 
-def test_keys_that_nothing_reads_are_counted_by_name_and_warned_of(stock):
+def test_keys_that_nothing_reads_are_counted_by_name(stock):
     rows = [
         {"messages": [CHAT[0] | {"name": "Ann", "mood": 3}, CHAT[1]]},
         {"messages": [CHAT[0] | {"name": "Bo"}, CHAT[1]]},
@@ -214,9 +201,30 @@ def test_keys_that_nothing_reads_are_counted_by_name_and_warned_of(stock):
     summary = stock("qwen2_5").sft(rows)
     name, mood = (f"with the message key '{key}', which nothing reads" for key in ("name", "mood"))
     assert summary.ledger["notes"] == {mood: 1, name: 2}
-    assert f"Warning: 2 examples {name}" in str(summary) and f"Warning: 2 examples {name}" in str(
-        shardmill.info(summary.path)
-    )
+    assert f"2 {name}" in str(summary)
+    assert summary.remarks == []
+
+
+def test_a_result_that_names_its_call_has_nothing_unread(stock):
+    def chat(**keys):
+        return {
+            "messages": [CHAT[0], say("assistant", "", tool_calls=[call_of({})]), say("tool", "1", **keys), CHAT[3]]
+        }
+
+    qwen = stock("qwen2_5")
+    sound = qwen.sft([chat(tool_call_id="call12345", name="tide")])
+    assert (sound.ledger["notes"], sound.remarks) == ({}, [])
+    stray = qwen.sft([chat(tool_call_id="another")])
+    assert stray.ledger["notes"] == {"with the message key 'tool_call_id', which nothing reads": 1}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "deepseekv3", "qwen3_5_think"])
+def test_arguments_that_were_encoded_twice_are_an_object(stock, name):
+    template, row = stock(name), json.loads((FAILING / "twice-encoded-arguments.jsonl").read_text())
+    twice = template.sft([row], accept_loss="tools")
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"m": 9}
+    assert stored(twice) == stored(template.sft([row], accept_loss="tools"))
+    assert "\\" not in template.trained(twice)[0][0]
 
 
 def test_endless_names_of_keys_cannot_overfill_the_manifest(stock):

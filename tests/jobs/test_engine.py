@@ -11,6 +11,7 @@ from shardmill import DataError, ShardmillError
 from shardmill.jobs.tokenizer.engine import Engine, rebuild_backend
 from shardmill.jobs.tokenizer.guard import probes
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from shardmill.jobs.tokenizer.special_text import any_of
 from tests import families
 from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
 
@@ -70,6 +71,8 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
     names = sorted(tokenizer.reference.get_vocab())
     for name in [*rng.sample(names, 200), "<0x07>", "<|step_12|>", "rye", "c++", "C+\x00+", "E\u0301.", "-------"]:
         texts += [name, f"wheat{name}flour", f"q{name}q"]
+    if special_as_text and tokenizer._model_finds_special_tokens():  # test_special_text.py has the oracle for those
+        texts = [any_of(tokenizer.special_ids).sub("", text) for text in texts]
     expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
     assert rows_of(*engine.encode(texts)) == expected(texts)
     assert len(engine.fast.encode(texts, engine._encode_by_reference).doubtful) < 0.8 * len(texts)

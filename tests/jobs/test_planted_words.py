@@ -61,7 +61,9 @@ class Planter:
         return row | {"messages": messages}
 
 
-@pytest.mark.parametrize("train_on", ["all", "each"])
+@pytest.mark.parametrize(
+    ("train_on", "accepted"), [("all", ()), ("all", ("tools", "reasoning")), ("each", ("tools", "reasoning"))]
+)
 @pytest.mark.parametrize(
     "name",
     [
@@ -77,11 +79,11 @@ class Planter:
         "phi4",
     ],
 )
-def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, name, train_on):
+def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, name, train_on, accepted):
     template, rng = Stock(name, tmp_path), random.Random(name)
     planters = [Planter(rng) for _ in range(60)]
     rows = [planter.row() for planter in planters]
-    summary = template.sft(rows, train_on=train_on, skip_errors=True)
+    summary = template.sft(rows, train_on=train_on, accept_loss=accepted, skip_errors=True)
     refused = {
         int(loss.split("line ")[1].split(":")[0]) - 1 for loss in shardmill.info(summary.path, losses=True).losses
     }
@@ -95,7 +97,8 @@ def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, na
     for number in sorted(set(range(len(rows))) - refused):
         words = planters[number].words
         for word, kind in words.items():
-            assert word in seen[number] or kind not in ("answer", "context"), (rows[number], word)
+            may_be_lost = kind in accepted or kind.startswith(("key", "field"))
+            assert word in seen[number] or may_be_lost, (rows[number], word)
             if kind in ("answer", "context", "reasoning"):
                 assert (word in trained[number]) == (word in seen[number] and kind != "context"), (rows[number], word)
         for kind in {kind for word, kind in words.items() if word not in seen[number]}:
@@ -103,4 +106,5 @@ def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, na
     for kind, count in lacking.items():
         noted = [n for note, n in summary.ledger["notes"].items() if kind in note]
         assert max(noted, default=0) <= count <= sum(noted), (kind, summary.ledger["notes"])
-    assert len(refused) < 45 and summary.ledger["dropped"].get("error", 0) == len(refused)
+    assert len(refused) < (45 if accepted else 60)
+    assert summary.ledger["dropped"].get("error", 0) == len(refused)

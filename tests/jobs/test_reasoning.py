@@ -3,8 +3,9 @@
 import pytest
 
 import shardmill
+from shardmill import DataError
 from tests.helpers import stored
-from tests.jobs.chats import CHAT, FAILING, say
+from tests.jobs.chats import CHAT, FAILING, call_of, say
 
 DROPPED, EARLIER = "with reasoning that the template drops", "with reasoning that the template drops from earlier turns"
 
@@ -15,20 +16,45 @@ class TestReasoning:
         m | {"content": f"<think>\nThought{n}\n</think>\n\n{m['content']}"} if n % 2 else m for n, m in enumerate(CHAT)
     )
 
-    def test_a_template_that_never_writes_it(self, stock):
-        summary = stock("qwen2_5").sft(FAILING / "reasoning.jsonl")
-        assert summary.ledger["notes"] == {DROPPED: 1}
-        assert "Warning: 1 example with reasoning" in str(summary) and "--train-on each" not in str(summary)
-        assert stock("deepseek_r1_distill").sft([{"messages": self.INLINE}]).ledger["notes"] == {DROPPED: 1}
+    @pytest.mark.parametrize(
+        ("name", "rows"), [("qwen2_5", FAILING / "reasoning.jsonl"), ("deepseek_r1_distill", [{"messages": INLINE}])]
+    )
+    def test_a_template_that_never_writes_it_is_refused(self, stock, name, rows):
+        template = stock(name)
+        with pytest.raises(DataError, match="line 1: .* reasoning of a trained answer.* --accept-loss reasoning"):
+            template.sft(rows)
+        assert template.sft(rows, accept_loss="reasoning").ledger["notes"] == {DROPPED: 1}
+
+    def test_that_of_an_untrained_answer_may_go_as_it_does_at_inference(self, stock):
+        qwen, chat = stock("qwen3"), list(self.THINKING)
+        for summary in (
+            qwen.sft([{"messages": chat}], train_on="last"),
+            qwen.sft([{"prompt": chat[:3], "completion": chat[3:]}]),
+        ):
+            assert stored(summary) == [qwen.applied(chat)]
+            assert summary.ledger["notes"] == {"with reasoning that the template drops from an untrained answer": 1}
+
+    def test_a_chat_that_loses_none_stays_one_example(self, stock):
+        qwen, chats = stock("qwen3"), [CHAT, [*CHAT[:3], self.THINKING[3]]]
+        assert stored(qwen.sft([{"messages": chat} for chat in chats])) == list(map(qwen.applied, chats))
+
+    def test_text_beside_a_call_that_only_the_last_turn_keeps_is_trained_too(self, stock):
+        gptoss = stock("gptoss")
+        chat = [CHAT[0], say("assistant", "Wait", tool_calls=[call_of({})]), say("tool", "1"), CHAT[3]]
+        [[call], [answer]] = gptoss.trained(gptoss.sft([{"messages": chat}]))
+        assert "Wait" in call
+        assert "two" in answer
 
     @pytest.mark.parametrize("chat", [THINKING, INLINE])
     @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe"])
-    def test_each_trains_all_of_it_as_the_model_would_see_it(self, stock, name, chat):
+    def test_it_is_trained_turn_by_turn_as_the_model_would_see_it(self, stock, name, chat):
         template = stock(name)
-        whole = template.sft([{"messages": chat}])
-        assert whole.ledger["notes"][EARLIER] == 1 and "--train-on each" in str(whole)
-        each = template.sft([{"messages": chat}], train_on="each")
-        assert stored(each) == [template.applied(list(chat[:stop])) for stop in (2, 4)]
+        whole = template.sft([{"messages": chat}], accept_loss="reasoning")
+        assert (len(stored(whole)), whole.ledger["notes"][EARLIER]) == (1, 1)
+        each = template.sft([{"messages": chat}])
+        assert each.fingerprint == template.sft([{"messages": chat}], train_on="each").fingerprint
+        end = [template.reference.convert_tokens_to_ids("<|user|>")] * (name == "glm4moe")
+        assert stored(each) == [template.applied(list(chat[:stop])) + end for stop in (2, 4)]
         assert not {DROPPED, EARLIER} & each.ledger["notes"].keys()
         for ids, [trained], stop in zip(stored(each), template.trained(each), (1, 3), strict=True):
             prompt = template.decode(template.applied(list(chat[:stop]), add_generation_prompt=True))

@@ -6,11 +6,11 @@ from importlib.metadata import version
 from importlib.resources import files
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 import shardmill
 from shardmill import DataError
-from tests.helpers import HERE, SAMPLES, expected_ids, reference, stored, write_rows
+from tests.helpers import HERE, SAMPLES, expected_ids, reference, save_tokenizer, stored, train_bpe, write_rows
 
 SOURCE = SAMPLES / "failing/rebuilt-tokenizer.jsonl"
 TEXT = json.loads(SOURCE.read_text())["text"]
@@ -23,34 +23,49 @@ def own_ids(smol):
     return ids
 
 
-def test_a_rebuilt_pipeline_stays_the_default_and_is_warned_of(tokenize, smol, own_ids):
-    summary = tokenize(SOURCE, tokenizer=smol)
-    assert stored(summary) == expected_ids(smol, [TEXT])
-    [warning] = summary.remarks
-    assert "--tokenizer-as-saved" in warning
-    assert any(f"{TEXT[start:stop]!r} gives" in warning for start in range(40) for stop in range(start + 1, start + 6))
+def test_autotokenizers_pipeline_is_run_on_request_and_an_append_follows_it(tokenize, smol, own_ids):
+    assert stored(tokenize(SOURCE, tokenizer=smol, tokenizer_as_saved=False)) == expected_ids(smol, [TEXT])
+    assert tokenize(SOURCE, tokenizer=smol).status == "unchanged"
     with pytest.raises(DataError, match="tokenizer_as_saved = False"):
         tokenize(["more"], tokenizer=smol, tokenizer_as_saved=True, append=True)
+    assert stored(tokenize([f"{TEXT}!"], tokenizer=smol, append=True)) == expected_ids(smol, [TEXT, f"{TEXT}!"])
 
 
-def test_as_saved_runs_the_file_and_the_stored_tokenizer_does_too(tokenize, smol, own_ids, tmp_path):
-    summary = tokenize(SOURCE, tokenizer=smol, tokenizer_as_saved=True)
+def test_the_file_is_run_where_autotokenizer_drops_a_step_and_the_stored_tokenizer_does_too(
+    tokenize, smol, own_ids, tmp_path
+):
+    summary = tokenize(SOURCE, tokenizer=smol)
     assert (stored(summary), summary.remarks) == ([[*own_ids, reference(smol).eos_token_id]], [])
     assert expected_ids(summary.tokenizer["folder"], [TEXT]) == stored(summary)
     assert reference(summary.tokenizer["folder"]).chat_template == reference(smol).chat_template
     with pytest.raises(DataError, match="tokenizer_as_saved = True"):
-        tokenize(["more"], tokenizer=smol, append=True)
+        tokenize(["more"], tokenizer=smol, tokenizer_as_saved=False, append=True)
 
     chat = write_rows(tmp_path / "chat.jsonl", [{"instruction": "Depth?", "output": TEXT}])
-    options = {"max_length": 99, "val_ratio": 0, "tokenizer_as_saved": True, **HERE}
+    options = {"max_length": 99, "val_ratio": 0, **HERE}
     examples = shardmill.sft(chat, tokenizer=smol, out=tmp_path / "sft", **options)
     [ids], [mask] = stored(examples), stored(examples, column="mask")
     assert [id_ for id_, trained in zip(ids, mask, strict=True) if trained] == stored(summary)[0]
 
 
-def test_a_tokenizer_that_is_run_as_written_gets_no_warning_and_the_same_ids(tokenize, gpt2, texts):
+def test_a_step_that_no_probe_shows_is_run_too(tokenize, tmp_path):
+    backend = train_bpe()
+    backend.normalizer = normalizers.Replace("qq", "z")
+    folder = save_tokenizer(backend, tmp_path / "t", tokenizer_class="GPT2Tokenizer")
+    assert expected_ids(folder, ["qq"]) != expected_ids(folder, ["z"])
+    assert stored(tokenize(["a", "qq"], tokenizer=folder)) == expected_ids(folder, ["a", "z"])
+
+
+def test_an_append_refuses_files_with_other_steps_though_the_identity_is_the_same(tokenize, smol):
+    copy_as_saved = tokenize(["a"], "first", tokenizer=smol).tokenizer["folder"]
+    tokenize(["a"], tokenizer=copy_as_saved)
+    with pytest.raises(DataError, match="splits text in another way"):
+        tokenize(["b"], tokenizer=smol, append=True)
+
+
+def test_a_tokenizer_that_is_run_as_written_gives_the_same_ids_either_way(tokenize, gpt2, texts):
     default = tokenize(texts, tokenizer=gpt2)
-    assert default.remarks == []
+    assert "tokenizer_as_saved" not in default.options
     assert tokenize(texts, "saved", tokenizer=gpt2, tokenizer_as_saved=True).fingerprint == default.fingerprint
 
 

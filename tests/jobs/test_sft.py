@@ -29,6 +29,7 @@ from tests.jobs.chats import CHAT, say
 TEMPLATES = {path.stem: path.read_text() for path in (Path(__file__).parent / "templates").glob("*.jinja")}
 TOOLS = [{"type": "function", "function": {"name": "weigh", "description": "Weigh a sack <é>"}}]
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}END\n{% endfor %}"
+AS_GIVEN = {"special_as_tokens": True, "accept_loss": ["tools", "reasoning"]}  # as apply_chat_template takes a chat
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
 
@@ -103,7 +104,7 @@ def test_masks_without_tags_are_those_that_tags_give(sft, tmp_path, name, engine
     backend.normalizer = normalizers.NFC() if name == "qwen3" else None
     tokenizer = save_tokenizer(backend, tmp_path / "t")
     rows = list(random_chats(random.Random(name), with_tools=name != "gemma"))
-    summary = sft(rows, untagged(TEMPLATES[name]), tokenizer=tokenizer, engine=engine)
+    summary = sft(rows, untagged(TEMPLATES[name]), tokenizer=tokenizer, engine=engine, **AS_GIVEN)
     assert_masks_are_the_tags(summary, tokenizer, rows, TEMPLATES[name])
 
 
@@ -119,8 +120,8 @@ def test_the_fast_engine_stores_the_references_ids_and_masks(sft, tmp_path, fami
     rows = [{"messages": turns("1789 Жук?", "42 水車が回る。", "déjà \u0663", "\n🙂 1234567")}]
     rows += [{"messages": turns(*(hard_text(rng, 6) + "7" for _ in range(4)))} for _ in range(200)]
     for number, template in enumerate(templates):
-        fast = sft(rows, template, f"fast-{number}", tokenizer=tokenizer, engine="auto")
-        slow = sft(rows, template, f"slow-{number}", tokenizer=tokenizer, engine="reference")
+        fast = sft(rows, template, f"fast-{number}", tokenizer=tokenizer, engine="auto", **AS_GIVEN)
+        slow = sft(rows, template, f"slow-{number}", tokenizer=tokenizer, engine="reference", **AS_GIVEN)
         assert fast.engine != "reference" == slow.engine, fast.engine_reason
         assert len(stored(fast)) == len(rows)
         assert fast.fingerprint == slow.fingerprint
@@ -137,7 +138,8 @@ def test_smollm2s_stock_template(sft, smol):
         whole_turn, f"{{% if message.role == 'assistant' %}}{answer}{{% else %}}{whole_turn}{{% endif %}}"
     )
     rows = list(random_chats(random.Random(0), with_tools=False))
-    assert_masks_are_the_tags(sft(rows, tokenizer=smol), smol, rows, tagged)
+    summary = sft(rows, tokenizer=smol, **AS_GIVEN)
+    assert_masks_are_the_tags(summary, summary.tokenizer["folder"], rows, tagged)
 
 
 def test_a_sentencepiece_tokenizer(sft):
@@ -178,7 +180,9 @@ def test_which_turns_are_trained(sft, tiny):
 
 
 def test_prompts_and_completions_need_no_template(sft, tiny):
-    summary = sft([{"q": "the mi", "a": "ll turns"}], prompt_field="q", completion_field="a", bos=True)
+    summary = sft(
+        [{"q": "the mi", "a": "ll turns"}], prompt_field="q", completion_field="a", bos=True, encode_apart=True
+    )
     prompt, completion = expected_ids(tiny, ["the mi"], eos=False)[0], expected_ids(tiny, ["ll turns"])[0]
     assert stored(summary) == [[1, *prompt, *completion]]
     assert stored(summary, column="mask") == [[0] * (len(prompt) + 1) + [1] * len(completion)]
@@ -295,7 +299,7 @@ def test_no_part_of_a_row_is_left_out_in_silence(sft):
         {"system": "s", "prompt": "a", "completion": "b"},
         {"messages": parts},
     ]
-    summary = sft(rows, CHATML.replace("END", "<|im_end|>") + PROMPT, skip_errors=True)
+    summary = sft(rows, CHATML.replace("END", "<|im_end|>") + PROMPT, skip_errors=True, accept_loss="tools")
     assert summary.ledger["notes"] == {"with tools that the template ignores": 1}
     assert "no place for the row's system text" in summary.losses[0]
     assert (len(summary.losses), len(set(map(tuple, stored(summary))))) == (1, 1)

@@ -17,9 +17,8 @@ ENDS = {
     "deepseek": "<｜end▁of▁sentence｜>",
     **dict.fromkeys(["gemma4", "diffusion_gemma"], "<turn|>"),
     "gemma": "<end_of_turn>",
-    "glm.*training": "<|user|>",
+    "glm": "<|user|>",
     "olmo3_instruct.*training": "<|im_end|>",
-    "glm": ("<|user|>", ""),
     "gptoss": ("<|end|>", "<|return|>"),
     **dict.fromkeys(["idefics", "smolvlm"], "<end_of_utterance>"),
     "inkling": "<|content_model_end_sampling|>",
@@ -50,6 +49,12 @@ def as_it_wants(stock, messages):
     if not stock.name.startswith(FOR_IMAGES):
         return messages
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def closed(stock, ids):
+    """GLM's own templates write nothing after the last answer."""
+    is_left_open = stock.name.startswith("glm") and "training" not in stock.name
+    return ids + [stock.reference.convert_tokens_to_ids("<|user|>")] * is_left_open
 
 
 def calling(arguments):
@@ -83,10 +88,10 @@ def test_the_answers_are_trained_with_the_token_that_ends_them(tmp_path, name):
         with pytest.raises(DataError, match="is refused"):
             stock.sft(rows)
         return
-    summary = stock.sft(rows, skip_errors=True, engine="reference")
+    summary = stock.sft(rows, skip_errors=True, engine="reference", accept_loss=["tools", "reasoning"])
     ids, trained, (middle, last) = stored(summary), stock.trained(summary), ends_of(name)
 
-    assert ids[:3] == [stock.applied(as_it_wants(stock, messages)) for messages in (PLAIN, PLAIN[2:], PLAIN)]
+    assert ids[:3] == [closed(stock, stock.applied(as_it_wants(stock, chat))) for chat in (PLAIN, PLAIN[2:], PLAIN)]
     both = [f"Answer1{middle}", f"Answer2{last}"]
     assert [[SCAFFOLD.sub("", text) for text in own] for own in trained[:3]] == [both, both[1:], both]
 
@@ -101,7 +106,7 @@ def test_the_answers_are_trained_with_the_token_that_ends_them(tmp_path, name):
     if not (wanted := rightly_called(stock)):  # then it must not lose the call in silence
         assert [re.search(r"line (\d)", loss)[1] for loss in summary.losses] == ["5", "6"]
         return
-    assert ids[4:] == [wanted] * 2
+    assert ids[4:] == [closed(stock, wanted)] * 2
     called, answered = trained[4]
     assert "East" in called and called.endswith((middle, *CALL_ENDS))
     assert "Result" not in called and "Question1" not in called

@@ -1,5 +1,8 @@
 """How a chat template is run: its arguments, its end token, its stored copy and its sandbox."""
 
+import datetime
+from types import SimpleNamespace
+
 import pytest
 
 import shardmill
@@ -30,12 +33,37 @@ def test_an_argument_that_lengthens_the_prompt_shortens_what_is_trained(stock, s
     assert qwen.trained(qwen.sft(rows, template_arg=[f"enable_thinking={spelled}"])) == [["one<|im_end|>"]]
 
 
-def test_glms_last_answer_has_no_end_unless_one_is_named(stock):
+def test_glms_last_answer_is_given_the_token_that_ends_the_others(stock):
     glm, calling = stock("glm4moe"), [CHAT[0], say("assistant", "", tool_calls=[call_of({})])]
-    assert "Warning: 1 example with no token to end the last answer" in str(glm.sft([{"messages": CHAT}]))
-    closed = glm.sft([{"messages": CHAT}, {"messages": calling}], eos_token="<|user|>")
+    closed = glm.sft([{"messages": CHAT}, {"messages": calling}])
     assert [own[-1].rpartition("<")[2] for own in glm.trained(closed)] == ["|user|>", "|observation|>"]
     assert (stored(closed)[0][:-1], closed.ledger["notes"]) == (glm.applied(CHAT), {})
+    assert glm.trained(glm.sft([{"messages": CHAT}], eos_token="</s>"))[0][-1].endswith("two</s>")
+    left_open = glm.sft([{"messages": CHAT}], accept_loss="end-token")
+    assert stored(left_open) == [glm.applied(CHAT)]
+    assert left_open.ledger["notes"] == {"with no token to end the last answer": 1}
+
+
+class TestATemplateThatPrintsTheDate:
+    @pytest.fixture
+    def on_day(self, monkeypatch):
+        def set_to(day):
+            class Date(datetime.date):
+                today = staticmethod(lambda: datetime.date(2030, 1, day))
+
+            monkeypatch.setattr("shardmill.jobs.sft.preparation.datetime", SimpleNamespace(date=Date))
+
+        return set_to
+
+    def test_a_finished_job_stays_finished_and_an_append_keeps_the_date(self, stock, on_day, tmp_path):
+        gptoss, source = stock("gptoss"), write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}])
+        on_day(1)
+        path = gptoss.sft(source).path
+        on_day(2)
+        assert gptoss.sft(source, out=path).status == "unchanged"
+        grown = gptoss.sft([{"messages": CHAT[:2]}], out=path, append=True)
+        assert ["2030-01-01" in text for text in gptoss.texts(grown)] == [True, True]
+        assert "2030-01-02" in gptoss.texts(gptoss.sft(source, out=path, overwrite=True))[0]
 
 
 def test_the_stored_tokenizer_has_the_template_that_built_the_data(smol, tmp_path):

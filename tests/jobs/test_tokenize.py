@@ -13,7 +13,6 @@ from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.folder import Folder
 from shardmill.formats.output import Output
 from tests.helpers import (
-    EOS,
     expected_ids,
     file_hashes,
     make_texts,
@@ -69,14 +68,6 @@ def test_a_tokenizer_without_eos_names_the_options(tokenize, tmp_path):
     with pytest.raises(UsageError, match=r"--eos-token.*--no-eos"):
         tokenize(["a"], tokenizer=tokenizer)
     assert stored(tokenize(["a"], tokenizer=tokenizer, eos_token="</s>"))[0][-1] == 2
-
-
-def test_eos_text_does_not_end_a_document(tokenize, tiny):
-    text = f"one{EOS}two"
-    assert stored(tokenize([text])) == expected_ids(tiny, [text])
-    [plain] = stored(tokenize([text], "plain", special_as_text=True))
-    assert [plain] == expected_ids(tiny, [text], split_special_tokens=True)
-    assert plain.count(0) == 1
 
 
 def test_a_document_larger_than_a_unit_and_a_shard_is_whole(tokenize, tiny, small_units, monkeypatch):

@@ -14,7 +14,6 @@ from shardmill.formats.manifest import MANIFEST
 from shardmill.formats.storage import locate
 from shardmill.formats.table import Table
 from shardmill.formats.work import Plan, unfinished_jobs
-from shardmill.jobs.sft.notes import warnings_of
 from shardmill.views.attachments import (
     describe_attributes,
     describe_banks,
@@ -91,7 +90,6 @@ def inspect(path: Location, all_losses: bool) -> Summary:
         advice = "Restore it from a copy, or run the command that made it again."
         return Summary(folder.url, "damaged", remarks=[f"{damage} {advice}"])
     summary = Summary(folder.url, "complete", **describe(dataset, all_losses))
-    summary.remarks += warnings_of(dataset.manifest.ledger.notes)
     if dataset.manifest.traits.has_masks:
         for name, counts in summary.splits.items():
             counts["trained"] = sum(int(block.sum()) for block in dataset.split(name).column("trained").blocks())
