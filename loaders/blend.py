@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,9 +60,8 @@ class Draws:
 
 def exact_shares(weights: Sequence[float]) -> list[Fraction]:
     """Of the weights as they are written, so that 0.7 and 0.3 are the same as 7 and 3."""
-    require(
-        all(0 <= weight < math.inf for weight in weights) and any(weights), "Weights must not be negative, or all 0."
-    )
+    are_numbers = all(isinstance(weight, SupportsFloat) and 0 <= float(weight) < math.inf for weight in weights)
+    require(are_numbers and any(weights), "Weights must be numbers, and not negative or all 0.")
     exact = [Fraction(repr(float(weight))) for weight in weights]
     total = sum(exact)
     return [weight / total for weight in exact]

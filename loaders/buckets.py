@@ -8,9 +8,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardmill.formats.arrays import Array, edges_of
-from shardmill.formats.errors import require
+from shardmill.formats.errors import UsageError, require
 from shardmill.formats.permutation import derive_keys, mix, permute
+from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.order import BatchOrder
+
+
+def _checked_lengths(lengths: ArrayLike) -> Array:
+    values = np.asarray(lengths)
+    require(values.ndim == 1 and values.dtype.kind in "iuf", "LengthBuckets takes one number for each example.")
+    is_null = lengths.mask if isinstance(lengths, np.ma.MaskedArray) else False
+    if (is_bad := ~((values >= 0) & (values < 2.0**62)) | is_null).any():
+        first = int(is_bad.argmax())
+        found = "null" if np.broadcast_to(is_null, values.shape)[first] else values[first]
+        raise UsageError(f"The length of example {first:,} is {found}. Each needs a number of 0 or more.")
+    return values
 
 
 class LengthBuckets:
@@ -18,6 +30,7 @@ class LengthBuckets:
 
     Examples are sorted by length and cut into buckets of about `bucket_size`. Each epoch shuffles within the buckets,
     and then the batches of all. A batch has `batch_size` examples, or as many as fit `max_tokens` when padded.
+    Lengths with a fraction, such as seconds of audio, are rounded up.
     """
 
     def __init__(
@@ -29,8 +42,12 @@ class LengthBuckets:
         multiple_of: int = 8,
     ) -> None:
         require((batch_size is None) != (max_tokens is None), "Give either batch_size or max_tokens.")
-        require(min(batch_size or max_tokens or 0, bucket_size, multiple_of) > 0, "Sizes must be positive.")
-        self.lengths = np.asarray(lengths, np.int64)
+        batch_size = whole_number_or_none("batch_size", batch_size)
+        max_tokens = whole_number_or_none("max_tokens", max_tokens)
+        bucket_size, multiple_of = whole_number("bucket_size", bucket_size), whole_number("multiple_of", multiple_of)
+        given = _checked_lengths(lengths)
+        self.lengths = (np.ceil(given) if given.dtype.kind == "f" else given).astype(np.int64, copy=False)
+        self.has_rounded = given.dtype.kind == "f" and bool((self.lengths != given).any())
         self.settings = {
             "batch_size": batch_size,
             "max_tokens": max_tokens,

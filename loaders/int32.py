@@ -13,12 +13,13 @@ from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.cached import CachedSource, Opening, Span
 from shardmill.formats.column import Column, Segment
 from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError
 from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
 from shardmill.formats.location import Location
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.storage import is_local, locate
 from shardmill.formats.tokens import check_ids
+from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import MapDataset
 
 
@@ -28,7 +29,7 @@ class TokenStream(MapDataset[torch.Tensor]):
     vocabulary: Vocabulary
 
     def __init__(self, entries: Sequence[Any], root: Location, sequence_length: int, vocab_size: int) -> None:
-        require(sequence_length > 0, "sequence_length must be positive.")
+        sequence_length = whole_number("sequence_length", sequence_length)
         folder = locate(root)
         self._entries = [entry if isinstance(entry, Entry) else open_entry(entry, folder) for entry in entries]
         self._opening = None if all(is_local(entry.ids.source.url) for entry in self._entries) else Opening()

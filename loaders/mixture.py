@@ -11,6 +11,7 @@ from shardmill.formats.arrays import Array, groups
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import require
 from shardmill.formats.permutation import permute
+from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import signature_of
 from shardmill.loaders.blend import Blend, exact_shares
 from shardmill.loaders.interleaving import Interleaving
@@ -25,9 +26,8 @@ class Mixture(Blend):
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], count: int, seed: int = 0) -> None:
-        require(
-            len(datasets) == len(weights) > 0 and count > 0, "Give one weight for each dataset, and a positive count."
-        )
+        require(len(datasets) == len(weights) > 0, "Give one weight for each dataset.")
+        count = whole_number("count", count)
         shares = exact_shares(weights)
         require(
             all(len(d) or not w for d, w in zip(datasets, weights, strict=True)), "A dataset with a weight is empty."

@@ -2,13 +2,10 @@
 
 from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-import torch
-import torch.distributed
-
-from shardmill.formats.arrays import Array
 from shardmill.formats.errors import require
+from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.aspect_buckets import AspectBuckets, AspectOrder
 from shardmill.loaders.base import cache_of, parts_of
 from shardmill.loaders.blend import Blend, BlendOrder
@@ -17,31 +14,13 @@ from shardmill.loaders.buckets import BucketOrder, LengthBuckets
 from shardmill.loaders.mixture import Mixture, MixtureOrder
 from shardmill.loaders.order import Order, SampleOrder, WindowOrder
 from shardmill.loaders.packing import Packed
+from shardmill.loaders.ranks import Rank
 from shardmill.loaders.read_ahead import ReadAhead
 from shardmill.loaders.schedule import Schedule, ScheduleOrder
 from shardmill.loaders.tars import TarImages
 
 Buckets = LengthBuckets | AspectBuckets
 _BLOCKS_IN_ORDER = 8
-
-
-class Rank:
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if joined else 1
-        if rank is None:
-            require(joined or world_size <= 1, "Give the rank too: torch.distributed has not started.")
-            rank = torch.distributed.get_rank() if world_size > 1 else 0
-        require(0 <= rank < world_size, f"Rank {rank} is outside a world of {world_size}.")
-        self.rank, self.world_size = rank, world_size
-
-    def share(self, batch: Array) -> Array:
-        """The first ranks take one more where the batch does not divide evenly."""
-        each, extra = divmod(len(batch), self.world_size)
-        start = self.rank * each + min(self.rank, extra)
-        size = each + 1 if self.rank < extra else each
-        return batch[start : start + size]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +34,26 @@ class Ordering:
     block_window: int | None
     evaluate: bool
 
-    def __post_init__(self) -> None:
-        require(self.block_size is None or self.block_size > 0, "block_size must be positive.")
-        if self.block_window is not None:
-            require(self.block_window > 0 and self.block_size, "block_window must be positive, and needs a block_size.")
-        require(isinstance(self.batches, Buckets) or self.batches > 0, "global_batch_size must be positive.")
+    @classmethod
+    def of(
+        cls,
+        batches: int | Buckets,
+        seed: int,
+        shuffle: bool,
+        block_size: int | None,
+        block_window: int | None,
+        evaluate: bool = False,
+    ) -> Self:
+        """From the arguments as a user gives them."""
+        require(block_window is None or block_size, "block_window needs a block_size.")
+        return cls(
+            batches=batches if isinstance(batches, Buckets) else whole_number("global_batch_size", batches),
+            seed=int(seed),
+            shuffle=bool(shuffle),
+            block_size=whole_number_or_none("block_size", block_size),
+            block_window=whole_number_or_none("block_window", block_window),
+            evaluate=evaluate,
+        )
 
     def arranged(self, dataset: Any) -> Any:
         """Images are given their buckets' shapes. A blend shuffles its sources itself, so it is given the window."""
@@ -121,7 +115,7 @@ class Ordering:
 
     def _window_for(self, dataset: Any) -> BlockWindow | None:
         if self.block_size and self.block_window and (self.shuffle or isinstance(dataset, Blend)):
-            return BlockWindow(int(self.block_size), int(self.block_window))
+            return BlockWindow(self.block_size, self.block_window)
         return None
 
     def _sample_order_of(self, dataset: Sized, batch_size: int) -> SampleOrder:

@@ -10,6 +10,7 @@ import numpy as np
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, require
+from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import (
     MapDataset,
     cache_of,
@@ -97,9 +98,10 @@ class Packed(HandsOver, MapDataset[Pack]):
     ) -> None:
         are_documents = all(isinstance(part, TokenDocuments) for part in parts_of(dataset))
         too_long = too_long or ("split" if are_documents else "error")
+        capacity = whole_number("capacity", capacity)
         require(
-            capacity > 0 and (too_long in ("error", "drop") or (too_long == "split" and are_documents)),
-            'capacity must be positive, and too_long "error" or "drop", or "split" for TokenDocuments.',
+            too_long in ("error", "drop") or (too_long == "split" and are_documents),
+            'too_long is "error" or "drop", or "split" for TokenDocuments.',
         )
         require(
             not any(getattr(part, "is_packed", None) for part in parts_of(dataset)),

@@ -61,6 +61,11 @@ class Progress:
         self.epoch, self.position = _after(self.order, self.epoch, self.position, batches)
         self._add_waypoint()
 
+    def restart_the_epoch(self) -> None:
+        if self.position:
+            self.position = 0
+            self._add_waypoint()
+
     def jump_to(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch = epoch

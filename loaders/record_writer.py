@@ -18,6 +18,7 @@ from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, wr
 from shardmill.formats.records import RECORDS, encode_record, record_columns
 from shardmill.formats.storage import is_local, locate
 from shardmill.formats.table import SHARD_BYTES, ShardWriter, write_table
+from shardmill.loaders.arguments import whole_number
 
 _BATCH_BYTES = 4 << 20
 _BATCHES_AHEAD = 4
@@ -33,6 +34,7 @@ class RecordWriter:
 
     def __init__(self, path: Location, overwrite: bool = False, shard_bytes: int = SHARD_BYTES) -> None:
         require(is_local(locate(path)), f"RecordWriter writes to a local folder, which {path} is not.")
+        shard_bytes = whole_number("shard_bytes", shard_bytes)
         with contextlib.ExitStack() as stack:
             self._output = stack.enter_context(Output(Folder(locate(path))))
             if self._output.open_existing(overwrite) and not overwrite:

@@ -1,7 +1,6 @@
 """One order for any number of ranks and workers, resumable at any step."""
 
 import json
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
 from shardmill.formats.errors import DataError, require
+from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import (
     MapDataset,
     batch_of,
@@ -27,8 +27,9 @@ from shardmill.loaders.blend import Blend
 from shardmill.loaders.earlier_states import packed_as_a_whole
 from shardmill.loaders.mixture import MixtureOrder
 from shardmill.loaders.order import Order
-from shardmill.loaders.ordering import Buckets, Ordering, Rank
+from shardmill.loaders.ordering import Buckets, Ordering
 from shardmill.loaders.progress import Progress
+from shardmill.loaders.ranks import Rank
 from shardmill.loaders.read_ahead import ReadAhead, Step
 from shardmill.loaders.schedule import ScheduleOrder
 from shardmill.loaders.seeding import borrowed_streams, seed_streams
@@ -116,11 +117,12 @@ def _as_it_is(batch: Any) -> Any:
 class ResumableLoader:
     """A DataLoader whose ranks' batches, joined in rank order, are the same for any world size and worker count.
 
-    Iterating gives the rest of the current epoch. Training drops an epoch's last partial batch. `evaluate=True`
-    visits each sample exactly once, in order, so a rank may have one step fewer. `block_size` shuffles blocks of
-    neighbouring samples, and `block_window` mixes so many of them at once: use both for remote data. With
-    `seed_samples=True`, what a transform draws from `random`, NumPy and torch depends only on the seed, the epoch and
-    the sample. Other options go to the DataLoader.
+    Iterating gives the rest of the current epoch. Training drops an epoch's last partial batch. With
+    `evaluate=True` each loop visits each sample exactly once, in order, so a rank may have one step fewer.
+
+    `block_size` shuffles blocks of neighbouring samples, and `block_window` mixes so many of them at once: use both for
+    remote data. With `seed_samples=True`, what a transform draws from `random`, NumPy and torch depends only on the
+    seed, the epoch and the sample. Other options go to the DataLoader.
     """
 
     def __init__(
@@ -142,14 +144,7 @@ class ResumableLoader:
     ) -> None:
         shuffle = not evaluate if shuffle is None else shuffle
         self._rank, self._evaluate = Rank(rank, world_size), evaluate
-        self._ordering = Ordering(
-            batches=global_batch_size,
-            seed=int(seed),
-            shuffle=shuffle,
-            block_size=block_size,
-            block_window=block_window,
-            evaluate=evaluate,
-        )
+        self._ordering = Ordering.of(global_batch_size, seed, shuffle, block_size, block_window, evaluate)
         dataset = self._ordering.arranged(dataset)
         self._progress = Progress(self._ordering.order_of(dataset))
         require(
@@ -170,7 +165,7 @@ class ResumableLoader:
             DataLoader[Any],
             batch_size=None,
             sampler=self._steps,
-            num_workers=num_workers,
+            num_workers=whole_number("num_workers", num_workers, least=0),
             collate_fn=_as_it_is,
             **options,
         )
@@ -179,6 +174,7 @@ class ResumableLoader:
         self._use(dataset)
         self._last_indices, self._last_epoch = np.empty(0, np.int64), 0  # of the global batch handed out last
         self._iteration = self._skips = 0
+        self._restarts = False  # whether the next loop begins at sample 0, as an evaluation does after another loop
         self._has_ended = False  # whether a schedule has been iterated to its end
 
     @property
@@ -206,7 +202,11 @@ class ResumableLoader:
         return self._order.steps_left(0)
 
     def __iter__(self) -> Iterator[Any]:
+        self._rank.require_unchanged()
         require(not self._has_ended, _ONE_PASS)
+        if self._restarts:
+            self._progress.restart_the_epoch()
+        self._restarts = self._evaluate
         iteration = self._iteration = self._iteration + 1
         epoch, skips = self.epoch, None
         while self.epoch == epoch and skips != self._skips:
@@ -238,15 +238,16 @@ class ResumableLoader:
 
     def skip(self, steps: int) -> None:
         """Pass over the next so many global batches without reading them. Call it on every rank."""
-        require(operator.index(steps) >= 0, "A loader cannot skip backwards. Load an earlier state.")
-        if steps:
-            self._progress.skip(int(steps))
+        require(steps >= 0, "A loader cannot skip backwards. Load an earlier state.")
+        if count := whole_number("The number of steps to skip", steps, least=0):
+            self._progress.skip(count)
             self._skips += 1
+            self._restarts = False
 
     def trace(self, step: int) -> BatchTrace:
         """Where each sample of a step's global batch came from. Steps count from 0, and skipped batches are none."""
-        require(operator.index(step) >= 0, "Steps count from 0. The last one is loader.step - 1.")
-        order, epoch, position = self._progress.at(int(step))
+        require(step >= 0, "Steps count from 0. The last one is loader.step - 1.")
+        order, epoch, position = self._progress.at(whole_number("step", step, least=0))
         require(order.steps_left(position), f"The run ends before step {step:,}.")
         batch, _ = next(order.batches(epoch, position))
         return BatchTrace(trace_of(self.dataset, batch, epoch))
@@ -300,7 +301,7 @@ class ResumableLoader:
             raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
         if isinstance(order, ScheduleOrder):
             dataset.require_past(state.get("past"), position)
-        self._progress, self._has_ended = Progress.from_state(order, state), False
+        self._progress, self._has_ended, self._restarts = Progress.from_state(order, state), False, False
         if dataset is not self.dataset:
             self._use(dataset)
         self._iteration += 1
@@ -345,37 +346,40 @@ class ResumableSampler(Sampler[int]):
             "block_window on a schedule or a mixture needs a ResumableLoader.",
         )
         require(not isinstance(global_batch_size, Buckets), "Buckets need a ResumableLoader.")
-        self._dataset, self._rank, self._global_batch_size = dataset, Rank(rank, world_size), global_batch_size
-        ordering = Ordering(
-            batches=global_batch_size,
-            seed=int(seed),
-            shuffle=shuffle,
-            block_size=block_size,
-            block_window=block_window,
-            evaluate=False,
-        )
+        self._dataset, self._rank = dataset, Rank(rank, world_size)
+        ordering = Ordering.of(global_batch_size, seed, shuffle, block_size, block_window)
         self._order = ordering.order_of(dataset)
         self._read_ahead = ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers=0)
-        self.batch_size = len(self._rank.share(np.arange(global_batch_size)))
-        require(global_batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks.")
+        self.batch_size = len(self._rank.share(np.arange(self._order.batch_size)))
+        require(
+            self._order.batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks."
+        )
         self.epoch = self._resumed_epoch = self._resumed_step = 0
+        self._finished_epoch: int | None = None  # unless `set_epoch` has been called since
 
     def __len__(self) -> int:
         return self._order.steps_left(0) * self.batch_size
 
     def __iter__(self) -> Iterator[int]:
+        self._rank.require_unchanged()
+        if self._finished_epoch == self.epoch:
+            self.set_epoch(self.epoch + 1)
         require(self._order.repeats or not self.epoch, _ONE_PASS)
-        position = self._resumed_step * self._global_batch_size if self.epoch == self._resumed_epoch else 0
-        for _, share in _Steps(self._order, self._rank, self.epoch, position, self._read_ahead):
+        epoch = self.epoch
+        position = self._resumed_step * self._order.batch_size if epoch == self._resumed_epoch else 0
+        for _, share in _Steps(self._order, self._rank, epoch, position, self._read_ahead):
             yield from share.tolist()
+        self._finished_epoch = epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        """Choose the next pass's epoch. Without a call, a whole pass is followed by the next epoch."""
+        self.epoch, self._finished_epoch = whole_number("epoch", epoch, least=0), None
         for part in parts_of(self._dataset):
             if isinstance(part, MapDataset):
-                part.set_epoch(epoch)
+                part.set_epoch(self.epoch)
 
     def resume_at(self, step: int) -> None:
         """Go on after `step` global batches, counted from the start of training."""
-        self._resumed_epoch, self._resumed_step = divmod(step, self._order.steps_left(0))
+        steps_done = whole_number("step", step, least=0)
+        self._resumed_epoch, self._resumed_step = divmod(steps_done, self._order.steps_left(0))
         self.set_epoch(self._resumed_epoch)

@@ -19,6 +19,7 @@ from shardmill.formats.splits import Split
 from shardmill.formats.storage import Source, is_local, kind_of, locate
 from shardmill.formats.threads import in_parallel
 from shardmill.formats.tokens import check_ids
+from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import MapDataset, RowDataset, T, cache_for, open_dataset
 from shardmill.loaders.collators import Pack
 from shardmill.loaders.traces import RowTrace
@@ -77,7 +78,7 @@ class _Windows(MapDataset[T]):
     vocabulary: Vocabulary
 
     def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
-        require(sequence_length > 0, "sequence_length must be positive.")
+        sequence_length = whole_number("sequence_length", sequence_length)
         self.sequence_length, self._path, self._with_documents = sequence_length, locate(path), documents
         self.is_packed, self.tokens_per_item = documents, sequence_length
         self._file: Segment | None = None
@@ -187,13 +188,13 @@ class TokenWindows(_Windows[Any]):
         documents: bool = False,
     ) -> None:
         super().__init__(path, sequence_length, split, documents)
-        self.stride = sequence_length + 1 if stride is None else stride
-        require(self.stride > 0, "stride must be positive.")
-        self.size = (self.tokens - sequence_length - 1) // self.stride + 1
+        self.stride = self.sequence_length + 1 if stride is None else whole_number("stride", stride)
+        self.size = (self.tokens - self.sequence_length - 1) // self.stride + 1
         self.signature["stride"] = self.stride
 
     def batch(self, start: int, size: int) -> Any:
         """Windows `start` to `start + size`, stacked."""
+        size = whole_number("size", size, least=0)
         if not 0 <= start <= start + size <= self.size:
             raise IndexError(f"Windows {start:,} to {start + size:,} are outside a dataset of {self.size:,}.")
         return self.fetch_batch(np.arange(start, start + size), 0)
@@ -225,7 +226,7 @@ class RandomWindows(_Windows[Any]):
         split: str = "train",
         documents: bool = False,
     ) -> None:
-        require(count > 0, "count must be positive.")
+        count = whole_number("count", count)
         super().__init__(path, sequence_length, split, documents)
         self.size, self.seed = count, seed
         self.signature |= {"count": count, "seed": seed}

@@ -180,3 +180,25 @@ def test_pytorchs_wrappers_keep_the_checks_and_the_epochs(tokens, examples):
             ResumableLoader(wrap(RandomWindows(tokens, 9, 3)), 3, shuffle=False).load_state_dict(loader.state_dict())
     tuned = SftExamples(examples)
     assert Packed(Subset(tuned, [4, 9]), 999).lengths.tolist() == [tuned.lengths[[4, 9]].sum()]
+
+
+def test_an_evaluation_that_was_left_early_begins_again():
+    loader = ResumableLoader(range(10), 4, evaluate=True)
+    next(iter(loader))
+    assert torch.cat(list(loader)).tolist() == list(range(10))
+
+
+def test_an_evaluation_goes_on_from_a_loaded_state():
+    loader = ResumableLoader(range(10), 4, evaluate=True)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert torch.cat(list(loader)).tolist() == list(range(4, 10))
+
+
+def test_a_sampler_goes_on_to_the_next_epoch_unless_it_is_given_one():
+    sampler = ResumableSampler(range(20), 4)
+    sampler.resume_at(3)
+    wanted = torch.cat(list(islice(endless(ResumableLoader(range(20), 4)), 10))).tolist()
+    assert [*sampler, *sampler] == wanted[12:]
+    sampler.set_epoch(1)
+    assert list(sampler) == wanted[20:]
