@@ -24,6 +24,8 @@ from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.page_ring import CacheSettings
 from shardmill.formats.splits import Split
 from shardmill.formats.tokens import IGNORED
+from shardmill.loaders.token_fields import labels_of
+from shardmill.loaders.tokenization import Tokenization, require_one_format, require_one_tokenizer, the_tokenization
 from shardmill.loaders.traces import RowTrace, SampleTrace
 
 T = TypeVar("T")
@@ -62,6 +64,7 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     size: int
     signature: dict[str, Any]  # JSON that tells this content from any other, wherever it lies
     vocabulary: Vocabulary | None = None
+    tokenizations: tuple[Tokenization, ...] = ()  # of each stored dataset whose ids it serves
     is_packed: bool | None = None  # whether its items are packs; None where they are no sequences, or unknown
     tokens_per_item: float | None = None  # the mean
     cache: CacheSettings | None = None  # if any of its data is remote
@@ -89,6 +92,13 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         """For loaders other than `ResumableLoader`, which sends the epoch with each batch."""
         if self._epoch is not None:
             self._epoch.fill_(epoch)
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Any:
+        """The transformers tokenizer that built this data, with the chat template as it rendered the data.
+
+        It is loaded from the dataset's own copy. A tokenizer's Python code runs only with `trust_remote_code`.
+        """
+        return the_tokenization(self.tokenizations).load(trust_remote_code)
 
     def take(self, indices: ArrayLike, epoch: int | None = None) -> Any:
         """The collated batch of these indices, as stored: a subclass's own `[i]` may be built on it."""
@@ -134,6 +144,7 @@ class RowDataset(MapDataset[T], Generic[T]):
         self.size, self.cache = len(self._split), cache_for(dataset)
         self.signature = {"dataset": name, "content": self._split.content}
         if dataset.manifest.traits.has_ids:
+            self.tokenizations = (Tokenization.of(dataset),)
             self.tokens_per_item = self._split.value_count / max(self.size, 1)
 
     def attribute(self, name: str) -> Array:
@@ -150,6 +161,18 @@ def parts_of(dataset: Any) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
         return [part for inner in dataset.datasets for part in parts_of(inner)]
     return parts_of(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+
+
+def tokenizations_of(dataset: Any) -> tuple[Tokenization, ...]:
+    return tuple(each for part in parts_of(dataset) if isinstance(part, MapDataset) for each in part.tokenizations)
+
+
+def require_alike_parts(dataset: Any) -> None:
+    """The parts of a `ConcatDataset` must have one tokenizer and one format, as a mixture's sources must."""
+    if len(parts_of(dataset)) > 1:
+        tokenizations = tokenizations_of(dataset)
+        require_one_tokenizer([each.vocabulary for each in tokenizations])
+        require_one_format(tokenizations)
 
 
 def signature_of(dataset: Any) -> dict[str, Any]:
@@ -262,7 +285,7 @@ def count_labels(items: list[Any]) -> int:
 def _targets_of(item: Any) -> Array:
     """What the loss predicts, for the shapes of item that our datasets have."""
     if isinstance(item, Mapping) and item.keys() & {"labels", "input_ids"}:
-        return np.asarray(item["labels" if "labels" in item else "input_ids"])[1:]
+        return labels_of(item)[1:]
     if _is_ids(item):
         return np.asarray(item)[1:]
     if isinstance(item, tuple) and len(item) == 2 and all(map(_is_ids, item)):  # inputs and targets

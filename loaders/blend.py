@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError, UsageError, require
 from shardmill.formats.manifest import Vocabulary
 from shardmill.formats.permutation import permute
 from shardmill.loaders.base import (
@@ -26,6 +26,7 @@ from shardmill.loaders.base import (
     items_of,
     parts_of,
     spans_of,
+    tokenizations_of,
     trace_of,
 )
 from shardmill.loaders.blocks import BlockWindow
@@ -33,6 +34,7 @@ from shardmill.loaders.collators import MIXED_PACKS
 from shardmill.loaders.order import SampleOrder
 from shardmill.loaders.targets import JoinedTargets, Targets
 from shardmill.loaders.tars import TarImages
+from shardmill.loaders.tokenization import require_one_format, require_one_tokenizer
 from shardmill.loaders.tokens import TokenWindows, windows_across
 from shardmill.loaders.traces import SampleTrace
 
@@ -92,9 +94,20 @@ def _common_vocabulary(parts: list[Any]) -> Vocabulary | None:
     vocabularies = [part.vocabulary for part in parts if isinstance(part, MapDataset) and part.vocabulary]
     if len(vocabularies) > 1 and any(vocabulary.identity is None for vocabulary in vocabularies):
         raise DataError("A source's tokenizer is unknown, so it cannot be mixed. Use `shardmill import --tokenizer`.")
-    if len({vocabulary.identity for vocabulary in vocabularies}) > 1:
-        raise DataError(f"The sources have different tokenizers: {[vocabulary.name for vocabulary in vocabularies]}.")
+    require_one_tokenizer(vocabularies)
     return vocabularies[0] if vocabularies else None
+
+
+def refuse_to_shuffle_blends_in(dataset: Any) -> None:
+    """For a dataset whose indices are about to be shuffled with no regard to the sources behind them."""
+    for part in parts_of(dataset):
+        if isinstance(part, Blend) and not part.allow_shuffle:
+            kind = type(part).__name__
+            raise UsageError(
+                f"A {kind} is in its final order, and here it would be shuffled again, so that samples repeat while "
+                "others go unused. List all sources in one mixture or schedule, and give that to the loader as it is, "
+                f"with a batch size. To accept the repeats, give the inner {kind} allow_shuffle=True."
+            )
 
 
 def _targets_behind(dataset: Any) -> Mapping[str, Targets]:
@@ -134,12 +147,19 @@ class Blend(MapDataset[Any]):
     window: BlockWindow | None = None  # how each source is shuffled, if not in full
     _window_labels: tuple[int, ...] = ()
 
-    def __init__(self, datasets: Sequence[Any], names: Sequence[str | int]) -> None:
-        self.datasets, self._names = list(datasets), list(names)
+    def __init__(
+        self, datasets: Sequence[Any], names: Sequence[str | int], allow_mixed_formats: bool, allow_shuffle: bool
+    ) -> None:
+        self.datasets, self._names, self.allow_shuffle = list(datasets), list(names), allow_shuffle
         parts = [part for dataset in self.datasets for part in parts_of(dataset)]
         _require_one_form_of_images(parts)
         self.is_packed, self.vocabulary = _common_packing(parts), _common_vocabulary(parts)
         _require_one_sequence_length(parts)
+        self.tokenizations = tuple(each for dataset in self.datasets for each in tokenizations_of(dataset))
+        if not allow_mixed_formats:
+            require_one_format(self.tokenizations)
+        for part in parts:
+            refuse_to_shuffle_blends_in(part)
         self.targets, self._first_rows = _joined_targets(self.datasets)
         self.cache = next(filter(None, map(cache_of, self.datasets)), None)
 

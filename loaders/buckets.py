@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from xxhash import xxh3_64_hexdigest
 
 from shardmill.formats.arrays import Array, edges_of
 from shardmill.formats.errors import UsageError, require
@@ -67,6 +69,10 @@ class LengthBuckets:
             self.batch_sizes += [size] * count
             self.bucket_sizes.append(size * count)
             at += size * count
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return xxh3_64_hexdigest(self.lengths.astype("<i8").tobytes())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ def packed_as_a_whole(dataset: Any) -> Any:
         parts = list(map(packed_as_a_whole, dataset.datasets))
         if any(new is not old for new, old in zip(parts, dataset.datasets, strict=True)):
             if type(dataset) is Mixture:
-                return Mixture(parts, dataset.weights, dataset.size, dataset.seed)
+                allowed = {"allow_mixed_formats": True, "allow_shuffle": dataset.allow_shuffle}  # it has been checked
+                return Mixture(parts, dataset.weights, dataset.size, dataset.seed, **allowed)
             return ConcatDataset(parts)
     return dataset

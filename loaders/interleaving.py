@@ -2,6 +2,9 @@
 
 The sources are halved again and again. Of any first n turns, the lower half gets its share, rounded. So every stretch
 of positions is within a few turns of the weights, and nothing depends on how many positions there will be.
+
+A source may be owed a fraction of a turn from before. That shifts the point at which its half's share is rounded up,
+as in error diffusion, so that it is repaid.
 """
 
 from bisect import bisect_left
@@ -12,12 +15,15 @@ import numpy as np
 
 from shardmill.formats.arrays import Array
 
+TURN = 1 << 20  # the units of debt in one turn
+
 
 class Interleaving:
-    """Halves the list of sources at its middle."""
+    """Halves the list of sources at its middle. `debts` is what each is owed, or has had in advance if negative."""
 
-    def __init__(self, weights: Sequence[int]) -> None:
+    def __init__(self, weights: Sequence[int], debts: Sequence[int] | None = None) -> None:
         self._count, self._edges = len(weights), list(accumulate(weights, initial=0))
+        self._debt_edges = list(accumulate(debts or [0] * len(weights), initial=0))
 
     def turns(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
         """Each source that has some: how many turns it had before each, and their places among `positions`."""
@@ -29,8 +35,8 @@ class Interleaving:
             if high - low == 1:
                 yield low, positions, places
                 continue
-            middle, lower, whole = self._halves(low, high)
-            before, is_lower = _lower_turns(positions, lower, whole)
+            middle, lower, whole, phase = self._halves(low, high)
+            before, is_lower = _lower_turns(positions, lower, whole, phase)
             is_upper = ~is_lower
             pending.append((middle, high, (positions - before)[is_upper], places[is_upper]))
             pending.append((low, middle, before[is_lower], places[is_lower]))
@@ -43,8 +49,8 @@ class Interleaving:
             if high - low == 1:
                 counts.append(turns)
             else:
-                middle, lower, whole = self._halves(low, high)
-                own = (turns * lower + whole // 2) // whole if whole else 0
+                middle, lower, whole, phase = self._halves(low, high)
+                own = (turns * lower + phase) // whole if whole else 0
                 pending += [(middle, high, turns - own), (low, middle, own)]
         return counts
 
@@ -53,18 +59,20 @@ class Interleaving:
         high = self._count if high is None else high
         if high - low == 1:
             return turn
-        middle, lower, whole = self._halves(low, high)
+        middle, lower, whole, phase = self._halves(low, high)
         # The last position before which that half has had no more than `within` turns.
         if source < middle:
             within = self.position_of(source, turn, low, middle)
-            return ((within + 1) * whole - whole // 2 - 1) // lower
+            return ((within + 1) * whole - phase - 1) // lower
         within = self.position_of(source, turn, middle, high)
-        return (within * whole + whole // 2) // (whole - lower)
+        return (within * whole + phase) // (whole - lower)
 
-    def _halves(self, low: int, high: int) -> tuple[int, int, int]:
-        """Where they meet, the weight of the lower one, and that of both."""
-        middle = self._middle(low, high)
-        return middle, self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
+    def _halves(self, low: int, high: int) -> tuple[int, int, int, int]:
+        """Where they meet, the weight of the lower one, that of both, and what is added before rounding down."""
+        middle, edges, debts = self._middle(low, high), self._edges, self._debt_edges
+        lower, whole = edges[middle] - edges[low], edges[high] - edges[low]
+        owed_to_the_lower = ((debts[middle] - debts[low]) * whole - (debts[high] - debts[low]) * lower) // TURN
+        return middle, lower, whole, max(min(whole // 2 + owed_to_the_lower, whole - 1), 0)
 
     def _middle(self, low: int, high: int) -> int:
         return (low + high) // 2
@@ -77,10 +85,10 @@ class InterleavingByWeight(Interleaving):
         return bisect_left(self._edges, (self._edges[low] + self._edges[high]) // 2, low + 1, high - 1)
 
 
-def _lower_turns(positions: Array, lower: int, whole: int) -> tuple[Array, Array]:
+def _lower_turns(positions: Array, lower: int, whole: int, phase: int) -> tuple[Array, Array]:
     """How many turns the lower half has had before each position, and whether that one is its turn."""
     first = int(positions.min())
-    turns_before_first, remainder = divmod(first * lower + whole // 2, whole)
+    turns_before_first, remainder = divmod(first * lower + phase, whole)
     offsets = positions - first
     if (int(offsets.max()) + 2) * whole >= 2**63:
         offsets = offsets.astype(object)  # Python's integers, which do not overflow

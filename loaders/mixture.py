@@ -23,16 +23,28 @@ class Mixture(Blend):
 
     Over any stretch of indices, each source is within a few samples of its share. Each is drawn in its own shuffled
     order, and wholly before any of its samples repeats. The next epoch goes on where this one stopped.
+
+    `allow_mixed_formats` accepts sources that differ in BOS, EOS or chat template. `allow_shuffle` lets this mixture be
+    put inside another dataset that is shuffled, where its samples may repeat early.
     """
 
-    def __init__(self, datasets: Sequence[Any], weights: Sequence[float], count: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        datasets: Sequence[Any],
+        weights: Sequence[float],
+        count: int,
+        seed: int = 0,
+        *,
+        allow_mixed_formats: bool = False,
+        allow_shuffle: bool = False,
+    ) -> None:
         require(len(datasets) == len(weights) > 0, "Give one weight for each dataset.")
         count = whole_number("count", count)
         shares = exact_shares(weights)
         require(
             all(len(d) or not w for d, w in zip(datasets, weights, strict=True)), "A dataset with a weight is empty."
         )
-        super().__init__(datasets, range(len(datasets)))
+        super().__init__(datasets, range(len(datasets)), allow_mixed_formats, allow_shuffle)
         self.weights, self.size, self.seed = list(weights), count, seed
         scale = math.lcm(*(share.denominator for share in shares))
         self._interleaving = Interleaving([int(share * scale) for share in shares])

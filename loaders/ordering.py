@@ -8,7 +8,7 @@ from shardmill.formats.errors import require
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.aspect_buckets import AspectBuckets, AspectOrder
 from shardmill.loaders.base import cache_of, parts_of
-from shardmill.loaders.blend import Blend, BlendOrder
+from shardmill.loaders.blend import Blend, BlendOrder, refuse_to_shuffle_blends_in
 from shardmill.loaders.blocks import BlockWindow
 from shardmill.loaders.buckets import BucketOrder, LengthBuckets
 from shardmill.loaders.mixture import Mixture, MixtureOrder
@@ -74,8 +74,12 @@ class Ordering:
         return dataset.in_window(window, 0 if isinstance(dataset, Schedule) else self.seed)
 
     def order_of(self, dataset: Sized) -> Order:
+        if self.shuffle and not isinstance(dataset, Blend):
+            refuse_to_shuffle_blends_in(dataset)
         if isinstance(self.batches, LengthBuckets):
             require(not isinstance(dataset, Schedule), "A schedule takes no buckets.")
+            if not self.evaluate:
+                refuse_to_shuffle_blends_in(dataset)
             require(
                 len(self.batches.lengths) == len(dataset) and self.block_size is None,
                 "Buckets need the dataset's lengths, and no block_size.",

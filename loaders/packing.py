@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import DataError, ShardmillError, require
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import (
     MapDataset,
@@ -19,17 +20,30 @@ from shardmill.loaders.base import (
     items_of,
     lengths_of,
     parts_of,
+    require_alike_parts,
     signature_of,
     spans_of,
+    tokenizations_of,
     trace_of,
 )
 from shardmill.loaders.collators import Pack
 from shardmill.loaders.handover import HandsOver
 from shardmill.loaders.stretches import Pieces, Stretches
+from shardmill.loaders.token_fields import (
+    COLLATED_FIELDS,
+    Fields,
+    has_items,
+    ids_of,
+    labels_of,
+    per_token_names,
+    require_no_padding,
+    required_per_token,
+)
 from shardmill.loaders.tokens import TokenDocuments
 from shardmill.loaders.traces import RowTrace
 
 MOST_PACKED_AT_ONCE = 1 << 21  # documents and their further pieces. So many take under a second
+_SAMPLED_EXAMPLES = 32
 
 
 def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
@@ -80,7 +94,9 @@ class _Packs(NamedTuple):
 class Packed(HandsOver, MapDataset[Pack]):
     """Examples, records or documents, end to end, up to `capacity` tokens.
 
-    `[i]` has `input_ids`, `labels` (-100 at each sequence's first position), `position_ids` and `cu_seqlens`.
+    `[i]` has `input_ids`, `labels` (-100 at each sequence's first position), `position_ids` and `cu_seqlens`. Records'
+    loss masks go into the labels, and their other arrays that are as long as the ids are packed too.
+
     A document that is longer than the capacity is split. An example never is. Very many documents are packed in
     stretches as they are needed, which `in_stretches` can turn on or off.
     """
@@ -95,6 +111,7 @@ class Packed(HandsOver, MapDataset[Pack]):
         too_long: Literal["error", "drop", "split"] | None = None,
         *,
         in_stretches: bool | None = None,
+        allow_mixed_formats: bool = False,
     ) -> None:
         are_documents = all(isinstance(part, TokenDocuments) for part in parts_of(dataset))
         too_long = too_long or ("split" if are_documents else "error")
@@ -107,6 +124,9 @@ class Packed(HandsOver, MapDataset[Pack]):
             not any(getattr(part, "is_packed", None) for part in parts_of(dataset)),
             "These are packs already. Packing them again would join the examples within each: pack the examples.",
         )
+        if not allow_mixed_formats:
+            require_alike_parts(dataset)
+        self.tokenizations = tokenizations_of(dataset)
         self.dataset, self.capacity, self._splits = dataset, capacity, too_long == "split"
         self.vocabulary, self.cache = getattr(parts_of(dataset)[0], "vocabulary", None), cache_of(dataset)
         self.signature = {"dataset": "Packed", "of": signature_of(dataset), "capacity": capacity}
@@ -195,26 +215,51 @@ class Packed(HandsOver, MapDataset[Pack]):
         return [row for sample in trace_of(self.dataset, self.members(index), epoch) for row in sample.rows]
 
     def _item(self, index: int, epoch: int) -> Pack:
-        pieces = self._pieces(index)
+        pieces, pad_id = self._pieces(index), self.vocabulary.pad_id if self.vocabulary else 0
         if self._has_plain_documents:
-            ids = labels = list(map(self.dataset.piece, *(column.tolist() for column in pieces)))
-        else:
-            ids, labels = self._ids_and_labels(pieces, epoch)
-        pad_id = self.vocabulary.pad_id if self.vocabulary else 0
-        return Pack.of(np.concatenate(ids), np.concatenate(labels), pieces.lengths, pad_id)
+            ids = np.concatenate(list(map(self.dataset.piece, *(column.tolist() for column in pieces))))
+            return Pack.of(ids, ids, pieces.lengths, pad_id)
+        examples, parts = self._examples(pieces.rows, epoch), []
+        further = {
+            name for example in examples for name in example if name not in COLLATED_FIELDS and has_items(example[name])
+        }
+        names = self._names_to_pack(examples, further) if further else []
+        for example, row, start, length in zip(examples, *(column.tolist() for column in pieces), strict=True):
+            parts.append([values[start : start + length] for values in self._arrays_of(example, row, names)])
+        id_parts, label_parts, *field_parts = zip(*parts, strict=True)
+        pack = Pack.of(np.concatenate(id_parts), np.concatenate(label_parts), pieces.lengths, pad_id)
+        for name, own_parts in zip(names, field_parts, strict=True):
+            pack.add(name, own_parts)
+        return pack
 
-    def _ids_and_labels(self, pieces: Pieces, epoch: int) -> tuple[list[Array], list[Array]]:
-        stated_lengths = self._packs.row_lengths
-        ids, labels = [], []
-        for item, row, start, length in zip(items_of(self.dataset, pieces.rows, epoch), *pieces, strict=True):
-            example = {"input_ids": item} if isinstance(item, np.ndarray) else item
-            own_ids = np.asarray(example["input_ids"])
-            own_labels = np.asarray(example.get("labels", own_ids))
-            if not len(own_ids) == len(own_labels) == stated_lengths[row]:
+    def _examples(self, rows: Array, epoch: int) -> list[Fields]:
+        items = items_of(self.dataset, rows, epoch)
+        return [item if isinstance(item, Mapping) else {"input_ids": item} for item in items]
+
+    def _names_to_pack(self, examples: list[Fields], further: set[str]) -> list[str]:
+        """Of a pack's further fields, those that are per-token. One that the sample lacks is judged by the pack."""
+        is_per_token = dict.fromkeys(per_token_names(examples), True) if further - self._sampled_fields.keys() else {}
+        return [name for name, is_packed in (is_per_token | self._sampled_fields).items() if is_packed]
+
+    @cached_property
+    def _sampled_fields(self) -> dict[str, bool]:
+        """Whether each field is per-token, by a sample of examples: in one, any list may be as long as the ids."""
+        rows = np.unique(np.linspace(0, len(self.dataset) - 1, _SAMPLED_EXAMPLES).astype(np.int64))
+        sample = [example for example in self._examples(rows, 0) if example.get("input_ids") is not None]
+        names = per_token_names(sample)
+        return {name: name in names for example in sample for name, value in example.items() if value is not None}
+
+    def _arrays_of(self, example: Fields, row: int, names: list[str]) -> list[Any]:
+        """Its ids, its labels and the named fields."""
+        try:
+            ids, labels, length = ids_of(example), labels_of(example), self._packs.row_lengths[row]
+            if not len(ids) == len(labels) == length:
                 raise DataError(
-                    f"Record {row:,} has {len(own_ids):,} input_ids and {len(own_labels):,} labels, "
-                    f"and its length is {stated_lengths[row]:,}."
+                    f"It has {len(ids):,} input_ids and {len(labels):,} labels, and its length is {length:,}."
                 )
-            ids.append(own_ids[start : start + length])
-            labels.append(own_labels[start : start + length])
-        return ids, labels
+            require_no_padding(example)
+            if (positions := example.get("position_ids")) is not None and not np.array_equal(positions, range(length)):
+                raise DataError("It has position_ids of its own, as a pack has, and packing would replace them.")
+            return [ids, labels, *(required_per_token(example, name) for name in names)]
+        except ShardmillError as error:
+            raise DataError(f"Record {row:,} cannot be packed. {error}") from None

@@ -1,6 +1,5 @@
 """One order for any number of ranks and workers, resumable at any step."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from shardmill.formats.arrays import Array
-from shardmill.formats.errors import DataError, require
+from shardmill.formats.errors import require
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import (
     MapDataset,
@@ -20,7 +19,7 @@ from shardmill.loaders.base import (
     count_trained_in,
     items_of,
     parts_of,
-    signature_of,
+    require_alike_parts,
     trace_of,
 )
 from shardmill.loaders.blend import Blend
@@ -31,11 +30,11 @@ from shardmill.loaders.ordering import Buckets, Ordering
 from shardmill.loaders.progress import Progress
 from shardmill.loaders.ranks import Rank
 from shardmill.loaders.read_ahead import ReadAhead, Step
-from shardmill.loaders.schedule import ScheduleOrder
+from shardmill.loaders.schedule import Schedule
 from shardmill.loaders.seeding import borrowed_streams, seed_streams
+from shardmill.loaders.state import Run, checked_position, outline_of, state_of
 from shardmill.loaders.traces import BatchTrace
 
-STATE_VERSION = 1
 _ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its last stage longer or add one."
 
 
@@ -88,28 +87,6 @@ def _substitutes(dataset: Any) -> bool:
     return False
 
 
-def _signature_in(order: Order, dataset: Any) -> dict[str, Any]:
-    """A schedule's plan may change, so only its past is compared, and by itself."""
-    if isinstance(order, ScheduleOrder):
-        return {"dataset": "Schedule", "seed": dataset.seed}
-    return signature_of(dataset)
-
-
-def _signed(dataset_signature: dict[str, Any], order: Order) -> dict[str, Any]:
-    """What a position means, as it would come back from a file."""
-    return dict(json.loads(json.dumps({"dataset": dataset_signature, "order": order.signature}, default=int)))
-
-
-def _refuse_another_run(state: Mapping[str, Any], own: dict[str, Any]) -> None:
-    for part in own:
-        saved = state.get(part) or {}
-        if names := [name for name in {**saved, **own[part]} if saved.get(name) != own[part].get(name)]:
-            raise DataError(
-                f"The state is for another {part}: it has {names[0]} {saved.get(names[0])!r}, and this loader "
-                f"has {own[part].get(names[0])!r}."
-            )
-
-
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -122,7 +99,8 @@ class ResumableLoader:
 
     `block_size` shuffles blocks of neighbouring samples, and `block_window` mixes so many of them at once: use both for
     remote data. With `seed_samples=True`, what a transform draws from `random`, NumPy and torch depends only on the
-    seed, the epoch and the sample. Other options go to the DataLoader.
+    seed, the epoch and the sample. `allow_mixed_formats` accepts a `ConcatDataset` whose parts were tokenized in
+    different ways. Other options go to the DataLoader.
     """
 
     def __init__(
@@ -140,8 +118,11 @@ class ResumableLoader:
         evaluate: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed_samples: bool = False,
+        allow_mixed_formats: bool = False,
         **options: Any,
     ) -> None:
+        if not allow_mixed_formats:
+            require_alike_parts(dataset)
         shuffle = not evaluate if shuffle is None else shuffle
         self._rank, self._evaluate = Rank(rank, world_size), evaluate
         self._ordering = Ordering.of(global_batch_size, seed, shuffle, block_size, block_window, evaluate)
@@ -171,6 +152,8 @@ class ResumableLoader:
         )
         self._given_dataset, self._collate_fn = dataset, collate_fn
         self._sample_seed = int(seed) if seed_samples else None
+        self._outline = outline_of(dataset, self._order)
+        self._run = Run.of(dataset, self._order)
         self._use(dataset)
         self._last_indices, self._last_epoch = np.empty(0, np.int64), 0  # of the global batch handed out last
         self._iteration = self._skips = 0
@@ -274,34 +257,22 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches handed out, not those prefetched."""
-        state = {"version": STATE_VERSION, **self._progress.state(), **_signed(self._signature, self._order)}
-        if self.dataset is not self._given_dataset:
-            state["packs_as_released"] = True
-        if isinstance(self._order, ScheduleOrder):
-            state["past"] = self.dataset.past(self._progress.position)
-        return state
+        return state_of(self._progress, self._run.at(self.dataset, self._progress.position), self._outline)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise DataError(
-                f"The loader state has version {state.get('version')!r}; this shardmill reads {STATE_VERSION}."
-            )
-        # A run goes on with the packs and in the order with which it began.
-        dataset = self._given_dataset
-        is_of_the_first_release = "step" not in state
-        if state.get("packs_as_released", is_of_the_first_release):
-            dataset = packed_as_a_whole(dataset)
+        saved = Run.saved_in(state)
+        # A run goes on with the packs, the rounding and the order with which it began.
+        dataset = packed_as_a_whole(self._given_dataset) if saved.packs_as_released else self._given_dataset
+        packs_as_released = dataset is not self._given_dataset
+        if isinstance(dataset, Schedule) and dataset.carry_rounding and not saved.carries_rounding:
+            dataset = dataset.without_carry()
         order = self._ordering.order_of(dataset)
-        if isinstance(order, MixtureOrder) and "within_sources" not in (state.get("order") or {}):
+        if isinstance(order, MixtureOrder) and "within_sources" not in saved.order:
             order = order.plain()
-        _refuse_another_run(state, _signed(_signature_in(order, dataset), order))
-        epoch, position = state.get("epoch"), state.get("position")
-        most = len(dataset) if order.repeats else 2**62
-        if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= most:
-            raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
-        if isinstance(order, ScheduleOrder):
-            dataset.require_past(state.get("past"), position)
+        run = Run.of(dataset, order, packs_as_released)
+        saved.require_to_fit(run, dataset, order, checked_position(state))
         self._progress, self._has_ended, self._restarts = Progress.from_state(order, state), False, False
+        self._run = run
         if dataset is not self.dataset:
             self._use(dataset)
         self._iteration += 1
@@ -311,7 +282,7 @@ class ResumableLoader:
         return self._progress.order
 
     def _use(self, dataset: Any) -> None:
-        self.dataset, self._signature = dataset, _signature_in(self._order, dataset)
+        self.dataset = dataset
         self._fetcher = _Fetcher(dataset, self._collate_fn, self._sample_seed)
         self._loader = self._loader_for(dataset=self._fetcher)
         steps_with_workers = self._loader.num_workers * (self._loader.prefetch_factor or 0)
@@ -340,7 +311,10 @@ class ResumableSampler(Sampler[int]):
         shuffle: bool = True,
         block_size: int | None = None,
         block_window: int | None = None,
+        allow_mixed_formats: bool = False,
     ) -> None:
+        if not allow_mixed_formats:
+            require_alike_parts(dataset)
         require(
             not (block_window and isinstance(dataset, Blend)),
             "block_window on a schedule or a mixture needs a ResumableLoader.",

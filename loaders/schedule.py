@@ -2,9 +2,10 @@
 
 Each source is an endless sequence: its rows in a shuffled order, and then in another. A stage only decides whose turn
 it is. Where a source stands at the start of a stage is the sum of its turns in those before, so any position is found
-by arithmetic.
+by arithmetic. A stage has a whole number of turns for each source, and carries the remainders over to the next.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,20 +20,30 @@ from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError, UsageError, listing, printable, require
 from shardmill.loaders.base import signature_of, tokens_per_item
 from shardmill.loaders.blend import Blend, BlendOrder, Draws, exact_shares
-from shardmill.loaders.interleaving import InterleavingByWeight
+from shardmill.loaders.interleaving import TURN, InterleavingByWeight
+from shardmill.loaders.repetition import refuse_repetition
 
 _WHOLE = 1 << 40  # shares are rounded to so many parts, which keeps the arithmetic within 64 bits
 _MOST_AHEAD = 1 << 17  # positions drawn at once
 
 
 class _Stage:
-    def __init__(self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int]) -> None:
+    """`debts` has, for each source's number, the share of a sample that earlier stages owe it, in parts of `_WHOLE`."""
+
+    def __init__(self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int], debts: list[int]) -> None:
         shares = dict(zip(weights, exact_shares(list(weights.values())), strict=True))
         parts = {name: max(round(share * _WHOLE), 1) for name, share in shares.items() if share}
         names = sorted(parts, key=lambda name: (-parts[name], name))
         self.count, self.shares = count, {name: parts[name] / _WHOLE for name in names}
-        self.sources = np.array([numbers[name] for name in names])
-        self.interleaving = InterleavingByWeight([parts[name] for name in names])
+        self.sources, self._parts = np.array([numbers[name] for name in names]), [parts[name] for name in names]
+        own_debts = [(debts[numbers[name]] * TURN + _WHOLE // 2) // _WHOLE for name in names]
+        self.interleaving = InterleavingByWeight(self._parts, own_debts)
+
+    def carry_over(self, debts: list[int], turns: Array) -> None:
+        """Add to each source's debt its exact share of this stage, less the turns that it has had."""
+        total = sum(self._parts)
+        for source, part in zip(self.sources.tolist(), self._parts, strict=True):
+            debts[source] += self.count * part * _WHOLE // total - int(turns[source]) * _WHOLE
 
     def turns_of_each(self, count: int, source_count: int) -> Array:
         """Among its first so many samples."""
@@ -54,7 +65,10 @@ class Schedule(Blend):
     """Named sources, and stages of `(samples, {name: weight})`. `print` gives the plan as a table.
 
     Each source goes on from where the last stage left it, and repeats nothing until it is used up. A loader's state
-    fits any schedule that has the same past. `max_epochs` refuses a plan that goes through a source more often.
+    fits any schedule that has the same past. `max_epochs` refuses a plan that could serve a row more often.
+
+    What a stage's rounding withholds from a source, later stages repay, unless `carry_rounding=False`.
+    `allow_mixed_formats` and `allow_shuffle` are as in a `Mixture`.
     """
 
     def __init__(
@@ -63,19 +77,39 @@ class Schedule(Blend):
         stages: Sequence[tuple[int, Mapping[str, float]]],
         seed: int = 0,
         max_epochs: float | None = None,
+        *,
+        carry_rounding: bool = True,
+        allow_mixed_formats: bool = False,
+        allow_shuffle: bool = False,
     ) -> None:
         _check_plan(sources, stages)
         names = sorted(sources)
-        super().__init__([sources[name] for name in names], names)
+        super().__init__([sources[name] for name in names], names, allow_mixed_formats, allow_shuffle)
         self.sources, self.seed = dict(sources), int(seed)
-        numbers = {name: number for number, name in enumerate(names)}
-        self._stages = [_Stage(int(count), weights, numbers) for count, weights in stages]
-        self._edges = edges_of([stage.count for stage in self._stages])
-        turns = [stage.turns_of_each(stage.count, len(names)) for stage in self._stages]
-        self._turns_before = np.cumsum([np.zeros(len(names), np.int64), *turns], axis=0)  # each stage, and the end
+        self._plan = [(int(count), dict(weights)) for count, weights in stages]
+        self._edges = edges_of([count for count, _ in self._plan])
         self.size = int(self._edges[-1])
+        self._lay_out_stages(bool(carry_rounding))
         if max_epochs is not None:
-            self._refuse_repetition(max_epochs)
+            refuse_repetition(self.sources, self.counts, max_epochs)
+
+    def without_carry(self) -> "Schedule":
+        """A copy in which each stage is rounded by itself."""
+        other = copy.copy(self)
+        other._lay_out_stages(carry_rounding=False)
+        return other
+
+    def _lay_out_stages(self, carry_rounding: bool) -> None:
+        numbers = {str(name): number for number, name in enumerate(self._names)}
+        debts, turns = [0] * len(numbers), [np.zeros(len(numbers), np.int64)]
+        self.carry_rounding = carry_rounding
+        self._stages: list[_Stage] = []
+        for count, weights in self._plan:
+            self._stages.append(stage := _Stage(count, weights, numbers, debts))
+            turns.append(stage.turns_of_each(count, len(numbers)))
+            if carry_rounding:
+                stage.carry_over(debts, turns[-1])
+        self._turns_before = np.cumsum(turns, axis=0)  # each stage, and the end
 
     @cached_property
     def signature(self) -> dict[str, Any]:  # type: ignore[override]
@@ -186,16 +220,6 @@ class Schedule(Blend):
             each, epochs = tokens_per_item(self.sources[name]), count / max(len(self.sources[name]), 1)
             tokens = "-" if each is None else f"{round(count * each):,}"
             yield label, printable(name), f"{count / total:.1%}", f"{count:,}", tokens, f"{epochs:,.2f}"
-
-    def _refuse_repetition(self, max_epochs: float) -> None:
-        too_often = [
-            f"{epochs:,.2f} times through {name!r}" for name, epochs in self.epochs.items() if epochs > max_epochs
-        ]
-        require(
-            not too_often,
-            f"The schedule goes {', and '.join(too_often[:12])}, and max_epochs is {max_epochs:g}. Lower the weight or "
-            "the count of samples.",
-        )
 
 
 def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[str, float]]]) -> None:

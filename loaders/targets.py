@@ -1,17 +1,20 @@
 """A bank's vectors, by the row numbers that a dataset or a mixture hands out with its images."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from xxhash import xxh3_64_hexdigest
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import require
 from shardmill.loaders.base import checked_indices
 from shardmill.loaders.image_rows import BankReader, ImageRows
+
+_FINGERPRINTED_ROWS = 32
 
 
 class Targets:
@@ -41,6 +44,12 @@ class BankTargets(Targets):
 
     def spans(self, members: Array) -> list[Span]:
         return self._bank.vectors.spans_at(self._bank.rows_of(members))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of some rows' vectors. It tells one model's from another's, however their files were cut."""
+        rows = np.unique(np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ROWS)).astype(np.int64))
+        return xxh3_64_hexdigest(self._take(rows).double().numpy().tobytes())
 
     def _take(self, rows: Array) -> torch.Tensor:
         _, members = self._rows.locate(rows)

@@ -22,6 +22,7 @@ from shardmill.formats.tokens import check_ids
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.base import MapDataset, RowDataset, T, cache_for, open_dataset
 from shardmill.loaders.collators import Pack
+from shardmill.loaders.tokenization import Tokenization
 from shardmill.loaders.traces import RowTrace
 
 
@@ -94,7 +95,7 @@ class _Windows(MapDataset[T]):
                 dataset.need_boundaries("documents=True")
             self._split, self.vocabulary = Split(dataset, split), dataset.vocabulary
             self.tokens, content = self._split.value_count, self._split.content
-            self.cache = cache_for(dataset)
+            self.cache, self.tokenizations = cache_for(dataset), (Tokenization.of(dataset),)
         if self.tokens <= sequence_length:
             raise DataError(
                 f"{self._path} has {self.tokens:,} {split} tokens: no complete window of {sequence_length + 1:,}."

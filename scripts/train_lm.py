@@ -35,7 +35,7 @@ def train(data: Path, checkpoint: Path, steps: int, anneal_at: int | None, batch
     loader = ResumableLoader(schedule, batch_size)  # its rank and world size are torch.distributed's
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=schedule.vocabulary.id_limit, use_cache=False, **shape))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=schedule.vocabulary.id_limit, **shape))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if checkpoint.exists():

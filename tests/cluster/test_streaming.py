@@ -130,6 +130,11 @@ def test_the_same_batches_and_states_and_all_is_read_ahead(local, kind, monkeypa
     assert plain(list(islice(halves[0], 30))) == plain(list(islice(halves[1], 30)))
 
 
+def test_the_tokenizer_is_read_from_the_bucket(local):
+    there = SftExamples(f"{REMOTE}/sft")
+    assert there.tokenizer().get_vocab() == SftExamples(local / "sft").tokenizer().get_vocab()
+
+
 def test_other_ways_to_read(local):
     here, there = (SftExamples(f"{place}/sft") for place in (local, REMOTE))
     assert plain(list(ResumableLoader(there, 64, evaluate=True))) == plain(

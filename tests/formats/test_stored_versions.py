@@ -171,12 +171,26 @@ def test_marks_groups_and_a_selections_rule_of_version_3(tmp_path):
     assert TokenDocuments(path, "clean").attribute("score").tolist() == [5, 3]
 
 
-def test_a_schedules_state_of_version_2():
+def stored_schedule():
+    """A new loader, and what version 2 saved of it."""
     sources = {"a": TokenWindows(STORED / "v2/tokens", 2), "b": TokenWindows(STORED / "v2/chosen", 2, "clean")}
     loader = ResumableLoader(Schedule(sources, [(4, {"a": 1}), (9, {"a": 1, "b": 2})], seed=3), 2)
-    saved = json.loads((STORED / "v2/schedule-state.json").read_text())
+    return loader, json.loads((STORED / "v2/schedule-state.json").read_text())
+
+
+def test_a_schedules_state_of_version_2():
+    loader, saved = stored_schedule()
     loader.load_state_dict(saved["state"])
     assert loader.step == 2 and [batch.tolist() for batch in loader] == saved["rest"]
+
+
+def test_a_schedule_of_version_2_keeps_the_rounding_of_its_stages():
+    sources = {"a": range(20), "b": range(20, 40), "c": range(40, 60)}
+    loader = ResumableLoader(Schedule(sources, [(5, {"a": 9, "b": 4, "c": 1})] * 6), 3)
+    saved = json.loads((STORED / "v2/short-stages-state.json").read_text())
+    assert [batch.tolist() for batch in loader][3:] != saved["rest"], "a new run carries the rounding over"
+    loader.load_state_dict(saved["state"])
+    assert [batch.tolist() for batch in loader] == saved["rest"]
 
 
 def test_image_sizes_latents_and_a_state_of_aspect_buckets_of_version_2():

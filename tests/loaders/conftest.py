@@ -1,7 +1,19 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 import shardmill
-from tests.helpers import HERE, write_rows, write_texts
+from tests.cluster.servers import free_port
+from tests.helpers import HERE, ROOT, write_rows, write_texts
+
+CHAT = [{"role": "user", "content": "wheat?"}, {"role": "assistant", "content": "flour"}]
+TEMPLATE = (
+    "\n{{ style | default('') }}{{ limits | default({}) | tojson }}{% for message in messages %}"
+    "<|im_start|>{{ message.role }}:{{ message.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +31,37 @@ def examples(tmp_path_factory, tiny, texts):
     folder = tmp_path_factory.mktemp("examples")
     source = write_rows(folder / "a.jsonl", [{"prompt": text, "completion": text[::-1][:30]} for text in texts])
     return shardmill.sft(source, tokenizer=tiny, out=folder / "set", max_length=200, val_ratio=0, **HERE).path
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory, tiny):
+    """One chat, rendered in three ways with a tokenizer that has no template of its own."""
+    folder = tmp_path_factory.mktemp("chats")
+    source, arguments = (
+        write_rows(folder / "a.jsonl", [{"messages": CHAT}]),
+        {"style": "it's %} 🙂\n", "limits": {"a": {"b": None}}},
+    )
+
+    def build(name, template, **options):
+        (folder / f"{name}.jinja").write_text(template)
+        settings = {"tokenizer": tiny, "chat_template": folder / f"{name}.jinja", "max_length": 99, "val_ratio": 0}
+        return shardmill.sft(source, out=folder / name, **settings, **options, **HERE).path
+
+    return {
+        "plain": build("plain", TEMPLATE),
+        "other": build("other", TEMPLATE.replace(":", " says ")),
+        "with arguments": build("with arguments", TEMPLATE, template_arg=arguments),
+    }
+
+
+@pytest.fixture
+def on_two_ranks():
+    """Runs a module under torchrun, on the loopback interface alone."""
+
+    def run(module, *arguments):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command, environment = [*launcher, *address, "-m", module, *arguments], {"GLOO_SOCKET_IFNAME": "lo"}
+        subprocess.run(command, env=os.environ | environment, cwd=ROOT, check=True, timeout=240)
+
+    return run

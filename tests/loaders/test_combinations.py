@@ -94,7 +94,7 @@ def test_no_source_repeats_early_for_any_sizes_weights_and_epochs():
 
 def test_a_state_of_the_plain_shuffle_stays_in_it_when_it_is_saved_again():
     mixture = Mixture([range(50), range(100, 130)], [1, 1], 60)
-    state = ResumableLoader(mixture, 6).state_dict()
+    state = ResumableLoader(mixture, 6).state_dict() | {"version": 1}
     del state["order"]["within_sources"]
     seen = []
     for _ in range(10):

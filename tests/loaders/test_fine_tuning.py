@@ -117,4 +117,6 @@ def test_the_collator_keeps_packs_apart_when_a_framework_has_made_them_plain_dic
     batch = PadCollator()(
         [{name: packed[n][name] for name in ("input_ids", "labels", "position_ids")} for n in (0, -1)]
     )
-    torch.testing.assert_close(batch, packed.take([0, -1]))
+    np.testing.assert_equal(
+        *({name: np.asarray(value) for name, value in each.items()} for each in (batch, packed.take([0, -1])))
+    )

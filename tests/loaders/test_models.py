@@ -65,7 +65,7 @@ def sequences_in(packs):
 
 @torch.no_grad()
 def loss_sum(model, batch):
-    return model(**batch, use_cache=False, num_items_in_batch=1).loss
+    return model(**batch, num_items_in_batch=1).loss
 
 
 def four_packs(kind, examples, tokens):
@@ -88,17 +88,46 @@ def test_packs_have_the_loss_of_their_sequences(model_on, examples, tokens, atte
     assert abs(loss_sum(model, {name: batch[name] for name in ("input_ids", "labels")}) / apart - 1) > 1e-4
 
 
+FAMILIES = {
+    "Llama": {},
+    "Mistral": {"sliding_window": 16},
+    "Qwen3": {"head_dim": 16},
+    "Gemma3Text": {"head_dim": 16, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "Phi3": {"pad_token_id": 0, "eos_token_id": 0},
+    "Olmo2": {"eos_token_id": 0},
+    "Mixtral": {"num_local_experts": 2},
+    "GPTNeoX": {},
+    "GPT2": {"bos_token_id": 0, "eos_token_id": 0},
+}
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_batch_alone_keeps_packs_apart_in_each_family(model_on, examples, tokens, family, flat):
+    model, packs = model_on("sdpa", family, **FAMILIES[family]), four_packs("examples", examples, tokens)[1]
+    batch = PadCollator(flat=flat)(packs)
+    apart = sum(loss_sum(model, sequence) for sequence in sequences_in(packs))
+    torch.testing.assert_close(loss_sum(model, batch), apart, rtol=1e-5, atol=0)
+    del batch["use_cache"]
+    assert abs(loss_sum(model, batch) / apart - 1) > 1e-4, "the model's own default, a cache, would leak"
+
+
 def test_flash_attention_needs_the_keys_that_transformers_names(model_on, examples, tokens):
     batch, model = PadCollator()(four_packs("examples", examples, tokens)[1]), model_on("flash_attention_2")
     without = {name: batch[name] for name in ("input_ids", "labels", "position_ids", "cu_seqlens")}
     assert abs(loss_sum(model, without) / loss_sum(model, batch) - 1) > 1e-4
-    assert all(value.to("cpu") is value for value in batch.values())
+
+
+def test_every_value_of_a_batch_can_be_moved_to_a_device(examples):
+    moved = {name: value.to("cpu") for name, value in Packed(SftExamples(examples), 300).take([0, 1]).items()}
+    assert moved["use_cache"] is False
 
 
 def test_a_flat_batch_is_what_transformers_own_collator_makes(examples):
     items = [SftExamples(examples)[n] for n in range(5)]
     theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(items)
     ours = PadCollator(flat=True)(items)
+    assert not ours.pop("use_cache")
     assert {name: value.tolist() for name, value in ours.items()} == {
         name: np.asarray(value).tolist() for name, value in theirs.items()
     }
@@ -165,13 +194,14 @@ def test_hybrid_models_take_a_flat_batch(model_on, examples, tokens, monkeypatch
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_the_trainers_own_use_cache_decides_whatever_the_config_says(model_on, examples, tokens, tmp_path, use_cache):
+def test_transformers_own_trainer_keeps_packs_apart_in_a_model_that_it_makes(
+    model_on, examples, tokens, tmp_path, use_cache
+):
     model, packs = model_on("sdpa"), four_packs("examples", examples, tokens)[1]
     trained = sum(int((pack["labels"] != -100).sum()) for pack in packs)
     apart = float(sum(loss_sum(model, sequence) for sequence in sequences_in(packs))) / trained
-    model.config.use_cache = not use_cache
     arguments = transformers.TrainingArguments(
         tmp_path, use_cache=use_cache, max_steps=1, per_device_train_batch_size=4, save_strategy="no", use_cpu=True
     )
-    loss = transformers.Trainer(model, arguments, PadCollator(), packs).train().training_loss
-    assert (loss == pytest.approx(apart, rel=1e-5)) == (not use_cache)
+    trainer = transformers.Trainer(None, arguments, PadCollator(), packs, model_init=lambda: model_on("sdpa"))
+    assert trainer.train().training_loss == pytest.approx(apart, rel=1e-5)

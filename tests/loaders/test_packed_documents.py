@@ -101,6 +101,7 @@ def test_a_state_from_before_stretches_goes_on_with_its_own_packs(tokens, monkey
     released = ResumableLoader(wrap(Packed(TokenDocuments(tokens), 200, "error")), 2)
     next(iter(released))
     state = {name: value for name, value in released.state_dict().items() if name not in ("step", "waypoints")}
+    state["version"] = 1
     monkeypatch.setattr(packing, "MOST_PACKED_AT_ONCE", 10)
     for _ in range(2):
         loader = ResumableLoader(wrap(Packed(TokenDocuments(tokens), 200)), 2)

@@ -98,7 +98,7 @@ def test_a_billion_samples_need_no_array_and_no_replay():
     assert [len(batch) for batch in loader] == [8, 8]
     assert tracemalloc.get_traced_memory()[1] < 10**7
     tracemalloc.stop()
-    assert (loader.epoch, len(json.dumps(loader.state_dict())) < 300) == (8, True)
+    assert (loader.epoch, len(json.dumps(loader.state_dict())) < 500) == (8, True)
 
 
 def test_uneven_shares_are_weighted_to_the_global_mean():
@@ -130,7 +130,7 @@ def test_a_state_is_refused_for_another_dataset_or_order(tokens, tokenize, texts
     ):
         with pytest.raises(DataError, match=message):
             loader.load_state_dict(state)
-    for change, message in (({"version": 2}, "version 2"), ({"position": -1}, "damaged")):
+    for change, message in (({"version": [3, ""]}, "version 3"), ({"position": -1}, "damaged")):
         with pytest.raises(DataError, match=message):
             ResumableLoader(TokenWindows(tokens, 8), 4).load_state_dict(state | change)
 

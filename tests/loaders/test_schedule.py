@@ -189,3 +189,39 @@ def test_a_bad_plan_is_refused(changes, message):
 def test_sources_that_cannot_share_a_batch_are_refused(examples):
     with pytest.raises(UsageError, match="Pack every source"):
         Schedule({"a": SftExamples(examples), "b": Packed(SftExamples(examples), 200)}, STAGES)
+
+
+def test_a_small_source_gets_its_share_of_many_short_stages():
+    sources, stages = {"a": source("a", 10**6), "b": source("b", 999)}, [(256, {"a": 0.999, "b": 0.001})] * 1000
+    schedule = Schedule(sources, stages)
+    drawn = by_source(schedule.take(np.arange(len(schedule))).tolist())
+    assert len(set(drawn["b"])) == schedule.counts["b"] == 256
+    assert Schedule(sources, stages, carry_rounding=False).counts["b"] == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rounding_does_not_add_up_however_the_weights_change(seed):
+    rng, names = random.Random(seed), "abcdefghijkl"[: 2 * seed + 2]
+    stages = [
+        (rng.choice([1, 3, 64]), {name: rng.random() ** 6 for name in rng.sample(names, rng.randint(1, len(names)))})
+        for _ in range(1000)
+    ]
+    counts = Schedule({name: source(name, 99) for name in names}, stages).counts
+    for name in names:
+        exact = sum(count * weights.get(name, 0) / sum(weights.values()) for count, weights in stages)
+        assert abs(counts[name] - exact) < 3
+
+
+def test_a_run_that_began_without_the_carry_goes_on_without_it():
+    stages = [(3, {"a": 1, "b": 1})] * 8
+    begun = ResumableLoader(Schedule(SOURCES, stages, carry_rounding=False), 4)
+    carried = Schedule(SOURCES, stages)
+    assert carried.counts != begun.dataset.counts
+    state = begun.state_dict()
+    for batch in begun:
+        resumed = ResumableLoader(carried, 4)
+        resumed.load_state_dict(state)
+        assert next(iter(resumed)).equal(batch)
+        state = resumed.state_dict()
+    with pytest.raises(DataError, match="it has carry_rounding True"):
+        begun.load_state_dict(ResumableLoader(carried, 4).state_dict())

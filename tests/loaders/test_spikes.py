@@ -73,7 +73,10 @@ def test_the_files_and_lines_hold_the_tokens_of_the_batch(tokenize, texts, tiny,
     windows, documents = TokenWindows(path, 99, "half"), TokenDocuments(path, "val")
     for dataset in (
         Schedule(
-            {"x": windows, "y": Mixture([Subset(windows, [3, 1]), ConcatDataset([windows] * 2)], [1, 1], 9)},
+            {
+                "x": windows,
+                "y": Mixture([Subset(windows, [3, 1]), ConcatDataset([windows] * 2)], [1, 1], 9, allow_shuffle=True),
+            },
             [(8, {"x": 1, "y": 2})],
         ),
         RandomWindows(path, 99, 4, documents=True),

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from shardmill.trainers.pack_check import check_packs
 from shardmill.trainers.trainer import Trainer
 
 if TYPE_CHECKING:
     from shardmill.trainers.sft_trainer import SFTTrainer
 
-__all__ = ["SFTTrainer", "Trainer"]
+__all__ = ["SFTTrainer", "Trainer", "check_packs"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ _DONE_BY_SHARDMILL = {
     "packing": "Give it Packed(examples, capacity).",
     "padding_free": "Give it data_collator=PadCollator(flat=True).",
     "assistant_only_loss": "`shardmill sft` has made the labels, and only answers are trained.",
+    "chat_template_path": "The chats are rendered already. Give the template to `shardmill sft --chat-template`.",
 }
 
 
@@ -20,7 +21,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):  # type: ignore[misc]
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
         for option, advice in _DONE_BY_SHARDMILL.items():
-            require(not getattr(args, option, False), f"Leave out {option}=True. {advice}")
+            require(not getattr(args, option, False), f"Leave out {option}. {advice}")
         super().__init__(model, args, *others, **named)
 
     def _stand_in_for(self, dataset: Any) -> Any:

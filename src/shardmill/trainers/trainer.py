@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,27 +12,12 @@ import transformers
 from shardmill.formats.errors import DataError, require
 from shardmill.loaders import PadCollator, ResumableLoader, Schedule
 from shardmill.loaders.base import parts_of
+from shardmill.trainers.collating import InMicroBatches, ModelInputsCollator
+from shardmill.trainers.pack_check import check_packs
+from shardmill.trainers.tokenizer import tokenizer_to_save
 
 _STATE_FILE = "trainer_state.json"
 _STATE = "shardmill"  # in that file, among the states of callbacks
-
-
-@dataclass
-class _Collator:
-    pad: PadCollator
-
-    def __call__(self, items: list[Any]) -> Any:
-        require(not isinstance(items[0], tuple), "The Trainer shifts the labels itself: use TokenWindows or Packed.")
-        return self.pad([item if isinstance(item, Mapping) else {"input_ids": item} for item in items])
-
-
-@dataclass
-class _InMicroBatches:
-    collate: Callable[[list[Any]], Any]
-    size: int
-
-    def __call__(self, items: list[Any]) -> list[Any]:
-        return [self.collate(items[start : start + self.size]) for start in range(0, len(items), self.size)]
 
 
 @dataclass
@@ -54,10 +39,13 @@ class _MicroBatches:
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer` for any of our token datasets. It takes the same arguments.
+    """`transformers.Trainer` for any of our datasets. It takes the same arguments.
 
     Checkpoints hold the loader's state, so a run resumes without replaying, on any number of ranks. `loader` is the
     `ResumableLoader` of the latest `train`, and `loader_options` go to it.
+
+    Checkpoints also hold the tokenizer that built the data. A model that lets the sequences of a pack see each other is
+    refused before the first step, unless `check_packs=False`.
     """
 
     loader: ResumableLoader
@@ -68,8 +56,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         args: Any = None,
         data_collator: Any = None,
         train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
         *others: Any,
         loader_options: Mapping[str, Any] | None = None,
+        check_packs: bool = True,
         **named: Any,
     ) -> None:
         require(
@@ -77,12 +68,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             f"transformers {transformers.__version__} lets no loader resume by itself. Upgrade it.",
         )
         vocabulary = getattr(parts_of(train_dataset)[0], "vocabulary", None)
-        data_collator = data_collator or _Collator(PadCollator(vocabulary.pad_id if vocabulary else None))
-        super().__init__(model, args, data_collator, self._stand_in_for(train_dataset), *others, **named)
+        own_collator = ModelInputsCollator(PadCollator(vocabulary.pad_id if vocabulary else None))
+        data = data_collator or own_collator, self._stand_in_for(train_dataset), eval_dataset
+        super().__init__(model, args, *data, tokenizer_to_save(train_dataset, processing_class), *others, **named)
+        transformers.Trainer._set_signature_columns_if_needed(self)  # TRL's own are not the model's
+        own_collator.model_inputs = self._signature_columns
+        self._checks_packs = check_packs
+        self._checked: list[Any] = []  # the datasets whose packs this model is known to keep apart
+        self._evaluated: Any = None  # the dataset of the latest evaluation
         self.train_dataset = train_dataset
         self._loader_options = dict(loader_options or {})
         self._steps_to_skip = 0
-        # Either would let the sequences of a pack see each other: by losing `position_ids`, or by a cache.
+        # Either would let a pack's sequences see each other: by losing `position_ids`, or by a cache, if the
+        # collator is the caller's own.
         self.args.remove_unused_columns = self.args.use_cache = False
         if config := getattr(self.model, "config", None):
             config.use_cache = config.get_text_config().use_cache = False
@@ -90,6 +88,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         require(
             is_data_parallel and self.args.n_gpu <= 1,
             "This trainer takes one process for each GPU, each with its own data.",
+        )
+        strategy = self.args.train_sampling_strategy
+        require(
+            strategy == "random",
+            f"Leave out train_sampling_strategy={strategy!r}, since the order is the loader's. For samples in order, "
+            'pass loader_options={"shuffle": False}. To save padding, use Packed.',
         )
 
     def train(self, *arguments: Any, skip_steps: int = 0, **named: Any) -> Any:
@@ -111,7 +115,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._samples_of_a_rank * args.world_size,
             rank=args.process_index,
             world_size=args.world_size,
-            collate_fn=_InMicroBatches(self.data_collator, self._train_batch_size),
+            collate_fn=InMicroBatches(self.data_collator, self._train_batch_size),
             **options | self._loader_options,
         )
         return _MicroBatches(self.loader, args.gradient_accumulation_steps)
@@ -130,6 +134,29 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _inner_training_loop(self, *arguments: Any, **named: Any) -> Any:
         self._checkpoint = named["resume_from_checkpoint"]
         return super()._inner_training_loop(*arguments, **named)
+
+    def _prepare_for_training(self, *arguments: Any, **named: Any) -> Any:
+        """From here on the model is on its device, and sharded if it is to be."""
+        prepared = super()._prepare_for_training(*arguments, **named)
+        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        self._checked = []
+        for dataset in (self.train_dataset, *evaluated):
+            self._check_packs_once(dataset)
+        return prepared
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **named: Any) -> Any:
+        """It prepares the model itself, so the check has to wait for its first step."""
+        self._evaluated = getattr(dataloader, "dataset", None)
+        return super().evaluation_loop(dataloader, *arguments, **named)
+
+    def prediction_step(self, *arguments: Any, **named: Any) -> Any:
+        self._check_packs_once(self._evaluated)
+        return super().prediction_step(*arguments, **named)
+
+    def _check_packs_once(self, dataset: Any) -> None:
+        if self._checks_packs and not any(dataset is known for known in self._checked):
+            check_packs(self.model, dataset, self.data_collator, self.args.device)
+            self._checked.append(dataset)
 
     def _init_training_state(self, *arguments: Any, **named: Any) -> tuple[int, int]:
         super()._init_training_state(*arguments, **named)

@@ -1,0 +1,166 @@
+"""A loader's saved state: how far a run has come, and all that decides which samples lie at that position.
+
+`torch.distributed.checkpoint` flattens nested dicts. It loads just the keys that a new loader's state has, and fails
+if the checkpoint lacks one. So a state's keys must not vary during a run, nor from those of checkpoints that exist.
+The description of the run is therefore one JSON text, beside the number under `version`. `dataset` and `order` outline
+it for people, and are all that a state of version 1 has.
+"""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+from torch.utils.data import ConcatDataset, Subset
+
+from shardmill.formats.digest import hash_json
+from shardmill.formats.errors import DataError
+from shardmill.loaders.base import parts_of, signature_of
+from shardmill.loaders.blend import Blend
+from shardmill.loaders.buckets import BucketOrder
+from shardmill.loaders.order import Order
+from shardmill.loaders.packing import Packed
+from shardmill.loaders.progress import Progress
+from shardmill.loaders.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.tars import TarImages, TarSamples
+from shardmill.loaders.tokens import RandomWindows, TokenWindows
+
+VERSION = 2
+Settings = dict[str, Any]
+
+
+def outline_of(dataset: Any, order: Order) -> dict[str, Settings]:
+    """The signatures of both, as they come back from a file. A schedule's plan may change, so it is left out."""
+    is_scheduled = isinstance(order, ScheduleOrder)
+    signature = {"dataset": "Schedule", "seed": dataset.seed} if is_scheduled else signature_of(dataset)
+    return dict(json.loads(json.dumps({"dataset": signature, "order": order.signature}, default=int)))
+
+
+def _details_of(dataset: Any) -> Settings:
+    """What shapes a dataset's items and is not in its signature, which must stay as stored states have it."""
+    if isinstance(dataset, TokenWindows | RandomWindows):
+        return {"documents": bool(dataset.is_packed)}
+    if isinstance(dataset, TarImages | TarSamples):
+        return {"vectors": [targets.fingerprint for targets in dataset._targets.values()]}
+    if isinstance(dataset, Subset | Packed):
+        return _details_of(dataset.dataset)
+    if isinstance(dataset, ConcatDataset | Blend):
+        details = {"sources' documents= or vectors": hash_json(list(map(_details_of, dataset.datasets)))[:16]}
+        return details | ({"carry_rounding": dataset.carry_rounding} if isinstance(dataset, Schedule) else {})
+    return {}
+
+
+class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that a saved position depends on."""
+
+    dataset: Settings
+    order: Settings
+    details: Settings | None = None  # version 1 has none
+    packs_as_released: bool = False  # whether documents are packed as a whole, however many they are
+    past: Settings | None = None  # a schedule's, up to the position
+    source_details: dict[str, Settings] = {}  # of the sources that a schedule has drawn from
+
+    @classmethod
+    def of(cls, dataset: Any, order: Order, packs_as_released: bool = False) -> Self:
+        """Without a schedule's past."""
+        is_scheduled = isinstance(order, ScheduleOrder)
+        details = {"carry_rounding": dataset.carry_rounding} if is_scheduled else _details_of(dataset)
+        if isinstance(order, BucketOrder):
+            details |= {"lengths for its buckets, with the hash": order.buckets.fingerprint}
+        past: Settings | None = {} if is_scheduled else None
+        return cls(**outline_of(dataset, order), details=details, packs_as_released=packs_as_released, past=past)
+
+    @classmethod
+    def saved_in(cls, state: Mapping[str, Any]) -> Self:
+        version = state.get("version")
+        number, text = version if isinstance(version, list | tuple) and len(version) == 2 else (version, None)
+        if number != (1 if text is None else VERSION):
+            raise DataError(f"The loader state has version {number!r:.80}, in a form that this shardmill cannot read.")
+        try:
+            if number == VERSION:
+                return msgspec.json.decode(str(text), type=cls)
+            is_of_the_first_release = "step" not in state
+            return msgspec.convert({"packs_as_released": is_of_the_first_release, **state}, cls)
+        except msgspec.MsgspecError as error:
+            raise DataError(f"The loader state is damaged: {error}.") from None
+
+    @property
+    def carries_rounding(self) -> bool:
+        return bool(self.details and self.details.get("carry_rounding"))
+
+    def at(self, dataset: Any, position: int) -> Self:
+        """With a schedule's past up to that position."""
+        if self.past is None:
+            return self
+        past = dataset.past(position)
+        details = {name: own for name in past["sources"] if (own := _details_of(dataset.sources[name]))}
+        return msgspec.structs.replace(self, past=past, source_details=details)
+
+    def require_to_fit(self, own: "Run", dataset: Any, order: Order, position: int) -> None:
+        """Refuse a dataset or an order under which the saved position would mean other samples. `own` is their run."""
+        _require_equal("dataset", self.dataset, own.dataset)
+        _require_equal("order", self.order, own.order)
+        if self.details is not None:
+            _require_equal("run", self.details, own.details or {})
+        else:
+            _require_the_defaults_of_version_1(dataset, order)
+        if isinstance(order, ScheduleOrder):
+            self._require_past(dataset, position)
+        elif position > len(dataset):
+            raise DataError(f"The loader state is damaged: its position, {position:,}, is beyond the dataset.")
+
+    def _require_past(self, schedule: Schedule, position: int) -> None:
+        if self.past is None and self.details is None:
+            raise DataError(
+                "The state does not hold the schedule's past. torch.distributed.checkpoint cannot load that of an "
+                "earlier release into a loader: convert the checkpoint with `dcp_to_torch_save`, and give "
+                "load_state_dict the loader's part of the result."
+            )
+        schedule.require_past(self.past, position)
+        for name, details in self.source_details.items():
+            _require_equal(f"source {name!r}", details, _details_of(schedule.sources.get(name)))
+
+
+def _require_the_defaults_of_version_1(dataset: Any, order: Order) -> None:
+    """Those that have changed since, and that a loader cannot restore by itself."""
+    if isinstance(order, BucketOrder) and order.buckets.has_rounded:
+        raise DataError(
+            "The state was saved when LengthBuckets rounded lengths down, and it now rounds them up. To go on with the "
+            "same batches, give it np.floor(lengths)."
+        )
+    if _has_a_carrying_schedule(dataset):
+        raise DataError(
+            "The state was saved when a Schedule rounded each stage by itself. To go on with the same samples, give "
+            "the Schedule inside this dataset carry_rounding=False."
+        )
+
+
+def _has_a_carrying_schedule(dataset: Any) -> bool:
+    blends = [part for part in parts_of(dataset) if isinstance(part, Blend)]
+    return any(
+        (isinstance(blend, Schedule) and blend.carry_rounding) or any(map(_has_a_carrying_schedule, blend.datasets))
+        for blend in blends
+    )
+
+
+def _require_equal(subject: str, saved: Settings, own: Settings) -> None:
+    for name in saved | own:
+        if saved.get(name) != own.get(name):
+            raise DataError(
+                f"The state is for another {subject}: it has {name} {saved.get(name)!r}, and this loader has "
+                f"{own.get(name)!r}."
+            )
+
+
+def checked_position(state: Mapping[str, Any]) -> int:
+    epoch, position = state.get("epoch"), state.get("position")
+    if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= 2**62:
+        raise DataError(f"The loader state is damaged: epoch {epoch!r}, position {position!r}.")
+    return position
+
+
+def state_of(progress: Progress, run: Run, outline: dict[str, Settings]) -> dict[str, Any]:
+    """`outline` is that of the loader as it was made, so that a new one has the same keys."""
+    description = msgspec.json.encode(run).decode()
+    return {"version": [VERSION, description], **progress.state(), **copy.deepcopy(outline)}
