@@ -339,6 +339,12 @@ class ResumableSampler(Sampler[int]):
         if self._finished_epoch == self.epoch:
             self.set_epoch(self.epoch + 1)
         require(self._order.repeats or not self.epoch, _ONE_PASS)
+        require(
+            self.epoch >= self._resumed_epoch,
+            f"The sampler was resumed in epoch {self._resumed_epoch}, and has since been set to epoch {self.epoch}, "
+            "which is done. If a framework counts the epochs, as a DataLoader that Accelerate has prepared does, call "
+            "its set_epoch with the sampler's epoch after resume_at. To begin again, call resume_at(0).",
+        )
         epoch = self.epoch
         position = self._resumed_step * self._order.batch_size if epoch == self._resumed_epoch else 0
         for _, share in _Steps(self._order, self._rank, epoch, position, self._read_ahead):

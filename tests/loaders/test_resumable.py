@@ -202,3 +202,11 @@ def test_a_sampler_goes_on_to_the_next_epoch_unless_it_is_given_one():
     assert [*sampler, *sampler] == wanted[12:]
     sampler.set_epoch(1)
     assert list(sampler) == wanted[20:]
+
+
+def test_a_resumed_sampler_does_not_replay_an_epoch_that_is_done():
+    sampler = ResumableSampler(range(20), 4)
+    sampler.resume_at(12)
+    sampler.set_epoch(0)
+    with pytest.raises(UsageError, match="resumed in epoch 2, and has since been set to epoch 0"):
+        list(sampler)

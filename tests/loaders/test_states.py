@@ -58,8 +58,7 @@ def test_a_distributed_checkpoint_keeps_the_settings_that_the_new_loader_lacks(t
 
 
 def test_distributed_checkpoints_of_version_2_load(tmp_path):
-    saved, resumed = json.loads((STORED / "v2/loader-states.json").read_text()), loaders(STORED / "v2")
-    del resumed["buckets"]  # its stored state has the keys of version 1
+    saved, resumed = json.loads((STORED / "v2/loader-states-with-steps.json").read_text()), loaders(STORED / "v2")
     dcp.save({name: saved[name]["state"] for name in resumed}, checkpoint_id=tmp_path)
     dcp.load(dict(resumed), checkpoint_id=tmp_path)
     for name, loader in resumed.items():
