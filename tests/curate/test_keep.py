@@ -185,9 +185,9 @@ def test_an_append_repeats_keep_and_may_widen_the_type(tokenize, tmp_path):
         tokenize(second, append=True)
     with pytest.raises(DataError, match="cannot begin to keep it"):
         tokenize(second, append=True, keep=["x", "y"])
-    summary = tokenize(second, append=True, keep="x")
+    summary = tokenize(second, append=True, keep="x", where="true")
     assert summary.attributes["x"]["type"] == "float" and values(path, "x") == [1, 2.5]
-    assert "The rows before were chosen by --where 'y = 0', and the new ones are not." in summary.remarks
+    assert "The rows before were chosen by --where 'y = 0'." in summary.remarks
 
 
 def test_every_example_of_a_chat_has_its_values_and_records_keep_them_too(tmp_path, smol):

@@ -115,9 +115,11 @@ def test_a_command_has_the_hash_that_version_1_gave_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.utime(write_texts(tmp_path / "a.jsonl", ["rye"]), ns=(1, 1))
     [tokenizer] = (ROOT / "tests/stored/v1/tokens").glob("tokenizer-*")
-    shardmill.tokenize("/proc/self/cwd/a.jsonl", tokenizer=tokenizer, out="out", **HERE)
+    job = {"inputs": "/proc/self/cwd/a.jsonl", "tokenizer": tokenizer, "out": "out", **HERE}
+    shardmill.tokenize(**job, special_as_tokens=True)  # which was the default
     request = json.loads((tmp_path / "out/manifest.json").read_text())["request"]
     assert request == "12549d6512b418fc28e8a10d5e4e8ff2bc64cdccd1240d3421d2292388138906"
+    assert shardmill.tokenize(**job).status == "unchanged"
 
 
 @pytest.mark.parametrize("harm", ["delete", "cut", "delete the tokenizer", "delete all"])
