@@ -219,14 +219,18 @@ class Packed(HandsOver, MapDataset[Pack]):
         if self._has_plain_documents:
             ids = np.concatenate(list(map(self.dataset.piece, *(column.tolist() for column in pieces))))
             return Pack.of(ids, ids, pieces.lengths, pad_id)
-        examples, parts = self._examples(pieces.rows, epoch), []
+        examples = self._examples(pieces.rows, epoch)
         further = {
             name for example in examples for name in example if name not in COLLATED_FIELDS and has_items(example[name])
         }
         names = self._names_to_pack(examples, further) if further else []
-        for example, row, start, length in zip(examples, *(column.tolist() for column in pieces), strict=True):
-            parts.append([values[start : start + length] for values in self._arrays_of(example, row, names)])
-        id_parts, label_parts, *field_parts = zip(*parts, strict=True)
+        arrays = [
+            self._arrays_of(example, row, names) for example, row in zip(examples, pieces.rows.tolist(), strict=True)
+        ]
+        if self._splits:
+            cuts = map(slice, pieces.starts, pieces.starts + pieces.lengths)
+            arrays = [[values[cut] for values in own] for own, cut in zip(arrays, cuts, strict=True)]
+        id_parts, label_parts, *field_parts = zip(*arrays, strict=True)
         pack = Pack.of(np.concatenate(id_parts), np.concatenate(label_parts), pieces.lengths, pad_id)
         for name, own_parts in zip(names, field_parts, strict=True):
             pack.add(name, own_parts)
