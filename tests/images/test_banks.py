@@ -195,7 +195,9 @@ def test_in_a_mix_each_image_meets_its_own_vector(two_sets, form):
     first, second = two_sets
     mixed = {
         "schedule": Schedule({"z": first, "a": second}, [(60, {"a": 1, "z": 1})]),
-        "nested": Mixture([Subset(second, [3, 4, 9]), Mixture([first, second], [1, 1], 30)], [1, 3], 60),
+        "nested": Mixture(
+            [Subset(second, [3, 4, 9]), Mixture([first, second], [1, 1], 30, allow_shuffle=True)], [1, 3], 60
+        ),
     }.get(form) or Mixture(two_sets, [1, 2], 60)
     options, seen = {"block_size": 2, "block_window": 2} if form == "window" else {"num_workers": 1}, set()
     for numbers, rows in ResumableLoader(mixed, 6, **options):
