@@ -235,5 +235,7 @@ def test_an_item_loses_what_the_tokenizer_has_dropped_from_the_rows(tokenize, tm
     ],
 )
 def test_markup_hides_no_item_and_the_alphabet_is_no_evidence(tokenize, tmp_path, item, text, is_found):
-    found, _ = contaminated(tokenize([text]).path, write_rows(tmp_path / "items.jsonl", [{"q": item}]))
-    assert bool(found) == is_found
+    for flag in ("special_as_text", "special_as_tokens") if EOS in text else ("special_as_text",):
+        path = tokenize([text], flag, **{flag: True}).path
+        found, _ = contaminated(path, write_rows(tmp_path / "items.jsonl", [{"q": item}]))
+        assert bool(found) == is_found, flag

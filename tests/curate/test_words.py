@@ -115,7 +115,9 @@ def test_byte_level_ids_give_the_words_of_their_text(tokenize):
     rng = random.Random(0)
     texts = ["a" + helpers.hard_text(rng, 60) + " Straße ＡＢ ﬁn ภาษาไทย がぎ 한국어 ≥ 🙂" for _ in range(300)]
     without_special_tokens = [text.replace(helpers.EOS, " ").replace("<s>", " ") for text in texts]
-    assert stored_contents(tokenize(texts).path) == contents(without_special_tokens, strict=True)
+    assert stored_contents(tokenize(texts, special_as_tokens=True).path) == contents(
+        without_special_tokens, strict=True
+    )
 
 
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
