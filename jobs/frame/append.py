@@ -42,12 +42,12 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
 def new_sources(
     build: Build, sources: list[Source], read_whole: Survey, read_start: Survey | None = None, read_as: str = ""
 ) -> list[Source]:
-    """Leave out what the dataset already holds. Only sources that might be copies are read."""
+    """Leave out what the dataset already holds. Only sources that might be copies are read beyond their start."""
     if build.base is None:
         return sources
     held = _HeldSources(build.base, read_as)
-    if read_start and (namesakes := [source for source in sources if held.has_a_namesake_of(source)]):
-        held.recognise_moved(read_start(namesakes))
+    if read_start and (unknown := [source for source in sources if not held.has_the_url_of(source)]):
+        held.recognise_by_first_rows(read_start(unknown))
     suspects = [source for source in sources if held.must_compare(source)]
     contents = read_whole(suspects) if suspects else {}
 
@@ -75,22 +75,25 @@ class _HeldSources:
         self._by_url = {entry.url: entry for entry in entries}
         self._by_name_and_start = {(os.path.basename(e.url), e.taken.first): e for e in entries if e.taken.first}
         self._partial_by_size_and_start = {(e.size, e.taken.first): e for e in entries if not e.taken.complete}
-        self._names = {name for name, _ in self._by_name_and_start}
+        self._first_rows = {first for _, first in self._by_name_and_start}
+        self._begin_alike: set[str] = set()  # the URLs of new inputs that begin as a source does
         self._sizes = {entry.size for entry in entries}
         self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as == read_as}
         self._whole_contents = {e.taken.digest for e in entries if e.taken.complete and e.taken.digest.rows}
 
-    def has_a_namesake_of(self, source: Source) -> bool:
-        return source.url not in self._by_url and os.path.basename(source.url) in self._names
+    def has_the_url_of(self, source: Source) -> bool:
+        return source.url in self._by_url
 
-    def recognise_moved(self, starts: dict[str, Tally]) -> None:
-        """A file under a known name that begins with the same row is that file, moved and perhaps grown."""
+    def recognise_by_first_rows(self, starts: dict[str, Tally]) -> None:
+        """A file that begins with a source's first row may be a copy. Under the same name it is that file, moved."""
         for url, start in starts.items():
             if entry := self._by_name_and_start.get((os.path.basename(url), start.first)):
                 self._by_url[url] = entry
+            elif start.first in self._first_rows:
+                self._begin_alike.add(url)
 
     def must_compare(self, source: Source) -> bool:
-        looks_known = source.url in self._by_url or source.size in self._sizes
+        looks_known = source.url in self._by_url or source.url in self._begin_alike or source.size in self._sizes
         return looks_known and source not in self._untouched
 
     def holds(self, source: Source, content: Tally | None) -> bool:

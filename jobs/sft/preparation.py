@@ -256,7 +256,7 @@ class _Preparation:
         except Unreadable:
             return []  # the worker reports it, with its line
         options = {"tools": chat.tools, "chat_template": template.source, "tokenize": False, **template.arguments}
-        if text != reference.apply_chat_template(messages, strftime_now=template.today.strftime, **options):
+        if text != reference.apply_chat_template(messages, strftime_now=template.format_today, **options):
             raise DataError(
                 f"The chat template of {self._template_name} renders differently from run to run, or in "
                 f"transformers, for {json.dumps(messages)[:200]}."

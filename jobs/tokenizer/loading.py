@@ -45,6 +45,7 @@ _IDENTITY_PROBES = (
     "1234567 3.14 x_1 = f(y);",
     "D\u00e9j\u00e0 e\u0301 \ufb01 \u0416\u0443\u043a \u6c34\u8eca\u304c\u56de\u308b\u3002 \U0001f600",
 )
+_REMOTE_CODE = "transformers_modules"  # the package into which transformers imports it
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus", "_convert_encoding")
 
 
@@ -57,6 +58,8 @@ class LoadedTokenizer:
         # The identity below is of ids on a few strings. An edit of these files might show on others.
         self.files_hash = hash_json([hashlib.sha256(self._files.get(n, b"")).hexdigest() for n in (SAVED, CONFIG)])
         self._config = _backend_config(reference)
+        if as_saved is None and type(reference).__module__.startswith(_REMOTE_CODE):
+            as_saved = False  # that code is what its authors saved
         self._saved = None if as_saved is False else read_config(self._files.get(SAVED, b""))
         if as_saved is None:
             as_saved = bool(self._config and self._saved and steps_of(self._saved) != steps_of(self._config))

@@ -107,7 +107,7 @@ def test_the_revealing_vocabulary_tells_near_patterns_apart():
 @pytest.mark.parametrize(("choice", "engine"), [("auto", "word cache"), ("reference", "reference")])
 def test_wordpiece_and_unigram_store_the_references_ids(tokenize, texts, name, choice, engine):
     texts = [f"x {text}" for text in probes([])] + ["-------"] + texts
-    summary = tokenize(texts, tokenizer=downloaded(name), eos=False, engine=choice)
+    summary = tokenize(texts, tokenizer=downloaded(name), eos=False, engine=choice, special_as_tokens=True)
     assert summary.engine == engine
     assert stored(summary) == expected_ids(name, texts, eos=False)
 

@@ -5,6 +5,8 @@ import random
 import resource
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -214,6 +216,27 @@ def test_append_equals_one_run_and_knows_its_sources_by_content(tokenize, texts,
         tokenize(["new"], append=True)
     assert tokenize(shutil.move(first, tmp_path / "same-size.jsonl"), val_ratio=0.2, append=True).status == "appended"
     shardmill.verify(appended.path)
+
+
+def test_an_append_knows_a_copy_under_another_name_in_another_format(tokenize, texts, tmp_path):
+    source = write_texts(tmp_path / "a.jsonl", texts)
+    tokenize(source)
+    (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(source.read_bytes()))
+    pq.write_table(pa.table({"text": texts}), tmp_path / "table.parquet")
+    begins_alike = write_texts(tmp_path / "other.jsonl", [texts[0], "more"])
+    summary = tokenize([tmp_path / "packed.jsonl.gz", begins_alike, tmp_path / "table.parquet"], append=True)
+    assert summary.ledger["written"] == len(texts) + 2
+    assert "not added again" in str(summary)
+
+
+def test_an_append_that_forgets_the_condition_is_refused(tokenize, tmp_path):
+    first, second = (
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": f"{name}{n}", "n": n} for n in range(4)]) for name in "ab"
+    )
+    tokenize(first, where="n > 1")
+    with pytest.raises(DataError, match="chosen by --where 'n > 1'.*--where true"):
+        tokenize(second, append=True)
+    assert tokenize(second, append=True, where="true").ledger["written"] == 6
 
 
 def test_a_partly_taken_source_cannot_be_appended(tokenize, texts, tmp_path):
