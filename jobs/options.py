@@ -86,6 +86,7 @@ class ReadingOptions:
     skip_lines: int = 0
     header: bool = True  # whether a CSV file's first line names its columns
     rows_field: str | None = None
+    as_written: bool = False
 
 
 @dataclass(frozen=True)

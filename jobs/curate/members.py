@@ -253,7 +253,7 @@ def _kept_attribute(
 ) -> Attribute:
     build, name, index = attaching.build, attaching.name, work.index
     kept, lacking = work.kept[name], 0
-    merge = FieldMerge(build, name, str(kept), ["train"], before)
+    merge = FieldMerge(build, name, str(kept), ["train"], before, kept.as_text)
     for receipt in receipts:
         if name in receipt.facts["lacking"]:
             merge.add(receipt, partial(_place_of, index))

@@ -1,7 +1,7 @@
 """What an append may add. Sources are known by their content, not by their names or times."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from shardmill.formats.dataset import Dataset
@@ -40,7 +40,11 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
 
 
 def new_sources(
-    build: Build, sources: list[Source], read_whole: Survey, read_start: Survey | None = None, read_as: str = ""
+    build: Build,
+    sources: list[Source],
+    read_whole: Survey,
+    read_start: Survey | None = None,
+    read_as: Collection[str] = ("",),
 ) -> list[Source]:
     """Leave out what the dataset already holds. Only sources that might be copies are read beyond their start."""
     if build.base is None:
@@ -68,7 +72,7 @@ def new_sources(
 class _HeldSources:
     """A dataset's sources, by each sign that could give a new input away as one of them."""
 
-    def __init__(self, dataset: Dataset, read_as: str) -> None:
+    def __init__(self, dataset: Dataset, read_as: Collection[str]) -> None:
         # A source that failed outright gave nothing, so a mended copy may come again.
         entries = [entry for entry in dataset.provenance if entry.taken.rows or not entry.taken.lost]
         self._dataset_url = dataset.folder.url
@@ -78,7 +82,7 @@ class _HeldSources:
         self._first_rows = {first for _, first in self._by_name_and_start}
         self._begin_alike: set[str] = set()  # the URLs of new inputs that begin as a source does
         self._sizes = {entry.size for entry in entries}
-        self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as == read_as}
+        self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as in read_as}
         self._whole_contents = {e.taken.digest for e in entries if e.taken.complete and e.taken.digest.rows}
 
     def has_the_url_of(self, source: Source) -> bool:

@@ -150,16 +150,3 @@ def _may_be_a_folder(url: str) -> bool:
     if is_local(url):
         return kind_of(url) == "folder"
     return not re.search(r"[*?\[{]|\.[a-z]+$", url)
-
-
-def cautions(sources: list[Source]) -> list[str]:
-    """What is allowed, but seldom meant."""
-    urls, remarks = {source.url for source in sources}, []
-    held_out = [
-        s.url for s in sources if re.match(r"(test|val|valid|validation|dev)(?![a-z])", os.path.basename(s.url))
-    ]
-    if held_out and any(os.path.basename(url).startswith("train") for url in urls):
-        remarks.append(f"Read like the training files, whatever their names: {listing(held_out, 3)}. See --split.")
-    if doubles := [source.url for source in sources if os.path.splitext(source.url)[0] in urls]:
-        remarks.append(f"Read both with and without their last ending, perhaps twice over: {listing(doubles, 3)}.")
-    return remarks

@@ -49,6 +49,7 @@ class Reading:
             skip_lines=options.skip_lines,
             header=options.header,
             rows_field=options.rows_field,
+            as_written=options.as_written,
         )
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.inputs.named import Inputs, NamedInputs, cautions
+from shardmill.jobs.inputs.named import Inputs, NamedInputs, as_it_was_read
 from shardmill.jobs.inputs.rows import Reading, Row
 from shardmill.jobs.inputs.units import RowUnit, cut, name_parts
 from shardmill.jobs.options import TokenizerOptions
@@ -99,10 +99,12 @@ class RowJob:
     def run(self, build: Build) -> None:
         self._follow_the_datasets_split(build)
         with build.staging() as staging:
-            inputs = self.inputs.resolve(self.choices.widen(self.reading), build.folder.url, staging)
+            existing = self._followed(build)
+            reading = as_it_was_read(self.choices.widen(self.reading), existing)
+            inputs = self.inputs.resolve(reading, build.folder.url, staging)
             self.reading, build.outcome.passed_over = inputs.reading, inputs.passed_over
-            if not self.taking.split_by_stem and not self.inputs.dataset:
-                build.outcome.remarks += cautions(inputs.sources)
+            if not self.taking.split_by_stem:
+                self.inputs.refuse_doubtful_files(inputs.sources, existing)
             self._run(build, inputs)
 
     def _follow_the_datasets_split(self, build: Build) -> None:
@@ -139,7 +141,7 @@ class RowJob:
             return build.planned(len(units), estimate(units, prepared.recipe, self.reading) | _engine_of(prepared))
 
         schema = prepared.recipe.schema | self.splitting.columns
-        merge = Merge(build, schema, self._splits(units), self._read_as, inputs.copies)
+        merge = Merge(build, schema, self._splits(units), self._read_as(), inputs.copies)
         added = Ledger()
         with contextlib.closing(self._work(build, prepared, units, merge)) as done:
             for unit, receipt in done:
@@ -218,10 +220,11 @@ class RowJob:
             named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
         return named | self.reading.options | prepared.run_options
 
-    @property
-    def _read_as(self) -> str:
+    def _read_as(self, function_hash: str | None = None) -> str:
         """Stored with each source, since the same file gives other rows when it is read in another way."""
         filters = self.choices.filter_identity
+        if function_hash and self.choices.function:
+            filters = [*filters[:-1], function_hash]
         return hash_json([self.reading.identity, filters] if filters else self.reading.identity)[:16]
 
     # Planning
@@ -249,7 +252,8 @@ class RowJob:
     def _new_sources(self, build: Build, recipe: Recipe, sources: list[Source]) -> list[Source]:
         read_whole = partial(self._tally, build, TallyWork(recipe, self.reading, only_first=False))
         read_start = partial(self._tally, build, TallyWork(recipe, self.reading, only_first=True))
-        return new_sources(build, sources, read_whole, read_start, self._read_as)
+        earlier_hash = build.request.earlier_hash_of_its_function(build.base.manifest) if build.base else None
+        return new_sources(build, sources, read_whole, read_start, {self._read_as(), self._read_as(earlier_hash)})
 
     def _tally(self, build: Build, work: TallyWork, sources: list[Source]) -> dict[str, Tally]:
         units, tallies = cut(sources, self.reading), dict.fromkeys((source.url for source in sources), Tally())

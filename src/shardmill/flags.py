@@ -167,6 +167,11 @@ of_files = (
         help="Whether a CSV file's first line names its columns. Without one they are column0, column1 and so on.",
     ),
     option("--rows-field", metavar="F", help='The list of rows in a JSON file, as data in {"data": [...]}.'),
+    option(
+        "--as-written",
+        is_flag=True,
+        help="Keep the spaces after a CSV file's delimiters, and take no fields from folders such as lang=en.",
+    ),
 )
 reading = group(
     "Reading the inputs",

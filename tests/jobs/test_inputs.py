@@ -311,14 +311,11 @@ def test_a_dry_run_estimates_and_writes_nothing(tokenize, tmp_path, name):
     assert plan["estimated_tokens"] == pytest.approx(tokenize(tmp_path / name).splits["train"]["tokens"], rel=0.25)
 
 
-def test_a_dataset_among_its_inputs_is_not_read_and_doubtful_files_are_named(tokenize, gpt2, tmp_path):
-    for name in ("train.jsonl", "test.jsonl", "citation.jsonl"):
+def test_a_dataset_among_its_inputs_is_not_read(tokenize, gpt2, tmp_path):
+    for name in ("train.jsonl", "citation.jsonl"):
         write_texts(tmp_path / "in" / name, [name])
-    (tmp_path / "in/train.jsonl.gz").write_bytes(gzip.compress(lines(ROWS[:1])))
     tokenize(tmp_path / "in", "in", tokenizer=gpt2)
-    summary = tokenize(tmp_path / "in")
-    assert summary.ledger["read"] == 4
-    assert "test.jsonl" in summary.remarks[0] and "train.jsonl.gz" in summary.remarks[1]
+    assert tokenize(tmp_path / "in").ledger["read"] == 2
 
 
 @pytest.mark.parametrize("name", ["rows.parquet.gz", "rows.arrow.gz", "rows.parquet"])
