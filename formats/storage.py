@@ -42,6 +42,8 @@ def refuse_credentials(text: str) -> None:
 
 def locate(location: Location) -> str:
     """An absolute path or a URL: the same place for every process."""
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"One path or URL is needed here, not a {type(location).__name__}. Call it once for each.")
     text = os.fspath(location).removeprefix("file://")
     refuse_credentials(text)
     return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")

@@ -6,6 +6,7 @@ leaves behind is known to be that job's: its next run resumes or tidies, and oth
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,7 @@ class Plan(msgspec.Struct):
     tokenizer: str | None = None
     overwriting: bool = False  # whether another --overwrite may take up its units
     stages: dict[str, list[str]] = {}  # those that it has begun, each with the names of its receipts
+    options: dict[str, Any] = {}  # the command's, with what it has settled by itself, such as today's date
 
     @property
     def receipts(self) -> list[str]:

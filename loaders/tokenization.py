@@ -1,7 +1,6 @@
 """How a stored dataset's text became ids: its tokenizer, its BOS and EOS, and its chat template."""
 
 import hashlib
-import importlib
 import json
 import shutil
 import tempfile
@@ -74,10 +73,15 @@ class Tokenization:
         tokenizer.name_or_path = self.vocabulary.name
         if templates := self.chat_templates():
             tokenizer.chat_template = templates["default"] if templates.keys() == {"default"} else templates
+        # Generation must stop at the token that --eos-token named, unless that would change what a template writes.
+        eos = tokenizer.added_tokens_decoder.get(self.format.get("eos_id"))
+        if eos and eos.special and not any("eos_token" in template for template in templates.values()):
+            tokenizer.eos_token = eos.content
         return tokenizer
 
     def _load_from(self, folder: str, trust_remote_code: bool) -> Any:
-        transformers = importlib.import_module("transformers")  # nothing else in the loaders needs it
+        import transformers  # nothing else in the loaders needs it
+
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=bool(trust_remote_code))
         except ValueError as error:

@@ -79,6 +79,12 @@ class Build:
         """The dataset being appended to."""
         return self.existing if self.mode.append else None
 
+    @property
+    def unfinished_options(self) -> dict[str, Any]:
+        """The options of an earlier run whose units this one may take up."""
+        plan = self._earlier_plan
+        return plan.options if plan and (plan.overwriting or not self.mode.overwrite) else {}
+
     def expect_work(self, always: bool = False) -> None:
         """Start the runner now, behind the planning, unless the command looks like a repetition."""
         if not self.mode.dry_run and (always or self.existing is None or self.mode.append or self.mode.overwrite):
@@ -155,7 +161,9 @@ class Build:
     def store_plan(self, first_stage: dict[str, list[str]] | None = None) -> None:
         """This comes before the job's first array."""
         earlier, request = self._earlier_plan, self.request
-        self._plan = Plan(request.digest, request.title, request.tokenizer, self.mode.overwrite, first_stage or {})
+        self._plan = Plan(
+            request.digest, request.title, request.tokenizer, self.mode.overwrite, first_stage or {}, request.options
+        )
         if self.mode.overwrite and not (earlier and earlier.overwriting):
             if finished := self._work.receipts():
                 self.warn(

@@ -163,5 +163,7 @@ class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: types.ModuleType) -> None:
         name = module.__name__
         exec(self.sources[name].compile(), vars(module))
-        if name in self.settings:
-            vars(module).update(pickle.loads(self.settings[name]))
+        settings = pickle.loads(self.settings[name]) if name in self.settings else {}
+        for variable, value in settings.items():
+            owner, _, attribute = variable.rpartition(".")  # a class's, or else the module's
+            setattr(vars(module)[owner] if owner else module, attribute, value)

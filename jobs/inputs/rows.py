@@ -1,6 +1,7 @@
 """What every reader gives: batches of rows, each a dict or the reason why it is none."""
 
 import codecs
+import dataclasses
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Reading:
     text_in_folders: tuple[str, ...] = ()  # of the fields that folders give, those that are no integers
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
+    checked_fields: tuple[str, ...] = ()  # likewise, but only to refuse rows, so they shape none
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
     flag_for_fields: str = _TEXT_FLAG  # which an error tells the user to name a missing field with
@@ -71,15 +73,16 @@ class Reading:
         `as_written` is no part of it, since they were made with that. A unit's key has it through its pieces.
         """
         known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
-        del known["flag_for_fields"], known["as_written"], known["text_in_folders"], known["header"]
+        for name in ("flag_for_fields", "checked_fields", "as_written", "text_in_folders", "header"):
+            del known[name]
         known |= {} if self.header else {"header": False}
         return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
 
     @property
     def options(self) -> dict[str, Any]:
         """Those that users set."""
-        set_by_the_job = ("fields", "other_fields", "stream_text", "as_json", "flag_for_fields", "text_in_folders")
-        return {name: value for name, value in vars(self).items() if name not in set_by_the_job}
+        set_by_users = {field.name for field in dataclasses.fields(ReadingOptions)}
+        return {name: value for name, value in vars(self).items() if name in set_by_users}
 
     @property
     def is_utf8(self) -> bool:
@@ -190,7 +193,11 @@ def has_a_field(columns: list[str], reading: Reading) -> bool:
 
 
 def wanted_among(names: list[str], reading: Reading) -> list[str]:
-    return names if reading.fields is None else _holding(names, (*reading.fields, *reading.other_fields))
+    return (
+        names
+        if reading.fields is None
+        else _holding(names, (*reading.fields, *reading.other_fields, *reading.checked_fields))
+    )
 
 
 def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list[str]:

@@ -64,6 +64,7 @@ class Planning:
     first_rows: Callable[[], list[Row]]
     first_source: str  # the URL that they come from
     followed: Dataset | None  # the dataset that is appended to, or whose command may be repeated
+    unfinished_options: dict[str, Any]  # of a run that may be resumed
 
 
 @dataclass(kw_only=True)
@@ -125,7 +126,8 @@ class RowJob:
         build.expect_work()
         first_piece = units[0].pieces[0]
         read_first_rows = partial(first_rows, build, first_piece, self.reading, self.choices)
-        prepared = self.prepare(Planning(read_first_rows, first_piece.source.url, self._followed(build)))
+        planning = Planning(read_first_rows, first_piece.source.url, self._followed(build), build.unfinished_options)
+        prepared = self.prepare(planning)
         prepared.recipe = self.choices.around(prepared.recipe)
         if not build.begin(self._request(prepared, inputs.sources)):
             return

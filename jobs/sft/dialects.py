@@ -224,7 +224,7 @@ def _spelled(label: Any) -> str:
 
 
 def _has_content(value: Any) -> bool:
-    """A table's empty list may be JSON text."""
+    """A CSV file's empty list is JSON text."""
     return bool(value) and value != "[]"
 
 

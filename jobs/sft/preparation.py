@@ -61,6 +61,7 @@ def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
         Reading.of(options),
         fields=preparation.dialects.fields,
         other_fields=preparation.dialects.other_fields,
+        checked_fields=MEDIA_FIELDS,
         as_json=True,
         flag_for_fields=FIELD_FLAGS,
     )
@@ -113,8 +114,8 @@ class _Preparation:
 
     def __call__(self, planning: Planning) -> Prepared:
         settings = TokenizerSettings(self.options, planning.followed)
-        tokenizer, stored_date = settings.load(), settings.stored.get(_DATE)
-        today = datetime.date.fromisoformat(stored_date) if stored_date else datetime.date.today()
+        tokenizer, begun_on = settings.load(), settings.stored.get(_DATE) or planning.unfinished_options.get(_DATE)
+        today = datetime.date.fromisoformat(begun_on) if begun_on else datetime.date.today()
         sources = self._template_sources(tokenizer)
         if sources and (self.options.chat_template or len(sources) > 1):
             tokenizer.store_templates(sources)

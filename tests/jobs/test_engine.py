@@ -239,9 +239,9 @@ def test_a_long_text_file_streams_with_the_ids_of_one_piece(tokenize, tiny, tmp_
     rng = random.Random(3)
     text = "".join(hard_text(rng) for _ in range(30000)).replace("\r", "")
     (source := tmp_path / "long.txt").write_text(text, "utf-8")
-    streamed = tokenize(source, bos=True)
+    streamed = tokenize(source, bos=True, special_as_tokens=True)
     assert stored(streamed) == [[1, *expected_ids(tiny, [text])[0]]]
-    assert tokenize([text], "in-one-row", bos=True).fingerprint == streamed.fingerprint
+    assert tokenize([text], "in-one-row", bos=True, special_as_tokens=True).fingerprint == streamed.fingerprint
     source.write_bytes(b"line\n" * 5000 + b"\xff")
     with pytest.raises(DataError, match="long.txt: the byte 0xFF on line 5,001"):
         tokenize(source, "bad")

@@ -361,3 +361,8 @@ def test_megatrons_own_names_keep_their_splits_and_claim_no_eos(dataset, tmp_pat
     shardmill.tokenize(write_texts(tmp_path / "more.jsonl", ["more"]), append=True, **options)
     with pytest.raises(DataError, match="no known BOS or EOS"):
         shardmill.export(tmp_path / "new", format="llmc", out=tmp_path / "llmc", **HERE)
+
+
+def test_a_list_of_datasets_is_refused_where_one_is_needed(tmp_path):
+    with pytest.raises(shardmill.UsageError, match="One path or URL is needed here, not a list"):
+        shardmill.export([tmp_path / "a", tmp_path / "b"], format="npy", out=tmp_path / "out")

@@ -147,6 +147,51 @@ def test_a_configuration_object_holds_on_a_worker_and_one_that_the_function_fill
     assert on_a_worker(module.convert) == [{"n": 2}]
 
 
+PATCHED = """
+import dataclasses, enum, re, threading
+MOST = 10**2
+PATTERN = re.compile("a" "|b")
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+@dataclasses.dataclass(slots=True)
+class Point:
+    x: int = 0
+
+class Filter:
+    least = 1
+    lock = None
+    locks = {}
+
+def bonus():
+    return 0
+
+def convert(row):
+    Filter.lock = Filter.locks["en"] = threading.Lock()
+    return {"n": [MOST, PATTERN.pattern, Filter().least, bonus(), Colour.RED + Point().x]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "result"),
+    [
+        ("module.MOST = 7", [7, "a|b", 1, 0, 1]),
+        ("module.PATTERN = module.re.compile('c')", [100, "c", 1, 0, 1]),
+        ("module.Filter.least = 7", [100, "a|b", 7, 0, 1]),
+        ("module.bonus = lambda before=module.bonus: before() + 7", [100, "a|b", 1, 7, 1]),
+    ],
+)
+def test_a_changed_constant_class_attribute_or_function_holds_on_a_worker(load, change, result):
+    module = load("patched", PATCHED)
+    before = UserFunction(module.convert).identity
+    module.convert({})
+    assert UserFunction(module.convert).identity == before
+    exec(change, {"__name__": "__main__", "module": module})
+    assert UserFunction(module.convert).identity != before
+    assert on_a_worker(module.convert) == [{"n": result}] == [module.convert({})]
+
+
 def test_each_change_makes_another_function(load):
     module = load("stateful", STATEFUL)
     functions = [module.convert, *(partial(module.convert, times=n) for n in (2, 2.0, {1}, [1])), module.made_for(2)]

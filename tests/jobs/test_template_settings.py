@@ -65,6 +65,20 @@ class TestATemplateThatPrintsTheDate:
         assert ["2030-01-01" in text for text in gptoss.texts(grown)] == [True, True]
         assert "2030-01-02" in gptoss.texts(gptoss.sft(source, out=path, overwrite=True))[0]
 
+    def test_a_job_that_is_resumed_on_the_next_day_gives_the_same_bytes(
+        self, stock, on_day, tmp_path, small_units, worked
+    ):
+        gptoss, source = stock("gptoss"), write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}] * 60)
+        on_day(1)
+        undisturbed = gptoss.sft(source)
+        worked.most = len(worked) + 2
+        with pytest.raises(KeyboardInterrupt):
+            gptoss.sft(source, out=tmp_path / "out")
+        on_day(2)
+        worked.most = None
+        resumed = gptoss.sft(source, out=tmp_path / "out")
+        assert (resumed.resumed_units, resumed.fingerprint) == (2, undisturbed.fingerprint)
+
 
 def test_the_stored_tokenizer_has_the_template_that_built_the_data(smol, tmp_path):
     options = {"tokenizer": smol, "max_length": 99, "val_ratio": 0, "out": tmp_path / "out", **HERE}

@@ -83,6 +83,11 @@ def test_the_tokenizer_renders_a_chat_as_it_is_stored_also_after_it_is_saved(cha
         assert tokenizer.apply_chat_template(CHAT)["input_ids"] == examples[0]["input_ids"].tolist()
 
 
+def test_the_tokenizer_stops_at_the_token_that_ends_the_rows(tokenize):
+    documents = TokenDocuments(tokenize(TEXTS, eos_token="</s>").path)
+    assert documents.tokenizer().eos_token_id == documents[0][-1] == 2
+
+
 def test_a_caller_can_override_a_template_argument(chats):
     tokenizer = SftExamples(chats["with arguments"]).tokenizer()
     assert "loud" in tokenizer.apply_chat_template(CHAT, tokenize=False, style="loud")
