@@ -251,13 +251,14 @@ class _Preparation:
             raise DataError(f"The input has chats, and {renderer}.")
         try:
             renderer = renderer.for_chat(chat)
-            template, messages = renderer.template, renderer.messages(chat)
+            messages = renderer.messages(chat)
+            template = dataclasses.replace(renderer.template, today=datetime.datetime.now().date())  # transformers' day
             text = template.render(messages, chat.tools)
             utf8(text)
         except Unreadable:
             return []  # the worker reports it, with its line
         options = {"tools": chat.tools, "chat_template": template.source, "tokenize": False, **template.arguments}
-        if text != reference.apply_chat_template(messages, strftime_now=template.format_today, **options):
+        if text != reference.apply_chat_template(messages, **options):
             raise DataError(
                 f"The chat template of {self._template_name} renders differently from run to run, or in "
                 f"transformers, for {json.dumps(messages)[:200]}."

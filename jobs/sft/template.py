@@ -63,9 +63,6 @@ class Template(Lazy):
         except Unreadable:
             return ""
 
-    def format_today(self, form: str) -> str:
-        return self.today.strftime(form)
-
     def reads(self, variable: str) -> bool:
         return variable in _variables_in(self.source)
 
@@ -80,7 +77,7 @@ class Template(Lazy):
 
     @cached_property
     def _globals(self) -> dict[str, Any]:
-        helpers = {"strftime_now": self.format_today, "documents": None}
+        helpers = {"strftime_now": lambda form: self.today.strftime(form), "documents": None}
         return {**self._compiled.globals, **helpers, **self.special_tokens, **self.arguments}
 
 

@@ -51,7 +51,9 @@ class TestATemplateThatPrintsTheDate:
             class Date(datetime.date):
                 today = staticmethod(lambda: datetime.date(2030, 1, day))
 
-            monkeypatch.setattr("shardmill.jobs.sft.preparation.datetime", SimpleNamespace(date=Date))
+            monkeypatch.setattr(
+                "shardmill.jobs.sft.preparation.datetime", SimpleNamespace(date=Date, datetime=datetime.datetime)
+            )
 
         return set_to
 
