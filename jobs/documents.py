@@ -37,7 +37,13 @@ from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.settings import TokenizerSettings
-from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, SpecialTextFinder, refuse_formatted_rows
+from shardmill.jobs.tokenizer.special_text import (
+    CANNOT_STAY_TEXT,
+    ENOUGH_ROWS,
+    SPECIAL_TEXT,
+    SpecialTextFinder,
+    refuse_formatted_rows,
+)
 
 _BLANK = Rejected("blank")
 
@@ -50,6 +56,7 @@ class DocumentRecipe:
     bos_id: int | None
     eos_id: int | None
     special_text: SpecialTextFinder
+    refuses_special_text: bool = False
 
     def parse(self, rows: list[Row]) -> Parsed:
         try:
@@ -71,6 +78,8 @@ class DocumentRecipe:
         before, after = self._marker(self.bos_id), self._marker(self.eos_id)
         marked = _with_markers(ids.astype(before.dtype, copy=False), lengths, before, after)
         notes = {SPECIAL_TEXT: self.special_text.among(parsed.items)}
+        if self.refuses_special_text:
+            rejected |= dict.fromkeys(notes[SPECIAL_TEXT], bad_row(CANNOT_STAY_TEXT))
         return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected, notes)
 
     def _marker(self, id_: int | None) -> Array:
@@ -119,6 +128,8 @@ class DocumentRecipe:
             return Parsed([], hash_each([]), {0: bad_row(str(error))})
         if is_blank:
             return Parsed([], hash_each([]), {0: _BLANK})
+        if has_special_text and self.refuses_special_text:
+            return Parsed([], hash_each([]), {0: bad_row(CANNOT_STAY_TEXT)})
         notes = {SPECIAL_TEXT: [0]} if has_special_text else {}
         return Parsed([text], np.array([content.intdigest()], np.uint64), {}, notes=notes)
 
@@ -173,6 +184,7 @@ def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
     if doubts_special_text and len(first_texts) >= ENOUGH_ROWS:
         refuse_formatted_rows(len(special_text.among(first_texts)), len(first_texts), [planning.first_source])
     recipe.engine = tokenizer.choose_engine(options.engine, first_texts, settings.special_as_text())
+    recipe.refuses_special_text = settings.special_as_text() and tokenizer.plants_special_tokens
     return Prepared(
         recipe=recipe,
         tokenizer=tokenizer,

@@ -24,7 +24,7 @@ from shardmill.jobs.sft.rendering import Rendered, Renderer
 from shardmill.jobs.sft.turns import RESULT_ROLES
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.special_text import SPECIAL_TEXT
+from shardmill.jobs.tokenizer.special_text import CANNOT_STAY_TEXT, SPECIAL_TEXT
 
 _NOTHING_TO_TRAIN = Rejected("nothing to train")
 _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
@@ -104,6 +104,7 @@ class ExampleRecipe:
     accepted: frozenset[str]  # the losses that are only counted
     bos_id: int | None
     eos_id: int | None
+    refuses_special_text: bool = False
 
     def parse(self, rows: list[Row]) -> Parsed:
         parsed = parse_each(rows, self._parse_row)
@@ -158,6 +159,8 @@ class ExampleRecipe:
     def _examples(self, number: int, item: Item) -> list[_Example]:
         try:
             notes.refuse_losses(item.notes, self.accepted)
+            if self.refuses_special_text and SPECIAL_TEXT in item.notes:
+                raise Unreadable(CANNOT_STAY_TEXT)
             if isinstance(item.example, Pair):
                 return [_Example(number, item.example, item.notes)]
             rendered, found = self._render(item.example, self._needs_aliases(item.notes))

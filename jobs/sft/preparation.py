@@ -134,6 +134,7 @@ class _Preparation:
         first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
         splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
         recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
+        recipe.refuses_special_text = recipe.special_as_text and tokenizer.plants_special_tokens
         if recipe.engine.backend is None:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)

@@ -128,10 +128,17 @@ class LoadedTokenizer:
 
     def _model_finds_special_tokens(self) -> bool:
         """Whether a special token's text can become that token even where it is passed to the model as text."""
-        for token, id_ in self.special_ids.items():
-            if id_ in self._reference_ids([f"{token} a{token}b {token}"])[0]:
-                return True
-        return False
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return any(
+            id_ in self.reference(f"{token} a{token}b {token}", **options)["input_ids"]
+            for token, id_ in self.special_ids.items()
+            if id_ != self.reference.unk_token_id  # which the characters of its name may rightly give
+        )
+
+    @property
+    def plants_special_tokens(self) -> bool:
+        """Whether the chosen engine is Python code that makes special tokens of their text, whatever it is told."""
+        return self.engine.backend is None and self._model_finds_special_tokens()
 
     def _fast_candidate(self, config: Config | None, choice: EngineChoice, for_masks: bool) -> FastEngine:
         if config is None:

@@ -18,6 +18,10 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.jobs.tokenizer.fast import Config
 
 SPECIAL_TEXT = "with special-token text"  # the ledger's note
+CANNOT_STAY_TEXT = (
+    "it holds the text of a special token, and this tokenizer's own code would make that the token. Pass "
+    "--special-as-tokens to allow that, or --skip-errors to leave such rows out"
+)
 ENOUGH_ROWS = 20  # to tell formatted data from chance, before all rows have been seen
 
 

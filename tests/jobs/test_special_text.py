@@ -97,6 +97,25 @@ class TestDocuments:
         assert stored(tokenize(["s <s>!"], tokenizer=tokenizer, special_as_text=True)) == [[3, 5, 4, 6, 1]]
 
 
+def test_a_tokenizer_whose_own_code_plants_them_refuses_such_rows(tokenize, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    classes = {"tokenizer_class": "Eager", "auto_map": {"AutoTokenizer": [None, "eager.Eager"]}}
+    folder = save_tokenizer(train_bpe(), tmp_path / "t", **classes)
+    (folder / "eager.py").write_text(
+        "import transformers\nclass Eager(transformers.TokenizersBackend):\n"
+        "    def __call__(self, text, **named):\n"
+        "        return super().__call__(text, **named | {'split_special_tokens': False})\n"
+    )
+    options, texts = {"tokenizer": folder, "trust_remote_code": True}, [*PLAIN, FORMATTED[0]]
+    with pytest.raises(DataError, match="line 5: .* own code would make that the token"):
+        tokenize(texts, **options)
+    pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": text, "completion": "a"} for text in texts])
+    with pytest.raises(DataError, match="line 5: .* own code would make that the token"):
+        shardmill.sft(pairs, out=tmp_path / "sft", max_length=99, **options, **HERE)
+    assert tokenize(texts, special_as_tokens=True, **options).ledger["written"] == 5
+
+
 def ids_with_literal_text(template, row):
     """Without our method: the row's special tokens are hidden, and the text between the template's is encoded alone."""
     special = {t.content: id_ for id_, t in template.reference.added_tokens_decoder.items() if t.special}
