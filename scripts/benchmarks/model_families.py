@@ -32,7 +32,7 @@ def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
     folder = bench.scratch / name
     if name in ("tekken", "mistral-v1", "smollm2"):
         given = _SMOLLM2 if name == "smollm2" else families.save_mistrals(bench.scratch / f"{name} files", name)
-        loaded = LoadedTokenizer(given, as_saved=name == "smollm2")
+        loaded = LoadedTokenizer(given, as_saved=None)
         eos = loaded.reference.eos_token
         return save_tokenizer(loaded.engine.backend, folder, eos_token=eos, bos_token=None), eos
     if name == _GEMMA_ON_MISTRALS:
@@ -55,7 +55,7 @@ def _differing_code_points(tokenizer: Path | str, part: int) -> list[int]:
     from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
     use_one_core()
-    engine, differing = LoadedTokenizer(tokenizer).choose_engine("auto", []), []
+    engine, differing = LoadedTokenizer(tokenizer).choose_engine("auto", [], special_as_text=True), []
     assert engine.fast
     for first in range(part * _POINTS_AT_ONCE, _CODE_POINTS, CORES * _POINTS_AT_ONCE):
         texts = families.in_contexts(range(first, first + _POINTS_AT_ONCE))
