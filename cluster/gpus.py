@@ -6,6 +6,7 @@ that the worker has loaded, for as long as the driver runs.
 
 import contextlib
 import functools
+import time
 from typing import Any
 
 import psutil
@@ -13,6 +14,9 @@ import ray
 
 from shardmill.cluster.watch import Report
 from shardmill.cluster.worker import attempt_unit, end_workers
+
+# Ray takes a worker back a moment after its last result. If it dies before that, the driver prints of a crash.
+_SECONDS_TO_HAND_BACK = 1
 
 
 class WantsAGpu:
@@ -29,9 +33,10 @@ def attempt_unit_of_a_model(*arguments: Any) -> Any:
 def end_idle_workers(workers: list[Report]) -> None:
     """Runs on their node. Only the end of a process frees all its GPU memory.
 
-    Ray may have given one of them another task meanwhile. It ends a worker after a GPU task by default, and this one's
-    own worker too, if the task is declared with `max_calls=1`.
+    One that has begun another task meanwhile is left to it. Ray ends a worker after a GPU task by default, a later job
+    of ours ends its own, and this task's worker ends with it, by `max_calls=1`.
     """
+    time.sleep(_SECONDS_TO_HAND_BACK)
     end_workers([worker for worker in workers if not _runs_another_task(worker)], only_if_stopped=False)
 
 
@@ -39,7 +44,7 @@ def _runs_another_task(worker: Report) -> bool:
     """Ray names a worker's process after its task."""
     with contextlib.suppress(psutil.Error, IndexError):
         title = psutil.Process(worker.pid).cmdline()[0]
-        return bool(title.startswith("ray::") and not title.startswith(("ray::IDLE", "ray::attempt_unit")))
+        return bool(title.startswith("ray::") and not title.startswith("ray::IDLE"))
     return False
 
 

@@ -62,10 +62,12 @@ def runs(shared_cluster, tmp_path_factory):
             wait_for(lambda: len(begun_there()) >= GPUS)
             (folder / "open").touch()
             for name in ("joins late", "is there"):
-                results = json.loads(driver.stdout.readline())
+                line = driver.stdout.readline()
+                assert line.startswith("["), f"The driver has ended, or Ray has printed of a crash: {line}"
+                results = json.loads(line)
                 on_gpus = {result["pid"] for _, result in results if result["gpus"]}
                 with contextlib.suppress(AssertionError):
-                    wait_for(lambda pids=on_gpus: not any(map(is_alive, pids)), 5)
+                    wait_for(lambda pids=on_gpus: not any(map(is_alive, pids)), 30)
                 found[name] = SimpleNamespace(
                     units=sorted(unit for unit, _ in results),
                     results=[result for _, result in results],
