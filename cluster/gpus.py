@@ -1,22 +1,17 @@
-"""What runs in Ray's workers for work that loads a model: one model for each GPU, and none once the work is over.
+"""Ray tasks for work that loads a model: one model for each GPU, and none once the work is over.
 
 Ray hides a node's GPUs from a task that has asked for none only in its older releases, and it keeps a worker, with all
 that the worker has loaded, for as long as the driver runs.
 """
 
-import contextlib
 import functools
-import time
+from collections.abc import Iterable
 from typing import Any
 
-import psutil
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardmill.cluster.watch import Report
-from shardmill.cluster.worker import attempt_unit, end_workers
-
-# Ray takes a worker back a moment after its last result. If it dies before that, the driver prints of a crash.
-_SECONDS_TO_HAND_BACK = 1
+from shardmill.cluster.worker import attempt_unit
 
 
 class WantsAGpu:
@@ -30,22 +25,20 @@ def attempt_unit_of_a_model(*arguments: Any) -> Any:
     return attempt_unit(*arguments)
 
 
-def end_idle_workers(workers: list[Report]) -> None:
-    """Runs on their node. Only the end of a process frees all its GPU memory.
+def retire_workers(nodes: Iterable[str]) -> list[Any]:
+    """End one idle GPU worker for each time that a node is listed. Only the end of a process frees all its GPU memory.
 
-    One that has begun another task meanwhile is left to it. Ray ends a worker after a GPU task by default, a later job
-    of ours ends its own, and this task's worker ends with it, by `max_calls=1`.
+    Ray gives a task with a GPU to such a worker, and `max_calls=1` ends that worker afterwards. Killing it could
+    strike another job's task, and makes Ray print of a crash. Gives the tasks.
     """
-    time.sleep(_SECONDS_TO_HAND_BACK)
-    end_workers([worker for worker in workers if not _runs_another_task(worker)], only_if_stopped=False)
+    task = ray.remote(num_cpus=0, num_gpus=1, max_retries=0, max_calls=1)(_do_nothing)
+    return [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote() for node in nodes
+    ]
 
 
-def _runs_another_task(worker: Report) -> bool:
-    """Ray names a worker's process after its task."""
-    with contextlib.suppress(psutil.Error, IndexError):
-        title = psutil.Process(worker.pid).cmdline()[0]
-        return bool(title.startswith("ray::") and not title.startswith("ray::IDLE"))
-    return False
+def _do_nothing() -> None:
+    """It is run for the sake of its worker's end."""
 
 
 @functools.cache

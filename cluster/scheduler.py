@@ -9,13 +9,13 @@ import hashlib
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardmill.cluster.gpus import WantsAGpu, attempt_unit_of_a_model, end_idle_workers
+from shardmill.cluster.gpus import WantsAGpu, attempt_unit_of_a_model, retire_workers
 from shardmill.cluster.payload import ALIVE, Event, WorkOrder
 from shardmill.cluster.unit_queue import UnitQueue
 from shardmill.cluster.watch import Report, Watch
@@ -219,17 +219,14 @@ class Scheduler:
             self._tell("queue", f"Waiting for a worker: {state}, in use or starting up.", self._patience)
 
     def _end(self, workers: Iterable[Report], only_if_stopped: bool) -> None:
-        self._run_on_their_nodes(end_workers, workers, only_if_stopped)
-
-    def _run_on_their_nodes(self, ending: Callable[..., None], workers: Iterable[Report], *arguments: object) -> None:
         by_node = defaultdict(list)
         for worker in workers:
             by_node[worker.node].append(worker)
         self._endings = _unfinished_among(self._endings)
         for node in by_node.keys() & self._alive:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, scheduling_strategy=there)(ending)
-            self._endings.append(task.remote(by_node[node], *arguments))
+            task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(end_workers)
+            self._endings.append(task.remote(by_node[node], only_if_stopped))
 
     def _stop(self) -> None:
         """No worker may go on writing into a folder that is being tidied, or keep its model on a GPU."""
@@ -239,8 +236,8 @@ class Scheduler:
             if deaf := {self._flying[task].attempt for task in self._unfinished(_CANCEL_SECONDS)}:
                 self._end((report for report in self._run.reports() if report.attempt in deaf), only_if_stopped=False)
             if self._resource == "GPU":
-                self._alive = {node["NodeID"] for node in _living_nodes()}
-                self._run_on_their_nodes(end_idle_workers, self._run.reports())
+                with_gpus = {node["NodeID"] for node in _living_nodes() if node["Resources"].get("GPU")}
+                self._endings += retire_workers(each.node for each in self._run.reports() if each.node in with_gpus)
             self._endings = _unfinished_among(self._endings, _CANCEL_SECONDS)
             self._run.forget_reports()
 
