@@ -40,6 +40,15 @@ class Attachment(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
 
+class Embedding(msgspec.Struct, frozen=True, kw_only=True):
+    """How `embed` has computed a bank."""
+
+    model: str
+    upright: bool
+    background: str  # as `--background` takes it
+    image_field: str | None
+
+
 class Bank(Attachment, kw_only=True):
     """Vectors for the images of an index."""
 
@@ -54,6 +63,7 @@ class Bank(Attachment, kw_only=True):
     sample_keys: Table | None = None  # by sample: the hash of the JSON value that it was joined by, for the same
     with_image: Table | None = None  # the bank rows that have an image, unless all do
     all_have_images: bool | None = None  # version 1 does not say
+    embedding: Embedding | None = None  # none for a bank from files, or from before version 3
     matched: Count
     samples_with_vector: Count
     ledger: Ledger

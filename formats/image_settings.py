@@ -7,12 +7,11 @@ from typing import Any, Self
 
 import msgspec
 
-from shardmill.formats.attachments import Attribute, Bank
+from shardmill.formats.attachments import Attribute, Bank, Embedding
 from shardmill.formats.image_choice import ANY, parse_image_field
 from shardmill.formats.images import NO_BACKGROUND, WHITE, Colour, Decoding, parse_background
 
 _OF_FEATURE_FILES = re.compile(r"\.(pt|pth|parquet|npz|npy)( and [\d,]+ more)?$", re.IGNORECASE).search
-_WITH_FLAGS = re.compile(r"(.*?) --(no-)?upright --background (\S+)(?: --image-field (.*))?").fullmatch
 _OF_SIZES = "annotate --images"
 
 
@@ -55,17 +54,22 @@ EARLIER_DEFAULTS = ImageSettings(upright=False, background=None, image_field=ANY
 
 def model_of(bank: Bank) -> str | None:
     """The model with which `embed` has computed a bank. None for a bank from files."""
-    if found := _WITH_FLAGS(bank.made_from):
-        return found[1]
+    if bank.embedding:
+        return bank.embedding.model
+    # An earlier bank tells it only in its description, and in version 1 one from files has no `files`.
     return None if bank.files or _OF_FEATURE_FILES(bank.made_from) else bank.made_from
 
 
 def settings_of_bank(bank: Bank) -> ImageSettings | None:
     """None if it does not say."""
-    if not (found := _WITH_FLAGS(bank.made_from)):
-        return None
-    _, no_upright, background, image_field = found.groups()
-    return ImageSettings().but(not no_upright, shlex.split(background)[0], image_field and shlex.split(image_field))
+    record = bank.embedding
+    return ImageSettings().but(record.upright, record.background, record.image_field) if record else None
+
+
+def record_of_bank(model: str, settings: ImageSettings) -> Embedding:
+    return Embedding(
+        model=model, upright=settings.upright, background=settings.colour, image_field=settings.image_field
+    )
 
 
 def settings_of_sizes(attribute: Attribute) -> ImageSettings | None:

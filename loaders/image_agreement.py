@@ -27,11 +27,12 @@ def settings_for(
     upright: bool | None,
     background: Colour | None,
     image_field: str | Sequence[str] | None,
+    defaults: ImageSettings,
 ) -> ImageSettings:
     """The arguments that are given, and for each None the setting with which `embed` has computed the banks."""
     computed = {bank.name: bank.settings or EARLIER_DEFAULTS for bank in banks if bank.model}
     if not computed:
-        return ImageSettings().but(upright, background, image_field)
+        return defaults.but(upright, background, image_field)
     first = next(iter(computed.values()))
     fields = (each.image_field for each in computed.values() if each.image_field not in (None, ANY))
     settings = ImageSettings(upright=first.upright, background=first.background, image_field=next(fields, None))

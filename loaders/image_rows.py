@@ -10,7 +10,7 @@ from shardmill.formats.errors import DataError, listing
 from shardmill.formats.image_choice import ANY, IF_NO_IMAGE, AmbiguousImage, ImageChoice, named_image
 from shardmill.formats.splits import Split
 from shardmill.formats.tars import NONE, TarIndex, image_rank
-from shardmill.loaders.bank_reader import BankReader as BankReader
+from shardmill.loaders.bank_reader import BankReader
 from shardmill.loaders.handover import HandsOver
 
 _CHECK_ROWS = 1 << 18

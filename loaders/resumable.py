@@ -23,7 +23,7 @@ from shardmill.loaders.base import (
     trace_of,
 )
 from shardmill.loaders.blend import Blend
-from shardmill.loaders.earlier_states import packed_as_a_whole
+from shardmill.loaders.earlier_states import images_as_released, packed_as_a_whole
 from shardmill.loaders.mixture import MixtureOrder
 from shardmill.loaders.order import Order
 from shardmill.loaders.ordering import Buckets, Ordering
@@ -261,15 +261,18 @@ class ResumableLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = Run.saved_in(state)
-        # A run goes on with the packs, the rounding and the order with which it began.
+        # A run goes on with the packs, the images, the rounding and the order with which it began.
         dataset = packed_as_a_whole(self._given_dataset) if saved.packs_as_released else self._given_dataset
         packs_as_released = dataset is not self._given_dataset
+        with_todays_images = dataset
+        dataset = images_as_released(dataset) if saved.images_as_released else dataset
+        has_earlier_images = dataset is not with_todays_images
         if isinstance(dataset, Schedule) and dataset.carry_rounding and not saved.carries_rounding:
             dataset = dataset.without_carry()
         order = self._ordering.order_of(dataset)
         if isinstance(order, MixtureOrder) and "within_sources" not in saved.order:
             order = order.plain()
-        run = Run.of(dataset, order, packs_as_released)
+        run = Run.of(dataset, order, packs_as_released, has_earlier_images)
         saved.require_to_fit(run, dataset, order, checked_position(state))
         self._progress, self._has_ended, self._restarts = Progress.from_state(order, state), False, False
         self._run = run

@@ -8,7 +8,7 @@ it for people, and are all that a state of version 1 has.
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -16,6 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from shardmill.formats.digest import hash_json
 from shardmill.formats.errors import DataError
+from shardmill.loaders.aspect_buckets import AspectOrder
 from shardmill.loaders.base import parts_of, signature_of
 from shardmill.loaders.blend import Blend
 from shardmill.loaders.buckets import BucketOrder
@@ -42,11 +43,16 @@ def _details_of(dataset: Any) -> Settings:
     if isinstance(dataset, TokenWindows | RandomWindows):
         return {"documents": bool(dataset.is_packed)}
     if isinstance(dataset, TarImages | TarSamples):
-        return {"vectors": [targets.fingerprint for targets in dataset._targets.values()]}
+        vectors = {"vectors": [targets.fingerprint for targets in dataset._targets.values()]}
+        return vectors | (dataset.preparation if isinstance(dataset, TarImages) else {})
     if isinstance(dataset, Subset | Packed):
         return _details_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset | Blend):
-        details = {"sources' documents= or vectors": hash_json(list(map(_details_of, dataset.datasets)))[:16]}
+        details = {
+            "sources' documents=, vectors, upright= or background=": hash_json(
+                list(map(_details_of, dataset.datasets))
+            )[:16]
+        }
         return details | ({"carry_rounding": dataset.carry_rounding} if isinstance(dataset, Schedule) else {})
     return {}
 
@@ -58,18 +64,25 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
     order: Settings
     details: Settings | None = None  # version 1 has none
     packs_as_released: bool = False  # whether documents are packed as a whole, however many they are
+    images_as_released: bool = False  # whether a left-out `upright` and `background` are False and None
     past: Settings | None = None  # a schedule's, up to the position
     source_details: dict[str, Settings] = {}  # of the sources that a schedule has drawn from
 
     @classmethod
-    def of(cls, dataset: Any, order: Order, packs_as_released: bool = False) -> Self:
+    def of(cls, dataset: Any, order: Order, packs_as_released: bool = False, images_as_released: bool = False) -> Self:
         """Without a schedule's past."""
         is_scheduled = isinstance(order, ScheduleOrder)
         details = {"carry_rounding": dataset.carry_rounding} if is_scheduled else _details_of(dataset)
         if isinstance(order, BucketOrder):
             details |= {"lengths for its buckets, with the hash": order.buckets.fingerprint}
         past: Settings | None = {} if is_scheduled else None
-        return cls(**outline_of(dataset, order), details=details, packs_as_released=packs_as_released, past=past)
+        return cls(
+            **outline_of(dataset, order),
+            details=details,
+            packs_as_released=packs_as_released,
+            images_as_released=images_as_released,
+            past=past,
+        )
 
     @classmethod
     def saved_in(cls, state: Mapping[str, Any]) -> Self:
@@ -81,7 +94,9 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
             if number == VERSION:
                 return msgspec.json.decode(str(text), type=cls)
             is_of_the_first_release = "step" not in state
-            return msgspec.convert({"packs_as_released": is_of_the_first_release, **state}, cls)
+            return msgspec.convert(
+                {"packs_as_released": is_of_the_first_release, "images_as_released": True, **state}, cls
+            )
         except msgspec.MsgspecError as error:
             raise DataError(f"The loader state is damaged: {error}.") from None
 
@@ -99,6 +114,21 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def require_to_fit(self, own: "Run", dataset: Any, order: Order, position: int) -> None:
         """Refuse a dataset or an order under which the saved position would mean other samples. `own` is their run."""
+        try:
+            self._require_to_fit(own, dataset, order, position)
+        except DataError as error:
+            raise DataError(" ".join([str(error), *self._remedies_for_images(dataset, order)])) from None
+
+    def _remedies_for_images(self, dataset: Any, order: Order) -> Iterator[str]:
+        """The arguments that undo the defaults which have changed since the run began."""
+        if self.details is None and any("image_field" in each.signature for each in _images_in(dataset)):
+            yield "For the rows and images of an earlier release, give TarImages image_field='any'."
+        if self.images_as_released and isinstance(order, AspectOrder):
+            images = order.buckets.images
+            if images.with_earlier_defaults().preparation["upright"] != images.preparation["upright"]:
+                yield "For the buckets of an earlier release, give TarImages upright=False."
+
+    def _require_to_fit(self, own: "Run", dataset: Any, order: Order, position: int) -> None:
         _require_equal("dataset", self.dataset, own.dataset)
         _require_equal("order", self.order, own.order)
         if self.details is not None:
@@ -142,6 +172,14 @@ def _has_a_carrying_schedule(dataset: Any) -> bool:
         (isinstance(blend, Schedule) and blend.carry_rounding) or any(map(_has_a_carrying_schedule, blend.datasets))
         for blend in blends
     )
+
+
+def _images_in(dataset: Any) -> Iterator[TarImages]:
+    for part in parts_of(dataset):
+        if isinstance(part, TarImages):
+            yield part
+        for source in part.datasets if isinstance(part, Blend) else ():
+            yield from _images_in(source)
 
 
 def _require_equal(subject: str, saved: Settings, own: Settings) -> None:

@@ -1,5 +1,6 @@
 """A bank's vectors, by the row numbers that a dataset or a mixture hands out with its images."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
@@ -10,9 +11,10 @@ from xxhash import xxh3_64_hexdigest
 
 from shardmill.formats.arrays import Array, edges_of, groups
 from shardmill.formats.cached import Span
-from shardmill.formats.errors import require
+from shardmill.formats.errors import listing, require
+from shardmill.loaders.bank_reader import BankReader
 from shardmill.loaders.base import checked_indices
-from shardmill.loaders.image_rows import BankReader, ImageRows
+from shardmill.loaders.image_rows import ImageRows
 
 _FINGERPRINTED_ROWS = 32
 
@@ -21,6 +23,7 @@ class Targets:
     """By an int or a batch of ints."""
 
     shape: tuple[int, ...]
+    model: str | None = None  # without its folder or revision, if `embed` has computed the vectors
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -41,6 +44,7 @@ class BankTargets(Targets):
     def __init__(self, rows: ImageRows, bank: BankReader) -> None:
         self._rows, self._bank = rows, bank
         self.shape = len(rows), *bank.shape
+        self.model = bank.model and os.path.basename(bank.model).partition("@")[0]
 
     def spans(self, members: Array) -> list[Span]:
         return self._bank.vectors.spans_at(self._bank.rows_of(members))
@@ -63,6 +67,13 @@ class JoinedTargets(Targets):
     def __init__(self, name: str, parts: Sequence[Targets]) -> None:
         shapes = sorted({part.shape[1:] for part in parts})
         require(len(shapes) == 1, f"The sources' banks {name!r} have vectors of different shapes: {shapes}.")
+        models = sorted({part.model for part in parts if part.model})
+        require(
+            len(models) < 2,
+            f"The sources' banks {name!r} are from different models: {listing(models)}. If their vectors do belong "
+            "together, pass map= to each source, so that it returns the vector.",
+        )
+        self.model = next(iter(models), None)
         self._parts, self._edges = parts, edges_of(list(map(len, parts)))
         self._dtype = reduce(torch.promote_types, (part[:0].dtype for part in parts))
         self.shape = int(self._edges[-1]), *shapes[0]

@@ -18,6 +18,7 @@ from shardmill.formats.attributes import attribute_at
 from shardmill.formats.cached import Span
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.image_choice import ANY
+from shardmill.formats.image_settings import EARLIER_DEFAULTS, ImageSettings
 from shardmill.formats.image_sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
 from shardmill.formats.images import NO_BACKGROUND, BadImage, Colour, Size
 from shardmill.formats.location import Location
@@ -222,8 +223,14 @@ class TarImages(_TarDataset[Any]):
         self.transform, self._map, self.bad_images = transform, map, bad_images
         readers = [BankReader(self._index, name) for name in _names(banks)]
         colour = NO_BACKGROUND if background is None else background
-        settings = settings_for(readers, upright, None if colour == _AUTO else colour, image_field)
-        self._decoding = dataclasses.replace(settings.decoding, accept_truncated=bad_images == "accept_truncated")
+        given = upright, None if colour == _AUTO else colour, image_field
+        settings, earlier = (
+            settings_for(readers, *given, defaults) for defaults in (ImageSettings(), EARLIER_DEFAULTS)
+        )
+        self._decoding, self._earlier_decoding = (
+            dataclasses.replace(each.decoding, accept_truncated=bad_images == "accept_truncated")
+            for each in (settings, earlier)
+        )
         self._decode_size, self._crops = decode_size, crop
         self.decodes = decode or map is not None
         self._shapes = [shape] if (shape := parse_size(size)) else []
@@ -257,6 +264,20 @@ class TarImages(_TarDataset[Any]):
     def gives_row_numbers(self) -> bool:
         """Whether an item's second element is its row in `targets`, as far as we know."""
         return not (self._map or self.has_own_getitem)
+
+    @property
+    def preparation(self) -> dict[str, Any]:
+        """The arguments that decide an image's pixels and are not in the signature, as JSON."""
+        upright, background = self._decoding.upright, self._decoding.background
+        return {"upright": upright, "background": background and list(background)}
+
+    def with_earlier_defaults(self) -> Self:
+        """Itself, or a copy in which a left-out `upright` and `background` are False and None, as they once were."""
+        if self._decoding == self._earlier_decoding:
+            return self
+        other = copy.copy(self)
+        other._decoding = self._earlier_decoding
+        return other
 
     def attribute(self, name: str) -> Array:
         """A value for each row. `width` and `height` are those that `upright` gives."""

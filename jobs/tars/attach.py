@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.formats.attachments import Bank
+from shardmill.formats.attachments import Bank, Embedding
 from shardmill.formats.errors import DataError
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import INT64, Field, Schema, Table, TableReader, write_shards, write_table
@@ -33,7 +33,7 @@ class LinkedVectors:
     shape: tuple[int, ...] = ()
     files: Table | None = None
     sample_keys: Table | None = None
-    are_of_samples: bool = False  # whether each vector stands for its whole sample, whichever image it came from
+    embedding: Embedding | None = None
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _WriteRows:
     index: TarIndex
     links: Shuffled
     by_sample: ByPosition
-    are_of_samples: bool
+    are_of_samples: bool  # whether each vector stands for its whole sample, whichever image it came from
 
     def __call__(self, unit: Partition) -> Receipt:
         start, stop = self.by_sample.rows_of(unit.number)
@@ -92,8 +92,8 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
     with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
     links = shuffle(build, "links", by_sample, receipts)
 
-    write = _WriteRows(index, links, by_sample, linked.are_of_samples)
-    settings = [links.identity, index.table.table, linked.are_of_samples]
+    write = _WriteRows(index, links, by_sample, are_of_samples=linked.embedding is not None)
+    settings = [links.identity, index.table.table, write.are_of_samples]
     written = list(build.receipts("write rows", write, links.units(), settings))
     if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
         keys = index.dataset.read(linked.vectors).ragged("keys")
@@ -112,6 +112,7 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         rows=write_table(folder, _ROWS, shards_in(written, "rows")),
         with_image=None if all_have_images else with_image,
         all_have_images=all_have_images,
+        embedding=linked.embedding,
         matched=links.count,
         samples_with_vector=len(index) - without_vector.count,
         made_from=linked.made_from,

@@ -21,7 +21,7 @@ from shardmill.formats.arrays import Array, pack_bytes
 from shardmill.formats.attachments import Bank
 from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.image_choice import ANY, IF_NO_IMAGE, ImageChoice
-from shardmill.formats.image_settings import ImageSettings, settings_of_bank
+from shardmill.formats.image_settings import ImageSettings, record_of_bank, settings_of_bank
 from shardmill.formats.images import WHITE, BadImage, Decoding
 from shardmill.formats.ledger import Ledger
 from shardmill.formats.table import TableBuilder, write_shards
@@ -175,7 +175,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
         dtype=options.dtype,
         made_from=f"{encoder} {settings.flags}",
         ledger=ledger,
-        are_of_samples=True,
+        embedding=record_of_bank(str(encoder), settings),
     )
     attach(attaching, index, linked)
     if unreadable:

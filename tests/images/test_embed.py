@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,11 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import shardmill
-from shardmill import DataError, MachineError
+from shardmill import DataError, MachineError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.digest import hash_json
 from shardmill.jobs.tars.encoder import Encoder
-from shardmill.loaders import TarImages, TarSamples
+from shardmill.loaders import Mixture, TarImages, TarSamples
 from tests.helpers import HERE, write_tar
 from tests.images.downloads import encoded, photo
 
@@ -223,7 +224,7 @@ def as_version_2_stored_it(index, model, later_options):
     """It knew a bank by these two hashes, and recorded nothing else."""
     manifest, encoder = Dataset.open(index).manifest, Encoder.pinned(str(model), False, "auto")
     bank, first = manifest.banks["e"], [encoder.name, encoder.version, "float32"]
-    bank.made_from, bank.command = encoder.name, hash_json([*first, *later_options])
+    bank.made_from, bank.embedding, bank.command = encoder.name, None, hash_json([*first, *later_options])
     bank.request = hash_json([manifest.fingerprint, ["embed", manifest.fingerprint, *first, 32, *later_options]])
     Path(index, "manifest.json").write_bytes(manifest.encode())
 
@@ -252,3 +253,10 @@ def test_a_bank_of_version_2_is_served_with_the_images_that_it_saw(index_of, vit
             TarImages(index, banks=["e"], image_field=image_field)
     assert TarImages(index, banks=["e"], image_field="a.jpg")[0][0].size == (40, 50)
     assert TarImages(index, banks=["e"], image_field="any", upright=True)[0][0].size == (50, 40)
+
+
+def test_a_mixture_refuses_banks_of_different_models(index, vit, ijepa, tmp_path):
+    embedded(index, vit)
+    embedded(other := shutil.copytree(index, tmp_path / "other"), ijepa)
+    with pytest.raises(UsageError, match="banks 'e' are from different models"):
+        Mixture([TarImages(each, banks=["e"]) for each in (index, other)], [1, 1], 9)
