@@ -2,8 +2,8 @@
 
 `image_field` names that member's field. Without it, a field is an image if Pillow knows its ending, and a sample's
 image is its only such member. Where samples have several, those with a name of their own, as `a.mask.png`, give way to
-one without, as `a.jpg`. If that does not leave exactly one for each, any choice could be a mask or a depth map, so the
-caller must name the field.
+one without, as `a.jpg`, unless that name claims to be the image, as in `a.rgb.jpg`. If that does not leave exactly one
+for each, any choice could be a mask or a depth map, so the caller must name the field.
 
 The index's column `image` holds one member for each sample, chosen by its ending alone. It is the quick answer wherever
 it is the right one, and `image_field="any"` takes it in any case.
@@ -24,6 +24,7 @@ from shardmill.formats.tars import FIELD, NONE, TarIndex, decode_name, encode_na
 
 ANY = "any"
 IF_NO_IMAGE = "If its ending is not one that Pillow knows, name the field with image_field=, or with --image-field."
+_NAMES_OF_THE_IMAGE = ("image.", "img.", "rgb.", "photo.", "color.", "colour.")
 _BLOCK_SAMPLES = 1 << 16
 
 
@@ -131,7 +132,8 @@ def _unambiguous_fields(index: TarIndex) -> list[str]:
     """The fields that hold the images, if each sample's is beyond doubt. The manifest's counts often tell."""
     counts = index.dataset.manifest.fields
     fields = image_fields(counts)
-    unnamed = [name for name in fields if "." not in name]
+    is_claimed = any(name.startswith(_NAMES_OF_THE_IMAGE) for name in fields)
+    unnamed = [] if is_claimed else [name for name in fields if "." not in name]
     if len(fields) < 2:
         return fields
     if len(unnamed) == 1 and counts[unnamed[0]] == len(index):
@@ -161,9 +163,10 @@ def _unambiguous_fields(index: TarIndex) -> list[str]:
 def _ambiguity(index: TarIndex, rows: list[int]) -> AmbiguousImage:
     images = {row: image_fields(index.members_by_field(row)) for row in rows}
     examples = [f"{index.key(row)!r} in {index.tar_of(row).url} has {listing(own)}" for row, own in images.items()]
+    likeliest = min(images[rows[0]], key=lambda name: not name.startswith(_NAMES_OF_THE_IMAGE))
     return AmbiguousImage(
         f"It is unclear which member is a sample's image: {', and '.join(examples)}. Name its field, as in "
-        f"image_field={images[rows[0]][-1]!r} for a loader or --image-field for a command. A run that began without "
+        f"image_field={likeliest!r} for a loader or --image-field for a command. A run that began without "
         f"it goes on with image_field={ANY!r}. If these are separate samples, rename them: a key ends at the first dot."
     )
 

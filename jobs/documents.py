@@ -74,6 +74,7 @@ class DocumentRecipe:
         if isinstance(parsed.items[0], LongText):
             return self._encode_long(parsed.items[0])
         ids, lengths = self.engine.encode(parsed.items, parsed.hashes)
+        ids, lengths = self._without_own_bos(ids, lengths)
         rejected = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), Rejected("no tokens"))
         before, after = self._marker(self.bos_id), self._marker(self.eos_id)
         marked = _with_markers(ids.astype(before.dtype, copy=False), lengths, before, after)
@@ -81,6 +82,14 @@ class DocumentRecipe:
         if self.refuses_special_text:
             rejected |= dict.fromkeys(notes[SPECIAL_TEXT], bad_row(CANNOT_STAY_TEXT))
         return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected, notes)
+
+    def _without_own_bos(self, ids: Array, lengths: Array) -> tuple[Array, Array]:
+        """A formatted text may begin with BOS, and must not get a second."""
+        if self.bos_id is None or self.engine.special_as_text or not len(ids):
+            return ids, lengths
+        starts = edges_of(lengths)[:-1]
+        has_one = (lengths > 0) & (ids.take(starts, mode="clip") == self.bos_id)
+        return np.delete(ids, starts[has_one]), lengths - has_one
 
     def _marker(self, id_: int | None) -> Array:
         return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
@@ -135,8 +144,9 @@ class DocumentRecipe:
 
     def _encode_long(self, text: LongText) -> Iterator[Array]:
         yield self._marker(self.bos_id)
-        for piece in self._pieces(text.chunks()):
-            yield self.engine.encode([piece], np.array([xxh3_64_intdigest(piece[:256].encode())], "u8"))[0]
+        for number, piece in enumerate(self._pieces(text.chunks())):
+            ids, lengths = self.engine.encode([piece], np.array([xxh3_64_intdigest(piece[:256].encode())], "u8"))
+            yield ids if number else self._without_own_bos(ids, lengths)[0]
         yield self._marker(self.eos_id)
 
 

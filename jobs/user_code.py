@@ -5,7 +5,7 @@ that this imports. Those sources travel with it, and a worker imports them, what
 keep a lock or a loaded model, and a worker still runs the code that was hashed.
 
 What no source file tells is hashed and pickled beside them: see `functions/contents.py` and `functions/settings.py`.
-Installed packages, and files that the function reads, are no part of it.
+Installed packages, and files that the function reads when it runs, are no part of it.
 """
 
 import contextlib

@@ -34,9 +34,10 @@ def _as_array(values: Any) -> Array:
 def labels_of(example: Fields) -> Array:
     """Its `labels`, or else its ids, with -100 wherever a loss mask or its `attention_mask` is 0."""
     labels = ids_of(example) if example.get("labels") is None else _as_array(example["labels"])
-    if labels.ndim != 1:
+    if labels.shape != (len(example["input_ids"]),):
         raise DataError(
-            f"An example's labels have the shape {labels.shape}. A language model needs one for each token."
+            f"An example has {len(example['input_ids']):,} tokens, and its labels have the shape {labels.shape}. A "
+            "language model needs one for each token, not shifted."
         )
     for name in example:
         if name in _ALL_MASKS and example[name] is not None:

@@ -73,9 +73,9 @@ class Tokenization:
         tokenizer.name_or_path = self.vocabulary.name
         if templates := self.chat_templates():
             tokenizer.chat_template = templates["default"] if templates.keys() == {"default"} else templates
-        # Generation must stop at the token that --eos-token named, unless that would change what a template writes.
+        # Generation must stop at the token that --eos-token named, unless a template has ended the rows.
         eos = tokenizer.added_tokens_decoder.get(self.format.get("eos_id"))
-        if eos and eos.special and not any("eos_token" in template for template in templates.values()):
+        if eos and eos.special and not (templates and self.has_chats):
             tokenizer.eos_token = eos.content
         return tokenizer
 

@@ -18,6 +18,7 @@ import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shardmill.formats.errors import require
 
@@ -164,6 +165,18 @@ class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         name = module.__name__
         exec(self.sources[name].compile(), vars(module))
         settings = pickle.loads(self.settings[name]) if name in self.settings else {}
-        for variable, value in settings.items():
-            owner, _, attribute = variable.rpartition(".")  # a class's, or else the module's
-            setattr(vars(module)[owner] if owner else module, attribute, value)
+        for place, value in settings.items():
+            _put(module, place, value)
+
+
+def _put(holder: Any, place: tuple[Any, ...], value: object) -> None:
+    """Each step of a place is an attribute's name, or a key in a tuple of its own."""
+    *way, last = place
+    for step in way:
+        holder = getattr(holder, step) if isinstance(step, str) else holder[step[0]]
+    if not isinstance(last, str):
+        holder[last[0]] = value
+    elif isinstance(holder, type):
+        setattr(holder, last, value)
+    else:
+        vars(holder)[last] = value  # also of a frozen dataclass

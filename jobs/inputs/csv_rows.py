@@ -1,7 +1,9 @@
 """CSV and TSV files. Their first line tells the delimiter, and whether a space follows it."""
 
 import csv
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -20,6 +22,7 @@ from shardmill.jobs.inputs.text_rows import lines_of
 from shardmill.jobs.inputs.units import Piece
 
 _DELIMITERS = ",;\t|"
+_EXCELS_HINT = re.compile(r"sep=(.)\n").fullmatch
 _HINT = ". If the file has another delimiter, a title or no header, pass --delimiter, --skip-lines or --no-header"
 
 
@@ -29,6 +32,8 @@ def table_rows(chunks: Iterator[str], piece: Piece, reading: Reading) -> Iterato
     lines, lines_before = islice(lines_of(chunks), reading.skip_lines, None), reading.skip_lines
     while (first_line := next(lines, "")) and not first_line.strip(f"{_DELIMITERS} \n"):
         lines_before += 1
+    if (declared := _EXCELS_HINT(first_line)) and not piece.as_written:
+        reading, first_line, lines_before = replace(reading, delimiter=declared[1]), next(lines, ""), lines_before + 1
     dialect = _dialect_of(first_line, piece, reading)
     records = csv.reader(chain([first_line], lines), **dialect)
     may_be_unquoted = dialect["delimiter"] == "\t" and reading.quoting is None
@@ -82,7 +87,7 @@ def _dialect_of(first_line: str, piece: Piece, reading: Reading) -> dict[str, An
         fitting = [mark for mark in cutting if has_a_field(names[mark], reading)]
         if len(fitting) == 1 or (len(cutting) == 1 and not fitting):  # the latter, to say which fields there are
             [delimiter] = fitting or cutting
-        elif cutting and delimiter not in cutting:
+        elif cutting and not all(len(names[mark]) < len(names[delimiter]) for mark in cutting if mark != delimiter):
             raise Unreadable(f"it is not clear where the line {first_line.strip()!r:.200} is cut. Pass --delimiter")
     # A cell of text may begin with a space of its own. A column's name does not.
     spaces = [cell.startswith(" ") for cell in cells_under(delimiter)[1:] if cell]

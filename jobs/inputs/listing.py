@@ -20,7 +20,12 @@ from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
 MAX_FILES = 1_000_000
 # Where Spark, Hadoop, Hive and Delta Lake keep failed attempts and their own records.
 _SCRATCH_FOLDER = re.compile(r"_(temporary|spark_metadata|delta_log|change_data|(task_)?tmp(\..*)?)").fullmatch
-_DELTA_LOG = "/_delta_log/"
+# What gives away a table whose log decides which of its files count.
+_TABLE_LOGS = {
+    "a Delta table": re.compile(r"/_delta_log/"),
+    "a Hudi table": re.compile(r"/\.hoodie(/|$)"),
+    "an Iceberg table": re.compile(r"/metadata/[^/]+\.metadata\.json$"),
+}
 
 
 def natural_key(url: str) -> list[tuple[list[str | int], str]]:
@@ -85,12 +90,13 @@ class Listing:
 
     def _add_folder(self, url: str) -> None:
         found = list(self._tree.walk(url))
-        if log := next((entry.url for entry in found if _DELTA_LOG in entry.url[len(url) :]), None):
-            raise DataError(
-                f"{log.rpartition(_DELTA_LOG)[0]} is a Delta table, whose files also hold the rows that were deleted "
-                "or replaced. Save it as plain Parquet. To read every file anyway, name them by a pattern, as in "
-                "'**/*.parquet'."
-            )
+        for kind, sign in _TABLE_LOGS.items():
+            if log := next(filter(None, (sign.search(entry.url, len(url)) for entry in found)), None):
+                raise DataError(
+                    f"{log.string[: log.start()]} is {kind}, whose files also hold the rows that were deleted or "
+                    "replaced. Save it as plain Parquet. To read every file anyway, name them by a pattern, as in "
+                    "'**/*.parquet'."
+                )
         self._add_found(found, url)
 
     def _add_found(self, found: list[Entry], root: str) -> None:

@@ -1,6 +1,7 @@
 """The inputs of a row job, however they were named: paths, a Hub name, or a `datasets` object."""
 
 import dataclasses
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from shardmill.formats.errors import DataError, listing, require
 from shardmill.formats.folder import Folder
 from shardmill.formats.output import Output
 from shardmill.formats.storage import Source, is_local, kind_of, locate
-from shardmill.jobs.inputs.hive import fields_in_folders, names_of_text_fields
+from shardmill.jobs.inputs.hive import Partitioning
 from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
@@ -23,8 +24,11 @@ from shardmill.jobs.inputs.splits import (
     named_after,
     refuse_unpacked_copies,
 )
+from shardmill.jobs.inputs.tree import fixed_part
 from shardmill.jobs.inputs.units import is_data, name_parts
 from shardmill.jobs.options import RowOptions, as_list
+
+_EVERY_FOLDER = Partitioning(roots=("",))
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,10 @@ class NamedInputs:
 
     def resolve(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = self._find(reading, output, staging)
-        text_in_folders = names_of_text_fields(source.url for source in inputs.sources)
-        return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, text_in_folders=text_in_folders))
+        named = (locate(given) for given in [*self.inputs, self.dataset] if isinstance(given, str | os.PathLike))
+        roots = [fixed_part(url) if glob.has_magic(url) else url for url in named]
+        partitioning = Partitioning.of((source.url for source in inputs.sources), roots)
+        return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, partitioning=partitioning))
 
     def refuse_doubtful_files(self, sources: list[Source], existing: Dataset | None) -> None:
         """For a job whose rows are trained on. The files that its dataset holds already have been accepted."""
@@ -126,7 +132,7 @@ def as_it_was_read(reading: Reading, existing: Dataset | None) -> Reading:
     if (as_written := command.get("as_written")) is None:
         affected = ("csv", "tsv", "parquet") if existing.manifest.kind == "records" else ("csv", "tsv")
         as_written = any(
-            fields_in_folders(url, ()) or (command.get("input_format") or name_parts(url)[1]) in affected
+            _EVERY_FOLDER.fields_of(url) or (command.get("input_format") or name_parts(url)[1]) in affected
             for url in _files_of(existing)
         )
     return dataclasses.replace(reading, as_written=True) if as_written else reading

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.formats.errors import DataError, UsageError, listing, require
+from shardmill.jobs.inputs.hive import Partitioning
 from shardmill.jobs.options import InputFormat, ReadingOptions, require_choice
 
 BATCH_BYTES = 1 << 20
@@ -31,7 +32,7 @@ class Reading:
     rows_field: str | None = None  # where a JSON file's object holds the list of rows
     # Folders such as `lang=en` give no field, spaces after a delimiter stay, and INT96 times count nanoseconds.
     as_written: bool = False
-    text_in_folders: tuple[str, ...] = ()  # of the fields that folders give, those that are no integers
+    partitioning: Partitioning = dataclasses.field(default_factory=Partitioning)
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     checked_fields: tuple[str, ...] = ()  # likewise, but only to refuse rows, so they shape none
@@ -73,7 +74,7 @@ class Reading:
         `as_written` is no part of it, since they were made with that. A unit's key has it through its pieces.
         """
         known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
-        for name in ("flag_for_fields", "checked_fields", "as_written", "text_in_folders", "header"):
+        for name in ("flag_for_fields", "checked_fields", "as_written", "partitioning", "header"):
             del known[name]
         known |= {} if self.header else {"header": False}
         return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}

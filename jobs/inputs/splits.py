@@ -6,26 +6,33 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from shardmill.formats.errors import DataError
+from shardmill.jobs.inputs.units import name_parts
 
 ALL = "all"  # as a split's name: every file, as in `datasets`
 
 
 def _with_word(words: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-zA-Z])({words})(?![a-zA-Z])")
+    """In any case, and also as in `testset`."""
+    return re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])", re.IGNORECASE)
 
 
 # The words that `datasets` knows.
 _TRAIN = _with_word("train|training")
 _HELD_OUT = _with_word("test|testing|val|valid|validation|dev|eval|evaluation")
+_HELD_OUT_SUFFIX = re.compile(f"[-_.]{_HELD_OUT.pattern}", re.IGNORECASE)
 
 
 def named_after(split: str, paths: Sequence[str]) -> set[str]:
-    """Those in which a name begins with the split's; or if none does, those in which it stands as a word."""
-    if beginning := set(filter(re.compile(rf"/{re.escape(split)}(?![a-zA-Z])").search, paths)):
-        return beginning
+    """Those in which a name begins with the split's, and those in which it stands as a word."""
+    own = _with_word(re.escape(split))
+    beginning = {path for path in paths if any(map(own.match, path.split("/")))}
     if split != "train":
-        return set(filter(_with_word(re.escape(split)).search, paths))
-    return set(filter(_TRAIN.search, paths)) if any(map(_HELD_OUT.search, paths)) else set()
+        return beginning | {path for path in paths if own.search(path) and not any(map(_TRAIN.match, path.split("/")))}
+    if not (beginning or any(map(_HELD_OUT.search, paths))):
+        return set()
+    return beginning | {
+        path for path in paths if _TRAIN.search(path) and not any(map(_HELD_OUT.match, path.split("/")))
+    }
 
 
 def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
@@ -43,17 +50,23 @@ def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
 
 
 def held_out_by_name(urls: Sequence[str]) -> list[str]:
-    """Those of files such as `test.jsonl`, unless they lie in a folder such as `train`."""
-    places = {url: url.split("/")[-2:] for url in urls}
-    return [url for url, (folder, name) in places.items() if _HELD_OUT.match(name) and not _TRAIN.match(folder)]
+    """Those of files such as `test.jsonl`, or `a_test.jsonl` beside `a.jsonl`, unless in a folder such as `train`."""
+    present, found = set(urls), []
+    for url in urls:
+        folder, name = os.path.split(url)
+        without_the_word = _HELD_OUT_SUFFIX.sub("", name)
+        is_a_files_twin = without_the_word != name and f"{folder}/{without_the_word}" in present
+        if (_HELD_OUT.match(name) or is_a_files_twin) and not _TRAIN.match(os.path.basename(folder)):
+            found.append(url)
+    return found
 
 
 def refuse_unpacked_copies(urls: Sequence[str], accepted: Collection[str]) -> None:
     """`gunzip -k` leaves `a.jsonl` beside `a.jsonl.gz`, and their rows would be there twice."""
-    present = set(urls)
+    by_unpacked_name: dict[str, str] = {}
     for url in urls:
-        unpacked, ending = os.path.splitext(url)
-        if ending and unpacked in present and not (url in accepted and unpacked in accepted):
+        unpacked = by_unpacked_name.setdefault(os.path.splitext(url)[0] if name_parts(url)[2] else url, url)
+        if unpacked != url and not (url in accepted and unpacked in accepted):
             raise DataError(
                 f"The inputs have both {unpacked} and {url}, which probably hold the same rows. Name only one of them, "
                 "as with a pattern. If they differ, add the other with --append, or rename it."

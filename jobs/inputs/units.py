@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from shardmill.formats.errors import DataError
 from shardmill.formats.storage import Source, is_local
-from shardmill.jobs.inputs.hive import Fields, fields_in_folders
+from shardmill.jobs.inputs.hive import Fields
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import InputFormat
 
@@ -107,7 +107,7 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
         if (format_ := reading.input_format or named_format) is None:
             raise DataError(f"{source.url}: its name does not tell its format. Name it with --input-format.")
         parts = 1 if compression else _pieces_in(source, format_, reading, target)
-        fields = () if reading.as_written else fields_in_folders(source.url, reading.text_in_folders)
+        fields = () if reading.as_written else reading.partitioning.fields_of(source.url)
         for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
             weight = (stop - start) * (4 if compression else 1)
             if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:

@@ -32,6 +32,7 @@ _CONTEXT = (*_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _CHOSEN = ("chosen", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 LABELS = ("label", "kto_tag")
+_MEDIA_FIELDS = frozenset(MEDIA_FIELDS)
 _SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's
 _LABELLED_BAD = Rejected("labelled bad")
 _TRUTH = {"true": True, "false": False}  # as a CSV file has it
@@ -110,7 +111,7 @@ class Dialects(Lazy):
             raise Unreadable(self._preference_advice(fields))
         if self.labelled == "refuse" and "label" in fields.unused and _spelled(fields.peek("label")) in _VERDICTS:
             item.notes.add(notes.UNCLEAR_LABEL)
-        if any(_has_content(fields.peek(name)) for name in MEDIA_FIELDS if name in fields.unused):
+        if any(_has_content(fields.peek(name)) for name in fields.unused if name in _MEDIA_FIELDS):
             item.notes.add(notes.MEDIA)
         item.notes.update(
             notes.unread_field(name) for key, name in fields.unused.items() if key not in self.read_elsewhere

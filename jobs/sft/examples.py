@@ -182,16 +182,22 @@ class ExampleRecipe:
         return [self.literal_text.with_aliases(each, aliases) for each in rendered], found
 
     def _encode_pairs(self, engine: Engine, examples: list[_Example], hashes: Array) -> None:
-        """Each becomes BOS, the prompt, the completion and EOS. The last two are trained."""
+        """Each becomes BOS, the prompt, the completion and EOS. The last two are trained.
+
+        A formatted pair may have its own BOS and EOS, and then gets no second.
+        """
         if not examples:
             return
         pairs = [example.source for example in examples if isinstance(example.source, Pair)]
         encode = _encode_apart if self.encodes_apart else _encode_joined
         before, after = (np.array([] if id_ is None else [id_], np.uint32) for id_ in (self.bos_id, self.eos_id))
+        may_have_its_own = not (self.special_as_text or self.encodes_apart)
         encoded = encode(engine, pairs, hashes[[example.item for example in examples]])
         for example, (ids, prompt_length) in zip(examples, encoded, strict=True):
-            example.ids = np.concatenate([before, ids, after])
-            example.mask = np.arange(len(example.ids)) >= len(before) + prompt_length
+            opening = _NO_IDS if may_have_its_own and np.array_equal(ids[:1], before) else before
+            closing = _NO_IDS if may_have_its_own and np.array_equal(ids[-1:], after) else after
+            example.ids = np.concatenate([opening, ids, closing])
+            example.mask = np.arange(len(example.ids)) >= len(opening) + prompt_length
 
     def _fit(self, examples: list[_Example]) -> Encoded:
         most = self.lengths.max_length

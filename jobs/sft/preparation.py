@@ -88,9 +88,6 @@ def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozen
     if options.completion_field:
         accepted.add(notes.MESSAGES_AS_TEXT)
     held = settings.followed.manifest.ledger.notes.keys() if settings.followed else set()
-    if _is_before_version_3(settings):  # whose ledgers count these two only as fields
-        counted_as = {"label": notes.UNCLEAR_LABEL} | dict.fromkeys(MEDIA_FIELDS, notes.MEDIA)
-        accepted.update(note for field, note in counted_as.items() if notes.unread_field(field) in held)
     return frozenset(accepted) | notes.LOSSES.intersection(held)
 
 

@@ -31,7 +31,12 @@ _FLAG_WORDS = {"true": 1.0, "false": 0.0}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _PART_TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
-MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")  # of a row, or of a message
+# Of a row, or of a message.
+MEDIA_FIELDS = tuple(
+    f"{medium}{ending}"
+    for medium in ("image", "img", "video", "audio")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_bytes", "_0", "_1")
+)
 _MEDIUM = re.compile("image|audio|video")
 _OPENS_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _WRAPPED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -176,7 +181,8 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
         weight = _take_parts(turn, turn.content, weight, found)
     elif not isinstance(turn.content, str) and not (turn.content is None and turn.calls):
         raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
-    if any(map(extras.get, MEDIA_FIELDS)) or (isinstance(turn.content, list) and any(map(_is_media, turn.content))):
+    parts = turn.content if isinstance(turn.content, list) else []
+    if any(value and key in MEDIA_FIELDS for key, value in extras.items()) or any(map(_is_media, parts)):
         found.add(notes.MEDIA)
     turn.calls = turn.calls or None  # SDKs dump an empty list, which templates take for a call
     if turn.reasoning == "" and any("</think>" in text for text in turn.texts):

@@ -23,6 +23,7 @@ from shardmill.jobs.tokenizer.fast import NO_MODEL, Config, as_json, steps_in
 Files = dict[str, bytes]
 Encode = Callable[[str], list[int]]
 SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
+_DEFAULTS_OF_A_CLASS = ("padding_side", "truncation_side", "model_input_names")
 _MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 _COMMON_FILES = (
     *(SAVED, CONFIG, "special_tokens_map.json", "added_tokens.json"),
@@ -83,8 +84,9 @@ def files_as_saved(name: str, files: Files, reference: Any) -> Files:
     config = json.loads(files.get(CONFIG, b"{}"))
     for changes_the_pipeline in ("auto_map", "add_prefix_space", "fix_mistral_regex"):
         config.pop(changes_the_pipeline, None)
-    # The old class may have supplied the special tokens. Both transformers 4 and 5 know this class name.
-    config |= reference.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    # The old class may have supplied these. Both transformers 4 and 5 know the new one's name.
+    config |= reference.special_tokens_map | {name: getattr(reference, name) for name in _DEFAULTS_OF_A_CLASS}
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
     # These name the model's type, or another format, and either would choose a class again.
     kept = {file: data for file, data in files.items() if file not in ("config.json", "tekken.json")}
     return kept | {CONFIG: json.dumps(config, indent=2, ensure_ascii=False).encode()}

@@ -57,8 +57,8 @@ def refuse_formatted_rows(holding: int, rows: int, sources: list[str]) -> None:
     if 2 * holding > rows:
         raise DataError(
             f"{holding:,} of {rows:,} rows of {listing(sources, 3)} hold the text of a special token, so they seem to "
-            "be formatted for the model already. Pass --special-as-tokens to make that text the tokens, or "
-            "--special-as-text to keep it as text."
+            "be formatted for the model already. Pass --special-as-tokens to make that text the tokens, "
+            "with --no-eos if documents end in their own, or --special-as-text to keep it as text."
         )
 
 

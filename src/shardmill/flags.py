@@ -98,7 +98,9 @@ quiet = flag("--quiet", "Show no progress.")
 root = option("--root", metavar="DIR", help="The folder that holds the tars, if they have moved.")
 by_folder = flag("--by-folder", "Match each file's keys only with the tars in its own folder, or in the one beside it.")
 image_field = option(
-    "--image-field", metavar="FIELD", help="The field with the image, as rgb.png, if there are several."
+    "--image-field",
+    metavar="FIELD",
+    help="Of several images, take this field, as rgb.png, or the first of a.jpg,a.png.",
 )
 upright = option(
     "--upright/--no-upright", default=None, help="Whether to apply each image's EXIF orientation.  [default: upright]"

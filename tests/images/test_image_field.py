@@ -29,6 +29,7 @@ MASKED = [
 AMBIGUOUS = {
     "a depth map": [("0.depth.png", png(1)), ("0.rgb.png", png(2))],
     "masks in varying order": MASKED,
+    "a mask without a name": [("0.image.jpg", picture(1)), ("0.png", png(2))],
     "two endings": [("0.jpg", picture(1)), ("0.png", png(2))],
     "a rare ending": [("0.jpg", picture(1)), ("0.tga", picture(2, format="TGA"))],
     "a mask without its photo": [("0.jpg", picture(1)), ("0.mask.png", png(2)), ("1.mask.png", png(3))],

@@ -1,5 +1,6 @@
 """Files that would leak or repeat rows are refused, and a stored dataset goes on as it was read."""
 
+import bz2
 import gzip
 import os
 import shutil
@@ -22,6 +23,9 @@ def write_files(folder, names):
         ("train.jsonl", "test.jsonl"),
         ("c4-train.0.json", "c4-validation.0.json"),
         ("train/0.jsonl", "dev/0.jsonl"),
+        ("Train.jsonl", "Test.jsonl"),
+        ("TRAIN/0.jsonl", "TEST/0.jsonl"),
+        ("trainset.jsonl", "testset.jsonl"),
         ("split=train/0.jsonl", "split=val/0.jsonl"),
     ],
 )
@@ -33,8 +37,14 @@ def test_held_out_files_become_training_rows_only_under_split_all(tokenize, tmp_
     assert [tokenize(tmp_path / "in", split, split=split).ledger["read"] for split in ("train", "all")] == [1, 2]
 
 
-def test_the_train_split_of_a_folder_without_one_has_no_test_file(tokenize, tmp_path):
-    write_files(tmp_path / "in", ["data.jsonl", "test.jsonl"])
+def test_a_split_has_every_file_with_its_name(tokenize, tmp_path):
+    write_files(tmp_path / "in", ["train-0.jsonl", "c4-train.1.jsonl", "test/from-train.jsonl", "c4-test.jsonl"])
+    assert [tokenize(tmp_path / "in", split, split=split).ledger["read"] for split in ("train", "test")] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["test.jsonl", "data_test.jsonl"])
+def test_the_train_split_of_a_folder_without_one_has_no_test_file(tokenize, tmp_path, name):
+    write_files(tmp_path / "in", ["data.jsonl", name])
     with pytest.raises(DataError, match="held out.*test.jsonl"):
         tokenize((), dataset=tmp_path / "in")
 
@@ -51,6 +61,20 @@ def test_a_file_beside_its_archive_is_refused(tokenize, tmp_path):
     unpacked = write_texts(tmp_path / "in/a.jsonl", ["a"])
     (tmp_path / "in/a.jsonl.gz").write_bytes(gzip.compress(unpacked.read_bytes()))
     with pytest.raises(DataError, match="both .*a.jsonl and .*a.jsonl.gz"):
+        tokenize(tmp_path / "in")
+
+
+def test_so_are_two_archives_of_one_file(tokenize, tmp_path):
+    for ending, module in (("gz", gzip), ("bz2", bz2)):
+        (tmp_path / f"a.jsonl.{ending}").write_bytes(module.compress(b'{"text": "a"}'))
+    with pytest.raises(DataError, match="both .*a.jsonl.bz2 and .*a.jsonl.gz"):
+        tokenize(tmp_path / "a.*")
+
+
+@pytest.mark.parametrize(("log", "kind"), [(".hoodie/1.commit", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")])
+def test_a_table_that_keeps_its_old_rows_is_refused(tokenize, tmp_path, log, kind):
+    write_files(tmp_path / "in/table", ["data/a.jsonl", log])
+    with pytest.raises(DataError, match=f"in/table is an? {kind} table"):
         tokenize(tmp_path / "in")
 
 

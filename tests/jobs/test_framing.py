@@ -9,6 +9,7 @@ import shardmill
 from shardmill import DataError, UsageError
 from tests import families
 from tests.helpers import (
+    EOS,
     HERE,
     downloaded,
     expected_ids,
@@ -63,6 +64,17 @@ class TestBos:
     def test_flags_leave_it_out(self, tokenize, llama, texts, options, before, eos):
         summary = tokenize(texts, tokenizer=llama, **options)
         assert stored(summary) == [before + ids for ids in expected_ids(llama, texts, eos)]
+
+    def test_formatted_text_that_has_its_own_gets_no_second(self, tokenize, llama, pairs, tmp_path, monkeypatch):
+        wanted = [[BOS, *ids] for ids in expected_ids(llama, ["rye", "oats<s>"])]
+        assert stored(tokenize(["<s>rye", "oats<s>"], tokenizer=llama, special_as_tokens=True)) == wanted
+        examples = pairs([("<s>r", f"ye{EOS}"), ("oats", "<s>")], llama, "pairs", special_as_tokens=True)
+        assert stored(examples) == wanted
+        monkeypatch.setattr("shardmill.jobs.inputs.text_rows._STREAM_FROM_CHARACTERS", 1000)
+        (tmp_path / "long.txt").write_text("<s>" + "rye " * 400_000)
+        assert (
+            stored(tokenize(tmp_path / "long.txt", "long", tokenizer=llama, special_as_tokens=True))[0].count(BOS) == 1
+        )
 
     def test_berts_is_cls(self, tokenize):
         bert = downloaded(families.WORDPIECE[0])

@@ -192,6 +192,77 @@ def test_a_changed_constant_class_attribute_or_function_holds_on_a_worker(load, 
     assert on_a_worker(module.convert) == [{"n": result}] == [module.convert({})]
 
 
+# How a module keeps a limit, how its function reads that, and how a program sets it.
+LIMITS = {
+    "unpacked": ("LOW, HIGH = 0, 99", "LOW", "module.LOW = 7"),
+    "derived": ("BASE = 0\nLOW = 2 * BASE", "LOW", "module.LOW = 7"),
+    "in a dict": ("BASE = 0\nCONFIG = {'low': BASE}", "CONFIG['low']", "module.CONFIG['low'] = 7"),
+    "from the environment": ("import os\nLOW = int(os.environ.get('LOW', 0))", "LOW", "module.LOW = 7"),
+    "by a setter": ("def setup(n):\n global LOW\n LOW = n\nsetup(0)", "LOW", "module.setup(7)"),
+    "by a setter that the function calls": (
+        "LOW = 1\ndef setup(n=0):\n global LOW\n LOW = n",
+        "LOW or setup()",
+        "module.setup(7)",
+    ),
+    "in an object with a lock": (
+        "import threading\nclass C:\n def __init__(self): self.low, self.lock = 0, threading.Lock()\nCONFIG = C()",
+        "CONFIG.low",
+        "module.CONFIG.low = 7",
+    ),
+    "in an object that loads a model": (
+        "import threading\nclass C:\n low = 0\n def get(self):\n  self.model = threading.Lock()\n"
+        "  return self.low\nc = C()",
+        "c.get()",
+        "module.c.low = 7",
+    ),
+    "beside a counter": (
+        "STATE = {'low': 0, 'seen': 0}\ndef get():\n STATE['seen'] += 1\n return STATE['low']",
+        "get()",
+        "module.STATE['low'] = 7",
+    ),
+    "under a name that another class uses": (
+        "class Config: low = 0\nclass Span:\n def grow(self): self.low = 1",
+        "Span().grow() or Config.low",
+        "module.Config.low = 7",
+    ),
+    "in a list of rules": ("def zero(): return 0\nRULES = [zero]", "RULES[-1]()", "module.RULES.append(lambda: 7)"),
+    "in an object in place of None": ("LIMITS = None", "LIMITS and LIMITS()", "module.LIMITS = lambda: 7"),
+}
+
+
+def test_a_limit_that_the_program_sets_holds_on_a_worker_however_the_module_keeps_it(load):
+    sent, is_noticed = [], {}
+    for number, (name, (keeping, reading, setting)) in enumerate(LIMITS.items()):
+        module = load(f"limited{number}", f"{keeping}\ndef convert(row): return {reading}")
+        before = UserFunction(module.convert).identity
+        module.convert({})
+        assert UserFunction(module.convert).identity == before, name
+        exec(setting, {"__name__": "__main__", "module": module})
+        is_noticed[name] = UserFunction(module.convert).identity != before
+        sent.append(packed(module.convert))
+    assert is_noticed == dict.fromkeys(LIMITS, True)
+    assert dict(zip(LIMITS, on_a_worker(*sent), strict=True)) == dict.fromkeys(LIMITS, 7)
+
+
+def test_data_that_a_module_reads_on_import_counts_and_its_place_and_the_time_do_not(load, tmp_path):
+    code = (
+        "import pathlib, time\nHERE = pathlib.Path(__file__).parent\nPATH = HERE / 'words.txt'\nSTART = time.time()\n"
+    )
+    code += "WORDS = set(PATH.read_text().split())\ndef convert(row): return START and PATH and row['n'] in WORDS"
+    identities = []
+    for words in ("a b", "b a", "a c"):
+        (tmp_path / "words.txt").write_text(words)
+        function = UserFunction(load("reading", code).convert)
+        identities.append(function.identity)
+    assert (len(set(identities[:2])), len(set(identities))) == (1, 2)
+    assert str(tmp_path) not in repr(function._settings)
+
+
+def test_a_model_that_a_module_sets_up_on_import_stays_behind(load):
+    code = "import threading\nMODEL = None\ndef setup(model):\n global MODEL\n MODEL = model\nsetup(threading.Lock())\n"
+    assert on_a_worker(load("loaded", code + "def convert(row): return MODEL.locked()").convert) == [False]
+
+
 def test_each_change_makes_another_function(load):
     module = load("stateful", STATEFUL)
     functions = [module.convert, *(partial(module.convert, times=n) for n in (2, 2.0, {1}, [1])), module.made_for(2)]

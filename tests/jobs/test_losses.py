@@ -22,6 +22,7 @@ LOSSES = {
         {"messages": [say("user", "<image>"), CHAT[1]], "image": "a.jpg"},
         {"accept_loss": "media"},
     ),
+    "an image's address": ("qwen2_5", {"messages": CHAT, "image_url": "a.jpg"}, {"accept_loss": "media"}),
     "Ollama's images": ("qwen2_5", {"messages": [CHAT[0] | {"images": ["aGk="]}, CHAT[1]]}, {"accept_loss": "media"}),
     "a pair's sound": (
         "qwen2_5",

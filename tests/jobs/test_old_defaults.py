@@ -15,7 +15,7 @@ from tests.jobs.chats import say
 CHAT = [say("user", "a"), say("assistant", "b", reasoning_content="hm")]
 OLD_FLAGS = {"bos": False, "special_as_tokens": True, "tokenizer_as_saved": False}
 # The stored rows. A file must hold them several times to count as another source.
-EXAMPLES = [{"prompt": "12 ", "completion": "rye"}, {"messages": CHAT, "tools": [{"name": "t"}], "label": 0}]
+EXAMPLES = [{"prompt": "12 ", "completion": "rye"}, {"messages": CHAT, "tools": [{"name": "t"}]}]
 
 
 def opened(kind, tmp_path):
@@ -40,7 +40,11 @@ def test_examples(tmp_path):
     assert stored(shardmill.sft(source, out=path, append=True, **options)) == old * 3
     again = write_rows(tmp_path / "again.jsonl", EXAMPLES * 3)
     assert stored(shardmill.sft(again, out=path, append=True, **options)) == old * 6
-    flags = OLD_FLAGS | {"encode_apart": True, "accept_loss": ["tools", "reasoning"], "labelled": "all"}
+    flags = OLD_FLAGS | {"encode_apart": True, "accept_loss": ["tools", "reasoning"]}
     assert stored(shardmill.sft(source, out=tmp_path / "by flags", **options, **flags)) == old * 2
-    with pytest.raises(DataError, match="line 2: the field 'label'"):
+    with pytest.raises(DataError, match="line 2: the template does not write"):
         shardmill.sft(source, out=tmp_path / "new", **options)
+    with pytest.raises(DataError, match="--labelled good"):  # its ledger does not tell what its labels were
+        shardmill.sft(
+            write_rows(tmp_path / "bad.jsonl", [{"messages": CHAT, "label": 0}]), out=path, append=True, **options
+        )

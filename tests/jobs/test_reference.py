@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, normalizers
 
 import shardmill
 from shardmill import DataError
+from tests import families
 from tests.helpers import HERE, SAMPLES, expected_ids, reference, save_tokenizer, stored, train_bpe, write_rows
 
 SOURCE = SAMPLES / "failing/rebuilt-tokenizer.jsonl"
@@ -54,6 +55,14 @@ def test_a_step_that_no_probe_shows_is_run_too(tokenize, tmp_path):
     folder = save_tokenizer(backend, tmp_path / "t", tokenizer_class="GPT2Tokenizer")
     assert expected_ids(folder, ["qq"]) != expected_ids(folder, ["z"])
     assert stored(tokenize(["a", "qq"], tokenizer=folder)) == expected_ids(folder, ["a", "z"])
+
+
+def test_the_copy_that_runs_the_file_pads_as_the_models_class_does(tokenize, tmp_path):
+    backend = families.trained("llama2-as-saved", ["the mill turns"], 400)
+    folder = save_tokenizer(backend, tmp_path / "t", tokenizer_class="LlamaTokenizer")
+    summary = tokenize(["a"], tokenizer=folder)
+    assert summary.options["tokenizer_as_saved"]
+    assert reference(summary.tokenizer["folder"]).padding_side == reference(folder).padding_side == "left"
 
 
 def test_an_append_refuses_files_with_other_steps_though_the_identity_is_the_same(tokenize, smol):

@@ -97,6 +97,13 @@ class TestHiveFolders:
         source = write_text(tmp_path / "n=0/lang=en" / name, content)
         assert read(source, where="n = 0") == by_duckdb(f"'{source}'")
 
+    def test_leading_zeros_and_other_folders_between_are_as_in_duckdb(self, tmp_path, read):
+        for id_ in ("007", "7"):
+            write_table(tmp_path / f"in/id={id_}/data/a.parquet", {"text": ["rye"]})
+        assert (
+            read(tmp_path / "in") == read(tmp_path / "in/*/*/a.parquet") == by_duckdb(f"'{tmp_path}/in/*/*/a.parquet'")
+        )
+
     def test_a_files_own_column_comes_first(self, tmp_path, read):
         assert read(write_table(tmp_path / "id=7/a.parquet", {"id": ["007"]})) == [{"id": "007"}]
 
@@ -214,3 +221,14 @@ class TestWithoutAHeader:
         items = write_text(tmp_path / "items.csv", header + "".join(f"{line.format(text)}\n" for text in QUESTIONS))
         shardmill.decontaminate(path, against=items, **options, **HERE)
         assert TokenDocuments(path).attribute("contaminated").tolist() == [True, True, False]
+
+
+def test_excels_line_that_names_the_delimiter_is_no_header(tmp_path, read):
+    assert read(write_text(tmp_path / "a.csv", "sep=;\nprice, EUR;text\n2,5;hi\n")) == [
+        {"price, EUR": "2,5", "text": "hi"}
+    ]
+
+
+def test_a_header_that_another_delimiter_cuts_as_well_is_refused(tmp_path, read):
+    with pytest.raises(DataError, match="Pass --delimiter"):
+        read(write_text(tmp_path / "a.csv", "id;price, EUR;text\n1;2,5;hi\n"))

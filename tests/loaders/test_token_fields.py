@@ -105,3 +105,9 @@ def test_a_record_that_cannot_be_packed_is_named(store, record, message):
 def test_the_collator_says_what_it_lacks():
     with pytest.raises(UsageError, match="needs `input_ids`.*'pixel_values'"):
         PadCollator()([{"pixel_values": torch.zeros(3)}])
+
+
+@pytest.mark.parametrize("labels", [[2, 3], [1, 2, 3, 4]])
+def test_labels_of_another_length_than_the_ids_are_refused(labels):
+    with pytest.raises(DataError, match="3 tokens, and its labels"):
+        PadCollator()([{"input_ids": [1, 2, 3], "labels": labels}])
