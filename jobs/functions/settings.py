@@ -102,7 +102,7 @@ class _Search:
             yield from self._plain_data_in(part, (*place, step), [(*spelling, step) for spelling in spellings])
 
     def _is_plain(self, value: Any, depth: int = 0) -> bool:
-        """Data that no method of its own changes, and that holds nothing else but functions, as a list of rules does."""
+        """Data that no method of its own changes. It may hold functions, as a list of rules does."""
         if isinstance(value, _SCALARS) or (depth and inspect.isfunction(value) and not value.__closure__):
             return True
         if isinstance(value, dict):

@@ -61,7 +61,7 @@ def test_the_last_token_can_be_reached(tmp_path):
 
 
 def test_positions_restart_where_the_index_says(tokenize, texts, small_units):
-    path = tokenize([f"{text}{EOS}more" for text in texts]).path
+    path = tokenize([f"{text}{EOS}more" for text in texts], special_as_tokens=True).path
     positions = [place for ids in stored(path) for place in range(len(ids))]
     windows = TokenWindows(path, 99, documents=True)
     batch = windows.batch(0, len(windows))
