@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import signal
@@ -18,12 +19,14 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",  # torch's threads spin while they wait for a core that the other pytest worker has
 )
 
 from tests import helpers
 
 # A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(50_000)  # with torch and transformers imported, each full collection takes half a second
 
 
 @pytest.fixture(scope="session")

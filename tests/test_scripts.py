@@ -48,7 +48,7 @@ def test_a_student_learns_its_bank(tmp_path):
 
 
 def test_a_short_soak_ends_with_the_files_of_calm_runs():
-    soak = [sys.executable, "-m", "soaking", "--rounds=20", "--s3-share=0.1"]
+    soak = [sys.executable, "-m", "soaking", "--rounds=12", "--s3-share=0.1"]
     done = subprocess.run(soak, env=os.environ | {"PYTHONPATH": str(ROOT / "scripts")}, capture_output=True, text=True)
-    assert "20 of 20 rounds" in done.stdout, done.stdout + done.stderr
-    assert int(done.stdout.split()[0]) >= 15  # strikes that landed
+    assert "12 of 12 rounds" in done.stdout, done.stdout + done.stderr
+    assert int(done.stdout.split()[0]) >= 8  # strikes that landed

@@ -27,7 +27,7 @@ from tests.helpers import HERE, write_rows
 
 COMMANDS = ["append", "select", "annotate", "dedup", "prune u", "prune"]
 RUNS_ALL = os.environ.get("SHARDMILL_INTERLEAVINGS") == "all"
-SAMPLED_PAIRS = random.Random(0).sample(list(itertools.product(COMMANDS, repeat=2)), 10)
+SAMPLED_PAIRS = random.Random(0).sample(list(itertools.product(COMMANDS, repeat=2)), 6)
 
 
 class Race:

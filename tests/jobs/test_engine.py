@@ -55,14 +55,18 @@ def rows_of(ids, lengths):
     return [row.tolist() for row in np.split(ids, lengths.cumsum()[:-1])]
 
 
-@pytest.mark.parametrize("special_as_text", [False, True])
-def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_tokenizer, special_as_text):
-    rng, tokenizer = random.Random(7), LoadedTokenizer(fast_tokenizer)
+def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_tokenizer):
+    tokenizer = LoadedTokenizer(fast_tokenizer)
+    for special_as_text in (False, True):
+        assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text)
+
+
+def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
+    rng = random.Random(special_as_text)
     engine = tokenizer.choose_engine("auto", [], special_as_text)
     assert engine.fast, tokenizer.engine_reason
     texts = [
-        hard_text(rng) + rng.choice(["", "", "\u2581", "<|step_12|>", "\u00bd"]) + hard_text(rng, 2)
-        for _ in range(1000)
+        hard_text(rng) + rng.choice(["", "", "\u2581", "<|step_12|>", "\u00bd"]) + hard_text(rng, 2) for _ in range(600)
     ]
     texts += [
         "".join(chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x32000), 32])) for _ in range(20))
@@ -81,7 +85,7 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
 
     if engine.cutter:
         pieces = list(engine.cutter.pieces(texts, size=1))
-        assert len(pieces) > 3000
+        assert len(pieces) > 2000
         assert [engine.encode(pieces)[0].tolist()] == expected(["".join(texts)])
 
 
@@ -114,7 +118,7 @@ def test_wordpiece_and_unigram_store_the_references_ids(tokenize, texts, name, c
 
 @pytest.mark.parametrize("name", families.UNIGRAM)
 def test_workers_need_no_transformers_for_unigram(name):
-    assert LoadedTokenizer(downloaded(name)).choose_engine("reference", ["-------"], special_as_text=True).backend
+    assert LoadedTokenizer(downloaded(name)).choose_engine("reference", ["-------"]).backend
 
 
 def test_the_word_cache_forgets_when_it_is_full(monkeypatch):

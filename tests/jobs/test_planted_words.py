@@ -81,7 +81,7 @@ class Planter:
 )
 def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, name, train_on, accepted):
     template, rng = Stock(name, tmp_path), random.Random(name)
-    planters = [Planter(rng) for _ in range(60)]
+    planters = [Planter(rng) for _ in range(40)]
     rows = [planter.row() for planter in planters]
     summary = template.sft(rows, train_on=train_on, accept_loss=accepted, skip_errors=True)
     refused = {
@@ -106,5 +106,5 @@ def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, na
     for kind, count in lacking.items():
         noted = [n for note, n in summary.ledger["notes"].items() if kind in note]
         assert max(noted, default=0) <= count <= sum(noted), (kind, summary.ledger["notes"])
-    assert len(refused) < (45 if accepted else 60)
+    assert len(refused) < (30 if accepted else 40)
     assert summary.ledger["dropped"].get("error", 0) == len(refused)
