@@ -103,7 +103,7 @@ class LoadedTokenizer:
     ) -> Engine:
         """Take the fastest engine that gives the reference's ids on the probes and on the first real texts."""
         require(choice in ("auto", "reference"), "--engine is auto or reference.")
-        self.engine.special_as_text = special_as_text
+        self.engine = dataclasses.replace(self.engine, special_as_text=special_as_text)
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
         config, needs_aliases = self._config, special_as_text and self._model_finds_special_tokens()
         if config and needs_aliases:
