@@ -109,6 +109,8 @@ class Dialects(Lazy):
         item = self._read_example(fields)
         if isinstance(item.example, Chat) and fields.first_of(_CHOSEN) and _lacks_its_answer(item.example):
             raise Unreadable(self._preference_advice(fields))
+        if not fields.unused:
+            return item
         if self.labelled == "refuse" and "label" in fields.unused and _spelled(fields.peek("label")) in _VERDICTS:
             item.notes.add(notes.UNCLEAR_LABEL)
         if any(_has_content(fields.peek(name)) for name in fields.unused if name in _MEDIA_FIELDS):

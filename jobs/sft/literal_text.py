@@ -38,9 +38,13 @@ class LiteralText:
 
     def is_in(self, chat: Chat) -> bool:
         """Whether the chat holds a special token's text, other than around an answer's reasoning."""
-        if not chat.is_plain and any(map(self._is_cut_by_parts, chat.turns)):
+        if chat.is_plain and not (chat.tools or chat.template_args):
+            may_be = self.finder.holds("\n".join([str(turn.content) for turn in chat.turns]))
+        elif any(map(self._is_cut_by_parts, chat.turns)):
             return True
-        return bool(self._in_json.search(canonical(chat))) and self._guarded_chat(chat) != chat
+        else:
+            may_be = bool(self._in_json.search(canonical(chat)))
+        return may_be and self._guarded_chat(chat) != chat
 
     def guarded(self, chat: Chat) -> Chat:
         if any(map(self._is_cut_by_parts, chat.turns)):

@@ -31,20 +31,26 @@ class SpecialTextFinder:
     def __init__(self, tokens: Iterable[str]) -> None:
         by_first_character = groupby(sorted(filter(None, tokens)), key=itemgetter(0))
         families = [list(family) for _, family in by_first_character]
-        self._families = [(os.path.commonprefix(family), any_of(family)) for family in families]  # noqa: RUF071
+        self._families = [(_needles_of(family), any_of(family)) for family in families]
 
     def holds(self, text: str) -> bool:
-        return bool(self.among([text]))
+        return any(all(map(text.__contains__, needles)) and pattern.search(text) for needles, pattern in self._families)
 
     def among(self, texts: list[str]) -> list[int]:
         """The numbers of the texts that hold one."""
         found: set[int] = set()
-        for prefix, pattern in self._families:
+        for needles, pattern in self._families:
             suspects = list(enumerate(texts))
-            for needle in (*dict.fromkeys(re.findall(r"\W", prefix)), prefix):  # one character is found fastest
+            for needle in needles:
                 suspects = [(number, text) for number, text in suspects if needle in text]
             found.update(number for number, text in suspects if pattern.search(text))
         return sorted(found)
+
+
+def _needles_of(tokens: list[str]) -> list[str]:
+    """What a text with any of the tokens must hold. Single characters come first, since they are found fastest."""
+    prefix = os.path.commonprefix(tokens)  # noqa: RUF071
+    return [*dict.fromkeys(re.findall(r"\W", prefix)), prefix]
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
