@@ -4,9 +4,9 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardmill.formats.errors import NoAnswer
-from shardmill.formats.threads import Background
-from shardmill.formats.waiting import patience, say
+from shardmill.base.errors import NoAnswer
+from shardmill.base.threads import Background
+from shardmill.base.waiting import patience, say
 
 T = TypeVar("T")
 PATIENCES = 5

@@ -2,8 +2,8 @@
 
 import sys
 
+from shardmill.base.errors import require
 from shardmill.cluster.surroundings import inside_ray_job
-from shardmill.formats.errors import require
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from shardmill.formats.errors import ShardmillError
-from shardmill.formats.waiting import patience, say
+from shardmill.base.errors import ShardmillError
+from shardmill.base.waiting import patience, say
 
 # What a scheduler gives: a unit's number with its pickled result, or something to tell the user.
 Event = tuple[int, bytes] | str

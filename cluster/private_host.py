@@ -8,10 +8,10 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from shardmill.base.errors import ShardmillError
 from shardmill.cluster.quiet_ray import start_quiet_ray
 from shardmill.cluster.scheduler import Scheduler
 from shardmill.cluster.session import end_session
-from shardmill.formats.errors import ShardmillError
 
 
 def end_with_the_job(pipe: Connection, folder: str) -> None:

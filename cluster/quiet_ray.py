@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from shardmill.formats.errors import ShardmillError
+from shardmill.base.errors import ShardmillError
 
 TRIED = (2, 52), (2, 61)  # the first and last releases whose system calls were traced
 _OBJECT_STORE_BYTES = 512 << 20  # it holds one order's work, and no data

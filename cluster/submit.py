@@ -14,13 +14,13 @@ from typing import Any
 
 import yaml
 
+from shardmill.base.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
+from shardmill.base.threads import Background
+from shardmill.base.waiting import patience, patiently, say
 from shardmill.cluster.answers import answer_of
 from shardmill.cluster.surroundings import with_our_code
-from shardmill.formats.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
-from shardmill.formats.location import Location
-from shardmill.formats.storage import refuse_credentials
-from shardmill.formats.threads import Background
-from shardmill.formats.waiting import patience, patiently, say
+from shardmill.storage.files import refuse_credentials
+from shardmill.storage.location import Location
 
 _SECRET_NAME = re.compile(r"SECRET|PASSWORD|PASSWD|(^|_)TOKEN$|(ACCESS|API|ACCOUNT|PRIVATE)_KEY", re.IGNORECASE)
 

@@ -4,8 +4,8 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
-from shardmill.formats.errors import MachineError
-from shardmill.formats.waiting import Backoff, Setback
+from shardmill.base.errors import MachineError
+from shardmill.base.waiting import Backoff, Setback
 
 MAX_NODE_LOSSES = 50
 _MIN_IN_FLIGHT = 8  # waiting tasks are what makes an autoscaler add the first nodes

@@ -19,12 +19,12 @@ import psutil
 import ray
 from ray.experimental import internal_kv
 
+from shardmill.base.errors import ShardmillError
+from shardmill.base.faults import Fault, machine_fault
+from shardmill.base.waiting import PATIENCE, Setback, lasting_failure, pulse
 from shardmill.cluster.heap import Heap
 from shardmill.cluster.payload import Raised, use_one_core
 from shardmill.cluster.watch import Report
-from shardmill.formats.errors import ShardmillError
-from shardmill.formats.faults import Fault, machine_fault
-from shardmill.formats.waiting import PATIENCE, Setback, lasting_failure, pulse
 
 REPORTS_IN_A_PATIENCE = 12
 _NAMESPACE = b"shardmill"

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
-from shardmill.formats.errors import listing, require
-from shardmill.formats.location import Location
+from shardmill.base.errors import listing, require
 from shardmill.jobs.frame.mode import Mode
+from shardmill.storage.location import Location
 
 Inputs = Location | Sequence[Location] | Any  # or a `datasets.Dataset`
 MapFunction = Callable[[dict[str, Any]], dict[str, Any] | None]

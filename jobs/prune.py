@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shardmill.formats.array_files import stored_arrays
-from shardmill.formats.attachments import describe_by_role
+from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, listing
-from shardmill.formats.folder import WORK
-from shardmill.formats.work import LOCK, unfinished_jobs
+from shardmill.formats.dataset.attachments import describe_by_role
+from shardmill.formats.dataset.work import LOCK, unfinished_jobs
 from shardmill.jobs.frame.build import Build
+from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.folder import WORK
 
 JOB = "prune"
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardmill.formats.attachments import Attachment, describe_by_role
+from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError
-from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Manifest
-from shardmill.formats.storage import Source
+from shardmill.formats.dataset.attachments import Attachment, describe_by_role
+from shardmill.formats.dataset.manifest import Manifest
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.verify import check_file
+from shardmill.storage.files import Source
+from shardmill.storage.folder import Folder
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.formats.errors import DataError
-from shardmill.formats.records import RECORDS, encode_record, record_columns
+from shardmill.base.errors import DataError
+from shardmill.formats.rows.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
 from shardmill.jobs.frame.request import NO_FUNCTION
+from shardmill.jobs.functions.user_code import UserFunction
 from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RecordsOptions
 from shardmill.jobs.rows.filters import RowChoices, call_on_row
 from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
-from shardmill.jobs.user_code import UserFunction
 
 REVISION = 2
 

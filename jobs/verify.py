@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.digest import Digest
-from shardmill.formats.errors import DataError
-from shardmill.formats.location import Location
-from shardmill.formats.splits import Split
-from shardmill.formats.storage import Source
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.rows.tokens import check_ids
 from shardmill.formats.table import HEADER_BYTES, TableReader, digest_shard, npy_header
-from shardmill.formats.tars import TarIndex
-from shardmill.formats.tokens import check_ids
+from shardmill.formats.table.digest import Digest
+from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import Runner
-from shardmill.jobs.tars.index import TarUnit, tally_tar
+from shardmill.jobs.index.job import TarUnit, tally_tar
+from shardmill.storage.files import Source
+from shardmill.storage.location import Location
 
 _MOST_PROBLEMS = 20
 

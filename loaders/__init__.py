@@ -11,19 +11,19 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from shardmill.formats.foreign.steps import read_special_tokens
-from shardmill.loaders.aspect_buckets import AspectBuckets
-from shardmill.loaders.buckets import LengthBuckets
-from shardmill.loaders.collators import PadCollator, StepsCollator
-from shardmill.loaders.examples import SftExamples
-from shardmill.loaders.int32 import TokenStream, load_data
-from shardmill.loaders.mixture import Mixture
-from shardmill.loaders.packing import Packed
-from shardmill.loaders.record_writer import RecordWriter
-from shardmill.loaders.records import Records
-from shardmill.loaders.resumable import ResumableLoader, ResumableSampler
-from shardmill.loaders.schedule import Schedule
-from shardmill.loaders.tars import TarImages, TarSamples
-from shardmill.loaders.tokens import RandomWindows, TokenDocuments, TokenWindows
+from shardmill.loaders.datasets.collators import PadCollator, StepsCollator
+from shardmill.loaders.datasets.examples import SftExamples
+from shardmill.loaders.datasets.int32 import TokenStream, load_data
+from shardmill.loaders.datasets.record_writer import RecordWriter
+from shardmill.loaders.datasets.records import Records
+from shardmill.loaders.datasets.tokens import RandomWindows, TokenDocuments, TokenWindows
+from shardmill.loaders.images.aspect_buckets import AspectBuckets
+from shardmill.loaders.images.tars import TarImages, TarSamples
+from shardmill.loaders.loader import ResumableLoader, ResumableSampler
+from shardmill.loaders.mixing.mixture import Mixture
+from shardmill.loaders.mixing.schedule import Schedule
+from shardmill.loaders.orders.buckets import LengthBuckets
+from shardmill.loaders.packing.packed import Packed
 
 __all__ = [
     "AspectBuckets",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmill.formats.errors import UsageError
+from shardmill.base.errors import UsageError
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from shardmill.loaders.blend import Blend
-from shardmill.loaders.mixture import Mixture
-from shardmill.loaders.packing import Packed
-from shardmill.loaders.schedule import Schedule
-from shardmill.loaders.tars import TarImages
+from shardmill.loaders.images.tars import TarImages
+from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.mixing.mixture import Mixture
+from shardmill.loaders.mixing.schedule import Schedule
+from shardmill.loaders.packing.packed import Packed
 
 
 def packed_as_a_whole(dataset: Any) -> Any:

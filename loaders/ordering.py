@@ -4,20 +4,20 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any, Self
 
-from shardmill.formats.errors import require
+from shardmill.base.errors import require
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
-from shardmill.loaders.aspect_buckets import AspectBuckets, AspectOrder
-from shardmill.loaders.base import cache_of, parts_of
-from shardmill.loaders.blend import Blend, BlendOrder, refuse_to_shuffle_blends_in
-from shardmill.loaders.blocks import BlockWindow
-from shardmill.loaders.buckets import BucketOrder, LengthBuckets
-from shardmill.loaders.mixture import Mixture, MixtureOrder
-from shardmill.loaders.order import Order, SampleOrder, WindowOrder
-from shardmill.loaders.packing import Packed
+from shardmill.loaders.datasets.base import cache_of, parts_of
+from shardmill.loaders.images.aspect_buckets import AspectBuckets, AspectOrder
+from shardmill.loaders.images.tars import TarImages
+from shardmill.loaders.mixing.blend import Blend, BlendOrder, refuse_to_shuffle_blends_in
+from shardmill.loaders.mixing.mixture import Mixture, MixtureOrder
+from shardmill.loaders.mixing.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.orders.blocks import BlockWindow
+from shardmill.loaders.orders.buckets import BucketOrder, LengthBuckets
+from shardmill.loaders.orders.order import Order, SampleOrder, WindowOrder
+from shardmill.loaders.packing.packed import Packed
+from shardmill.loaders.prefetch import ReadAhead
 from shardmill.loaders.ranks import Rank
-from shardmill.loaders.read_ahead import ReadAhead
-from shardmill.loaders.schedule import Schedule, ScheduleOrder
-from shardmill.loaders.tars import TarImages
 
 Buckets = LengthBuckets | AspectBuckets
 _BLOCKS_IN_ORDER = 8

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from shardmill.formats.errors import DataError
-from shardmill.loaders.order import Order
+from shardmill.base.errors import DataError
+from shardmill.loaders.orders.order import Order
 
 
 class _Waypoint(NamedTuple):

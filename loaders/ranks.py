@@ -4,8 +4,8 @@ import os
 
 import torch.distributed
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.errors import UsageError, require
+from shardmill.base.arrays import Array
+from shardmill.base.errors import UsageError, require
 from shardmill.loaders.arguments import whole_number_or_none
 
 

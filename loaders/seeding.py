@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from shardmill.formats.permutation import derive_keys
+from shardmill.base.permutation import derive_keys
 
 
 @contextlib.contextmanager

@@ -14,18 +14,18 @@ from typing import Any, Self
 import msgspec
 from torch.utils.data import ConcatDataset, Subset
 
-from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError
-from shardmill.loaders.aspect_buckets import AspectOrder
-from shardmill.loaders.base import parts_of, signature_of
-from shardmill.loaders.blend import Blend
-from shardmill.loaders.buckets import BucketOrder
-from shardmill.loaders.order import Order
-from shardmill.loaders.packing import Packed
+from shardmill.base.errors import DataError
+from shardmill.formats.table.digest import hash_json
+from shardmill.loaders.datasets.base import parts_of, signature_of
+from shardmill.loaders.datasets.tokens import RandomWindows, TokenWindows
+from shardmill.loaders.images.aspect_buckets import AspectOrder
+from shardmill.loaders.images.tars import TarImages, TarSamples
+from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.mixing.schedule import Schedule, ScheduleOrder
+from shardmill.loaders.orders.buckets import BucketOrder
+from shardmill.loaders.orders.order import Order
+from shardmill.loaders.packing.packed import Packed
 from shardmill.loaders.progress import Progress
-from shardmill.loaders.schedule import Schedule, ScheduleOrder
-from shardmill.loaders.tars import TarImages, TarSamples
-from shardmill.loaders.tokens import RandomWindows, TokenWindows
 
 VERSION = 2
 Settings = dict[str, Any]

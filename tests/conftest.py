@@ -24,6 +24,8 @@ os.environ.update(
 
 from tests import helpers
 
+pytest_plugins = ["tests.cluster.fixtures", "tests.loaders.fixtures"]
+
 # A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)  # with torch and transformers imported, each full collection takes half a second
@@ -61,6 +63,19 @@ def tokenize(tiny, tmp_path):
             inputs = helpers.write_texts(tmp_path / f"input-{len(list(tmp_path.iterdir()))}.jsonl", inputs)
         settings = {"tokenizer": tiny, "val_ratio": 0, "workers": 0, "quiet": True} | options
         return shardmill.tokenize(inputs, out=tmp_path / out, **settings)
+
+    return run
+
+
+@pytest.fixture
+def index_of(tmp_path):
+    """Indexes one tar of the given members."""
+
+    def run(members):
+        import shardmill
+
+        tar = helpers.write_tar(tmp_path / "a.tar", members)
+        return shardmill.index(tar, out=tmp_path / "index", **helpers.HERE).path
 
     return run
 

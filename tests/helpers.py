@@ -178,7 +178,7 @@ def file_hashes(folder):
 
 def resign(path, change):
     """Edit a manifest as an attacker would: with a fresh checksum."""
-    from shardmill.formats.digest import hash_json
+    from shardmill.formats.table.digest import hash_json
 
     body = json.loads(path.read_text())
     del body["checksum"]

@@ -46,5 +46,5 @@ def test_links_and_paths_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    for path in re.findall(r"`((?:jobs|formats|cluster|scripts|tests)/[\w/.]+)`", page.read_text()):
-        assert (ROOT / path).exists()
+    for path in re.findall(r"`((?:base|storage|formats|jobs|loaders|cluster|scripts|tests)/[\w/.]+)`", prose):
+        assert (ROOT / path).exists() or (ROOT / "src/shardmill" / path).exists()

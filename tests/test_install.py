@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import ROOT, expected_ids, stored, write_texts
 
-PARTS = ("cluster", "formats", "jobs", "loaders", "src")
+PARTS = ("cluster", "jobs", "loaders", "src")
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any
 
+from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, listing
-from shardmill.formats.kinds import Kind
-from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.provenance import SourceEntry, Tally
-from shardmill.formats.storage import Source
+from shardmill.formats.dataset.kinds import Kind
+from shardmill.formats.dataset.manifest import Vocabulary
+from shardmill.formats.dataset.provenance import SourceEntry, Tally
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import differing_option
+from shardmill.storage.files import Source
 
 Survey = Callable[[list[Source]], dict[str, Tally]]  # reads sources, and gives what each holds by its URL
 # What it means that a dataset lacks an option.

@@ -11,21 +11,21 @@ from typing import Any
 
 import msgspec
 
-from shardmill.formats.attachments import describe_by_role
+from shardmill.base.errors import RESUME, DataError, MachineError
+from shardmill.base.waiting import say
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import RESUME, DataError, MachineError
-from shardmill.formats.folder import Folder
-from shardmill.formats.manifest import Manifest
-from shardmill.formats.output import Output
-from shardmill.formats.storage import Source
+from shardmill.formats.dataset.attachments import describe_by_role
+from shardmill.formats.dataset.manifest import Manifest
+from shardmill.formats.dataset.output import Output
+from shardmill.formats.dataset.work import DATASET_JOB, Plan
 from shardmill.formats.table import Table
-from shardmill.formats.waiting import say
-from shardmill.formats.work import DATASET_JOB, Plan
 from shardmill.jobs.frame.mode import Mode, Outcome
 from shardmill.jobs.frame.request import EARLIER_HASH, USER_CODE, Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
+from shardmill.storage.files import Source
+from shardmill.storage.folder import Folder
 
 ALREADY_RUN = "This command has already been run."
 # Gives a manifest whose selections fit the rest of it. It is also given the datasets that are about to be committed.

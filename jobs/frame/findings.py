@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
-from shardmill.formats.arrays import Array
+from shardmill.base.arrays import Array
 from shardmill.jobs.frame.stage import Receipt
 
 _SHOWN = 3

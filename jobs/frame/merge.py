@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from shardmill.formats.errors import DataError
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
-from shardmill.formats.storage import Source
+from shardmill.base.errors import DataError
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.table import Schema, Table, TableBuilder, write_table
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.hub import Copy
+from shardmill.storage.files import Source
 
 # All the files of a job share these, so a cause that names one would come again in the next file.
 _NAMES_AN_OPTION = re.compile(r" --([a-z]+-field|delimiter|encoding|chat-template|eos-token)")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.formats.errors import require
+from shardmill.base.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from shardmill.formats.waiting import patience
+from shardmill.base.waiting import patience
 
 _BRIEF_SECONDS = 2
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from shardmill.formats.digest import hash_json
-from shardmill.formats.kinds import Kind
-from shardmill.formats.manifest import Manifest, Vocabulary
-from shardmill.formats.provenance import SourceEntry
-from shardmill.formats.storage import Source
+from shardmill.formats.dataset.kinds import Kind
+from shardmill.formats.dataset.manifest import Manifest, Vocabulary
+from shardmill.formats.dataset.provenance import SourceEntry
+from shardmill.formats.table.digest import hash_json
+from shardmill.storage.files import Source
 
 USER_CODE = "the map function"  # as every message names it where it has failed
 KNOWN_BY_SOURCE = "source:"  # begins a function's hash. Earlier releases stored one that cannot be computed again

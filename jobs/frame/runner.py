@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol, TypeVar
 
-from shardmill.formats.waiting import patiently
+from shardmill.base.waiting import patiently
 
 U = TypeVar("U")
 R = TypeVar("R")

@@ -19,13 +19,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shardmill.formats.arrays import Array, ranges
-from shardmill.formats.digest import hash_json
-from shardmill.formats.folder import Folder
+from shardmill.base.arrays import Array, ranges
+from shardmill.base.waiting import pulse
 from shardmill.formats.table import INT64, Field, Shard, write_shards
-from shardmill.formats.waiting import pulse
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt, shards_in
+from shardmill.storage.folder import Folder
 
 UNIT_RECORDS = 1 << 21  # about what one unit emits or takes. A worker holds a few copies of them
 MOST_RUNS = 512  # that the reader of a partition may have to visit

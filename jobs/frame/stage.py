@@ -14,14 +14,14 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.formats.array_files import stored_arrays
-from shardmill.formats.digest import hash_json
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.provenance import Tally
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.provenance import Tally
+from shardmill.formats.dataset.work import JobFiles
 from shardmill.formats.table import Shard
-from shardmill.formats.work import JobFiles
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.workers import U, Unit, Workers, versions
+from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.folder import WORK, Folder
 
 
 class FirstLoss(msgspec.Struct):

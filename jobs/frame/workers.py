@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from shardmill.formats.errors import ShardmillError
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.output import Output
+from shardmill.base.errors import ShardmillError
+from shardmill.formats.dataset.output import Output
 from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.storage.folder import WORK, Folder
 
 _SHAPE_THE_OUTPUT = (
     "duckdb",
@@ -47,7 +47,7 @@ R = TypeVar("R")
 def versions() -> dict[str, str]:
     """Of all that computes a unit. Nodes must agree on these, and so must a run and the one that it resumes."""
     package, code = Path(__file__).parents[2], hashlib.sha256()
-    for part in ("formats", "jobs"):
+    for part in ("base", "storage", "formats", "jobs"):
         for path in sorted((package / part).rglob("*.py")):
             code.update(path.read_bytes())
     found = {"shardmill's code": code.hexdigest()[:12]}

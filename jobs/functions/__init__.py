@@ -1,1 +1,1 @@
-"""The parts of `jobs/user_code.py`: what a user's function consists of, and how each part reaches the workers."""
+"""A user's `--map` function: what it consists of, whether it has changed, and how it reaches the workers."""

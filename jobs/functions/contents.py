@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.base.faults import raise_if_machine_fault
 from shardmill.jobs.functions.sources import modules_meant, nested_code, own_source
 
 _PLAIN_TYPES = (str, int, bool, float, complex, types.NoneType, types.EllipsisType)

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardmill.formats.errors import require
+from shardmill.base.errors import require
 
 # Each imported module's spec and source, as a job first saw them. Reloading a module gives it a new spec.
 _first_seen: dict[str, tuple[object, bytes]] = {}

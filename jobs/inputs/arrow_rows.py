@@ -9,10 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.formats.arrays import ranges
-from shardmill.formats.faults import raise_if_machine_fault
-from shardmill.formats.remote import RemoteFile
-from shardmill.formats.storage import Source, is_local
+from shardmill.base.arrays import ranges
+from shardmill.base.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.arrow_json import as_json_row
 from shardmill.jobs.inputs.rows import (
     BATCH_BYTES,
@@ -26,6 +24,8 @@ from shardmill.jobs.inputs.rows import (
     wanted_columns,
 )
 from shardmill.jobs.inputs.units import Piece
+from shardmill.storage.files import Source, is_local
+from shardmill.storage.remote import RemoteFile
 
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # the last for a column's name
 _NO_PYTHON_VALUE = (ValueError, ArithmeticError, LookupError)  # such as the year 55840, or an unknown time zone

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from shardmill.formats.errors import DataError, ShardmillError, listing
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.remote import filesystem, is_hub_bucket, request, retried, stamp_of
-from shardmill.formats.storage import Source
+from shardmill.base.errors import DataError, ShardmillError, listing
+from shardmill.storage.files import Source
+from shardmill.storage.folder import WORK, Folder
+from shardmill.storage.remote import filesystem, is_hub_bucket, request, retried, stamp_of
 
 _STAGED_BYTES = 256 << 20
 # Options of a dataset card that would give other rows than ours, with the values at which they do not.

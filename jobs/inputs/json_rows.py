@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from shardmill.formats.errors import listing
+from shardmill.base.errors import listing
 from shardmill.jobs.inputs.rows import (
     BATCH_BYTES,
     MAX_ROW_BYTES,

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from braceexpand import braceexpand
 
-from shardmill.formats.array_files import ARRAYS
-from shardmill.formats.errors import DataError, listing
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.location import Location
-from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import Source, is_local, kind_of, locate
+from shardmill.base.errors import DataError, listing
+from shardmill.formats.dataset.manifest import MANIFEST
 from shardmill.jobs.inputs.hub import pin
 from shardmill.jobs.inputs.tree import Entry, Tree, fixed_part
+from shardmill.storage.array_files import ARRAYS
+from shardmill.storage.files import Source, is_local, kind_of, locate
+from shardmill.storage.folder import WORK, Folder
+from shardmill.storage.location import Location
 
 MAX_FILES = 1_000_000
 # Where Spark, Hadoop, Hive and Delta Lake keep failed attempts and their own records.

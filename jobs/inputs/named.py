@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, listing, require
-from shardmill.formats.folder import Folder
-from shardmill.formats.output import Output
-from shardmill.formats.storage import Source, is_local, kind_of, locate
+from shardmill.formats.dataset.output import Output
 from shardmill.jobs.inputs.hive import Partitioning
 from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
@@ -27,6 +25,8 @@ from shardmill.jobs.inputs.splits import (
 from shardmill.jobs.inputs.tree import fixed_part
 from shardmill.jobs.inputs.units import is_data, name_parts
 from shardmill.jobs.options import RowOptions, as_list
+from shardmill.storage.files import Source, is_local, kind_of, locate
+from shardmill.storage.folder import Folder
 
 _EVERY_FOLDER = Partitioning(roots=("",))
 

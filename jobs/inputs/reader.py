@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import BinaryIO
 
-from shardmill.formats.remote import RemoteFile
-from shardmill.formats.waiting import pulse
+from shardmill.base.waiting import pulse
 from shardmill.jobs.inputs.csv_rows import table_rows
 from shardmill.jobs.inputs.json_rows import read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
 from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
 from shardmill.jobs.inputs.text_rows import separated_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
+from shardmill.storage.remote import RemoteFile
 
 _LAST_LINE_BYTES = 256 << 10  # a piece's last line ends beyond it
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.formats.errors import DataError, UsageError, listing, require
+from shardmill.base.errors import DataError, UsageError, listing, require
 from shardmill.jobs.inputs.hive import Partitioning
 from shardmill.jobs.options import InputFormat, ReadingOptions, require_choice
 

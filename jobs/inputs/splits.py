@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from shardmill.formats.errors import DataError
+from shardmill.base.errors import DataError
 from shardmill.jobs.inputs.units import name_parts
 
 ALL = "all"  # as a split's name: every file, as in `datasets`

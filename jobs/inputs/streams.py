@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.base.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import BATCH_BYTES, Reading, Unreadable
 from shardmill.jobs.inputs.units import Piece
 

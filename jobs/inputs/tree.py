@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.formats.errors import DataError
-from shardmill.formats.remote import filesystem, is_s3, request, stamp_of
-from shardmill.formats.storage import Source, is_local
-from shardmill.formats.waiting import patiently
+from shardmill.base.errors import DataError
+from shardmill.base.waiting import patiently
+from shardmill.storage.files import Source, is_local
+from shardmill.storage.remote import filesystem, is_s3, request, stamp_of
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from shardmill.formats.errors import DataError
-from shardmill.formats.storage import Source, is_local
+from shardmill.base.errors import DataError
 from shardmill.jobs.inputs.hive import Fields
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import InputFormat
+from shardmill.storage.files import Source, is_local
 
 MIN_UNIT_BYTES = 1 << 20
 MAX_UNIT_BYTES = 256 << 20

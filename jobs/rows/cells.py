@@ -13,16 +13,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.formats.attachments import VALUE_COLUMNS, ValueType
-from shardmill.formats.attributes import Values
-from shardmill.formats.digest import hash_each
-from shardmill.formats.folder import Folder
-from shardmill.formats.permutation import mix
+from shardmill.base.permutation import mix
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
+from shardmill.formats.rows.attributes import Values
 from shardmill.formats.table import Shard, read_shard
+from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, Partition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.rows.values import read_cell
+from shardmill.storage.folder import Folder
 
 _NAMES_AN_IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|key|code|version|doi)|[a-z](Id|ID|Key|Code|Version))$").search
 _ARXIV_ID = re.compile(r"[0-9]{2}(0[1-9]|1[0-2])\.[0-9]{4,5}").fullmatch

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.formats.arrays import Array
+from shardmill.base.arrays import Array
 from shardmill.jobs.inputs.rows import Rejected
 from shardmill.jobs.rows.recipe import Encoded, Parsed
 

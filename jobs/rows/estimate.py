@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from shardmill.formats.errors import DataError
+from shardmill.base.errors import DataError
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import Piece, RowUnit

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.faults import lacks_a_file, raise_if_machine_fault
+from shardmill.base.arrays import Array
+from shardmill.base.faults import lacks_a_file, raise_if_machine_fault
+from shardmill.base.waiting import lasting_failure, pulse
 from shardmill.formats.table import Schema
-from shardmill.formats.waiting import lasting_failure, pulse
 from shardmill.jobs.frame.request import USER_CODE
+from shardmill.jobs.functions.user_code import UserFunction
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RowOptions, TokenizerOptions
-from shardmill.jobs.rows.condition import FALSE, NULL, Condition
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 from shardmill.jobs.rows.splitting import group_named_by
-from shardmill.jobs.rows.sql import CannotEvaluate
 from shardmill.jobs.rows.values import as_plain, read_cell, type_of, values_after_map, values_of
-from shardmill.jobs.user_code import UserFunction
+from shardmill.jobs.sql.condition import FALSE, NULL, Condition
+from shardmill.jobs.sql.expression import CannotEvaluate
 
 FILTERED = Rejected("filtered")
 

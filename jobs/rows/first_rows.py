@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from shardmill.formats.storage import is_local
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading, Row
 from shardmill.jobs.inputs.units import Piece
 from shardmill.jobs.rows.filters import RowChoices
+from shardmill.storage.files import is_local
 
 _SAMPLE_ROWS = 64
 

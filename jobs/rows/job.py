@@ -10,15 +10,14 @@ from typing import Any
 
 import msgspec
 
+from shardmill.base.errors import DataError, require
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, require
-from shardmill.formats.kinds import KINDS, Kind
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.manifest import Manifest, Vocabulary
-from shardmill.formats.provenance import Tally
-from shardmill.formats.storage import Source
+from shardmill.formats.dataset.kinds import KINDS, Kind
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.manifest import Manifest, Vocabulary
+from shardmill.formats.dataset.provenance import Tally
 from shardmill.formats.table import PLAIN_NAME
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
@@ -37,6 +36,7 @@ from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork, TallyWork
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
+from shardmill.storage.files import Source
 
 _ENOUGH_TO_JUDGE = 20  # rows that `val` should have; fewer can be off by half through chance
 

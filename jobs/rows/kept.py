@@ -11,11 +11,10 @@ from typing import Any
 
 import msgspec
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.attachments import VALUE_COLUMNS, Attribute, ValueType
-from shardmill.formats.attributes import BUILT_IN, Values
-from shardmill.formats.errors import DataError, require
-from shardmill.formats.folder import Folder
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError, require
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute, ValueType
+from shardmill.formats.rows.attributes import BUILT_IN, Values
 from shardmill.formats.table import PLAIN_NAME, Shard, Table, TableBuilder, TableReader, read_shard, write_shards
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
@@ -34,6 +33,7 @@ from shardmill.jobs.rows.values import (
     type_holding,
     value_columns,
 )
+from shardmill.storage.folder import Folder
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1 << 19, 32 << 20
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]").search  # as `surrogateescape` gives it

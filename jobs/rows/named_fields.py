@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from shardmill.formats.attachments import Attribute
-from shardmill.formats.errors import DataError, listing
+from shardmill.base.errors import DataError, listing
+from shardmill.formats.dataset.attachments import Attribute
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.stage import Receipt

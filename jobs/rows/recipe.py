@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.digest import hash_each
-from shardmill.formats.errors import DataError
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError
 from shardmill.formats.table import Schema
+from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 
 

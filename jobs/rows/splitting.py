@@ -7,12 +7,12 @@ field that `--split-by` names. The hash is stored with the row, and `select --fr
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.digest import hash_each
-from shardmill.formats.kinds import KINDS, SPLIT_HASH, Kind
-from shardmill.formats.manifest import Manifest
-from shardmill.formats.permutation import in_validation
+from shardmill.base.arrays import Array
+from shardmill.base.permutation import in_validation
+from shardmill.formats.dataset.kinds import KINDS, SPLIT_HASH, Kind
+from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.table import Field, Schema
+from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, bad_row
 from shardmill.jobs.rows.recipe import Parsed
 from shardmill.jobs.rows.values import whole_if_it_is

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, pack_bytes
-from shardmill.formats.attachments import VALUE_COLUMNS, ValueType
+from shardmill.base.arrays import Array, pack_bytes
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
 from shardmill.jobs.inputs.rows import MISSING, LongText, NarrowFloats, as_text, find_field
 
 BOOLEAN, INTEGER, FLOAT, STRING = "a boolean", "an integer", "a float", "text"

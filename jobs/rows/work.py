@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, edges_of, pack_bytes
-from shardmill.formats.digest import Digest
-from shardmill.formats.errors import printable
-from shardmill.formats.folder import Folder
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.provenance import LOSSES, Tally
+from shardmill.base.arrays import Array, edges_of, pack_bytes
+from shardmill.base.errors import printable
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
+from shardmill.formats.table.digest import Digest
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Cells, Reading, Rejected
@@ -26,6 +25,7 @@ from shardmill.jobs.rows.named_fields import fields_among
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.values import values_after_map
+from shardmill.storage.folder import Folder
 
 
 @dataclass

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.sft.conversation import Call, Chat, Json, Turn
 from shardmill.jobs.sft.forms import Forms, probe_call
 from shardmill.jobs.sft.stand_ins import probe_word

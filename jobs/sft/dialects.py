@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Unreadable, as_text, find_field, folded, no_such_field
 from shardmill.jobs.options import Labelled
 from shardmill.jobs.sft import notes

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.formats.arrays import Array, edges_of
-from shardmill.formats.digest import hash_each
+from shardmill.base.arrays import Array, edges_of
+from shardmill.base.waiting import pulse
 from shardmill.formats.table import Schema
-from shardmill.formats.waiting import pulse
+from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text
 from shardmill.jobs.options import TooLong
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each

@@ -10,7 +10,7 @@ import json
 from functools import cached_property
 from typing import Any
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn
 from shardmill.jobs.sft.stand_ins import probe_word

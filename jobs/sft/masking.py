@@ -8,7 +8,7 @@ exactly. A template on which that cannot work may say where its answers are by `
 
 import re
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Message
 from shardmill.jobs.sft.edges import TurnEdges, unknown_mask

@@ -4,7 +4,7 @@ The ledger counts every note. Most are of something that the model would not see
 that the example would teach something else than its row says, so it refuses the row unless the loss is accepted.
 """
 
-from shardmill.formats.ledger import UNREAD_ENDING
+from shardmill.formats.dataset.ledger import UNREAD_ENDING
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.options import Loss
 

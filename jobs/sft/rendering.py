@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.options import TrainOn
 from shardmill.jobs.sft import notes

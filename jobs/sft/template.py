@@ -15,8 +15,8 @@ import jinja2.meta
 import jinja2.sandbox
 import jinja2.utils
 
-from shardmill.formats.arrays import Lazy
-from shardmill.formats.faults import raise_if_machine_fault
+from shardmill.base.arrays import Lazy
+from shardmill.base.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Json, Message
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardmill.formats.arrays import Lazy
+from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import REASONING_CLOSERS, Call, Chat, Json, Message, Part, ToolData, Turn

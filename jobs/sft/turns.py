@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from shardmill.formats.errors import listing
+from shardmill.base.errors import listing
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn

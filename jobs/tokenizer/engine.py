@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, edges_of
-from shardmill.formats.errors import ShardmillError
+from shardmill.base.arrays import Array, Lazy, edges_of
+from shardmill.base.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
 from shardmill.jobs.tokenizer.fast import NO_MODEL, FastEngine, as_json
 from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference

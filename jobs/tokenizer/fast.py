@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.arrays import Array, Lazy, edges_of, spread
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
 

@@ -12,13 +12,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.formats.digest import hash_json
-from shardmill.formats.errors import DataError, ShardmillError, require
-from shardmill.formats.faults import raise_if_machine_fault
-from shardmill.formats.location import Location
-from shardmill.formats.manifest import AS_RUN, Vocabulary
-from shardmill.formats.output import Output
+from shardmill.base.errors import DataError, ShardmillError, require
+from shardmill.base.faults import raise_if_machine_fault
+from shardmill.formats.dataset.manifest import AS_RUN, Vocabulary
+from shardmill.formats.dataset.output import Output
 from shardmill.formats.table import File
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.fast import Config, FastEngine, as_json
@@ -37,6 +36,7 @@ from shardmill.jobs.tokenizer.reference import (
     steps_of,
 )
 from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
+from shardmill.storage.location import Location
 
 # These are part of every stored identity. Never change them.
 _IDENTITY_PROBES = (

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from shardmill.formats.errors import DataError, ShardmillError
-from shardmill.formats.storage import kind_of
-from shardmill.formats.waiting import patiently
+from shardmill.base.errors import DataError, ShardmillError
+from shardmill.base.waiting import patiently
 from shardmill.jobs.tokenizer.fast import NO_MODEL, Config, as_json, steps_in
+from shardmill.storage.files import kind_of
 
 Files = dict[str, bytes]
 Encode = Callable[[str], list[int]]

@@ -7,9 +7,9 @@ repetition, gets that dataset's own settings, so that all its rows are made alik
 from dataclasses import dataclass
 from typing import Any
 
+from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError
-from shardmill.formats.manifest import AS_RUN
+from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.jobs.options import TokenizerOptions
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
 
-from shardmill.formats.errors import DataError, listing
+from shardmill.base.errors import DataError, listing
 from shardmill.jobs.tokenizer.fast import Config
 
 SPECIAL_TEXT = "with special-token text"  # the ledger's note

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardmill.formats.arrays import Array, Lazy, edges_of, pack_bytes
+from shardmill.base.arrays import Array, Lazy, edges_of, pack_bytes
 
 EncodeAll = Callable[[list[str]], tuple[Array, Array]]  # all the ids end to end, and each text's count
 _ID = np.dtype("<u4")

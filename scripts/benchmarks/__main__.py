@@ -44,7 +44,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no benchmark {min(unknown)}")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
-    for part in ("cluster", "formats", "jobs", "loaders", "src"):  # as an install does
+    for part in ("cluster", "jobs", "loaders", "src"):  # as an install does
         compileall.compile_dir(Path(__file__).parents[2] / part, quiet=1)
     print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in arguments.names or known:

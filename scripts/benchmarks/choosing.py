@@ -15,10 +15,10 @@ import shardmill
 from benchmarks.loading import tokenized
 from benchmarks.measure import CORES, GPT2, Bench, alternating, cli, in_child, quietly, report, seconds
 from benchmarks.text import texts_of
-from shardmill.formats.attributes import attribute_at
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import kept_row
-from tests.curate import oracle
+from shardmill.formats.rows.attributes import attribute_at
+from shardmill.formats.rows.evidence import kept_row
+from tests.jobs.text import oracle
 
 _ITEMS, _PLANTED_ITEMS = 100_000, 1000
 _STEPS = 2000

@@ -15,10 +15,10 @@ from PIL import Image
 
 import shardmill
 from benchmarks.measure import CORES, HERE, Bench, alternating, quietly, report, seconds
-from shardmill.formats.storage import Source
-from shardmill.jobs.tars import scanner
-from shardmill.jobs.tars.encoder import Encoder
-from shardmill.jobs.tars.grouping import group_samples
+from shardmill.jobs.embed.encoder import Encoder
+from shardmill.jobs.index import scanner
+from shardmill.jobs.index.grouping import group_samples
+from shardmill.storage.files import Source
 
 
 def scanned(tar: Path) -> tuple[dict[str, Any], dict[str, int]]:

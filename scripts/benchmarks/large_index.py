@@ -17,13 +17,13 @@ from PIL import Image
 import shardmill
 from benchmarks.images import scanned
 from benchmarks.measure import Bench, Usage, in_child, private_megabytes, report, usage_of
-from shardmill.formats.folder import Folder
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.provenance import Tally
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.provenance import Tally
 from shardmill.formats.table import write_shards
-from shardmill.formats.tars import SAMPLES, hash_keys
+from shardmill.formats.tars.index import SAMPLES, hash_keys
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.tars.index import TarUnit
+from shardmill.jobs.index.job import TarUnit
+from shardmill.storage.folder import Folder
 
 _TARS, _SAMPLES_EACH, _TARS_IN_A_BANK_FILE = 2176, 5515, 32
 _DIGITS = 9
@@ -72,7 +72,7 @@ def _prepare(folder: Path, tars: int) -> None:
 
 def _index(folder: Path) -> None:
     work = _ScanUnderOwnKeys(Folder(str(folder / "index")), *scanned(folder / "one.tar"))
-    with mock.patch("shardmill.jobs.tars.index.IndexWork", lambda *_: work):
+    with mock.patch("shardmill.jobs.index.job.IndexWork", lambda *_: work):
         shardmill.index(folder / "tars", out=folder / "index", quiet=True)
 
 

@@ -9,20 +9,20 @@ import numpy as np
 
 import shardmill
 from benchmarks.measure import Bench, cli, in_child, report, usage_of, watched
-from shardmill.formats.attachments import VALUE_COLUMNS, Attribute
+from shardmill.base.permutation import derive_keys, mix
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.folder import Folder
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.manifest import Manifest, Vocabulary
-from shardmill.formats.output import Output
-from shardmill.formats.permutation import derive_keys, mix
-from shardmill.formats.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.manifest import Manifest, Vocabulary
+from shardmill.formats.dataset.output import Output
+from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
+from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import write_shards, write_table
-from shardmill.formats.tokens import token_schema
-from shardmill.jobs.curate.minhash import BINS
-from shardmill.jobs.curate.signatures import signature_columns, signature_type
+from shardmill.jobs.dedup.minhash import BINS
+from shardmill.jobs.dedup.signatures import signature_columns, signature_type
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import Receipt
+from shardmill.storage.folder import Folder
 
 _ROWS, _SHARD_ROWS = 100_000_000, 1_000_000
 _COPIES_OF_ONE = 1_000_000
@@ -74,7 +74,7 @@ class _MadeUpSignatures:
 
 
 def _dedup(path: Path) -> None:
-    with mock.patch("shardmill.jobs.curate.dedup.Sign", lambda dataset, *_: _MadeUpSignatures(dataset)):
+    with mock.patch("shardmill.jobs.dedup.job.Sign", lambda dataset, *_: _MadeUpSignatures(dataset)):
         found = shardmill.dedup(path, quiet=True).findings
     assert (found["exact"], found["near"]) == (_ROWS // _CYCLE + _COPIES_OF_ONE, _ROWS // _CYCLE), found
 

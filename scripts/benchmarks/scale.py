@@ -13,16 +13,16 @@ import numpy as np
 import shardmill
 from benchmarks.measure import GPT2, HERE, Bench, in_child, report, seconds, usage_of
 from benchmarks.text import write_jsonl
-from shardmill.formats.folder import WORK, Folder
-from shardmill.formats.kinds import SPLIT_HASH
-from shardmill.formats.ledger import Ledger
-from shardmill.formats.manifest import Vocabulary
-from shardmill.formats.provenance import Tally
+from shardmill.formats.dataset.kinds import SPLIT_HASH
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.manifest import Vocabulary
+from shardmill.formats.dataset.provenance import Tally
+from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import Shard, write_shards
-from shardmill.formats.tokens import token_schema
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.units import MAX_UNIT_BYTES, RowUnit
 from shardmill.jobs.rows.splitting import Splitting
+from shardmill.storage.folder import WORK, Folder
 from tests.helpers import ROOT
 
 _UNITS_EACH, _TOKENS = 4, 300

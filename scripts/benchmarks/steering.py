@@ -12,8 +12,8 @@ import shardmill
 from benchmarks.loading import tokenized
 from benchmarks.measure import GPT2, HERE, Bench, alternating, in_child, private_megabytes, report, seconds
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.folder import WORK
 from shardmill.formats.table import Shard, write_table
+from shardmill.storage.folder import WORK
 
 _BATCH, _STEPS = 32, 8000
 _DOCUMENTS = 10**9

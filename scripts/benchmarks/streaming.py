@@ -19,7 +19,7 @@ import shardmill
 from benchmarks.bucket import Bucket, serving_a_bucket
 from benchmarks.measure import CORES, HERE, Bench, in_child, in_children, quietly, report
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.remote import filesystem
+from shardmill.storage.remote import filesystem
 
 _BATCH, _WINDOW, _WINDOWS, _SHARDS = 256, 2049, 640_000, 20
 _TOKEN_BYTES = 2 * _WINDOW * _WINDOWS

@@ -14,9 +14,9 @@ from unittest import mock
 import shardmill
 from benchmarks.measure import GPT2, Bench, in_child, report, seconds
 from benchmarks.text import texts_of, write_jsonl
-from shardmill.formats.output import Output
-from shardmill.jobs.curate.signatures import FEWEST_WORDS
-from tests.curate import oracle
+from shardmill.formats.dataset.output import Output
+from shardmill.jobs.dedup.signatures import FEWEST_WORDS
+from tests.jobs.text import oracle
 
 _SHORT_ROWS, _FORMULAS = 10_000_000, 1_000_000
 _ORIGINALS, _EXCERPT = 10_000, 2000  # of each kind of text, and the most characters in one

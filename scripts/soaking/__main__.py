@@ -20,8 +20,8 @@ _TIDYING_OPERATIONS = 25  # a third of the strikes fall among the last ones, whe
 _SLOW_IMPORTS = (
     *("datasets", "fastokens", "s3fs", "pyarrow.parquet", "transformers.models.vit.modeling_vit"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.image_processing_auto"),
-    *("transformers.models.auto.modeling_auto", "shardmill.jobs.exchange.export", "shardmill.jobs.rows.job"),
-    *("shardmill.jobs.curate.dedup", "shardmill.jobs.curate.decontaminate"),
+    *("transformers.models.auto.modeling_auto", "shardmill.jobs.export.job", "shardmill.jobs.rows.job"),
+    *("shardmill.jobs.dedup.job", "shardmill.jobs.decontaminate.job"),
 )
 
 

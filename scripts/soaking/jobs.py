@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 import shardmill
-from shardmill.jobs.exchange import staging
+from shardmill.jobs.export import staging
 from shardmill.jobs.frame import shuffle
 
 Command = Callable[[str], object]  # is given the output

@@ -20,7 +20,7 @@ from shardmill.api import (
     tokenize,
     verify,
 )
-from shardmill.formats.errors import DataError, MachineError, ShardmillError, UsageError
+from shardmill.base.errors import DataError, MachineError, ShardmillError, UsageError
 from shardmill.views.summary import Summary
 
 __version__ = "0.1.0"

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 
-from shardmill.formats.errors import require
-from shardmill.formats.location import Location
+from shardmill.base.errors import require
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import (
     AnnotateOptions,
@@ -23,6 +22,7 @@ from shardmill.jobs.options import (
     as_list,
 )
 from shardmill.running import run_here, run_job, run_job_on_several, runner_for, takes
+from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
@@ -31,9 +31,9 @@ _THREADS = 8  # for work that waits on storage or hashes
 @takes(TokenizeOptions)
 def tokenize(options: TokenizeOptions) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
-    from shardmill.jobs.documents import tokenize_job
-    from shardmill.jobs.exchange.layouts import ExportSettings
-    from shardmill.jobs.user_code import function_given
+    from shardmill.jobs.export.layouts import ExportSettings
+    from shardmill.jobs.functions.user_code import function_given
+    from shardmill.jobs.tokenize import tokenize_job
 
     export = None
     if options.export:
@@ -45,8 +45,8 @@ def tokenize(options: TokenizeOptions) -> Summary:
 @takes(SftOptions)
 def sft(options: SftOptions) -> Summary:
     """Turn chats, or prompts and completions, into examples with loss masks."""
-    from shardmill.jobs.sft.preparation import sft_job
-    from shardmill.jobs.user_code import function_given
+    from shardmill.jobs.functions.user_code import function_given
+    from shardmill.jobs.sft.job import sft_job
 
     with function_given(options.map) as function:
         return run_job(sft_job(options, function).run, options.out, options)
@@ -55,8 +55,8 @@ def sft(options: SftOptions) -> Summary:
 @takes(RecordsOptions)
 def records(options: RecordsOptions) -> Summary:
     """Store each row, or what `map` makes of it, as a record. A row for which it gives None is dropped."""
+    from shardmill.jobs.functions.user_code import function_given
     from shardmill.jobs.records import records_job
-    from shardmill.jobs.user_code import function_given
 
     with function_given(options.map) as function:
         return run_job(records_job(options, function).run, options.out, options)
@@ -65,7 +65,7 @@ def records(options: RecordsOptions) -> Summary:
 @takes(IndexOptions)
 def index(options: IndexOptions) -> Summary:
     """Index WebDataset tars where they lie."""
-    from shardmill.jobs.tars.index import index_tars
+    from shardmill.jobs.index.job import index_tars
 
     return run_job(partial(index_tars, options=options), options.out, options)
 
@@ -73,8 +73,8 @@ def index(options: IndexOptions) -> Summary:
 @takes(BankOptions)
 def bank(options: BankOptions) -> Summary:
     """Attach vectors from feature files to an index."""
-    from shardmill.jobs.frame.attaching import job_attaching
-    from shardmill.jobs.tars.bank import attach_bank
+    from shardmill.jobs.attach.attaching import job_attaching
+    from shardmill.jobs.bank.job import attach_bank
 
     return run_job(partial(attach_bank, options=options), options.index, options, job_name=job_attaching(options.name))
 
@@ -82,8 +82,8 @@ def bank(options: BankOptions) -> Summary:
 @takes(EmbedOptions)
 def embed(options: EmbedOptions) -> Summary:
     """Compute a bank with a Hugging Face vision or CLIP-style model."""
-    from shardmill.jobs.frame.attaching import job_attaching
-    from shardmill.jobs.tars.embed import embed_images
+    from shardmill.jobs.attach.attaching import job_attaching
+    from shardmill.jobs.embed.job import embed_images
 
     return run_job(partial(embed_images, options=options), options.index, options, job_name=job_attaching(options.name))
 
@@ -91,10 +91,10 @@ def embed(options: EmbedOptions) -> Summary:
 @takes(AnnotateOptions)
 def annotate(options: AnnotateOptions) -> Summary:
     """Store attributes: from other files, joined by a key, or from the members and images of an index's samples."""
-    from shardmill.formats.image_sizes import WIDTH
-    from shardmill.jobs.curate.annotate import annotate_from_files
-    from shardmill.jobs.curate.members import annotate_from_members
-    from shardmill.jobs.frame.attaching import job_attaching
+    from shardmill.formats.images.sizes import WIDTH
+    from shardmill.jobs.annotate.from_files import annotate_from_files
+    from shardmill.jobs.annotate.members import annotate_from_members
+    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.rows.kept import parse_keep
 
     first_name = min(parse_keep(options.keep), default=WIDTH)
@@ -105,8 +105,8 @@ def annotate(options: AnnotateOptions) -> Summary:
 @takes(DedupOptions)
 def dedup(options: DedupOptions) -> Summary:
     """Mark exact and near duplicates with an attribute. Of several datasets, the earlier one wins."""
-    from shardmill.jobs.curate.dedup import dedup_datasets
-    from shardmill.jobs.frame.attaching import job_attaching
+    from shardmill.jobs.attach.attaching import job_attaching
+    from shardmill.jobs.dedup.job import dedup_datasets
 
     job = partial(dedup_datasets, options=options)
     return run_job_on_several(job, as_list(options.paths), options, job_attaching(options.name))
@@ -115,8 +115,8 @@ def dedup(options: DedupOptions) -> Summary:
 @takes(DecontaminateOptions)
 def decontaminate(options: DecontaminateOptions) -> Summary:
     """Mark the rows that hold a test item with an attribute, in one dataset or in several."""
-    from shardmill.jobs.curate.decontaminate import decontaminate_datasets
-    from shardmill.jobs.frame.attaching import job_attaching
+    from shardmill.jobs.attach.attaching import job_attaching
+    from shardmill.jobs.decontaminate.job import decontaminate_datasets
 
     job = partial(decontaminate_datasets, options=options)
     return run_job_on_several(job, as_list(options.path), options, job_attaching(options.name))
@@ -125,8 +125,8 @@ def decontaminate(options: DecontaminateOptions) -> Summary:
 @takes(SelectOptions)
 def select(options: SelectOptions) -> Summary:
     """Name some rows of a split, so that they can be used as a split. Nothing is copied."""
-    from shardmill.jobs.curate.select import select_rows
-    from shardmill.jobs.frame.attaching import job_attaching
+    from shardmill.jobs.attach.attaching import job_attaching
+    from shardmill.jobs.select.job import select_rows
 
     return run_job(partial(select_rows, options=options), options.path, options, job_name=job_attaching(options.name))
 
@@ -135,10 +135,10 @@ def select(options: SelectOptions) -> Summary:
 def export(options: ExportOptions) -> Summary:
     """Write a dataset in another tool's format."""
     from shardmill.formats.dataset import Dataset
-    from shardmill.formats.folder import Folder
-    from shardmill.formats.storage import locate
-    from shardmill.jobs.exchange.export import export_dataset, report_contents
-    from shardmill.jobs.exchange.layouts import ExportSettings
+    from shardmill.jobs.export.job import export_dataset, report_contents
+    from shardmill.jobs.export.layouts import ExportSettings
+    from shardmill.storage.files import locate
+    from shardmill.storage.folder import Folder
 
     settings, folder, dataset = ExportSettings.of(options), Folder(locate(options.out)), Dataset.open(options.path)
     with runner_for(options) as runner:
@@ -150,7 +150,7 @@ def export(options: ExportOptions) -> Summary:
 @takes(ImportOptions)
 def import_(options: ImportOptions) -> Summary:
     """Turn another tool's files into a dataset. Appending to it and mixing it need `tokenizer`."""
-    from shardmill.jobs.exchange.imports import import_dataset
+    from shardmill.jobs.import_ import import_dataset
 
     return run_job(partial(import_dataset, options=options), options.out, options)
 
@@ -210,8 +210,8 @@ def verify(
 def pull(url: Location, out: Location, *, overwrite: bool = False, quiet: bool = False) -> Summary:
     """Make a verified local copy of a dataset. Running it again resumes."""
     from shardmill.formats.dataset import Dataset
-    from shardmill.formats.storage import is_local, locate
     from shardmill.jobs.pull import pull_dataset
+    from shardmill.storage.files import is_local, locate
 
     require(is_local(locate(out)), "pull copies into a local folder.")
     job = partial(pull_dataset, remote=Dataset.open(url))

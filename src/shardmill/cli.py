@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import click
 
+from shardmill.base.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable
 from shardmill.commands import cli
-from shardmill.formats.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ import click
 
 import shardmill
 from shardmill import api, flags
+from shardmill.base.errors import require
 from shardmill.flags import choice, flag, group, option
-from shardmill.formats.errors import require
 from shardmill.jobs.options import (
     DecontaminateOptions,
     DedupOptions,

@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from shardmill.formats.errors import require
-from shardmill.formats.location import Location
+from shardmill.base.errors import require
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import JobOptions
+from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 if TYPE_CHECKING:
-    from shardmill.jobs.exchange.layouts import ExportSettings
+    from shardmill.jobs.export.layouts import ExportSettings
     from shardmill.jobs.frame.build import Build
     from shardmill.jobs.frame.runner import Runner
 
@@ -50,7 +50,7 @@ def run_job(
     job: Job, out: Location, options: JobOptions, export: "ExportSettings | None" = None, job_name: str | None = None
 ) -> Summary:
     """`job_name` is for a job whose unfinished work is its own, and not that on the dataset's rows."""
-    from shardmill.jobs.exchange.export import check_export_in_place, export_in_place
+    from shardmill.jobs.export.job import check_export_in_place, export_in_place
 
     def checked_job(build: "Build") -> None:
         if job_name is None:
@@ -67,7 +67,7 @@ def run_job_on_several(
     job: Callable[[list["Build"]], None], outs: Sequence[Location], options: JobOptions, job_name: str
 ) -> Summary:
     """The job gets a build for each. The summary is that of the first."""
-    from shardmill.jobs.exchange.export import export_in_place
+    from shardmill.jobs.export.job import export_in_place
 
     with runner_for(options) as runner:
         builds = [_new_build(out, options.mode, runner, job_name) for out in outs]
@@ -98,11 +98,11 @@ def _build(job: Job, out: Location, mode: Mode, runner: "Runner", job_name: str 
 
 
 def _new_build(out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
-    from shardmill.formats.folder import Folder
-    from shardmill.formats.storage import locate
-    from shardmill.formats.work import DATASET_JOB
-    from shardmill.jobs.curate.refreshing import refresh_selections
+    from shardmill.formats.dataset.work import DATASET_JOB
     from shardmill.jobs.frame.build import Build
+    from shardmill.jobs.select.refreshing import refresh_selections
+    from shardmill.storage.files import locate
+    from shardmill.storage.folder import Folder
 
     return Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB, refresh_selections)
 

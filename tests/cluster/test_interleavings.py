@@ -18,9 +18,8 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.formats import intents
-from shardmill.formats.dataset import Dataset
-from shardmill.formats.remote import filesystem
+from shardmill.formats.dataset import Dataset, intents
+from shardmill.storage.remote import filesystem
 from tests.cluster.servers import ignore_header
 from tests.cluster.test_remote_inputs import objects, put
 from tests.helpers import HERE, write_rows

@@ -12,8 +12,8 @@ import pytest
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.remote import filesystem
 from shardmill.loaders import TarImages
+from shardmill.storage.remote import filesystem
 from tests.helpers import (
     HERE,
     arrays_in,
@@ -109,7 +109,7 @@ def test_only_the_text_column_and_tar_headers_are_fetched(s3, tiny, texts, tmp_p
 
 
 def test_an_object_replaced_during_a_job_is_refused(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.formats.remote.LARGEST_REQUEST", 4 << 20)
+    monkeypatch.setattr("shardmill.storage.remote.LARGEST_REQUEST", 4 << 20)
     url, reads = put(f"{s3.url}/a.txt", b"a\n" * 3_000_000), []
 
     def replace_after_the_first_read(request):

@@ -6,9 +6,9 @@ import numpy as np
 import shardmill
 from shardmill.loaders import TokenDocuments
 from tests.cluster.test_remote_inputs import objects, put
-from tests.curate.oracle import passages
 from tests.helpers import HERE, file_hashes, write_rows
-from tests.jobs.test_stages import write_features, write_tars
+from tests.jobs.frame.test_stages import write_features, write_tars
+from tests.jobs.text.oracle import passages
 from tests.small_stages import SMALL, script
 
 
@@ -30,7 +30,7 @@ def test_s3_joins_the_pieces_that_two_nodes_export(cluster, s3, tmp_path):
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(999, size=3 << 20, dtype="u2"))
     tokens = shardmill.import_(tmp_path / "ids.npy", format="npy", out=tmp_path / "tokens", **HERE).path
     job = {"path": tokens, "format": "freqtok", "out": f"{s3.url}/out", "address": cluster.address}
-    least_that_s3_joins = SMALL | {"shardmill.jobs.exchange.staging.PIECE_BYTES": 5 << 20}
+    least_that_s3_joins = SMALL | {"shardmill.jobs.export.staging.PIECE_BYTES": 5 << 20}
     copies = []
     s3.fault = lambda request: copies.append(request.args["partNumber"]) if "partNumber" in request.args else None
     export = script("export", job, limits=least_that_s3_joins)

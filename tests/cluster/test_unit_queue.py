@@ -5,8 +5,8 @@ import random
 import pytest
 
 from shardmill import MachineError
+from shardmill.base.waiting import PATIENCE, Setback
 from shardmill.cluster.unit_queue import MAX_NODE_LOSSES, UnitQueue
-from shardmill.formats.waiting import PATIENCE, Setback
 
 RESET = Setback("a reset")
 

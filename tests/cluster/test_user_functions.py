@@ -6,7 +6,7 @@ import sys
 
 from shardmill.loaders import Records
 from tests.helpers import run, write_rows
-from tests.jobs.test_imported_functions import STATEFUL
+from tests.jobs.functions.test_imported_functions import STATEFUL
 
 ON_A_PRIVATE_RAY = """
 import contextlib, json, os, shardmill, stateful

@@ -10,9 +10,9 @@ import pytest
 
 import shardmill
 from shardmill import DataError, ShardmillError
-from shardmill.formats.column import Column, Ragged, Segment
-from shardmill.formats.storage import Source
+from shardmill.formats.table.column import Column, Ragged, Segment
 from shardmill.loaders import TokenDocuments
+from shardmill.storage.files import Source
 from tests.helpers import file_hashes, resign, run
 
 

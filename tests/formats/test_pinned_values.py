@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from shardmill.formats.digest import Digest
-from shardmill.formats.permutation import in_validation, permute
+from shardmill.base.permutation import in_validation, permute
+from shardmill.formats.table.digest import Digest
 from shardmill.loaders import LengthBuckets, Mixture, Packed, RandomWindows, ResumableLoader, Schedule, TokenDocuments
-from shardmill.loaders.packing import best_fit_decreasing
+from shardmill.loaders.packing.packed import best_fit_decreasing
 
 
 def first_batch(size, batches, **options):

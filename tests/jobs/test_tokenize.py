@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
-from shardmill.formats.folder import Folder
-from shardmill.formats.output import Output
+from shardmill.formats.dataset.output import Output
+from shardmill.storage.folder import Folder
 from tests.helpers import (
     expected_ids,
     file_hashes,
@@ -139,7 +139,7 @@ def test_a_bad_line_fails_with_its_place_or_is_listed(tokenize, tiny, texts, tmp
 
 @pytest.mark.parametrize("ending", ["gz", "zst", "bz2", "xz"])
 def test_a_cut_archive_fails_or_gives_what_is_there_once(tokenize, tiny, tmp_path, ending):
-    from tests.jobs.test_inputs import COMPRESS
+    from tests.jobs.inputs.test_inputs import COMPRESS
 
     texts = make_texts(12000, random.Random(1))
     data = COMPRESS[ending](write_texts(tmp_path / "whole", texts).read_bytes())

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from shardmill.formats.errors import UsageError, require
+from shardmill.base.errors import UsageError, require
 from shardmill.loaders import PadCollator
-from shardmill.loaders.token_fields import COLLATED_FIELDS
+from shardmill.loaders.datasets.token_fields import COLLATED_FIELDS
 
 _CLASS_LABELS = ("label", "label_ids")  # transformers' collator would put these in the place of a text's labels
 

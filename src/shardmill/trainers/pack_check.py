@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmill.formats.errors import UsageError
+from shardmill.base.errors import UsageError
 from shardmill.loaders import PadCollator
-from shardmill.loaders.collators import Pack
+from shardmill.loaders.datasets.collators import Pack
+from shardmill.loaders.datasets.token_fields import Fields, ids_of, per_token_names, required_per_token
 from shardmill.loaders.seeding import borrowed_streams
-from shardmill.loaders.token_fields import Fields, ids_of, per_token_names, required_per_token
 
 Collate = Callable[[list[Any]], Any]
 _SEQUENCES, _LENGTH = 4, 8

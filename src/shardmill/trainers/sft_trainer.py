@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 import trl
 
-from shardmill.formats.errors import require
+from shardmill.base.errors import require
 from shardmill.trainers.trainer import Trainer
 
 _DONE_BY_SHARDMILL = {

@@ -4,9 +4,14 @@ from typing import Any
 
 import transformers
 
-from shardmill.formats.errors import UsageError
-from shardmill.loaders.base import tokenizations_of
-from shardmill.loaders.tokenization import Tokenization, distinct_tokenizations, templates_by_name, the_tokenization
+from shardmill.base.errors import UsageError
+from shardmill.loaders.datasets.base import tokenizations_of
+from shardmill.loaders.datasets.tokenization import (
+    Tokenization,
+    distinct_tokenizations,
+    templates_by_name,
+    the_tokenization,
+)
 
 
 def tokenizer_to_save(dataset: Any, processing_class: Any) -> Any:

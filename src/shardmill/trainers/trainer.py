@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from shardmill.formats.errors import DataError, require
+from shardmill.base.errors import DataError, require
 from shardmill.loaders import PadCollator, ResumableLoader, Schedule
-from shardmill.loaders.base import parts_of
+from shardmill.loaders.datasets.base import parts_of
 from shardmill.trainers.collating import InMicroBatches, ModelInputsCollator
 from shardmill.trainers.pack_check import check_packs
 from shardmill.trainers.tokenizer import tokenizer_to_save

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array
-from shardmill.formats.attributes import Values, read_values
+from shardmill.base.arrays import Array
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import DUPLICATE, DuplicateFacts, changed_elsewhere, marks_in
+from shardmill.formats.rows.attributes import Values, read_values
+from shardmill.formats.rows.evidence import DUPLICATE, DuplicateFacts, changed_elsewhere, marks_in
 from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 

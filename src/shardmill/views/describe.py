@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.evidence import changed_partners, faulty_marks
-from shardmill.formats.folder import Folder
-from shardmill.formats.location import Location
-from shardmill.formats.manifest import MANIFEST
-from shardmill.formats.storage import locate
+from shardmill.formats.dataset.manifest import MANIFEST
+from shardmill.formats.dataset.work import Plan, unfinished_jobs
+from shardmill.formats.rows.evidence import changed_partners, faulty_marks
 from shardmill.formats.table import Table
-from shardmill.formats.work import Plan, unfinished_jobs
+from shardmill.storage.files import locate
+from shardmill.storage.folder import Folder
+from shardmill.storage.location import Location
 from shardmill.views.attachments import (
     describe_attributes,
     describe_banks,

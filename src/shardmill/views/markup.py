@@ -2,7 +2,7 @@
 
 import html
 
-from shardmill.formats.errors import printable
+from shardmill.base.errors import printable
 
 
 def escaped(text: str) -> str:

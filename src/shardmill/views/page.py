@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.kinds import KINDS
-from shardmill.formats.location import Location
+from shardmill.formats.dataset.kinds import KINDS
+from shardmill.storage.location import Location
 from shardmill.views.markup import escaped, evenly_among
 from shardmill.views.pictures import image_sections
 from shardmill.views.rows import Viewer, default_split

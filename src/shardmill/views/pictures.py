@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.formats.errors import DataError
-from shardmill.formats.image_choice import image_fields
-from shardmill.formats.image_sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
-from shardmill.formats.images import Decoding, Size, describe_image, measure_image
-from shardmill.formats.members import CAPTION_EXTENSIONS, TEXT_EXTENSIONS, decode_member, extension_of
-from shardmill.formats.tars import SIZE, TarIndex
+from shardmill.base.errors import DataError
+from shardmill.formats.images.choice import image_fields
+from shardmill.formats.images.decoding import Decoding, Size, describe_image, measure_image
+from shardmill.formats.images.sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.tars.index import SIZE, TarIndex
+from shardmill.formats.tars.members import CAPTION_EXTENSIONS, TEXT_EXTENSIONS, decode_member, extension_of
 from shardmill.views.markup import escaped, evenly_among, shortened
 
 _THUMBNAILS, _THUMBNAIL_SIDE, _CAPTION_CHARACTERS = 48, 128, 200

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.formats.arrays import Array
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError
-from shardmill.formats.location import Location
-from shardmill.formats.manifest import AS_RUN
-from shardmill.formats.members import TEXT_EXTENSIONS, extension_of
-from shardmill.formats.records import decode_record
-from shardmill.formats.splits import Split
-from shardmill.formats.tars import FIELD, OFFSET, SIZE, TarIndex
+from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.formats.rows.records import decode_record
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.tars.index import FIELD, OFFSET, SIZE, TarIndex
+from shardmill.formats.tars.members import TEXT_EXTENSIONS, extension_of
+from shardmill.storage.location import Location
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
@@ -101,7 +101,7 @@ class Viewer:
         return Shown(heading, [("\n".join(lines), False)])
 
     def _describe_image(self, row: int, member: list[int]) -> str:
-        from shardmill.formats.images import BadImage, describe_image, measure_image
+        from shardmill.formats.images.decoding import BadImage, describe_image, measure_image
 
         data = self.index.read(row, member)
         try:
@@ -141,7 +141,7 @@ class _Blob:
     data: bytes
 
     def __repr__(self) -> str:
-        from shardmill.formats.images import describe_image
+        from shardmill.formats.images.decoding import describe_image
 
         image, size = describe_image(self.data), f"{len(self.data):,} bytes"
         return f"<{image}, {size}>" if image else f"<{size}>"

@@ -7,11 +7,11 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from pathlib import Path
 
-from shardmill.formats.attributes import read_values
+from shardmill.base.errors import DataError, listing, printable, require
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.errors import DataError, listing, printable, require
-from shardmill.formats.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
-from shardmill.formats.location import Location
+from shardmill.formats.rows.attributes import read_values
+from shardmill.formats.rows.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
+from shardmill.storage.location import Location
 from shardmill.views.rows import Shown, Viewer, default_split
 
 _MOST_ROWS = 10_000

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.formats.errors import listing, printable
-from shardmill.formats.kinds import KINDS, Traits
+from shardmill.base.errors import listing, printable
+from shardmill.formats.dataset.kinds import KINDS, Traits
 
 _MOST_SOURCES, _MOST_FIELDS, _MOST_VALUES = 20, 30, 3
 _LONGEST_BAR = 40

@@ -1,0 +1,123 @@
+"""From vectors that know their images to a bank in which each image also knows its vector: for `bank` and `embed`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.base.errors import DataError
+from shardmill.formats.dataset.attachments import Bank, Embedding
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.table import INT64, Field, Schema, Table, TableReader, write_shards, write_table
+from shardmill.formats.tars.index import KEYS, NONE, TarIndex
+from shardmill.jobs.attach.attaching import Attaching
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
+from shardmill.jobs.frame.stage import Receipt, shards_in
+
+LINKS: Schema = {"sample": INT64, "member": INT64}
+_ROWS: Schema = {"row": INT64}
+_LINK = np.dtype([("sample", "<i8"), ("member", "<i8"), ("row", "<i8")])
+
+
+def vector_schema(dtype: str, width: int) -> Schema:
+    return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedVectors:
+    vectors: Table
+    links: Table  # each vector's sample and image member, or NONE
+    dtype: str
+    made_from: str
+    ledger: Ledger
+    shape: tuple[int, ...] = ()
+    files: Table | None = None
+    sample_keys: Table | None = None
+    embedding: Embedding | None = None
+
+
+@dataclass
+class _SortLinks:
+    links: TableReader
+    by_sample: ByPosition
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        folder = self.links.folder
+        samples, members = (self.links.column(name).fetch(unit.start, unit.stop) for name in ("sample", "member"))
+        links = self.by_sample.records(sample=samples, member=members, row=np.arange(unit.start, unit.stop))
+        return Receipt(
+            {
+                "runs": self.by_sample.write_run(folder, links[links["sample"] != NONE]),
+                "with image": write_shards(folder, _ROWS, {"row": links["row"][links["member"] != NONE]}),
+            }
+        )
+
+
+@dataclass
+class _WriteRows:
+    index: TarIndex
+    links: Shuffled
+    by_sample: ByPosition
+    are_of_samples: bool  # whether each vector stands for its whole sample, whichever image it came from
+
+    def __call__(self, unit: Partition) -> Receipt:
+        start, stop = self.by_sample.rows_of(unit.number)
+        links = self.links.read(unit)
+        has_vector = np.zeros(stop - start, bool)
+        has_vector[links["sample"] - start] = True
+
+        edges = self.index.members.edges(start, stop)
+        members = links["member"]
+        if self.are_of_samples:
+            members = self.index.image_members_between(start, stop)[links["sample"] - start]
+        members = np.where(members == NONE, edges[links["sample"] - start], members)
+        rows, places = np.full(edges[-1] - edges[0], NONE), members - edges[0]
+        rows[places] = links["row"]
+        clash = []  # two vectors that name one image
+        overwritten = np.flatnonzero(rows[places] != links["row"])
+        if len(overwritten):
+            clash = [int(links["row"][overwritten[0]]), int(rows[places[overwritten[0]]])]
+        facts = {"without vector": Finding.of(start + np.flatnonzero(~has_vector)), "clash": clash}
+        return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
+
+
+def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Finding:
+    """Commit the bank. Gives the samples that have no vector."""
+    build, folder = attaching.build, attaching.build.folder
+    linked.ledger.check(linked.vectors.rows)
+    by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
+    sort = _SortLinks(TableReader(folder, linked.links), by_sample)
+    units = row_ranges(linked.links.rows, _LINK.itemsize)
+    receipts = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
+    with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
+    links = shuffle(build, "links", by_sample, receipts)
+
+    write = _WriteRows(index, links, by_sample, are_of_samples=linked.embedding is not None)
+    settings = [links.identity, index.table.table, write.are_of_samples]
+    written = list(build.receipts("write rows", write, links.units(), settings))
+    if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
+        keys = index.dataset.read(linked.vectors).ragged("keys")
+        first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clashes[0]))
+        raise DataError(f"The bank's keys {first!r} and {second!r} are duplicates: they name one image.")
+
+    without_vector = Finding.among(written, "without vector")
+    all_have_images = with_image.rows == linked.vectors.rows
+    bank = Bank(
+        dtype=linked.dtype,
+        shape=list(linked.shape) if len(linked.shape) > 1 else [],
+        files=linked.files,
+        sample_keys=linked.sample_keys,
+        vectors=linked.vectors,
+        links=linked.links,
+        rows=write_table(folder, _ROWS, shards_in(written, "rows")),
+        with_image=None if all_have_images else with_image,
+        all_have_images=all_have_images,
+        embedding=linked.embedding,
+        matched=links.count,
+        samples_with_vector=len(index) - without_vector.count,
+        made_from=linked.made_from,
+        ledger=linked.ledger,
+        **attaching.hashes,
+    )
+    attaching.commit(bank)
+    return without_vector

@@ -1,0 +1,1 @@
+"""`bank`: vectors from feature files, joined to an index's images by key."""

@@ -1,0 +1,1 @@
+"""`decontaminate`: the rows that share an n-gram with a test item."""

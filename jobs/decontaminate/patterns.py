@@ -1,0 +1,336 @@
+"""The patterns by which test items are found in a corpus, and the search for them.
+
+A pattern is a 13-gram of an item, or the whole of a shorter item. Numbers alone are no evidence, since any page can
+count from 1 to 13: an n-gram without a word is no pattern, and neither is a part of the alphabet. An item without a
+word is one only as a whole, and only if it has an operator. A whole item that begins or ends with an operand is not
+found inside a longer expression.
+
+Every pattern opens with the fewest words that any may have. A Bloom filter of those openings rules out nearly every
+place in the corpus, and only the rest are looked up.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from shardmill.base.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.errors import DataError, listing
+from shardmill.base.permutation import derive_keys, mix
+from shardmill.base.waiting import pulse
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
+from shardmill.jobs.attach.side_rows import SideRows
+from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+from shardmill.jobs.stored.row_text import LONGEST_NGRAM
+from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.text.normalizing import NormalizedTokens, normalize
+from shardmill.jobs.text.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
+from shardmill.jobs.text.words import Words
+from shardmill.storage.folder import Folder
+
+NGRAM_WORDS = 13
+# `check` is a second hash, of the opening and of the symbols that must stand `before` and `after` the words. Those two
+# are numbers of bytes, or -1 at an end of the pattern that is no operand at an end of its item.
+_PATTERNS: Schema = {
+    "hash": Field("<u8"),
+    "check": Field("<u8"),
+    "before": Field("|i1"),
+    "after": Field("|i1"),
+    "item": Field("<i4"),
+    "source": Field("<i4"),
+}
+_OPEN_END, _MOST_OUTER_BYTES = -1, 100
+_FILTER: Schema = {"slots": Field("<u4")}
+_BLOCK_BYTES, _BLOCK_ITEMS = 1 << 19, 1 << 13
+_LISTED_SHORT_ITEMS = 3
+# One filter holds the patterns' openings, those of patterns that have not 13 words, and the whole patterns.
+_OF_A_RARE_LENGTH, _WHOLE = derive_keys(2, "sieve")
+_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
+_OPERATOR = b"(%s)" % b"|".join(re.escape(normalize(operator)) for operator in ("+", "-", "**", *"*/^×÷·"))
+_GOES_ON_FROM_A_NUMBER = re.compile(rb"[0-9][ )]*%s[ (-]*\Z" % _OPERATOR).search
+_GOES_ON_TO_A_NUMBER = re.compile(rb"[ )]*%s[ (-]*[0-9]" % _OPERATOR).match
+_CONTEXT_BYTES = 24
+
+
+@dataclass
+class ItemWords(Lazy):
+    """The words of texts, as a dataset's rows would hold them: without what its tokenizer drops."""
+
+    dataset: Dataset
+    tokens: NormalizedTokens
+    is_lossless: bool
+
+    def __call__(self, texts: list[str]) -> Words:
+        if self.is_lossless:
+            return Words.of(map(self._without_special_tokens, texts), strict=False)
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        text, edges = self.tokens.decode(np.fromiter(chain(*rows), np.int32), edges_of(list(map(len, rows))))
+        return Words.in_text(text, edges, strict=False)
+
+    def _without_special_tokens(self, text: str) -> str:
+        return self._special_tokens.sub(" ", text) if self._special_tokens else text
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str] | None:
+        """None where the rows hold their text as text."""
+        tokens = sorted(self.dataset.vocabulary.special_tokens, key=len, reverse=True)
+        are_tokens = tokens and not self.dataset.manifest.options.get("special_as_text")
+        return re.compile("|".join(map(re.escape, tokens))) if are_tokens else None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_buffer(self.dataset.folder.read(f"{self.dataset.vocabulary.folder}/{AS_RUN}"))
+        tokenizer.encode_special_tokens = bool(self.dataset.manifest.options.get("special_as_text"))
+        return tokenizer
+
+
+@dataclass
+class _Spans:
+    """Some n-grams among the words of some rows."""
+
+    words: Words
+    rows: Array
+    starts: Array
+    lengths: Array
+
+    def __getitem__(self, places: Array) -> "_Spans":
+        return _Spans(self.words, self.rows[places], self.starts[places], self.lengths[places])
+
+    @property
+    def lasts(self) -> Array:
+        return np.asarray(self.starts + self.lengths - 1)
+
+    def hashes(self, length: int | None = None) -> Array:
+        """Of each, or of its first so many words."""
+        return self.words.ngrams(self.rows, self.starts, length or self.lengths)
+
+    def outer_gaps(self) -> tuple[Array, Array, Array, Array]:
+        """Among the symbols: where the gap before each starts and stops, and the same for the gap after it."""
+        edges, before, after = self.words.gap_edges, self.starts + self.rows, self.lasts + self.rows + 1
+        return edges[before], edges[before + 1], edges[after], edges[after + 1]
+
+    def checks(self, opening_words: int, before: Array, after: Array) -> Array:
+        """The second hash, with up to so many bytes of the symbols next to each."""
+        low, first, last, high = self.outer_gaps()
+        symbols_before = self.words.hash_symbols(np.maximum(first - before.clip(0), low), first)
+        symbols_after = self.words.hash_symbols(last, np.minimum(last + after.clip(0), high))
+        return mix(mix(symbols_before, symbols_after), self.hashes(opening_words))
+
+
+@dataclass
+class IndexItems:
+    items: SideRows
+    min_words: int
+    words_of: ItemWords
+
+    def __call__(self, _unit: NumberedUnit) -> Receipt:
+        table = self.items.rows
+        sources = self.items.provenance.sources_of(table, 0, len(table))
+        blocks, openings, lengths, has_a_pattern = [], [], set(), np.zeros(len(table), bool)
+        for first, texts in self._blocks():
+            spans = self._spans_in(self.words_of(texts))
+            opening = spans.hashes(self.min_words)
+            openings += [opening, opening[spans.lengths != NGRAM_WORDS] ^ _OF_A_RARE_LENGTH]
+            blocks.append(self._patterns_of(spans) | {"item": (first + spans.rows).astype(np.int32)})
+            lengths.update(np.unique(spans.lengths).tolist())
+            has_a_pattern[first + spans.rows] = True
+
+        if not has_a_pattern.any():
+            _, first_texts = next(self._blocks())
+            some = listing(first_texts[:_LISTED_SHORT_ITEMS], _LISTED_SHORT_ITEMS)
+            raise DataError(
+                f"Every item has fewer than {self.min_words} words, or only numbers, such as {some}. See --field and "
+                "--min-words."
+            )
+        bloom = _BloomFilter.sized_for(2 * sum(len(block["hash"]) for block in blocks))
+        while openings:
+            bloom.add(openings.pop())
+        for block in blocks:
+            bloom.add(block["hash"] ^ _WHOLE)
+        shards = {
+            "patterns": write_shards(table.folder, _PATTERNS, _sorted_patterns(blocks, sources)),
+            "filter": write_shards(table.folder, _FILTER, {"slots": bloom.slots}),
+        }
+        short, file_count = np.flatnonzero(~has_a_pattern), len(self.items.provenance)
+        facts = {
+            "lengths": sorted(lengths),
+            "items": np.bincount(sources, minlength=file_count).tolist(),
+            "too short": np.bincount(sources[short], minlength=file_count).tolist(),
+            "first too short": short[:_LISTED_SHORT_ITEMS].tolist(),
+        }
+        return Receipt(shards, facts=facts)
+
+    def _blocks(self) -> Iterator[tuple[int, list[str]]]:
+        items = self.items.rows.ragged("text")
+        for first, edges in items.row_blocks(0, len(items), _BLOCK_BYTES, _BLOCK_ITEMS):
+            pulse.beat()
+            data = items.values.fetch(int(edges[0]), int(edges[-1])).tobytes()
+            yield first, [data[low:high].decode() for low, high in pairwise((edges - edges[0]).tolist())]
+
+    def _spans_in(self, words: Words) -> _Spans:
+        """The n-grams of some items that are patterns. A character of a script without spaces is about half a word."""
+        scale = np.where(2 * words.count_in_rows(words.kinds == UNSPACED) > words.counts, 2, 1)
+        words_before = edges_of(words.kinds != NUMBER)
+        has_a_word = np.diff(words_before[words.edges]) > 0
+        length = np.minimum(words.counts, np.where(has_a_word, NGRAM_WORDS * scale, LONGEST_NGRAM))
+        counts = np.where(has_a_word, words.counts + 1 - length, 1) * (words.counts >= self.min_words * scale)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        spans = _Spans(words, rows, spread(words.edges[:-1], words.edges[:-1] + counts), length[rows])
+
+        _, symbols_start, symbols_stop, _ = spans.outer_gaps()
+        holds_a_word = words_before[spans.lasts + 1] > words_before[spans.starts]
+        has_symbols, longer_before = symbols_stop > symbols_start, edges_of(np.isin(words.kinds, [WORD, UNSPACED]))
+        is_only_letters = (longer_before[spans.lasts + 1] == longer_before[spans.starts]) & ~has_symbols
+        is_an_alphabet = is_only_letters & (longer_before[words.edges[rows + 1]] > longer_before[words.edges[rows]])
+        return spans[np.where(has_a_word[rows], holds_a_word & ~is_an_alphabet, has_symbols)]
+
+    def _patterns_of(self, spans: _Spans) -> dict[str, Array]:
+        words, (low, first, last, high) = spans.words, spans.outer_gaps()
+        is_whole, is_an_operand = (
+            spans.lengths == words.counts[spans.rows],
+            np.isin(words.kinds, [NUMBER, SINGLE_LETTER]),
+        )
+        before, after = (
+            np.where(is_whole & is_an_operand[word], np.minimum(size, _MOST_OUTER_BYTES), _OPEN_END).astype(np.int8)
+            for word, size in ((spans.starts, first - low), (spans.lasts, high - last))
+        )
+        return {
+            "hash": spans.hashes(),
+            "check": spans.checks(self.min_words, before, after),
+            "before": before,
+            "after": after,
+        }
+
+
+def _sorted_patterns(blocks: list[dict[str, Array]], sources: Array) -> dict[str, Array]:
+    """By their hashes. Of the items that share a pattern, each file's first one stands for all."""
+    columns = {name: np.concatenate([block.pop(name) for block in blocks]) for name in list(blocks[0])}
+    order = np.argsort(columns["hash"])
+    is_repeat = np.zeros(len(order) + 1, bool)
+    is_repeat[1:-1] = np.diff(columns["hash"][order]) == 0
+    shared = np.flatnonzero(is_repeat[1:] | is_repeat[:-1])
+    order[shared] = order[shared][np.lexsort([columns[name][order[shared]] for name in ("item", "check", "hash")])]
+    for name in columns:
+        columns[name] = columns[name][order]
+    columns["source"] = sources.astype(np.int32)[columns["item"]]
+    is_needed = ~is_repeat[:-1]
+    for name in ("check", "before", "after", "source"):
+        is_needed |= columns[name] != np.roll(columns[name], 1)
+    return {name: columns.pop(name)[is_needed] for name in _PATTERNS}
+
+
+@dataclass
+class _BloomFilter:
+    """Tells with one look at memory that most hashes are not among those added."""
+
+    slots: Array
+
+    @classmethod
+    def sized_for(cls, count: int) -> "_BloomFilter":
+        return cls(np.zeros(1 << max(count // 3, 1 << 12).bit_length(), np.uint32))
+
+    def add(self, hashes: Array) -> None:
+        _set_bits(self.slots, hashes)
+
+    def may_hold(self, hashes: Array) -> Array:
+        """The places of those that pass."""
+        return np.flatnonzero(_has_bits(self.slots, hashes))
+
+
+@inlined
+def _slot_and_bits(value: np.uint64, slot_count: int) -> tuple[np.uint64, np.uint32]:
+    """The upper half of a scrambled hash chooses its slot, and the lower half two of that slot's 32 bits."""
+    mixed, one = (value ^ (value >> np.uint64(32))) * _MULTIPLIER, np.uint64(1)
+    bits = (one << (mixed >> np.uint64(27) & np.uint64(31))) | (one << (mixed >> np.uint64(22) & np.uint64(31)))
+    return (mixed >> np.uint64(32)) & np.uint64(slot_count - 1), np.uint32(bits)
+
+
+@compiled
+def _set_bits(slots: Array, hashes: Array) -> None:
+    for value in hashes:
+        slot, bits = _slot_and_bits(value, len(slots))
+        slots[slot] |= bits
+
+
+@compiled
+def _has_bits(slots: Array, hashes: Array) -> Array:
+    has_them = np.empty(len(hashes), np.bool_)
+    for number in range(len(hashes)):
+        slot, bits = _slot_and_bits(hashes[number], len(slots))
+        has_them[number] = slots[slot] & bits == bits
+    return has_them
+
+
+@dataclass(frozen=True)
+class Hits:
+    """One for each row, distinct pattern in it, and file that has the pattern."""
+
+    rows: Array
+    items: Array
+    sources: Array
+
+
+@dataclass
+class Patterns(Lazy):
+    folder: Folder
+    shards: dict[str, list[Shard]]
+    lengths: list[int]
+    min_words: int
+
+    def find(self, words: Words) -> Hits:
+        spans, table = self._candidates(words), self._table
+        hashes = spans.hashes()
+        first, stop = (table["hash"].searchsorted(hashes, side) for side in ("left", "right"))
+        spans, patterns = spans[np.repeat(np.arange(len(hashes)), stop - first)], spread(first, stop)
+        before, after = table["before"][patterns], table["after"][patterns]
+        is_a_hit = spans.checks(self.min_words, before, after) == table["check"][patterns]
+        for place in np.flatnonzero(is_a_hit & ((before != _OPEN_END) | (after != _OPEN_END))).tolist():
+            is_a_hit[place] = not _is_in_a_longer_expression(spans, place, before[place], after[place])
+        rows, patterns = np.divmod(np.unique((spans.rows << 32 | patterns)[is_a_hit]), 1 << 32)
+        return Hits(rows, table["item"][patterns], table["source"][patterns])
+
+    def _candidates(self, words: Words) -> _Spans:
+        """The n-grams that pass the Bloom filter."""
+        openings = words.all_ngrams(self.min_words)
+        starts = self._filter.may_hold(openings)
+        rows = words.edges.searchsorted(starts, "right") - 1
+        room, rare = words.edges[rows + 1] - starts, self._filter.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
+        fitting = [
+            np.flatnonzero(room >= length) if length == NGRAM_WORDS else rare[room[rare] >= length]
+            for length in self.lengths
+        ]
+        places = np.concatenate(fitting)
+        spans = _Spans(words, rows[places], starts[places], np.repeat(self.lengths, list(map(len, fitting))))
+        return spans[self._filter.may_hold(spans.hashes() ^ _WHOLE)]
+
+    @cached_property
+    def _table(self) -> dict[str, Array]:
+        return read_shard(self.folder, _PATTERNS, self.shards["patterns"][0])
+
+    @cached_property
+    def _filter(self) -> _BloomFilter:
+        return _BloomFilter(read_shard(self.folder, _FILTER, self.shards["filter"][0])["slots"])
+
+
+def _is_in_a_longer_expression(spans: _Spans, place: int, before: int, after: int) -> bool:
+    """As `7 - 3` is in `7 - 3 * 2` and in `-7 - 3`. `before` and `after` are those of the pattern."""
+    words, row, first = spans.words, spans.rows[place], spans.starts[place]
+    last = first + spans.lengths[place] - 1
+    start, stop = words.starts[first], words.stops[last]
+    if before != _OPEN_END:
+        has_a_neighbour = first > words.edges[row]
+        left = words.text[max(start - _CONTEXT_BYTES, 0) : start].tobytes()
+        has_gained_a_sign = before == 0 and left.endswith(b" -")
+        if has_gained_a_sign or (has_a_neighbour and _GOES_ON_FROM_A_NUMBER(left)):
+            return True
+    has_a_neighbour = last + 1 < words.edges[row + 1]
+    right = words.text[stop : stop + _CONTEXT_BYTES].tobytes()
+    return bool(after != _OPEN_END and has_a_neighbour and _GOES_ON_TO_A_NUMBER(right))

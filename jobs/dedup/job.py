@@ -1,0 +1,394 @@
+"""`dedup`: sign every row, find the groups of rows that are alike, and give each dataset its marks.
+
+Each dataset has a build of its own, for its lock and its attributes. The first one, the *lead*, also holds all that
+lies between the stages, and is committed last. So its record says how far all of them have been compared: those rows
+are settled, and only the rest can get a mark. Where that record does not fit the other datasets, every row is compared
+again, and the result stands only if it changes no mark.
+"""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardmill.base.errors import DataError, UsageError, require
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Attribute
+from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.formats.rows.evidence import REVISION, DuplicateFacts, Part, copies_of, facts_of, matches_of
+from shardmill.formats.table import Table, write_table
+from shardmill.formats.table.digest import hash_json
+from shardmill.jobs.attach.attaching import Attaching, dataset_to_attach_to
+from shardmill.jobs.attach.flags import count_marked, describe_marked, refuse_faulty_marks
+from shardmill.jobs.dedup import near_duplicates
+from shardmill.jobs.dedup.lineup import Lineup, SettledMarks, SignedRows
+from shardmill.jobs.dedup.marks import WriteMarks, WrittenMarks, write_marks
+from shardmill.jobs.dedup.matching import HASHED, Groups, find_groups
+from shardmill.jobs.dedup.minhash import Banding
+from shardmill.jobs.dedup.preferring import RowsToSort, SortKeys, sort_by_preference
+from shardmill.jobs.dedup.signatures import METHOD, HashTexts, Sign, signature_columns, signature_type
+from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.stage import shards_in
+from shardmill.jobs.options import DedupOptions
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.sql.expression import CannotEvaluate
+from shardmill.jobs.sql.ordering import Ordering
+from shardmill.jobs.stored.attribute_columns import AttributeColumns
+from shardmill.jobs.stored.units import Positions, content_ranges, stretch_rows
+from shardmill.jobs.text.normalizing import NormalizedTokens
+from shardmill.jobs.text.token_text import TokenText
+
+# For a dry run's estimate, in bytes for each row.
+_VALUE_BYTES, _SORT_KEY_BYTES, _MARKED_ROW_BYTES = 11, 24, 130
+
+
+def _signatures_of(split: str) -> str:
+    """Their name among the attribute's evidence."""
+    return f"signatures of {split}"
+
+
+@dataclass
+class _Participant:
+    """One of the datasets."""
+
+    marks: Attaching
+    copies: Attaching
+    exact: bool
+    preferred: AttributeColumns  # those that --prefer names
+    signatures: dict[str, Table] = field(default_factory=dict)  # by split
+    with_unknown_tokens: int = 0  # among the rows that this run has signed
+
+    @property
+    def build(self) -> Build:
+        return self.marks.build
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.marks.dataset
+
+    @property
+    def method(self) -> list[Any]:
+        return [METHOD, self.dataset.vocabulary.identity, self.exact]
+
+    @cached_property
+    def present(self) -> Attribute | None:
+        """The marks that the same options have given it before."""
+        present: Attribute | None = self.marks.outgrown
+        return present
+
+    @cached_property
+    def present_facts(self) -> DuplicateFacts | None:
+        return facts_of(self.dataset, self.marks.name, DuplicateFacts) if self.present else None
+
+    @cached_property
+    def text(self) -> TokenText:
+        return TokenText.of(self.dataset)
+
+    def sign(self, split: str) -> None:
+        """The rows that an earlier run has signed keep their signatures."""
+        table, before, receipts = self.dataset.split(split), None, []
+        if self.present and self.present.facts["method"] == self.method:
+            before = self.present.evidence.get(_signatures_of(split))
+        if units := content_ranges(table, "ids", before.rows if before else 0):
+            work = HashTexts(self.dataset, split, self.text) if self.exact else Sign(self.dataset, split, self._tokens)
+            receipts = list(self.build.receipts(f"sign {split}", work, units, [self.method, table.table]))
+        schema = signature_columns(self.dataset, self.exact)
+        self.signatures[split] = write_table(self.build.folder, schema, shards_in(receipts, "signatures"), before)
+        self.with_unknown_tokens += sum(receipt.facts["with unknown tokens"] for receipt in receipts)
+
+    @cached_property
+    def _tokens(self) -> NormalizedTokens:
+        return NormalizedTokens.of(self.text)
+
+
+class _Part(NamedTuple):
+    """One split of one of the datasets."""
+
+    place: int  # of the dataset in the command
+    split: str
+    rows: int
+    settled: int  # so many of the first rows
+
+
+def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
+    job = _Dedup(builds, options)
+    if not Attaching.begin_all([attaching for each in job.participants for attaching in (each.marks, each.copies)]):
+        return
+    if options.dry_run:
+        return job.end_dry_run()
+    job.run()
+
+
+class _Dedup:
+    def __init__(self, builds: Sequence[Build], options: DedupOptions) -> None:
+        self._lead, self._options = builds[0], options
+        self._ordering = None if options.prefer is None else Ordering(options.prefer)
+        datasets = [dataset_to_attach_to(build, "tokens", "sft") for build in builds]
+        for build, dataset in zip(builds, datasets, strict=True):
+            dataset.need_boundaries("dedup")
+            _refuse_the_incomparable(datasets[0], dataset)
+            refuse_faulty_marks(build, dataset, options.name)
+        preferred = [self._columns_to_prefer_by(dataset) for dataset in datasets]
+        self._preferred_by = hash_json([columns.contents for columns in preferred])
+        self._fingerprints = [dataset.manifest.fingerprint for dataset in datasets]
+        self._command = [float(options.threshold), options.exact, options.prefer]
+        self.participants = [self._participant(*each, datasets) for each in zip(builds, preferred, strict=True)]
+
+    def run(self) -> None:
+        self._say_what_cannot_be_compared()
+        earlier = self._earlier_run()
+        parts = self._parts(earlier)
+        for participant in self.participants:
+            participant.build.store_plan()
+        for part in sorted(parts, key=lambda part: part.split != "train"):  # the summary counts the first stage
+            self.participants[part.place].sign(part.split)
+        origins = Positions([part.rows for part in parts], stretch_rows())
+        threshold = None if self._options.exact else self._options.threshold
+        groups = find_groups(self._lead, self._lineup(parts, origins), origins, threshold)
+
+        written = [self._write_marks(place, parts, origins, groups) for place in range(len(self.participants))]
+        runs = self._runs(earlier, parts)
+        results = [self._attributes(place, parts, marks, runs) for place, marks in enumerate(written)]
+        self._report(parts, [attributes[self._options.name] for attributes in results], written, groups)
+        Attaching.commit_all([(each.marks, made) for each, made in zip(self.participants, results, strict=True)])
+
+    # What the command is
+
+    def _columns_to_prefer_by(self, dataset: Dataset) -> AttributeColumns:
+        """A wrong name, function or type shows here, before any work."""
+        columns, own = AttributeColumns.named_in(self._ordering, dataset), self._options.name
+        require(
+            {own, copies_of(own)}.isdisjoint(columns.names.values()), "--prefer cannot use what this command makes."
+        )
+        for split, table in dataset.manifest.splits.items():
+            columns.require(split, table.rows)
+            if self._ordering and table.rows:
+                try:
+                    self._ordering.sort_keys(columns.read(split, 0, 1), 1)
+                except CannotEvaluate as error:
+                    raise UsageError(f"--prefer {self._ordering.text!r} fails: {error}") from None
+        return columns
+
+    def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> _Participant:
+        dataset, name = preferred.dataset, self._options.name
+        urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
+        in_full = [self._command, urls, self._fingerprints, self._preferred_by]
+        marks, copies = (
+            Attaching(
+                build=build,
+                dataset=dataset,
+                name=each,
+                kind=Attribute,
+                title="dedup",
+                command=self._command,
+                in_full=in_full,
+            )
+            for each in (name, copies_of(name))
+        )
+        return _Participant(marks, copies, self._options.exact, preferred)
+
+    def _say_what_cannot_be_compared(self) -> None:
+        if not _has_text(self.participants[0].dataset):
+            self._lead.warn("There is no tokenizer.json to decode the ids, so each id counts as a word.")
+        if len({participant.dataset.vocabulary.identity for participant in self.participants}) > 1:
+            for participant in self.participants:
+                if not participant.text.is_lossless:
+                    self._lead.warn(
+                        f"The tokenizer of {participant.build.folder.url} may drop accents or characters. Where it "
+                        "has, a row is not recognised in a dataset with another tokenizer."
+                    )
+
+    def end_dry_run(self) -> None:
+        sizes, units, rows = {}, 0, 0
+        for participant in self.participants:
+            tables = list(map(participant.dataset.split, participant.dataset.manifest.splits))
+            own = [unit for table in tables for unit in content_ranges(table, "ids")]
+            sizes[participant.build.folder.url] = sum(unit.size for unit in own)
+            units, rows = units + len(own), rows + sum(map(len, tables))
+        schema = signature_columns(self.participants[0].dataset, self._options.exact)
+        signature_bytes = sum(column.type.itemsize for column in schema.values())
+        least = HASHED.itemsize + (2 * (signature_bytes + _SORT_KEY_BYTES) if self._ordering else 0)
+        most = least + _MARKED_ROW_BYTES
+        if not self._options.exact:
+            least += near_duplicates.BAND.itemsize * Banding.for_threshold(self._options.threshold).bands
+            most += near_duplicates.BUDGET_BYTES_FOR_A_ROW
+        estimates = {
+            "estimated_output_bytes": rows * (signature_bytes + _VALUE_BYTES),
+            "estimated_working_bytes": rows * least,
+            "most_working_bytes": rows * most,
+        }
+        self._lead.planned(units, describe_sources(sizes) | estimates)
+
+    # Which rows are settled
+
+    def _earlier_run(self) -> DuplicateFacts | None:
+        """The lead's record, if the datasets that it names are the first of this command and still have its marks.
+
+        If only the attributes of --prefer have changed, the command asks for other marks than those.
+        """
+        record = self.participants[0].present_facts
+        if record is None:
+            return None
+        for place in {part.place for part in record.parts}:
+            facts = self.participants[place].present_facts if place < len(self.participants) else None
+            if (
+                facts is None
+                or record.runs[0] not in facts.runs
+                or {p.place for p in facts.parts if not p.url} != {place}
+            ):
+                return None
+        has_new_rows = any(part.settled < part.rows for part in self._parts(record))
+        return record if has_new_rows or record.preferred_by == self._preferred_by else None
+
+    def _parts(self, earlier: DuplicateFacts | None) -> list[_Part]:
+        """Those of the earlier run keep their numbers, since its marks refer to them."""
+        settled = {(part.place, part.split): part.rows for part in earlier.parts} if earlier else {}
+        for place, participant in enumerate(self.participants):
+            for split in sorted(participant.dataset.manifest.splits, key=lambda split: split == "train"):
+                settled.setdefault((place, split), 0)
+        return [
+            _Part(place, split, len(self.participants[place].dataset.split(split)), count)
+            for (place, split), count in settled.items()
+        ]
+
+    def _runs(self, earlier: DuplicateFacts | None, parts: list[_Part]) -> list[str]:
+        if earlier and all(part.settled == part.rows for part in parts):
+            return earlier.runs
+        extended = earlier.runs[:1] if earlier else []
+        return [hash_json([extended, self._command, self._fingerprints, self._preferred_by]), *extended]
+
+    # The stages
+
+    def _lineup(self, parts: list[_Part], origins: Positions) -> Lineup:
+        def signed(number: int, start: int, stop: int) -> SignedRows:
+            owner, split = self.participants[parts[number].place], parts[number].split
+            first_origin = int(origins.of(number, np.array(start)))
+            return SignedRows(owner.dataset.read(owner.signatures[split]), start, stop, first_origin)
+
+        in_order = sorted(range(len(parts)), key=lambda number: (parts[number].split == "train", parts[number].place))
+        new = {number: signed(number, parts[number].settled, parts[number].rows) for number in in_order}
+        rows = [signed(number, 0, part.settled) for number, part in enumerate(parts)]
+        if self._ordering and any(map(len, new.values())):
+            unsorted = [
+                RowsToSort(each, self.participants[parts[number].place].preferred, parts[number].split)
+                for number, each in new.items()
+            ]
+            settings = [self._ordering.text, self._preferred_by]
+            rows.append(sort_by_preference(self._lead, SortKeys(self._ordering, unsorted), settings))
+        else:
+            rows += new.values()
+        return Lineup(
+            folder=self._lead.folder,
+            positions=Positions(list(map(len, rows)), origins.step),
+            rows=rows,
+            settled=[SettledMarks(self.participants[p.place].dataset, self._options.name, p.split) for p in parts],
+            signature=signature_type(self.participants[0].dataset),
+        )
+
+    def _write_marks(self, place: int, parts: list[_Part], origins: Positions, groups: Groups) -> WrittenMarks:
+        participant = self.participants[place]
+        own = {number: part for number, part in enumerate(parts) if part.place == place}
+        covered = (
+            {split: table.rows for split, table in participant.present.splits.items()} if participant.present else {}
+        )
+        work = WriteMarks(
+            dataset=participant.dataset,
+            members=groups.members,
+            origins=origins,
+            splits={number: part.split for number, part in own.items()},
+            present=participant.present,
+            extends=all(covered.get(part.split, 0) == part.settled for part in own.values()),
+        )
+        written = write_marks(participant.build, work)
+        if written.changed:
+            for each in self.participants:
+                each.build.discard_work()
+            raise NothingToStore(
+                f"This would change the marks that {written.changed:,} rows of {participant.build.folder.url} have, "
+                f"from {participant.present and participant.present.made_from}. Pass --overwrite to replace them, or "
+                "--name to keep both."
+            )
+        return written
+
+    def _attributes(
+        self, place: int, parts: list[_Part], written: WrittenMarks, runs: list[str]
+    ) -> dict[str, Attribute]:
+        participant, name = self.participants[place], self._options.name
+        if participant.present_facts and participant.present and participant.present_facts.runs == runs:
+            written.values = participant.present.splits  # as a run wrote them that was killed before its last commit
+            written.matches = {split: participant.present.evidence[matches_of(split)] for split in written.values}
+        facts = DuplicateFacts(
+            method=participant.method,
+            parts=[self._as_stored(part, is_own=part.place == place) for part in parts],
+            largest_groups=written.largest_groups,
+            revision=REVISION,
+            runs=runs,
+            preferred_by=self._preferred_by,
+            relies_on=sorted({kept_part for _, kept_part in written.counts}),
+        )
+        evidence = {matches_of(split): table for split, table in written.matches.items()}
+        evidence |= {_signatures_of(split): participant.signatures[split] for split in written.matches}
+        made = {"made_from": self._made_from(), **participant.marks.hashes}
+        return {
+            name: Attribute(
+                type="boolean", splits=written.values, evidence=evidence, facts=msgspec.to_builtins(facts), **made
+            ),
+            copies_of(name): Attribute(type="integer", splits=written.copies, **made),
+        }
+
+    def _as_stored(self, part: _Part, is_own: bool) -> Part:
+        if is_own:
+            return Part(part.split, place=part.place, rows=part.rows)
+        dataset = self.participants[part.place].dataset
+        shards = dataset.manifest.splits[part.split].shards
+        return Part(part.split, dataset.folder.url, dataset.manifest.fingerprint, part.place, part.rows, shards)
+
+    def _made_from(self) -> str:
+        options, urls = self._options, [each.build.folder.url for each in self.participants]
+        words = ["dedup", *urls] if len(urls) > 1 else ["dedup"]
+        words.append("--exact" if options.exact else f"--threshold {options.threshold:g}")
+        return " ".join([*words, "--prefer", shlex.quote(options.prefer)] if options.prefer else words)
+
+    def _report(self, parts: list[_Part], marks: list[Attribute], written: list[WrittenMarks], groups: Groups) -> None:
+        remarks, rows_name = self._lead.outcome.remarks, self.participants[0].dataset.manifest.traits.rows_name
+        urls = [participant.build.folder.url for participant in self.participants]
+        for url, attribute in zip(urls, marks, strict=True):
+            remarks.append(f"Marked as duplicates in {url}: {describe_marked(attribute)} {rows_name}.")
+        is_an_extension = any(part.settled for part in parts)
+        remarks.append(
+            f"{'Among the new rows' if is_an_extension else 'Of those'}, {groups.new_copies:,} are copies of another "
+            f"row, and {groups.new_near_duplicates:,} resemble one."
+        )
+        if is_an_extension and self._ordering:
+            remarks.append("The rows that were kept before stay kept. With --overwrite, --prefer chooses among all.")
+        for url, participant, own in zip(urls, self.participants, written, strict=True):
+            if count := participant.with_unknown_tokens:
+                remarks.append(
+                    f"In {url}, the tokenizer has lost some text of {count:,} {rows_name}. Those are marked only as "
+                    "near duplicates, and only if it has lost little."
+                )
+            for split in own.values.keys() - {"train"}:
+                if count := sum(own.counts[split, n] for n, part in enumerate(parts) if part.split == "train"):
+                    remarks.append(
+                        f"In {url}, {count:,} {split} {rows_name} duplicate training rows that came before them. To "
+                        f'leave them out, run `select --split {split} --where "not {self._options.name}"`.'
+                    )
+        marked = {url: count_marked(attribute) for url, attribute in zip(urls, marks, strict=True)}
+        self._lead.outcome.findings = {"marked": marked, "exact": groups.new_copies, "near": groups.new_near_duplicates}
+
+
+def _has_text(dataset: Dataset) -> bool:
+    return AS_RUN in dataset.vocabulary.files
+
+
+def _refuse_the_incomparable(first: Dataset, other: Dataset) -> None:
+    both = f"{first.folder.url} and {other.folder.url}"
+    if first.manifest.kind != other.manifest.kind:
+        raise DataError(f"{both} hold documents and examples, which are compared in different ways. Take each alone.")
+    vocabularies = {(each.vocabulary.identity, each.vocabulary.size) for each in (first, other)}
+    if len(vocabularies) > 1 and not (_has_text(first) and _has_text(other)):
+        raise DataError(f"{both} have different tokenizers, and one has no tokenizer.json to decode its ids.")

@@ -1,0 +1,104 @@
+"""The last stage of `dedup`: from the groups to one dataset's marks, their evidence, and the sizes of the groups."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardmill.base.arrays import Array
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.rows.attributes import read_stored
+from shardmill.formats.rows.evidence import DUPLICATE_MATCHES, Group, matches_of
+from shardmill.formats.table import Table, write_shards, write_table
+from shardmill.jobs.attach.flags import write_flags
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.shuffle import Shuffled
+from shardmill.jobs.frame.stage import Receipt, shards_in
+from shardmill.jobs.stored.units import Positions, Stretch
+
+_LISTED_GROUPS = 10
+
+
+@dataclass
+class WriteMarks:
+    dataset: Dataset
+    members: Shuffled
+    origins: Positions
+    splits: dict[int, str]  # the dataset's own parts, by their numbers
+    present: Attribute | None  # the marks that it has, which must not change
+    extends: bool  # whether those are settled, so that only the new rows need writing
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        members, folder = self.members.read(unit), self.dataset.folder
+        members = members[np.argsort(members["origin"])]
+        copies, is_marked = np.ones(len(unit), np.int64), np.zeros(len(unit), bool)
+        copies[members["origin"] - unit.first_position] = members["copies"]
+        marked = members[members["kept"] != members["origin"]]
+        is_marked[marked["origin"] - unit.first_position] = True
+        parts, kept = self.origins.parts_and_rows(marked["kept"])
+        rows = unit.start + marked["origin"] - unit.first_position
+        matches = {"row": rows, "part": parts, "kept": kept, "turn": marked["turn"], "similarity": marked["similarity"]}
+
+        was_marked = self._present_marks(unit)
+        skipped = len(was_marked) if self.extends else 0
+        is_written = rows >= unit.start + skipped
+        shards = {
+            "values": write_flags(folder, is_marked[skipped:]),
+            "matches": write_shards(
+                folder, DUPLICATE_MATCHES, {name: each[is_written] for name, each in matches.items()}
+            ),
+            "copies": write_shards(folder, VALUE_COLUMNS["integer"], {"value": copies, "known": copies > 0}),
+        }
+        duplicates = np.where(is_marked, 0, copies - 1)
+        largest = [row for row in np.argsort(-duplicates, kind="stable")[:_LISTED_GROUPS].tolist() if duplicates[row]]
+        facts = {
+            "groups": [(unit.start + row, int(duplicates[row])) for row in largest],
+            "changed": int((was_marked != is_marked[: len(was_marked)]).sum()),
+            "marks by part": np.bincount(parts).tolist(),
+        }
+        return Receipt(shards, facts=facts)
+
+    def _present_marks(self, unit: Stretch) -> Array:
+        """Of as many of the stretch's rows as they cover."""
+        table = self.present.splits.get(self.splits[unit.part]) if self.present else None
+        if table is None or table.rows <= unit.start:
+            return np.empty(0, bool)
+        return read_stored(self.dataset.read(table), "boolean", unit.start, min(unit.stop, table.rows)).data
+
+
+@dataclass
+class WrittenMarks:
+    """The tables are by split."""
+
+    values: dict[str, Table] = field(default_factory=dict)
+    matches: dict[str, Table] = field(default_factory=dict)
+    copies: dict[str, Table] = field(default_factory=dict)
+    largest_groups: list[Group] = field(default_factory=list)
+    changed: int = 0  # of the present marks
+    counts: Counter[tuple[str, int]] = field(
+        default_factory=Counter
+    )  # by the marked row's split and the kept row's part
+
+
+def write_marks(build: Build, work: WriteMarks) -> WrittenMarks:
+    units = [stretch for stretch in work.origins.stretches() if stretch.part in work.splits]
+    settings = [work.members.identity, work.origins, work.present and work.present.content, work.extends]
+    receipts, written = list(build.receipts("write marks", work, units, settings)), WrittenMarks()
+    before = work.present if work.extends else None
+    for part, split in work.splits.items():
+        own = [receipt for unit, receipt in zip(units, receipts, strict=True) if unit.part == part]
+        old_values, old_matches = (
+            (before.splits.get(split), before.evidence.get(matches_of(split))) if before else (None, None)
+        )
+        written.values[split] = write_table(
+            build.folder, VALUE_COLUMNS["boolean"], shards_in(own, "values"), old_values
+        )
+        written.matches[split] = write_table(build.folder, DUPLICATE_MATCHES, shards_in(own, "matches"), old_matches)
+        written.copies[split] = write_table(build.folder, VALUE_COLUMNS["integer"], shards_in(own, "copies"))
+        for receipt in own:
+            written.largest_groups += [Group(split, row, size) for row, size in receipt.facts["groups"]]
+            written.changed += receipt.facts["changed"]
+            written.counts += Counter({(split, kept): n for kept, n in enumerate(receipt.facts["marks by part"])})
+    written.largest_groups = sorted(written.largest_groups, key=lambda group: -group.duplicates)[:_LISTED_GROUPS]
+    return written

@@ -1,0 +1,157 @@
+"""From signatures to groups: which rows are duplicates, of which kept row, and how large each group is.
+
+1. Copies, which have the same content hash, go to the first of them in the lineup, and take no further part.
+2. `near_duplicates.py` marks the other rows that resemble a kept one.
+3. Each marked row is sent to its kept row. A copy of a row that is itself marked joins that row's group.
+4. Each group is counted, and every member is told the result, by where it is stored.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.base.arrays import firsts_of_runs
+from shardmill.formats.tars.lookup import KEY_HASH, order_of_hashes
+from shardmill.jobs.dedup.lineup import MARK, Lineup
+from shardmill.jobs.dedup.near_duplicates import NearDuplicates
+from shardmill.jobs.dedup.signatures import NO_HASH
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, Shuffled, shuffle
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.stored.units import Positions, Stretch
+
+HASHED = np.dtype([("hash", KEY_HASH.dtype), ("position", "<i8"), ("origin", "<i8")])
+_POSITION = np.dtype([("position", "<i8")])
+_COPY = np.dtype([("original", "<i8"), ("position", "<i8"), ("origin", "<i8")])
+_MARKED = np.dtype([("kept", "<i8"), ("origin", "<i8"), ("turn", "<i8"), ("similarity", "<f4")])
+# A row of a group, with the origin of the group's kept row. That row is its own.
+_MEMBER = np.dtype([("origin", "<i8"), ("kept", "<i8"), ("turn", "<i8"), ("similarity", "<f4"), ("copies", "<i8")])
+
+
+@dataclass
+class _SortHashes:
+    lineup: Lineup
+    by_hash: ByHash
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        hashes = self.lineup.content_hashes(unit)
+        records = self.by_hash.records(hash=hashes, position=unit.positions, origin=self.lineup.origins(unit))
+        return Receipt({"runs": self.by_hash.write_run(self.lineup.folder, records[hashes != NO_HASH])})
+
+
+@dataclass
+class _FindCopies:
+    hashes: Shuffled
+    first_new: int
+    by_copy: ByPosition
+    by_original: ByPosition
+
+    def __call__(self, unit: Partition) -> Receipt:
+        folder, receipt = self.hashes.folder, Receipt({"copies": [], "by original": []})
+        originals = np.empty(0, HASHED)
+        for block in self.hashes.blocks(unit):  # in rising positions. Only one of each text is carried along
+            records = np.concatenate([originals, block])
+            records = records[order_of_hashes(records["hash"])]
+            firsts = firsts_of_runs(records["hash"])
+            is_first = firsts == np.arange(len(records))
+            is_a_new_copy = ~is_first & (records["position"] >= self.first_new)
+            copies, originals = records[is_a_new_copy], records[is_first]
+            by_original = self.by_original.records(
+                original=records["position"][firsts[is_a_new_copy]],
+                position=copies["position"],
+                origin=copies["origin"],
+            )
+            receipt.shards["copies"] += self.by_copy.write_run(
+                folder, self.by_copy.records(position=copies["position"])
+            )
+            receipt.shards["by original"] += self.by_original.write_run(folder, by_original)
+        return receipt
+
+
+@dataclass
+class _SendToKeptRows:
+    lineup: Lineup
+    copies: Shuffled
+    near: Shuffled
+    by_kept: ByPosition
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        folder, turns_of = self.lineup.folder, self.lineup.positions.ordinals
+        (settled, settled_turns), near = self.lineup.settled_marks(unit), self.near.read(unit)
+        marks, turns = np.concatenate([settled, near]), np.append(settled_turns, turns_of(near["later"]))
+        places = marks["later"] - unit.first_position
+        marked = self.by_kept.records(
+            kept=marks["earlier"], origin=self.lineup.origins(unit)[places], turn=turns, similarity=marks["similarity"]
+        )
+        runs = self.by_kept.write_run(folder, marked)
+
+        kept, alike = unit.positions, np.ones(len(unit), np.float32)
+        kept[places], alike[places] = marks["earlier"], marks["similarity"]
+        for copies in self.copies.blocks(unit):
+            originals, turns = copies["original"] - unit.first_position, turns_of(copies["position"])
+            marked = self.by_kept.records(
+                kept=kept[originals], origin=copies["origin"], turn=turns, similarity=alike[originals]
+            )
+            runs += self.by_kept.write_run(folder, marked)
+        return Receipt({"runs": runs})
+
+
+@dataclass
+class _CountGroups:
+    lineup: Lineup
+    marked: Shuffled
+    by_origin: ByPosition
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        folder, origins, copies = self.lineup.folder, self.lineup.origins(unit), np.ones(len(unit), np.int64)
+        for marked in self.marked.blocks(unit):
+            copies += np.bincount(marked["kept"] - unit.first_position, minlength=len(unit))
+        kept_rows = self.by_origin.records(origin=origins, kept=origins, turn=0, similarity=1, copies=copies)
+        runs = self.by_origin.write_run(folder, kept_rows[copies > 1])
+        for marked in self.marked.blocks(unit):
+            places = marked["kept"] - unit.first_position
+            members = self.by_origin.records(
+                origin=marked["origin"],
+                kept=origins[places],
+                turn=marked["turn"],
+                similarity=marked["similarity"],
+                copies=copies[places],
+            )
+            runs += self.by_origin.write_run(folder, members)
+        return Receipt({"runs": runs})
+
+
+@dataclass(frozen=True)
+class Groups:
+    members: Shuffled  # of every group of two rows or more, by their origins
+    new_copies: int
+    new_near_duplicates: int
+
+
+def find_groups(build: Build, lineup: Lineup, origins: Positions, threshold: float | None) -> Groups:
+    """Without a threshold, only copies are looked for."""
+    by_position, units = lineup.positions.partitioning, lineup.positions.stretches()
+    copies, by_original = _find_copies(build, lineup)
+    near = Shuffled(build.folder, by_position(MARK), [])
+    if threshold is not None:
+        near = NearDuplicates(build, lineup, threshold).find(copies)
+
+    send = _SendToKeptRows(lineup, by_original, near, by_position(_MARKED))
+    sent = build.receipts("gather marks", send, units, [lineup.identity, by_original.identity, near.identity])
+    count = _CountGroups(lineup, shuffle(build, "marks", send.by_kept, sent), origins.partitioning(_MEMBER))
+    counted = build.receipts("count groups", count, units, [lineup.identity, count.marked.identity, origins])
+    return Groups(shuffle(build, "groups", count.by_origin, counted), copies.count, near.count)
+
+
+def _find_copies(build: Build, lineup: Lineup) -> tuple[Shuffled, Shuffled]:
+    """The positions of the new rows that are copies, and the same rows by the positions of their originals."""
+    positions = lineup.positions
+    sort = _SortHashes(lineup, ByHash.fitting(HASHED, sum(positions.counts)))
+    receipts = build.receipts("sort hashes", sort, positions.stretches(HASHED.itemsize), lineup.identity)
+    hashes = shuffle(build, "hashes", sort.by_hash, receipts)
+    find = _FindCopies(hashes, lineup.first_new, positions.partitioning(_POSITION), positions.partitioning(_COPY))
+    found = list(build.receipts("find copies", find, hashes.units(), [hashes.identity, positions]))
+    return (
+        shuffle(build, "copies", find.by_copy, found, "copies"),
+        shuffle(build, "originals", find.by_original, found, "by original"),
+    )

@@ -1,0 +1,154 @@
+"""`dedup --prefer`: the rows' signatures, sorted by the user's order, as one new table.
+
+It is a sample sort. A first stage measures the sort keys and samples them. The samples cut the keys into ranges of
+about one stretch, a shuffle brings each range together, and a last stage sorts it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmill.base.arrays import Array, spread
+from shardmill.base.errors import DataError
+from shardmill.base.permutation import mix
+from shardmill.formats.rows.attributes import attribute_types
+from shardmill.formats.table import INT64, Schema, TableReader, write_shards, write_table
+from shardmill.jobs.dedup.lineup import SignedRows
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.shuffle import ByRange, Partition, Shuffled, shuffle
+from shardmill.jobs.frame.stage import Receipt, shards_in
+from shardmill.jobs.sql.expression import CannotEvaluate, Path
+from shardmill.jobs.sql.ordering import Ordering
+from shardmill.jobs.stored.attribute_columns import AttributeColumns
+from shardmill.jobs.stored.units import Positions, Stretch, stretch_rows
+from shardmill.storage.folder import Folder
+
+_MOST_KEY_BYTES = 256
+_SAMPLES_IN_A_STRETCH = 32
+
+
+@dataclass(frozen=True)
+class RowsToSort:
+    """The new rows of one split."""
+
+    signed: SignedRows
+    columns: AttributeColumns
+    split: str
+
+
+@dataclass
+class SortKeys:
+    """Each row's key: whether it is a training row, the user's order, and the row's origin, which breaks ties."""
+
+    ordering: Ordering
+    parts: Sequence[RowsToSort]
+
+    def __post_init__(self) -> None:
+        self._as_floats = [path for path in self.ordering.paths if self._mixes_integers_and_floats(path)]
+
+    def by_the_user(self, stretch: Stretch) -> tuple[Array, Array]:
+        """The bytes of the keys of the user's order, and their edges."""
+        import pyarrow as pa
+
+        part = self.parts[stretch.part]
+        columns = part.columns.read(part.split, part.signed.start + stretch.start, part.signed.start + stretch.stop)
+        columns |= {path: columns[path].cast(pa.float64(), safe=False) for path in self._as_floats}
+        try:
+            keys = self.ordering.sort_keys(columns, len(stretch)).cast(pa.large_binary())
+        except CannotEvaluate as error:
+            raise CannotEvaluate(f"--prefer {self.ordering.text!r} fails: {error}") from None
+        _, edges, data = keys.buffers()
+        return np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64)[keys.offset :][: len(keys) + 1]
+
+    def whole(self, stretch: Stretch, width: int) -> Array:
+        """As strings of one length, in which the user's part has `width` bytes."""
+        data, edges = self.by_the_user(stretch)
+        keys = np.zeros((len(stretch), 1 + width + 8), np.uint8)
+        keys[:, 0] = self.parts[stretch.part].split == "train"
+        firsts = np.arange(len(stretch)) * keys.shape[1] + 1
+        keys.reshape(-1)[spread(firsts, firsts + np.diff(edges))] = data[edges[0] : edges[-1]]
+        keys[:, -8:] = self.origins(stretch).astype(">u8").view(np.uint8).reshape(-1, 8)
+        return keys.view(f"S{keys.shape[1]}").ravel()
+
+    def origins(self, stretch: Stretch) -> Array:
+        first = self.parts[stretch.part].signed.first_origin
+        assert first is not None
+        return first + np.arange(stretch.start, stretch.stop)
+
+    def _mixes_integers_and_floats(self, path: Path) -> bool:
+        """Keys compare only if they are of one type in every dataset."""
+        types = {attribute_types(part.columns.dataset)[part.columns.names[path]] for part in self.parts}
+        if len(types) > 1 and types != {"integer", "float"}:
+            raise DataError(f"--prefer cannot compare {'.'.join(path)!r}, which is {' and '.join(sorted(types))}.")
+        return len(types) > 1
+
+
+@dataclass
+class _Sample:
+    keys: SortKeys
+    one_in: int
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        data, edges = self.keys.by_the_user(unit)
+        if (width := int(np.diff(edges).max())) > _MOST_KEY_BYTES:
+            raise DataError(
+                f"--prefer orders by over {_MOST_KEY_BYTES} bytes of text, the limit. Shorten it with left()."
+            )
+        origins = self.keys.origins(unit)
+        rows = np.flatnonzero(mix(origins, np.uint64(0)) % np.uint64(self.one_in) == 0).tolist()
+        is_training = self.keys.parts[unit.part].split == "train"
+        samples = [(is_training, data[edges[row] : edges[row + 1]].tobytes().hex(), int(origins[row])) for row in rows]
+        return Receipt(facts={"width": width, "samples": samples})
+
+
+@dataclass
+class _Send:
+    folder: Folder
+    keys: SortKeys
+    width: int
+    by_key: ByRange
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        signed = self.keys.parts[unit.part].signed
+        start, stop = signed.start + unit.start, signed.start + unit.stop
+        columns = {name: signed.table.column(name).fetch(start, stop) for name in signed.table.table.columns}
+        records = self.by_key.records(key=self.keys.whole(unit, self.width), origin=self.keys.origins(unit), **columns)
+        return Receipt({"runs": self.by_key.write_run(self.folder, records)})
+
+
+@dataclass
+class _Sort:
+    sent: Shuffled
+    schema: Schema
+
+    def __call__(self, unit: Partition) -> Receipt:
+        records = self.sent.read(unit)
+        order = np.argsort(records["key"])
+        columns = {name: records[name][order] for name in self.schema}
+        return Receipt({"rows": write_shards(self.sent.folder, self.schema, columns)})
+
+
+def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignedRows:
+    """`settings` identifies the order and the attributes that it reads."""
+    step = stretch_rows()
+    units = Positions([len(part.signed) for part in keys.parts], step).stretches()
+    settings = [settings, [(part.signed.table.table, part.signed.first_origin) for part in keys.parts]]
+    one_in = max(step // _SAMPLES_IN_A_STRETCH, 1)
+    sampled = list(build.receipts("sample the order", _Sample(keys, one_in), units, settings))
+    width = max(receipt.facts["width"] for receipt in sampled)
+    samples = sorted(
+        bytes([is_training]) + bytes.fromhex(key).ljust(width, b"\0") + origin.to_bytes(8)
+        for receipt in sampled
+        for is_training, key, origin in receipt.facts["samples"]
+    )
+    splitters = tuple(samples[step // one_in :: step // one_in])
+
+    schema = keys.parts[0].signed.table.table.columns | {"origin": INT64}
+    record = np.dtype([("key", f"S{1 + width + 8}"), *((name, field.type) for name, field in schema.items())])
+    send = _Send(build.folder, keys, width, ByRange(record, len(splitters) + 1, splitters))
+    sent = shuffle(build, "the order", send.by_key, build.receipts("send in order", send, units, settings))
+    written = build.receipts("sort", _Sort(sent, schema), sent.units(), sent.identity)
+    table = write_table(build.folder, schema, shards_in(written, "rows"))
+    return SignedRows(TableReader(build.folder, table), 0, table.rows, first_origin=None)

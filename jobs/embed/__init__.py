@@ -1,0 +1,1 @@
+"""`embed`: vectors that a model computes for an index's images."""

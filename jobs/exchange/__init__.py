@@ -1,1 +1,0 @@
-"""`export` and `import`: to and from other tools' formats."""

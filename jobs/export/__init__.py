@@ -1,0 +1,1 @@
+"""`export`: a dataset in another tool's format."""

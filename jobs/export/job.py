@@ -1,0 +1,194 @@
+"""`export`: files are written out of sight, then moved into place."""
+
+import os
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from shardmill.base.errors import DataError, listing
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.table.digest import hash_json
+from shardmill.jobs.export import staging
+from shardmill.jobs.export.contents import count_contents, describe_contents
+from shardmill.jobs.export.layouts import ExportSettings, lay_out, splits_to_export
+from shardmill.jobs.export.parts import DATASET_CARD, Layout
+from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_parts
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.storage.files import kind_of, sync
+from shardmill.storage.folder import Folder
+
+JOB = "export"
+_RECORD = ".shardmill-export.json"
+_NAME_OF_A_FILE = rf"\A([^./][^/]*|{re.escape(DATASET_CARD)})\Z"
+
+
+class ExportRecord(msgspec.Struct):
+    """Lies beside an export, to tell its files from the user's."""
+
+    content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
+    options: ExportSettings
+    sizes: dict[Annotated[str, msgspec.Meta(pattern=_NAME_OF_A_FILE)], int]
+
+    def untouched(self, present: dict[str, int]) -> list[str]:
+        """A file that has another size by now is someone else's."""
+        if not self.content:  # the move was cut short, so each may be the old file or the new
+            return [name for name in self.sizes if name in present]
+        return [name for name, size in self.sizes.items() if present.get(name) == size]
+
+
+def read_record(folder: Folder) -> ExportRecord | None:
+    try:
+        return msgspec.json.decode(folder.read(_RECORD) or b"", type=ExportRecord)
+    except (msgspec.DecodeError, ValueError):
+        return None
+
+
+def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, mode: Mode) -> Outcome:
+    layout = lay_out(dataset, options)
+    size = sum(part.size for part in layout.parts)
+    if mode.dry_run:
+        plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
+        return Outcome(status="planned", units=len(layout.parts), plan=plan | {"estimated_output_bytes": size})
+    # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
+    is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
+    folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
+    is_worth_a_ray = layout.sharded or size > staging.PIECE_BYTES
+    build = Build(folder, runner if is_worth_a_ray else InlineRunner(), mode, JOB)
+    with build.running(on_a_dataset=False):
+        _Export(build, dataset, layout, options, out).run()
+    if is_new:
+        os.rename(folder.url, out.url)
+    return build.outcome
+
+
+def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings) -> None:
+    splits = splits_to_export(dataset, options)
+    contents = {name: count_contents(split, splits) for name, split in splits.items()}
+    outcome.findings = {"splits": contents}
+    outcome.remarks += [describe_contents(*each, dataset.manifest.traits.rows_name) for each in contents.items()]
+
+
+def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
+    """Of all in the dataset that shapes this export. Stored records hold it, so its spelling must stay."""
+    manifest = dataset.manifest
+    tars: Any = False
+    if manifest.traits.is_index:
+        tars = msgspec.to_builtins(manifest.sources)
+        del tars["flat_shards"]  # which version 1 did not have
+    content = [manifest.fingerprint, manifest.options, manifest.tokenizer, tars]
+    content += [split.content for split in splits_to_export(dataset, options).values() if split.selection]
+    if options.format == "parquet":
+        content.append({name: attribute.splits for name, attribute in manifest.attributes.items()})
+    return hash_json(content)
+
+
+class _Export:
+    def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
+        self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
+        part_names = [part.name for part in layout.parts]
+        self._names = [*part_names, *layout.describe(dict.fromkeys(part_names, ""))]
+        self._content = _content_hash(dataset, options)
+
+    def run(self) -> None:
+        build = self._build
+        present, old = build.folder.sizes(), read_record(build.folder)
+        identity = [self._content, self._options, self._names]
+        title = f"export --format {self._options.format}"
+        build.name(Request(title=title, kind=self._dataset.manifest.kind, identity=identity))
+        build.outcome.units = len(self._layout.parts)
+        build.outcome.files = [self._out / name for name in self._names]
+        ours = old.untouched(present) if old else []
+        _refuse_foreign_files(self._out, self._names, present, old)
+        if old and not build.mode.overwrite and build.folder == self._out:
+            is_the_same = (old.content, old.options) == (self._content, self._options)
+            if is_the_same and set(ours) == set(self._names):
+                build.discard_work()
+                build.nothing_to_do("This export has already been made.")
+                return
+            if old.content and ours and not is_the_same and self._out != self._dataset.folder:
+                raise DataError(f"{self._out.url} already holds another export. Pass --overwrite to replace it.")
+        self._move_into_place(self._stage(), old_names=ours)
+        build.discard_work()
+
+    def _stage(self) -> dict[str, StagedFile]:
+        try:
+            if self._layout.survey:
+                self._layout.survey(self._build)
+            files = stage_parts(self._build, self._layout.parts)
+        except DataError:  # the format cannot hold this dataset, so there is nothing to resume
+            self._build.workers.runner.close()
+            self._build.discard_work()
+            raise
+        described = self._layout.describe({name: file.sha256 for name, file in files.items()})
+        return files | {name: stage_bytes(self._build, name, data) for name, data in described.items()}
+
+    def _move_into_place(self, files: dict[str, StagedFile], old_names: list[str]) -> None:
+        folder, sizes = self._build.folder, {name: file.size for name, file in files.items()}
+        while_moving = ExportRecord("", self._options, dict.fromkeys(old_names, 0) | sizes)
+        folder.write(_RECORD, msgspec.json.encode(while_moving))
+        folder.remove(reversed(old_names))
+        for name, file in files.items():
+            folder.join(file.names, name)
+        folder.write(_RECORD, msgspec.json.encode(ExportRecord(self._content, self._options, sizes)))
+        if folder.is_local:
+            sync(folder.url)
+
+
+def check_export_in_place(build: Build, options: ExportSettings | None) -> None:
+    """Before a job that changes the rows, which the export in the dataset's folder must then follow."""
+    if not (build.existing and (record := read_record(build.folder))):
+        return
+    present = build.folder.sizes()
+    _refuse_foreign_files(build.folder, list(record.sizes), present, record)
+    lost = _lost_selections(build.existing, options or record.options)
+    if lost and (files := record.untouched(present)):
+        raise DataError(
+            f"The export in {build.folder.url} is of the selection {listing(lost)}, which has been dropped, so it "
+            "could not follow the rows. Nothing was changed. Make the selection again, export something else there, "
+            f"or move {listing(files)} away."
+        )
+
+
+def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int], old: ExportRecord | None) -> None:
+    ours = old.untouched(present) if old else []
+    if foreign := [name for name in names if name in present and name not in ours]:
+        raise DataError(f"{out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away.")
+
+
+def export_in_place(build: Build, options: ExportSettings | None) -> None:
+    """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
+    if build.mode.dry_run:
+        return
+    if options:
+        _renew(build, options)
+    elif record := read_record(build.folder):
+        try:
+            if not _lost_selections(Dataset.open(build.folder.url), record.options):  # else no row has changed
+                _renew(build, record.options)
+        except DataError as error:  # the job itself has succeeded
+            _remove_stale_export(build, record, error)
+
+
+def _renew(build: Build, options: ExportSettings) -> None:
+    exported = export_dataset(Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode)
+    build.outcome.files = exported.files
+    if build.outcome.status == "unchanged" and exported.status != "unchanged":
+        build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]
+
+
+def _lost_selections(dataset: Dataset, options: ExportSettings) -> list[str]:
+    names = (given.rpartition("=")[2] for given in options.split)
+    return [name for name in names if name not in (*dataset.manifest.splits, *dataset.manifest.selections)]
+
+
+def _remove_stale_export(build: Build, record: ExportRecord, cause: DataError) -> None:
+    """The record stays, so that a later job makes the export again if it can."""
+    stale = record.untouched(build.folder.sizes())
+    build.folder.remove(stale)
+    removed = f"Its old files, {listing(stale, 3)}, are deleted. " if stale else ""
+    build.outcome.remarks.append(f"The export in this folder cannot be renewed. {removed}The cause: {cause}")

@@ -1,0 +1,1 @@
+"""`index`: where each sample of some WebDataset tars lies."""

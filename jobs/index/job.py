@@ -1,0 +1,161 @@
+"""`index`: one unit scans one tar; two further stages make the look-up of their keys."""
+
+import contextlib
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmill.base.arrays import pack_bytes
+from shardmill.base.errors import DataError, listing, printable
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.manifest import Manifest
+from shardmill.formats.dataset.provenance import LOSSES, Tally
+from shardmill.formats.images.choice import image_fields
+from shardmill.formats.table import write_shards
+from shardmill.formats.table.digest import Digest, hash_each
+from shardmill.formats.tars.index import SAMPLES
+from shardmill.formats.tars.lookup import LOOKUP
+from shardmill.jobs.frame.append import check_appendable, new_sources
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.stage import FirstLoss, Receipt
+from shardmill.jobs.index.grouping import MAX_FIELDS, group_samples, samples_with_several_images
+from shardmill.jobs.index.lookup import write_lookup
+from shardmill.jobs.index.scanner import ReadAt, Scan, reading_at, scan
+from shardmill.jobs.inputs.listing import Listing
+from shardmill.jobs.inputs.rows import ERROR, Unreadable
+from shardmill.jobs.options import IndexOptions, as_list
+from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.storage.files import Source, is_local
+from shardmill.storage.folder import Folder
+
+_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
+_SEVERAL_IMAGES = "samples have several images"
+
+
+def content_digest(found: Scan, read: ReadAt) -> Digest:
+    """Every header, and some bytes of the first and last members, since headers alone can be alike."""
+    header_hashes = np.array([header_hash for _, _, _, header_hash in found.places], np.uint64)
+    beginnings = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
+    return Digest.of(header_hashes) + Digest.of(hash_each(beginnings))
+
+
+@dataclass(frozen=True)
+class TarUnit:
+    source: Source
+
+    @property
+    def size(self) -> int:
+        return self.source.size
+
+    def __str__(self) -> str:
+        return self.source.url
+
+
+@dataclass
+class IndexWork:
+    folder: Folder
+    skip_errors: bool
+
+    def __call__(self, unit: TarUnit) -> Receipt:
+        try:
+            with reading_at(unit.source) as read:
+                found = scan(read, unit.size)
+                digest = content_digest(found, read)
+            columns, fields = group_samples(found)
+        except Unreadable as error:
+            return self._loss(printable(str(error)))
+        with_several = samples_with_several_images(columns, fields)
+        notes = {_SEVERAL_IMAGES: with_several} if with_several else {}
+        return Receipt(
+            shards={"train": write_shards(self.folder, SAMPLES, columns)},
+            ledger=Ledger(
+                read=found.members, written=len(columns["members"]), dropped=dict(found.skipped), notes=notes
+            ),
+            tallies=[Tally(span=1, position="", rows=len(columns["ends"]), digest=digest)],
+            facts=fields,
+        )
+
+    def _loss(self, cause: str) -> Receipt:
+        receipt = Receipt(
+            ledger=Ledger(read=1, dropped={ERROR: 1}),
+            tallies=[Tally(span=1, position="", lost=1)],
+            first_loss=FirstLoss(piece=0, position=0, cause=cause),
+            halted=not self.skip_errors,
+        )
+        if self.skip_errors:
+            message, lengths = pack_bytes([cause.encode()])
+            receipt.losses = write_shards(self.folder, LOSSES, {"message": message, "ends": lengths, "origin": [0]})
+        return receipt
+
+
+def index_tars(build: Build, options: IndexOptions) -> None:
+    found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
+    sources = found.collect(as_list(options.tars))
+    build.outcome.passed_over = found.passed_over
+    build.expect_work()
+    if not build.begin(Request(title="index", kind="tars", identity=["tars", sources], sources=sources)):
+        return
+    if build.base:
+        check_appendable(build.base, "tars", {}, None)
+        sources = new_sources(build, sources, lambda suspects: _survey(build, suspects))
+        if not sources:
+            return
+    if build.mode.dry_run:
+        return build.planned(len(sources), _estimate(sources))
+    work, merge = IndexWork(build.folder, build.mode.skip_errors), Merge(build, SAMPLES, ["train"])
+    fields = Counter(build.base.manifest.fields if build.base else {})
+    with contextlib.closing(build.receipts("index", work, list(map(TarUnit, sources)), "tars")) as receipts:
+        for source, receipt in zip(sources, receipts, strict=True):
+            merge.add([source], receipt)
+            fields.update(receipt.facts)
+    _finish(build, merge, fields)
+
+
+def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
+    if len(fields) > MAX_FIELDS:
+        raise DataError(f"The tars' members have more than {MAX_FIELDS:,} different extensions, the limit.")
+    for entry in merge.sources.values():
+        if is_local(entry.url) and build.folder.is_local:
+            entry.relative = os.path.relpath(entry.url, build.folder.url)
+    tables = merge.tables(counted="members")
+    if count := tables["ledger"].notes.get(_SEVERAL_IMAGES):
+        build.outcome.remarks.append(
+            f"{count:,} samples have several images, among the fields {listing(image_fields(fields), 6)}. Choose one "
+            "with image_field= or --image-field. A key ends at a name's first dot, so if these are separate samples, "
+            "rename them to have no dot but the extension's."
+        )
+    lookup, duplicate_keys = write_lookup(build, tables["splits"]["train"])
+    build.commit_rows(
+        Manifest(
+            kind="tars", fields=dict(sorted(fields.items())), lookup=lookup, duplicate_keys=duplicate_keys, **tables
+        )
+    )
+
+
+def tally_tar(unit: TarUnit) -> Tally:
+    with contextlib.suppress(Unreadable), reading_at(unit.source) as read:
+        return Tally(digest=content_digest(scan(read, unit.size), read))
+    return Tally()
+
+
+def _survey(build: Build, sources: list[Source]) -> dict[str, Tally]:
+    tallies = build.workers.run_all("compare", tally_tar, list(map(TarUnit, sources)))
+    return {source.url: tally for source, tally in zip(sources, tallies, strict=True)}
+
+
+def _estimate(sources: list[Source]) -> dict[str, Any]:
+    plan = describe_sources({source.url: source.size for source in sources})
+    try:
+        with reading_at(sources[0]) as read:
+            columns, _ = group_samples(scan(read, sources[0].size))
+    except Unreadable as error:
+        raise DataError(f"{sources[0].url}: {error}") from None
+    scale, samples = plan["input_bytes"] / sources[0].size, len(columns["ends"])
+    lookup_bytes = samples * sum(column.type.itemsize for column in LOOKUP.values())
+    size = sum(column.nbytes for column in columns.values()) + lookup_bytes
+    return plan | {"estimated_samples": round(samples * scale), "estimated_output_bytes": round(size * scale)}

@@ -1,0 +1,275 @@
+"""A strict tar scanner that reads headers only: ustar, pax and GNU.
+
+It hops from header to header, and checks their checksums in bulk. Nothing is returned before all are checked.
+"""
+
+import contextlib
+import os
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import BinaryIO
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from shardmill.base.waiting import pulse
+from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
+from shardmill.storage.files import Source, is_local
+from shardmill.storage.remote import LARGEST_REQUEST, WORTH_A_REQUEST
+
+MAX_EXTENDED_HEADER = 1 << 20
+_BLOCK = 512
+_ZERO = bytes(_BLOCK)
+_KIND_AT = 156  # in a header
+_CHECK_EVERY = 2048
+_AROUND_A_HEADER = 16 << 10
+_CUT = "the download is probably incomplete"
+_DECOMPRESSORS = {".gz": "gunzip", ".zst": "zstd -d", ".xz": "xz -d", ".bz2": "bunzip2"}
+_REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
+_KINDS = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
+# Nearly every member is a regular file with a short name, perhaps after a pax header that holds only a time.
+_USUAL = re.compile(
+    rb"""
+    (?: .{124} 0{9}[1-7][0-7]\0 .{20} x .{355}        # a pax header, for less than 64 bytes
+        (?= \d\d[ ]mtime=[\d.]+\n\0 ) .{512} )?       # and its one record
+    (?= ([^\0]{1,99}+) (?<!/) \0 ) .{124}             # group 1: a name, which is no folder's
+    ([0-7]{11})[\0 ] .{20}                            # group 2: the size, in octal
+    0 .{188}                                          # a regular file
+    \0 .{166}                                         # whose name has no prefix
+    """,
+    re.DOTALL | re.VERBOSE,
+).match
+
+ReadAt = Callable[[int, int], bytes]  # size, offset
+
+
+@dataclass
+class Scan:
+    names: list[bytes] = field(default_factory=list)  # of the regular files
+    places: list[tuple[int, int, int, int]] = field(default_factory=list)  # headers' start, offset, size, headers' hash
+    skipped: Counter[str] = field(default_factory=Counter)
+    members: int = 0
+
+
+@contextlib.contextmanager
+def reading_at(source: Source) -> Iterator[ReadAt]:
+    with source.open(block_size=1) as file:
+        yield partial(os.pread, file.fileno()) if is_local(source.url) else _RemoteReader(file)
+
+
+class _RemoteReader:
+    """Reads on through small members in growing ranges, and hops from header to header where they are large."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._start, self._data = file, 0, b""
+        self._recent: deque[int] = deque(maxlen=16)  # offsets
+
+    def __call__(self, size: int, offset: int) -> bytes:
+        self._recent.append(offset)
+        if offset < self._start or offset + size > self._start + len(self._data):
+            self._file.seek(offset)
+            self._start, self._data = offset, self._file.read(max(size, self._next_size()))
+        return self._data[offset - self._start : offset - self._start + size]
+
+    def _next_size(self) -> int:
+        # A sample has a few members, and only the hop over its largest one would take a request.
+        mean_hop = sum(abs(after - before) for before, after in pairwise(self._recent)) / len(self._recent)
+        if not 0 < mean_hop < WORTH_A_REQUEST / 4:
+            return _AROUND_A_HEADER
+        return min(max(64 * len(self._data), _AROUND_A_HEADER), LARGEST_REQUEST)
+
+
+def scan(read: ReadAt, size: int) -> Scan:
+    scanner = _Scanner(read, size)
+    try:
+        scanner.run()
+    finally:
+        scanner.check_sums()  # a damaged header explains any later error, so it is the one to report
+    scanner.found.members = len(scanner.found.names) + scanner.found.skipped.total()
+    return scanner.found
+
+
+class _Scanner:
+    def __init__(self, read: ReadAt, size: int) -> None:
+        self._read, self._size = read, size
+        self._headers: list[bytes] = []
+        self._offsets: list[int] = []
+        self.found = Scan()
+
+    def run(self) -> None:
+        head = self._read(_BLOCK, 0)
+        if head[257:262] != b"ustar":
+            refuse_stand_ins(head)
+            if extension := compressed_as(head):
+                command = _DECOMPRESSORS[extension]
+                raise Unreadable(f"it is compressed, so offsets into it are useless. Decompress it with `{command}`")
+        position = 0
+        while True:
+            position = self._skip_end_marker(self._members(position))
+            if position >= self._size:
+                return
+
+    def _members(self, position: int) -> int:
+        """Take members up to the next zero block, and give its offset."""
+        while True:
+            position = self._usual_members(position)
+            if (after := self._any_member(position)) is None:
+                return position
+            position = after
+
+    def _usual_members(self, position: int) -> int:
+        """The hot loop: one read and one match for each member. Gives the offset of the first that is not usual."""
+        read, limit, headers, offsets = self._read, self._size, self._headers, self._offsets
+        add_name, add_place, last_pax = self.found.names.append, self.found.places.append, _ZERO
+        while usual := _USUAL(data := read(3 * _BLOCK, position)):
+            size, at = int(usual[2], 8), usual.end()
+            start = position + at
+            after = (start + size + 511) & -_BLOCK  # `_padded`, without the cost of a call
+            if after > limit:
+                break
+            if at > _BLOCK and not data.startswith(last_pax):  # writers repeat one pax header, block for block
+                last_pax = data[:_BLOCK]
+                headers.append(last_pax)
+                offsets.append(position)
+            headers.append(data[at - _BLOCK : at])
+            offsets.append(start - _BLOCK)
+            add_name(usual[1])
+            add_place((position, start, size, xxh3_64_intdigest(data[:at]) >> 1))
+            position = after
+            if len(headers) >= _CHECK_EVERY:
+                self.check_sums()
+        return position
+
+    def _any_member(self, start: int) -> int | None:
+        """Take one member with its extended headers. Gives the offset after it, or None at the archive's end."""
+        data, name, long_size = b"", None, None
+        while True:
+            at = start + len(data)
+            header = self._read(_BLOCK, at)
+            if len(header) < _BLOCK or header == _ZERO:
+                return self._at_end(at, header, after_extended=bool(data))
+            self._headers.append(header)
+            self._offsets.append(at)
+            data += header
+            size, kind = _size_in(header, at), header[_KIND_AT]
+            if kind not in _EXTENDED:
+                break
+            if size > MAX_EXTENDED_HEADER or len(data) > 4 * MAX_EXTENDED_HEADER:
+                raise Unreadable(f"the extended header at byte {at:,} is larger than the limit of 1 MiB")
+            records = self._read(_padded(size), at + _BLOCK)
+            if len(records) < _padded(size):
+                return self._at_end(at + _BLOCK, records[:1], after_extended=True)
+            data += records
+            if kind == ord("L"):  # a GNU long name
+                name = records[:size].partition(b"\0")[0]
+            elif kind != ord("K"):  # a GNU link's long target
+                name, long_size = _pax_overrides(records[:size], kind, at + _BLOCK, name, long_size)
+        offset = start + len(data)
+        if kind in _WITHOUT_DATA:
+            size = 0
+        elif long_size is not None:
+            size = long_size
+        if offset + _padded(size) > self._size:
+            raise Unreadable(f"it ends at byte {self._size:,}, inside the data that starts at byte {offset:,}: {_CUT}")
+        if kind in b"SM":
+            raise Unreadable(f"the member at byte {start:,} is sparse or continued, so its bytes lie in no one place")
+        name = _name_in(header) if name is None else name
+        if kind in _REGULAR and not name.endswith(b"/"):
+            self.found.names.append(name)
+            self.found.places.append((start, offset, size, xxh3_64_intdigest(data) >> 1))
+        else:
+            self.found.skipped["folder" if kind in _REGULAR else _KINDS.get(kind, "special file")] += 1
+        if len(self._headers) >= _CHECK_EVERY:
+            self.check_sums()
+        return offset + _padded(size)
+
+    def _at_end(self, position: int, block: bytes, after_extended: bool) -> int | None:
+        if block == _ZERO and not after_extended:
+            return None
+        if block == _ZERO:
+            if self._headers[-1][_KIND_AT] == ord("g"):
+                return position
+            raise Unreadable(f"no member follows the extended header before byte {position:,}")
+        where = "inside the header" if block or after_extended else "without its end-of-archive blocks,"
+        raise Unreadable(f"it ends {where} at byte {min(position, self._size):,}: {_CUT}")
+
+    def _skip_end_marker(self, position: int) -> int:
+        """Past the zero blocks, to the file's end or to the next of several concatenated archives."""
+        if (second := self._read(_BLOCK, position + _BLOCK)) != _ZERO:
+            problem = "a header is blank" if len(second) == _BLOCK else f"its end-of-archive blocks are cut: {_CUT}"
+            raise Unreadable(f"at byte {position:,}, {problem}")
+        while data := self._read(1 << 16, position):
+            if rest := data.lstrip(b"\0"):
+                zeros = len(data) - len(rest)
+                return position + zeros // _BLOCK * _BLOCK
+            position += len(data)
+        return self._size
+
+    def check_sums(self) -> None:
+        pulse.beat()
+        blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
+        stated = blocks[:, 148:156]
+        sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")
+        octal_digits = ((sums[:, None] >> np.arange(15, -1, -3)) & 7) + ord("0")
+        is_usual = (stated[:, :6] == octal_digits).all(1) & (stated[:, 6] == 0) & (stated[:, 7] == ord(" "))
+        for row in np.flatnonzero(~is_usual).tolist():  # other spellings, or signed sums
+            signed = sums[row] - 256 * int((blocks[row] > 127).sum())
+            if stated[row].tobytes().strip(b" \0").lstrip(b"0") not in (b"%o" % sums[row], b"%o" % signed):
+                what = (
+                    "is damaged: its checksum is wrong"
+                    if self._offsets[row]
+                    else "has a wrong checksum: it is damaged, or this is no tar"
+                )
+                raise Unreadable(f"the header at byte {self._offsets[row]:,} {what}")
+        self._headers.clear()
+        self._offsets.clear()
+
+
+def _padded(size: int) -> int:
+    return (size + 511) & -_BLOCK
+
+
+def _size_in(header: bytes, position: int) -> int:
+    if header[124] == 0x80:  # GNU's base 256
+        return int.from_bytes(header[125:136], "big")
+    digits = header[124:136].strip(b" \0")
+    if digits.strip(b"01234567"):
+        raise Unreadable(f"the header at byte {position:,} has no valid size")
+    return int(digits or b"0", 8)
+
+
+def _name_in(header: bytes) -> bytes:
+    prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
+    name = header[:100].partition(b"\0")[0]
+    return prefix + b"/" + name if prefix else name
+
+
+def _pax_overrides(
+    text: bytes, kind: int, position: int, name: bytes | None, size: int | None
+) -> tuple[bytes | None, int | None]:
+    """Records are `LENGTH KEY=VALUE\\n`, where LENGTH counts the whole record."""
+    at, values = 0, {}
+    while at < len(text):
+        digits = text[at : at + 20].partition(b" ")[0]
+        end = at + int(digits) if digits.isdigit() else at
+        key, equals, value = text[at + len(digits) + 1 : end - 1].partition(b"=")
+        if (
+            end <= at
+            or not equals
+            or text[end - 1 : end] != b"\n"
+            or (key == b"size" and not (value.isdigit() and len(value) < 20))
+        ):
+            raise Unreadable(f"the pax header at byte {position:,} is damaged")
+        values[key], at = value, end
+    if any(key.startswith(b"GNU.sparse") for key in values):
+        raise Unreadable(f"the member at byte {position:,} is sparse, so its bytes lie in no one place")
+    if kind == ord("g") and values.keys() & {b"path", b"size"}:
+        raise Unreadable(f"the global pax header at byte {position:,} sets a name or size for every member")
+    if b"size" in values:
+        size = int(values[b"size"])
+    return values.get(b"path") or name, size

@@ -1,0 +1,1 @@
+"""`select`: the rows for which a condition holds, as a split that copies nothing."""

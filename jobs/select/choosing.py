@@ -1,0 +1,221 @@
+"""Evaluating a selection's rule on a dataset, and comparing the result with the selection that was stored before."""
+
+import contextlib
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import SELECTED, Selection
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.table import TableBuilder, write_shards
+from shardmill.formats.table.digest import Digest, hash_json
+from shardmill.jobs.attach.attaching import Attaching
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.mode import Mode
+from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.runner import InlineRunner
+from shardmill.jobs.frame.shuffle import RowRange, row_ranges
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.select.criteria import Criteria, command_of, describe_rule
+from shardmill.jobs.select.stand_ins import StandIns, StandInSearch
+from shardmill.jobs.sql.condition import FALSE, NULL
+from shardmill.jobs.stored.units import content_ranges
+from shardmill.storage.folder import Folder
+
+OUTSIDE_THE_FRACTION = "outside --fraction"
+
+
+@dataclass
+class _Choose:
+    criteria: Criteria
+    stand_ins: StandIns
+    writes: bool
+
+    def __call__(self, unit: RowRange) -> Receipt:
+        criteria, stand_ins = self.criteria, self.stand_ins.among(unit.start, unit.stop)
+        chosen, is_null = criteria.evaluate(unit.start, unit.stop, unmarked=stand_ins)
+        dropped: dict[str, int] = {}
+        if criteria.condition:
+            among = criteria.among.rows_before(unit.stop) - criteria.among.rows_before(unit.start)
+            dropped = {FALSE: among - int(chosen.sum() + is_null.sum()), NULL: int(is_null.sum())}
+        if criteria.rule.fraction < 1:
+            in_fraction = criteria.in_fraction(unit.start, unit.stop)
+            dropped[OUTSIDE_THE_FRACTION] = int((chosen & ~in_fraction).sum())
+            chosen &= in_fraction
+
+        places, edges = np.flatnonzero(chosen), criteria.among.stored_content.edges(unit.start, unit.stop)
+        lengths = edges[places + 1] - edges[places]
+        columns = {"row": unit.start + places, "start": edges[places], "ends": lengths.cumsum()}
+        facts = {
+            "digest": msgspec.to_builtins(Digest.of(columns["row"])),
+            "values": int(lengths.sum()),
+            "dropped": dropped,
+            "stand-ins": int((np.any(list(stand_ins.values()), axis=0) & chosen).sum()),
+        }
+        shards = write_shards(criteria.dataset.folder, SELECTED, columns) if self.writes else []
+        return Receipt({"rows": shards}, facts=facts)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What some units have chosen."""
+
+    digest: Digest  # of the rows' numbers
+    values: int
+    dropped: dict[str, int]
+    stand_ins: int
+
+    @classmethod
+    def of(cls, receipts: list[Receipt]) -> "Tally":
+        digest = sum((Digest(*receipt.facts["digest"]) for receipt in receipts), Digest())
+        dropped = sum((Counter(receipt.facts["dropped"]) for receipt in receipts), Counter[str]())
+        values, stand_ins = (sum(receipt.facts[name] for receipt in receipts) for name in ("values", "stand-ins"))
+        return cls(digest, values, dict(sorted(dropped.items())), stand_ins)
+
+    @property
+    def rows(self) -> int:
+        return self.digest.rows
+
+    def describe(self, among: Split) -> str:
+        traits = among.dataset.manifest.traits
+        text = f"{self.rows:,} of {len(among):,} {traits.rows_name}"
+        if traits.has_ids:
+            text += f" and {self.values:,} of {among.value_count:,} tokens"
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+        return f"{text} (dropped: {dropped})" if dropped else text
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The rows that a rule chooses now."""
+
+    of_old_rows: list[Receipt]  # those on which the stored selection has decided
+    of_new_rows: list[Receipt]
+    stored: Selection | None
+    stand_ins: StandIns
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally.of(self.of_old_rows + self.of_new_rows)
+
+    @cached_property
+    def changes_old_rows(self) -> bool:
+        return self.stored is not None and Tally.of(self.of_old_rows).digest != self.stored.rows.digests["row"]
+
+
+class Choosing:
+    """One evaluation of a selection's rule, on as many rows as it can decide."""
+
+    def __init__(
+        self, build: Build, name: str, criteria: Criteria, pending: Mapping[str, Dataset] | None = None
+    ) -> None:
+        """`pending` has datasets as they are about to be committed."""
+        self._build, self._name, self.criteria = build, name, criteria
+        self._search, self._covers = StandInSearch(criteria, pending or {}), criteria.decidable
+        self._stored = criteria.dataset.manifest.selections.get(name)
+
+    @cached_property
+    def attaching(self) -> Attaching:
+        criteria, command = self.criteria, command_of(self.criteria.rule)
+        in_full = [command, criteria.among.content, self._covers, criteria.uses]
+        return Attaching(
+            build=self._build,
+            dataset=criteria.dataset,
+            name=self._name,
+            kind=Selection,
+            title=f"select --name {self._name}",
+            command=command,
+            in_full=[*in_full, self._search.identity] if self._search else in_full,
+        )
+
+    @cached_property
+    def units(self) -> list[RowRange]:
+        """None of them has both rows that the stored selection covers and later ones."""
+        among, rows = self.criteria.among, min(self.criteria.among.extent, self._covers)
+        if self.criteria.reads_content:
+            whole = content_ranges(among.stored, among.dataset.manifest.traits.content_column)
+        else:
+            whole = row_ranges(rows, bytes_each=8, records_each=4)
+        cuts = {unit.start for unit in whole} | {rows, self._stored.covers if self._stored else 0}
+        row_bytes = sum(unit.size for unit in whole) // max(whole[-1].stop, 1) if whole else 0
+        bounds = pairwise(sorted(cut for cut in cuts if cut <= rows))
+        return [RowRange(start, stop, (stop - start) * row_bytes) for start, stop in bounds]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is one unit of work, apart from the cut after the old rows."""
+        cut = self._stored.covers if self._stored else 0
+        return all(unit.start in (0, cut) for unit in self.units)
+
+    def run(self, label: str) -> Choice:
+        stand_ins = self._search.run(self._build, label)
+        settings = [self.attaching.hashes, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
+        work = _Choose(self.criteria, stand_ins, writes=True)
+        return self._choice(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
+
+    def count(self) -> Choice:
+        """The same without writing to the dataset. The search for stand-ins then runs here, in a temporary folder."""
+        if not self._search:
+            work = _Choose(self.criteria, StandIns(), writes=False)
+            return self._choice(self._build.workers.run_unchecked(work, self.units), work.stand_ins)
+        with self._temporary_build() as build:
+            work = _Choose(self.criteria, self._search.run(build, "count"), writes=False)
+            return self._choice(list(map(work, self.units)), work.stand_ins)
+
+    def selection_of(self, choice: Choice) -> Selection:
+        """Where the old rows are the same, the stored table grows, so that it stays good for open loaders."""
+        dataset, stored, tally = self.criteria.dataset, self._stored, choice.tally
+        is_the_same = stored and not choice.changes_old_rows and stored.split == self.criteria.split
+        if stored and is_the_same and not dataset.damage(stored.tables()):
+            listed, receipts, values = (
+                TableBuilder(dataset.folder, SELECTED, stored.rows),
+                choice.of_new_rows,
+                stored.values,
+            )
+        else:
+            listed, receipts, values = (
+                TableBuilder(dataset.folder, SELECTED),
+                choice.of_old_rows + choice.of_new_rows,
+                0,
+            )
+        for receipt in receipts:
+            for shard in receipt.shards["rows"]:
+                shard.first_row = values
+                listed.add([shard])
+            values += receipt.facts["values"]
+        rows = listed.write()
+        fingerprint = hash_json([Split(dataset, self.criteria.split).content, rows.digests])
+        facts: dict[str, Any] = {"of": self.criteria.among.rows_before(self._covers), "dropped": tally.dropped}
+        return Selection(
+            split=self.criteria.split,
+            rows=rows,
+            values=tally.values,
+            fingerprint=stored.fingerprint if stored and is_the_same and rows.rows == stored.rows.rows else fingerprint,
+            covers=self._covers,
+            uses=self.criteria.uses,
+            uses_elsewhere=self._search.uses_elsewhere,
+            rule=self.criteria.rule,
+            facts=facts,
+            made_from=describe_rule(self.criteria.rule),
+            **self.attaching.hashes,
+        )
+
+    def _choice(self, receipts: list[Receipt], stand_ins: StandIns) -> Choice:
+        old_units = sum(unit.stop <= self._stored.covers for unit in self.units) if self._stored else 0
+        return Choice(receipts[:old_units], receipts[old_units:], self._stored, stand_ins)
+
+    @contextlib.contextmanager
+    def _temporary_build(self) -> Iterator[Build]:
+        with tempfile.TemporaryDirectory() as folder:
+            build = Build(Folder(folder), InlineRunner(), Mode(quiet=True))
+            with build.running(on_a_dataset=False):
+                build.name(Request(title="select", kind=self.criteria.dataset.manifest.kind, identity=self._name))
+                yield build

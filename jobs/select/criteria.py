@@ -1,0 +1,172 @@
+"""A selection's rule, applied to the stored rows of one dataset."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from xxhash import xxh3_64
+
+from shardmill.base.arrays import Array
+from shardmill.base.errors import UsageError
+from shardmill.base.permutation import in_share
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Selection, SelectionRule
+from shardmill.formats.dataset.kinds import SPLIT_HASH
+from shardmill.formats.rows.evidence import DuplicateFacts, facts_of
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.table.digest import hash_each, hash_json
+from shardmill.jobs.sql.condition import Condition
+from shardmill.jobs.sql.expression import CannotEvaluate
+from shardmill.jobs.stored.attribute_columns import AttributeColumns
+
+_HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
+_MADE_FROM = re.compile(
+    r"(?P<among>.+?)( where (?P<where>.+?))?(, a fraction of (?P<fraction>[-+.e0-9]+)( with seed (?P<seed>-?[0-9]+))?)?"
+).fullmatch
+
+
+def command_of(rule: SelectionRule) -> list[object]:
+    return [rule.where, rule.among, rule.fraction, rule.seed]
+
+
+def describe_rule(rule: SelectionRule) -> str:
+    text = rule.among
+    if rule.where is not None:
+        text += f" where {' '.join(rule.where.split())}"
+    if rule.fraction < 1:
+        text += f", a fraction of {rule.fraction:g}"
+        if rule.seed:
+            text += f" with seed {rule.seed}"
+    return text
+
+
+def rule_of(selection: Selection) -> SelectionRule | None:
+    """Version 2 stored only the description, which gives the rule back if the command's hash confirms it."""
+    if selection.rule or not (found := _MADE_FROM(selection.made_from)):
+        return selection.rule
+    fraction, seed = float(found["fraction"] or 1), int(found["seed"] or 0)
+    rule = SelectionRule(found["where"], found["among"], fraction, seed, draws_by_ids=True)
+    return rule if hash_json(command_of(rule)) == selection.command else None
+
+
+@dataclass(frozen=True)
+class Criteria:
+    rule: SelectionRule
+    among: Split
+    condition: Condition | None
+    columns: AttributeColumns
+
+    @classmethod
+    def of(cls, dataset: Dataset, rule: SelectionRule) -> "Criteria":
+        condition = None if rule.where is None else Condition(rule.where, types_are_fixed=True)
+        return cls(rule, Split(dataset, rule.among), condition, AttributeColumns.named_in(condition, dataset))
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.among.dataset
+
+    @property
+    def split(self) -> str:
+        """The stored one."""
+        return self.among.stored_name
+
+    @property
+    def uses(self) -> dict[str, str]:
+        """The attributes and selections that it reads, each with its content."""
+        parent = {self.among.name: self.among.selection.content} if self.among.selection else {}
+        return parent | self.columns.contents
+
+    @property
+    def duplicates(self) -> dict[str, DuplicateFacts]:
+        """The marks of `dedup` among those."""
+        names = self.columns.names.values()
+        return {name: facts for name in names if (facts := facts_of(self.dataset, name, DuplicateFacts))}
+
+    @property
+    def decidable(self) -> int:
+        """How many of the stored split's first rows it can decide on. The attributes may be older than an append."""
+        rows = self.among.selection.covers if self.among.selection else len(self.among)
+        covered = self.columns.covered(self.split)
+        return rows if covered >= self.among.extent else covered
+
+    def evaluate(self, start: int, stop: int, unmarked: Mapping[str, Array]) -> tuple[Array, Array]:
+        """For a range of the stored split: which rows are taken, and which are not because the condition is null.
+
+        `unmarked` has, for some boolean attributes, the rows for which each is to read as false.
+        """
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        among = self.among.holds(start, stop)
+        is_true, is_null = among.copy(), np.zeros(len(among), bool)
+        if self.condition:
+            columns = self.columns.read(self.split, start, stop)
+            for path, name in self.columns.names.items():
+                if name in unmarked:
+                    columns[path] = pc.and_not(columns[path], pa.array(unmarked[name]))
+            if not among.all():
+                columns = {path: column.filter(among) for path, column in columns.items()}
+            try:
+                is_true[among], is_null[among] = self.condition.evaluate(columns, int(among.sum()))
+            except CannotEvaluate as error:
+                raise CannotEvaluate(f"--where {self.condition.text!r} fails: {error}") from None
+        return is_true, is_null
+
+    def try_on_one_row(self) -> None:
+        """A wrong function or type then shows before any worker starts."""
+        if self.condition and len(self.among) and (row := self.among.stored_row(0)) < self.decidable:
+            try:
+                self.evaluate(row, row + 1, unmarked={})
+            except CannotEvaluate as error:
+                raise UsageError(str(error)) from None
+
+    def excluded_selections(self) -> set[str]:
+        """Those whose rows it keeps out, as `not held` does, directly or through a selection that it is made from."""
+        selections, names = self.dataset.manifest.selections, self.columns.names
+        negated = {names[path] for path in self.condition.negated_paths} if self.condition else set()
+        excluded = negated & selections.keys()
+        for name in (self.uses.keys() & selections.keys()) - excluded:
+            used = selections[name].uses.keys()
+            if (rule := rule_of(selections[name])) and used <= self.dataset.manifest.attachments.keys():
+                excluded |= Criteria.of(self.dataset, rule).excluded_selections()
+            else:
+                excluded |= used & selections.keys()
+        return excluded
+
+    @property
+    def reads_content(self) -> bool:
+        """Whether its fraction is drawn by hashes that are not stored."""
+        if self.rule.fraction == 1 or self.dataset.manifest.traits.is_index:
+            return False
+        return self.rule.draws_by_ids or SPLIT_HASH not in self.among.stored.table.columns
+
+    def in_fraction(self, start: int, stop: int) -> Array:
+        # A share of a selection must not be drawn by the numbers that drew the selection.
+        selections = sorted(self.uses.keys() & self.dataset.manifest.selections.keys())
+        return in_share(self._hashes(start, stop), self.rule.fraction, "fraction", self.rule.seed, *selections)
+
+    def _hashes(self, start: int, stop: int) -> Array:
+        """What decided each row's split. Where that is not stored, the same is hashed again as far as it can be."""
+        stored, traits = self.among.stored, self.dataset.manifest.traits
+        if traits.is_index:
+            return stored.column("key_hash").fetch(start, stop).view("<u8")[::2]  # half of each
+        if not self.reads_content:
+            return stored.column(SPLIT_HASH).fetch(start, stop)
+        if traits.has_ids and not self.rule.draws_by_ids:
+            return self._hashes_of_text(start, stop)
+        content, hashes = self.among.stored_content, []
+        for _, edges in content.row_blocks(start, stop, _HASHED_VALUES, _HASHED_ROWS):
+            # The beginning of a very long row will do.
+            values = content.values.fetch(int(edges[0]), int(min(edges[-1], edges[0] + _HASHED_VALUES)))
+            hashes.append(hash_each(values[low:high].tobytes() for low, high in pairwise((edges - edges[0]).tolist())))
+        return np.concatenate(hashes)
+
+    def _hashes_of_text(self, start: int, stop: int) -> Array:
+        from shardmill.jobs.stored.row_text import RowText  # it imports numba
+        from shardmill.jobs.text.token_text import TokenText
+
+        text = RowText(self.dataset, self.split, "untrained" if self.dataset.manifest.traits.has_masks else "all")
+        hashers = text.hashes(start, stop, TokenText.of(self.dataset), xxh3_64)
+        return np.fromiter((hasher.intdigest() for hasher in hashers), np.uint64)

@@ -1,0 +1,239 @@
+"""Removing duplicates never removes a text: where a group's kept row is not selected, a marked row stands in for it.
+
+`score >= 3 and not duplicate` would drop a text whose kept copy has a score of 1 and whose marked copy has 5. So the
+condition is first evaluated as if no row were marked. Each marked row that then passes applies to its kept row. If that
+row does not pass itself, the applicant that `dedup` compared first is chosen, and its mark reads as false.
+
+Held-out data must not come back in this way. Nothing stands in for a row of another split, nor for a group that has a
+row in a selection which the condition keeps out.
+
+A kept row in another dataset is judged by the same condition there. If that dataset lacks what the condition names, its
+rows count as selected.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError, UsageError
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.rows.attributes import read_values
+from shardmill.formats.rows.evidence import DuplicateFacts, Part, matches_of, read_matches
+from shardmill.formats.rows.splits import Split
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.shuffle import Shuffled, shuffle
+from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.select.criteria import Criteria
+from shardmill.jobs.stored.units import Positions, Stretch, stretch_rows
+from shardmill.storage.folder import Folder
+
+_APPLICATION = np.dtype([("kept", "<i8"), ("turn", "<i8"), ("position", "<i8")])
+_ROW = np.dtype([("row", "<i8")])
+_VETO, _NOBODY = -1, np.iinfo(np.int64).max  # as turns: before every applicant, and after
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """For each attribute of marks that a condition names, the rows whose mark reads as false."""
+
+    rows: dict[str, Shuffled] = field(default_factory=dict)
+    step: int = 1  # rows in a partition
+    barred: int = 0  # groups that get no stand-in, since one of their rows is kept out
+    shared: int = 0  # kept rows that pass, though a row of their group is kept out
+
+    @property
+    def identity(self) -> object:
+        return {name: rows.identity for name, rows in self.rows.items()}
+
+    def among(self, start: int, stop: int) -> dict[str, Array]:
+        flags = {}
+        for name, stand_ins in self.rows.items():
+            rows = stand_ins.read_between(start // self.step, (stop - 1) // self.step + 1)[0]["row"]
+            flags[name] = np.zeros(stop - start, bool)
+            flags[name][rows[(rows >= start) & (rows < stop)] - start] = True
+        return flags
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A split in which members of the groups lie: the one that is being selected from, or another dataset's."""
+
+    criteria: Criteria
+    rows: int  # so many of its first ones can be judged
+    excluded: list[str]
+    side_of_part: list[int]  # for each part that its marks name, or -1 where no row may stand in
+    stand_ins: StandIns = field(default_factory=StandIns)  # for the attributes that have been seen to
+
+    @classmethod
+    def of(cls, criteria: Criteria, side_of_part: list[int]) -> "_Side":
+        rows = min(criteria.decidable, criteria.columns.covered(criteria.split))
+        return cls(criteria, rows, sorted(criteria.excluded_selections()), side_of_part)
+
+    @property
+    def identity(self) -> object:
+        excluded = [self.criteria.dataset.manifest.selections[name].content for name in self.excluded]
+        return [self.criteria.among.content, self.criteria.uses, excluded, self.side_of_part]
+
+    def judge(self, unit: Stretch) -> tuple[Array, Array]:
+        """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
+        everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
+        passes, _ = self.criteria.evaluate(
+            unit.start, unit.stop, everyone | self.stand_ins.among(unit.start, unit.stop)
+        )
+        is_kept_out = np.zeros(len(unit), bool)
+        for name in self.excluded:
+            if (rows := Split(self.criteria.dataset, name)).stored_name == self.criteria.split:
+                is_kept_out |= rows.holds(unit.start, unit.stop)
+        return passes, is_kept_out
+
+
+@dataclass
+class _Apply:
+    folder: Folder
+    name: str
+    sides: list[_Side]
+    positions: Positions
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        side = self.sides[unit.part]
+        matches = read_matches(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop)
+        kept_sides, places = np.take(side.side_of_part, matches["part"]), matches["row"] - unit.start
+        if not (kept_sides >= 0).any():
+            return Receipt({"runs": []})
+        passes, is_kept_out = (flags[places] for flags in side.judge(unit))
+        by_kept, positions = self.positions.partitioning(_APPLICATION), unit.first_position + places
+        turns = np.where(is_kept_out, _VETO, matches.get("turn", positions))
+        applications = by_kept.records(
+            kept=self.positions.of(kept_sides, matches["kept"]), turn=turns, position=positions
+        )
+        applies = (kept_sides >= 0) & (passes | is_kept_out)
+        return Receipt({"runs": by_kept.write_run(self.folder, applications[applies])})
+
+
+@dataclass
+class _Appoint:
+    name: str
+    sides: list[_Side]
+    positions: Positions
+    applications: Shuffled
+
+    def __call__(self, unit: Stretch) -> Receipt:
+        turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
+        is_vetoed = np.zeros(len(unit), bool)
+        for applications in self.applications.blocks(unit):
+            is_a_veto = applications["turn"] == _VETO
+            is_vetoed[applications["kept"][is_a_veto] - unit.first_position] = True
+            applications = applications[~is_a_veto]
+            places = applications["kept"] - unit.first_position
+            np.minimum.at(turns, places, applications["turn"])
+            is_first = applications["turn"] == turns[places]
+            chosen[places[is_first]] = applications["position"][is_first]
+        is_wanted = (turns != _NOBODY) & (chosen < self.positions.counts[0])  # in the first side, a position is a row
+        if not (is_wanted | is_vetoed).any():
+            return Receipt({"runs": []}, facts={"barred": 0, "shared": 0})
+        is_selected, is_kept_out = self._judge_kept_rows(unit)
+        is_vacant, is_barred = is_wanted & ~is_selected, is_vetoed | is_kept_out
+        by_row = self.positions.partitioning(_ROW)
+        runs = by_row.write_run(self.applications.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
+        shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
+        return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
+
+    def _judge_kept_rows(self, unit: Stretch) -> tuple[Array, Array]:
+        """Which are selected, and which are kept out. One that can no longer be judged is neither."""
+        side, (is_selected, is_kept_out) = self.sides[unit.part], np.zeros((2, len(unit)), bool)
+        if unit.start < side.rows:
+            unit = replace(unit, stop=min(unit.stop, side.rows))
+            passes, is_kept_out[: len(unit)] = side.judge(unit)
+            is_marked = read_values(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop).data
+            is_selected[: len(unit)] = passes & ~is_marked
+        return is_selected, is_kept_out
+
+
+class StandInSearch:
+    """Plans the search on the driver, and runs it."""
+
+    def __init__(self, criteria: Criteria, pending: Mapping[str, Dataset]) -> None:
+        """Raises if the marks rely on rows that are gone. `pending` has datasets as they are about to be committed."""
+        self._pending = pending
+        self._sides = {name: self._sides_of(criteria, name, facts) for name, facts in criteria.duplicates.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._sides)
+
+    @property
+    def identity(self) -> object:
+        """All that the result depends on, in any of the datasets."""
+        return {name: [side.identity for side in sides] for name, sides in self._sides.items()}
+
+    @property
+    def uses_elsewhere(self) -> dict[str, dict[str, str]]:
+        """By the URL of each other dataset, what the condition reads there."""
+        others = (side.criteria for _, *sides in self._sides.values() for side in sides)
+        return {criteria.dataset.folder.url: criteria.uses for criteria in others}
+
+    def run(self, build: Build, label: str) -> StandIns:
+        """Several attributes are taken in turn, each among the rows that the earlier ones have left."""
+        found = StandIns(step=stretch_rows())
+        for name, (own, *others) in self._sides.items():
+            sides = [replace(own, stand_ins=found), *others]
+            positions = Positions([len(side.criteria.among.stored) for side in sides], found.step)
+            settings = [own.criteria.rule, name, self.identity, found.identity, positions]
+            units = [
+                replace(unit, stop=min(unit.stop, sides[unit.part].rows))
+                for unit in positions.stretches()
+                if unit.start < sides[unit.part].rows
+            ]
+            applied = build.receipts(
+                f"{label}: apply for {name}", _Apply(build.folder, name, sides, positions), units, settings
+            )
+            applications = shuffle(
+                build, f"{label}: applications for {name}", positions.partitioning(_APPLICATION), applied
+            )
+            appoint = _Appoint(name, sides, positions, applications)
+            appointed = list(build.receipts(f"{label}: stand in for {name}", appoint, positions.stretches(), settings))
+            rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), appointed)
+            barred, shared = (sum(receipt.facts[count] for receipt in appointed) for count in ("barred", "shared"))
+            found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)
+        return found
+
+    def _sides_of(self, criteria: Criteria, name: str, facts: DuplicateFacts) -> list[_Side]:
+        side_of_part = _only_own_part(facts, criteria.split, side=0)
+        others: list[_Side] = []
+        for number, part in facts.partners_relied_on.items():
+            partner = self._open(part, criteria.dataset, name)
+            if part.split == criteria.split and (theirs := _same_criteria_in(partner, criteria, name)):
+                side_of_part[number] = side = 1 + len(others)
+                others.append(_Side.of(theirs, _only_own_part(theirs.duplicates[name], criteria.split, side)))
+        return [_Side.of(criteria, side_of_part), *others]
+
+    def _open(self, part: Part, dataset: Dataset, name: str) -> Dataset:
+        try:
+            return self._pending.get(part.url or "") or part.open(dataset)
+        except DataError as error:
+            raise DataError(
+                f"Rows of {dataset.folder.url} are marked as {name} because {part.url} held their text, so dropping "
+                f"them now could lose it. {error} Run `dedup` again on the datasets that you have, with --overwrite "
+                "unless they have only moved."
+            ) from None
+
+
+def _only_own_part(facts: DuplicateFacts, split: str, side: int) -> list[int]:
+    return [side if part.url is None and part.split == split else -1 for part in facts.parts]
+
+
+def _same_criteria_in(partner: Dataset, criteria: Criteria, name: str) -> Criteria | None:
+    """None if the condition means nothing there. Without a selection of the same name, the whole split is taken."""
+    parent = partner.manifest.selections.get(criteria.rule.among)
+    among = criteria.rule.among if parent and parent.split == criteria.split else criteria.split
+    try:
+        theirs = Criteria.of(partner, msgspec.structs.replace(criteria.rule, among=among))
+        theirs.try_on_one_row()
+    except (DataError, UsageError):
+        return None
+    has_the_marks = (
+        name in theirs.duplicates and matches_of(criteria.split) in partner.manifest.attributes[name].evidence
+    )
+    return theirs if has_the_marks else None

@@ -1,0 +1,264 @@
+"""What `sft` does on the driver: load the tokenizer and its templates, and show that they render as in transformers."""
+
+import dataclasses
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardmill.base.errors import DataError, UsageError, listing, require
+from shardmill.base.faults import raise_if_machine_fault
+from shardmill.formats.rows.tokens import sft_schema
+from shardmill.formats.table.digest import hash_json
+from shardmill.jobs.inputs.named import NamedInputs
+from shardmill.jobs.inputs.rows import Reading, Unreadable, folded, utf8
+from shardmill.jobs.options import Labelled, MapFunction, SftOptions, as_list
+from shardmill.jobs.rows.filters import RowChoices
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.sft import notes
+from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
+from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
+from shardmill.jobs.sft.edges import UnknownMask
+from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy
+from shardmill.jobs.sft.literal_text import LiteralText
+from shardmill.jobs.sft.rendering import Renderer, Training
+from shardmill.jobs.sft.template import Template, check_arguments
+from shardmill.jobs.sft.turns import MEDIA_FIELDS
+from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+from shardmill.jobs.tokenizer.settings import TokenizerSettings
+from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
+
+REVISION = 2
+TemplateArguments = Mapping[str, Json] | Sequence[str]
+_DATE = "the template's date"  # among a command's options
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("assistant", "\n1 & 'two'"))
+
+
+def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
+    """From a mapping, or from `NAME=VALUE` texts. A value that is no JSON is text."""
+    if isinstance(given, Mapping):
+        try:
+            return check_arguments(json.loads(json.dumps(dict(given))), UsageError)
+        except TypeError as error:
+            raise UsageError(f"A template argument must be a JSON value: {error}") from None
+    arguments = {}
+    for text in [given] if isinstance(given, str) else given:
+        name, equals, value = text.partition("=")
+        require(equals and name.isidentifier(), f"--template-arg takes NAME=VALUE, not {text!r}.")
+        try:
+            arguments[name] = json.loads(value)
+        except ValueError:
+            arguments[name] = _PYTHON_WORDS.get(value, value)
+    return check_arguments(arguments, UsageError)
+
+
+def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
+    choices = RowChoices.of(options, function)
+    preparation = _Preparation(options, choices)
+    reading = dataclasses.replace(
+        Reading.of(options),
+        fields=preparation.dialects.fields,
+        other_fields=preparation.dialects.other_fields,
+        checked_fields=MEDIA_FIELDS,
+        as_json=True,
+        flag_for_fields=FIELD_FLAGS,
+    )
+    return RowJob(
+        title="sft",
+        kind="sft",
+        inputs=NamedInputs.of(options),
+        reading=reading,
+        taking=SplitAndLimits(val_ratio=options.val_ratio, seed=options.seed, max_samples=options.max_samples),
+        prepare=preparation,
+        choices=choices,
+    )
+
+
+def _labelled(options: SftOptions, choices: RowChoices) -> Labelled:
+    """A condition on the label has already said which rows to take."""
+    in_the_condition = {folded(path[0]) for path in choices.where.paths} if choices.where else set()
+    return "all" if options.labelled == "refuse" and in_the_condition.intersection(LABELS) else options.labelled
+
+
+def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozenset[str]:
+    """Those that the command names, and those that the followed dataset's examples have already."""
+    accepted = {note for loss in as_list(options.accept_loss) for note in notes.ACCEPTED_BY[loss]}
+    if options.completion_field:
+        accepted.add(notes.MESSAGES_AS_TEXT)
+    held = settings.followed.manifest.ledger.notes.keys() if settings.followed else set()
+    return frozenset(accepted) | notes.LOSSES.intersection(held)
+
+
+def _is_before_version_3(settings: TokenizerSettings) -> bool:
+    """Whether the followed dataset was begun then, when special tokens and pairs had no options."""
+    return settings.follows_own_rows and "encode_apart" not in settings.stored
+
+
+class _Preparation:
+    def __init__(self, options: SftOptions, choices: RowChoices) -> None:
+        self.options = options
+        self.template_arguments = parse_template_arguments(options.template_arg)
+        self.lengths = LengthPolicy(max_length=options.max_length, too_long=options.too_long)
+        self.dialects = Dialects(
+            messages_field=options.messages_field,
+            prompt_field=options.prompt_field,
+            completion_field=options.completion_field,
+            labelled=_labelled(options, choices),
+            read_elsewhere=frozenset(folded(field).partition(".")[0] for field in choices.fields),
+        )
+
+    def __call__(self, planning: Planning) -> Prepared:
+        settings = TokenizerSettings(self.options, planning.followed)
+        tokenizer, begun_on = settings.load(), settings.stored.get(_DATE) or planning.unfinished_options.get(_DATE)
+        today = datetime.date.fromisoformat(begun_on) if begun_on else datetime.date.today()
+        sources = self._template_sources(tokenizer)
+        if sources and (self.options.chat_template or len(sources) > 1):
+            tokenizer.store_templates(sources)
+        special_tokens = dict(tokenizer.reference.special_tokens_map)
+        templates = {
+            name: Template(text, special_tokens, today, self.template_arguments) for name, text in sources.items()
+        }
+        self._refuse_unread_arguments(list(templates.values()))
+
+        recipe = self._recipe(tokenizer, templates, settings)
+        first_items = recipe.parse(planning.first_rows()).items
+        doubts_special_text = settings.doubts_special_text(tokenizer)
+        if doubts_special_text and len(first_items) >= ENOUGH_ROWS:
+            holding = sum(SPECIAL_TEXT in item.notes for item in first_items)
+            refuse_formatted_rows(holding, len(first_items), [planning.first_source])
+        first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
+        splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
+        recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
+        recipe.refuses_special_text = recipe.special_as_text and tokenizer.plants_special_tokens
+        if recipe.engine.backend is None:
+            why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
+            recipe.renderers = dict.fromkeys(recipe.renderers, why)
+
+        content_options: dict[str, Json] = {
+            "max_length": self.lengths.max_length,
+            "too_long": self.lengths.too_long,
+            "train_on": self.options.train_on,
+            "bos_id": recipe.bos_id,
+            "eos_id": recipe.eos_id,
+            "chat_template": hash_json([sources, special_tokens]),
+        }
+        if not _is_before_version_3(settings) or recipe.special_as_text:
+            content_options |= {"special_as_text": recipe.special_as_text, "encode_apart": recipe.encodes_apart}
+        if self.template_arguments:
+            content_options["template_arg"] = self.template_arguments
+        is_dated = any("strftime_now" in source for source in sources.values())
+        run_options: dict[str, Json] = {
+            "messages_field": self.dialects.messages_field,
+            "prompt_field": self.dialects.prompt_field,
+            "completion_field": self.dialects.completion_field,
+            "labelled": self.options.labelled,
+            "template_arg": self.template_arguments,
+            "eos_token": self.options.eos_token,
+            _DATE: str(today) if is_dated else None,
+            "engine": self.options.engine,
+        }
+        return Prepared(
+            recipe=recipe,
+            tokenizer=tokenizer,
+            doubts_special_text=doubts_special_text,
+            content_options=content_options,
+            run_options=run_options | {"accept_loss": sorted(set(as_list(self.options.accept_loss)))},
+            run_identity=run_options,
+            unit_identity=sorted(recipe.accepted),
+            revision=REVISION,
+        )
+
+    @property
+    def _template_name(self) -> str:
+        return str(self.options.chat_template or self.options.tokenizer)
+
+    def _template_sources(self, tokenizer: LoadedTokenizer) -> dict[str, str]:
+        if self.options.chat_template is None:
+            stock = tokenizer.reference.chat_template or {}
+            if isinstance(stock, str):
+                return {"default": stock}
+            return {name: stock[name] for name in ("default", "tool_use") if name in stock}
+        try:
+            return {"default": Path(self.options.chat_template).read_text("utf-8-sig")}
+        except (OSError, UnicodeError) as error:
+            raise_if_machine_fault(error)
+            raise DataError(f"The chat template {self.options.chat_template} cannot be read: {error}") from None
+
+    def _refuse_unread_arguments(self, templates: list[Template]) -> None:
+        unread = [name for name in self.template_arguments if not any(template.reads(name) for template in templates)]
+        if unread:
+            known = sorted({name for template in templates for name in template.argument_names})
+            raise UsageError(
+                f"The chat template of {self._template_name} does not read {listing(unread)}, so --template-arg would "
+                f"change nothing. It reads {listing(known, 30)}."
+            )
+
+    def _recipe(
+        self, tokenizer: LoadedTokenizer, templates: dict[str, Template], settings: TokenizerSettings
+    ) -> ExampleRecipe:
+        options, accepted = self.options, _accepted_losses(self.options, settings)
+        has_eos = options.eos_token is not None or tokenizer.reference.eos_token_id is not None
+        special = list(tokenizer.vocabulary.special_tokens)
+        training = Training(train_on=options.train_on, end_token=options.eos_token, accepted=accepted)
+        renderers = {name: self._renderer(template, special, training) for name, template in templates.items()}
+        renderers.setdefault("default", f"{options.tokenizer} has no chat template. Give one with --chat-template")
+        return ExampleRecipe(
+            schema=sft_schema(tokenizer.vocabulary),
+            engine=tokenizer.engine,
+            dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
+            lengths=self.lengths,
+            renderers=renderers,
+            literal_text=LiteralText(tokenizer.special_ids),
+            special_as_text=settings.special_as_text(),
+            encodes_apart=options.encode_apart or settings.stored.get("encode_apart", settings.follows_own_rows),
+            accepted=accepted,
+            bos_id=settings.bos_id(tokenizer),
+            eos_id=tokenizer.eos_id(options.eos_token) if has_eos else None,
+        )
+
+    def _renderer(self, template: Template, special_tokens: list[str], training: Training) -> Renderer | str:
+        try:
+            return Renderer(template, special_tokens, training)
+        except Unreadable as error:
+            refusal = f"the chat template of {self._template_name} is refused: {error}"
+            if not isinstance(error, UnknownMask):
+                return refusal
+            return (
+                f"{refusal}. Give --chat-template a copy that wraps each answer and its end-of-turn token in "
+                "{% generation %} tags"
+            )
+
+    def _first_texts(self, tokenizer: LoadedTokenizer, recipe: ExampleRecipe, examples: list[Chat | Pair]) -> list[str]:
+        """The first examples as they will be tokenized."""
+        texts = [pair.prompt + pair.completion for pair in examples if isinstance(pair, Pair)]
+        if chats := [chat for chat in examples if isinstance(chat, Chat)]:
+            if getattr(tokenizer.reference, "sanitize_control_tokens", False):
+                raise DataError(
+                    f"{self.options.tokenizer} sets sanitize_control_tokens, under which masks cannot be found."
+                )
+            probe = [Turn(role, content) for role, content in _PROBE_TURNS]
+            for chat in (*chats, Chat(probe), Chat(probe[1:])):
+                texts += self._render_both_ways(tokenizer.reference, recipe, chat)
+        return texts
+
+    def _render_both_ways(self, reference: Any, recipe: ExampleRecipe, chat: Chat) -> list[str]:
+        """A chat as text, once it is shown that `apply_chat_template` gives the same."""
+        if isinstance(renderer := recipe.renderer_for(chat), str):
+            raise DataError(f"The input has chats, and {renderer}.")
+        try:
+            renderer = renderer.for_chat(chat)
+            messages = renderer.messages(chat)
+            template = dataclasses.replace(renderer.template, today=datetime.datetime.now().date())  # transformers' day
+            text = template.render(messages, chat.tools)
+            utf8(text)
+        except Unreadable:
+            return []  # the worker reports it, with its line
+        options = {"tools": chat.tools, "chat_template": template.source, "tokenize": False, **template.arguments}
+        if text != reference.apply_chat_template(messages, **options):
+            raise DataError(
+                f"The chat template of {self._template_name} renders differently from run to run, or in "
+                f"transformers, for {json.dumps(messages)[:200]}."
+            )
+        return [text]

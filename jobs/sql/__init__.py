@@ -1,0 +1,1 @@
+"""Users' SQL expressions, as conditions and as orders. DuckDB evaluates them."""

@@ -1,0 +1,1 @@
+"""Reading a dataset's stored rows in a job."""

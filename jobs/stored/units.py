@@ -1,0 +1,95 @@
+"""Two ways to cut stored rows into units: by how much content they have, and into stretches of so many rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.formats.table import TableReader
+from shardmill.jobs.frame import shuffle
+from shardmill.jobs.frame.shuffle import ByPosition, RowRange
+
+_FEWEST_VALUES, _MOST_VALUES = 1 << 22, 1 << 26
+
+
+def stretch_rows() -> int:
+    """So few that a unit may hold several records for each."""
+    return max(shuffle.UNIT_RECORDS // 8, 1)
+
+
+def content_ranges(table: TableReader, column: str, first_row: int = 0) -> list[RowRange]:
+    """For work that reads the content. Small shards share a unit, and large ones have several."""
+    units: list[RowRange] = []
+    value_bytes, most_rows = table.table.columns[column].type.itemsize, stretch_rows()
+    stops, counts = np.cumsum(table.shards["rows"]).tolist(), table.shards[f"{column}_count"].tolist()
+    start, values = first_row, 0
+    for stop, count in zip(stops, counts, strict=True):
+        values += count if stop > first_row else 0
+        if stop > start and (values >= _FEWEST_VALUES or stop == len(table)):
+            step = min(max((stop - start) * _MOST_VALUES // max(values, 1), 1), most_rows)
+            for low, high in ranges(start, stop, step):
+                units.append(RowRange(low, high, values * value_bytes * (high - low) // (stop - start)))
+            start, values = stop, 0
+    return units
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A unit that takes some rows of one part, and the same partition of any shuffle by position."""
+
+    number: int
+    part: int
+    start: int
+    stop: int
+    first_position: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __str__(self) -> str:
+        return f"rows {self.start:,} to {self.stop:,}"
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(self.first_position, self.first_position + len(self))
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Numbers the rows of several parts, such as splits, in one sequence. Each part begins a new stretch."""
+
+    counts: Sequence[int]
+    step: int
+
+    @cached_property
+    def _firsts(self) -> Array:
+        return edges_of([-(-count // self.step) for count in self.counts]) * self.step
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def stretches(self, bytes_each: int = 8) -> list[Stretch]:
+        return [
+            Stretch((first + start) // self.step, part, start, stop, first + start, (stop - start) * bytes_each)
+            for part, (first, count) in enumerate(zip(self._firsts.tolist(), self.counts, strict=False))
+            for start, stop in ranges(0, count, self.step)
+        ]
+
+    def partitioning(self, record: np.dtype[np.void]) -> ByPosition:
+        return ByPosition(record, len(self) // self.step, len(self), self.step)
+
+    def parts_and_rows(self, positions: Array) -> tuple[Array, Array]:
+        parts = self._firsts.searchsorted(positions, "right") - 1
+        return parts, positions - self._firsts[parts]
+
+    def of(self, parts: Array | int, rows: Array) -> Array:
+        """The positions of some rows of those parts."""
+        return np.asarray(self._firsts[parts] + rows)
+
+    def ordinals(self, positions: Array) -> Array:
+        """How many rows lie before each position. That is less, since a part's last stretch has room to spare."""
+        parts, rows = self.parts_and_rows(positions)
+        return np.asarray(edges_of(self.counts)[parts] + rows)

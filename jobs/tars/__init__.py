@@ -1,1 +1,0 @@
-"""`index`, `bank` and `embed`: WebDataset tars and their vectors."""

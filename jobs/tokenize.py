@@ -1,0 +1,206 @@
+"""`tokenize`: each row's text becomes one document of ids."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from shardmill.base.arrays import Array, edges_of
+from shardmill.base.errors import require
+from shardmill.formats.rows.tokens import token_schema
+from shardmill.formats.table import Schema
+from shardmill.formats.table.digest import hash_each
+from shardmill.jobs.inputs.named import NamedInputs
+from shardmill.jobs.inputs.rows import (
+    MISSING,
+    LongText,
+    Reading,
+    Rejected,
+    Row,
+    Unreadable,
+    as_text,
+    bad_row,
+    find_field,
+    no_such_field,
+    not_text,
+    utf8,
+)
+from shardmill.jobs.options import MapFunction, TokenizeOptions, as_list
+from shardmill.jobs.rows.filters import RowChoices
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
+from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
+from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.settings import TokenizerSettings
+from shardmill.jobs.tokenizer.special_text import (
+    CANNOT_STAY_TEXT,
+    ENOUGH_ROWS,
+    SPECIAL_TEXT,
+    SpecialTextFinder,
+    refuse_formatted_rows,
+)
+
+_BLANK = Rejected("blank")
+
+
+@dataclass
+class DocumentRecipe:
+    schema: Schema
+    engine: Engine
+    text_field: str
+    bos_id: int | None
+    eos_id: int | None
+    special_text: SpecialTextFinder
+    refuses_special_text: bool = False
+
+    def parse(self, rows: list[Row]) -> Parsed:
+        try:
+            texts = [row[self.text_field] for row in rows]  # type: ignore[index]
+            hashes = hash_each(map(str.encode, texts))
+            if all(texts) and not any(map(str.isspace, texts)) and max(map(len, texts)) <= MAX_UNCUT_CHARACTERS:
+                return Parsed(texts, hashes, {})
+        except (KeyError, TypeError, ValueError):
+            pass  # some row needs a closer look
+        if len(rows) == 1 and isinstance(rows[0], dict) and isinstance(text := rows[0].get("text"), LongText):
+            return self._parse_long(text)
+        return parse_each(rows, self._parse_row)
+
+    def encode(self, parsed: Parsed) -> Encoded | Iterator[Array]:
+        if isinstance(parsed.items[0], LongText):
+            return self._encode_long(parsed.items[0])
+        ids, lengths = self.engine.encode(parsed.items, parsed.hashes)
+        ids, lengths = self._without_own_bos(ids, lengths)
+        rejected = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), Rejected("no tokens"))
+        before, after = self._marker(self.bos_id), self._marker(self.eos_id)
+        marked = _with_markers(ids.astype(before.dtype, copy=False), lengths, before, after)
+        notes = {SPECIAL_TEXT: self.special_text.among(parsed.items)}
+        if self.refuses_special_text:
+            rejected |= dict.fromkeys(notes[SPECIAL_TEXT], bad_row(CANNOT_STAY_TEXT))
+        return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected, notes)
+
+    def _without_own_bos(self, ids: Array, lengths: Array) -> tuple[Array, Array]:
+        """A formatted text may begin with BOS, and must not get a second."""
+        if self.bos_id is None or self.engine.special_as_text or not len(ids):
+            return ids, lengths
+        starts = edges_of(lengths)[:-1]
+        has_one = (lengths > 0) & (ids.take(starts, mode="clip") == self.bos_id)
+        return np.delete(ids, starts[has_one]), lengths - has_one
+
+    def _marker(self, id_: int | None) -> Array:
+        return np.array([] if id_ is None else [id_], self.schema["ids"].dtype)
+
+    def _parse_row(self, row: dict[str, Any]) -> tuple[str, bytes] | Rejected:
+        text = as_text(find_field(row, self.text_field))
+        if text is MISSING:
+            raise Unreadable(no_such_field([self.text_field], row))
+        if not isinstance(text, str):
+            found = "null" if text is None else f"{text!r:.60} ({type(text).__name__})"
+            raise Unreadable(f"the field {self.text_field!r} is {found}, not text. Is --text-field right?")
+        if not text or text.isspace():
+            return _BLANK
+        if len(text) > MAX_UNCUT_CHARACTERS:
+            for _ in self._pieces(iter([text])):
+                pass  # raises if it cannot be cut
+        return text, utf8(text)
+
+    def _pieces(self, chunks: Iterator[str]) -> Iterator[str]:
+        if self.engine.cutter:
+            yield from self.engine.cutter.pieces(chunks)
+            return
+        text = ""
+        for chunk in chunks:
+            if len(text := text + chunk) > MAX_UNCUT_CHARACTERS:
+                raise Unreadable(
+                    f"the document has more than {MAX_UNCUT_CHARACTERS >> 20} million characters, the limit with "
+                    "this tokenizer and engine. Cut it into documents; for a text file, --separator does that"
+                )
+        yield text
+
+    def _parse_long(self, text: LongText) -> Parsed:
+        """A first pass: the hash decides the split, and an error must show before any id is written."""
+        content, lines, is_blank, has_special_text = xxh3_64(), 0, True, False
+        try:
+            for piece in self._pieces(text.chunks()):
+                try:
+                    content.update(piece.encode())
+                except UnicodeEncodeError as error:
+                    raise not_text(piece, error.start, lines) from None
+                lines += piece.count("\n")
+                is_blank = is_blank and piece.isspace()
+                has_special_text = has_special_text or self.special_text.holds(piece)
+        except Unreadable as error:
+            return Parsed([], hash_each([]), {0: bad_row(str(error))})
+        if is_blank:
+            return Parsed([], hash_each([]), {0: _BLANK})
+        if has_special_text and self.refuses_special_text:
+            return Parsed([], hash_each([]), {0: bad_row(CANNOT_STAY_TEXT)})
+        notes = {SPECIAL_TEXT: [0]} if has_special_text else {}
+        return Parsed([text], np.array([content.intdigest()], np.uint64), {}, notes=notes)
+
+    def _encode_long(self, text: LongText) -> Iterator[Array]:
+        yield self._marker(self.bos_id)
+        for number, piece in enumerate(self._pieces(text.chunks())):
+            ids, lengths = self.engine.encode([piece], np.array([xxh3_64_intdigest(piece[:256].encode())], "u8"))
+            yield ids if number else self._without_own_bos(ids, lengths)[0]
+        yield self._marker(self.eos_id)
+
+
+def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Array:
+    """Put some ids around each document. Joining bytes is several times faster than `np.insert`."""
+    if not len(before) and not len(after):
+        return ids
+    data, edges = ids.data, edges_of(lengths).tolist()
+    documents: list[bytes | memoryview] = [data[low:high] for low, high in pairwise(edges)]
+    documents[0] = before.tobytes() + documents[0]
+    documents[-1] = bytes(documents[-1]) + after.tobytes()
+    return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)
+
+
+def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJob:
+    if options.files:
+        require(not as_list(options.inputs), "Give either inputs or --files.")
+        options = dataclasses.replace(options, inputs=options.files, input_format="text")
+    return RowJob(
+        title="tokenize",
+        kind="tokens",
+        inputs=NamedInputs.of(options),
+        reading=dataclasses.replace(Reading.of(options), fields=(options.text_field,), stream_text=True),
+        taking=SplitAndLimits(
+            val_ratio=options.val_ratio,
+            seed=options.seed,
+            max_samples=options.max_samples,
+            max_tokens=options.max_tokens,
+            split_by_stem=bool(options.files),
+        ),
+        prepare=partial(_prepare, options),
+        choices=RowChoices.of(options, function),
+    )
+
+
+def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
+    settings = TokenizerSettings(options, planning.followed)
+    tokenizer = settings.load()
+    bos_id = settings.bos_id(tokenizer, bare=not options.eos)
+    eos_id = tokenizer.eos_id(options.eos_token) if options.eos else None
+    schema, special_text = token_schema(tokenizer.vocabulary), SpecialTextFinder(tokenizer.special_ids)
+    recipe = DocumentRecipe(schema, tokenizer.engine, options.text_field, bos_id, eos_id, special_text)
+    first_texts = recipe.parse(planning.first_rows()).items
+    doubts_special_text = settings.doubts_special_text(tokenizer)
+    if doubts_special_text and len(first_texts) >= ENOUGH_ROWS:
+        refuse_formatted_rows(len(special_text.among(first_texts)), len(first_texts), [planning.first_source])
+    recipe.engine = tokenizer.choose_engine(options.engine, first_texts, settings.special_as_text())
+    recipe.refuses_special_text = settings.special_as_text() and tokenizer.plants_special_tokens
+    return Prepared(
+        recipe=recipe,
+        tokenizer=tokenizer,
+        doubts_special_text=doubts_special_text,
+        content_options={"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text},
+        # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
+        run_options={"text_field": options.text_field, "engine": options.engine},
+        run_identity=[options.text_field, options.engine],
+    )

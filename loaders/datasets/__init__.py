@@ -1,0 +1,1 @@
+"""PyTorch datasets of tokens, fine-tuning examples and records, and their collators."""

@@ -1,0 +1,56 @@
+"""Where the samples of a batch came from."""
+
+from dataclasses import dataclass, field
+
+from shardmill.base.errors import printable
+from shardmill.formats.rows.splits import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowTrace:
+    """One stored row. `shardmill show PATH ROW --split SPLIT` prints it."""
+
+    path: str
+    split: str
+    row: int
+    file: str  # the input file or tar
+    line: int | None = None  # in that file, from 1. In a table it is the row
+    key: str | None = None  # of a tar sample
+
+    @classmethod
+    def of(cls, split: Split, stored_row: int) -> "RowTrace":
+        dataset, line, key = split.dataset, None, None
+        if dataset.manifest.traits.is_index:
+            [number] = dataset.provenance.sources_of(split.stored, stored_row, stored_row + 1)
+            source = dataset.provenance.source(int(number))
+            key = split.stored.ragged("keys")[stored_row].tobytes().decode(errors="surrogateescape")
+        else:
+            source, position = dataset.provenance.locate(split.stored, stored_row)
+            line = source.positions_before + position + 1 if source.taken.position else None
+        return cls(path=split.url, split=split.stored_name, row=stored_row, file=source.name, line=line, key=key)
+
+    def __str__(self) -> str:
+        text = f"{self.path} {self.split} row {self.row}, from {self.file}"
+        if self.line:
+            text += f":{self.line}"
+        elif self.key:
+            text += f", key {self.key!r}"
+        return printable(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleTrace:
+    source: str | int | None = None  # its name in a schedule, or its number in a mixture
+    index: int  # in that source
+    rows: list[RowTrace] = field(default_factory=list)  # none where the data is not a shardmill dataset
+
+    def __str__(self) -> str:
+        heading = f"sample {self.index}" if self.source is None else f"sample {self.index} of {self.source!r}"
+        return "\n".join([heading, *(f"  {row}" for row in self.rows)])
+
+
+class BatchTrace(list[SampleTrace]):
+    """The samples of a global batch, in rank order."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))

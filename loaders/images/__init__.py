@@ -1,0 +1,1 @@
+"""PyTorch datasets of an index's samples and images, with their vectors."""

@@ -1,0 +1,131 @@
+"""Global batches of images of one shape.
+
+Each image belongs to the bucket whose shape crops it least. An epoch shuffles each bucket, cuts it into batches, and
+shuffles the batches of all. The worker that decodes an image finds its shape again from the annotated size.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.base.errors import DataError, require
+from shardmill.base.permutation import permute
+from shardmill.loaders.images.shapes import nearest_shapes, shapes_near
+from shardmill.loaders.images.tars import TarImages
+from shardmill.loaders.orders.order import BatchOrder
+
+_READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10
+
+
+class AspectBuckets:
+    """Give this to `ResumableLoader` in place of a batch size. The index needs `annotate --images`.
+
+    `shapes` has each bucket's `(width, height)`: multiples of `multiple_of`, with nearly `pixels` and never more.
+    `counts` has their images. A bucket that could not fill a global batch gives its images to its neighbours.
+    """
+
+    def __init__(
+        self,
+        images: TarImages,
+        batch_size: int,
+        pixels: int = 512 * 512,
+        multiple_of: int = 64,
+        max_ratio: float = 4,
+    ) -> None:
+        require(isinstance(images, TarImages), f"AspectBuckets take a TarImages, not a {type(images).__name__}.")
+        require(min(batch_size, multiple_of) > 0 and max_ratio >= 1, "Sizes must be positive, and max_ratio 1 or more.")
+        require(pixels >= multiple_of**2, f"pixels is an area, as in 512 * 512, and {pixels:,} is too small for one.")
+        self.images, self.batch_size = images, int(batch_size)
+        self.shapes = shapes_near(int(pixels), int(multiple_of), max_ratio)
+        self.bucket_of = self._assign()
+        self._give_up_small_buckets()
+
+    def __repr__(self) -> str:
+        buckets = zip(self.shapes, self.counts, strict=True)
+        return "\n".join(f"{width:>5} x {height:<5} {count:>13,} images" for (width, height), count in buckets)
+
+    @property
+    def counts(self) -> list[int]:
+        return list(np.bincount(self.bucket_of, minlength=len(self.shapes)).tolist())
+
+    def _assign(self) -> Array:
+        """Each image's bucket. One of unknown size is an error, unless bad images are let through."""
+        bucket_of = np.empty(len(self.images), np.uint16)
+        unknown = []
+        for start, stop in ranges(0, len(self.images), _READ_AT_ONCE):
+            widths, heights = self.images.sizes_at(np.arange(start, stop))
+            bucket_of[start:stop] = nearest_shapes(self.shapes, widths, heights)
+            if self.images.bad_images == "error":
+                unknown.append(start + np.flatnonzero((widths <= 0) | (heights <= 0)))
+        if count := sum(map(len, unknown)):
+            raise DataError(
+                f"{count:,} images have no width and height, such as {self.images.key(np.concatenate(unknown)[0])!r}. "
+                'Leave them out with `shardmill select --where readable`, or pass bad_images="substitute".'
+            )
+        return bucket_of
+
+    def _give_up_small_buckets(self) -> None:
+        """The smallest goes first, since its images may fill the next."""
+        counts = self.counts
+        while len(counts) > 1 and min(counts) < self.batch_size:
+            smallest = counts.index(min(counts))
+            del self.shapes[smallest]
+            moving = np.flatnonzero(self.bucket_of == smallest) if counts[smallest] else np.empty(0, np.int64)
+            self.bucket_of -= self.bucket_of > smallest  # the later buckets move down by one
+            self.bucket_of[moving] = nearest_shapes(self.shapes, *self.images.sizes_at(moving))
+            del counts[smallest]
+            counts = np.add(counts, np.bincount(self.bucket_of[moving], minlength=len(counts))).tolist()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AspectOrder(BatchOrder):
+    buckets: AspectBuckets
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        return {
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "batch_size": self.buckets.batch_size,
+            "shapes": self.buckets.shapes,
+            "buckets": xxh3_128_hexdigest(self.buckets.bucket_of.tobytes()),
+        }
+
+    @property
+    def smallest_batch(self) -> int:
+        return self.buckets.batch_size
+
+    def steps_left(self, position: int) -> int:
+        return max(int(self._first_batches[-1]) - position, 0)
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        for first, stop in ranges(position, self.steps_left(0), _STEPS_AT_ONCE):
+            numbers = self._shuffled(np.arange(first, stop), self.steps_left(0), "batches", epoch)
+            for after, number in enumerate(numbers.tolist(), first + 1):
+                yield self._batch(number, epoch), after
+
+    def _batch(self, number: int, epoch: int) -> Array:
+        bucket = int(self._first_batches.searchsorted(number, "right")) - 1
+        rows, start = self._rows[bucket], (number - self._first_batches[bucket]) * self.buckets.batch_size
+        places = np.arange(start, min(start + self.buckets.batch_size, len(rows)))
+        return rows[self._shuffled(places, len(rows), f"bucket {bucket}", epoch)].astype(np.int64)
+
+    def _shuffled(self, places: Array, size: int, purpose: str, epoch: int) -> Array:
+        return permute(places, size, "aspects", purpose, self.seed, epoch) if self.shuffle else places
+
+    @cached_property
+    def _rows(self) -> list[Array]:
+        """Of each bucket."""
+        bucket_of = self.buckets.bucket_of
+        narrow = np.min_scalar_type(len(bucket_of))
+        return [np.flatnonzero(bucket_of == bucket).astype(narrow) for bucket in range(len(self.buckets.shapes))]
+
+    @cached_property
+    def _first_batches(self) -> Array:
+        counts, size = np.array(self.buckets.counts), self.buckets.batch_size
+        return edges_of(-(-counts // size) if self.keep_partial else counts // size)

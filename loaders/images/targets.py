@@ -1,0 +1,85 @@
+"""A bank's vectors, by the row numbers that a dataset or a mixture hands out with its images."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property, reduce
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from xxhash import xxh3_64_hexdigest
+
+from shardmill.base.arrays import Array, edges_of, groups
+from shardmill.base.errors import listing, require
+from shardmill.loaders.datasets.base import checked_indices
+from shardmill.loaders.images.bank_reader import BankReader
+from shardmill.loaders.images.rows import ImageRows
+from shardmill.storage.cached import Span
+
+_FINGERPRINTED_ROWS = 32
+
+
+class Targets:
+    """By an int or a batch of ints."""
+
+    shape: tuple[int, ...]
+    model: str | None = None  # without its folder or revision, if `embed` has computed the vectors
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, indices: ArrayLike | torch.Tensor | slice) -> torch.Tensor:
+        if isinstance(indices, slice):
+            indices = range(len(self))[indices]
+        given = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+        return self._take(checked_indices(given.ravel(), len(self))).reshape(*given.shape, *self.shape[1:])
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class BankTargets(Targets):
+    """In one dataset's row order."""
+
+    def __init__(self, rows: ImageRows, bank: BankReader) -> None:
+        self._rows, self._bank = rows, bank
+        self.shape = len(rows), *bank.shape
+        self.model = bank.model and os.path.basename(bank.model).partition("@")[0]
+
+    def spans(self, members: Array) -> list[Span]:
+        return self._bank.vectors.spans_at(self._bank.rows_of(members))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of some rows' vectors. It tells one model's from another's, however their files were cut."""
+        rows = np.unique(np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ROWS)).astype(np.int64))
+        return xxh3_64_hexdigest(self._take(rows).double().numpy().tobytes())
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        _, members = self._rows.locate(rows)
+        vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
+        return vectors.view(torch.bfloat16) if self._bank.dtype == "bfloat16" else vectors
+
+
+class JoinedTargets(Targets):
+    """Those of several datasets, end to end."""
+
+    def __init__(self, name: str, parts: Sequence[Targets]) -> None:
+        shapes = sorted({part.shape[1:] for part in parts})
+        require(len(shapes) == 1, f"The sources' banks {name!r} have vectors of different shapes: {shapes}.")
+        models = sorted({part.model for part in parts if part.model})
+        require(
+            len(models) < 2,
+            f"The sources' banks {name!r} are from different models: {listing(models)}. If their vectors do belong "
+            "together, pass map= to each source, so that it returns the vector.",
+        )
+        self.model = next(iter(models), None)
+        self._parts, self._edges = parts, edges_of(list(map(len, parts)))
+        self._dtype = reduce(torch.promote_types, (part[:0].dtype for part in parts))
+        self.shape = int(self._edges[-1]), *shapes[0]
+
+    def _take(self, rows: Array) -> torch.Tensor:
+        vectors = torch.empty(len(rows), *self.shape[1:], dtype=self._dtype)
+        for part, places in groups(self._edges.searchsorted(rows, "right") - 1):
+            vectors[torch.from_numpy(places)] = self._parts[part][rows[places] - self._edges[part]].to(self._dtype)
+        return vectors

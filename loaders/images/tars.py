@@ -1,0 +1,396 @@
+"""Samples and images straight from their tars, each beside its own vectors."""
+
+import copy
+import dataclasses
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, Generic, Literal, Self, SupportsIndex
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import default_collate
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError, listing, require
+from shardmill.formats.images.choice import ANY
+from shardmill.formats.images.decoding import NO_BACKGROUND, BadImage, Colour, Size
+from shardmill.formats.images.settings import EARLIER_DEFAULTS, ImageSettings
+from shardmill.formats.images.sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.rows.attributes import attribute_at
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.tars.index import TarIndex
+from shardmill.formats.tars.members import BadMember, decode_members
+from shardmill.loaders.datasets.base import MapDataset, T, checked_index
+from shardmill.loaders.datasets.traces import RowTrace
+from shardmill.loaders.images.agreement import lie_crosswise, require_the_selected_sizes, settings_for
+from shardmill.loaders.images.bank_reader import BankReader
+from shardmill.loaders.images.cached_index import CachedIndex
+from shardmill.loaders.images.columns import collate_columns
+from shardmill.loaders.images.resizing import fitted, parse_size
+from shardmill.loaders.images.rows import ImageRows, SampleRows
+from shardmill.loaders.images.shapes import nearest_shapes
+from shardmill.loaders.images.targets import BankTargets
+from shardmill.storage.cached import Span
+from shardmill.storage.location import Location
+
+Missing = Literal["error", "drop"]
+_MAX_SUBSTITUTES = 1000
+_AUTO = "auto"
+_IMAGE = "image"  # in the sample that `map` is given
+_OTHER_SIDE = {WIDTH: HEIGHT, HEIGHT: WIDTH}
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _drops(missing: Missing) -> bool:
+    require(missing in ("error", "drop"), 'missing is "error" or "drop".')
+    return missing == "drop"
+
+
+def _require_distinct(names: list[str]) -> None:
+    for name in names:
+        require(names.count(name) == 1, f"A sample would hold two things named {name!r}: a bank, a field or its image.")
+
+
+def _warn_of_samples_left_out(index: TarIndex, first_bank: BankReader) -> None:
+    if (covered := first_bank.bank.samples_with_vector) < len(index):
+        warnings.warn(
+            f"The bank {first_bank.name!r} covers {covered:,} of the {len(index):,} samples in "
+            f"{index.dataset.folder.url}, and the rows are the bank's, so {len(index) - covered:,} samples are left "
+            "out. If tars were appended, run `bank` or `embed` again.",
+            stacklevel=3,
+        )
+
+
+def _collate_column(values: list[Any]) -> Any:
+    first = values[0]
+    is_fields = isinstance(first, dict) and all(isinstance(member, bytes) for member in first.values())
+    return values if is_fields or isinstance(first, Image.Image) else default_collate(values)
+
+
+class _TarDataset(MapDataset[T], Generic[T]):
+    """Rows that each stand for a sample of an index, and have a vector in each of some banks."""
+
+    targets: dict[str, BankTargets]
+
+    def __init__(self, index: Location, root: Location | None, split: str) -> None:
+        self._index = CachedIndex(index, root)
+        self._split, self.cache = Split(self._index.dataset, split), self._index.cache
+
+    def attribute(self, name: str) -> Array:
+        """A value for each row. Strings are objects, with None for a null; other arrays are masked if they have one."""
+        return attribute_at(self._index.dataset, name, "train", self._rows.locate(np.arange(self.size))[0])
+
+    def key(self, index: SupportsIndex) -> str:
+        return self._index.key(self._rows.locate_one(checked_index(index, self.size))[0])
+
+    def _use_rows(self, rows: ImageRows, banks: Sequence[BankReader]) -> None:
+        self._rows, self.size = rows, len(rows)
+        # Items are made from the private one, since a subclass may give `targets` a meaning of its own.
+        self.targets = self._targets = {bank.name: BankTargets(rows, bank) for bank in banks}
+
+    @property
+    def _content(self) -> str:
+        return self._split.content if self._split.selection else self._index.dataset.manifest.fingerprint
+
+    def _vectors_of(self, index: int) -> dict[str, Any]:
+        return {name: targets[index] for name, targets in self._targets.items()}
+
+    def _spans_of_vectors(self, members: Array) -> list[Span]:
+        return [span for targets in self._targets.values() for span in targets.spans(members)]
+
+    def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
+        return [RowTrace.of(self._split, self._rows.locate_one(index)[0])]
+
+    def _bad_sample(self, sample: int, cause: Exception) -> str:
+        return f"{self._index.key(sample)!r} in {self._index.tar_of(sample).url} is bad ({cause})"
+
+
+class TarSamples(_TarDataset[dict[str, Any]]):
+    """`[i]` or `[key]` is `{"__key__": key, "jpg": bytes, ...}`. A batch is a list of them.
+
+    `banks` adds each sample's vectors under the banks' names. One that lacks a vector is an error, unless
+    `missing="drop"`. With `decode=True`, text, classes, JSON and arrays are decoded, and a batch is a dict of columns.
+    """
+
+    def __init__(
+        self,
+        index: Location,
+        root: Location | None = None,
+        split: str = "train",
+        *,
+        banks: Sequence[str] = (),
+        missing: Missing = "error",
+        decode: bool = False,
+    ) -> None:
+        super().__init__(index, root, split)
+        readers = [BankReader(self._index, name) for name in _names(banks)]
+        if readers:
+            _require_distinct([*_names(banks), *self._index.dataset.manifest.fields])
+        self._use_rows(SampleRows(self._index, self._split, readers, drop=_drops(missing)), readers)
+        self._decodes = decode
+        self.signature = {"dataset": "TarSamples", "content": self._content}
+        if self.size < len(self._split):
+            self.signature["banks"] = [reader.content for reader in readers]
+
+    def __getitem__(self, index: SupportsIndex | str) -> dict[str, Any]:
+        return super().__getitem__(self.row(index) if isinstance(index, str) else index)
+
+    def row(self, key: str) -> int:
+        """Raises `KeyError` for a key that no sample has, or that several have."""
+        sample = self._index.row(key)
+        if (row := self._split.number_of(sample)) is None:
+            raise KeyError(f"The selection {self._split.name!r} does not hold the key {key!r}.")
+        if self.size < len(self._split):
+            row = bisect_left(range(self.size), sample, key=lambda row: self._rows.locate_one(row)[0])
+            if row == self.size or self._rows.locate_one(row)[0] != sample:
+                raise KeyError(f"The sample {key!r} was dropped, since it lacks a vector.")
+        return row
+
+    def collate(self, items: list[dict[str, Any]]) -> Any:
+        if not self._decodes:
+            return items
+        scarce = [name for name, count in self._index.dataset.manifest.fields.items() if count < len(self._index)]
+        return collate_columns(items, optional=scarce)
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        samples, members = self._rows.locate(indices)
+        return self._index.keys.spans(samples) + self._index.spans_of_fields(samples) + self._spans_of_vectors(members)
+
+    def _item(self, index: int, epoch: int) -> dict[str, Any]:
+        sample = self._rows.locate_one(index)[0] if self._targets else self._split.stored_row(index)
+        fields = self._index.fields(sample)
+        if self._decodes:
+            try:
+                fields = decode_members(fields, self._index.dataset.manifest.fields)
+            except BadMember as error:
+                raise BadMember(f"The sample {self._bad_sample(sample, error)}.") from None
+        return {"__key__": self._index.key(sample), **fields, **self._vectors_of(index)}
+
+
+class TarImages(_TarDataset[Any]):
+    """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
+
+    With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows, and a
+    selection as `split` gives its samples in their order.
+    A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
+
+    `image_field` says which member is the image, as "rgb.png", where samples have several.
+
+    Before the transform, `upright` applies the EXIF orientation, and `background` is put behind what is transparent;
+    None drops the alpha channel. By default images are upright and on white, or as `embed` prepared them for `banks`.
+    `size` resizes and crops to so many pixels, or to `(width, height)`; with `crop=False` it stretches instead.
+    `decode_size` only decodes JPEGs at a reduced scale, never below that size.
+
+    `fields` adds a third element: those members by name, as bytes unless `decode=True`. `optional_fields` are there
+    where a sample has them. `map` is given the whole sample, decoded, and what it returns is the item.
+    `bad_images` is "error", "accept_truncated", or "substitute": the next good sample, with its own `i`.
+    """
+
+    def __init__(
+        self,
+        index: Location,
+        transform: Callable[[Image.Image], Any] | None = None,
+        banks: Sequence[str] = (),
+        missing: Missing = "error",
+        decode_size: int | None = None,
+        *,
+        keys: Iterable[str] | None = None,
+        fields: Sequence[str] = (),
+        optional_fields: Sequence[str] = (),
+        bad_images: Literal["error", "accept_truncated", "substitute"] = "error",
+        root: Location | None = None,
+        split: str = "train",
+        size: int | Size | None = None,
+        crop: bool = True,
+        image_field: str | Sequence[str] | None = None,
+        upright: bool | None = None,
+        background: Colour | None = _AUTO,
+        decode: bool = False,
+        map: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> None:
+        require(
+            bad_images in ("error", "accept_truncated", "substitute"),
+            'bad_images is "error", "accept_truncated" or "substitute".',
+        )
+        super().__init__(index, root, split)
+        require(keys is None or not self._split.selection, "Give either keys or a selection as split.")
+        self.transform, self._map, self.bad_images = transform, map, bad_images
+        readers = [BankReader(self._index, name) for name in _names(banks)]
+        colour = NO_BACKGROUND if background is None else background
+        given = upright, None if colour == _AUTO else colour, image_field
+        settings, earlier = (
+            settings_for(readers, *given, defaults) for defaults in (ImageSettings(), EARLIER_DEFAULTS)
+        )
+        self._decoding, self._earlier_decoding = (
+            dataclasses.replace(each.decoding, accept_truncated=bad_images == "accept_truncated")
+            for each in (settings, earlier)
+        )
+        self._decode_size, self._crops = decode_size, crop
+        self.decodes = decode or map is not None
+        self._shapes = [shape] if (shape := parse_size(size)) else []
+        required, optional = _names(fields), _names(optional_fields)
+        self._require_fields([*required, *optional])
+
+        rows = ImageRows(self._index, self._split, readers, required, keys, settings.image_field, _drops(missing))
+        self._use_rows(rows, readers)
+        self._choose_fields(required, optional, _names(banks))
+        for reader in readers:
+            reader.require_images(rows.choice)
+        require_the_selected_sizes(self._split, rows, settings.upright if upright is None else None)
+        if readers and keys is None and not self._split.selection:
+            _warn_of_samples_left_out(self._index, readers[0])
+        self.signature = {
+            "dataset": "TarImages",
+            "content": self._content,
+            "banks": [reader.content for reader in readers],
+            "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
+        }
+        if self._rows.dropped_for_fields:
+            self.signature["fields"] = sorted(required)
+        if self._rows.differ_from_the_indexed:
+            self.signature["image_field"] = rows.choice.fields
+
+    @property
+    def substitutes(self) -> bool:
+        return self.bad_images == "substitute"
+
+    @property
+    def gives_row_numbers(self) -> bool:
+        """Whether an item's second element is its row in `targets`, as far as we know."""
+        return not (self._map or self.has_own_getitem)
+
+    @property
+    def preparation(self) -> dict[str, Any]:
+        """The arguments that decide an image's pixels and are not in the signature, as JSON."""
+        upright, background = self._decoding.upright, self._decoding.background
+        return {"upright": upright, "background": background and list(background)}
+
+    def with_earlier_defaults(self) -> Self:
+        """Itself, or a copy in which a left-out `upright` and `background` are False and None, as they once were."""
+        if self._decoding == self._earlier_decoding:
+            return self
+        other = copy.copy(self)
+        other._decoding = self._earlier_decoding
+        return other
+
+    def attribute(self, name: str) -> Array:
+        """A value for each row. `width` and `height` are those that `upright` gives."""
+        dataset, (samples, images) = self._index.dataset, self._rows.locate_images(np.arange(self.size))
+        values = attribute_at(dataset, name, "train", samples)
+        if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
+            self._sizes.require_images(samples, images)
+            swapped = self._sizes.are_swapped(samples)
+            values[swapped] = attribute_at(dataset, other_side, "train", samples[swapped])
+        return values
+
+    def sizes_at(self, indices: Array) -> tuple[Array, Array]:
+        """The annotated widths and heights of some rows, with 0 where there is none."""
+        samples, images = self._rows.locate_images(indices)
+        self._sizes.require_images(samples, images)
+        return self._sizes.at(samples)
+
+    def has_the_rows_of(self, other: "TarImages") -> bool:
+        """With the same sizes, too."""
+        ours, theirs = ((each.signature, each._decoding.upright, each._rows.choice.fields) for each in (self, other))
+        return ours == theirs
+
+    def in_shapes(self, shapes: Sequence[Size]) -> Self:
+        """A copy that brings each image to the nearest of these sizes."""
+        require(not self._shapes, "AspectBuckets decide each image's size, so leave out size=.")
+        other = copy.copy(self)
+        other._shapes = list(shapes)
+        return other
+
+    def collate(self, items: list[Any]) -> Any:
+        """Images that are still Pillow's, and fields that are still bytes, stay lists."""
+        if self._map:
+            return collate_columns(items, self._optional_fields)
+        if not isinstance(items[0], tuple):  # a subclass's own
+            return _collate_column(items)
+        columns = [list(column) for column in zip(*items, strict=True)]
+        if self.decodes and not self.has_own_getitem:
+            return *map(_collate_column, columns[:2]), collate_columns(columns[2], self._optional_fields)
+        return tuple(map(_collate_column, columns))
+
+    def spans(self, indices: Array, epoch: int) -> list[Span]:
+        samples, images = self._rows.locate_images(indices)
+        spans = self._index.spans(samples, images)
+        if self._targets:
+            spans += self._spans_of_vectors(self._rows.locate(indices)[1])
+        if self._fields:
+            spans += self._index.spans_of_fields(samples, self._fields)
+        if self._map:
+            spans += self._index.keys.spans(samples)
+        return spans
+
+    def _require_fields(self, names: list[str]) -> None:
+        known = list(self._index.dataset.manifest.fields)
+        require(set(names) <= set(known), f"The samples have the fields {listing(known)}, not all of {listing(names)}.")
+
+    def _choose_fields(self, required: list[str], optional: list[str], banks: list[str]) -> None:
+        counts, choice = self._index.dataset.manifest.fields, self._rows.choice
+        self._fields, self._optional_fields = [*required, *optional], optional
+        if self._map and not self._fields:
+            images = {name for name in choice.fields if choice.image_field != ANY or "." not in name}
+            self._fields = [name for name in counts if name not in images]
+            self._optional_fields = [name for name in self._fields if counts[name] < len(self._index)]
+        if self._map:
+            _require_distinct([_IMAGE, *self._fields, *banks])
+        else:
+            require(self._fields or not self.decodes, 'decode=True needs fields, as in fields=["txt"].')
+
+    @cached_property
+    def _sizes(self) -> ImageSizes:
+        return ImageSizes(self._index, self._decoding.upright)
+
+    def _item(self, index: int, epoch: int) -> Any:
+        shape, annotated = self._shape_of(index)  # a substitute must fit the same batch
+        tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
+        for row in (number % self.size for number in range(index, index + tries)):
+            sample, member = self._rows.locate_one(row)
+            try:
+                image = self._read_image(sample, member, shape, annotated if row == index else None)
+                fields = self._read_fields(sample)
+            except (BadImage, BadMember) as error:
+                cause = error
+            else:
+                return self._as_item(row, sample, image if self.transform is None else self.transform(image), fields)
+        what = "image" if isinstance(cause, BadImage) else "sample"
+        others = f", like the {tries - 1:,} before it" if tries > 1 else ". See bad_images="
+        raise type(cause)(f"The {what} {self._bad_sample(sample, cause)}{others}.")
+
+    def _shape_of(self, index: int) -> tuple[Size | None, Size | None]:
+        """The size to bring a row's image to, and its annotated size if that has decided."""
+        if len(self._shapes) > 1:
+            widths, heights = self._sizes.at(np.array([self._rows.locate_one(index)[0]]))
+            return self._shapes[int(nearest_shapes(self._shapes, widths, heights)[0])], (widths[0], heights[0])
+        return self._shapes[0] if self._shapes else None, None
+
+    def _read_image(self, sample: int, member: int, shape: Size | None, annotated: Size | None) -> Image.Image:
+        data, least = self._index.read_numbered(sample, member), self._decode_size or 0
+        if shape is None:
+            return self._decoding.decode(data, (least, least) if least else None)
+        pixels = self._decoding.decode_to_array(data, (max(shape[0], least), max(shape[1], least)))
+        if annotated and lie_crosswise(annotated, (pixels.shape[1], pixels.shape[0])):
+            raise DataError(
+                f"The image {self._index.key(sample)!r} in {self._index.tar_of(sample).url} lies crosswise to its "
+                f"attributes width = {annotated[0]:g} and height = {annotated[1]:g}, so its bucket would crop it "
+                f"wrongly. Pass upright={not self._decoding.upright} if those sizes are meant so, or store them with "
+                "`shardmill annotate --images --overwrite`."
+            )
+        return fitted(pixels, shape, self._crops)
+
+    def _read_fields(self, sample: int) -> dict[str, Any]:
+        found = self._index.fields(sample, self._fields) if self._fields else {}
+        return decode_members(found, self._fields) if self.decodes else found
+
+    def _as_item(self, row: int, sample: int, image: Any, fields: dict[str, Any]) -> Any:
+        if self._map:
+            return self._map({"__key__": self._index.key(sample), _IMAGE: image, **fields, **self._vectors_of(row)})
+        return (image, row, fields) if self._fields else (image, row)

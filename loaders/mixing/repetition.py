@@ -1,0 +1,161 @@
+"""How often a schedule could serve one row, for `max_epochs`.
+
+A source's own epochs do not tell, since sources can share rows: a split and a selection of it do. Each source shuffles
+by itself, so a shared row may be drawn by all of them, even if none finishes a pass. The passes of all sources that
+hold a row are therefore added up, first for each item of a dataset, and then for each stored row behind the datasets.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from shardmill.base.arrays import Array, ranges
+from shardmill.base.errors import UsageError, listing, require
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.table.digest import hash_json
+from shardmill.loaders.datasets.base import MapDataset, parts_of
+from shardmill.loaders.datasets.tokens import RandomWindows, TokenWindows
+from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.packing.packed import Packed
+
+_ROWS_AT_ONCE = 1 << 20
+Indices = range | Array
+Counts = Callable[[int, int], Array]  # for each of a range of rows, how many times something holds it
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """Those that some sources make over one row."""
+
+    mean: Fraction
+    most: int
+    sources: tuple[str, ...]
+
+    def __add__(self, other: "_Passes") -> "_Passes":
+        return _Passes(
+            self.mean + other.mean, self.most + other.most, tuple(dict.fromkeys(self.sources + other.sources))
+        )
+
+    def times(self, count: int) -> "_Passes":
+        return replace(self, mean=self.mean * count, most=self.most * count)
+
+    def exceed(self, max_epochs: float) -> bool:
+        return float(self.mean) > max_epochs or self.most >= max_epochs + 1
+
+
+_NONE = _Passes(Fraction(0), 0, ())
+
+
+def refuse_repetition(sources: Mapping[str, Any], counts: Mapping[str, int], max_epochs: float) -> None:
+    """`counts` has the samples that each source gives."""
+    epochs = {name: Fraction(count, len(sources[name])) for name, count in counts.items() if count}
+    too_often = [f"{float(own):,.2f} times through {name!r}" for name, own in epochs.items() if float(own) > max_epochs]
+    require(
+        not too_often,
+        f"The schedule goes {', and '.join(too_often[:12])}, and max_epochs is {max_epochs:g}. Lower the weight or "
+        "the count of samples.",
+    )
+    datasets: dict[object, tuple[Any, list[tuple[_Passes, Indices]]]] = {}
+    for name, own in epochs.items():
+        for dataset, indices in _datasets_in(sources[name], None):
+            key = hash_json(dataset.signature) if isinstance(dataset, MapDataset) else id(dataset)
+            passes = _Passes(own, math.ceil(own), (name,)).times(_repeats_within(dataset, name))
+            datasets.setdefault(key, (dataset, []))[1].append((passes, indices))
+
+    splits: dict[tuple[str, str], list[tuple[_Passes, Split]]] = {}
+    for dataset, uses in datasets.values():
+        if all(isinstance(indices, range) for _, indices in uses) and len({indices for _, indices in uses}) == 1:
+            peak = sum((passes for passes, _ in uses), _NONE)  # the usual case needs no look at each item
+        else:
+            peak = _peak([(passes, partial(_occurrences, indices)) for passes, indices in uses], len(dataset))
+        _require_within(peak, max_epochs)
+        for split in _splits_behind(dataset):
+            splits.setdefault((split.url, split.stored_name), []).append((peak, split))
+    for views in splits.values():
+        if sum((passes for passes, _ in views), _NONE).exceed(max_epochs):
+            size = max(len(split.stored) for _, split in views)
+            _require_within(_peak([(passes, partial(_held, split)) for passes, split in views], size), max_epochs)
+
+
+def _datasets_in(dataset: Any, indices: Indices | None) -> Iterator[tuple[Any, Indices]]:
+    """The datasets inside some of a dataset's items, or inside all, each with its own indices in rising order."""
+    if isinstance(dataset, Subset):
+        chosen: Any = dataset.indices
+        inner: Any = dataset.dataset
+        if indices is not None or not (isinstance(chosen, range) and chosen.step > 0 and chosen.start >= 0):
+            chosen = np.asarray(chosen, np.int64)[slice(None) if indices is None else indices]
+            chosen = np.sort(chosen % len(inner))
+        yield from _datasets_in(inner, chosen)
+    elif isinstance(dataset, ConcatDataset):
+        for part, (start, stop) in zip(dataset.datasets, pairwise([0, *dataset.cumulative_sizes]), strict=True):
+            yield from _datasets_in(part, None if indices is None else _between(indices, start, stop))
+    elif isinstance(dataset, Packed) and indices is None:
+        yield from _datasets_in(dataset.dataset, None)
+    else:
+        yield dataset, range(len(dataset)) if indices is None else indices
+
+
+def _between(indices: Indices, start: int, stop: int) -> Array:
+    """Of some rising indices those in a range, counted from its start."""
+    inside = indices[bisect_left(indices, start) : bisect_left(indices, stop)]
+    return (np.arange(inside.start, inside.stop, inside.step) if isinstance(inside, range) else inside) - start
+
+
+def _repeats_within(dataset: Any, source: str) -> int:
+    """How many times one pass over a dataset trains on a token."""
+    require(
+        not isinstance(dataset, Blend | RandomWindows),
+        f"max_epochs cannot hold for the source {source!r}, since a {type(dataset).__name__} may repeat rows within "
+        "one pass. Use TokenWindows and list each source in the schedule itself, or leave out max_epochs.",
+    )
+    return -(-dataset.sequence_length // dataset.stride) if isinstance(dataset, TokenWindows) else 1
+
+
+def _splits_behind(dataset: Any) -> list[Split]:
+    """A dataset is taken to use all their rows, since which of them lie in some of its items is costly to find."""
+    parts = parts_of(dataset.dataset) if isinstance(dataset, Packed) else [dataset]
+    return list(
+        {id(split): split for part in parts if isinstance(split := getattr(part, "_split", None), Split)}.values()
+    )
+
+
+def _occurrences(indices: Indices, start: int, stop: int) -> Array:
+    return np.bincount(_between(indices, start, stop), minlength=stop - start)
+
+
+def _held(split: Split, start: int, stop: int) -> Array:
+    """A split that was opened before an append lacks the later rows."""
+    return np.asarray(split.holds(start, stop) & (np.arange(start, stop) < len(split.stored)))
+
+
+def _peak(uses: Sequence[tuple[_Passes, Counts]], size: int) -> _Passes:
+    """The most passes that any row gets."""
+    peak = _NONE
+    for start, stop in ranges(0, size, _ROWS_AT_ONCE):
+        counts = [counts_of(start, stop) for _, counts_of in uses]
+        means = sum(float(passes.mean) * own for (passes, _), own in zip(uses, counts, strict=True))
+        mosts = sum(passes.most * own for (passes, _), own in zip(uses, counts, strict=True))
+        for row in (np.argmax(means), np.argmax(mosts)):
+            here = sum(
+                (passes.times(int(own[row])) for (passes, _), own in zip(uses, counts, strict=True) if own[row]), _NONE
+            )
+            if here.mean > peak.mean or here.most > peak.most:
+                peak = _Passes(max(here.mean, peak.mean), max(here.most, peak.most), here.sources)
+    return peak
+
+
+def _require_within(passes: _Passes, max_epochs: float) -> None:
+    if passes.exceed(max_epochs):
+        raise UsageError(
+            f"Some rows occur more than once in {listing(list(passes.sources))}, so the schedule could serve a row "
+            f"{passes.most:,} times, and max_epochs is {max_epochs:g}. Make the sources disjoint, as a selection "
+            "`--where 'not best'` is from `best`, and let no windows overlap. Or raise max_epochs."
+        )

@@ -1,0 +1,116 @@
+"""Global batches of examples of similar length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from xxhash import xxh3_64_hexdigest
+
+from shardmill.base.arrays import Array, edges_of
+from shardmill.base.errors import UsageError, require
+from shardmill.base.permutation import derive_keys, mix, permute
+from shardmill.loaders.arguments import whole_number, whole_number_or_none
+from shardmill.loaders.orders.order import BatchOrder
+
+
+def _checked_lengths(lengths: ArrayLike) -> Array:
+    values = np.asarray(lengths)
+    require(values.ndim == 1 and values.dtype.kind in "iuf", "LengthBuckets takes one number for each example.")
+    is_null = lengths.mask if isinstance(lengths, np.ma.MaskedArray) else False
+    if (is_bad := ~((values >= 0) & (values < 2.0**62)) | is_null).any():
+        first = int(is_bad.argmax())
+        found = "null" if np.broadcast_to(is_null, values.shape)[first] else values[first]
+        raise UsageError(f"The length of example {first:,} is {found}. Each needs a number of 0 or more.")
+    return values
+
+
+class LengthBuckets:
+    """Give this to `ResumableLoader` in place of a batch size.
+
+    Examples are sorted by length and cut into buckets of about `bucket_size`. Each epoch shuffles within the buckets,
+    and then the batches of all. A batch has `batch_size` examples, or as many as fit `max_tokens` when padded.
+    Lengths with a fraction, such as seconds of audio, are rounded up.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        bucket_size: int = 512,
+        multiple_of: int = 8,
+    ) -> None:
+        require((batch_size is None) != (max_tokens is None), "Give either batch_size or max_tokens.")
+        batch_size = whole_number_or_none("batch_size", batch_size)
+        max_tokens = whole_number_or_none("max_tokens", max_tokens)
+        bucket_size, multiple_of = whole_number("bucket_size", bucket_size), whole_number("multiple_of", multiple_of)
+        given = _checked_lengths(lengths)
+        self.lengths = (np.ceil(given) if given.dtype.kind == "f" else given).astype(np.int64, copy=False)
+        self.has_rounded = given.dtype.kind == "f" and bool((self.lengths != given).any())
+        self.settings = {
+            "batch_size": batch_size,
+            "max_tokens": max_tokens,
+            "bucket_size": bucket_size,
+            "multiple_of": multiple_of,
+        }
+        padded = np.maximum(-(-np.sort(self.lengths)[::-1] // multiple_of), 1) * multiple_of
+        self.batch_sizes: list[int] = []  # from the longest examples down
+        self.bucket_sizes: list[int] = []
+        at = 0
+        while at < len(padded):
+            size = batch_size or (max_tokens or 0) // int(padded[at])
+            require(size, f"max_tokens is {max_tokens}, and the longest example takes {padded[at]:,} when padded.")
+            count = min(max(bucket_size // size, 1), (len(padded) - at) // size)
+            if not count:
+                break
+            self.batch_sizes += [size] * count
+            self.bucket_sizes.append(size * count)
+            at += size * count
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return xxh3_64_hexdigest(self.lengths.astype("<i8").tobytes())
+
+
+@dataclass(frozen=True, kw_only=True)
+class BucketOrder(BatchOrder):
+    buckets: LengthBuckets
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        return {"seed": self.seed, "shuffle": self.shuffle, "buckets": self.buckets.settings}
+
+    @property
+    def smallest_batch(self) -> int:
+        return min(self.buckets.batch_sizes, default=0)
+
+    @property
+    def _left_over(self) -> int:
+        return len(self.buckets.lengths) - sum(self.buckets.bucket_sizes)
+
+    def steps_left(self, position: int) -> int:
+        steps = len(self.buckets.batch_sizes)
+        if self.keep_partial and self._left_over:
+            steps += 1
+        return max(steps - position, 0)
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        lengths, sizes = self.buckets.lengths, self.buckets.batch_sizes
+        ties, within = derive_keys(2, "buckets", self.seed, epoch)
+        examples = np.arange(len(lengths))
+        if self.shuffle:
+            examples = np.argsort(mix(examples, ties))
+        if not self.keep_partial:  # random examples sit out; that only shortens what stands at each place
+            examples = examples[self._left_over :]
+        examples = examples[np.argsort(-lengths[examples], kind="stable")]
+        steps = np.arange(position, position + self.steps_left(position))
+        if self.shuffle:
+            in_buckets = [*self.buckets.bucket_sizes, self._left_over if self.keep_partial else 0]
+            examples = examples[np.lexsort((mix(examples, within), np.repeat(np.arange(len(in_buckets)), in_buckets)))]
+            steps = permute(steps, self.steps_left(0), "batches", self.seed, epoch)
+        edges = edges_of([*sizes, self._left_over])
+        for after, step in enumerate(steps.tolist(), position + 1):
+            yield examples[edges[step] : edges[step + 1]], after

@@ -1,0 +1,1 @@
+"""Sequence packing: several documents or examples in one sequence of fixed length."""

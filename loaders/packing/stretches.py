@@ -1,0 +1,175 @@
+"""Packing more documents than a trainer can wait for: each stretch is packed when one of its packs is wanted.
+
+A pack's number must lead to its stretch without a look at the others, so every stretch has the same number of packs.
+For that they must be alike. The token stream is therefore cut into 8 lanes, and a stretch has an equal part of each.
+A sample of stretches shows how many packs one needs, and all get a few more than that. One that still needs more has
+some documents cut to fill its gaps. No token is ever left out.
+"""
+
+import warnings
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmill.base.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.threads import in_parallel
+from shardmill.loaders.datasets.tokens import TokenDocuments
+
+_LANES = 8
+_DOCUMENTS, _FEWEST_PACKS, _MOST_PACKS = 8192, 128, 512  # in a stretch, about
+_SAMPLED_STRETCHES = 64
+_CACHED_STRETCHES = 256
+_PACK_BITS = 20
+
+
+class Pieces(NamedTuple):
+    """Documents, or parts of them."""
+
+    rows: Array
+    starts: Array  # within the row
+    lengths: Array
+
+    @classmethod
+    def of(cls, rows: Array, lengths: Array, first_pieces: Array, stop_pieces: Array, capacity: int) -> "Pieces":
+        """Some of the pieces of each row, which is cut after every `capacity` tokens."""
+        counts, starts = stop_pieces - first_pieces, spread(first_pieces, stop_pieces) * capacity
+        return cls(np.repeat(rows, counts), starts, np.minimum(np.repeat(lengths, counts) - starts, capacity))
+
+    def take(self, places: Array | slice | list[int]) -> "Pieces":
+        return Pieces(self.rows[places], self.starts[places], self.lengths[places])
+
+
+class Stretches(Lazy):
+    def __init__(self, documents: TokenDocuments, capacity: int) -> None:
+        self._documents, self._capacity, self._tokens = documents, capacity, documents.tokens
+        packs = min(max(_DOCUMENTS * self._tokens // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
+        self._most_cached = _CACHED_STRETCHES
+        self._count = max(self._tokens // (packs * capacity), 1)
+        sample = sorted({self._count * number // _SAMPLED_STRETCHES for number in range(_SAMPLED_STRETCHES)})
+        sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
+        needed = sorted(len(_best_fit(pieces.lengths.tolist(), capacity)) for pieces in sampled)
+        self.packs_each = needed[-1]
+        if len(sample) < self._count:
+            # A lane's last piece can reach almost a pack beyond it, and even then the tokens must have room.
+            room_for_any = -(-self._tokens // (self._count * capacity)) + _LANES + 1
+            self.packs_each = max(2 * needed[-1] - needed[len(needed) // 2] + 1, room_for_any)
+
+    def __len__(self) -> int:
+        return self._count * self.packs_each
+
+    def keep_open(self, count: int) -> None:
+        """For a reader that takes from so many in turn. With room for fewer, each pack would pack its stretch again."""
+        if (needed := count * 3 // 2) > self._most_cached:
+            self._most_cached = needed
+            vars(self).pop("_packed", None)
+
+    def pack(self, index: int) -> Pieces:
+        stretch, number = divmod(index, self.packs_each)
+        pieces, edges = self._packed(stretch)
+        return pieces.take(slice(edges[number], edges[number + 1]))
+
+    @cached_property
+    def _packed(self) -> Callable[[int], tuple[Pieces, Array]]:
+        return lru_cache(self._most_cached)(self._pack_stretch)
+
+    def _pieces(self, stretch: int) -> Pieces:
+        """Those that begin in its part of a lane."""
+        ids, parts = self._documents.ids, _LANES * self._count
+        own_parts = range(stretch, parts, self._count)  # one in each lane
+        cuts = [(self._tokens * part // parts, self._tokens * (part + 1) // parts) for part in own_parts]
+        cuts = [(low, high) for low, high in cuts if low < high]
+        firsts, lasts = np.array([[ids.row_at(low), ids.row_at(high - 1)] for low, high in cuts]).T
+        rows = spread(firsts, lasts + 1)
+        lows, highs = np.repeat(cuts, lasts + 1 - firsts, axis=0).T  # of each row's part
+        starts, stops = ids.bounds(rows)
+        first_pieces = -(-np.maximum(lows - starts, 0) // self._capacity)
+        stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._capacity)
+        return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._capacity)
+
+    def _pack_stretch(self, stretch: int) -> tuple[Pieces, Array]:
+        """Its pieces in the order of their packs, and where each pack begins among them."""
+        pieces = self._pieces(stretch)
+        packs = _best_fit(pieces.lengths.tolist(), self._capacity)
+        if not len(packs) <= self.packs_each <= len(pieces.rows):
+            pieces, packs = self._cut_to_fit(pieces, packs)
+        for pack in reversed(list(packs)):  # the packs that are not needed take a piece from those with several
+            while len(pack) > 1 and len(packs) < self.packs_each:
+                packs.append([pack.pop(0)])
+        return pieces.take([piece for pack in packs for piece in pack]), edges_of(list(map(len, packs)))
+
+    def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
+        """So that there are no more packs than a stretch has, and at least as many pieces."""
+        starts, stops = self._documents.ids.bounds(pieces.rows)
+        cutter = _Cutter(pieces, stops - starts > self._capacity, self._capacity)
+        packs, surplus = packs[: self.packs_each], packs[self.packs_each :]
+        cutter.fill_gaps(packs, [piece for pack in surplus for piece in pack])
+        packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
+        if cutter.has_cut_a_short_row:
+            warnings.warn(
+                "A stretch of documents is so unlike the others that some were cut to fit it into its packs. No token "
+                "is lost. With in_stretches=False, none that fits the capacity is cut.",
+                stacklevel=2,
+            )
+        return cutter.pieces, packs
+
+
+def _best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Each pack's items, by best fit decreasing. For so few, a plain loop is faster than `best_fit_decreasing`."""
+    packs: list[list[int]] = []
+    gaps: list[int] = []  # rising, each with its pack in the low bits
+    for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        length = lengths[item] << _PACK_BITS
+        if (at := bisect_left(gaps, length)) < len(gaps):
+            gap = gaps.pop(at)
+            packs[gap % (1 << _PACK_BITS)].append(item)
+        else:
+            gap = capacity << _PACK_BITS | len(packs)
+            packs.append([item])
+        if (gap - length) >> _PACK_BITS:
+            insort(gaps, gap - length)
+    return packs
+
+
+class _Cutter:
+    """Makes a stretch's pieces fit its number of packs, where they do not as they are."""
+
+    def __init__(self, pieces: Pieces, are_of_long_rows: Array, capacity: int) -> None:
+        self._rows, self._starts, self._lengths = (column.tolist() for column in pieces)
+        self._are_of_long_rows, self._capacity = are_of_long_rows.tolist(), capacity
+        self.has_cut_a_short_row = False
+
+    @property
+    def pieces(self) -> Pieces:
+        return Pieces(np.array(self._rows), np.array(self._starts), np.array(self._lengths))
+
+    def fill_gaps(self, packs: list[list[int]], homeless: list[int]) -> None:
+        for pack in sorted(packs, key=self._tokens_in):
+            while homeless and (gap := self._capacity - self._tokens_in(pack)):
+                fits = self._lengths[homeless[-1]] <= gap
+                pack.append(homeless.pop() if fits else self._cut(homeless[-1], gap))
+        assert not homeless, "a stretch has room for all its tokens"
+
+    def halve_until(self, count: int) -> list[int]:
+        """Gives the new pieces. Rows that are split anyway come first."""
+        new = []
+        while len(self._rows) < count:
+            divisible = (piece for piece, length in enumerate(self._lengths) if length > 1)
+            best = max(divisible, key=lambda piece: (self._are_of_long_rows[piece], self._lengths[piece]))
+            new.append(self._cut(best, self._lengths[best] // 2))
+        return new
+
+    def _tokens_in(self, pack: list[int]) -> int:
+        return sum(self._lengths[piece] for piece in pack)
+
+    def _cut(self, piece: int, size: int) -> int:
+        """Takes so many tokens from its end, as a new piece."""
+        self.has_cut_a_short_row |= not self._are_of_long_rows[piece]
+        self._lengths[piece] -= size
+        self._rows.append(self._rows[piece])
+        self._starts.append(self._starts[piece] + self._lengths[piece])
+        self._lengths.append(size)
+        self._are_of_long_rows.append(self._are_of_long_rows[piece])
+        return len(self._rows) - 1

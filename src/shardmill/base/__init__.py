@@ -1,0 +1,1 @@
+"""What every layer uses: errors, retries, heartbeats, threads, arrays and permutations."""

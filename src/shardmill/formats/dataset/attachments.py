@@ -1,0 +1,163 @@
+"""Tables attached to a dataset's rows: banks, attributes and selections. One set of rules holds for all three.
+
+- They share one space of names, and no split's fingerprint depends on them.
+- Rows are only ever added after the old ones, so an attachment stays true through an append. It then covers the old
+  rows alone, and its command extends it.
+- Only `--overwrite` changes what one says of the old rows. The selections that use it are then made again with it.
+- No command destroys one without naming it first. A replacement with the same rows keeps them all.
+"""
+
+import math
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.table import INT64, Count, Field, PlainName, Schema, Sha256, Table
+from shardmill.formats.table.digest import hash_json
+
+ValueType = Literal["boolean", "integer", "float", "string"]
+_KNOWN = Field("|b1", digested=True)  # false for a null
+VALUE_COLUMNS: dict[ValueType, Schema] = {
+    "boolean": {"known": _KNOWN, "value": Field("|b1", digested=True)},
+    "integer": {"known": _KNOWN, "value": Field("<i8", digested=True)},
+    "float": {"known": _KNOWN, "value": Field("<f8", digested=True)},
+    "string": {"known": _KNOWN, "value": Field("|u1", ends="ends"), "ends": INT64},
+}
+# Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
+SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
+MATCHES = "matches in "  # before a split's name: the evidence that says why each marked row of that split is marked
+
+
+class Attachment(msgspec.Struct, kw_only=True):
+    role: ClassVar[str]
+
+    made_from: str  # for people
+    request: Sha256  # a hash of the command and of the rows that it met, to recognise its repetition
+    command: str = ""  # a hash of the command alone, to recognise it after an append
+
+    def tables(self) -> list[Table]:
+        raise NotImplementedError
+
+
+class Embedding(msgspec.Struct, frozen=True, kw_only=True):
+    """How `embed` has computed a bank."""
+
+    model: str
+    upright: bool
+    background: str  # as `--background` takes it
+    image_field: str | None
+
+
+class Bank(Attachment, kw_only=True):
+    """Vectors for the images of an index."""
+
+    role = "bank"
+
+    dtype: str  # NumPy's name, or bfloat16, which is stored as uint16
+    vectors: Table  # by bank row: vector, keys
+    links: Table  # by bank row: sample and image member, or -1
+    rows: Table  # by member: bank row, or -1. A sample without an image is listed under its first member
+    shape: list[Count] = []  # of each vector, if it has several dimensions and is stored flat
+    files: Table | None = None  # a hash of each file that `bank` has read, to go on with further ones
+    sample_keys: Table | None = None  # by sample: the hash of the JSON value that it was joined by, for the same
+    with_image: Table | None = None  # the bank rows that have an image, unless all do
+    all_have_images: bool | None = None  # version 1 does not say
+    embedding: Embedding | None = None  # none for a bank from files, or from before version 3
+    matched: Count
+    samples_with_vector: Count
+    ledger: Ledger
+
+    def __post_init__(self) -> None:
+        if "vector" not in self.vectors.columns or math.prod(self.vector_shape) != self.vectors.columns["vector"].width:
+            raise ValueError("a bank's shape is not that of its vectors")
+
+    @property
+    def vector_shape(self) -> list[int]:
+        return self.shape or [self.vectors.columns["vector"].width]
+
+    def tables(self) -> list[Table]:
+        return [self.vectors, self.links, self.rows, *filter(None, [self.with_image, self.files, self.sample_keys])]
+
+
+class Attribute(Attachment, kw_only=True):
+    """Extra columns beside each split's own, which give its rows one named value."""
+
+    role = "attribute"
+
+    type: ValueType
+    splits: dict[PlainName, Table]
+    is_kept: bool = False  # whether the job that makes the rows makes it too
+    evidence: dict[PlainName, Table] = {}  # what its job keeps in order to explain a value, or to go on later
+    facts: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if any(table.columns != VALUE_COLUMNS[self.type] for table in self.splits.values()):
+            raise ValueError(f"an attribute's columns are not those of a {self.type}")
+
+    @property
+    def content(self) -> str:
+        """Tells its values from any others, and for duplicates their groups too."""
+        return hash_json({name: table.digests for name, table in self.content_tables.items()})
+
+    @property
+    def content_tables(self) -> dict[str, Table]:
+        groups = {name: table for name, table in self.evidence.items() if name.startswith(MATCHES) and table.digests}
+        return self.splits | groups
+
+    @property
+    def explains_its_marks(self) -> bool:
+        """Whether `dedup` or `decontaminate` made it."""
+        return any(name.startswith(MATCHES) for name in self.evidence)
+
+    def tables(self) -> list[Table]:
+        return [*self.splits.values(), *self.evidence.values()]
+
+
+class SelectionRule(msgspec.Struct, frozen=True):
+    """The options of `select` that made a selection, by which it is made again when what it uses changes."""
+
+    where: str | None
+    among: str  # a split or a selection
+    fraction: float
+    seed: int
+    draws_by_ids: bool = False  # as version 2 drew a fraction
+
+
+class Selection(Attachment, kw_only=True):
+    """A split that lists rows of another one."""
+
+    role = "selection"
+
+    split: PlainName
+    rows: Table  # their numbers in that split, rising
+    values: Count  # their tokens, bytes or members
+    covers: Count  # how many of the split's first rows it has decided on
+    uses: dict[str, str] = {}  # the attributes and selections that it was made from, each with its `content` then
+    fingerprint: Sha256  # of the split as it was, and of the numbers
+    uses_elsewhere: dict[str, dict[str, str]] = {}  # the same, by the URL of each dataset that decided its stand-ins
+    rule: SelectionRule | None = None  # version 2 has it only in `made_from`
+    facts: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.rows.columns != SELECTED or not self.rows.rows:
+            raise ValueError("a selection lists no rows")
+
+    @property
+    def content(self) -> str:
+        return self.fingerprint
+
+    @property
+    def content_tables(self) -> dict[str, Table]:
+        return {self.split: self.rows}
+
+    def tables(self) -> list[Table]:
+        return [self.rows]
+
+
+def describe_by_role(attachments: dict[str, Attachment]) -> str:
+    """As in "the banks 'a', 'b' and the selection 'c'"."""
+    names: dict[str, list[str]] = {}
+    for name, attachment in sorted(attachments.items()):
+        names.setdefault(attachment.role, []).append(repr(name))
+    return " and ".join(f"the {role}{'s' if len(own) > 1 else ''} {', '.join(own)}" for role, own in names.items())

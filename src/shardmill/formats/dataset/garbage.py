@@ -1,0 +1,87 @@
+"""Garbage collection: deleting the files of a dataset that neither its manifest nor an unfinished job needs.
+
+A kill anywhere in it leaves enough to do it again, since a job's plan goes last.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from shardmill.base.errors import DataError
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.intents import Handshake
+from shardmill.formats.dataset.work import LOCK, JobFiles
+from shardmill.formats.table import PlainName
+from shardmill.storage.array_files import ARRAYS, SUBFOLDERS, hash_in, stored_arrays
+from shardmill.storage.folder import WORK, Folder
+
+_TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.files")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The files in a dataset's folder at one moment. Only these are collected, so a run that starts later keeps its."""
+
+    arrays: dict[str, int]  # with their sizes
+    work: list[str]
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Inventory":
+        return cls(stored_arrays(folder), [name for name in folder.sizes(WORK) if name != LOCK])
+
+
+def collect_garbage(dataset: Dataset, inventory: Inventory, spared_jobs: list[JobFiles], handshake: Handshake) -> None:
+    """Delete old arrays and tokenizers. `remove_work` then ends the clean-up."""
+    folder = dataset.folder
+    tokenizers = _noted_tokenizers(folder, inventory)
+    garbage = {name for files in tokenizers.values() for name in files}
+    of_jobs = set().union(*(job.array_hashes() for job in spared_jobs))
+    garbage.update(name for name in inventory.arrays if (sha256 := hash_in(name)) and sha256 not in of_jobs)
+    _spare_the_needed(dataset, garbage)
+
+    garbage -= handshake.announce_deletion(sorted(garbage))
+    if garbage and not folder.is_local:
+        current = Dataset.open(folder.url)  # a run that was not seen to be committing may have finished doing so
+        if current.manifest != dataset.manifest:
+            _spare_the_needed(current, garbage)
+    handshake.delete(sorted(garbage))
+    for subfolder in folder.subfolders(ARRAYS) if folder.is_local else ():
+        if subfolder in SUBFOLDERS:
+            folder.remove_if_empty(subfolder)
+    for subfolder in tokenizers:
+        folder.remove_if_empty(subfolder)
+
+
+def remove_work(folder: Folder, inventory: Inventory, spared_jobs: list[JobFiles]) -> None:
+    """Delete the receipts, plans and notes of every job but those."""
+    done = [name for name in inventory.work if not any(job.owns(name) for job in spared_jobs)]
+    folder.remove(name for name in done if not name.endswith(".plan"))
+    folder.remove(name for name in done if name.endswith(".plan"))
+
+
+def _spare_the_needed(dataset: Dataset, garbage: set[str]) -> None:
+    """Take out of the set what a manifest leads to, and what it keeps for open loaders."""
+    manifest = dataset.manifest
+    kept_for_loaders = {*manifest.superseded, *manifest.outgrown}
+    garbage.difference_update([name for name in garbage if hash_in(name) in kept_for_loaders])
+    garbage.difference_update(name for name, _ in dataset.tokenizer_files())
+    try:
+        for table in manifest.tables():
+            garbage.difference_update(name for name, _ in dataset.read(table).files())
+    except DataError:  # a list of shards is lost, so any array could be that table's, and it may yet be restored
+        garbage.difference_update([name for name in garbage if hash_in(name)])
+
+
+def _noted_tokenizers(folder: Folder, inventory: Inventory) -> dict[str, list[str]]:
+    """Each tokenizer folder that a job has noted as shardmill's own, with its files."""
+    tokenizers = {}
+    for note in filter(None, map(_TOKENIZER_NOTE.fullmatch, inventory.work)):
+        if not os.path.islink(folder / note[1]):
+            try:
+                files = msgspec.json.decode(folder.read(note[0]) or b"", type=list[PlainName])
+            except msgspec.DecodeError:
+                files = []
+            tokenizers[note[1]] = [f"{note[1]}/{name}" for name in files]
+    return tokenizers

@@ -1,0 +1,124 @@
+"""Where rows came from, and which were lost.
+
+All the inputs' rows are numbered in one sequence. Each source spans a stretch of it, and each stored row and each
+loss has an `origin` in it.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from shardmill.base.arrays import Array, Lazy, edges_of, pack_bytes
+from shardmill.base.errors import DataError
+from shardmill.formats.table import INT64, Field, Schema, Shard, TableReader, write_shards
+from shardmill.formats.table.column import Ragged
+from shardmill.formats.table.digest import Digest
+from shardmill.storage.folder import Folder
+
+SOURCES: Schema = {"json": Field("|u1", ends="ends"), "ends": INT64, "span": INT64}
+LOSSES: Schema = {"message": Field("|u1", ends="ends"), "ends": INT64, "origin": INT64}
+
+
+class Tally(msgspec.Struct):
+    """What was taken from one source, or from a piece of it."""
+
+    span: int = 0  # positions passed, blank lines too
+    position: str = "row"  # what a position is called
+    rows: int = 0
+    tokens: int = 0
+    lost: int = 0
+    digest: Digest = Digest()  # of the rows as read, to know the source again under another name
+    first: int = 0  # the first row's hash, for the same purpose where only a part was read
+    complete: bool = True
+
+    def __add__(self, later: "Tally") -> "Tally":
+        return Tally(
+            span=self.span + later.span,
+            position=self.position if self.span else later.position,
+            rows=self.rows + later.rows,
+            tokens=self.tokens + later.tokens,
+            lost=self.lost + later.lost,
+            digest=self.digest + later.digest,
+            first=self.first if self.digest.rows else later.first,
+            complete=later.complete,
+        )
+
+
+class SourceEntry(msgspec.Struct, omit_defaults=True):
+    url: str
+    size: int
+    stamp: str
+    taken: Tally
+    read_as: str = ""  # a hash of the reading options
+    relative: str | None = None  # tars: the path from the index, so that both can move together
+    label: str | None = None  # what users call it, where `url` was only a copy for the job
+    positions_before: int = 0  # in what the label names, which may have been copied to several files
+
+    @property
+    def name(self) -> str:
+        return self.label or self.url
+
+    def place(self, number: int) -> str:
+        """Where a position of this source is, for people."""
+        if not self.taken.position:
+            return self.name
+        return f"{self.name}, {self.taken.position} {self.positions_before + number + 1:,}"
+
+
+def write_sources(folder: Folder, entries: list[SourceEntry]) -> list[Shard]:
+    values, lengths = pack_bytes([msgspec.json.encode(entry) for entry in entries])
+    return write_shards(folder, SOURCES, {"json": values, "ends": lengths, "span": [e.taken.span for e in entries]})
+
+
+class Provenance(Lazy):
+    def __init__(self, sources: TableReader, losses: TableReader) -> None:
+        self._sources, self._losses = sources, losses
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __iter__(self) -> Iterator[SourceEntry]:
+        return map(self.source, range(len(self)))
+
+    @cached_property
+    def _entries(self) -> Ragged:
+        return self._sources.ragged("json")
+
+    @cached_property
+    def edges(self) -> Array:
+        return edges_of(self._sources.column("span").read(0, len(self)))
+
+    def source(self, number: int) -> SourceEntry:
+        try:
+            return msgspec.json.decode(self._entries[number].tobytes(), type=SourceEntry)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise DataError(f"The list of sources in {self._sources.folder.url} is damaged: {error}") from None
+
+    def source_at(self, origin: int) -> int:
+        return int(self.edges.searchsorted(origin, "right")) - 1
+
+    def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
+        """The number of the source of each of a range of rows."""
+        shards = edges_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
+        origins = table.shards["first_row"][shards]
+        if "origin" in table.table.columns:  # an index has none, since each of its shards is one source
+            origins = origins + table.column("origin").fetch(start, stop)
+        return np.asarray(self.edges.searchsorted(origins, "right") - 1)
+
+    def describe(self, table: TableReader, row: int) -> str:
+        """The file and line that a row of `table` came from."""
+        source, position = self.locate(table, row)
+        return source.place(position)
+
+    def locate(self, table: TableReader, row: int) -> tuple[SourceEntry, int]:
+        origins = table.column("origin")
+        origin = int(table.shards["first_row"][origins.find(row)[0]] + origins[row])
+        number = self.source_at(origin)
+        return self.source(number), origin - int(self.edges[number])
+
+    def losses(self) -> Iterator[str]:
+        messages = self._losses.ragged("message")
+        for row in range(len(messages)):
+            yield f"{self.describe(self._losses, row)}: {messages[row].tobytes().decode()}"

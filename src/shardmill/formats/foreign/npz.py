@@ -1,0 +1,63 @@
+"""`npz`: where each JPEG lies in its tar."""
+
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from typing import BinaryIO
+
+import numpy as np
+
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError
+from shardmill.formats.rows.splits import Split
+from shardmill.formats.table import npy_header
+from shardmill.formats.tars.index import FIELD, OFFSET, SIZE, TarIndex, decode_name
+
+NAME = "jpg_offset_index.npz"
+
+
+def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
+    """One tar at a time, in one pass for each array."""
+    table, shards = index.table, range(len(index.table.shards))
+    names = [os.path.basename(index.tar(shard).url) for shard in shards]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"npz knows tars by their base names, and several are called {repeated[0]}.")
+    # npz knows a JPEG by its whole name but the extension, so `a.seg.jpg` has the key `a` and the stem `.seg`.
+    endings = {id_: f".{name}" for id_, name in index.field_names.items()}
+    stems = {id_: ending.removesuffix(".jpg") for id_, ending in endings.items() if ending.endswith(".jpg")}
+    if not stems:
+        raise DataError(f"{index.dataset.folder.url} has no .jpg members, which are all that npz holds.")
+    numbers = {name: number for number, name in enumerate(sorted(names))}
+
+    def jpegs(shard: int) -> tuple[Array, Array]:
+        """The split's JPEG members in one tar, and their places among all of its members."""
+        members = table.whole("members", shard)
+        is_held = split.holds(*index.members.ends.edge_list[shard : shard + 2])
+        is_of_the_split = np.repeat(is_held, np.diff(table.whole("ends", shard), prepend=0))
+        places = np.flatnonzero(is_of_the_split & np.isin(members[:, FIELD], list(stems)))
+        return members[places], places
+
+    def keys(shard: int) -> list[str]:
+        members, places = jpegs(shard)
+        data = table.whole("keys", shard).tobytes()
+        edges = [0, *table.whole("key_ends", shard).tolist()]
+        rows = table.whole("ends", shard).searchsorted(places, "right").tolist()
+        found = (decode_name(data[edges[row] : edges[row + 1]]) for row in rows)
+        return [key + stems[field] for key, field in zip(found, members[:, FIELD].tolist(), strict=True)]
+
+    counts = [len(jpegs(shard)[0]) for shard in shards]
+    total, longest = sum(counts), max(max(map(len, keys(shard)), default=1) for shard in shards)
+    arrays: list[tuple[str, str, int, Iterable[object]]] = [
+        ("shards", f"<U{max(map(len, names))}", len(names), [sorted(names)]),
+        ("keys", f"<U{longest}", total, map(keys, shards)),
+        ("shard_idx", "<i4", total, ([numbers[names[shard]]] * counts[shard] for shard in shards)),
+        ("off", "<i8", total, (jpegs(shard)[0][:, OFFSET] for shard in shards)),
+        ("size", "<i8", total, (jpegs(shard)[0][:, SIZE] for shard in shards)),
+    ]
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, dtype, count, blocks in arrays:
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                member.write(npy_header(np.dtype(dtype), count))
+                for block in blocks:
+                    member.write(np.asarray(block, dtype).tobytes())

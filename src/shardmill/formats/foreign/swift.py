@@ -1,0 +1,73 @@
+"""`swift`: pickled dicts end to end, with a pickled index. Only plain data is unpickled."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError
+from shardmill.base.faults import raise_if_machine_fault
+from shardmill.storage.files import Source
+from shardmill.storage.folder import Folder
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is allowed")
+
+
+def _load(data: bytes, where: str) -> Any:
+    stream = io.BytesIO(data)
+    try:
+        value = _PlainUnpickler(stream).load()
+    except Exception as error:  # a damaged pickle raises many types
+        raise_if_machine_fault(error)
+        raise DataError(f"{where} cannot be read: {error}.") from None
+    if stream.tell() != len(data):
+        raise DataError(f"{where} ends {len(data) - stream.tell():,} bytes before its index says.")
+    return value
+
+
+@dataclass
+class DataFile:
+    source: Source
+    edges: Array  # of its records, in bytes
+
+    def records(self) -> Iterator[Any]:
+        with self.source.open() as file:
+            file.seek(int(self.edges[0]))
+            for start, stop in pairwise(self.edges.tolist()):
+                yield _load(file.read(stop - start), f"The record at byte {start:,} of {self.source.url}")
+
+
+def open_store(folder: Folder) -> list[DataFile]:
+    source = Source.at(folder / "data.idx")
+    index = _load(source.read(0, source.size), source.url)
+    try:
+        edges, starts = np.array(index["idx"], np.int64), [int(start) for start in index["shard_offset"]]
+        agrees = (
+            len(starts) == index["n_shard"]
+            and len(edges) == len(index["length"]) + 1
+            and edges[0] == starts[0] == 0
+            and (np.diff(edges) > 0).all()
+            and np.isin(starts, edges).all()
+            and starts == sorted(starts)
+        )
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError):
+        agrees = False
+    if not agrees:
+        raise DataError(f"{source.url} is damaged: its idx, length, n_shard and shard_offset are missing or disagree.")
+    files = []
+    for number, (start, stop) in enumerate(pairwise([*starts, int(edges[-1])])):
+        data = Source.at(folder / f"data-{number:05d}.bin")
+        if data.size != stop - start:
+            raise DataError(
+                f"{data.url} has {data.size:,} bytes, and {source.url} calls for {stop - start:,}: it is cut."
+            )
+        files.append(DataFile(data, edges[edges.searchsorted(start) : edges.searchsorted(stop) + 1] - start))
+    return files

@@ -1,0 +1,90 @@
+"""How a job has prepared its images. Banks and stored sizes record it, so that loaders and later runs can follow."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+
+from shardmill.formats.dataset.attachments import Attribute, Bank, Embedding
+from shardmill.formats.images.choice import ANY, parse_image_field
+from shardmill.formats.images.decoding import NO_BACKGROUND, WHITE, Colour, Decoding, parse_background
+
+_OF_FEATURE_FILES = re.compile(r"\.(pt|pth|parquet|npz|npy)( and [\d,]+ more)?$", re.IGNORECASE).search
+_OF_SIZES = "annotate --images"
+
+
+class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
+    upright: bool = True
+    background: tuple[int, ...] | None = WHITE
+    image_field: str | None = None
+
+    def but(
+        self,
+        upright: bool | None = None,
+        background: Colour | None = None,
+        image_field: str | Sequence[str] | None = None,
+    ) -> Self:
+        """With the arguments that a user has given in place of these settings. None is an argument left out."""
+        return type(self)(
+            upright=self.upright if upright is None else bool(upright),
+            background=self.background if background is None else parse_background(background),
+            image_field=parse_image_field(image_field) or self.image_field,
+        )
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(upright=self.upright, background=self.background)
+
+    @property
+    def colour(self) -> str:
+        """The background as an argument."""
+        return f"#{bytes(self.background).hex()}" if self.background else NO_BACKGROUND
+
+    @property
+    def flags(self) -> str:
+        flags = ["--upright" if self.upright else "--no-upright", "--background", self.colour]
+        return shlex.join(flags + (["--image-field", self.image_field] if self.image_field else []))
+
+
+# Up to format version 2 these were the defaults, and a bank recorded none of its settings.
+EARLIER_DEFAULTS = ImageSettings(upright=False, background=None, image_field=ANY)
+
+
+def model_of(bank: Bank) -> str | None:
+    """The model with which `embed` has computed a bank. None for a bank from files."""
+    if bank.embedding:
+        return bank.embedding.model
+    # An earlier bank tells it only in its description, and in version 1 one from files has no `files`.
+    return None if bank.files or _OF_FEATURE_FILES(bank.made_from) else bank.made_from
+
+
+def settings_of_bank(bank: Bank) -> ImageSettings | None:
+    """None if it does not say."""
+    record = bank.embedding
+    return ImageSettings().but(record.upright, record.background, record.image_field) if record else None
+
+
+def record_of_bank(model: str, settings: ImageSettings) -> Embedding:
+    return Embedding(
+        model=model, upright=settings.upright, background=settings.colour, image_field=settings.image_field
+    )
+
+
+def settings_of_sizes(attribute: Attribute) -> ImageSettings | None:
+    """None unless `annotate --images` has made the attribute."""
+    if not attribute.made_from.startswith(_OF_SIZES):
+        return None
+    # In version 2 only `width` has facts, and they do not name a field.
+    upright = attribute.facts.get("upright", attribute.made_from.endswith("--upright"))
+    return ImageSettings(upright=upright, image_field=attribute.facts.get("image_field", ANY))
+
+
+def record_of_sizes(settings: ImageSettings) -> dict[str, Any]:
+    """The fields of an attribute of `annotate --images` from which `settings_of_sizes` reads these settings."""
+    flags = [] if settings.upright else ["--no-upright"]
+    if settings.image_field:
+        flags += ["--image-field", shlex.quote(settings.image_field)]
+    facts = {"upright": settings.upright, "image_field": settings.image_field}
+    return {"made_from": " ".join([_OF_SIZES, *flags]), "facts": facts}

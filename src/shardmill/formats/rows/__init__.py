@@ -1,0 +1,1 @@
+"""A dataset's rows as they are read: splits and selections, attributes, tokens and records."""

@@ -1,0 +1,68 @@
+"""A hash of ordered rows that does not depend on where shards end.
+
+The rows' XXH3-64 hashes, first row lowest, are the digits of one number in base 2**64, taken modulo a prime.
+Two stretches therefore combine without their data. It guards against accident; SHA-256 guards the files.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from shardmill.base.arrays import Array
+from shardmill.formats.table.column import BLOCK_BYTES, Segment
+
+_PRIME = 2**128 - 15449
+
+
+class Digest(msgspec.Struct, frozen=True, array_like=True):
+    rows: int = 0
+    value: str = "0"  # hexadecimal, since many JSON readers round long integers
+
+    @classmethod
+    def of(cls, hashes: Array) -> "Digest":
+        return cls(len(hashes), f"{int.from_bytes(hashes.astype('<u8').tobytes(), 'little') % _PRIME:x}")
+
+    def __add__(self, later: "Digest") -> "Digest":
+        value = int(self.value, 16) + int(later.value, 16) * pow(2, 64 * self.rows, _PRIME)
+        return Digest(self.rows + later.rows, f"{value % _PRIME:x}")
+
+
+def hash_each(items: Iterable[bytes | memoryview]) -> Array:
+    return np.fromiter(map(xxh3_64_intdigest, items), np.uint64)
+
+
+def digest_rows(values: Segment, ends: Segment) -> Digest:
+    """The digest of one shard of a ragged array, in bounded memory."""
+    digest, start, size = Digest(), 0, values.dtype.itemsize
+    for stops in ends.blocks():
+        while len(stops):
+            count = int(stops.searchsorted(start + BLOCK_BYTES // size, "right"))
+            if count:
+                edges = [0, *((stops[:count] - start) * size).tolist()]
+                data = memoryview(values.source.read(values.offset + start * size, edges[-1]))
+                hashes = hash_each(data[low:high] for low, high in pairwise(edges))
+            else:
+                count, long_row = 1, xxh3_64()
+                for block in values.blocks(start, int(stops[0])):
+                    long_row.update(block.data)
+                hashes = np.array([long_row.intdigest()], np.uint64)
+            digest, start, stops = digest + Digest.of(hashes), int(stops[count - 1]), stops[count:]
+    return digest
+
+
+def digest_values(values: Segment) -> Digest:
+    """The digest of one shard of a column of numbers. Each value's own bits are its digit."""
+    unsigned = f"<u{values.dtype.itemsize}"
+    return sum((Digest.of(block.view(unsigned)) for block in values.blocks()), Digest())
+
+
+def hash_json(value: Any) -> str:
+    """The SHA-256 of a value as compact ASCII JSON with sorted keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=msgspec.to_builtins)
+    return hashlib.sha256(text.encode()).hexdigest()

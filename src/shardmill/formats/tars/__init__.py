@@ -1,0 +1,1 @@
+"""The index of WebDataset tars: samples, their members and their keys."""

@@ -1,0 +1,208 @@
+"""Local paths and fsspec URLs behind one small interface: where a file is, and reading it."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, BinaryIO, Literal, cast
+
+from shardmill.base.errors import DataError, UsageError
+from shardmill.base.waiting import pulse
+from shardmill.storage.location import Location
+from shardmill.storage.remote import (
+    Fetch,
+    RemoteFile,
+    filesystem,
+    is_gcs,
+    pinned_hub_fetch,
+    request,
+    stamp_of,
+    stamps_of,
+)
+
+# In these, what stands before the @ is a container, a bucket or a repository.
+_NAME_BEFORE_HOST = r"\b(abfss?|wasbs?|az|adl|oci|ocilake|hf)://[^/:@]+@"
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def refuse_credentials(text: str) -> None:
+    if re.search(r"://[^/]*@|://[^?]*\?[^/]*=", re.sub(_NAME_BEFORE_HOST, "://", text)):
+        raise UsageError(
+            "A URL holds a user name, password or signed query, which would end up in manifests and logs. "
+            "Give credentials through the environment or fsspec's configuration instead."
+        )
+
+
+def locate(location: Location) -> str:
+    """An absolute path or a URL: the same place for every process."""
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"One path or URL is needed here, not a {type(location).__name__}. Call it once for each.")
+    text = os.fspath(location).removeprefix("file://")
+    refuse_credentials(text)
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
+
+
+def kind_of(url: str) -> Literal["file", "folder", "other"] | None:
+    """What is there. `os.path.exists` and fsspec's `exists` also say no when they merely fail to find out."""
+    try:
+        if is_local(url):
+            mode = os.stat(url).st_mode
+            if stat.S_ISDIR(mode):
+                return "folder"
+            return "file" if stat.S_ISREG(mode) else "other"
+        details = _details_of(url)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    is_index_page = details.get("mimetype") == "text/html" and filesystem(url).isdir(url)
+    return "folder" if details["type"] == "directory" or is_index_page else "file"
+
+
+def _details_of(url: str) -> dict[str, Any]:
+    return dict(request("Looking up", url, lambda: filesystem(url).info(url)))
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file as it was when first seen. Reading it after it has changed is an error."""
+
+    url: str
+    size: int
+    stamp: str = ""  # mtime, ETag or generation; empty where the name or the reader vouches for the content
+
+    @classmethod
+    def at(cls, url: str) -> "Source":
+        try:
+            if is_local(url):
+                status = os.stat(url)
+                return cls(url, status.st_size, str(status.st_mtime_ns))
+            details = _details_of(url)
+            return cls(url, details["size"], stamp_of(details))
+        except (FileNotFoundError, NotADirectoryError):
+            raise DataError(f"{url} does not exist.") from None
+
+    @contextlib.contextmanager
+    def open(self, block_size: int = 4 << 20) -> Iterator[BinaryIO]:
+        if is_local(self.url):
+            with self.descriptor() as descriptor, open(descriptor, "rb", closefd=False) as file:
+                yield file
+                self._check_local(descriptor)
+        else:
+            with self._fetching() as fetch:
+                yield cast(BinaryIO, RemoteFile(fetch, self.size, block_size))
+
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        with self._present():
+            descriptor = os.open(self.url, os.O_RDONLY)
+        try:
+            self._check_local(descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def read(self, offset: int, size: int) -> bytes:
+        pulse.beat()
+        if is_local(self.url):
+            with self.descriptor() as descriptor:
+                data = os.pread(descriptor, size, offset)
+                while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                    data += more  # one call returns 2 GiB at most
+        elif self.stamp or not size:
+            with self.open(block_size=1) as file:
+                data = read_range(file, offset, offset + size)
+        else:
+            store = filesystem(self.url)
+            with self._present():
+                data = request("Reading", self.url, lambda: store.cat_file(self.url, start=offset, end=offset + size))
+        if len(data) != size:
+            raise DataError(f"{self.url} is cut short: {size:,} bytes at {offset:,} gave only {len(data):,}.")
+        return data
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open(block_size=16 << 20) as file:
+            while block := file.read(1 << 18):
+                digest.update(block)
+                pulse.beat()
+        return digest.hexdigest()
+
+    @contextlib.contextmanager
+    def _fetching(self) -> Iterator[Fetch]:
+        with contextlib.ExitStack() as stack:
+            fetch = pinned_hub_fetch(self.url)
+            if fetch is None:
+                remote = stack.enter_context(self._open_remote())
+                fetch = partial(read_range, remote)
+            yield partial(self._fetch_whole, fetch)
+
+    def _open_remote(self) -> Any:
+        """All its ranges are of one version: s3fs sends the ETag that it sees here, and gcsfs the generation."""
+        store = filesystem(self.url)
+        pinned = {"generation": self.stamp} if is_gcs(self.url) and self.stamp.isdecimal() else {}
+        with self._present():
+            remote = request("Opening", self.url, lambda: store.open(self.url, "rb", cache_type="none", **pinned))
+            self._check(remote.size, stamps_of(getattr(remote, "details", {})))
+        return remote
+
+    def _fetch_whole(self, fetch: Fetch, start: int, stop: int) -> bytes:
+        def attempt() -> bytes:
+            try:
+                data = fetch(start, stop)
+            except OSError:
+                self._open_remote().close()  # raises if the cause is that the object was replaced
+                raise
+            if len(data) != stop - start:
+                raise ConnectionError(f"it sent {len(data):,} of {stop - start:,} bytes")
+            return data
+
+        with self._present():
+            return request("Reading", self.url, attempt)
+
+    @contextlib.contextmanager
+    def _present(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise missing_file(self.url) from None
+
+    def _check_local(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        self._check(status.st_size, [str(status.st_mtime_ns)])
+
+    def _check(self, size: int, stamps: list[str]) -> None:
+        if size != self.size:
+            raise DataError(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
+        if self.stamp and stamps and self.stamp not in stamps:
+            raise DataError(f"{self.url} has changed since it was first seen. Run the command again.")
+
+
+def missing_file(url: str) -> DataError:
+    return DataError(
+        f"{url} is missing on {os.uname().nodename}: it was removed or overwritten after it was first seen, or is not "
+        "on storage that this machine shares."
+    )
+
+
+def read_range(file: BinaryIO, start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(stop - start)
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

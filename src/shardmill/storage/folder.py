@@ -1,0 +1,263 @@
+"""A folder, local or remote, in which files appear whole or not at all."""
+
+import contextlib
+import enum
+import errno
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO, Self
+
+from shardmill.base.faults import http_status
+from shardmill.base.waiting import pulse
+from shardmill.storage.files import Source, discard, is_local, sync
+from shardmill.storage.remote import filesystem, is_s3, request
+
+WORK = ".shardmill"  # everything that only an unfinished job needs
+_WRITTEN, _MALFORMED, _NOT_FOUND, _CONDITION_FAILED, _NOT_IMPLEMENTED = 200, 400, 404, 412, 501
+_STALE_ETAG = f'"{"0" * 32}"'
+
+
+class Condition(enum.Enum):
+    """How a store wants to be told to write a file only if it has not changed."""
+
+    QUOTED_ETAG = enum.auto()  # Amazon S3
+    BARE_ETAG = enum.auto()  # DigitalOcean Spaces
+    NONE = enum.auto()  # Backblaze B2, and all that is not S3
+
+
+class Scratch:
+    """A local file to fill. Without a given place it has no name where the system allows, so a kill leaves nothing."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._temporary: IO[bytes] | None = None
+        if path is None and os.path.isdir("/proc/self/fd"):
+            self._temporary = tempfile.TemporaryFile()  # noqa: SIM115
+            path = f"/proc/self/fd/{self._temporary.fileno()}"
+        self.path = path or os.path.join(tempfile.gettempdir(), f"shardmill-{uuid.uuid4().hex}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._temporary:
+            self._temporary.close()
+        else:
+            discard(self.path)
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str
+
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.url)
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def source(self, name: str, size: int) -> Source:
+        return Source(self / name, size)
+
+    def read(self, name: str, most: int = -1) -> bytes | None:
+        return self.read_versioned(name, most)[0]
+
+    def read_versioned(self, name: str, most: int = -1) -> tuple[bytes | None, str]:
+        """A file's bytes, or None, and the version to give to `swap`."""
+
+        def read_remote() -> tuple[bytes, str]:
+            with self._store.open(self / name, "rb") as file:
+                return file.read(most), getattr(file, "details", {}).get("ETag", "")
+
+        try:
+            if not self.is_local:
+                return request("Reading", self / name, read_remote)
+            with open(self / name, "rb") as file:
+                return file.read(most), ""
+        except (FileNotFoundError, NotADirectoryError):
+            return None, ""
+
+    def read_many(self, names: list[str]) -> Iterable[bytes | None]:
+        if self.is_local or not names:
+            return map(self.read, names)
+        urls = [self / name for name in names]
+        found = request("Reading", self.url, lambda: self._store.cat_ranges(urls, 0, None, on_error="return"))
+        # One that failed is asked for again by itself, which tells a missing file from a failed request.
+        return [data if isinstance(data, bytes) else self.read(name) for name, data in zip(names, found, strict=True)]
+
+    def sizes(self, subfolder: str = "", with_subfolders: bool = False) -> dict[str, int]:
+        """The files in a subfolder, and perhaps those one level below, by their names in this folder."""
+        if with_subfolders and is_s3(self.url):  # one listing has them all
+            found = request("Listing", self / subfolder, lambda: self._store.find(self / subfolder, detail=True))
+            root = f"{self._store._strip_protocol(self.url)}/"
+            return {path.removeprefix(root): details["size"] for path, details in found.items()}
+        sizes = {}
+        for name, size in self._entries(subfolder):
+            if size is not None:
+                sizes[name] = size
+            elif with_subfolders:
+                sizes.update(self.sizes(name))
+        return sizes
+
+    def _entries(self, subfolder: str) -> Iterator[tuple[str, int | None]]:
+        """Each file with its size, and each folder with None."""
+        prefix = f"{subfolder}/" if subfolder else ""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                with os.scandir(self / subfolder) as entries:
+                    for entry in entries:
+                        with contextlib.suppress(FileNotFoundError):
+                            if entry.is_file():
+                                yield prefix + entry.name, entry.stat().st_size
+                            elif entry.is_dir():
+                                yield prefix + entry.name, None
+            else:
+                url = self / subfolder
+                for details in request("Listing", url, lambda: self._store.ls(url, detail=True)):
+                    name = prefix + details["name"].rstrip("/").rpartition("/")[2]
+                    yield name, details["size"] if details["type"] == "file" else None
+
+    def subfolders(self, subfolder: str) -> list[str]:
+        return [name for name, size in self._entries(subfolder) if size is None]
+
+    def scratch(self) -> Scratch:
+        """A new local file to fill and then `publish`."""
+        return Scratch(self / f"{WORK}/{uuid.uuid4().hex}.tmp" if self.is_local else None)
+
+    @contextlib.contextmanager
+    def writing(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
+        with self.scratch() as scratch:
+            with open(scratch.path, "wb") as file:
+                yield file
+            self.publish(scratch.path, name, durable)
+
+    def write(self, name: str, data: bytes, durable: bool = True) -> None:
+        with self.writing(name, durable) as file:
+            file.write(data)
+
+    @contextlib.contextmanager
+    def syncing(self, paths: list[str]) -> Iterator[None]:
+        """Make scratch files durable while the caller goes on reading them."""
+        with ThreadPoolExecutor(len(paths)) as pool:
+            synced = pool.map(sync, paths if self.is_local else [])
+            yield
+            list(synced)
+
+    def publish(self, path: str, name: str, durable: bool = True) -> None:
+        if not self.is_local:
+            from fsspec import Callback
+
+            beating = Callback(hooks={"pulse": lambda *_, **__: pulse.beat()})
+            request("Writing", self / name, lambda: self._store.put_file(path, self / name, callback=beating))
+            return
+        if durable:
+            sync(path)
+        os.makedirs(os.path.dirname(self / name), exist_ok=True)
+        os.replace(path, self / name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        if self.is_local:
+            os.replace(self / name, self / new_name)
+        else:
+            request("Writing", self / new_name, lambda: self._store.cp_file(self / name, self / new_name))
+            self.remove([name])
+
+    def join(self, names: list[str], new_name: str) -> None:
+        """Turn some files into one. Only S3 can do so with several, and each but the last needs 5 MB."""
+        if len(names) == 1:
+            self.rename(names[0], new_name)
+            return
+        sources = [self._store._strip_protocol(self / name) for name in names]
+        request("Writing", self / new_name, lambda: self._store.merge(self / new_name, sources))
+        self.remove(names)
+
+    def remove(self, names: Iterable[str]) -> None:
+        urls = [self / name for name in names]
+        if self.is_local:
+            for url in urls:
+                discard(url)
+        elif urls:
+            try:
+                request("Deleting from", self.url, lambda: self._store.rm(urls))
+            except FileNotFoundError:  # most stores stop at the first name that is gone already
+                if len(urls) > 1:
+                    for url in urls:
+                        self.remove([url.removeprefix(self / "")])
+
+    def remove_if_empty(self, subfolder: str) -> None:
+        try:
+            if self.is_local:  # an object store has no empty folders
+                os.rmdir(self / subfolder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
+                raise
+
+    def find_condition(self, probe: str) -> Condition:
+        """Try conditional writes on a new file, which is left for the caller to remove.
+
+        Some stores accept the headers and ignore them, so a condition counts only if it is also refused when it fails.
+        """
+        if not is_s3(self.url):
+            return Condition.NONE
+
+        def status_of(condition: Condition, version: str) -> int:
+            try:
+                self._put_if(probe, b"probe", condition, version)
+            except Exception as error:
+                status = http_status(error)
+                if status not in (_MALFORMED, _NOT_FOUND, _CONDITION_FAILED, _NOT_IMPLEMENTED):
+                    raise
+                return status
+            return _WRITTEN
+
+        def find() -> Condition:
+            self.remove([probe])
+            # The first can fail too, where the client's own retry finds what its first attempt wrote.
+            first, second = (status_of(Condition.QUOTED_ETAG, version="") for _ in range(2))
+            if first in (_WRITTEN, _CONDITION_FAILED) and second == _CONDITION_FAILED:
+                _, version = self.read_versioned(probe)
+                for condition in (Condition.QUOTED_ETAG, Condition.BARE_ETAG):
+                    is_understood = status_of(condition, version) == _WRITTEN
+                    if is_understood and status_of(condition, _STALE_ETAG) == _CONDITION_FAILED:
+                        return condition
+            return Condition.NONE
+
+        return request("Writing", self / probe, find)
+
+    def swap(self, name: str, data: bytes, old: bytes | None, version: str, condition: Condition) -> bool:
+        """Replace a file only if it is still `old`. Without a condition that takes two steps: exclude other writers."""
+        if condition is Condition.NONE:
+            if self.read(name, -1 if old is None else len(old) + 1) != old:
+                return False
+            self.write(name, data)
+            if self.is_local:
+                sync(self.url)
+            return True
+
+        def attempt() -> bool:
+            try:
+                self._put_if(name, data, condition, version)
+            except Exception:  # botocore's connection errors are no OSError
+                current = self.read(name)
+                if current == old:
+                    raise
+                return current == data  # the write landed and only its answer was lost
+            return True
+
+        return request("Writing", self / name, attempt)
+
+    def _put_if(self, name: str, data: bytes, condition: Condition, version: str) -> None:
+        """With no version, only if the file does not exist."""
+        if not version:
+            self._store.pipe_file(self / name, data, mode="create")
+        else:
+            etag = version.strip('"') if condition is Condition.BARE_ETAG else version
+            self._store.pipe_file(self / name, data, IfMatch=etag)
+
+    @property
+    def _store(self) -> Any:
+        return filesystem(self.url)

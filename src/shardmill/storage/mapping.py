@@ -1,0 +1,44 @@
+"""Read-only memory maps that hold no file descriptor.
+
+Python's `mmap` keeps a descriptor for each map before 3.13, so `ulimit -n` would cap the shards of a dataset.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import weakref
+
+from shardmill.storage.files import Source
+
+MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and the trainer needs its share
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_FAILED = ctypes.c_void_p(-1).value
+_addresses: set[int] = set()
+
+
+def map_file(source: Source) -> memoryview | None:
+    """The file's bytes, or None where the caller must use `pread`: past the cap, or if the system refuses."""
+    if len(_addresses) >= MAX_MAPPINGS or not source.size:
+        return None
+    with source.descriptor() as descriptor:
+        address = _libc.mmap(None, source.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        code = ctypes.get_errno()
+    if address == _FAILED:
+        if code in (errno.ENODEV, errno.ENOMEM):
+            return None
+        raise OSError(code, os.strerror(code), source.url)
+    # Array types are cached by size for good, so sizes are rounded up to a power of two.
+    memory = (ctypes.c_ubyte * (1 << source.size.bit_length())).from_address(address)
+    _addresses.add(address)
+    weakref.finalize(memory, _unmap, address, source.size).atexit = False
+    return memoryview(memory).cast("B")[: source.size].toreadonly()
+
+
+def _unmap(address: int, size: int) -> None:
+    _addresses.discard(address)
+    _libc.munmap(address, size)

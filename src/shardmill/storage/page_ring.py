@@ -1,0 +1,222 @@
+"""The cache of remote data: one file of a fixed size, which all processes of a machine share.
+
+Pages are written round and round, each over the oldest, so the file cannot outgrow its limit and nothing is ever
+cleaned up. The file holds a clock, which counts the pages written so far; a hash table, which says at what turn of the
+clock a page was written; and the pages.
+
+Readers take no lock and trust nothing. A page is served only if it has the checksum in its entry, which is seeded with
+the page's own name. So one that is overwritten, torn by a kill or damaged in any other way is simply not there.
+"""
+
+import contextlib
+import fcntl
+import functools
+import os
+import re
+import shutil
+import struct
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+
+from shardmill.base.errors import MachineError, require
+from shardmill.base.faults import explain
+from shardmill.storage.files import is_local, locate
+
+FOLDER, LIMIT = "SHARDMILL_CACHE", "SHARDMILL_CACHE_BYTES"
+PAGE = 16 << 10
+_DEFAULT_LIMIT, _LEAST_LIMIT = 32 * 10**9, 1 << 18
+_FILE_NAME = re.compile(r"shardmill-\d+\.pages")
+_ENTRY = np.dtype([("tag", "<u8"), ("turn", "<u8"), ("checksum", "<u8")])
+_ENTRIES_IN_A_BUCKET = 8  # with a bucket for each page, about one in a million overflows
+_BUCKET = _ENTRIES_IN_A_BUCKET * _ENTRY.itemsize
+_TURN_AND_CHECKSUM = struct.Struct("<8xQQ")
+_PAGES_READ_AT_ONCE = 16
+_WRITING, _IN_USE = 0, 1  # bytes to lock. The system frees the locks of a process that dies
+
+
+class Page(NamedTuple):
+    turn: int
+    data: memoryview
+
+
+class Key(NamedTuple):
+    """Names an object's pages, each by adding its number. Neighbours thus get neighbouring buckets."""
+
+    tag: int
+    seed: int
+
+    @classmethod
+    def of(cls, name: str) -> "Key":
+        tag, seed = divmod(xxh3_128_intdigest(name.encode(errors="surrogatepass")), 2**64)
+        return cls(tag >> 1, seed >> 1)  # so that adding a page's number stays within 64 bits
+
+
+@dataclass(frozen=True)
+class _Circle:
+    """A part of the file whose slots are numbered without end."""
+
+    descriptor: int
+    start: int
+    slots: int
+    slot_size: int
+
+    def read(self, first: int, count: int) -> bytes:
+        """It is short where the file is."""
+        slot = first % self.slots
+        before_the_end = min(count, self.slots - slot)
+        data = os.pread(self.descriptor, before_the_end * self.slot_size, self.start + slot * self.slot_size)
+        if before_the_end == count:
+            return data
+        return data.ljust(before_the_end * self.slot_size, b"\0") + self.read(0, count - before_the_end)
+
+    def write(self, first: int, data: bytes) -> None:
+        size = self.slots * self.slot_size
+        at = first % self.slots * self.slot_size
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.descriptor, rest[: size - at], self.start + at)
+            at, rest = (at + written) % size, rest[written:]
+
+
+class PageRing:
+    def __init__(self, folder: str, limit: int) -> None:
+        self.path, self.limit = os.path.join(folder, f"shardmill-{limit}.pages"), limit
+        self.capacity = (limit - 3 * PAGE) // (PAGE + _BUCKET)  # in pages. The rest is for the clock and alignment
+        with self._explaining():
+            os.makedirs(folder, exist_ok=True)
+            self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _IN_USE)
+            _remove_idle_rings(folder, but=self.path)
+            free = shutil.disk_usage(folder).free + os.fstat(self._descriptor).st_blocks * 512
+        if free < limit:
+            warnings.warn(
+                f"The cache in {folder} may grow to {limit:,} bytes, and its disk has room for {free:,}. Set {LIMIT} "
+                f"or {FOLDER}.",
+                stacklevel=1,
+            )
+        self._table = _Circle(self._descriptor, PAGE, self.capacity, _BUCKET)
+        self._pages = _Circle(self._descriptor, (2 + self.capacity * _BUCKET // PAGE) * PAGE, self.capacity, PAGE)
+        self._among_threads = threading.Lock()
+
+    @staticmethod
+    def limit_for(size: int) -> int:
+        """The limit at which so many bytes fit."""
+        return max(-(-size // PAGE) * (PAGE + _BUCKET) + 3 * PAGE, _LEAST_LIMIT)
+
+    def clock(self) -> int:
+        """The next page's turn. It begins after one round, so that an empty entry is the oldest."""
+        stored = os.pread(self._descriptor, 7, 0)  # without its top byte, even a damaged clock cannot overflow
+        return max(int.from_bytes(stored, "little"), self.capacity + 1)
+
+    def oldest_turn(self) -> int:
+        return self.clock() - self.capacity
+
+    def read(self, key: Key, first: int, count: int) -> list[Page | None]:
+        buckets = self._table.read(key.tag + first, count)
+        pages = []
+        run_turn, run = 0, memoryview(b"")  # pages that were written together are read together
+        for place in range(count):
+            at = buckets.find((key.tag + first + place).to_bytes(8, "little"), place * _BUCKET, (place + 1) * _BUCKET)
+            page = None
+            if 0 <= at <= len(buckets) - _ENTRY.itemsize:
+                turn, checksum = _TURN_AND_CHECKSUM.unpack_from(buckets, at)
+                if not 0 <= (turn - run_turn) * PAGE < len(run):
+                    run_turn, run = turn, memoryview(self._pages.read(turn, min(count - place, _PAGES_READ_AT_ONCE)))
+                data = run[(turn - run_turn) * PAGE :][:PAGE]
+                if xxh3_64_intdigest(data, key.seed + first + place) == checksum:
+                    page = Page(turn, data)
+            pages.append(page)
+        return pages
+
+    def write(self, key: Key, first: int, data: bytes) -> list[Page]:
+        """No more pages than the capacity. An object's last one is filled up with zeros."""
+        count = -(-len(data) // PAGE)
+        data = data.ljust(count * PAGE, b"\0")
+        pages = [memoryview(data)[place * PAGE :][:PAGE] for place in range(count)]
+        entries = np.empty(count, _ENTRY)
+        entries["tag"] = np.arange(count, dtype=np.uint64) + np.uint64(key.tag + first)
+        entries["checksum"] = [xxh3_64_intdigest(page, seed) for seed, page in enumerate(pages, key.seed + first)]
+        with self._explaining(), self._locked():
+            now = self.clock()
+            os.pwrite(self._descriptor, (now + count).to_bytes(8, "little"), 0)
+            self._pages.write(now, data)
+            entries["turn"] = np.arange(now, now + count)
+            self._enter(entries, now)
+        return [Page(turn, page) for turn, page in enumerate(pages, now)]
+
+    def _enter(self, entries: np.ndarray, now: int) -> None:
+        """Each takes the place of the same page's earlier entry, or else of the oldest in its bucket."""
+        first, count = int(entries["tag"][0]), len(entries)
+        stored = bytearray(self._table.read(first, count).ljust(count * _BUCKET, b"\0"))
+        buckets = np.frombuffer(stored, _ENTRY).reshape(count, _ENTRIES_IN_A_BUCKET)
+        ages = np.uint64(now) - buckets["turn"]
+        ages[buckets["tag"] == entries["tag"][:, None]] = 2**64 - 1
+        buckets[np.arange(count), ages.argmax(1)] = entries
+        self._table.write(first, bytes(stored))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._among_threads:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, _WRITING)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _WRITING)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MachineError(
+                f"The cache {self.path} cannot be written: {explain(error)}. Set {FOLDER} to a folder of your own on a "
+                f"local disk with room for {LIMIT}, which is {self.limit:,}."
+            ) from error
+
+
+def _remove_idle_rings(folder: str, but: str) -> None:
+    """Those that were made under another limit, unless a process has them open."""
+    for entry in os.scandir(folder):
+        if _FILE_NAME.fullmatch(entry.name) and entry.path != but and entry.is_file(follow_symlinks=False):
+            with contextlib.suppress(OSError), open(entry.path, "r+b") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _IN_USE)
+                os.unlink(entry.path)
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    folder: str
+    limit: int
+
+    @classmethod
+    def from_environment(cls) -> "CacheSettings":
+        usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill")
+        folder = locate(os.environ.get(FOLDER) or usual)
+        require(is_local(folder), f"{FOLDER} must be a local folder, not {folder}.")
+        given = os.environ.get(LIMIT) or str(_DEFAULT_LIMIT)
+        is_a_number = re.fullmatch(r"\d{1,18}|\d{1,6}(\.\d+)?[eE]\+?(\d|1[0-2])", given)
+        require(is_a_number, f"{LIMIT} must be a number of bytes, as in 500000000000 or 500e9, not {given!r}.")
+        limit = int(float(given))
+        require(limit >= _LEAST_LIMIT, f"{LIMIT} is {limit:,} bytes, and any cache needs {_LEAST_LIMIT:,}.")
+        return cls(folder, limit)
+
+    @property
+    def ring(self) -> PageRing:
+        return _open_ring(self.folder, self.limit)
+
+
+@functools.lru_cache(4)
+def _open_ring(folder: str, limit: int) -> PageRing:
+    return PageRing(folder, limit)
+
+
+# A forked child inherits no file lock, and could inherit a thread lock that nobody will free.
+os.register_at_fork(after_in_child=_open_ring.cache_clear)

@@ -1,0 +1,253 @@
+"""Requests to object stores and the Hub. Each is retried, and none passes a failure off as a missing file."""
+
+import asyncio
+import bisect
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from shardmill.base.arrays import ranges
+from shardmill.base.errors import MachineError, ShardmillError, UsageError
+from shardmill.base.faults import http_status
+from shardmill.base.threads import MOST_THREADS
+from shardmill.base.waiting import lasting_failure, patience, patiently, pulse
+
+T = TypeVar("T")
+Fetch = Callable[[int, int], bytes]  # start, stop
+LARGEST_REQUEST = 16 << 20
+WORTH_A_REQUEST = 1 << 20  # so many bytes arrive in the time that a store takes to begin an answer
+_MOST_WASTE = 1 / 8  # of the needed bytes, fetched only to join two requests
+_OUTSIDE_THE_OBJECT = 416
+_PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
+# A forked child that let go of its parent's clients would close connections which the parent still uses.
+_s3_clients: set[Any] = set()
+
+
+def _forget_the_parents_event_loop() -> None:
+    """Its thread does not survive a fork, and older releases of fsspec would wait for it for ever."""
+    if fsspec_loop := sys.modules.get("fsspec.asyn"):
+        fsspec_loop.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_event_loop)
+
+
+def filesystem(url: str) -> Any:
+    import fsspec
+
+    # Other processes write to the same bucket, so a remembered listing is a wrong one. The Hub's file system cannot
+    # do without its listings, which is right for a commit; for a bucket they end with the instance.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if url.startswith("hf://"):
+        options = {"skip_instance_cache": is_hub_bucket(url)}
+    elif is_s3(url):
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": MOST_THREADS} | configured
+    try:
+        store = fsspec.core.url_to_fs(url, **options)[0]
+    except (ImportError, ValueError) as error:
+        hint = " Install shardmill's `s3` extra." if url.startswith("s3") else ""
+        raise UsageError(f"{url} cannot be opened: {error}.{hint}") from None
+    if is_s3(url):
+        _s3_clients.add(store)
+    return store
+
+
+def is_s3(url: str) -> bool:
+    return url.startswith(("s3://", "s3a://"))
+
+
+def is_hub_bucket(url: str) -> bool:
+    return url.startswith("hf://buckets/")
+
+
+def is_gcs(url: str) -> bool:
+    return url.startswith(("gs://", "gcs://"))
+
+
+def stamps_of(details: dict[str, Any]) -> list[str]:
+    """Whatever a remote store offers that changes with an object's content, the best first.
+
+    On GCS that is the generation, since the ETag there changes with the object's metadata too.
+    """
+    names = ("generation", "ETag", "etag", "blob_id", "xet_hash", "mtime", "created")
+    return [str(details[name]).strip('"') for name in names if details.get(name)]
+
+
+def stamp_of(details: dict[str, Any]) -> str:
+    return next(iter(stamps_of(details)), "")
+
+
+def retried(verb: str, url: str, call: Callable[[], T]) -> T:
+    """Call a store until no passing fault stops it. An error that does not show whose fault it is goes through."""
+
+    def attempt() -> T:
+        pulse.beat()
+        try:
+            return call()
+        except Exception as error:
+            if url.startswith("hf://") and http_status(error) in (401, 403):
+                raise not_logged_in(url) from None
+            raise
+
+    return patiently(f"{verb} {url}", attempt)
+
+
+def request(verb: str, url: str, call: Callable[[], T]) -> T:
+    """Call a store, with retries. Unless the object is missing, a failure is the machine's and never the data's."""
+    try:
+        return retried(verb, url, call)
+    except (FileNotFoundError, NotADirectoryError, ShardmillError):
+        raise
+    except Exception as error:
+        raise lasting_failure(f"{verb} {url}", error) from error
+
+
+class S3Range(NamedTuple):
+    data: bytes
+    object_size: int
+    etag: str
+    modified: float
+
+
+def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
+    """With what the same answer says of the whole object. None if that ends before the range."""
+    from fsspec.asyn import get_loop, sync
+
+    async def get() -> S3Range:
+        store = filesystem(url)  # here, since older releases of fsspec make a client for each thread that asks
+        bucket, key, _ = store.split_path(url)
+        async with asyncio.timeout(patience()):
+            answer = await store._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+            try:
+                data = await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+        size = int(answer["ContentRange"].rpartition("/")[2]) if "ContentRange" in answer else len(data)
+        if len(data) != min(stop, size) - start:
+            raise ConnectionError(f"it sent {len(data):,} bytes for a range of {stop - start:,}")
+        return S3Range(data, size, stamp_of(answer), answer["LastModified"].timestamp())
+
+    try:
+        return request("Reading", url, lambda: S3Range(*sync(get_loop(), get)))
+    except MachineError as error:
+        if http_status(error) == _OUTSIDE_THE_OBJECT:
+            return None
+        raise
+
+
+def not_logged_in(what: str) -> MachineError:
+    """The Hub gives a stranger the same answer for a private repository as for none."""
+    return MachineError(
+        f"The Hub does not let {os.uname().nodename} read {what}. If the name is right, it is private or gated: log "
+        "in on that machine with `hf auth login`, or set HF_TOKEN there. On a cluster, every node needs the token."
+    )
+
+
+def pinned_hub_fetch(url: str) -> Fetch | None:
+    """Reads a file of one commit with no call to the Hub's API, whose rate limit all workers would share."""
+    if not (parts := _PINNED_HUB_FILE.fullmatch(url)):
+        return None
+    from huggingface_hub import constants, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    kind, repository, commit, path = parts.groups()
+    address = hf_hub_url(repository, path, repo_type=kind, revision=commit)
+
+    def fetch(start: int, stop: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(address, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        if response.status_code == 404 and response.headers.get("X-Error-Code") == "RepoNotFound":
+            raise not_logged_in(url)
+        if response.status_code == 404:
+            raise FileNotFoundError(url)
+        response.raise_for_status()
+        return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+
+    return fetch
+
+
+@dataclass
+class _Block:
+    """What one request fetches."""
+
+    start: int
+    stop: int
+    unread: int = 0  # of the bytes that the reader has said it will want
+    data: bytes = b""
+
+
+def _join_into_blocks(wanted: Iterable[tuple[int, int]]) -> list[_Block]:
+    blocks: list[_Block] = []
+    for start, stop in (part for low, high in sorted(wanted) for part in ranges(low, high, LARGEST_REQUEST)):
+        if blocks:
+            last = blocks[-1]
+            span, needed = stop - last.start, last.unread + stop - start
+            if span <= LARGEST_REQUEST and span - needed <= needed * _MOST_WASTE:
+                last.stop, last.unread = max(stop, last.stop), needed
+                continue
+        blocks.append(_Block(start, stop, unread=stop - start))
+    return blocks
+
+
+class RemoteFile(io.RawIOBase):
+    """A seekable file over ranged requests.
+
+    A reader that knows what it will need says so with `expect`, and those ranges come in a few large requests, each
+    held until it has been read. Any other read fetches `block_size` bytes or more.
+    """
+
+    def __init__(self, fetch: Fetch, size: int, block_size: int) -> None:
+        self._fetch, self._size, self._block_size = fetch, size, block_size
+        self._position = 0
+        self._expected: list[_Block] = []
+        self._held: list[_Block] = []
+
+    def expect(self, wanted: Iterable[tuple[int, int]]) -> None:
+        self._expected = _join_into_blocks((max(start, 0), min(stop, self._size)) for start, stop in wanted)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        if origin + offset < 0:
+            raise OSError("the offset lies before the start of the file")
+        self._position = origin + offset
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
+        parts = []
+        while self._position < stop:
+            block = self._block_at(self._position, stop)
+            parts.append(block.data[self._position - block.start : stop - block.start])
+            block.unread -= len(parts[-1])
+            self._position += len(parts[-1])
+        return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def _block_at(self, position: int, stop: int) -> _Block:
+        for block in self._held:
+            if block.start <= position < block.stop:
+                return block
+        self._held = [block for block in self._held if block.unread > 0]
+        before = bisect.bisect_right(self._expected, position, key=lambda block: block.start) - 1
+        if before >= 0 and position < self._expected[before].stop:
+            plan = self._expected[before]
+        else:
+            plan = _Block(position, min(max(stop, position + self._block_size), self._size))
+        self._held.append(_Block(plan.start, plan.stop, plan.unread, self._fetch(plan.start, plan.stop)))
+        return self._held[-1]

@@ -1,0 +1,175 @@
+import errno
+import io
+import lzma
+import random
+import socket
+import sqlite3
+import ssl
+import subprocess
+import urllib.error
+import zlib
+
+import botocore.exceptions
+import pyarrow as pa
+import pytest
+import requests
+from s3fs.errors import translate_boto_error
+
+from shardmill import DataError, MachineError, UsageError
+from shardmill.base.faults import Fault, machine_fault, seconds_asked
+from shardmill.base.waiting import Backoff, Setback, patience
+from shardmill.storage import remote
+
+
+def answered(status, **headers):
+    response = requests.Response()
+    response.status_code = status
+    response.headers.update({name.replace("_", "-"): value for name, value in headers.items()})
+    return requests.HTTPError(response=response)
+
+
+class HttpError(Exception):
+    """As gcsfs defines it."""
+
+    def __init__(self, code):
+        super().__init__(f"The store says no, {code}")
+        self.code = code
+
+
+def from_s3(code, status):
+    """As s3fs raises it."""
+    response = {"Error": {"Code": code, "Message": "No"}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(botocore.exceptions.ClientError(response, "HeadObject"))
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        (MemoryError(), Fault.PASSING),
+        (pa.ArrowMemoryError("malloc of size 9 failed"), Fault.PASSING),
+        (OSError("ZSTD decompression failed: Allocation error : not enough memory"), Fault.PASSING),
+        (zlib.error("Error -4 while decompressing data"), Fault.PASSING),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), Fault.PASSING),
+        (TimeoutError(), Fault.PASSING),
+        (ConnectionResetError(), Fault.PASSING),
+        (socket.gaierror(-3, "Temporary failure"), Fault.PASSING),
+        (ssl.SSLEOFError(), Fault.PASSING),
+        (requests.ReadTimeout(), Fault.PASSING),
+        (botocore.exceptions.EndpointConnectionError(endpoint_url="x"), Fault.PASSING),
+        (OSError(errno.EIO, "I/O"), Fault.PASSING),
+        (OSError(errno.ESTALE, "NFS"), Fault.PASSING),
+        (OSError(errno.EMFILE, "files"), Fault.PASSING),
+        (answered(429), Fault.PASSING),
+        (answered(503), Fault.PASSING),
+        (ExceptionGroup("two", [ValueError(), TimeoutError()]), Fault.PASSING),
+        (subprocess.CalledProcessError(-9, "ffmpeg"), Fault.PASSING),
+        (sqlite3.OperationalError("database is locked"), Fault.PASSING),
+        (OSError("libx.so: cannot open shared object file"), Fault.LASTING),
+        (subprocess.CalledProcessError(1, "ffmpeg"), None),
+        (answered(401), Fault.LASTING),
+        (botocore.exceptions.NoCredentialsError(), Fault.LASTING),
+        (PermissionError(), Fault.LASTING),
+        (ModuleNotFoundError("x"), Fault.LASTING),
+        (OSError(errno.ENOSPC, "full"), Fault.LASTING),
+        (HttpError(401), Fault.LASTING),
+        (OSError("Forbidden: bucket/a.jsonl\nThe caller has no access"), Fault.LASTING),
+        *((HttpError(code), Fault.PASSING) for code in (429, 500, 503)),
+        (from_s3("400", 400), Fault.LASTING),
+        (from_s3("ExpiredToken", 400), Fault.LASTING),
+        (from_s3("TokenRefreshRequired", 400), Fault.LASTING),
+        (from_s3("RequestTimeout", 400), Fault.PASSING),
+        (from_s3("KeyTooLongError", 400), None),
+        (HttpError(410), None),
+        (answered(400), None),
+        (answered(404), None),
+        (urllib.error.HTTPError("x", 410, "Gone", {}, io.BytesIO()), None),
+        (OSError("Invalid data stream"), None),
+        (lzma.LZMAError("Corrupt input data"), None),
+        (pa.ArrowInvalid("Parquet magic bytes not found"), None),
+        (ValueError("invalid literal for int(): 'out of memory'"), None),
+        (KeyError("timeout"), None),
+        (DataError("the row is bad"), None),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_whose_fault(error, fault):
+    assert machine_fault(error) is fault
+
+
+@pytest.mark.parametrize(
+    ("names", "fault"),
+    [
+        ("NetworkXError NetworkXNoPath NeuralNetworkError ConnectedComponentsError TransportModeError", None),
+        ("ProxyLabelError VideoUnavailable ForbiddenWordError CredentialInTextError InvalidURLError", None),
+        ("NetworkError APIConnectionError APITimeoutError ReadTimeout TimeoutExpired RateLimitError", Fault.PASSING),
+        ("ThrottlingException ServiceUnavailable ConnectionClosed RemoteProtocolError AioRpcError", Fault.PASSING),
+        ("AuthenticationError Unauthenticated PermissionDeniedError Forbidden DefaultCredentialsError", Fault.LASTING),
+    ],
+)
+def test_a_class_is_judged_by_what_its_name_is_about(names, fault):
+    verdicts = {name: machine_fault(type(name, (Exception,), {})()) for name in names.split()}
+    assert verdicts == dict.fromkeys(verdicts, fault)
+
+
+def test_a_wrapped_fault_counts_and_one_that_a_caller_was_handling_does_not():
+    def wrapping():
+        try:
+            raise TimeoutError
+        except TimeoutError:
+            raise RuntimeError("no answer") from None
+
+    def fault_of(call):
+        try:
+            call()
+        except Exception as error:
+            return machine_fault(error)
+
+    def without_the_package(divisor):
+        try:
+            raise ImportError
+        except ImportError:
+            if divisor is None:
+                raise RuntimeError("install it") from None
+            return 1 / divisor
+
+    assert fault_of(wrapping) is Fault.PASSING
+    assert [fault_of(lambda d=d: without_the_package(d)) for d in (None, 0)] == [Fault.LASTING, None]
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        assert fault_of(lambda: int("x")) is None
+
+
+def test_pauses_grow_and_end():
+    backoff, setback = Backoff("Reading x"), Setback("a reset")
+    assert [backoff.after(setback) for _ in range(3)] == [1, 4, 16]
+    with pytest.raises(MachineError, match="Reading x failed 4 times. The last time: a reset"):
+        backoff.after(setback)
+
+
+def test_a_rate_limit_is_waited_out_as_asked_for_up_to_an_hour():
+    assert seconds_asked(answered(429, Retry_After="7")) == 7
+    assert seconds_asked(answered(503, RateLimit='"api";r=12;t=55')) is None
+    backoff, setback = Backoff("Reading x"), Setback.of(answered(429, RateLimit='"resolvers";r=0;t=299'))
+    assert [backoff.after(setback) for _ in range(12)] == [300] * 12
+    with pytest.raises(MachineError, match="rate limit"):
+        backoff.after(setback)
+
+
+@pytest.mark.parametrize("value", ["0", "soon", "inf"])
+def test_a_patience_that_is_no_time_is_refused(monkeypatch, value):
+    monkeypatch.setenv("SHARDMILL_PATIENCE", value)
+    with pytest.raises(UsageError, match="SHARDMILL_PATIENCE"):
+        patience()
+
+
+def test_a_remote_file_gives_its_bytes_whatever_it_was_told_to_expect(monkeypatch):
+    monkeypatch.setattr(remote, "LARGEST_REQUEST", 64)
+    rng = random.Random(0)
+    data = rng.randbytes(500)
+    for _ in range(300):
+        file = remote.RemoteFile(lambda start, stop: data[start:stop], len(data), rng.randint(1, 50))
+        file.expect((start, start + rng.randint(0, 200)) for start in rng.sample(range(-5, 520), rng.randint(0, 6)))
+        for _ in range(20):
+            start, size = file.seek(rng.randint(0, 510)), rng.randint(0, 150)
+            assert file.read(size) == data[start : start + size]

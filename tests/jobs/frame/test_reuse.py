@@ -1,0 +1,240 @@
+"""Work is reused only where it is the same work, and nothing expensive is destroyed unannounced."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import shardmill
+from shardmill import DataError
+from shardmill.jobs.bank.job import ConvertWork
+from shardmill.jobs.frame import stage
+from shardmill.loaders import Records, RecordWriter, TarImages
+from tests.helpers import (
+    HERE,
+    ROOT,
+    arrays_in,
+    file_hashes,
+    resign,
+    run,
+    write_bank,
+    write_rows,
+    write_samples,
+    write_texts,
+)
+
+
+def largest_array(folder):
+    return max(arrays_in(folder), key=lambda path: path.stat().st_size)
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_repetition_without_skip_errors_reports_the_losses(tokenize, tmp_path, append):
+    source = write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": None}])
+    tokenize(source, skip_errors=True)
+    if append:
+        tokenize(["later"], append=True)
+    with pytest.raises(DataError, match="lost 1 rows.*a.jsonl.*--overwrite to try them again"):
+        tokenize(source, append=append)
+    assert tokenize(source, append=append, skip_errors=True).status == "unchanged"
+
+
+class TestAFunctionThatReadsAFile:
+    @pytest.fixture
+    def job(self, tmp_path, small_units):
+        def convert(row):
+            value = (tmp_path / "value").read_text()
+            if value.startswith("old") and row["n"] == 290:
+                raise KeyError(row["n"]) if value == "old" else FileNotFoundError("late.txt")
+            return {"value": value}
+
+        source = write_rows(tmp_path / "a.jsonl", [{"n": n, "padding": "x" * 50} for n in range(300)])
+
+        def run_with(value, **options):
+            (tmp_path / "value").write_text(value)
+            return shardmill.records(source, map=convert, out=tmp_path / "out", **HERE, **options)
+
+        return run_with
+
+    @pytest.mark.parametrize("value", ["old", "old, and another file is missing"])
+    @pytest.mark.parametrize(("overwrite", "outlook"), [(False, "reads, pass --overwrite"), (True, "starts afresh")])
+    def test_overwrite_after_a_failure_starts_afresh(self, job, value, overwrite, outlook):
+        with pytest.raises(shardmill.ShardmillError, match=outlook) as error:
+            job(value, overwrite=overwrite)
+        assert ("Finished work is kept" in str(error.value)) != overwrite
+        summary = job("new", overwrite=True)
+        assert {record["value"] for record in Records(summary.path)} == {"new"}
+        assert (summary.resumed_units, "starts afresh" in str(summary)) == (0, True)
+
+    def test_an_interrupted_overwrite_resumes(self, job, worked):
+        job("first")
+        worked.most = len(worked) + 3
+        with pytest.raises(KeyboardInterrupt):
+            job("new", overwrite=True)
+        worked.most = None
+        summary = job("new", overwrite=True)
+        assert (summary.resumed_units, {record["value"] for record in Records(summary.path)}) == (3, {"new"})
+
+
+@pytest.mark.parametrize("changed", ["shardmill's code", "tokenizers"])
+def test_units_of_two_releases_never_mix(tokenize, texts, tmp_path, small_units, worked, monkeypatch, changed):
+    source, worked.most = write_texts(tmp_path / "a.jsonl", texts), 4
+    with pytest.raises(KeyboardInterrupt):
+        tokenize(source)
+    worked.most, versions = None, stage.versions()
+    assert changed in versions
+    monkeypatch.setattr(stage, "versions", lambda: versions | {changed: "next"})
+    summary = tokenize(source)
+    assert (summary.resumed_units, "finished 4 units with other inputs, options or code" in str(summary)) == (0, True)
+
+
+def test_a_dataset_of_an_earlier_computation_is_checked_and_not_trusted(tmp_path):
+    job = {"inputs": write_rows(tmp_path / "a.jsonl", [{"n": 1}]), "out": tmp_path / "out", **HERE}
+    before = file_hashes(shardmill.records(**job).path)
+
+    def as_version_1(body):
+        del body["revision"], body["command"]
+
+    resign(tmp_path / "out/manifest.json", as_version_1)
+    with pytest.raises(DataError, match="another way. Making it again gave other content"):
+        shardmill.records(**job, map=lambda row: {"n": 2})
+    assert list(Records(tmp_path / "out")) == [{"n": 1}]
+    more = {"inputs": [job["inputs"], write_rows(tmp_path / "b.jsonl", [{"n": 2}])]}
+    with pytest.raises(DataError, match="does not hold .*b.jsonl. Pass --append"):
+        shardmill.records(**job | more)
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    assert "made by an earlier release" in str(shardmill.records(**job | more | {"out": copy}, append=True))
+    assert "The content is the same" in str(shardmill.records(**job))
+    assert (file_hashes(tmp_path / "out"), shardmill.records(**job).status) == (before, "unchanged")
+
+
+def test_a_command_has_the_hash_that_version_1_gave_it(tmp_path, monkeypatch):
+    """So that repeating it after an upgrade does not tokenize everything again."""
+    monkeypatch.chdir(tmp_path)
+    os.utime(write_texts(tmp_path / "a.jsonl", ["rye"]), ns=(1, 1))
+    [tokenizer] = (ROOT / "tests/stored/v1/tokens").glob("tokenizer-*")
+    job = {"inputs": "/proc/self/cwd/a.jsonl", "tokenizer": tokenizer, "out": "out", **HERE}
+    shardmill.tokenize(**job, special_as_tokens=True)  # which was the default
+    request = json.loads((tmp_path / "out/manifest.json").read_text())["request"]
+    assert request == "12549d6512b418fc28e8a10d5e4e8ff2bc64cdccd1240d3421d2292388138906"
+    assert shardmill.tokenize(**job).status == "unchanged"
+
+
+@pytest.mark.parametrize("harm", ["delete", "cut", "delete the tokenizer", "delete all"])
+def test_damage_is_reported_by_info_and_mended_by_the_same_command(tokenize, texts, tmp_path, harm):
+    source = write_texts(tmp_path / "a.jsonl", texts)
+    before = file_hashes(out := tokenize(source).path)
+    file = next(Path(out).glob("tokenizer-*/tokenizer.json")) if "tokenizer" in harm else largest_array(out)
+    if harm == "delete all":
+        shutil.rmtree(file := Path(out, "arrays"))
+    elif harm == "cut":
+        os.truncate(file, 200)
+    else:
+        file.unlink()
+    assert (shardmill.info(out).status, str(file) in run("info", out, status=1).stdout) == ("damaged", True)
+    if harm != "delete all":
+        with pytest.raises(DataError, match="missing or cut"):
+            tokenize(["more"], append=True)
+    assert "missing or cut" in str(tokenize(source))
+    assert file_hashes(out) == before
+
+
+@pytest.mark.parametrize("left", [b"", b"{\n", bytes(900)])
+def test_overwrite_mends_a_manifest_that_a_crash_has_emptied(tokenize, tmp_path, left):
+    source = write_texts(tmp_path / "a.jsonl", ["a"])
+    before = file_hashes(tokenize(source).path)
+    (tmp_path / "out/manifest.json").write_bytes(left)
+    with pytest.raises(DataError, match="damaged"):
+        tokenize(source)
+    assert file_hashes(tokenize(source, overwrite=True).path) == before
+
+
+def test_a_command_that_gave_only_part_of_a_dataset_is_no_repetition(tokenize, tmp_path):
+    first, second = (write_texts(tmp_path / f"{name}.jsonl", [name]) for name in "ab")
+    tokenize(first)
+    tokenize(second, append=True)
+    with pytest.raises(DataError, match="it holds .*a.jsonl, which is not among"):
+        tokenize(second)
+
+
+def test_a_job_that_fails_before_any_unit_leaves_no_folder(tokenize, tmp_path):
+    with pytest.raises(DataError):
+        tokenize(["a"], text_field="body")
+    assert not (tmp_path / "out").exists()
+
+
+def test_rows_of_a_datasets_object_are_known_by_its_fingerprint(tokenize, texts, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("shardmill.jobs.inputs.hub._STAGED_BYTES", 1)
+    info = datasets.DatasetInfo(dataset_name="grain")
+    chosen = datasets.Dataset.from_dict({"text": texts}, info=info).filter(lambda row: not row["text"].startswith("0"))
+    path = tokenize(chosen).path
+    assert f"from datasets.Dataset(grain, fingerprint {chosen._fingerprint}), row 299;" in shardmill.show(path, -1)
+    assert ".shardmill" not in str(shardmill.info(path))
+    assert tokenize(chosen).status == "unchanged"
+
+
+class TestBanks:
+    @pytest.fixture
+    def index(self, tmp_path):
+        path = shardmill.index(write_samples(tmp_path / "tars/a.tar", range(4)), out=tmp_path / "index", **HERE).path
+        shardmill.bank(path, write_bank(tmp_path / "b.pt", [3, 1, 0, 2]), name="teacher", **HERE)
+        return path
+
+    def test_an_index_of_the_same_samples_keeps_them(self, index, tmp_path):
+        shardmill.index(shutil.move(tmp_path / "tars", tmp_path / "moved"), out=index, overwrite=True, **HERE)
+        assert TarImages(index, banks=["teacher"]).targets["teacher"][:][:, 0].tolist() == [3, 1, 0, 2]
+        shardmill.verify(index, quiet=True)
+
+    def test_nothing_else_replaces_the_index_until_they_are_pruned(self, index, tokenize, tmp_path):
+        other_tar, before = write_samples(tmp_path / "other.tar", [9]), file_hashes(index)
+        other = shardmill.index(other_tar, out=tmp_path / "other", **HERE).path
+        for replace in (
+            lambda: tokenize(["a"], "index", overwrite=True),
+            lambda: shardmill.pull(other, index, overwrite=True),
+            lambda: RecordWriter(index, overwrite=True),
+            lambda: shardmill.index(other_tar, out=index, overwrite=True, **HERE),
+        ):
+            with pytest.raises(DataError, match="the bank 'teacher', which would be lost.*shardmill prune"):
+                replace()
+            assert before.items() <= file_hashes(index).items()
+        with pytest.raises(DataError, match="no bank, attribute or selection 'techer'. It has 'teacher'"):
+            shardmill.prune(index, "techer")
+        assert "Dropping the bank 'teacher'" in run("prune", index, "teacher").stdout
+        assert shardmill.index(other_tar, out=index, overwrite=True, **HERE).resumed_units == 1
+        assert file_hashes(index) == file_hashes(other)
+
+    def test_a_damaged_one_is_made_again(self, index, tmp_path):
+        before = file_hashes(index)
+        vectors = shardmill.formats.dataset.Dataset.open(index).manifest.banks["teacher"].vectors
+        Path(index, vectors.list_name).unlink()
+        assert "The bank 'teacher' is damaged" in str(shardmill.index(tmp_path / "tars/a.tar", out=index, **HERE))
+        assert "being made again" in str(shardmill.bank(index, tmp_path / "b.pt", name="teacher", **HERE))
+        assert file_hashes(index) == before
+
+    def test_finishing_one_leaves_anothers_unfinished_work_until_prune(self, index, tmp_path, monkeypatch):
+        def interrupted():
+            convert = ConvertWork.__call__
+
+            def first_only(self, file):
+                if "_1" in file.source.url:
+                    raise KeyboardInterrupt
+                return convert(self, file)
+
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(ConvertWork, "__call__", first_only)
+                shardmill.bank(index, tmp_path / "parts", name="slow", overwrite=True, **HERE)
+
+        for part in range(2):
+            write_bank(tmp_path / f"parts/features_{part}.pt", [part], width=9)
+        before = file_hashes(index)
+        interrupted()
+        assert "Dropping the 1 finished units of an unfinished `bank --name slow`" in str(shardmill.prune(index))
+        assert (file_hashes(index), shardmill.prune(index).status) == (before, "unchanged")
+        interrupted()
+        shardmill.bank(index, tmp_path / "b.pt", name="quick", **HERE)
+        assert "1 of 2 units: `bank --name slow`" in str(shardmill.info(index))
+        assert shardmill.bank(index, tmp_path / "parts", name="slow", **HERE).resumed_units == 1
