@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from shardmill.base.arrays import Array, edges_of
+from shardmill.base.errors import UsageError
 from shardmill.base.waiting import pulse
 from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_each
@@ -103,6 +104,7 @@ class ExampleRecipe:
     encodes_apart: bool  # a text prompt and its completion
     accepted: frozenset[str]  # the losses that are only counted
     bos_id: int | None
+    refusal_of_pairs: str | None  # why text pairs cannot be taken
     eos_id: int | None
     refuses_special_text: bool = False
 
@@ -132,6 +134,8 @@ class ExampleRecipe:
         if isinstance(item.example, Pair):
             if not item.example.completion.strip():
                 return _NOTHING_TO_TRAIN
+            if self.refusal_of_pairs:
+                raise UsageError(self.refusal_of_pairs)
             if self.eos_id is None:
                 raise Unreadable("the tokenizer has no EOS token to end a completion with. Name one with --eos-token")
         elif not any(turn.trained for turn in item.example.turns):

@@ -26,7 +26,7 @@ from shardmill.jobs.sft.rendering import Renderer, Training
 from shardmill.jobs.sft.template import Template, check_arguments
 from shardmill.jobs.sft.turns import MEDIA_FIELDS
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
-from shardmill.jobs.tokenizer.settings import TokenizerSettings
+from shardmill.jobs.tokenizer.settings import SeveralLeadingTokens, TokenizerSettings
 from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
 
 REVISION = 2
@@ -140,10 +140,11 @@ class _Preparation:
             "max_length": self.lengths.max_length,
             "too_long": self.lengths.too_long,
             "train_on": self.options.train_on,
-            "bos_id": recipe.bos_id,
             "eos_id": recipe.eos_id,
             "chat_template": hash_json([sources, special_tokens]),
         }
+        if not recipe.refusal_of_pairs:  # else it stays open, for an append of text pairs to decide
+            content_options["bos_id"] = recipe.bos_id
         if not _is_before_version_3(settings) or recipe.special_as_text:
             content_options |= {"special_as_text": recipe.special_as_text, "encode_apart": recipe.encodes_apart}
         if self.template_arguments:
@@ -204,6 +205,10 @@ class _Preparation:
         training = Training(train_on=options.train_on, end_token=options.eos_token, accepted=accepted)
         renderers = {name: self._renderer(template, special, training) for name, template in templates.items()}
         renderers.setdefault("default", f"{options.tokenizer} has no chat template. Give one with --chat-template")
+        try:
+            bos_id, refusal_of_pairs = settings.bos_id(tokenizer), None
+        except SeveralLeadingTokens as error:  # a chat begins as its template says
+            bos_id, refusal_of_pairs = None, str(error)
         return ExampleRecipe(
             schema=sft_schema(tokenizer.vocabulary),
             engine=tokenizer.engine,
@@ -214,7 +219,8 @@ class _Preparation:
             special_as_text=settings.special_as_text(),
             encodes_apart=options.encode_apart or settings.stored.get("encode_apart", settings.follows_own_rows),
             accepted=accepted,
-            bos_id=settings.bos_id(tokenizer),
+            bos_id=bos_id,
+            refusal_of_pairs=refusal_of_pairs,
             eos_id=tokenizer.eos_id(options.eos_token) if has_eos else None,
         )
 

@@ -189,13 +189,7 @@ class LoadedTokenizer:
         name, leading = self.vocabulary.name, self.leading_ids
         if len(leading) == 1:
             return leading[0]
-        require(self.reference.bos_token_id is not None or leading, f"{name} has no BOS token. Leave out --bos.")
-        require(
-            self.reference.bos_token_id is not None,
-            f"{name} puts {''.join(self.reference.convert_ids_to_tokens(leading))} before each text, and a row has "
-            "room for one BOS. Pass --no-bos for none. To have them, put them into the text with --map, and pass "
-            "--special-as-tokens too.",
-        )
+        require(self.reference.bos_token_id is not None, f"{name} has no single BOS token. Leave out --bos.")
         return int(self.reference.bos_token_id)
 
     def eos_id(self, eos_token: str | None) -> int:

@@ -7,11 +7,15 @@ repetition, gets that dataset's own settings, so that all its rows are made alik
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.jobs.options import TokenizerOptions
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
+
+
+class SeveralLeadingTokens(UsageError):
+    """The tokenizer puts more than a BOS before a text, so the user must say how rows begin."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,14 @@ class TokenizerSettings:
             return tokenizer.bos_id() if self.stored["bos_id"] is not None else None
         if bare or not tokenizer.leading_ids:
             return None
-        if self.followed and _first_id(self.followed) != tokenizer.leading_ids[0]:
+        if self.followed and not self.follows_own_rows and _first_id(self.followed) != tokenizer.leading_ids[0]:
             return None  # an import without them
+        if len(tokenizer.leading_ids) > 1:
+            leading = "".join(tokenizer.reference.convert_ids_to_tokens(tokenizer.leading_ids))
+            raise SeveralLeadingTokens(
+                f"{tokenizer.vocabulary.name} puts {leading} before each text, and a row has room for one BOS. Pass "
+                "--no-bos for none. To have them, also put them into the text with --map, and pass --special-as-tokens."
+            )
         return tokenizer.bos_id()
 
     def special_as_text(self) -> bool:

@@ -21,6 +21,7 @@ from tests.helpers import (
     write_rows,
     write_texts,
 )
+from tests.loaders.fixtures import CHAT, TEMPLATE
 
 BOS = 1
 
@@ -82,10 +83,24 @@ class TestBos:
             reference(bert)("a mill")["input_ids"]
         ]
 
-    def test_several_leading_tokens_are_refused(self, tokenize, tmp_path):
-        glm = save_tokenizer(adding("[INST]", "<s>"), tmp_path / "t", bos_token=None)
+    @pytest.mark.parametrize("bos_token", [None, "<s>"])
+    def test_several_leading_tokens_are_refused(self, tokenize, pairs, tmp_path, bos_token):
+        glm = save_tokenizer(adding("[INST]", "<s>"), tmp_path / "t", bos_token=bos_token)
         with pytest.raises(UsageError, match=r"puts \[INST\]<s> before each text.*--no-bos"):
             tokenize(["a"], tokenizer=glm)
+        with pytest.raises(UsageError, match="before each text"):
+            pairs([("a", "b")], glm, skip_errors=True)
+        assert stored(tokenize(["a"], "bare", tokenizer=glm, bos=False)) == expected_ids(glm, ["a"])
+
+    def test_several_leading_tokens_stop_no_chat_and_still_stop_an_appended_pair(self, pairs, tmp_path):
+        glm = save_tokenizer(adding("[INST]", "<s>"), tmp_path / "t")
+        (template := tmp_path / "t.jinja").write_text(TEMPLATE)
+        chats = write_rows(tmp_path / "chats.jsonl", [{"messages": CHAT}])
+        settings = {"chat_template": template, "append": True}
+        shardmill.sft(chats, tokenizer=glm, out=tmp_path / "out", max_length=999, val_ratio=0, **settings, **HERE)
+        with pytest.raises(UsageError, match="before each text"):
+            pairs([("a", "b")], glm, **settings)
+        assert stored(pairs([("a", "b")], glm, bos=False, **settings))[1:] == expected_ids(glm, ["ab"])
 
     def test_a_dataset_without_it_stays_so_until_it_is_overwritten(self, tokenize, llama, tmp_path):
         source = write_texts(tmp_path / "a.jsonl", ["rye"])
