@@ -5,15 +5,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardmill.base.errors import NoAnswer
+from shardmill.base.heartbeat import say
+from shardmill.base.retries import timeout_seconds
 from shardmill.base.threads import Background
-from shardmill.base.waiting import patience, say
 
 T = TypeVar("T")
 PATIENCES = 5
 
 
 def await_answer(who: str, comes_within: Callable[[float], bool]) -> None:
-    half, limit = patience() / 2, PATIENCES * patience()
+    half, limit = timeout_seconds() / 2, PATIENCES * timeout_seconds()
     for halves in range(1, 2 * PATIENCES + 1):
         if comes_within(half):
             return

@@ -11,7 +11,8 @@ from typing import Any
 import cloudpickle
 
 from shardmill.base.errors import ShardmillError
-from shardmill.base.waiting import patience, say
+from shardmill.base.heartbeat import say
+from shardmill.base.retries import timeout_seconds
 
 # What a scheduler gives: a unit's number with its pickled result, or something to tell the user.
 Event = tuple[int, bytes] | str
@@ -32,7 +33,9 @@ class WorkOrder:
             packed = cloudpickle.dumps(work)
         except (pickle.PicklingError, TypeError) as error:
             raise ShardmillError(f"The job cannot be sent to Ray's workers: {error}. Try --workers 0.") from None
-        return cls(packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu, patience())
+        return cls(
+            packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu, timeout_seconds()
+        )
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardmill.base.errors import MachineError
-from shardmill.base.waiting import PATIENCE, Setback
+from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure
 from shardmill.cluster.gpus import WantsAGpu, attempt_unit_of_a_model, retire_workers
 from shardmill.cluster.payload import ALIVE, Event, WorkOrder
 from shardmill.cluster.unit_queue import UnitQueue
@@ -117,11 +117,11 @@ class Scheduler:
             self._queue.lost_its_node(watch.unit)
             return None
         except ray.exceptions.OutOfMemoryError:
-            result = Setback("it ran out of memory")
+            result = RetryableFailure("it ran out of memory")
         except ray.exceptions.WorkerCrashedError:
-            result = Setback("its worker was killed, perhaps because it ran out of memory")
+            result = RetryableFailure("its worker was killed, perhaps because it ran out of memory")
         except ray.exceptions.RayError as error:
-            result = Setback(str(error).strip())
+            result = RetryableFailure(str(error).strip())
         if isinstance(result, WantsAGpu):
             self._queue.put_back(watch.unit)
             self._move_to_gpus()
@@ -133,8 +133,8 @@ class Scheduler:
         self._retry(watch.unit, result)
         return None
 
-    def _retry(self, unit: int, setback: Setback) -> None:
-        self._tell(setback.cause[:40], self._queue.failed(unit, setback, time.monotonic()))
+    def _retry(self, unit: int, failure: RetryableFailure) -> None:
+        self._tell(failure.cause[:40], self._queue.failed(unit, failure, time.monotonic()))
 
     # Nodes
 
@@ -204,7 +204,7 @@ class Scheduler:
         self._end([worker], only_if_stopped=False)
         self._queue.note_stall(unit)
         cause = f"it made no progress for {seconds:,.0f} s on {worker.host}, so its worker was ended"
-        self._retry(unit, Setback(f"{cause} (if one step can take that long, raise {PATIENCE})"))
+        self._retry(unit, RetryableFailure(f"{cause} (if one step can take that long, raise {TIMEOUT_VARIABLE})"))
 
     def _look_at_queue(self, seconds: float) -> None:
         if not self._flying or any(watch.report for watch in self._flying.values()):

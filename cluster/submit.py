@@ -15,8 +15,9 @@ from typing import Any
 import yaml
 
 from shardmill.base.errors import MachineError, NoAnswer, ShardmillError, UsageError, printable, require
+from shardmill.base.heartbeat import say
+from shardmill.base.retries import timeout_seconds, with_retries
 from shardmill.base.threads import Background
-from shardmill.base.waiting import patience, patiently, say
 from shardmill.cluster.answers import answer_of
 from shardmill.cluster.surroundings import with_our_code
 from shardmill.storage.files import refuse_credentials
@@ -103,11 +104,11 @@ class Submission:
         Ray itself fails a job that stays pending for too long.
         """
         log: Future[None] | None = Background().submit(lambda: asyncio.run(self._print_log()))
-        next_word = time.monotonic() + patience() / 2
+        next_word = time.monotonic() + timeout_seconds() / 2
         while not (job := self._status()).status.is_terminal():
             if job.status == "PENDING" and time.monotonic() >= next_word:
                 say(f"Waiting for job {self.job_id} to start: {job.message}")
-                next_word += patience()
+                next_word += timeout_seconds()
             if log and log.done() and log.exception():
                 say(f"The log of job {self.job_id} broke off ({log.exception()}). Still waiting for the job to end.")
                 log = None
@@ -118,7 +119,7 @@ class Submission:
 
     def _status(self) -> Any:
         ask = partial(self._client.get_job_info, self.job_id)
-        return patiently(f"Asking {self._address}", lambda: answer_of(self._who, ask))
+        return with_retries(f"Asking {self._address}", lambda: answer_of(self._who, ask))
 
     async def _print_log(self) -> None:
         async for text in self._client.tail_job_logs(self.job_id):

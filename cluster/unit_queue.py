@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from shardmill.base.errors import MachineError
-from shardmill.base.waiting import Backoff, Setback
+from shardmill.base.retries import Backoff, RetryableFailure
 
 MAX_NODE_LOSSES = 50
 _MIN_IN_FLIGHT = 8  # waiting tasks are what makes an autoscaler add the first nodes
@@ -47,12 +47,12 @@ class UnitQueue:
             raise MachineError(f"The unit {self._names[unit]} lost its node {MAX_NODE_LOSSES} times.")
         self.put_back(unit)
 
-    def failed(self, unit: int, setback: Setback, now: float) -> str:
+    def failed(self, unit: int, failure: RetryableFailure, now: float) -> str:
         """Let it rest before its next attempt, and say so. Raises if there is to be none."""
         backoff = self._backoffs.setdefault(unit, Backoff(f"The unit {self._names[unit]}"))
-        seconds = backoff.after(setback)
+        seconds = backoff.after(failure)
         heapq.heappush(self._resting, (now + seconds, unit))
-        return backoff.announcement(setback, seconds)
+        return backoff.announcement(failure, seconds)
 
     def note_stall(self, unit: int) -> None:
         self._stalls[unit] += 1

@@ -1,6 +1,6 @@
 """Telling a stuck unit from a slow one, by what its worker reports.
 
-A unit is alive while its pulse beats. One long step without a beat, such as loading a model, counts too if it uses the
+A unit is alive while heartbeats come. One long step without a beat, such as loading a model, counts too if it uses the
 processor, but not for ever, since an endless loop looks the same.
 """
 

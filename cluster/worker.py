@@ -21,7 +21,8 @@ from ray.experimental import internal_kv
 
 from shardmill.base.errors import ShardmillError
 from shardmill.base.faults import Fault, machine_fault
-from shardmill.base.waiting import PATIENCE, Setback, lasting_failure, pulse
+from shardmill.base.heartbeat import heartbeat
+from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure, lasting_failure
 from shardmill.cluster.heap import Heap
 from shardmill.cluster.payload import Raised, use_one_core
 from shardmill.cluster.watch import Report
@@ -51,9 +52,9 @@ class Run:
         internal_kv._internal_kv_del(self.name, del_by_prefix=True, namespace=_NAMESPACE)
 
 
-def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes | Setback | ShardmillError:
+def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes | RetryableFailure | ShardmillError:
     """The pickled result or `Raised`, or why to try again, or the error that ends the job."""
-    os.environ[PATIENCE] = str(run.patience)
+    os.environ[TIMEOUT_VARIABLE] = str(run.patience)
     with _reporting(run, attempt):
         try:
             if run.work_hash not in _loaded:
@@ -67,7 +68,7 @@ def attempt_unit(run: Run, attempt: int, unit_name: str, unit: bytes) -> bytes |
             fault = Fault.PASSING if isinstance(error, ray.exceptions.RayError) else machine_fault(error)
             if fault is Fault.LASTING:
                 return lasting_failure(f"The unit {unit_name}", error)
-            return Setback.of(error) if fault else pickle.dumps(Raised.of(error))
+            return RetryableFailure.of(error) if fault else pickle.dumps(Raised.of(error))
         finally:
             _heap.trim_if_grown()
 
@@ -88,7 +89,7 @@ def end_workers(workers: list[Report], only_if_stopped: bool) -> None:
 def _reporting(run: Run, attempt: int) -> Iterator[None]:
     node = ray.get_runtime_context().get_node_id()
     ended = threading.Event()
-    pulse.last_said = ""
+    heartbeat.last_said = ""
 
     def send() -> None:
         report = Report(
@@ -99,8 +100,8 @@ def _reporting(run: Run, attempt: int) -> Iterator[None]:
             born=_born(),
             time=time.monotonic(),
             cpu_seconds=time.process_time(),
-            beats=pulse.beats,
-            last_said=pulse.last_said,
+            beats=heartbeat.beats,
+            last_said=heartbeat.last_said,
         )
         key = f"{run.name}/{node}/{report.pid}"
         internal_kv._internal_kv_put(key, msgspec.msgpack.encode(report), namespace=_NAMESPACE)

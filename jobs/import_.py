@@ -74,12 +74,12 @@ class ForeignData:
             self.parts.append(FilePart(split, ids.source, 1, (high - low) * ids.dtype.itemsize, blocks))
 
 
-def _id_blocks(ids: Segment, edges: Array, check: Callable[[], None] | None = None) -> Blocks:
+def _id_blocks(ids: Segment, offsets: Array, check: Callable[[], None] | None = None) -> Blocks:
     if check:
         check()
-    yield from ({"ids": block} for block in ids.blocks(int(edges[0]), int(edges[-1])))
-    filled = np.flatnonzero(np.diff(edges))
-    yield {"ends": np.diff(edges)[filled], "origin": filled}
+    yield from ({"ids": block} for block in ids.blocks(int(offsets[0]), int(offsets[-1])))
+    filled = np.flatnonzero(np.diff(offsets))
+    yield {"ends": np.diff(offsets)[filled], "origin": filled}
 
 
 def _named_files(url: str, ending: str) -> list[tuple[str, Source]]:
@@ -150,7 +150,7 @@ def _split_named_in(stem: str) -> str:
 
 
 def _documents(data: megatron.Indexed, start: int, stop: int) -> Blocks:
-    return _id_blocks(data.ids, data.token_edges(start, stop))
+    return _id_blocks(data.ids, data.token_offsets(start, stop))
 
 
 def _steps(url: str) -> ForeignData:
@@ -193,10 +193,10 @@ def _examples(data: steps.Steps, start: int, stop: int) -> Blocks:
 def _swift(url: str) -> ForeignData:
     found = ForeignData("records", boundaries=True)
     for file in swift.open_store(Folder(url.removesuffix("/data.idx"))):
-        cuts = np.unique([*file.edges.searchsorted(range(0, file.source.size, _UNIT_BYTES)), len(file.edges) - 1])
+        cuts = np.unique([*file.offsets.searchsorted(range(0, file.source.size, _UNIT_BYTES)), len(file.offsets) - 1])
         for low, high in pairwise(cuts.tolist()):
-            part = swift.DataFile(file.source, file.edges[low : high + 1])
-            size = int(part.edges[-1] - part.edges[0])
+            part = swift.DataFile(file.source, file.offsets[low : high + 1])
+            size = int(part.offsets[-1] - part.offsets[0])
             found.parts.append(FilePart("train", file.source, high - low, size, partial(_records, part)))
     return found
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from shardmill.base.arrays import Array, edges_of
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import require
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import Schema
@@ -87,7 +87,7 @@ class DocumentRecipe:
         """A formatted text may begin with BOS, and must not get a second."""
         if self.bos_id is None or self.engine.special_as_text or not len(ids):
             return ids, lengths
-        starts = edges_of(lengths)[:-1]
+        starts = offsets_of(lengths)[:-1]
         has_one = (lengths > 0) & (ids.take(starts, mode="clip") == self.bos_id)
         return np.delete(ids, starts[has_one]), lengths - has_one
 
@@ -154,8 +154,8 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
     """Put some ids around each document. Joining bytes is several times faster than `np.insert`."""
     if not len(before) and not len(after):
         return ids
-    data, edges = ids.data, edges_of(lengths).tolist()
-    documents: list[bytes | memoryview] = [data[low:high] for low, high in pairwise(edges)]
+    data, offsets = ids.data, offsets_of(lengths).tolist()
+    documents: list[bytes | memoryview] = [data[low:high] for low, high in pairwise(offsets)]
     documents[0] = before.tobytes() + documents[0]
     documents[-1] = bytes(documents[-1]) + after.tobytes()
     return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)

@@ -101,8 +101,8 @@ def _lists_rows_as_stored(split: Split, listed: TableReader, shard: int) -> bool
     are_rising = (np.diff(rows, prepend=row_before) > 0).all()
     if not are_rising or rows[-1] >= len(split.stored) or ends[-1] != value_count:
         return False
-    edges, places = split.stored_content.edges(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
-    stored_starts, stored_lengths = edges[places], edges[places + 1] - edges[places]
+    offsets, places = split.stored_content.offsets(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
+    stored_starts, stored_lengths = offsets[places], offsets[places + 1] - offsets[places]
     return np.array_equal(starts, stored_starts) and np.array_equal(np.diff(ends, prepend=0), stored_lengths)
 
 

@@ -87,7 +87,7 @@ def small_units(monkeypatch):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_timeouts(monkeypatch):
     """Shortens every pause between attempts a hundredfold."""
     monkeypatch.setenv("SHARDMILL_PATIENCE", "0.6")
 

@@ -108,15 +108,15 @@ class _Send:
 
 def _fragments(values: Values, rows: Array, positions: Array) -> Array:
     """At least one for each value, since none at all means null."""
-    edges = values.edges
-    if edges is None:  # numbers, which are all of one size
-        edges = np.arange(len(values.known) + 1) * values.data.itemsize
-    counts = np.maximum(-(-(edges[rows + 1] - edges[rows]) // _FRAGMENT_BYTES), 1)
-    starts = np.repeat(edges[rows], counts) + _FRAGMENT_BYTES * spread(np.zeros_like(counts), counts)
+    offsets = values.offsets
+    if offsets is None:  # numbers, which are all of one size
+        offsets = np.arange(len(values.known) + 1) * values.data.itemsize
+    counts = np.maximum(-(-(offsets[rows + 1] - offsets[rows]) // _FRAGMENT_BYTES), 1)
+    starts = np.repeat(offsets[rows], counts) + _FRAGMENT_BYTES * spread(np.zeros_like(counts), counts)
     padded = np.concatenate([values.data.view(np.uint8), np.zeros(_FRAGMENT_BYTES, np.uint8)])
     fragments = np.empty(len(starts), _FRAGMENT)
     fragments["position"] = np.repeat(positions, counts)
-    fragments["size"] = np.minimum(np.repeat(edges[rows + 1], counts) - starts, _FRAGMENT_BYTES)
+    fragments["size"] = np.minimum(np.repeat(offsets[rows + 1], counts) - starts, _FRAGMENT_BYTES)
     fragments["bytes"] = np.lib.stride_tricks.sliding_window_view(padded, _FRAGMENT_BYTES)[starts]
     return fragments
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError, listing, require
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute, ValueType
 from shardmill.formats.images.choice import ANY, IF_NO_IMAGE, ImageChoice
@@ -108,7 +108,7 @@ class _ReadMembers:
         places, members = np.append(places, with_image), np.append(members, images[with_image])
         order = np.argsort(members)
         for at, data in zip(order.tolist(), self.index.read_in_order(rows[places[order]], members[order]), strict=True):
-            pulse.beat()
+            heartbeat.beat()
             yield int(places[at]), names[at] if at < len(names) else None, data
 
     def _values_in(self, row: int, member: str, data: bytes, kept: dict[str, _Kept]) -> dict[str, Any] | None:

@@ -66,12 +66,12 @@ class _WriteRows:
         has_vector = np.zeros(stop - start, bool)
         has_vector[links["sample"] - start] = True
 
-        edges = self.index.members.edges(start, stop)
+        offsets = self.index.members.offsets(start, stop)
         members = links["member"]
         if self.are_of_samples:
             members = self.index.image_members_between(start, stop)[links["sample"] - start]
-        members = np.where(members == NONE, edges[links["sample"] - start], members)
-        rows, places = np.full(edges[-1] - edges[0], NONE), members - edges[0]
+        members = np.where(members == NONE, offsets[links["sample"] - start], members)
+        rows, places = np.full(offsets[-1] - offsets[0], NONE), members - offsets[0]
         rows[places] = links["row"]
         clash = []  # two vectors that name one image
         overwritten = np.flatnonzero(rows[places] != links["row"])

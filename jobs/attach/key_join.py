@@ -113,8 +113,8 @@ class DatasetKeys:
         if self.attribute:
             values = read_values(self.dataset, self.attribute, split, start, stop).to_list()
             return [None if value is None else encode_name(str(value)) for value in values]
-        text, edges = self.dataset.split(split).ragged("keys").fetch(start, stop)
-        return list(_keys_in(text.tobytes(), edges))
+        text, offsets = self.dataset.split(split).ragged("keys").fetch(start, stop)
+        return list(_keys_in(text.tobytes(), offsets))
 
 
 @dataclass
@@ -132,9 +132,9 @@ class _Offer:
             files = self.side.provenance.sources_of(rows, unit.start, unit.stop)
             qualifiers = [self.qualifier_of_file[file] for file in files.tolist()]
         elif self.index:
-            key_bytes, edges = rows.ragged("key").fetch(unit.start, unit.stop)
+            key_bytes, offsets = rows.ragged("key").fetch(unit.start, unit.stop)
             if SEPARATOR_BYTES in (text := key_bytes.tobytes()):
-                qualifiers, bare_keys = split_keys(self.index, _keys_in(text, edges))
+                qualifiers, bare_keys = split_keys(self.index, _keys_in(text, offsets))
                 hashes = hash_keys(bare_keys)
         side_rows = np.arange(unit.start, unit.stop)
         offers = self.by_hash.records(key=qualified(hashes, qualifiers), side_row=side_rows, values=values)
@@ -143,8 +143,8 @@ class _Offer:
         )
 
 
-def _keys_in(text: bytes, edges: Array) -> list[bytes]:
-    return [text[low:high] for low, high in pairwise(edges.tolist())]
+def _keys_in(text: bytes, offsets: Array) -> list[bytes]:
+    return [text[low:high] for low, high in pairwise(offsets.tolist())]
 
 
 @dataclass

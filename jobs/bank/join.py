@@ -63,14 +63,14 @@ class _NameVectors:
         met: set[str] = set()
         records["row"] = np.arange(unit.start, unit.stop)
         for start, stop in ranges(unit.start, unit.stop, _BLOCK_ROWS):
-            values, edges = all_keys.fetch(start, stop)
-            names, qualifiers = self._names(values.tobytes(), edges)
+            values, offsets = all_keys.fetch(start, stop)
+            names, qualifiers = self._names(values.tobytes(), offsets)
             records["name"][start - unit.start : stop - unit.start] = names
             met.update(qualifiers)
         return Receipt({"runs": self.by_hash.write_run(self.vectors.folder, records)}, facts={QUALIFIERS: sorted(met)})
 
-    def _names(self, text: bytes, edges: Array) -> tuple[Array, list[str]]:
-        keys = [text[low:high] for low, high in pairwise(edges.tolist())]
+    def _names(self, text: bytes, offsets: Array) -> tuple[Array, list[str]]:
+        keys = [text[low:high] for low, high in pairwise(offsets.tolist())]
         may_have_stems = b"." in text
         if SEPARATOR_BYTES not in text:
             return self._hash(keys, may_have_stems), []
@@ -109,14 +109,14 @@ class _NameImages(_SampleSide):
         return self._send(np.concatenate(parts))
 
     def _named_images(self, start: int, stop: int, keys: Array) -> list[Array]:
-        edges = self.index.members.edges(start, stop)
-        fields = self.index.members.values.fetch(int(edges[0]), int(edges[-1]))[:, FIELD]
-        owners, found = np.repeat(np.arange(stop - start), np.diff(edges)), []
+        offsets = self.index.members.offsets(start, stop)
+        fields = self.index.members.values.fetch(int(offsets[0]), int(offsets[-1]))[:, FIELD]
+        owners, found = np.repeat(np.arange(stop - start), np.diff(offsets)), []
         for stem, names in _named_image_fields(self.index).items():
             member_of = np.full(stop - start, NONE)
             for name in reversed(names):  # so that the best is written last
                 places = np.flatnonzero(fields == short_hash(name.encode()))
-                member_of[owners[places]] = edges[0] + places
+                member_of[owners[places]] = offsets[0] + places
             rows = np.flatnonzero(member_of != NONE)
             hashes = _hash_names(keys[rows], short_hash(stem.encode()))
             found.append(self.by_hash.records(name=hashes, sample=start + rows, member=member_of[rows]))

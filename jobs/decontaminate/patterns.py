@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.arrays import Array, Lazy, offsets_of, spread
 from shardmill.base.errors import DataError, listing
+from shardmill.base.heartbeat import heartbeat
 from shardmill.base.permutation import derive_keys, mix
-from shardmill.base.waiting import pulse
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
@@ -70,8 +70,8 @@ class ItemWords(Lazy):
         if self.is_lossless:
             return Words.of(map(self._without_special_tokens, texts), strict=False)
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        text, edges = self.tokens.decode(np.fromiter(chain(*rows), np.int32), edges_of(list(map(len, rows))))
-        return Words.in_text(text, edges, strict=False)
+        text, offsets = self.tokens.decode(np.fromiter(chain(*rows), np.int32), offsets_of(list(map(len, rows))))
+        return Words.in_text(text, offsets, strict=False)
 
     def _without_special_tokens(self, text: str) -> str:
         return self._special_tokens.sub(" ", text) if self._special_tokens else text
@@ -114,8 +114,8 @@ class _Spans:
 
     def outer_gaps(self) -> tuple[Array, Array, Array, Array]:
         """Among the symbols: where the gap before each starts and stops, and the same for the gap after it."""
-        edges, before, after = self.words.gap_edges, self.starts + self.rows, self.lasts + self.rows + 1
-        return edges[before], edges[before + 1], edges[after], edges[after + 1]
+        offsets, before, after = self.words.gap_offsets, self.starts + self.rows, self.lasts + self.rows + 1
+        return offsets[before], offsets[before + 1], offsets[after], offsets[after + 1]
 
     def checks(self, opening_words: int, before: Array, after: Array) -> Array:
         """The second hash, with up to so many bytes of the symbols next to each."""
@@ -170,26 +170,26 @@ class IndexItems:
 
     def _blocks(self) -> Iterator[tuple[int, list[str]]]:
         items = self.items.rows.ragged("text")
-        for first, edges in items.row_blocks(0, len(items), _BLOCK_BYTES, _BLOCK_ITEMS):
-            pulse.beat()
-            data = items.values.fetch(int(edges[0]), int(edges[-1])).tobytes()
-            yield first, [data[low:high].decode() for low, high in pairwise((edges - edges[0]).tolist())]
+        for first, offsets in items.row_blocks(0, len(items), _BLOCK_BYTES, _BLOCK_ITEMS):
+            heartbeat.beat()
+            data = items.values.fetch(int(offsets[0]), int(offsets[-1])).tobytes()
+            yield first, [data[low:high].decode() for low, high in pairwise((offsets - offsets[0]).tolist())]
 
     def _spans_in(self, words: Words) -> _Spans:
         """The n-grams of some items that are patterns. A character of a script without spaces is about half a word."""
         scale = np.where(2 * words.count_in_rows(words.kinds == UNSPACED) > words.counts, 2, 1)
-        words_before = edges_of(words.kinds != NUMBER)
-        has_a_word = np.diff(words_before[words.edges]) > 0
+        words_before = offsets_of(words.kinds != NUMBER)
+        has_a_word = np.diff(words_before[words.offsets]) > 0
         length = np.minimum(words.counts, np.where(has_a_word, NGRAM_WORDS * scale, LONGEST_NGRAM))
         counts = np.where(has_a_word, words.counts + 1 - length, 1) * (words.counts >= self.min_words * scale)
         rows = np.repeat(np.arange(len(counts)), counts)
-        spans = _Spans(words, rows, spread(words.edges[:-1], words.edges[:-1] + counts), length[rows])
+        spans = _Spans(words, rows, spread(words.offsets[:-1], words.offsets[:-1] + counts), length[rows])
 
         _, symbols_start, symbols_stop, _ = spans.outer_gaps()
         holds_a_word = words_before[spans.lasts + 1] > words_before[spans.starts]
-        has_symbols, longer_before = symbols_stop > symbols_start, edges_of(np.isin(words.kinds, [WORD, UNSPACED]))
+        has_symbols, longer_before = symbols_stop > symbols_start, offsets_of(np.isin(words.kinds, [WORD, UNSPACED]))
         is_only_letters = (longer_before[spans.lasts + 1] == longer_before[spans.starts]) & ~has_symbols
-        is_an_alphabet = is_only_letters & (longer_before[words.edges[rows + 1]] > longer_before[words.edges[rows]])
+        is_an_alphabet = is_only_letters & (longer_before[words.offsets[rows + 1]] > longer_before[words.offsets[rows]])
         return spans[np.where(has_a_word[rows], holds_a_word & ~is_an_alphabet, has_symbols)]
 
     def _patterns_of(self, spans: _Spans) -> dict[str, Array]:
@@ -301,8 +301,8 @@ class Patterns(Lazy):
         """The n-grams that pass the Bloom filter."""
         openings = words.all_ngrams(self.min_words)
         starts = self._filter.may_hold(openings)
-        rows = words.edges.searchsorted(starts, "right") - 1
-        room, rare = words.edges[rows + 1] - starts, self._filter.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
+        rows = words.offsets.searchsorted(starts, "right") - 1
+        room, rare = words.offsets[rows + 1] - starts, self._filter.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
         fitting = [
             np.flatnonzero(room >= length) if length == NGRAM_WORDS else rare[room[rare] >= length]
             for length in self.lengths
@@ -326,11 +326,11 @@ def _is_in_a_longer_expression(spans: _Spans, place: int, before: int, after: in
     last = first + spans.lengths[place] - 1
     start, stop = words.starts[first], words.stops[last]
     if before != _OPEN_END:
-        has_a_neighbour = first > words.edges[row]
+        has_a_neighbour = first > words.offsets[row]
         left = words.text[max(start - _CONTEXT_BYTES, 0) : start].tobytes()
         has_gained_a_sign = before == 0 and left.endswith(b" -")
         if has_gained_a_sign or (has_a_neighbour and _GOES_ON_FROM_A_NUMBER(left)):
             return True
-    has_a_neighbour = last + 1 < words.edges[row + 1]
+    has_a_neighbour = last + 1 < words.offsets[row + 1]
     right = words.text[stop : stop + _CONTEXT_BYTES].tobytes()
     return bool(after != _OPEN_END and has_a_neighbour and _GOES_ON_TO_A_NUMBER(right))

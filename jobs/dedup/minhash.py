@@ -46,13 +46,13 @@ class MinHashes:
     def add(self, words: Words) -> None:
         if not len(self._rows):
             return
-        starts, counts = words.edges[self._rows], words.counts[self._rows]
+        starts, counts = words.offsets[self._rows], words.counts[self._rows]
         shingles = words.all_ngrams(SHINGLE_WORDS)
         short = np.flatnonzero((counts > 0) & (counts < SHINGLE_WORDS))  # such a row is one shingle
         shingles[starts[short]] = words.ngrams(self._rows[short], starts[short], counts[short])
         shingle_counts = np.maximum(counts + 1 - SHINGLE_WORDS, np.minimum(counts, 1))
-        pieces, piece_edges = _pieces_of_long_runs(words)
-        piece_starts, piece_stops = piece_edges[self._rows], piece_edges[self._rows + 1]
+        pieces, piece_offsets = _pieces_of_long_runs(words)
+        piece_starts, piece_stops = piece_offsets[self._rows], piece_offsets[self._rows + 1]
         distinct = _rank(shingles, starts, starts + shingle_counts, pieces, piece_starts, piece_stops, self._ranks)
 
         is_repetitive = distinct < _REPETITIVE_BELOW * (shingle_counts + piece_stops - piece_starts)
@@ -69,18 +69,18 @@ class MinHashes:
 
 
 def _pieces_of_long_runs(words: Words) -> tuple[Array, Array]:
-    """The hashes of the further shingles of long words and gaps, and the rows' edges among them."""
+    """The hashes of the further shingles of long words and gaps, and the rows' offsets among them."""
     hashes, rows = [], []
-    of_words = (words.text, words.starts, words.stops, words.edges)
-    of_gaps = (words.symbols, words.gap_edges[:-1], words.gap_edges[1:], words.gap_row_edges)
-    for data, starts, stops, row_edges in (of_words, of_gaps):
+    of_words = (words.text, words.starts, words.stops, words.offsets)
+    of_gaps = (words.symbols, words.gap_offsets[:-1], words.gap_offsets[1:], words.gap_row_offsets)
+    for data, starts, stops, row_offsets in (of_words, of_gaps):
         long = np.flatnonzero(stops - starts > _LONG_RUN_BYTES)
         counts = (stops[long] - starts[long]) // _PIECE_BYTES
         firsts = np.repeat(starts[long], counts) + _PIECE_BYTES * spread(np.zeros_like(counts), counts)
         hashes.append(hash_ranges(data, firsts, firsts + _PIECE_BYTES))
-        rows.append(np.repeat(row_edges.searchsorted(long, "right") - 1, counts))
+        rows.append(np.repeat(row_offsets.searchsorted(long, "right") - 1, counts))
     order = np.argsort(owners := np.concatenate(rows))
-    return np.concatenate(hashes)[order], owners[order].searchsorted(np.arange(len(words.edges)))
+    return np.concatenate(hashes)[order], owners[order].searchsorted(np.arange(len(words.offsets)))
 
 
 @compiled

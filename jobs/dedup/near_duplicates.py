@@ -19,7 +19,7 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, firsts_of_runs, ranges, spread
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
 from shardmill.jobs.dedup.lineup import MARK, Lineup
 from shardmill.jobs.dedup.minhash import Banding
@@ -180,7 +180,7 @@ def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: St
     edges["later"], edges["earlier"] = pairs["later"], pairs["earlier"]
     is_alike = np.empty(len(pairs), bool)
     for low, high in ranges(0, len(pairs), _AT_ONCE):
-        pulse.beat()
+        heartbeat.beat()
         alike = similarity(earlier[earlier_at[low:high]], own[pairs["later"][low:high] - unit.first_position])
         edges["similarity"][low:high], is_alike[low:high] = alike, alike >= threshold
     return np.asarray(edges[is_alike])
@@ -256,7 +256,7 @@ class _Settle:
         folder, runs = self.edges.folder, []
         bits = np.zeros(len(self.positions) // 8 + 1, np.uint8)
         for stretch in self.positions.stretches():
-            pulse.beat()
+            heartbeat.beat()
             edges = _distinct(self.edges.read(stretch))[0]
             edges = edges[~_bits_at(bits, edges["earlier"])]
             edge_of_marked: dict[int, int] = {}

@@ -49,7 +49,7 @@ class SortKeys:
         self._as_floats = [path for path in self.ordering.paths if self._mixes_integers_and_floats(path)]
 
     def by_the_user(self, stretch: Stretch) -> tuple[Array, Array]:
-        """The bytes of the keys of the user's order, and their edges."""
+        """The bytes of the keys of the user's order, and their offsets."""
         import pyarrow as pa
 
         part = self.parts[stretch.part]
@@ -59,16 +59,16 @@ class SortKeys:
             keys = self.ordering.sort_keys(columns, len(stretch)).cast(pa.large_binary())
         except CannotEvaluate as error:
             raise CannotEvaluate(f"--prefer {self.ordering.text!r} fails: {error}") from None
-        _, edges, data = keys.buffers()
-        return np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64)[keys.offset :][: len(keys) + 1]
+        _, offsets, data = keys.buffers()
+        return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)[keys.offset :][: len(keys) + 1]
 
     def whole(self, stretch: Stretch, width: int) -> Array:
         """As strings of one length, in which the user's part has `width` bytes."""
-        data, edges = self.by_the_user(stretch)
+        data, offsets = self.by_the_user(stretch)
         keys = np.zeros((len(stretch), 1 + width + 8), np.uint8)
         keys[:, 0] = self.parts[stretch.part].split == "train"
         firsts = np.arange(len(stretch)) * keys.shape[1] + 1
-        keys.reshape(-1)[spread(firsts, firsts + np.diff(edges))] = data[edges[0] : edges[-1]]
+        keys.reshape(-1)[spread(firsts, firsts + np.diff(offsets))] = data[offsets[0] : offsets[-1]]
         keys[:, -8:] = self.origins(stretch).astype(">u8").view(np.uint8).reshape(-1, 8)
         return keys.view(f"S{keys.shape[1]}").ravel()
 
@@ -91,15 +91,17 @@ class _Sample:
     one_in: int
 
     def __call__(self, unit: Stretch) -> Receipt:
-        data, edges = self.keys.by_the_user(unit)
-        if (width := int(np.diff(edges).max())) > _MOST_KEY_BYTES:
+        data, offsets = self.keys.by_the_user(unit)
+        if (width := int(np.diff(offsets).max())) > _MOST_KEY_BYTES:
             raise DataError(
                 f"--prefer orders by over {_MOST_KEY_BYTES} bytes of text, the limit. Shorten it with left()."
             )
         origins = self.keys.origins(unit)
         rows = np.flatnonzero(mix(origins, np.uint64(0)) % np.uint64(self.one_in) == 0).tolist()
         is_training = self.keys.parts[unit.part].split == "train"
-        samples = [(is_training, data[edges[row] : edges[row + 1]].tobytes().hex(), int(origins[row])) for row in rows]
+        samples = [
+            (is_training, data[offsets[row] : offsets[row + 1]].tobytes().hex(), int(origins[row])) for row in rows
+        ]
         return Receipt(facts={"width": width, "samples": samples})
 
 

@@ -136,11 +136,11 @@ def _is_long_enough(words: Words) -> Array:
 def _contents_of(piece: Piece, blank: int) -> Iterator[bytes | memoryview]:
     """Each row's words and symbols. A row without a word is known by its ids, since all its punctuation matters."""
     terms = piece.words.terms.data
-    for row, (low, high) in enumerate(pairwise(piece.words.gap_row_edges.tolist())):
+    for row, (low, high) in enumerate(pairwise(piece.words.gap_row_offsets.tolist())):
         if high - low > 1:
             yield terms[low:high]
         else:
-            ids = piece.ids[piece.id_edges[row] : piece.id_edges[row + 1]]
+            ids = piece.ids[piece.id_offsets[row] : piece.id_offsets[row + 1]]
             yield ids[ids != blank].astype("<u4").tobytes()
 
 

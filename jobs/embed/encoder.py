@@ -17,7 +17,7 @@ from PIL import Image
 from shardmill.base.arrays import Array, Lazy
 from shardmill.base.errors import DataError, MachineError, ShardmillError
 from shardmill.base.faults import raise_if_machine_fault
-from shardmill.base.waiting import patiently
+from shardmill.base.retries import with_retries
 from shardmill.jobs.options import Precision
 from shardmill.storage.files import Source
 
@@ -206,7 +206,7 @@ def _download_config(name: str) -> str:
     from huggingface_hub import hf_hub_download
 
     try:
-        return str(patiently(f"Looking up the model {name}", lambda: hf_hub_download(name, "config.json")))
+        return str(with_retries(f"Looking up the model {name}", lambda: hf_hub_download(name, "config.json")))
     except ShardmillError:
         raise
     except Exception as error:

@@ -19,7 +19,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array, pack_bytes
 from shardmill.base.errors import DataError, listing, require
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset.attachments import Bank
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.images.choice import ANY, IF_NO_IMAGE, ImageChoice
@@ -111,7 +111,7 @@ class EmbedWork:
                 if len(batch) == self.batch_size or place == len(rows) - 1:
                     started += self.encoder.start(batch)
                     batch = []
-                    pulse.beat()
+                    heartbeat.beat()
         vectors = self.encoder.collect(started).astype(self.dtype) if started else np.empty(0)
         return vectors, readable
 

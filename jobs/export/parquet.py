@@ -15,7 +15,7 @@ import yaml
 
 from shardmill.base.arrays import Array, ranges
 from shardmill.base.errors import DataError, require
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import attribute_at, require_attribute
 from shardmill.formats.rows.records import decode_record
@@ -46,7 +46,7 @@ class _Rows:
         """Each row group's first row, and its edges in the content."""
         content = self.split.ragged(self.split.dataset.manifest.traits.content_column)
         for first, edges in content.row_blocks(self.start, self.stop, _GROUP_VALUES, _GROUP_ROWS):
-            pulse.beat()
+            heartbeat.beat()
             yield first, edges
 
     def values(self, column: str, edges: Array) -> Array:

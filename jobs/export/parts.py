@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.frame.build import Build
 
 DATASET_CARD = ".huggingface.yaml"  # hidden, so that readers of a whole folder of Parquet files pass over it
@@ -55,7 +55,7 @@ class Layout:
 
 def write_blocks(blocks: Callable[[], Blocks], file: BinaryIO) -> None:
     for block in blocks():
-        pulse.beat()
+        heartbeat.beat()
         file.write(as_bytes(block))
 
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_64
 
 from shardmill.base.arrays import ranges
 from shardmill.base.errors import MachineError
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export.parts import Part, Piece, as_bytes
 from shardmill.jobs.frame.build import Build
@@ -61,7 +61,7 @@ class _InSharedFile:
                 file.truncate(self.file_size)
             file.seek(self.part.offset)
             for block in map(as_bytes, self.part.blocks()):
-                pulse.beat()
+                heartbeat.beat()
                 checksum.update(block)
                 file.write(block)
             file.flush()

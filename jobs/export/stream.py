@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, ranges
+from shardmill.base.arrays import Array, Lazy, offsets_of, ranges
 from shardmill.base.permutation import permute
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.splits import Split
@@ -55,7 +55,7 @@ class Stream(Lazy):
         points: list[Point] = []
         place = start = 0
         for lengths in self.length_blocks():
-            edges = start + edges_of(lengths)
+            edges = start + offsets_of(lengths)
             while len(points) < len(offsets) and offsets[len(points)] < edges[-1]:
                 offset = offsets[len(points)]
                 document = int(edges.searchsorted(offset, "right")) - 1

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from shardmill.base.errors import RESUME, DataError, MachineError
-from shardmill.base.waiting import say
+from shardmill.base.heartbeat import say
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.manifest import Manifest

@@ -27,7 +27,7 @@ class Merge:
         tables = self._before.splits if self._before else {}
         self._splits = {name: TableBuilder(build.folder, schema, tables.get(name)) for name in splits}
         self._losses = TableBuilder(build.folder, LOSSES, self._before.losses if self._before else None)
-        self._origin = int(build.base.provenance.edges[-1]) if build.base else 0
+        self._origin = int(build.base.provenance.offsets[-1]) if build.base else 0
         self._first_loss = ""
         self._last_unit: list[tuple[SourceEntry, int, int]] = []  # each piece's source, first position and span
         self.sources: dict[str, SourceEntry] = {}

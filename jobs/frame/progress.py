@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from shardmill.base.waiting import patience
+from shardmill.base.retries import timeout_seconds
 
 _BRIEF_SECONDS = 2
 
@@ -20,7 +20,7 @@ class Progress:
         self._label, self._quiet, self._is_first = label, quiet, is_first
         self._total = total_bytes
         self._initial = self._done = done_bytes
-        self._seconds_between_lines = patience() / 6
+        self._seconds_between_lines = timeout_seconds() / 6
         self._started = self._advanced = time.monotonic()
         self._ended = threading.Event()
         self._clock = threading.Thread(target=self._keep_showing, daemon=True)

@@ -29,7 +29,7 @@ class Request:
     title: str  # the command's name
     kind: Kind
     # All that shapes the result. Stored datasets hold its hash, so a new option may join only where it is set.
-    identity: object
+    identity: object = None
     sources: Sequence[Source] = ()
     options: dict[str, Any] = field(default_factory=dict)  # by the names that users know
     vocabulary: Vocabulary | None = None
@@ -39,7 +39,7 @@ class Request:
 
     @cached_property
     def digest(self) -> str:
-        return hash_json(self.identity)
+        return hash_json(self.options if self.identity is None else self.identity)
 
     @property
     def tokenizer(self) -> str | None:

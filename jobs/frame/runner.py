@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol, TypeVar
 
-from shardmill.base.waiting import patiently
+from shardmill.base.retries import with_retries
 
 U = TypeVar("U")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class InlineRunner:
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
         def attempt(unit: U) -> R:
-            return patiently(f"The unit {unit}", partial(work, unit))
+            return with_retries(f"The unit {unit}", partial(work, unit))
 
         if self._threads == 1:
             yield from enumerate(map(attempt, units))

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardmill.base.arrays import Array, ranges
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import INT64, Field, Shard, write_shards
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
@@ -183,7 +183,7 @@ class Shuffled:
         """The same in several pieces, for a partition that can be far larger than the others."""
         held: list[Array] = []
         for records, _ in self._parts(partition.number, partition.number + 1):
-            pulse.beat()
+            heartbeat.beat()
             held.append(records)
             if sum(part.nbytes for part in held) >= UNIT_RECORDS * _USUAL_RECORD_BYTES:
                 yield np.concatenate(held)
@@ -298,10 +298,10 @@ def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]
 
 def _read_run(folder: Folder, record: np.dtype[Any], first: int, stop: int, run: Shard) -> tuple[Array, Array]:
     low, high = max(first - run.first_row, 0), min(stop - run.first_row, run.rows)
-    edges = run.segment(folder, "ends", np.int64).read(max(low - 1, 0), high)
+    offsets = run.segment(folder, "ends", np.int64).read(max(low - 1, 0), high)
     if low == 0:
-        edges = np.concatenate([[0], edges])
-    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_row, np.diff(edges))
+        offsets = np.concatenate([[0], offsets])
+    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_row, np.diff(offsets))
     if not len(partitions):
         return np.empty(0, record), partitions
-    return run.segment(folder, "records", record).read(int(edges[0]), int(edges[-1])), partitions
+    return run.segment(folder, "records", record).read(int(offsets[0]), int(offsets[-1])), partitions

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, pack_bytes
+from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.formats.images.choice import image_fields
 from shardmill.formats.tars.index import FIELD, NONE, hash_keys, image_rank, short_hash, split_name
 from shardmill.jobs.index.scanner import Scan
@@ -88,7 +88,7 @@ def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Ar
     # With the rank as the high digit and the member as the low one, a single minimum finds both.
     base = max(len(field_of), 1)
     ranked = field_ranks[field_of] * base + np.arange(len(field_of))
-    best_rank, member = np.divmod(np.minimum.reduceat(ranked, edges_of(member_counts)[:-1]), base)
+    best_rank, member = np.divmod(np.minimum.reduceat(ranked, offsets_of(member_counts)[:-1]), base)
     return np.where(best_rank == _NOT_AN_IMAGE, NONE, member)
 
 
@@ -96,8 +96,8 @@ def samples_with_several_images(columns: dict[str, Array], fields: Iterable[str]
     of_images = [short_hash(name.encode()) for name in image_fields(fields)]
     if len(of_images) < 2:
         return 0
-    images_before = edges_of(np.isin(columns["members"][:, FIELD], of_images))
-    return int((np.diff(images_before[edges_of(columns["ends"])]) > 1).sum())
+    images_before = offsets_of(np.isin(columns["members"][:, FIELD], of_images))
+    return int((np.diff(images_before[offsets_of(columns["ends"])]) > 1).sum())
 
 
 def _is_metadata(name: bytes) -> bool:

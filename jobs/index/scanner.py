@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
 from shardmill.storage.files import Source, is_local
@@ -211,7 +211,7 @@ class _Scanner:
         return self._size
 
     def check_sums(self) -> None:
-        pulse.beat()
+        heartbeat.beat()
         blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
         stated = blocks[:, 148:156]
         sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")

@@ -110,10 +110,10 @@ def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
         rows = metadata.row_group(group).num_rows
         group_bytes = size * rows // max(total, 1)
         shares = min(most_shares, max(1, group_bytes // _MIN_SHARE_BYTES))
-        edges = [rows * share // shares for share in range(shares + 1)]
-        mine = [n for n in range(shares) if rows and piece.start <= (before + edges[n]) * size // total < piece.stop]
+        offsets = [rows * share // shares for share in range(shares + 1)]
+        mine = [n for n in range(shares) if rows and piece.start <= (before + offsets[n]) * size // total < piece.stop]
         if mine:
-            yield group, edges[mine[0]], edges[mine[-1] + 1]
+            yield group, offsets[mine[0]], offsets[mine[-1] + 1]
         before += rows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import BinaryIO
 
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.inputs.csv_rows import table_rows
 from shardmill.jobs.inputs.json_rows import read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
@@ -37,7 +37,7 @@ class PieceReader:
                 file.expect([(piece.start - 1, piece.stop + _LAST_LINE_BYTES)])
             try:
                 for batch in self._batches(file):
-                    pulse.beat()
+                    heartbeat.beat()
                     end, self._bytes_read = batch.end, file.tell() - self._piece.start
                     self._add_folder_fields(batch)
                     yield batch

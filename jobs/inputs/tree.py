@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.base.errors import DataError
-from shardmill.base.waiting import patiently
+from shardmill.base.retries import with_retries
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.remote import filesystem, is_s3, request, stamp_of
 
@@ -89,7 +89,7 @@ class Tree:
         if folder not in self._children:
             try:
                 if is_local(f"{folder}/"):
-                    entries = patiently(f"Listing {folder}", lambda: _list_local(folder))
+                    entries = with_retries(f"Listing {folder}", lambda: _list_local(folder))
                 else:
                     entries = request("Listing", folder, lambda: _list_remote(folder))
             except (FileNotFoundError, NotADirectoryError):

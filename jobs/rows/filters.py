@@ -9,7 +9,8 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.base.faults import lacks_a_file, raise_if_machine_fault
-from shardmill.base.waiting import lasting_failure, pulse
+from shardmill.base.heartbeat import heartbeat
+from shardmill.base.retries import lasting_failure
 from shardmill.formats.table import Schema
 from shardmill.jobs.frame.request import USER_CODE
 from shardmill.jobs.functions.user_code import UserFunction
@@ -118,7 +119,7 @@ class _FilteredRecipe:
 
 def call_on_row(function: UserFunction, row: dict[str, Any]) -> Any:
     """What the function gives, or why the row is rejected."""
-    pulse.beat()
+    heartbeat.beat()
     try:
         result = function(dict(row))  # a copy, so that a field which it removes can still be kept
     except Exception as error:

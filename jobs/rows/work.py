@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, pack_bytes
+from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.base.errors import printable
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.provenance import LOSSES, Tally
@@ -218,7 +218,7 @@ def _select(schema: Schema, columns: dict[str, Array], chosen: Array) -> dict[st
         return columns
     # Chosen rows mostly stand together, so ragged values are copied a run at a time.
     changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-    runs = edges_of(columns["ends"])[changes].reshape(-1, 2)
+    runs = offsets_of(columns["ends"])[changes].reshape(-1, 2)
     return {
         name: np.concatenate([values[low:high] for low, high in runs.tolist()]) if schema[name].ends else values[chosen]
         for name, values in columns.items()

@@ -51,9 +51,9 @@ class _Choose:
             dropped[OUTSIDE_THE_FRACTION] = int((chosen & ~in_fraction).sum())
             chosen &= in_fraction
 
-        places, edges = np.flatnonzero(chosen), criteria.among.stored_content.edges(unit.start, unit.stop)
-        lengths = edges[places + 1] - edges[places]
-        columns = {"row": unit.start + places, "start": edges[places], "ends": lengths.cumsum()}
+        places, offsets = np.flatnonzero(chosen), criteria.among.stored_content.offsets(unit.start, unit.stop)
+        lengths = offsets[places + 1] - offsets[places]
+        columns = {"row": unit.start + places, "start": offsets[places], "ends": lengths.cumsum()}
         facts = {
             "digest": msgspec.to_builtins(Digest.of(columns["row"])),
             "values": int(lengths.sum()),

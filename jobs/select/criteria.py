@@ -157,10 +157,12 @@ class Criteria:
         if traits.has_ids and not self.rule.draws_by_ids:
             return self._hashes_of_text(start, stop)
         content, hashes = self.among.stored_content, []
-        for _, edges in content.row_blocks(start, stop, _HASHED_VALUES, _HASHED_ROWS):
+        for _, offsets in content.row_blocks(start, stop, _HASHED_VALUES, _HASHED_ROWS):
             # The beginning of a very long row will do.
-            values = content.values.fetch(int(edges[0]), int(min(edges[-1], edges[0] + _HASHED_VALUES)))
-            hashes.append(hash_each(values[low:high].tobytes() for low, high in pairwise((edges - edges[0]).tolist())))
+            values = content.values.fetch(int(offsets[0]), int(min(offsets[-1], offsets[0] + _HASHED_VALUES)))
+            hashes.append(
+                hash_each(values[low:high].tobytes() for low, high in pairwise((offsets - offsets[0]).tolist()))
+            )
         return np.concatenate(hashes)
 
     def _hashes_of_text(self, start: int, stop: int) -> Array:

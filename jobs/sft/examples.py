@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import UsageError
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text
@@ -59,7 +59,7 @@ def _prompt_of(example: Chat | Pair) -> bytes:
 
 
 def _rows(values: Array, lengths: Array) -> list[Array]:
-    return [values[start:stop] for start, stop in pairwise(edges_of(lengths).tolist())]
+    return [values[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
 
 
 def _encode_chats(engine: Engine, examples: list[_Example], hashes: Array) -> None:
@@ -176,7 +176,7 @@ class ExampleRecipe:
         return [_Example(number, rendered[0], found), *further]
 
     def _render(self, chat: Chat, with_aliases: bool) -> tuple[list[Rendered], set[str]]:
-        pulse.beat()
+        heartbeat.beat()
         if isinstance(renderer := self.renderer_for(chat), str):
             raise Unreadable(renderer)
         if not with_aliases:

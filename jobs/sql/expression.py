@@ -1,6 +1,6 @@
 """A user's SQL expression on one row, which DuckDB evaluates with no access to files or the network.
 
-Rows reach it in batches whose edges are ours, so an expression must not look at other rows, or at the clock or chance.
+Rows reach it in batches whose limits are ours, so an expression must not look at other rows, or at the clock or chance.
 """
 
 import json

@@ -48,11 +48,11 @@ class AttributeColumns:
 def as_arrow(values: Values) -> Any:
     import pyarrow as pa
 
-    if values.edges is None:
+    if values.offsets is None:
         return pa.array(values.data, mask=~values.known)
-    buffers = pa.py_buffer(values.edges), pa.py_buffer(values.data)
+    buffers = pa.py_buffer(values.offsets), pa.py_buffer(values.data)
     if values.string_of is not None:
-        strings = pa.LargeStringArray.from_buffers(len(values.edges) - 1, *buffers)
+        strings = pa.LargeStringArray.from_buffers(len(values.offsets) - 1, *buffers)
         return pa.DictionaryArray.from_arrays(values.string_of, strings)
     known = pa.py_buffer(np.packbits(values.known, bitorder="little"))
     return pa.LargeStringArray.from_buffers(len(values.known), *buffers, known)

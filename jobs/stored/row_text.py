@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, ranges
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.tokens import check_ids
 from shardmill.formats.table.column import Column, Ragged
@@ -30,7 +30,7 @@ class Piece:
 
     words: Words
     ids: Array
-    id_edges: Array
+    id_offsets: Array
 
 
 @dataclass
@@ -43,24 +43,24 @@ class RowText(Lazy):
 
     def words(self, start: int, stop: int, tokens: NormalizedTokens, strict: bool) -> Iterator[Iterator[Piece]]:
         """The pieces of each block of rows. Only a block of one long row has several."""
-        for edges in self._blocks(start, stop):
-            low, high = int(edges[0]), int(edges[-1])
+        for offsets in self._blocks(start, stop):
+            low, high = int(offsets[0]), int(offsets[-1])
             if high - low > BLOCK_TOKENS:
                 yield self._pieces_of_long_row(low, high, tokens, strict)
             else:
                 ids = self._fetch(low, high)
-                yield iter([Piece(Words.in_text(*tokens.decode(ids, edges - low), strict), ids, edges - low)])
+                yield iter([Piece(Words.in_text(*tokens.decode(ids, offsets - low), strict), ids, offsets - low)])
 
     def hashes(self, start: int, stop: int, tokens: TokenText, new_hasher: Callable[[], Any]) -> Iterator[Any]:
         """For each row, a hasher that has had its text as it was given: without BOS, EOS or a space that was added."""
-        for edges in self._blocks(start, stop):
-            hashers, is_first = [new_hasher() for _ in edges[1:]], True
-            for low, high in ranges(int(edges[0]), int(edges[-1]), BLOCK_TOKENS):
+        for offsets in self._blocks(start, stop):
+            hashers, is_first = [new_hasher() for _ in offsets[1:]], True
+            for low, high in ranges(int(offsets[0]), int(offsets[-1]), BLOCK_TOKENS):
                 ids = self._fetch(low, high).astype(np.int32)
-                self._blank_the_markers(ids, edges - low)
-                data, id_edges = tokens.strings.take(ids)
-                text, text_edges = data.data, id_edges[(edges - low).clip(0, len(ids))].tolist()
-                for hasher, (first, last) in zip(hashers, pairwise(text_edges), strict=True):
+                self._blank_the_markers(ids, offsets - low)
+                data, id_offsets = tokens.strings.take(ids)
+                text, text_offsets = data.data, id_offsets[(offsets - low).clip(0, len(ids))].tolist()
+                for hasher, (first, last) in zip(hashers, pairwise(text_offsets), strict=True):
                     has_added_space = is_first and tokens.adds_a_space and first < last and text[first] == ord(" ")
                     hasher.update(text[first + has_added_space : last])
                 is_first = False
@@ -69,15 +69,15 @@ class RowText(Lazy):
     def count_of(self, id_: int, start: int, stop: int) -> Array:
         """How often each row has an id."""
         counts = []
-        for edges in self._blocks(start, stop):
-            blocks = ranges(int(edges[0]), int(edges[-1]), BLOCK_TOKENS)
+        for offsets in self._blocks(start, stop):
+            blocks = ranges(int(offsets[0]), int(offsets[-1]), BLOCK_TOKENS)
             places = [low + np.flatnonzero(self._fetch(low, high) == id_) for low, high in blocks]
-            counts.append(np.diff(np.concatenate([np.empty(0, np.int64), *places]).searchsorted(edges)))
+            counts.append(np.diff(np.concatenate([np.empty(0, np.int64), *places]).searchsorted(offsets)))
         return np.concatenate(counts)
 
     def _blocks(self, start: int, stop: int) -> Iterator[Array]:
-        """The edges of each block's rows among the split's ids."""
-        return (edges for _, edges in self._ids.row_blocks(start, stop, BLOCK_TOKENS, _BLOCK_ROWS))
+        """The offsets of each block's rows among the split's ids."""
+        return (offsets for _, offsets in self._ids.row_blocks(start, stop, BLOCK_TOKENS, _BLOCK_ROWS))
 
     def _pieces_of_long_row(self, low: int, high: int, tokens: NormalizedTokens, strict: bool) -> Iterator[Piece]:
         carried = b" "
@@ -86,24 +86,24 @@ class RowText(Lazy):
             if low + len(ids) < high:
                 ids = ids[: tokens.whole_characters(ids)]
             low += len(ids)
-            id_edges = np.array([0, len(ids)])
-            after_a_space, _ = tokens.decode(ids, id_edges)
+            id_offsets = np.array([0, len(ids)])
+            after_a_space, _ = tokens.decode(ids, id_offsets)
             text = carried + after_a_space.tobytes()[1:]
             finished, _, unfinished = text.rpartition(b" ")
             if low == high or len(unfinished) > _MOST_OVERLAP_BYTES:
                 finished, unfinished = text, b""
             words = Words.in_text(np.frombuffer(finished, np.uint8), np.array([0, len(finished)]), strict)
             carried = b" ".join([_overlap_of(words), unfinished])
-            yield Piece(words, ids, id_edges)
+            yield Piece(words, ids, id_offsets)
 
-    def _blank_the_markers(self, ids: Array, row_edges: Array) -> None:
+    def _blank_the_markers(self, ids: Array, row_offsets: Array) -> None:
         options = self.dataset.manifest.options
-        for marker, places in ((options.get("bos_id"), row_edges[:-1]), (options.get("eos_id"), row_edges[1:] - 1)):
+        for marker, places in ((options.get("bos_id"), row_offsets[:-1]), (options.get("eos_id"), row_offsets[1:] - 1)):
             places = places[(places >= 0) & (places < len(ids))]
             ids[places[ids[places] == marker]] = self._blank
 
     def _fetch(self, low: int, high: int) -> Array:
-        pulse.beat()
+        heartbeat.beat()
         ids = check_ids(self._ids.values.fetch(low, high), self._blank, self.dataset.folder.url)
         if self.part == "all":
             return ids

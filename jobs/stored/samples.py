@@ -21,7 +21,7 @@ def sample_ranges(index: TarIndex, most: int) -> list[SampleRange]:
     """None crosses from one tar into the next."""
     return [
         SampleRange(low, high, index.tar(shard).size * (high - low) // (stop - first))
-        for shard, (first, stop) in enumerate(pairwise(index.members.ends.edge_list))
+        for shard, (first, stop) in enumerate(pairwise(index.members.ends.offset_list))
         for low, high in ranges(first, stop, most)
     ]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.formats.table import TableReader
 from shardmill.jobs.frame import shuffle
 from shardmill.jobs.frame.shuffle import ByPosition, RowRange
@@ -66,7 +66,7 @@ class Positions:
 
     @cached_property
     def _firsts(self) -> Array:
-        return edges_of([-(-count // self.step) for count in self.counts]) * self.step
+        return offsets_of([-(-count // self.step) for count in self.counts]) * self.step
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -92,4 +92,4 @@ class Positions:
     def ordinals(self, positions: Array) -> Array:
         """How many rows lie before each position. That is less, since a part's last stretch has room to spare."""
         parts, rows = self.parts_and_rows(positions)
-        return np.asarray(edges_of(self.counts)[parts] + rows)
+        return np.asarray(offsets_of(self.counts)[parts] + rows)

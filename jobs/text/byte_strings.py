@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, pack_bytes
+from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.jobs.text.compiled import compiled, read_only
 
 _STEP = 8  # bytes that are copied at once, whatever a string's length. Most tokens are no longer
@@ -14,31 +14,31 @@ _STEP = 8  # bytes that are copied at once, whatever a string's length. Most tok
 @dataclass(frozen=True)
 class ByteStrings:
     data: Array  # with one step of padding
-    edges: Array
+    offsets: Array
 
     @classmethod
     def of(cls, strings: Sequence[bytes]) -> "ByteStrings":
         data, lengths = pack_bytes([*strings, bytes(_STEP)])
-        return cls(data, edges_of(lengths[:-1]))
+        return cls(data, offsets_of(lengths[:-1]))
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return len(self.offsets) - 1
 
     def __getitem__(self, number: int) -> bytes:
-        return self.data[self.edges[number] : self.edges[number + 1]].tobytes()
+        return self.data[self.offsets[number] : self.offsets[number + 1]].tobytes()
 
     def take(self, numbers: Array) -> tuple[Array, Array]:
-        """Those strings end to end, and their edges. The numbers are not checked."""
-        edges, numbers = read_only(self.edges), read_only(numbers.astype(np.uint32, copy=False))
-        taken_edges = _edges_of_taken(edges, numbers)
-        taken = np.empty(taken_edges[-1] + _STEP, np.uint8)
-        _copy(read_only(_steps(self.data)), edges, numbers, _steps(taken), taken_edges)
-        return taken[:-_STEP], taken_edges
+        """Those strings end to end, and their offsets. The numbers are not checked."""
+        offsets, numbers = read_only(self.offsets), read_only(numbers.astype(np.uint32, copy=False))
+        taken_offsets = _offsets_of_taken(offsets, numbers)
+        taken = np.empty(taken_offsets[-1] + _STEP, np.uint8)
+        _copy(read_only(_steps(self.data)), offsets, numbers, _steps(taken), taken_offsets)
+        return taken[:-_STEP], taken_offsets
 
-    def followed_by(self, data: Array, edges: Array) -> "ByteStrings":
-        end = self.edges[-1]
+    def followed_by(self, data: Array, offsets: Array) -> "ByteStrings":
+        end = self.offsets[-1]
         return ByteStrings(
-            np.concatenate([self.data[:end], data, self.data[end:]]), np.append(self.edges, end + edges[1:])
+            np.concatenate([self.data[:end], data, self.data[end:]]), np.append(self.offsets, end + offsets[1:])
         )
 
 
@@ -48,19 +48,19 @@ def _steps(data: Array) -> Array:
 
 
 @compiled
-def _edges_of_taken(edges: Array, numbers: Array) -> Array:
-    taken_edges, size = np.zeros(len(numbers) + 1, np.int64), 0
+def _offsets_of_taken(offsets: Array, numbers: Array) -> Array:
+    taken_offsets, size = np.zeros(len(numbers) + 1, np.int64), 0
     for place, number in enumerate(numbers):
-        size += edges[number + np.uint32(1)] - edges[number]
-        taken_edges[place + 1] = size
-    return taken_edges
+        size += offsets[number + np.uint32(1)] - offsets[number]
+        taken_offsets[place + 1] = size
+    return taken_offsets
 
 
 @compiled
-def _copy(steps: Array, edges: Array, numbers: Array, taken_steps: Array, taken_edges: Array) -> None:
+def _copy(steps: Array, offsets: Array, numbers: Array, taken_steps: Array, taken_offsets: Array) -> None:
     """What a string's last step copies too much, the next string overwrites."""
     for place, number in enumerate(numbers):
-        source, target = edges[number], taken_edges[place]
-        while target < taken_edges[place + 1]:
+        source, target = offsets[number], taken_offsets[place]
+        while target < taken_offsets[place + 1]:
             taken_steps[target] = steps[source]
             source, target = source + _STEP, target + _STEP

@@ -106,7 +106,7 @@ class _Characters:
         self._strings = ByteStrings.of(self._known)
 
     def normalize(self, codes: Array) -> tuple[Array, Array]:
-        """The normalized text, and each character's edges in it."""
+        """The normalized text, and each character's offsets in it."""
         numbers = self._numbers.take(codes)
         if not numbers.all():
             new = np.unique(codes[numbers == 0])
@@ -128,7 +128,7 @@ class NormalizedTokens(Lazy):
     @classmethod
     def of(cls, text: TokenText) -> "NormalizedTokens":
         raw = text.strings.data.tobytes()
-        tokens = [raw[low:high] for low, high in pairwise(text.strings.edges.tolist())]
+        tokens = [raw[low:high] for low, high in pairwise(text.strings.offsets.tolist())]
         for id_ in (*text.special_ids, text.nothing):
             tokens[id_] = b" "
         kinds = np.zeros(len(tokens), np.uint8)
@@ -146,16 +146,16 @@ class NormalizedTokens(Lazy):
     def blank(self) -> int:
         return len(self.kinds) - 1
 
-    def decode(self, ids: Array, row_edges: Array) -> tuple[Array, Array]:
-        """The normalized text of some rows, each after a space, and the rows' edges in it."""
+    def decode(self, ids: Array, row_offsets: Array) -> tuple[Array, Array]:
+        """The normalized text of some rows, each after a space, and the rows' offsets in it."""
         ids, kinds = read_only(ids.astype(np.uint32, copy=False)), read_only(self.kinds)
-        symbols, symbol_edges, partial = _symbols_to_decode(ids, row_edges.astype(np.int64), kinds)
-        text, edges = (self._with_runs(symbols, partial) if len(partial) else self.strings).take(symbols)
-        return text, edges[symbol_edges]
+        symbols, symbol_offsets, partial = _symbols_to_decode(ids, row_offsets.astype(np.int64), kinds)
+        text, offsets = (self._with_runs(symbols, partial) if len(partial) else self.strings).take(symbols)
+        return text, offsets[symbol_offsets]
 
     def whole_characters(self, ids: Array) -> int:
         """How many of these ids can be decoded without those that follow."""
-        first_bytes = self.strings.data[self.strings.edges[ids]]
+        first_bytes = self.strings.data[self.strings.offsets[ids]]
         continues_a_character = (self.kinds[ids] == _PARTIAL) & ((first_bytes >> 6) == 0b10)
         return int(np.flatnonzero(~continues_a_character).max(initial=0)) or len(ids)
 
@@ -169,26 +169,26 @@ class NormalizedTokens(Lazy):
         run_starts = np.flatnonzero(np.diff(partial, prepend=-2) > 1)
         raw, _ = self.strings.take(np.insert(symbols[partial], run_starts, between_runs))
         codes = np.frombuffer(raw.tobytes().decode(errors="replace").encode("utf-32-le"), "<u4")
-        normalized, edges = self._characters.normalize(codes)
+        normalized, offsets = self._characters.normalize(codes)
         symbols[partial] = nothing
         symbols[partial[run_starts]] = first_new + np.arange(len(run_starts))
-        return self.strings.followed_by(normalized, edges[np.append(codes == ord(_BETWEEN_RUNS), True)])
+        return self.strings.followed_by(normalized, offsets[np.append(codes == ord(_BETWEEN_RUNS), True)])
 
 
 @compiled
-def _symbols_to_decode(ids: Array, row_edges: Array, kinds: Array) -> tuple[Array, Array, Array]:
-    """Each row's ids after a blank, the rows' edges among them, and the places of the partial ones.
+def _symbols_to_decode(ids: Array, row_offsets: Array, kinds: Array) -> tuple[Array, Array, Array]:
+    """Each row's ids after a blank, the rows' offsets among them, and the places of the partial ones.
 
     Indentation can be many tokens that all mean one space, so only the first of those is kept.
     """
-    symbols, partial = np.empty(len(ids) + len(row_edges), np.uint32), np.empty(len(ids) + 1, np.int64)
-    edges, count, partial_count = np.zeros(len(row_edges), np.int64), 0, 0
-    for row in range(len(row_edges) - 1):
+    symbols, partial = np.empty(len(ids) + len(row_offsets), np.uint32), np.empty(len(ids) + 1, np.int64)
+    offsets, count, partial_count = np.zeros(len(row_offsets), np.int64), 0, 0
+    for row in range(len(row_offsets) - 1):
         symbols[count], count, is_after_spaces = len(kinds) - 1, count + 1, False
-        for id_ in ids[row_edges[row] : row_edges[row + 1]]:
+        for id_ in ids[row_offsets[row] : row_offsets[row + 1]]:
             symbols[count], partial[partial_count], is_spaces = id_, count, kinds[id_] == _SPACES
             count += not (is_spaces & is_after_spaces)
             partial_count += kinds[id_] == _PARTIAL
             is_after_spaces = is_spaces
-        edges[row + 1] = count
-    return symbols[:count], edges, partial[:partial_count]
+        offsets[row + 1] = count
+    return symbols[:count], offsets, partial[:partial_count]

@@ -40,28 +40,28 @@ _IS_OPENING = _table("([{$")
 
 
 @compiled
-def scan(text: Array, row_edges: Array, strict: bool) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
-    """For the words: each one's hash, kind, range in the text, and the rows' edges among them.
+def scan(text: Array, row_offsets: Array, strict: bool) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+    """For the words: each one's hash, kind, range in the text, and the rows' offsets among them.
 
-    Then the bytes of the symbols that count, and the gaps' edges among those. A row of n words has n + 1 gaps.
+    Then the bytes of the symbols that count, and the gaps' offsets among those. A row of n words has n + 1 gaps.
     """
-    rows, most_words = len(row_edges) - 1, len(text) // 2 + 1
+    rows, most_words = len(row_offsets) - 1, len(text) // 2 + 1
     hashes, kinds = np.empty(most_words, np.uint64), np.empty(most_words, np.uint8)
     starts, stops = np.empty(most_words, np.int64), np.empty(most_words, np.int64)
     symbols, roles = np.empty(len(text), np.uint8), np.empty(len(text), np.uint8)
-    edges, gap_edges = np.zeros(rows + 1, np.int64), np.zeros(most_words + rows + 1, np.int64)
+    offsets, gap_offsets = np.zeros(rows + 1, np.int64), np.zeros(most_words + rows + 1, np.int64)
     has_code = np.zeros(most_words + rows, np.bool_)
     word = symbol = 0
     for row in range(rows):
-        own, at = text[row_edges[row] : row_edges[row + 1]], 0
+        own, at = text[row_offsets[row] : row_offsets[row + 1]], 0
         while at < len(own):
             if own[at] == _SPACE:
                 at += 1
             elif _IS_IN_A_WORD[own[at]]:
-                gap_edges[word + row + 1] = symbol
+                gap_offsets[word + row + 1] = symbol
                 hashes[word], stop = _read_word(own, at)
                 kinds[word] = _kind_of(own[at], stop - at)
-                starts[word], stops[word] = row_edges[row] + at, row_edges[row] + stop
+                starts[word], stops[word] = row_offsets[row] + at, row_offsets[row] + stop
                 word, at = word + 1, stop
             else:
                 stop = _end_of_run(own, at)
@@ -71,16 +71,16 @@ def scan(text: Array, row_edges: Array, strict: bool) -> tuple[Array, Array, Arr
                     has_code[word + row] |= role == _ALWAYS
                     symbol += 1
                 at = stop
-        edges[row + 1], gap_edges[word + row + 1] = word, symbol
-    counted = _keep_those_that_count(symbols, roles, gap_edges, has_code, kinds, edges, strict)
+        offsets[row + 1], gap_offsets[word + row + 1] = word, symbol
+    counted = _keep_those_that_count(symbols, roles, gap_offsets, has_code, kinds, offsets, strict)
     return (
         hashes[:word],
         kinds[:word],
         starts[:word],
         stops[:word],
-        edges,
+        offsets,
         symbols[:counted],
-        gap_edges[: word + rows + 1],
+        gap_offsets[: word + rows + 1],
     )
 
 
@@ -215,14 +215,14 @@ def _role_of_symbol(row: Array, at: int) -> int:
 
 @inlined
 def _keep_those_that_count(
-    symbols: Array, roles: Array, gap_edges: Array, has_code: Array, kinds: Array, edges: Array, strict: bool
+    symbols: Array, roles: Array, gap_offsets: Array, has_code: Array, kinds: Array, offsets: Array, strict: bool
 ) -> int:
-    """Move them to the front, with the gaps' edges. A gap is in code if it or its neighbour has an operator."""
+    """Move them to the front, with the gaps' offsets. A gap is in code if it or its neighbour has an operator."""
     kept = start = 0
-    for row in range(len(edges) - 1):
-        first, last = edges[row] + row, edges[row + 1] + row
+    for row in range(len(offsets) - 1):
+        first, last = offsets[row] + row, offsets[row + 1] + row
         for gap in range(first, last + 1):
-            stop = gap_edges[gap + 1]
+            stop = gap_offsets[gap + 1]
             if start < stop:
                 is_between_numbers = first < gap < last and kinds[gap - row - 1] == NUMBER == kinds[gap - row]
                 is_in_code = has_code[max(gap - 1, first)] or has_code[gap] or has_code[min(gap + 1, last)]
@@ -232,5 +232,5 @@ def _keep_those_that_count(
                     if role == _ALWAYS or (strict and role != _NEVER and counts_if_strict):
                         symbols[kept] = symbols[at]
                         kept += 1
-            gap_edges[gap + 1], start = kept, stop
+            gap_offsets[gap + 1], start = kept, stop
     return kept

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, pack_bytes
+from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.jobs.text.compiled import compiled, read_only
 from shardmill.jobs.text.normalizing import normalize
 from shardmill.jobs.text.scanning import hash_ranges, scan, without_markup
@@ -27,33 +27,33 @@ class Words:
     kinds: Array  # as `scanning.py` names them
     starts: Array  # in the text
     stops: Array
-    edges: Array  # of the rows among the words
+    offsets: Array  # of the rows among the words
     symbols: Array  # the bytes of those that count
-    gap_edges: Array  # among the symbols
+    gap_offsets: Array  # among the symbols
 
     @classmethod
-    def in_text(cls, text: Array, row_edges: Array, strict: bool) -> "Words":
+    def in_text(cls, text: Array, row_offsets: Array, strict: bool) -> "Words":
         """Normalized text, in which each row begins with a space. `scanning.py` says what `strict` means."""
         text = read_only(text if strict else without_markup(read_only(text)))
-        return cls(text, *scan(text, row_edges.astype(np.int64), strict))
+        return cls(text, *scan(text, row_offsets.astype(np.int64), strict))
 
     @classmethod
     def of(cls, texts: Iterable[str], strict: bool) -> "Words":
         text, lengths = pack_bytes([b" " + normalize(text) for text in texts])
-        return cls.in_text(text, edges_of(lengths), strict)
+        return cls.in_text(text, offsets_of(lengths), strict)
 
     @property
     def counts(self) -> Array:
-        return np.diff(self.edges)
+        return np.diff(self.offsets)
 
     @property
-    def gap_row_edges(self) -> Array:
-        """The rows' edges among the gaps."""
-        return np.asarray(self.edges + np.arange(len(self.edges)))
+    def gap_row_offsets(self) -> Array:
+        """The rows' offsets among the gaps."""
+        return np.asarray(self.offsets + np.arange(len(self.offsets)))
 
     def count_in_rows(self, weights: Array) -> Array:
         """The sum in each row of a flag or a weight for each word."""
-        return np.diff(edges_of(weights)[self.edges])
+        return np.diff(offsets_of(weights)[self.offsets])
 
     def hash_symbols(self, starts: Array, stops: Array) -> Array:
         return hash_ranges(self.symbols, starts, stops)
@@ -61,13 +61,13 @@ class Words:
     @cached_property
     def terms(self) -> Array:
         """For each gap, a hash of it together with the word before it. The terms of a row are its whole content."""
-        terms = self.hash_symbols(self.gap_edges[:-1], self.gap_edges[1:])
-        _add_the_words(terms, self.hashes, self.edges)
+        terms = self.hash_symbols(self.gap_offsets[:-1], self.gap_offsets[1:])
+        _add_the_words(terms, self.hashes, self.offsets)
         return terms
 
     def all_ngrams(self, length: int) -> Array:
         """The hash of the n-gram that starts at each word. It is 0 where the row has no room for one."""
-        return _all_ngrams(self.terms, self.hashes, self.edges, length)
+        return _all_ngrams(self.terms, self.hashes, self.offsets, length)
 
     def ngrams(self, rows: Array, starts: Array, lengths: Array | int) -> Array:
         """The same hashes, for some that fit in their rows."""
@@ -75,9 +75,9 @@ class Words:
 
 
 @compiled
-def _add_the_words(terms: Array, hashes: Array, edges: Array) -> None:
-    for row in range(len(edges) - 1):
-        for word in range(edges[row], edges[row + 1]):
+def _add_the_words(terms: Array, hashes: Array, offsets: Array) -> None:
+    for row in range(len(offsets) - 1):
+        for word in range(offsets[row], offsets[row + 1]):
             terms[word + row + 1] += hashes[word]
 
 
@@ -94,14 +94,14 @@ def _ngrams(terms: Array, hashes: Array, rows: Array, starts: Array, lengths: Ar
 
 
 @compiled
-def _all_ngrams(terms: Array, hashes: Array, edges: Array, length: int) -> Array:
+def _all_ngrams(terms: Array, hashes: Array, offsets: Array, length: int) -> Array:
     """The same polynomials, as a rolling hash."""
     ngrams = np.zeros(len(hashes), np.uint64)
-    for row in range(len(edges) - 1):
+    for row in range(len(offsets) - 1):
         value, first_factor = np.uint64(0), np.uint64(1)
-        for last in range(edges[row], edges[row + 1]):
+        for last in range(offsets[row], offsets[row + 1]):
             first = last + 1 - length
-            if first >= edges[row]:
+            if first >= offsets[row]:
                 ngrams[first] = value + hashes[last]
                 value = (value + terms[last + row + 1] - terms[first + row + 1] * first_factor) * _BASE
             else:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of
+from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.base.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
 from shardmill.jobs.tokenizer.fast import NO_MODEL, FastEngine, as_json
@@ -91,8 +91,8 @@ class Engine(Lazy):
         The fast engine gives no offsets, but its tokens' bytes lie end to end. `steps` gains one at each span's first
         token and loses one after its last, so its running sum is positive within the spans.
         """
-        edges, steps = edges_of(lengths), np.zeros(len(ids) + 1, np.int8)
-        byte_ends = edges_of(self._token_bytes[ids]) if self.fast and self.fast.tokens_are_the_bytes else None
+        edges, steps = offsets_of(lengths), np.zeros(len(ids) + 1, np.int8)
+        byte_ends = offsets_of(self._token_bytes[ids]) if self.fast and self.fast.tokens_are_the_bytes else None
         bounds: list[int] = []
         text_starts = [] if byte_ends is None else byte_ends[edges].tolist()
         for number, text in enumerate(texts):
@@ -119,7 +119,7 @@ class Engine(Lazy):
 
     def _guarded(self, texts: list[str], audited: list[int]) -> tuple[Array, Array]:
         ids, lengths = self._fast_or_reference(texts)
-        edges = edges_of(lengths) if audited else lengths
+        edges = offsets_of(lengths) if audited else lengths
         for number in audited:
             if ids[edges[number] : edges[number + 1]].tolist() != self.reference_ids([texts[number]])[0]:
                 raise ShardmillError(
@@ -133,7 +133,7 @@ class Engine(Lazy):
         ids, lengths, doubtful = self.fast.encode(texts, self._encode_by_reference)
         if not doubtful:
             return ids, lengths
-        edges, doubtful, parts, done = edges_of(lengths), sorted(set(doubtful)), [], 0
+        edges, doubtful, parts, done = offsets_of(lengths), sorted(set(doubtful)), [], 0
         for number, own in zip(doubtful, self.reference_ids([texts[number] for number in doubtful]), strict=True):
             parts += [ids[done : edges[number]], np.array(own, ids.dtype)]
             done, lengths[number] = edges[number + 1], len(own)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.arrays import Array, Lazy, offsets_of, spread
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
 
@@ -116,14 +116,14 @@ class SingleDigits(ByteLevel):
         super().__init__(config | {"added_tokens": tokens}, special_as_text, prefix_space=False)
         self.cutter = _cutter_for(config, only_at_spaces=False)
         self._spelled = np.array([id_ for ids in spelled for id_ in ids], "<u4")
-        self._spelled_edges = edges_of(list(map(len, spelled)))
+        self._spelled_offsets = offsets_of(list(map(len, spelled)))
 
     def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
         attempt = super().encode(texts, reference)
         if not len(places := np.flatnonzero(attempt.ids >= self._first_spare)):
             return attempt
         spares = attempt.ids[places] - self._first_spare
-        starts, stops = self._spelled_edges[spares], self._spelled_edges[spares + 1]
+        starts, stops = self._spelled_offsets[spares], self._spelled_offsets[spares + 1]
         before = np.repeat(places - np.arange(len(places)), stops - starts)
         ids = np.insert(np.delete(attempt.ids, places), before, self._spelled[spread(starts, stops)])
         gained = np.bincount(_texts_at(places, attempt.lengths), stops - starts - 1, len(texts))

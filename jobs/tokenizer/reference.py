@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from shardmill.base.errors import DataError, ShardmillError
-from shardmill.base.waiting import patiently
+from shardmill.base.retries import with_retries
 from shardmill.jobs.tokenizer.fast import NO_MODEL, Config, as_json, steps_in
 from shardmill.storage.files import kind_of
 
@@ -43,7 +43,7 @@ def open_reference(name: str, trust_remote_code: bool) -> Any:
     if name.startswith((".", "/")) and kind_of(name) != "folder":
         raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
     try:
-        reference = patiently(f"Loading the tokenizer {name}", load)
+        reference = with_retries(f"Loading the tokenizer {name}", load)
     except ShardmillError:
         raise
     except Exception as error:  # transformers has no error type of its own

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, pack_bytes
+from shardmill.base.arrays import Array, Lazy, offsets_of, pack_bytes
 
 EncodeAll = Callable[[list[str]], tuple[Array, Array]]  # all the ids end to end, and each text's count
 _ID = np.dtype("<u4")
@@ -33,11 +33,11 @@ class Boundaries:
         for before, after in pairwise(text.encode()):
             self._is_allowed[before, after] = False
 
-    def word_edges(self, data: Array, text_edges: Array) -> Array:
+    def word_offsets(self, data: Array, text_offsets: Array) -> Array:
         """Where each word begins in some texts that lie end to end, and where the last one ends."""
         is_edge = np.zeros(len(data) + 1, bool)
         is_edge[1:-1] = self._is_allowed.ravel().take(data[:-1].astype(np.uint16) << 8 | data[1:])
-        is_edge[text_edges] = True
+        is_edge[text_offsets] = True
         return np.flatnonzero(is_edge)
 
 
@@ -49,14 +49,14 @@ class WordCache(Lazy):
         import pyarrow as pa  # it is slow to import
 
         data, sizes = pack_bytes([text.encode() for text in texts])
-        text_edges = edges_of(sizes)
-        edges = self._boundaries.word_edges(data, text_edges)
-        words = pa.LargeStringArray.from_buffers(len(edges) - 1, pa.py_buffer(edges), pa.py_buffer(data))
+        text_offsets = offsets_of(sizes)
+        offsets = self._boundaries.word_offsets(data, text_offsets)
+        words = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
         numbered = words.dictionary_encode()
         packed_ids = self._packed_ids(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), encode_new)
-        _, byte_edges, ids = pa.array(packed_ids, pa.large_binary()).take(numbered.indices).buffers()
-        id_edges = np.frombuffer(byte_edges, np.int64)[edges.searchsorted(text_edges)] // _ID.itemsize
-        return np.frombuffer(ids, _ID, id_edges[-1]), np.diff(id_edges)
+        _, byte_offsets, ids = pa.array(packed_ids, pa.large_binary()).take(numbered.indices).buffers()
+        id_offsets = np.frombuffer(byte_offsets, np.int64)[offsets.searchsorted(text_offsets)] // _ID.itemsize
+        return np.frombuffer(ids, _ID, id_offsets[-1]), np.diff(id_offsets)
 
     def _packed_ids(self, words: list[str], encode_new: EncodeAll) -> list[bytes | None]:
         if len(self._known) > _MOST_WORDS:
@@ -64,8 +64,8 @@ class WordCache(Lazy):
         packed = list(map(self._known.get, words))
         new = [number for number, ids in enumerate(packed) if ids is None]
         ids, lengths = encode_new([words[number] for number in new])
-        data, edges = ids.astype(_ID).tobytes(), (edges_of(lengths) * _ID.itemsize).tolist()
-        for number, (start, stop) in zip(new, pairwise(edges), strict=True):
+        data, offsets = ids.astype(_ID).tobytes(), (offsets_of(lengths) * _ID.itemsize).tolist()
+        for number, (start, stop) in zip(new, pairwise(offsets), strict=True):
             packed[number] = own = data[start:stop]
             if len(words[number]) <= _LONGEST_KEPT_CHARACTERS:
                 self._known[words[number]] = own

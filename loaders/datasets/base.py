@@ -234,9 +234,9 @@ def _unwrapped(dataset: Any, indices: Array) -> Iterator[tuple[Any, Array, Array
     if type(dataset) is Subset:
         yield dataset.dataset, np.array([dataset.indices[n] for n in indices.tolist()], int), np.arange(len(indices))
     elif type(dataset) is ConcatDataset:
-        edges = np.array([0, *dataset.cumulative_sizes])
-        for part, places in groups(edges.searchsorted(indices, "right") - 1):
-            yield dataset.datasets[part], indices[places] - edges[part], places
+        offsets = np.array([0, *dataset.cumulative_sizes])
+        for part, places in groups(offsets.searchsorted(indices, "right") - 1):
+            yield dataset.datasets[part], indices[places] - offsets[part], places
 
 
 def items_of(dataset: Any, indices: Array, epoch: int) -> list[Any]:

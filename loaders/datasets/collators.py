@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from shardmill.base.arrays import Array, edges_of
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import DataError, require
 from shardmill.formats.foreign.steps import trained_range
 from shardmill.formats.rows.tokens import IGNORED
@@ -53,14 +53,14 @@ class Pack(Tensors):
 
     @classmethod
     def of(cls, ids: Array, labels: Array, lengths: Array, pad_id: int) -> "Pack":
-        edges, labels = edges_of(lengths), labels.astype(np.int64)
-        labels[edges[:-1]] = IGNORED  # or each sequence's last token would be trained to predict the next one's first
-        positions = np.arange(len(ids)) - np.repeat(edges[:-1], lengths)
+        offsets, labels = offsets_of(lengths), labels.astype(np.int64)
+        labels[offsets[:-1]] = IGNORED  # or each sequence's last token would be trained to predict the next one's first
+        positions = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)
         arrays = {
             "input_ids": ids.astype(np.int64),
             "labels": labels,
             "position_ids": positions,
-            "cu_seqlens": edges.astype(np.int32),
+            "cu_seqlens": offsets.astype(np.int32),
         }
         pack = cls({name: torch.from_numpy(array) for name, array in arrays.items()})
         pack.pad_id = pad_id
@@ -202,15 +202,15 @@ def _collate_flat(examples: Sequence[Mapping[str, Any]]) -> Batch:
 def _boundaries(positions: torch.Tensor) -> Batch:
     """The arguments with which transformers keeps sequences apart.
 
-    FlashAttention needs the edges, which transformers infers only for a batch of one row. Eager and SDPA attention
+    FlashAttention needs the offsets, which transformers infers only for a batch of one row. Eager and SDPA attention
     find them in `position_ids`, but only if there is no cache.
     """
     starts = torch.nonzero(positions.flatten() == 0).flatten()
-    edges = torch.cat([starts, torch.tensor([positions.numel()])]).int()
-    longest = edges.diff().max()  # a tensor, so that a loop can still move every value of a batch to its device
+    offsets = torch.cat([starts, torch.tensor([positions.numel()])]).int()
+    longest = offsets.diff().max()  # a tensor, so that a loop can still move every value of a batch to its device
     return {
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges,
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
         "max_length_q": longest,
         "max_length_k": longest,
         "use_cache": _MovableFalse(),

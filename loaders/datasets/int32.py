@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch
 
-from shardmill.base.arrays import Array, edges_of
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
@@ -36,8 +36,8 @@ class TokenStream(MapDataset[torch.Tensor]):
         self.cache = self._opening.cache if self._opening else None
         self.sequence_length, self.vocab_size = sequence_length, vocab_size
         self.vocabulary, self.tokens_per_item = Vocabulary(vocab_size, vocab_size), sequence_length
-        self._edges: list[int] = edges_of([e.ids.count // (sequence_length + 1) for e in self._entries]).tolist()
-        self.windows = self.size = self._edges[-1]
+        self._offsets: list[int] = offsets_of([e.ids.count // (sequence_length + 1) for e in self._entries]).tolist()
+        self.windows = self.size = self._offsets[-1]
         if not self.windows:
             raise DataError(f"The entries in {folder} hold no complete window of {sequence_length + 1:,} tokens.")
         self.identity = [
@@ -80,9 +80,9 @@ class TokenStream(MapDataset[torch.Tensor]):
 
     def _entries_and_starts(self, indices: Array) -> tuple[list[int], list[int]]:
         length = self.sequence_length + 1
-        numbers = [bisect_right(self._edges, index) - 1 for index in indices.tolist()]
+        numbers = [bisect_right(self._offsets, index) - 1 for index in indices.tolist()]
         starts = [
-            self._ids.edge_list[number] + (index - self._edges[number]) * length
+            self._ids.offset_list[number] + (index - self._offsets[number]) * length
             for number, index in zip(numbers, indices.tolist(), strict=True)
         ]
         return numbers, starts

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
 from shardmill.loaders.images.shapes import nearest_shapes, shapes_near
@@ -128,4 +128,4 @@ class AspectOrder(BatchOrder):
     @cached_property
     def _first_batches(self) -> Array:
         counts, size = np.array(self.buckets.counts), self.buckets.batch_size
-        return edges_of(-(-counts // size) if self.keep_partial else counts // size)
+        return offsets_of(-(-counts // size) if self.keep_partial else counts // size)

@@ -60,9 +60,9 @@ class BankReader(Lazy):
         if self.model or self.bank.sample_keys or not self._stems:
             return False
         for block in ranges(0, self.bank.vectors.rows, _BLOCK_ROWS):
-            values, edges = self._keys.fetch(*block)
+            values, offsets = self._keys.fetch(*block)
             text = values.tobytes().lower()
-            if b"." in text and any(text.endswith(self._stems, *bounds) for bounds in pairwise(edges.tolist())):
+            if b"." in text and any(text.endswith(self._stems, *bounds) for bounds in pairwise(offsets.tolist())):
                 return True
         return False
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.images.choice import ANY, IF_NO_IMAGE, AmbiguousImage, ImageChoice, named_image
 from shardmill.formats.rows.splits import Split
@@ -194,7 +194,7 @@ class ImageRows(HandsOver):
             bits[low // 8 : -(-high // 8)] = np.packbits(whole)
         self.dropped_for_fields = dropped_for_fields
         grouped = bits.reshape(-1, _GROUP_ROWS // 8)
-        return grouped, edges_of(np.bitwise_count(grouped).sum(1))
+        return grouped, offsets_of(np.bitwise_count(grouped).sum(1))
 
     def _members_between(self, low: int, high: int) -> Array:
         if self._are_the_banks and self.choice.is_indexed:

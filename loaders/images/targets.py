@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from xxhash import xxh3_64_hexdigest
 
-from shardmill.base.arrays import Array, edges_of, groups
+from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import listing, require
 from shardmill.loaders.datasets.base import checked_indices
 from shardmill.loaders.images.bank_reader import BankReader
@@ -74,12 +74,12 @@ class JoinedTargets(Targets):
             "together, pass map= to each source, so that it returns the vector.",
         )
         self.model = next(iter(models), None)
-        self._parts, self._edges = parts, edges_of(list(map(len, parts)))
+        self._parts, self._offsets = parts, offsets_of(list(map(len, parts)))
         self._dtype = reduce(torch.promote_types, (part[:0].dtype for part in parts))
-        self.shape = int(self._edges[-1]), *shapes[0]
+        self.shape = int(self._offsets[-1]), *shapes[0]
 
     def _take(self, rows: Array) -> torch.Tensor:
         vectors = torch.empty(len(rows), *self.shape[1:], dtype=self._dtype)
-        for part, places in groups(self._edges.searchsorted(rows, "right") - 1):
-            vectors[torch.from_numpy(places)] = self._parts[part][rows[places] - self._edges[part]].to(self._dtype)
+        for part, places in groups(self._offsets.searchsorted(rows, "right") - 1):
+            vectors[torch.from_numpy(places)] = self._parts[part][rows[places] - self._offsets[part]].to(self._dtype)
         return vectors

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import Subset
 
-from shardmill.base.arrays import Array, edges_of, groups
+from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, UsageError, require
 from shardmill.base.permutation import permute
 from shardmill.formats.dataset.manifest import Vocabulary
@@ -135,7 +135,7 @@ def _joined_targets(datasets: list[Any]) -> tuple[dict[str, Targets], list[int]]
         "list each by itself; or pass map= to each, so that it returns the vector.",
     )
     joined: dict[str, Targets] = {name: JoinedTargets(name, [targets[name] for targets in behind]) for name in names}
-    return joined, edges_of([len(targets[names[0]]) for targets in behind]).tolist()
+    return joined, offsets_of([len(targets[names[0]]) for targets in behind]).tolist()
 
 
 class Blend(MapDataset[Any]):

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, groups
+from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, UsageError, listing, printable, require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import signature_of, tokens_per_item
@@ -87,8 +87,8 @@ class Schedule(Blend):
         super().__init__([sources[name] for name in names], names, allow_mixed_formats, allow_shuffle)
         self.sources, self.seed = dict(sources), int(seed)
         self._plan = [(int(count), dict(weights)) for count, weights in stages]
-        self._edges = edges_of([count for count, _ in self._plan])
-        self.size = int(self._edges[-1])
+        self._offsets = offsets_of([count for count, _ in self._plan])
+        self.size = int(self._offsets[-1])
         self._lay_out_stages(bool(carry_rounding))
         if max_epochs is not None:
             refuse_repetition(self.sources, self.counts, max_epochs)
@@ -142,7 +142,9 @@ class Schedule(Blend):
     def past(self, position: int) -> dict[str, Any]:
         """All that decides the samples before a position, as JSON. A loader's state holds it."""
         begun = [
-            (stage, start) for stage, start in zip(self._stages, self._edges.tolist(), strict=False) if start < position
+            (stage, start)
+            for stage, start in zip(self._stages, self._offsets.tolist(), strict=False)
+            if start < position
         ]
         stages = [{"samples": min(stage.count, position - start), "weights": stage.shares} for stage, start in begun]
         turns = self._turns_before[0]
@@ -203,9 +205,9 @@ class Schedule(Blend):
         return ahead.draws[indices - ahead.start]
 
     def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
-        for number, in_stage in groups(self._edges.searchsorted(indices, "right") - 1):
+        for number, in_stage in groups(self._offsets.searchsorted(indices, "right") - 1):
             stage = self._stages[number]
-            for member, turns, within in stage.interleaving.turns(indices[in_stage] - self._edges[number]):
+            for member, turns, within in stage.interleaving.turns(indices[in_stage] - self._offsets[number]):
                 source, places = int(stage.sources[member]), in_stage[within]
                 epochs, positions = np.divmod(turns + self._turns_before[number, source], len(self.datasets[source]))
                 for own_epoch, own in groups(epochs):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from xxhash import xxh3_64_hexdigest
 
-from shardmill.base.arrays import Array, edges_of
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import UsageError, require
 from shardmill.base.permutation import derive_keys, mix, permute
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
@@ -111,6 +111,6 @@ class BucketOrder(BatchOrder):
             in_buckets = [*self.buckets.bucket_sizes, self._left_over if self.keep_partial else 0]
             examples = examples[np.lexsort((mix(examples, within), np.repeat(np.arange(len(in_buckets)), in_buckets)))]
             steps = permute(steps, self.steps_left(0), "batches", self.seed, epoch)
-        edges = edges_of([*sizes, self._left_over])
+        offsets = offsets_of([*sizes, self._left_over])
         for after, step in enumerate(steps.tolist(), position + 1):
-            yield examples[edges[step] : edges[step + 1]], after
+            yield examples[offsets[step] : offsets[step + 1]], after

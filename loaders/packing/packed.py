@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, groups
+from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, ShardmillError, require
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.datasets.base import (
@@ -86,7 +86,7 @@ def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
 
 
 class _Packs(NamedTuple):
-    edges: Array  # where each pack begins among the pieces
+    offsets: Array  # where each pack begins among the pieces
     row_lengths: Array  # of all rows, also those that are dropped
     pieces: Pieces  # in the order of their packs
 
@@ -140,7 +140,7 @@ class Packed(HandsOver, MapDataset[Pack]):
             self.signature["packs_in_a_stretch"] = self._stretches.packs_each
         else:
             self._note_long_ones(too_long)
-            self.size, tokens = len(self._packs.edges) - 1, int(self.lengths.sum())
+            self.size, tokens = len(self._packs.offsets) - 1, int(self.lengths.sum())
         self.tokens_per_item = tokens / max(self.size, 1)
         self.fill = tokens / max(self.size * capacity, 1)
 
@@ -157,7 +157,7 @@ class Packed(HandsOver, MapDataset[Pack]):
     def lengths(self) -> Array:
         if self._stretches is not None:
             return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
-        return np.diff(edges_of(self._packs.pieces.lengths)[self._packs.edges])
+        return np.diff(offsets_of(self._packs.pieces.lengths)[self._packs.offsets])
 
     def expect_blocks(self, count: int) -> None:
         if self._stretches is not None:
@@ -191,8 +191,8 @@ class Packed(HandsOver, MapDataset[Pack]):
 
     @cached_property
     def _packs(self) -> _Packs:
-        edges, row_lengths, *pieces = self._arrays_of_packs
-        return _Packs(edges, row_lengths, Pieces(*pieces))
+        offsets, row_lengths, *pieces = self._arrays_of_packs
+        return _Packs(offsets, row_lengths, Pieces(*pieces))
 
     @cached_property
     def _arrays_of_packs(self) -> tuple[Array, ...]:
@@ -203,13 +203,13 @@ class Packed(HandsOver, MapDataset[Pack]):
             counts[counts > 1] = 0
         pieces = Pieces.of(np.arange(len(lengths)), lengths, np.zeros_like(counts), counts, self.capacity)
         packs = best_fit_decreasing(pieces.lengths, self.capacity)
-        return edges_of(np.bincount(packs)), lengths, *pieces.take(np.argsort(packs, kind="stable"))
+        return offsets_of(np.bincount(packs)), lengths, *pieces.take(np.argsort(packs, kind="stable"))
 
     def _pieces(self, index: int) -> Pieces:
         if self._stretches is not None:
             return self._stretches.pack(int(index))
-        edges = self._packs.edges
-        return self._packs.pieces.take(slice(edges[index], edges[index + 1]))
+        offsets = self._packs.offsets
+        return self._packs.pieces.take(slice(offsets[index], offsets[index + 1]))
 
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
         return [row for sample in trace_of(self.dataset, self.members(index), epoch) for row in sample.rows]

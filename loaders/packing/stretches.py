@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, spread
+from shardmill.base.arrays import Array, Lazy, offsets_of, spread
 from shardmill.base.threads import in_parallel
 from shardmill.loaders.datasets.tokens import TokenDocuments
 
@@ -68,8 +68,8 @@ class Stretches(Lazy):
 
     def pack(self, index: int) -> Pieces:
         stretch, number = divmod(index, self.packs_each)
-        pieces, edges = self._packed(stretch)
-        return pieces.take(slice(edges[number], edges[number + 1]))
+        pieces, offsets = self._packed(stretch)
+        return pieces.take(slice(offsets[number], offsets[number + 1]))
 
     @cached_property
     def _packed(self) -> Callable[[int], tuple[Pieces, Array]]:
@@ -98,7 +98,7 @@ class Stretches(Lazy):
         for pack in reversed(list(packs)):  # the packs that are not needed take a piece from those with several
             while len(pack) > 1 and len(packs) < self.packs_each:
                 packs.append([pack.pop(0)])
-        return pieces.take([piece for pack in packs for piece in pack]), edges_of(list(map(len, packs)))
+        return pieces.take([piece for pack in packs for piece in pack]), offsets_of(list(map(len, packs)))
 
     def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
         """So that there are no more packs than a stretch has, and at least as many pieces."""

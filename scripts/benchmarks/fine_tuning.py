@@ -75,13 +75,13 @@ def records(bench: Bench) -> None:
         writer.add_items(items)
     pickles = [pickle.dumps(item) for item in items]
     (bench.scratch / "pickles").write_bytes(b"".join(pickles))
-    store, edges = Records(bench.scratch / "store"), [0, *accumulate(map(len, pickles))]
+    store, offsets = Records(bench.scratch / "store"), [0, *accumulate(map(len, pickles))]
     order = list(islice(random.Random(0).sample(range(len(store)), len(store)), 20_000))
     del items, pickles
     with open(bench.scratch / "pickles", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
         ours, theirs = alternating(
             lambda: sum(store[row]["length"] for row in order),
-            lambda: sum(pickle.loads(mapped[edges[row] : edges[row + 1]])["length"] for row in order),
+            lambda: sum(pickle.loads(mapped[offsets[row] : offsets[row + 1]])["length"] for row in order),
         )
     report(
         "random record reads against unpickling",

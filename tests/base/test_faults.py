@@ -17,7 +17,7 @@ from s3fs.errors import translate_boto_error
 
 from shardmill import DataError, MachineError, UsageError
 from shardmill.base.faults import Fault, machine_fault, seconds_asked
-from shardmill.base.waiting import Backoff, Setback, patience
+from shardmill.base.retries import Backoff, RetryableFailure, timeout_seconds
 from shardmill.storage import remote
 
 
@@ -141,26 +141,26 @@ def test_a_wrapped_fault_counts_and_one_that_a_caller_was_handling_does_not():
 
 
 def test_pauses_grow_and_end():
-    backoff, setback = Backoff("Reading x"), Setback("a reset")
-    assert [backoff.after(setback) for _ in range(3)] == [1, 4, 16]
+    backoff, failure = Backoff("Reading x"), RetryableFailure("a reset")
+    assert [backoff.after(failure) for _ in range(3)] == [1, 4, 16]
     with pytest.raises(MachineError, match="Reading x failed 4 times. The last time: a reset"):
-        backoff.after(setback)
+        backoff.after(failure)
 
 
 def test_a_rate_limit_is_waited_out_as_asked_for_up_to_an_hour():
     assert seconds_asked(answered(429, Retry_After="7")) == 7
     assert seconds_asked(answered(503, RateLimit='"api";r=12;t=55')) is None
-    backoff, setback = Backoff("Reading x"), Setback.of(answered(429, RateLimit='"resolvers";r=0;t=299'))
-    assert [backoff.after(setback) for _ in range(12)] == [300] * 12
+    backoff, failure = Backoff("Reading x"), RetryableFailure.of(answered(429, RateLimit='"resolvers";r=0;t=299'))
+    assert [backoff.after(failure) for _ in range(12)] == [300] * 12
     with pytest.raises(MachineError, match="rate limit"):
-        backoff.after(setback)
+        backoff.after(failure)
 
 
 @pytest.mark.parametrize("value", ["0", "soon", "inf"])
 def test_a_patience_that_is_no_time_is_refused(monkeypatch, value):
     monkeypatch.setenv("SHARDMILL_PATIENCE", value)
     with pytest.raises(UsageError, match="SHARDMILL_PATIENCE"):
-        patience()
+        timeout_seconds()
 
 
 def test_a_remote_file_gives_its_bytes_whatever_it_was_told_to_expect(monkeypatch):

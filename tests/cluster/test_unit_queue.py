@@ -5,15 +5,15 @@ import random
 import pytest
 
 from shardmill import MachineError
-from shardmill.base.waiting import PATIENCE, Setback
+from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure
 from shardmill.cluster.unit_queue import MAX_NODE_LOSSES, UnitQueue
 
-RESET = Setback("a reset")
+RESET = RetryableFailure("a reset")
 
 
 @pytest.fixture(autouse=True)
 def usual_patience(monkeypatch):
-    monkeypatch.delenv(PATIENCE, raising=False)
+    monkeypatch.delenv(TIMEOUT_VARIABLE, raising=False)
 
 
 def queue_of(count, workers=None):

@@ -32,7 +32,7 @@ ROW = b'{"text": "a"}\n'
 
 
 @pytest.fixture
-def no_inner_retries(monkeypatch, impatient):
+def no_inner_retries(monkeypatch, short_timeouts):
     """s3fs and botocore would try each request 25 times before we hear of it."""
     import s3fs
 

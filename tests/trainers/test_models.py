@@ -134,12 +134,12 @@ def test_a_flat_batch_is_what_transformers_own_collator_makes(examples):
     assert ours["seq_idx"].dtype == theirs["seq_idx"].dtype
 
 
-def by_sequence(plain, time_axis, edges_of):
+def by_sequence(plain, time_axis, offsets_of):
     """A stand-in for a CUDA kernel: the library's own PyTorch code, run on each sequence that it is told of."""
 
     def kernel(*arguments, **options):
         length = arguments[0].shape[time_axis]
-        edges = edges_of(options) or [0, length]
+        offsets = offsets_of(options) or [0, length]
         options = {name: value for name, value in options.items() if "seq" not in name and name != "position_ids"}
 
         def cut(value, start, stop):
@@ -148,7 +148,7 @@ def by_sequence(plain, time_axis, edges_of):
 
         results = [
             plain(*(cut(value, *span) for value in arguments), **{n: cut(v, *span) for n, v in options.items()})
-            for span in pairwise(edges)
+            for span in pairwise(offsets)
         ]
         if isinstance(results[0], tuple):  # the output, and a state that training does not use
             return torch.cat([output for output, _ in results], time_axis), None

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 
 
-def edges_of(lengths: ArrayLike) -> Array:
+def offsets_of(lengths: ArrayLike) -> Array:
     """[2, 3] gives [0, 2, 5]."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
@@ -23,7 +23,7 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 def spread(starts: Array, stops: Array) -> Array:
     """All the numbers of many ranges: [1, 7] and [3, 8] give [1, 2, 7]."""
     lengths = stops - starts
-    return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - edges_of(lengths)[:-1], lengths))
+    return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths))
 
 
 def runs_in(starts: Array, stops: Array, most_between: int = 0) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO, Literal, cast
 
 from shardmill.base.errors import DataError, UsageError
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.storage.location import Location
 from shardmill.storage.remote import (
     Fetch,
@@ -108,7 +108,7 @@ class Source:
             os.close(descriptor)
 
     def read(self, offset: int, size: int) -> bytes:
-        pulse.beat()
+        heartbeat.beat()
         if is_local(self.url):
             with self.descriptor() as descriptor:
                 data = os.pread(descriptor, size, offset)
@@ -130,7 +130,7 @@ class Source:
         with self.open(block_size=16 << 20) as file:
             while block := file.read(1 << 18):
                 digest.update(block)
-                pulse.beat()
+                heartbeat.beat()
         return digest.hexdigest()
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, Self
 
 from shardmill.base.faults import http_status
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.storage.files import Source, discard, is_local, sync
 from shardmill.storage.remote import filesystem, is_s3, request
 
@@ -151,7 +151,7 @@ class Folder:
         if not self.is_local:
             from fsspec import Callback
 
-            beating = Callback(hooks={"pulse": lambda *_, **__: pulse.beat()})
+            beating = Callback(hooks={"heartbeat": lambda *_, **__: heartbeat.beat()})
             request("Writing", self / name, lambda: self._store.put_file(path, self / name, callback=beating))
             return
         if durable:

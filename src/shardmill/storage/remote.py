@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 from shardmill.base.arrays import ranges
 from shardmill.base.errors import MachineError, ShardmillError, UsageError
 from shardmill.base.faults import http_status
+from shardmill.base.heartbeat import heartbeat
+from shardmill.base.retries import lasting_failure, timeout_seconds, with_retries
 from shardmill.base.threads import MOST_THREADS
-from shardmill.base.waiting import lasting_failure, patience, patiently, pulse
 
 T = TypeVar("T")
 Fetch = Callable[[int, int], bytes]  # start, stop
@@ -86,7 +87,7 @@ def retried(verb: str, url: str, call: Callable[[], T]) -> T:
     """Call a store until no passing fault stops it. An error that does not show whose fault it is goes through."""
 
     def attempt() -> T:
-        pulse.beat()
+        heartbeat.beat()
         try:
             return call()
         except Exception as error:
@@ -94,7 +95,7 @@ def retried(verb: str, url: str, call: Callable[[], T]) -> T:
                 raise not_logged_in(url) from None
             raise
 
-    return patiently(f"{verb} {url}", attempt)
+    return with_retries(f"{verb} {url}", attempt)
 
 
 def request(verb: str, url: str, call: Callable[[], T]) -> T:
@@ -121,7 +122,7 @@ def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
     async def get() -> S3Range:
         store = filesystem(url)  # here, since older releases of fsspec make a client for each thread that asks
         bucket, key, _ = store.split_path(url)
-        async with asyncio.timeout(patience()):
+        async with asyncio.timeout(timeout_seconds()):
             answer = await store._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
             try:
                 data = await answer["Body"].read()

@@ -91,8 +91,8 @@ def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
 
 
 def _stretches(rows: int, share: float) -> list[tuple[int, int]]:
-    edges = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_STRETCHES + 1, dtype=np.int64).tolist()
-    stretches = [(start, start + round((stop - start) * share)) for start, stop in pairwise(edges)]
+    offsets = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_STRETCHES + 1, dtype=np.int64).tolist()
+    stretches = [(start, start + round((stop - start) * share)) for start, stop in pairwise(offsets)]
     return [(start, stop) for start, stop in stretches if start < stop]
 
 
@@ -125,11 +125,11 @@ def _of_numbers(numbers: Array) -> dict[str, Any]:
 
 def _histogram(finite: Array) -> dict[str, int]:
     # The range is halved and doubled again, since the distance between the largest floats would overflow.
-    edges = np.unique(np.linspace(float(finite.min()) / 2, float(finite.max()) / 2, _BARS + 1) * 2)
-    bar_of = np.maximum(edges[:-1].searchsorted(finite, "right") - 1, 0)
-    counts = np.bincount(bar_of, minlength=len(edges) - 1)
+    offsets = np.unique(np.linspace(float(finite.min()) / 2, float(finite.max()) / 2, _BARS + 1) * 2)
+    bar_of = np.maximum(offsets[:-1].searchsorted(finite, "right") - 1, 0)
+    counts = np.bincount(bar_of, minlength=len(offsets) - 1)
     bars: Counter[str] = Counter()  # narrow bars can round to one label
-    for (low, high), count in zip(pairwise(edges.tolist()), counts.tolist(), strict=False):
+    for (low, high), count in zip(pairwise(offsets.tolist()), counts.tolist(), strict=False):
         bars[f"{low:,.6g} to {high:,.6g}"] += count
     return dict(bars)
 

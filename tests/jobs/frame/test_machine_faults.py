@@ -77,7 +77,7 @@ except shardmill.MachineError as error:
 
 
 @pytest.mark.parametrize("name", ["page.parquet", "long.jsonl.zst"])
-def test_a_sound_file_that_needs_more_memory_is_not_called_damaged(tmp_path, impatient, name):
+def test_a_sound_file_that_needs_more_memory_is_not_called_damaged(tmp_path, short_timeouts, name):
     pq.write_table(pa.table({"text": ["a"]}), tmp_path / "small.parquet")
     if name.endswith(".parquet"):
         one_page = {"data_page_size": 1 << 30, "use_dictionary": False, "compression": "zstd"}
@@ -93,7 +93,7 @@ def test_a_sound_file_that_needs_more_memory_is_not_called_damaged(tmp_path, imp
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet", "a.arrow"])
-def test_a_failed_read_is_tried_again_wherever_it_strikes(tmp_path, impatient, monkeypatch, name):
+def test_a_failed_read_is_tried_again_wherever_it_strikes(tmp_path, short_timeouts, monkeypatch, name):
     rows = [{"text": random.Random(n).randbytes(300).hex()} for n in range(900)]
     lines, table = write_rows(tmp_path / "a.jsonl", rows).read_bytes(), pa.Table.from_pylist(rows)
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
@@ -131,7 +131,7 @@ def failing_on_row_3(error, times):
 
 
 @pytest.mark.parametrize("error", [TimeoutError(), ConnectionResetError(), MemoryError(), OSError(errno.EIO, "")])
-def test_a_function_that_meets_a_passing_fault_is_tried_again(tmp_path, impatient, capsys, error):
+def test_a_function_that_meets_a_passing_fault_is_tried_again(tmp_path, short_timeouts, capsys, error):
     source = write_rows(tmp_path / "a.jsonl", ROWS)
     summary = shardmill.records(source, map=failing_on_row_3(error, 1), out=tmp_path / "once", **SKIPPING)
     assert (summary.ledger["written"], summary.ledger["dropped"]) == (5, {})

@@ -72,7 +72,7 @@ DIFFERENT_IF_STRICT = [
 
 def contents(texts, strict):
     words = Words.of(texts, strict)
-    return [tuple(terms) for terms in np.split(words.terms, words.gap_row_edges[1:-1])]
+    return [tuple(terms) for terms in np.split(words.terms, words.gap_row_offsets[1:-1])]
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -108,7 +108,7 @@ def pieces_of(path):
 
 
 def stored_contents(path):
-    return [tuple(terms) for words in pieces_of(path) for terms in np.split(words.terms, words.gap_row_edges[1:-1])]
+    return [tuple(terms) for words in pieces_of(path) for terms in np.split(words.terms, words.gap_row_offsets[1:-1])]
 
 
 def test_byte_level_ids_give_the_words_of_their_text(tokenize):
@@ -159,9 +159,9 @@ def test_ngrams_have_equal_hashes_only_if_their_words_and_the_symbols_between_th
         places = [(row, start) for row, own in enumerate(rows) for start in range(len(own) + 1 - length)]
         ngrams = [(*rows[row][start : start + length - 1], rows[row][start + length - 1][0]) for row, start in places]
         row_numbers, starts = np.array(places).T
-        hashes = words.all_ngrams(length)[words.edges[row_numbers] + starts].tolist()
+        hashes = words.all_ngrams(length)[words.offsets[row_numbers] + starts].tolist()
         assert len(set(hashes)) == len(set(ngrams)) == len(set(zip(hashes, ngrams, strict=True)))
-        assert words.ngrams(row_numbers, words.edges[row_numbers] + starts, length).tolist() == hashes
+        assert words.ngrams(row_numbers, words.offsets[row_numbers] + starts, length).tolist() == hashes
 
 
 @pytest.mark.parametrize("size", [37, 80, 333])

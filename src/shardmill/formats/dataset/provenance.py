@@ -10,7 +10,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, edges_of, pack_bytes
+from shardmill.base.arrays import Array, Lazy, offsets_of, pack_bytes
 from shardmill.base.errors import DataError
 from shardmill.formats.table import INT64, Field, Schema, Shard, TableReader, write_shards
 from shardmill.formats.table.column import Ragged
@@ -87,8 +87,8 @@ class Provenance(Lazy):
         return self._sources.ragged("json")
 
     @cached_property
-    def edges(self) -> Array:
-        return edges_of(self._sources.column("span").read(0, len(self)))
+    def offsets(self) -> Array:
+        return offsets_of(self._sources.column("span").read(0, len(self)))
 
     def source(self, number: int) -> SourceEntry:
         try:
@@ -97,15 +97,15 @@ class Provenance(Lazy):
             raise DataError(f"The list of sources in {self._sources.folder.url} is damaged: {error}") from None
 
     def source_at(self, origin: int) -> int:
-        return int(self.edges.searchsorted(origin, "right")) - 1
+        return int(self.offsets.searchsorted(origin, "right")) - 1
 
     def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
         """The number of the source of each of a range of rows."""
-        shards = edges_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
+        shards = offsets_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
         origins = table.shards["first_row"][shards]
         if "origin" in table.table.columns:  # an index has none, since each of its shards is one source
             origins = origins + table.column("origin").fetch(start, stop)
-        return np.asarray(self.edges.searchsorted(origins, "right") - 1)
+        return np.asarray(self.offsets.searchsorted(origins, "right") - 1)
 
     def describe(self, table: TableReader, row: int) -> str:
         """The file and line that a row of `table` came from."""
@@ -116,7 +116,7 @@ class Provenance(Lazy):
         origins = table.column("origin")
         origin = int(table.shards["first_row"][origins.find(row)[0]] + origins[row])
         number = self.source_at(origin)
-        return self.source(number), origin - int(self.edges[number])
+        return self.source(number), origin - int(self.offsets[number])
 
     def losses(self) -> Iterator[str]:
         messages = self._losses.ragged("message")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, ranges
+from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError
 from shardmill.formats.table.column import Segment
 from shardmill.storage.files import Source
@@ -31,7 +31,7 @@ def index_blocks(documents: int, dtype: str, length_blocks: Callable[[], Iterato
         yield lengths.astype("<i4")
     start = 0
     for lengths in length_blocks():
-        edges = start + edges_of(lengths)
+        edges = start + offsets_of(lengths)
         yield (edges[:-1] * np.dtype(dtype).itemsize).astype("<i8")
         start = edges[-1]
     for low, high in ranges(0, documents + 1, _BLOCK):
@@ -46,11 +46,11 @@ class Indexed:
 
     @property
     def documents(self) -> int:
-        return self.edges.count - 1
+        return self.offsets.count - 1
 
-    def token_edges(self, start: int, stop: int) -> Array:
+    def token_offsets(self, start: int, stop: int) -> Array:
         """Where documents `start` to `stop`, inclusive, begin among the ids."""
-        sequences = self.edges.read(start, stop + 1)
+        sequences = self.offsets.read(start, stop + 1)
         inner = sequences < self.offsets.count
         edges = np.full(len(sequences), self.ids.count)
         if inner.any():
@@ -86,7 +86,7 @@ def _end_of_sequences(lengths: Segment, offsets: Segment, width: int) -> int:
     """In bytes. Each must begin where the one before it ends."""
     end = 0
     for low, high in ranges(0, lengths.count, _BLOCK):
-        bounds = end + edges_of(lengths.read(low, high)) * width
+        bounds = end + offsets_of(lengths.read(low, high)) * width
         if (np.diff(bounds) < 0).any() or (bounds[:-1] != offsets.read(low, high)).any():
             raise DataError(
                 f"{offsets.source.url} is damaged: its sequences' offsets do not follow from their lengths."

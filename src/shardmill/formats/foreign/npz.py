@@ -33,7 +33,7 @@ def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
     def jpegs(shard: int) -> tuple[Array, Array]:
         """The split's JPEG members in one tar, and their places among all of its members."""
         members = table.whole("members", shard)
-        is_held = split.holds(*index.members.ends.edge_list[shard : shard + 2])
+        is_held = split.holds(*index.members.ends.offset_list[shard : shard + 2])
         is_of_the_split = np.repeat(is_held, np.diff(table.whole("ends", shard), prepend=0))
         places = np.flatnonzero(is_of_the_split & np.isin(members[:, FIELD], list(stems)))
         return members[places], places
@@ -41,9 +41,9 @@ def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
     def keys(shard: int) -> list[str]:
         members, places = jpegs(shard)
         data = table.whole("keys", shard).tobytes()
-        edges = [0, *table.whole("key_ends", shard).tolist()]
+        offsets = [0, *table.whole("key_ends", shard).tolist()]
         rows = table.whole("ends", shard).searchsorted(places, "right").tolist()
-        found = (decode_name(data[edges[row] : edges[row + 1]]) for row in rows)
+        found = (decode_name(data[offsets[row] : offsets[row + 1]]) for row in rows)
         return [key + stems[field] for key, field in zip(found, members[:, FIELD].tolist(), strict=True)]
 
     counts = [len(jpegs(shard)[0]) for shard in shards]

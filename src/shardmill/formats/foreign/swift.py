@@ -36,12 +36,12 @@ def _load(data: bytes, where: str) -> Any:
 @dataclass
 class DataFile:
     source: Source
-    edges: Array  # of its records, in bytes
+    offsets: Array  # of its records, in bytes
 
     def records(self) -> Iterator[Any]:
         with self.source.open() as file:
-            file.seek(int(self.edges[0]))
-            for start, stop in pairwise(self.edges.tolist()):
+            file.seek(int(self.offsets[0]))
+            for start, stop in pairwise(self.offsets.tolist()):
                 yield _load(file.read(stop - start), f"The record at byte {start:,} of {self.source.url}")
 
 
@@ -49,13 +49,13 @@ def open_store(folder: Folder) -> list[DataFile]:
     source = Source.at(folder / "data.idx")
     index = _load(source.read(0, source.size), source.url)
     try:
-        edges, starts = np.array(index["idx"], np.int64), [int(start) for start in index["shard_offset"]]
+        offsets, starts = np.array(index["idx"], np.int64), [int(start) for start in index["shard_offset"]]
         agrees = (
             len(starts) == index["n_shard"]
-            and len(edges) == len(index["length"]) + 1
-            and edges[0] == starts[0] == 0
-            and (np.diff(edges) > 0).all()
-            and np.isin(starts, edges).all()
+            and len(offsets) == len(index["length"]) + 1
+            and offsets[0] == starts[0] == 0
+            and (np.diff(offsets) > 0).all()
+            and np.isin(starts, offsets).all()
             and starts == sorted(starts)
         )
     except (KeyError, TypeError, ValueError, IndexError, OverflowError):
@@ -63,11 +63,11 @@ def open_store(folder: Folder) -> list[DataFile]:
     if not agrees:
         raise DataError(f"{source.url} is damaged: its idx, length, n_shard and shard_offset are missing or disagree.")
     files = []
-    for number, (start, stop) in enumerate(pairwise([*starts, int(edges[-1])])):
+    for number, (start, stop) in enumerate(pairwise([*starts, int(offsets[-1])])):
         data = Source.at(folder / f"data-{number:05d}.bin")
         if data.size != stop - start:
             raise DataError(
                 f"{data.url} has {data.size:,} bytes, and {source.url} calls for {stop - start:,}: it is cut."
             )
-        files.append(DataFile(data, edges[edges.searchsorted(start) : edges.searchsorted(stop) + 1] - start))
+        files.append(DataFile(data, offsets[offsets.searchsorted(start) : offsets.searchsorted(stop) + 1] - start))
     return files

@@ -182,9 +182,9 @@ def _ambiguity(index: TarIndex, rows: list[int]) -> AmbiguousImage:
 
 def _members_between(index: TarIndex, start: int, stop: int) -> tuple[Array, Array, Array]:
     """All members of a range of samples: each one's sample within the range, its number, and its field's id."""
-    edges = index.members.edges(start, stop)
-    first, last = int(edges[0]), int(edges[-1])
-    owners = np.repeat(np.arange(stop - start), np.diff(edges))
+    offsets = index.members.offsets(start, stop)
+    first, last = int(offsets[0]), int(offsets[-1])
+    owners = np.repeat(np.arange(stop - start), np.diff(offsets))
     return owners, np.arange(first, last), index.members.values.fetch(first, last)[:, FIELD]
 
 

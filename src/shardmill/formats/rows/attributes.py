@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, edges_of, groups, pack_bytes
+from shardmill.base.arrays import Array, groups, offsets_of, pack_bytes
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
@@ -27,24 +27,24 @@ class Values:
     type: ValueType
     known: Array
     data: Array  # one for each row, or the bytes of all strings
-    edges: Array | None = None  # of the strings
+    offsets: Array | None = None  # of the strings
     string_of: Array | None = None  # each row's string, where the rows share few
 
     def to_list(self) -> list[Any]:
         """With None for a null."""
-        if self.edges is None:
+        if self.offsets is None:
             values = self.data.tolist()
         else:
             text = self.data.tobytes()
-            values = [text[low:high].decode() for low, high in pairwise(self.edges.tolist())]
+            values = [text[low:high].decode() for low, high in pairwise(self.offsets.tolist())]
         if self.string_of is not None:
             values = [values[number] for number in self.string_of.tolist()]
         return [value if known else None for value, known in zip(values, self.known.tolist(), strict=True)]
 
     @classmethod
     def in_shard(cls, type_: ValueType, columns: Mapping[str, Array]) -> "Values":
-        edges = np.concatenate([[0], columns["ends"]]) if "ends" in columns else None
-        return cls(type_, columns["known"], columns["value"], edges)
+        offsets = np.concatenate([[0], columns["ends"]]) if "ends" in columns else None
+        return cls(type_, columns["known"], columns["value"], offsets)
 
 
 def attribute_types(dataset: Dataset) -> dict[str, ValueType]:
@@ -130,7 +130,9 @@ def _source_names(dataset: Dataset, table: TableReader, start: int, stop: int) -
     names, lengths = pack_bytes(
         [dataset.provenance.source(number).name.encode() for number in numbers[is_new].tolist()]
     )
-    return Values("string", np.ones(stop - start, bool), names, edges=edges_of(lengths), string_of=is_new.cumsum() - 1)
+    return Values(
+        "string", np.ones(stop - start, bool), names, offsets=offsets_of(lengths), string_of=is_new.cumsum() - 1
+    )
 
 
 def _lengths(dataset: Dataset, table: TableReader, start: int, stop: int) -> Array:
@@ -138,9 +140,9 @@ def _lengths(dataset: Dataset, table: TableReader, start: int, stop: int) -> Arr
     traits = dataset.manifest.traits
     content = table.ragged(traits.content_column)
     if traits.is_index:
-        members, edges = content.fetch(start, stop)
-        return np.diff(edges_of(members[:, SIZE])[edges])
-    lengths = np.diff(content.edges(start, stop))
+        members, offsets = content.fetch(start, stop)
+        return np.diff(offsets_of(members[:, SIZE])[offsets])
+    lengths = np.diff(content.offsets(start, stop))
     if "length" in traits.columns:
         stated = table.column("length").fetch(start, stop)
         return np.where(stated == NO_LENGTH, lengths, stated)

@@ -154,8 +154,8 @@ class _SelectedValueSegment(Segment):
     def _pieces(self, start: int, stop: int) -> tuple[Array, Array]:
         """Where a range of these values starts and stops in the stored column: once for each row that it touches."""
         first, last = (self._ends.place_above(value, self.count) for value in (start, stop - 1))
-        edges = self._ends.read(first - 1, last + 1) if first else np.append(0, self._ends.read(0, last + 1))
-        begins, ends = edges[:-1], edges[1:]
+        offsets = self._ends.read(first - 1, last + 1) if first else np.append(0, self._ends.read(0, last + 1))
+        begins, ends = offsets[:-1], offsets[1:]
         shifts = self._starts.read(first, last + 1) - begins
         return np.maximum(begins, start) + shifts, np.minimum(ends, stop) + shifts
 
@@ -175,18 +175,18 @@ class _SelectedValues(Column):
 
     def windows(self, starts: list[int], length: int) -> Array:
         """A trainer spends its time in this loop, so it cuts the pieces itself and joins them only once."""
-        edges = self.edge_list
-        stored, stored_edges = self._stored.segments, self._stored.edge_list
+        offsets = self.offset_list
+        stored, stored_offsets = self._stored.segments, self._stored.offset_list
         pieces = []
         for start in starts:
-            after = bisect_right(edges, start)
+            after = bisect_right(offsets, start)
             shard = self.segments[after - 1]
             assert isinstance(shard, _SelectedValueSegment)
-            if start + length > edges[after] or shard.starts_and_ends is None:
+            if start + length > offsets[after] or shard.starts_and_ends is None:
                 pieces.append(self.read(start, start + length).data)
                 continue
             row_starts, ends = shard.starts_and_ends
-            at = start - edges[after - 1]  # among the shard's values
+            at = start - offsets[after - 1]  # among the shard's values
             stop = at + length
             row = bisect_right(ends, at)
             skipped = at - ends[row - 1] if row else at  # of the first row's values
@@ -194,8 +194,8 @@ class _SelectedValues(Column):
                 end = ends[row]
                 count = (end if end < stop else stop) - at  # calling `min` is measurably slower
                 place = row_starts[row] + skipped  # in the stored column
-                number = bisect_right(stored_edges, place) - 1  # a row lies in one shard
-                place -= stored_edges[number]
+                number = bisect_right(stored_offsets, place) - 1  # a row lies in one shard
+                place -= stored_offsets[number]
                 pieces.append(stored[number].view(place, place + count))
                 at, row, skipped = at + count, row + 1, 0
         return np.frombuffer(bytearray().join(pieces), self.dtype).reshape(-1, length)

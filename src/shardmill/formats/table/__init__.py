@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.base.arrays import Array, Lazy
 from shardmill.base.errors import DataError
-from shardmill.base.waiting import pulse
+from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table.column import Column, Ragged, Segment
 from shardmill.formats.table.digest import Digest, digest_rows, digest_values
 from shardmill.storage.array_files import array_name
@@ -158,7 +158,7 @@ class ShardWriter:
 
     def append(self, columns: Mapping[str, ArrayLike]) -> None:
         """Add rows; ends are given as lengths. A long row's values may come first, in calls of their own."""
-        pulse.beat()
+        heartbeat.beat()
         if not self._files:
             for name in self._schema:
                 scratch = self._scratches.enter_context(self._folder.scratch())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from shardmill.base.arrays import Array, edges_of, groups, ranges, runs_in
+from shardmill.base.arrays import Array, groups, offsets_of, ranges, runs_in
 from shardmill.storage.cached import CachedSource, Span, joined, load
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.mapping import map_file
@@ -120,7 +120,7 @@ class Segment:
         starts, stops = np.array(runs).T
         run_of = starts.searchsorted(indices, "right") - 1
         values = np.concatenate([self._fetch(*run) for run in runs])
-        return np.asarray(values[edges_of(stops - starts)[run_of] + indices - starts[run_of]])
+        return np.asarray(values[offsets_of(stops - starts)[run_of] + indices - starts[run_of]])
 
     def _fetch(self, start: int, stop: int) -> Array:
         size = self.dtype.itemsize
@@ -140,8 +140,8 @@ class Column:
 
     def __init__(self, counts: ArrayLike, dtype: DTypeLike, open_segment: Callable[[int], Segment]) -> None:
         self.dtype = np.dtype(dtype)
-        self.edges = edges_of(counts)
-        self.edge_list: list[int] = self.edges.tolist()
+        self.offsets = offsets_of(counts)
+        self.offset_list: list[int] = self.offsets.tolist()
         self.segments: dict[int, Segment] = _Opened(open_segment)
 
     @classmethod
@@ -149,7 +149,7 @@ class Column:
         return cls([segment.count for segment in segments], segments[0].dtype, segments.__getitem__)
 
     def __len__(self) -> int:
-        return self.edge_list[-1]
+        return self.offset_list[-1]
 
     def __getitem__(self, index: int) -> Any:
         number, local = self.find(index)
@@ -157,8 +157,8 @@ class Column:
 
     def find(self, index: int) -> tuple[int, int]:
         """The segment that holds `index`, and the index within it."""
-        number = bisect_right(self.edge_list, index) - 1
-        return number, index - self.edge_list[number]
+        number = bisect_right(self.offset_list, index) - 1
+        return number, index - self.offset_list[number]
 
     def read(self, start: int, stop: int) -> Array:
         parts = [segment.read(low, high) for segment, low, high in self._overlaps(start, stop)]
@@ -192,8 +192,8 @@ class Column:
 
     def take(self, indices: Array) -> Array:
         taken = np.empty(len(indices), self.dtype)
-        for number, places in groups(self.edges.searchsorted(indices, "right") - 1):
-            taken[places] = self.segments[number].take(indices[places] - self.edge_list[number])
+        for number, places in groups(self.offsets.searchsorted(indices, "right") - 1):
+            taken[places] = self.segments[number].take(indices[places] - self.offset_list[number])
         return taken
 
     def spans(self, starts: Array, stops: Array) -> list[Span]:
@@ -205,11 +205,11 @@ class Column:
 
     def window(self, start: int, length: int) -> Array:
         """As `read`, with the least work for the usual case."""
-        edges = self.edge_list
-        after = bisect_right(edges, start)
-        if start + length > edges[after]:
+        offsets = self.offset_list
+        after = bisect_right(offsets, start)
+        if start + length > offsets[after]:
             return self.read(start, start + length)
-        local = start - edges[after - 1]
+        local = start - offsets[after - 1]
         return self.segments[after - 1].read(local, local + length)
 
     def windows(self, starts: list[int], length: int) -> Array:
@@ -220,7 +220,7 @@ class Column:
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
         while start < stop:
             number, local = self.find(start)
-            count = min(stop, self.edge_list[number + 1]) - start
+            count = min(stop, self.offset_list[number + 1]) - start
             yield self.segments[number], local, local + count
             start += count
 
@@ -235,9 +235,9 @@ class Ragged:
         return len(self.ends)
 
     def __getitem__(self, row: int) -> Array:
-        edges = self.ends.edge_list
-        shard = bisect_right(edges, row) - 1
-        local = row - edges[shard]
+        offsets = self.ends.offset_list
+        shard = bisect_right(offsets, row) - 1
+        local = row - offsets[shard]
         ends = self.ends.segments[shard]
         start, stop = ends.read(local - 1, local + 1).tolist() if local else (0, ends.read(0, 1).item())
         return self.values.segments[shard].read(start, stop)
@@ -249,34 +249,34 @@ class Ragged:
     def spans(self, rows: Array) -> list[Span]:
         return self.values.spans(*self.bounds(rows))
 
-    def edges(self, start: int, stop: int) -> Array:
+    def offsets(self, start: int, stop: int) -> Array:
         """Where each of a range of rows starts among all the values, and where the last one stops."""
         rows = np.arange(max(start - 1, 0), stop)
         stops = self.ends.fetch(max(start - 1, 0), stop) + self._first_values(rows)
         return stops if start else np.concatenate([[0], stops])
 
     def fetch(self, start: int, stop: int) -> tuple[Array, Array]:
-        """A range of rows in memory: their values, and their edges among those."""
-        edges = self.edges(start, stop)
-        return self.values.fetch(int(edges[0]), int(edges[-1])), edges - edges[0]
+        """A range of rows in memory: their values, and their offsets among those."""
+        offsets = self.offsets(start, stop)
+        return self.values.fetch(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
 
     def row_blocks(self, start: int, stop: int, most_values: int, most_rows: int) -> Iterator[tuple[int, Array]]:
-        """Cut a range of rows into blocks: each one's first row and edges. Only a single row can have more values."""
-        edges, at = self.edges(start, stop), 0
+        """Cut a range of rows into blocks: each one's first row and offsets. Only a single row can have more values."""
+        offsets, at = self.offsets(start, stop), 0
         while at < stop - start:
-            fitting = int(edges.searchsorted(edges[at] + most_values, "right")) - 1 - at
+            fitting = int(offsets.searchsorted(offsets[at] + most_values, "right")) - 1 - at
             count = min(max(fitting, 1), most_rows)
-            yield start + at, edges[at : at + count + 1]
+            yield start + at, offsets[at : at + count + 1]
             at += count
 
     def row_at(self, position: int) -> int:
         """The row that holds a value."""
         shard, local = self.values.find(position)
-        values_in_shard = self.values.edge_list[shard + 1] - self.values.edge_list[shard]
-        return self.ends.edge_list[shard] + self.ends.segments[shard].place_above(local, values_in_shard)
+        values_in_shard = self.values.offset_list[shard + 1] - self.values.offset_list[shard]
+        return self.ends.offset_list[shard] + self.ends.segments[shard].place_above(local, values_in_shard)
 
     def length_blocks(self) -> Iterator[Array]:
-        for shard, (first, stop) in enumerate(pairwise(self.ends.edge_list)):
+        for shard, (first, stop) in enumerate(pairwise(self.ends.offset_list)):
             previous = 0
             for ends in self.ends.segments[shard].blocks(0, stop - first):
                 yield np.diff(ends, prepend=previous)
@@ -290,4 +290,4 @@ class Ragged:
 
     def _first_values(self, rows: Array) -> Array:
         """Where each row's shard begins among all the values."""
-        return np.asarray(self.values.edges[self.ends.edges.searchsorted(rows, "right") - 1])
+        return np.asarray(self.values.offsets[self.ends.offsets.searchsorted(rows, "right") - 1])

@@ -44,9 +44,9 @@ def digest_rows(values: Segment, ends: Segment) -> Digest:
         while len(stops):
             count = int(stops.searchsorted(start + BLOCK_BYTES // size, "right"))
             if count:
-                edges = [0, *((stops[:count] - start) * size).tolist()]
-                data = memoryview(values.source.read(values.offset + start * size, edges[-1]))
-                hashes = hash_each(data[low:high] for low, high in pairwise(edges))
+                offsets = [0, *((stops[:count] - start) * size).tolist()]
+                data = memoryview(values.source.read(values.offset + start * size, offsets[-1]))
+                hashes = hash_each(data[low:high] for low, high in pairwise(offsets))
             else:
                 count, long_row = 1, xxh3_64()
                 for block in values.blocks(start, int(stops[0])):

@@ -141,7 +141,7 @@ class TarIndex(Lazy):
         return np.isin(self.shards_of(rows), self.qualifiers.shards(qualifier))
 
     def shards_of(self, rows: Array) -> Array:
-        return np.asarray(self.members.ends.edges.searchsorted(rows, "right") - 1)
+        return np.asarray(self.members.ends.offsets.searchsorted(rows, "right") - 1)
 
     def ambiguity(self, key: str, rows: Sequence[int]) -> str:
         first, *others = self.shards_of(np.array(rows)).tolist()
@@ -156,7 +156,7 @@ class TarIndex(Lazy):
     def members_by_field(self, row: int) -> dict[str, int]:
         """One sample's members in the tar's order, each by its number among all members."""
         shard, local = self.members.ends.find(row)
-        first = self.members.values.edge_list[shard]
+        first = self.members.values.offset_list[shard]
         if local:
             first += self.members.ends.segments[shard].read(local - 1, local).item()
         ids = self.members[row][:, FIELD].tolist()
@@ -165,7 +165,7 @@ class TarIndex(Lazy):
     def image_member(self, row: int) -> int:
         shard, local = self._images.find(row)
         in_shard: int = self._images.segments[shard].read(local, local + 1).item()
-        return NONE if in_shard == NONE else self.members.values.edge_list[shard] + in_shard
+        return NONE if in_shard == NONE else self.members.values.offset_list[shard] + in_shard
 
     def chief_members(self, rows: Array) -> Array:
         """The member under which a bank lists each sample's vector: that of the column `image`, or else its first."""
@@ -182,7 +182,7 @@ class TarIndex(Lazy):
         return self._among_all_members(self._images.fetch(start, stop), np.arange(start, stop))
 
     def _among_all_members(self, in_shard: Array, rows: Array) -> Array:
-        first = self.members.values.edges[self.shards_of(rows)]
+        first = self.members.values.offsets[self.shards_of(rows)]
         return np.where(in_shard == NONE, NONE, first + in_shard)
 
     def have_fields(self, rows: Array, names: list[str]) -> Array:

@@ -51,7 +51,7 @@ class Lookup(Lazy):
         order = order_of_hashes(wanted)
         in_order = wanted[order]
         places, found = [], []
-        for start, stop in pairwise(hashes.edge_list):
+        for start, stop in pairwise(hashes.offset_list):
             known = hashes.read(start, stop)
             low, high = in_order.searchsorted(known[0], "left"), in_order.searchsorted(known[-1], "right")
             first, after = (known.searchsorted(in_order[low:high], side) for side in ("left", "right"))
