@@ -30,7 +30,7 @@ def fitted(pixels: Array, size: Size, crop: bool) -> Image.Image:
         pixels = np.ascontiguousarray(_middle_of(pixels, size))
     (old_height, old_width, _), (width, height) = pixels.shape, size
     image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    # Each pass clips its overshoot, so their order shows at sharp offsets. This is the order of Pillow 13.
+    # Each pass clips its overshoot, so their order shows at sharp edges. This is the order of Pillow 13.
     if old_height - height > max(2 * (old_width - width), 0):
         image = _resampled(image, old_width, height)
     image = _resampled(image, width, height)

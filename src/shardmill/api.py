@@ -1,8 +1,11 @@
 """Each command as a function. Imports wait inside them, so that `import shardmill` and `--help` stay quick."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import ParamSpec, TypeVar
 
 from shardmill.base.errors import require
 from shardmill.jobs.frame.mode import Mode
@@ -15,17 +18,38 @@ from shardmill.jobs.options import (
     ExportOptions,
     ImportOptions,
     IndexOptions,
+    JobOptions,
     RecordsOptions,
     SelectOptions,
     SftOptions,
     TokenizeOptions,
     as_list,
 )
-from shardmill.running import run_here, run_job, run_job_on_several, runner_for, takes
+from shardmill.running import run_here, run_job, run_job_on_several, runner_for
 from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
+Arguments = ParamSpec("Arguments")
+Options = TypeVar("Options", bound=JobOptions)
+_NONE_MEANS_DEFAULT = ("max_samples", "encoding", "skip_lines", "shard_tokens")  # released programs may pass it
+
+
+def takes(kind: Callable[Arguments, Options]) -> Callable[[Callable[[Options], Summary]], Callable[Arguments, Summary]]:
+    """Give a function of one options object that object's fields as its arguments, for editors and `help` too."""
+
+    def decorate(function: Callable[[Options], Summary]) -> Callable[Arguments, Summary]:
+        @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Summary:
+            for name in _NONE_MEANS_DEFAULT:
+                if name in named and named[name] is None:
+                    del named[name]
+            return function(kind(*positional, **named))
+
+        call.__signature__ = inspect.signature(kind).replace(return_annotation=Summary)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
 
 
 @takes(TokenizeOptions)
@@ -157,9 +181,9 @@ def import_(options: ImportOptions) -> Summary:
 
 def info(path: Location, *, html: Location | None = None, losses: bool = False) -> Summary:
     """Describe a dataset, or how far an unfinished one is. `html` also writes a page; `losses` lists them all."""
-    from shardmill.views.describe import inspect
+    from shardmill.views.describe import inspect as describe_folder
 
-    summary = inspect(path, losses)
+    summary = describe_folder(path, losses)
     if html is not None:
         from shardmill.views.page import write_page
 

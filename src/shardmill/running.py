@@ -1,10 +1,8 @@
 """From a call of a public function to its `Summary`: the options, a runner, and a build around the job."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING
 
 from shardmill.base.errors import require
 from shardmill.jobs.frame.mode import Mode
@@ -18,26 +16,6 @@ if TYPE_CHECKING:
     from shardmill.jobs.frame.runner import Runner
 
 Job = Callable[["Build"], None]
-Arguments = ParamSpec("Arguments")
-Options = TypeVar("Options", bound=JobOptions)
-_NONE_MEANS_DEFAULT = ("max_samples", "encoding", "skip_lines", "shard_tokens")  # released programs may pass it
-
-
-def takes(kind: Callable[Arguments, Options]) -> Callable[[Callable[[Options], Summary]], Callable[Arguments, Summary]]:
-    """Give a function of one options object that object's fields as its arguments, for editors and `help` too."""
-
-    def decorate(function: Callable[[Options], Summary]) -> Callable[Arguments, Summary]:
-        @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
-        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Summary:
-            for name in _NONE_MEANS_DEFAULT:
-                if name in named and named[name] is None:
-                    del named[name]
-            return function(kind(*positional, **named))
-
-        call.__signature__ = inspect.signature(kind).replace(return_annotation=Summary)  # type: ignore[attr-defined]
-        return call
-
-    return decorate
 
 
 def runner_for(options: JobOptions) -> "contextlib.closing[Runner]":
