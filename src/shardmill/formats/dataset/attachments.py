@@ -16,13 +16,17 @@ from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.table import INT64, Count, Field, PlainName, Schema, Sha256, Table
 from shardmill.formats.table.digest import hash_json
 
-ValueType = Literal["boolean", "integer", "float", "string"]
+# A vector is a ragged row of any length. Spans are pairs of token offsets within their row: a start and a stop.
+ValueType = Literal["boolean", "integer", "float", "string", "float32 vector", "float16 vector", "spans"]
 _KNOWN = Field("|b1", digested=True)  # false for a null
 VALUE_COLUMNS: dict[ValueType, Schema] = {
     "boolean": {"known": _KNOWN, "value": Field("|b1", digested=True)},
     "integer": {"known": _KNOWN, "value": Field("<i8", digested=True)},
     "float": {"known": _KNOWN, "value": Field("<f8", digested=True)},
     "string": {"known": _KNOWN, "value": Field("|u1", ends="ends"), "ends": INT64},
+    "float32 vector": {"known": _KNOWN, "value": Field("<f4", ends="ends"), "ends": INT64},
+    "float16 vector": {"known": _KNOWN, "value": Field("<f2", ends="ends"), "ends": INT64},
+    "spans": {"known": _KNOWN, "value": Field("<i8", 2, ends="ends"), "ends": INT64},
 }
 # Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
 SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
@@ -30,18 +34,21 @@ MATCHES = "matches in "  # before a split's name: the evidence that says why eac
 
 
 class Attachment(msgspec.Struct, kw_only=True):
+    """What banks, attributes and selections have in common: a record of the command that made them."""
+
     role: ClassVar[str]
 
-    made_from: str  # for people
-    request: Sha256  # a hash of the command and of the rows that it met, to recognise its repetition
-    command: str = ""  # a hash of the command alone, to recognise it after an append
+    made_from: str  # the command, for people
+    request: Sha256  # a hash of the command and of the data that it read, to recognise its repetition
+    options: dict[str, Any] = {}  # the command's name and the options that shape the values. Empty before version 3
+    command: str = ""  # version 2 has a hash of those options in their place
 
     def tables(self) -> list[Table]:
         raise NotImplementedError
 
 
 class Embedding(msgspec.Struct, frozen=True, kw_only=True):
-    """How `embed` has computed a bank."""
+    """The model and the image settings with which `embed` has computed a bank."""
 
     model: str
     upright: bool
@@ -97,7 +104,7 @@ class Attribute(Attachment, kw_only=True):
 
     @property
     def content(self) -> str:
-        """Tells its values from any others, and for duplicates their groups too."""
+        """A hash of the attribute's values, and for duplicates of their groups too."""
         return hash_json({name: table.digests for name, table in self.content_tables.items()})
 
     @property
@@ -107,7 +114,7 @@ class Attribute(Attachment, kw_only=True):
 
     @property
     def explains_its_marks(self) -> bool:
-        """Whether `dedup` or `decontaminate` made it."""
+        """Whether the attribute stores a match for each marked row, as those of `dedup` and `decontaminate` do."""
         return any(name.startswith(MATCHES) for name in self.evidence)
 
     def tables(self) -> list[Table]:
@@ -137,11 +144,15 @@ class Selection(Attachment, kw_only=True):
     fingerprint: Sha256  # of the split as it was, and of the numbers
     uses_elsewhere: dict[str, dict[str, str]] = {}  # the same, by the URL of each dataset that decided its stand-ins
     rule: SelectionRule | None = None  # version 2 has it only in `made_from`
+    # If it repeats rows, the number of rows in each pass. Pass k lists, rising, the rows with more than k repeats.
+    passes: list[Count] = []
     facts: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         if self.rows.columns != SELECTED or not self.rows.rows:
             raise ValueError("a selection lists no rows")
+        if self.passes and sum(self.passes) != self.rows.rows:
+            raise ValueError("a selection's passes do not add up to its rows")
 
     @property
     def content(self) -> str:
@@ -156,7 +167,7 @@ class Selection(Attachment, kw_only=True):
 
 
 def describe_by_role(attachments: dict[str, Attachment]) -> str:
-    """As in "the banks 'a', 'b' and the selection 'c'"."""
+    """Name some attachments for a message, as in "the banks 'a', 'b' and the selection 'c'"."""
     names: dict[str, list[str]] = {}
     for name, attachment in sorted(attachments.items()):
         names.setdefault(attachment.role, []).append(repr(name))
