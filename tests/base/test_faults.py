@@ -16,6 +16,7 @@ import requests
 from s3fs.errors import translate_boto_error
 
 from shardmill import DataError, MachineError, UsageError
+from shardmill.base.errors import DamagedData
 from shardmill.base.faults import Fault, machine_fault, seconds_asked
 from shardmill.base.retries import Backoff, RetryableFailure, timeout_seconds
 from shardmill.storage import remote
@@ -89,6 +90,8 @@ def from_s3(code, status):
         (ValueError("invalid literal for int(): 'out of memory'"), None),
         (KeyError("timeout"), None),
         (DataError("the row is bad"), None),
+        (DamagedData("ids.npy is damaged"), Fault.LASTING),
+        (ExceptionGroup("wrapped", [DamagedData("ids.npy is damaged")]), Fault.LASTING),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -157,7 +160,7 @@ def test_a_rate_limit_is_waited_out_as_asked_for_up_to_an_hour():
 
 
 @pytest.mark.parametrize("value", ["0", "soon", "inf"])
-def test_a_patience_that_is_no_time_is_refused(monkeypatch, value):
+def test_a_timeout_that_is_no_time_is_refused(monkeypatch, value):
     monkeypatch.setenv("SHARDMILL_PATIENCE", value)
     with pytest.raises(UsageError, match="SHARDMILL_PATIENCE"):
         timeout_seconds()

@@ -11,53 +11,58 @@ Array = NDArray[Any]
 
 
 def offsets_of(lengths: ArrayLike) -> Array:
-    """[2, 3] gives [0, 2, 5]."""
+    """The offsets of items that lie end to end, with their total at the end: lengths [2, 3] give [0, 2, 5]."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """Cut a range into (start, stop) pairs of `step` numbers each. The last pair may be shorter."""
     for first in range(start, stop, step):
         yield first, min(first + step, stop)
 
 
 def spread(starts: Array, stops: Array) -> Array:
-    """All the numbers of many ranges: [1, 7] and [3, 8] give [1, 2, 7]."""
+    """Concatenate the numbers of many ranges: starts [1, 7] and stops [3, 8] give [1, 2, 7]."""
     lengths = stops - starts
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths))
 
 
-def runs_in(starts: Array, stops: Array, most_between: int = 0) -> list[tuple[int, int]]:
-    """Ranges in any order, as rising ones that lie further apart than that."""
+def runs_in(starts: Array, stops: Array, max_gap: int = 0) -> list[tuple[int, int]]:
+    """Sort ranges, and merge those that overlap or lie at most `max_gap` apart. Gives (start, stop) pairs."""
     if not len(starts):
         return []
     order = np.argsort(starts)
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
-    is_apart = starts[1:] - stops[:-1] > most_between
+    is_apart = starts[1:] - stops[:-1] > max_gap
     return list(zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist(), strict=True))
 
 
 def pack_bytes(items: list[bytes]) -> tuple[Array, Array]:
-    """The values and lengths of a ragged array of bytes."""
+    """Join byte strings into a ragged array: all their bytes end to end, and the length of each."""
     return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))
 
 
 def firsts_of_runs(values: Array) -> Array:
-    """For each value, the place where its run of equal values begins: [4, 4, 9] gives [0, 0, 2]."""
+    """For each value, the index at which its run of equal values begins: [4, 4, 9] gives [0, 0, 2]."""
     is_first = np.ones(len(values), bool)
     is_first[1:] = values[1:] != values[:-1]
     return np.maximum.accumulate(np.where(is_first, np.arange(len(values)), 0))
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct label, with the places where it stands."""
+    """Group an array of integers by value: yields each distinct label, in rising order, with its indices."""
     order = np.argsort(labels, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        if len(places):
-            yield int(labels[places[0]]), places
+    for indices in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        if len(indices):
+            yield int(labels[indices[0]]), indices
 
 
 class Lazy:
-    """Pickles without its cached properties, so that it travels as paths and reopens in each process."""
+    """A base class for objects that are sent to workers and open their files on first use.
+
+    Every `cached_property` is left out of the pickle. So a subclass that keeps its maps and tables in such properties
+    travels as a few paths, and opens them again in each process.
+    """
 
     def __getstate__(self) -> dict[str, Any]:
         kind = type(self)

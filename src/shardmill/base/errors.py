@@ -1,4 +1,4 @@
-"""The errors that users see: a message with the file, the cause and the way out."""
+"""The errors that users see, and helpers for their messages. A message names the file, the cause and the remedy."""
 
 import re
 
@@ -8,11 +8,15 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class ShardmillError(Exception):
-    """A failure that ends a command."""
+    """The base of all errors that shardmill raises on purpose. The command line prints one without a traceback."""
 
 
 class DataError(ShardmillError, ValueError):
     """An input or a dataset is not what it must be."""
+
+
+class DamagedData(DataError):
+    """A dataset's stored bytes are not those that were written. No option skips this error as a bad row or image."""
 
 
 class UsageError(ShardmillError, ValueError):
@@ -23,24 +27,26 @@ class MachineError(ShardmillError, OSError):
     """Memory, a disk, the network, a permission or a package failed. The data may be sound."""
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Keep `errno` in the pickle. OSError keeps it only if it was an argument of the constructor."""
         return type(self), self.args, {"errno": self.errno}
 
 
 class NoAnswer(MachineError):
-    """Ray has stopped answering."""
+    """A call to Ray has timed out."""
 
 
 def printable(text: str) -> str:
-    """Spell out every character that a terminal would act on."""
+    """Escape every character that a terminal would act on, so that users' data is safe to print."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def require(condition: object, message: str) -> None:
+    """Check an argument: raises a `UsageError` with the message unless the condition holds."""
     if not condition:
         raise UsageError(message)
 
 
 def listing(names: list[str], most: int = 12) -> str:
-    """Quote some names for a message."""
+    """Quote names for a message, as in `'a', 'b' and 3 more`. Only the first `most` are shown."""
     shown = ", ".join(repr(name[:200]) for name in names[:most]) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,8 +1,13 @@
-"""Whose fault an error is: the machine's or the data's. This is the one place that decides.
+"""Deciding whether an exception is the fault of the machine or of the data. No other module decides that.
 
-Only a row or a file that is itself bad may be skipped. Decoders and users' functions report a full memory or a dropped
-connection with the same types as bad input, so any code that turns an exception into a verdict on the data calls
-`raise_if_machine_fault` first. In doubt the machine is blamed, because that fails a job and loses nothing.
+A job may skip a row or a file only if that row or file is itself bad. An exception's type does not tell: decoders and
+users' functions report a full memory or a dropped connection with the same types as bad input, and a job that skipped
+those would lose sound rows in silence.
+
+So `machine_fault` looks through an exception and all that it wraps for signs of the machine: an HTTP status, an errno,
+a class name such as `ReadTimeout`, or a message about memory. Any code that turns an exception into a verdict on the
+data calls `raise_if_machine_fault` first. In doubt the machine is blamed, because that fails a job and loses nothing.
+A damaged dataset counts as the machine's fault too: the row that was being processed did not cause it.
 """
 
 import dis
@@ -15,14 +20,14 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardmill.base.errors import MachineError, ShardmillError
+from shardmill.base.errors import DamagedData, MachineError, ShardmillError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A bad name or offset in the data can cause these, so they prove nothing about the machine.
 _BAD_ARGUMENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EINVAL)
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSYS, *DISK_FULL)
 
-# zstd, zlib, Arrow, Pillow, PyTorch and threading each say this in words, under a general type.
+# zstd, zlib, Arrow, Pillow, PyTorch and threading each report a failed allocation under a general type.
 _NO_MEMORY = re.compile(
     r"out of memory|not enough memory|insufficient memory|memory_allocation|allocation (error|failed)|bad_alloc"
     r"|(can't|cannot|could not|unable to|failed to) allocate|[mr]e?alloc of size|Error -4 while|can't start new thread",
@@ -47,6 +52,8 @@ _FORBIDDEN, TOO_MANY_REQUESTS = 403, 429
 
 
 class Fault(enum.Enum):
+    """Whether a fault of the machine is worth a retry."""
+
     PASSING = "another attempt may succeed"
     LASTING = "someone must mend the machine first"
 
@@ -61,10 +68,10 @@ _AWS_CODES = {
 
 
 def machine_fault(error: BaseException) -> Fault | None:
-    """None if nothing shows that the machine failed, in the error or in those that it wraps."""
+    """The kind of machine fault that an error shows, or that one of its causes shows. None if there is no sign."""
     for link in _chain(error):
-        if isinstance(link, ShardmillError):  # ours have been judged already
-            return Fault.LASTING if isinstance(link, MachineError) else None
+        if isinstance(link, ShardmillError):  # our own errors say by their class whose fault they are
+            return Fault.LASTING if isinstance(link, MachineError | DamagedData) else None
         if status := _status_of(link):
             return _fault_in_status(status) or _AWS_CODES.get(_aws_code_of(link))
         if fault := _fault_in_type(link):
@@ -73,12 +80,16 @@ def machine_fault(error: BaseException) -> Fault | None:
 
 
 def raise_if_machine_fault(error: BaseException) -> None:
+    """Raise the error again unless the data can be blamed for it. Call this before skipping or rejecting anything."""
     if machine_fault(error):
         raise error
 
 
 def lacks_a_file(error: BaseException, row: object) -> bool:
-    """A file that a row names can be the row's own fault, if its folder is there. Any other is the machine's lack."""
+    """Whether a user's function failed on `row` because this machine lacks a file, such as a model or a word list.
+
+    A missing file is the row's own fault only if one of the row's values names it and its folder exists.
+    """
     missing = next((link for link in _chain(error) if isinstance(link, FileNotFoundError)), None)
     if missing is None:
         return False
@@ -88,6 +99,7 @@ def lacks_a_file(error: BaseException, row: object) -> bool:
 
 
 def _is_named_by(path: Path, value: object) -> bool:
+    """Whether a string or an integer anywhere in `value` is part of the file's name."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
@@ -97,23 +109,25 @@ def _is_named_by(path: Path, value: object) -> bool:
     name = os.path.basename(str(value))
     if not name or name not in path.name:
         return False
-    return bool(re.search(rf"(?<![^\W_])0*{re.escape(name)}(?![^\W_])", path.name))  # as a whole word, or padded
+    return bool(re.search(rf"(?<![^\W_])0*{re.escape(name)}(?![^\W_])", path.name))  # a whole word, or zero-padded
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error reports a failed allocation, by its type, its errno or its message."""
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return True
-    # These quote the data, which may hold any words.
+    # A ValueError or a KeyError quotes the data, which may hold any words.
     quotes_data = type(error).__module__ == "builtins" and not isinstance(error, OSError | RuntimeError)
     return not quotes_data and bool(_NO_MEMORY.search(str(error)))
 
 
 def http_status(error: BaseException) -> int | None:
+    """The status from 400 to 599 that an error or one of its causes carries, if any."""
     return next(filter(None, map(_status_of, _chain(error))), None)
 
 
 def seconds_asked(error: BaseException) -> float | None:
-    """How long a server has asked us to stay away: by `Retry-After`, or by the Hub's `RateLimit`."""
+    """The seconds that a server has asked us to wait, in a `Retry-After` header or in the Hub's `RateLimit`."""
     for link in _chain(error):
         headers = getattr(getattr(link, "response", link), "headers", None) or {}
         if (retry_after := str(headers.get("Retry-After", ""))).isdecimal():
@@ -124,12 +138,13 @@ def seconds_asked(error: BaseException) -> float | None:
 
 
 def explain(error: BaseException) -> str:
-    """One error as part of a sentence, with whatever notes were added on its way up."""
+    """Describe an error as part of a sentence, with the notes that were added to it."""
     cause = "it ran out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {error}".strip()
     return ", ".join([cause, *getattr(error, "__notes__", [])])
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
+    """An error, then its causes and the members of its exception group, breadth first."""
     waiting, seen = [error], set()
     while waiting:
         link = waiting.pop(0)
@@ -146,12 +161,16 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _follows_from(error: BaseException, earlier: BaseException) -> bool:
-    """Whether an error that arose while an earlier one was being handled is that one's doing."""
+    """Whether `earlier`, which is the `__context__` of `error`, has caused it.
+
+    Python sets the context of every error that is raised during any `except` block, however unrelated the two are.
+    """
     handler = earlier.__traceback__ and earlier.__traceback__.tb_frame
     steps = list(traceback.walk_tb(error.__traceback__))
     if handler not in [frame for frame, _ in steps]:  # a caller far above was handling it, as when it reruns a job
         return False
-    if isinstance(earlier, ImportError):  # its handler is often a fallback that works, so it must itself give up
+    if isinstance(earlier, ImportError):
+        # Its handler is often a fallback that works. The import is to blame only if that handler has a `raise` here.
         frame, line = steps[-1]
         raises = (s for s in dis.get_instructions(frame.f_code) if s.opname == "RAISE_VARARGS")
         return frame is handler and any(step.positions and step.positions.lineno == line for step in raises)
@@ -159,7 +178,7 @@ def _follows_from(error: BaseException, earlier: BaseException) -> bool:
 
 
 def _status_of(error: BaseException) -> int | None:
-    """As botocore, httpx, requests, the model APIs' clients, aiohttp, urllib and gcsfs keep it."""
+    """One error's HTTP status, wherever botocore, httpx, requests, aiohttp, urllib, gcsfs or an API client puts it."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]

@@ -17,11 +17,11 @@ from shardmill.base.heartbeat import heartbeat, say
 T = TypeVar("T")
 TIMEOUT_VARIABLE = "SHARDMILL_PATIENCE"
 MAX_FAILURES = 4
-_RATE_LIMIT_TIMEOUTS = 60
+_RATE_LIMIT_TIMEOUTS = 60  # the longest total wait for a rate limit, in timeouts
 
 
 def timeout_seconds() -> float:
-    """Seconds without a sign of life, after which something is taken to be stuck."""
+    """The timeout: the seconds without a heartbeat or an answer after which something counts as stuck."""
     given = os.environ.get(TIMEOUT_VARIABLE) or "60"
     try:
         seconds = float(given)
@@ -33,7 +33,7 @@ def timeout_seconds() -> float:
 
 
 def pause(seconds: float) -> None:
-    """Sleep on purpose, which is no stall."""
+    """Sleep and keep the heartbeat going, so that the scheduler does not take the wait for a stall."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         heartbeat.beat()
@@ -42,10 +42,10 @@ def pause(seconds: float) -> None:
 
 @dataclass(frozen=True)
 class RetryableFailure:
-    """Why an attempt failed, where another may not."""
+    """A failed attempt that is worth a retry, as plain data that a worker can send to the scheduler."""
 
     cause: str
-    seconds_asked: float | None = None  # by a server that limits our rate
+    retry_after: float | None = None  # the seconds to wait, if the failure is a rate limit
 
     @classmethod
     def of(cls, error: BaseException) -> "RetryableFailure":
@@ -57,35 +57,37 @@ class RetryableFailure:
 
 @dataclass
 class Backoff:
-    """The attempts at one thing. Being asked to wait is no failure, but that has an end too."""
+    """The retry schedule of one operation. After each failure, call `after` and wait as long as it says.
 
-    what: str
+    A rate limit does not count towards `MAX_FAILURES`, but the total wait for it is bounded too.
+    """
+
+    what: str  # the operation, as the subject of a sentence
     failures: int = 0
-    seconds_held: float = 0
+    waited: float = 0  # seconds, for rate limits
 
     def after(self, failure: RetryableFailure) -> float:
-        """The seconds before the next attempt. Raises if there is to be none."""
-        if failure.seconds_asked is None:
+        """Record a failure, and give the seconds before the next attempt. Raises when it is time to give up."""
+        if failure.retry_after is None:
             self.failures += 1
             if self.failures >= MAX_FAILURES:
                 raise MachineError(f"{self.what} failed {self.failures} times. The last time: {failure.cause}")
             return timeout_seconds() / 60 * 4.0 ** (self.failures - 1)
-        seconds = failure.seconds_asked + timeout_seconds() / 60  # servers round down
-        self.seconds_held += seconds
-        if self.seconds_held > _RATE_LIMIT_TIMEOUTS * timeout_seconds():
-            raise MachineError(
-                f"{self.what} is held up by a rate limit for {self.seconds_held:,.0f} s: {failure.cause}"
-            )
+        seconds = failure.retry_after + timeout_seconds() / 60  # servers round down
+        self.waited += seconds
+        if self.waited > _RATE_LIMIT_TIMEOUTS * timeout_seconds():
+            raise MachineError(f"{self.what} is held up by a rate limit for {self.waited:,.0f} s: {failure.cause}")
         return seconds
 
     def announcement(self, failure: RetryableFailure, seconds: float) -> str:
-        if failure.seconds_asked is not None:
+        """The message that tells the user of a failure and of the wait that follows it."""
+        if failure.retry_after is not None:
             return f"{self.what} met a rate limit. Waiting {seconds:,.0f} s, as the server asks."
         return f"{self.what} failed: {failure.cause}. Trying again in {seconds:,.0f} s."
 
 
 def with_retries(what: str, call: Callable[[], T]) -> T:
-    """Call again after each passing fault of the machine. Errors that are not the machine's go through as they are."""
+    """Call a function, and retry it after each transient fault of the machine. Other errors are not retried."""
     backoff = Backoff(what)
     while True:
         try:
@@ -105,6 +107,7 @@ def with_retries(what: str, call: Callable[[], T]) -> T:
 
 
 def lasting_failure(what: str, error: BaseException) -> MachineError:
+    """The error for a fault that no retry can mend. It names this machine, and keeps the errno."""
     advice = ""
     if isinstance(error, ImportError):
         advice = "\nInstall the package there. On a cluster, see --runtime-env."

@@ -1,4 +1,8 @@
-"""Threads that wait for the network. Unlike those of `concurrent.futures`, they never hold up a process's exit."""
+"""A thread pool for calls that wait for the network.
+
+Python joins the threads of `concurrent.futures` at exit, so one request that hangs would keep the process from ending,
+even after Ctrl-C. These are daemon threads, which start when there is work and end when there is none.
+"""
 
 import threading
 from collections import deque
@@ -13,7 +17,10 @@ MOST_THREADS = 32
 
 
 class Background:
-    """Runs calls in the order in which they came. Leaving its `with` drops those that have not begun."""
+    """A pool of daemon threads that starts calls in the order in which they were submitted.
+
+    As a context manager, it drops the calls that have not started when the block ends, and waits for none.
+    """
 
     def __init__(self) -> None:
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
@@ -44,6 +51,7 @@ class Background:
                 future.set_exception(error)
 
     def _next_call(self) -> tuple[Future[Any], Callable[[], Any]] | None:
+        """Take a call from the queue. If there is none, count the calling thread out."""
         with self._lock:
             try:
                 return self._calls.popleft()
@@ -53,6 +61,7 @@ class Background:
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map a function over items in threads, and give the results in order."""
     if len(items) < 2:
         return list(map(function, items))
     with Background() as background:
