@@ -1,4 +1,4 @@
-"""`freqtok`: a 32-byte header, then the ids."""
+"""`freqtok`: FREQTOK1 files, which have a 32-byte header and then all the ids of one split."""
 
 import struct
 
@@ -6,22 +6,23 @@ from shardmill.base.errors import DataError
 from shardmill.formats.table.column import Segment
 from shardmill.storage.files import Source
 
-MAGIC = b"FREQTOK1"
+_MAGIC = b"FREQTOK1"
 _HEADER = struct.Struct("<8sIQIII")  # magic, version, tokens, sequence length, vocabulary size, reserved
 
 
 def id_type(vocab_size: int) -> str:
+    """The dtype of the ids. The header does not state it, so it follows from the vocabulary's size."""
     return "<u2" if vocab_size < 65536 else "<u4"
 
 
 def header(tokens: int, vocab_size: int) -> bytes:
-    return _HEADER.pack(MAGIC, 1, tokens, 0, vocab_size, 0)
+    return _HEADER.pack(_MAGIC, 1, tokens, 0, vocab_size, 0)
 
 
 def open_ids(source: Source) -> tuple[Segment, int]:
-    """The ids and the vocabulary's size."""
+    """Check a file against its header, and give its ids and the size of its vocabulary."""
     head = source.read(0, min(source.size, _HEADER.size))
-    if len(head) < _HEADER.size or not head.startswith(MAGIC):
+    if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         raise DataError(f"{source.url} is no FREQTOK1 file: it does not begin with that header.")
     _, version, tokens, _, vocab_size, _ = _HEADER.unpack(head)
     if version != 1:

@@ -1,4 +1,10 @@
-"""`int32`: headerless shards of int32 ids, listed in `dataset.json`."""
+"""`int32`: headerless shards of int32 ids, listed in `dataset.json`.
+
+That file has a list of entries for `train`, and perhaps one for `validation`. An entry is a path, or an object with a
+`path` and optionally `tokens`, `offset_tokens` and `sha256`, so two entries can be ranges of one file. If the
+description names a `ready_marker`, that file must hold the description's SHA-256. A writer makes the marker last, to
+show that it has finished.
+"""
 
 import hashlib
 import json
@@ -11,12 +17,13 @@ from shardmill.formats.table.column import Segment
 from shardmill.storage.files import Source, is_local, locate
 from shardmill.storage.folder import Folder
 
-DESCRIPTION = "dataset.json"
-_PREPARATION, _READY = "preparation.json", "READY"
+_DESCRIPTION, _PREPARATION, _READY = "dataset.json", "preparation.json", "READY"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The range of one file's ids that an entry of `dataset.json` names."""
+
     ids: Segment
     sha256: str | None  # of the whole file
 
@@ -29,6 +36,7 @@ class Entry:
         return self.offset_tokens + self.ids.count
 
     def verify(self) -> None:
+        """Read the whole file, and raise unless it has the entry's SHA-256."""
         url = self.ids.source.url
         if not self.sha256:
             raise DataError(f"{url} has no sha256 to verify.")
@@ -41,6 +49,7 @@ def _resolve(root: str, path: str) -> str:
 
 
 def open_entry(given: Any, root: str) -> Entry:
+    """Check one entry of `dataset.json` against its file's size. A relative path starts from the folder `root`."""
     entry = {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
     path = entry.get("path", entry.get("bin")) if isinstance(entry, dict) else None
     if not isinstance(path, str | os.PathLike):
@@ -61,14 +70,17 @@ def open_entry(given: Any, root: str) -> Entry:
 
 @dataclass
 class Description:
-    root: str
-    settings: dict[str, Any]
+    """A `dataset.json`, read and checked by `open_description`."""
+
+    root: str  # its folder
+    settings: dict[str, Any]  # its whole content
     splits: dict[str, list[Entry]]  # train, and validation if there is one
 
 
 def open_description(url: str) -> Description:
+    """Read a `dataset.json`, given as the file or its folder, and check its entries and its ready marker."""
     if not url.endswith(".json") and not os.path.isfile(url):
-        url = f"{url}/{DESCRIPTION}"
+        url = f"{url}/{_DESCRIPTION}"
     root, data = os.path.dirname(url), _read(url)
     if data is None:
         raise DataError(f"{url} is missing.")
@@ -93,6 +105,7 @@ def _read(url: str) -> bytes | None:
 
 
 def _check_ready(url: str, data: bytes, settings: dict[str, Any]) -> None:
+    """Follow the chain of hashes: from the ready marker to `dataset.json`, and from that to its manifest."""
     marker = _resolve(os.path.dirname(url), str(settings["ready_marker"]))
     if (text := _read(marker)) is None or text.strip() != hashlib.sha256(data).hexdigest().encode():
         raise DataError(f"The ready marker {marker} is {'missing' if text is None else 'stale'}: {url} is not ready.")
@@ -104,6 +117,8 @@ def _check_ready(url: str, data: bytes, settings: dict[str, Any]) -> None:
 
 
 def _check_disjoint(train: list[Entry], validation: list[Entry]) -> None:
+    """Raise if any token is in both a train entry and a validation entry."""
+
     def file_of(entry: Entry) -> object:
         url = entry.ids.source.url
         if not is_local(url):
@@ -121,8 +136,8 @@ def _check_disjoint(train: list[Entry], validation: list[Entry]) -> None:
 
 
 def description_files(settings: dict[str, Any], preparation: dict[str, Any]) -> dict[str, bytes]:
-    """The files that describe the shards, in the order in which they must appear."""
+    """The names and contents of the three files that describe the shards, in the order in which to write them."""
     manifest = json.dumps(preparation, indent=1).encode() + b"\n"
     signed = {"manifest": _PREPARATION, "manifest_sha256": hashlib.sha256(manifest).hexdigest(), "ready_marker": _READY}
     description = json.dumps({**settings, "train_order": "sequential", **signed}, indent=1).encode() + b"\n"
-    return {_PREPARATION: manifest, DESCRIPTION: description, _READY: hashlib.sha256(description).hexdigest().encode()}
+    return {_PREPARATION: manifest, _DESCRIPTION: description, _READY: hashlib.sha256(description).hexdigest().encode()}

@@ -1,4 +1,9 @@
-"""`megatron`: raw ids in `.bin`; sequences' lengths and offsets, and documents' edges, in `.idx`."""
+"""`megatron`: the pair of files that Megatron's `IndexedDataset` reads.
+
+The `.bin` file holds the ids alone. The `.idx` file has a header and three arrays: each sequence's length, each
+sequence's byte offset in the `.bin` file, and the number of each document's first sequence. A document may span
+several sequences.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -8,6 +13,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError
+from shardmill.formats.foreign.checks import require_size
 from shardmill.formats.table.column import Segment
 from shardmill.storage.files import Source
 
@@ -19,11 +25,15 @@ _BLOCK = 1 << 19
 
 
 def id_type(id_limit: int) -> str:
+    """The dtype of the ids, by Megatron's own rule."""
     return "<u2" if id_limit < 65500 else "<i4"
 
 
 def index_blocks(documents: int, dtype: str, length_blocks: Callable[[], Iterator[Array]]) -> Iterator[bytes | Array]:
-    """An `.idx` with one sequence for each document."""
+    """The content of an `.idx` file with one sequence for each document, in blocks.
+
+    `length_blocks` is called twice, and must give the documents' lengths each time.
+    """
     yield _HEADER.pack(_MAGIC, 1, _CODES[dtype], documents, documents + 1)
     for lengths in length_blocks():
         if lengths.max() >= 2**31:
@@ -31,59 +41,58 @@ def index_blocks(documents: int, dtype: str, length_blocks: Callable[[], Iterato
         yield lengths.astype("<i4")
     start = 0
     for lengths in length_blocks():
-        edges = start + offsets_of(lengths)
-        yield (edges[:-1] * np.dtype(dtype).itemsize).astype("<i8")
-        start = edges[-1]
+        offsets = start + offsets_of(lengths)
+        yield (offsets[:-1] * np.dtype(dtype).itemsize).astype("<i8")
+        start = offsets[-1]
     for low, high in ranges(0, documents + 1, _BLOCK):
         yield np.arange(low, high, dtype="<i8")
 
 
 @dataclass
 class Indexed:
+    """A `.bin` file and its `.idx` file, opened and checked by `open_pair`."""
+
     ids: Segment
-    offsets: Segment  # of each sequence, in bytes
-    edges: Segment  # of the documents, in sequences
+    byte_offsets: Segment  # of each sequence in the `.bin` file
+    first_sequences: Segment  # of each document, and at the end the number of sequences
 
     @property
     def documents(self) -> int:
-        return self.offsets.count - 1
+        return self.first_sequences.count - 1
 
     def token_offsets(self, start: int, stop: int) -> Array:
-        """Where documents `start` to `stop`, inclusive, begin among the ids."""
-        sequences = self.offsets.read(start, stop + 1)
-        inner = sequences < self.offsets.count
-        edges = np.full(len(sequences), self.ids.count)
-        if inner.any():
-            edges[inner] = self.offsets.take(sequences[inner]) // self.ids.dtype.itemsize
-        return edges
+        """Where each of a range of documents starts among the ids, and where the last one stops."""
+        sequences = self.first_sequences.read(start, stop + 1)
+        exists = sequences < self.byte_offsets.count  # the one after the last has no offset in the file
+        offsets = np.full(len(sequences), self.ids.count)
+        if exists.any():
+            offsets[exists] = self.byte_offsets.take(sequences[exists]) // self.ids.dtype.itemsize
+        return offsets
 
 
 def open_pair(index: Source, data: Source) -> Indexed:
+    """Open an `.idx` file and its `.bin` file. The whole index is checked, and none of the ids is read."""
     head = index.read(0, min(index.size, _HEADER.size))
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         raise DataError(f"{index.url} is no Megatron index: it does not begin with MMIDIDX.")
-    _, version, code, sequences, edge_count = _HEADER.unpack(head)
+    _, version, code, sequences, boundaries = _HEADER.unpack(head)
     if version != 1 or code not in _TYPES:
         raise DataError(
             f"{index.url} has version {version} and dtype code {code}; only version 1 with integer ids is known."
         )
-    if (expected := _HEADER.size + 12 * sequences + 8 * edge_count) != index.size or not edge_count:
-        raise DataError(
-            f"{index.url} has {index.size:,} bytes, and its header calls for {expected:,}: it is cut or damaged."
-        )
+    require_size(index, _HEADER.size + 12 * sequences + 8 * boundaries, "its header")
     lengths = Segment(index, "<i4", _HEADER.size, sequences, mapped=False)
     offsets = Segment(index, "<i8", _HEADER.size + 4 * sequences, sequences, mapped=False)
-    edges = Segment(index, "<i8", _HEADER.size + 12 * sequences, edge_count, mapped=False)
+    first_sequences = Segment(index, "<i8", _HEADER.size + 12 * sequences, boundaries, mapped=False)
     width = np.dtype(_TYPES[code]).itemsize
-    end = _end_of_sequences(lengths, offsets, width)
-    if end != data.size:
-        raise DataError(f"{data.url} has {data.size:,} bytes, and {index.url} calls for {end:,}: it is cut or damaged.")
-    _check_documents(edges, sequences)
-    return Indexed(Segment(data, _TYPES[code], 0, end // width), offsets, edges)
+    require_size(data, _end_of_sequences(lengths, offsets, width), index.url)
+    if not _rises_from_0_to(first_sequences, sequences):
+        raise DataError(f"{index.url} is damaged: its documents do not run from the first sequence to the last.")
+    return Indexed(Segment(data, _TYPES[code], 0, data.size // width), offsets, first_sequences)
 
 
 def _end_of_sequences(lengths: Segment, offsets: Segment, width: int) -> int:
-    """In bytes. Each must begin where the one before it ends."""
+    """The byte at which the last sequence ends. Raises unless each begins where the one before it ends."""
     end = 0
     for low, high in ranges(0, lengths.count, _BLOCK):
         bounds = end + offsets_of(lengths.read(low, high)) * width
@@ -95,9 +104,8 @@ def _end_of_sequences(lengths: Segment, offsets: Segment, width: int) -> int:
     return end
 
 
-def _check_documents(edges: Segment, sequences: int) -> None:
-    documents = edges.count - 1
-    in_order = all((np.diff(edges.read(low, high + 1)) >= 0).all() for low, high in ranges(0, documents, _BLOCK))
-    first, last = edges.read(0, 1)[0], edges.read(documents, documents + 1)[0]
-    if not in_order or first != 0 or last != sequences:
-        raise DataError(f"{edges.source.url} is damaged: its documents do not run from the first sequence to the last.")
+def _rises_from_0_to(values: Segment, highest: int) -> bool:
+    last = values.count - 1
+    if last < 0 or values.read(0, 1)[0] != 0 or values.read(last, last + 1)[0] != highest:
+        return False
+    return all((np.diff(values.read(low, high + 1)) >= 0).all() for low, high in ranges(0, last, _BLOCK))

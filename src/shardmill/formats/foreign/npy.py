@@ -1,4 +1,4 @@
-"""`npy`: `train.npy` and `val.npy`, each one flat array of ids. Also any `.npy` file, as a segment."""
+"""`npy`: `train.npy` and `val.npy`, each one flat array of ids. `open_array` reads any user's `.npy` file."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from shardmill.base.errors import DataError
 from shardmill.base.faults import raise_if_machine_fault
+from shardmill.formats.foreign.checks import require_size
 from shardmill.formats.table.column import Segment
 from shardmill.storage.files import Source
 
@@ -14,12 +15,15 @@ _FORMAT: Any = np.lib.format  # it has types only from NumPy 2.4
 
 
 def open_array(source: Source, dimensions: int, kinds: str = "iu", or_more: bool = False) -> Segment:
-    """An array of that many dimensions and NumPy kinds, with one value for each of its rows."""
+    """Open a `.npy` file as a segment whose values are the array's rows. Only the header is read.
+
+    The array must have so many `dimensions`, or with `or_more` at least so many, and a `dtype.kind` among `kinds`.
+    """
     try:
         with source.open(block_size=1 << 16) as file:
             first_version = _FORMAT.read_magic(file) == (1, 0)
             read_header = _FORMAT.read_array_header_1_0 if first_version else _FORMAT.read_array_header_2_0
-            (shape, by_column, dtype), offset = read_header(file), file.tell()
+            (shape, is_fortran_order, dtype), offset = read_header(file), file.tell()
     except DataError:
         raise
     except Exception as error:  # the header's parser raises many types
@@ -27,14 +31,11 @@ def open_array(source: Source, dimensions: int, kinds: str = "iu", or_more: bool
         raise DataError(f"{source.url} is no .npy file: {error}") from None
     if or_more:
         dimensions = max(dimensions, len(shape))
-    if len(shape) != dimensions or dtype.kind not in kinds or (by_column and dimensions > 1) or 0 in shape[1:]:
-        order = " in Fortran order" if by_column else ""
+    if len(shape) != dimensions or dtype.kind not in kinds or (is_fortran_order and dimensions > 1) or 0 in shape[1:]:
+        order = " in Fortran order" if is_fortran_order else ""
         raise DataError(
             f"{source.url} holds {dtype} of shape {shape}{order}. "
             f"It must be {dimensions}-dimensional, of {'integers' if kinds == 'iu' else 'numbers'}, in C order."
         )
-    if (expected := offset + math.prod(shape) * dtype.itemsize) != source.size:
-        raise DataError(
-            f"{source.url} has {source.size:,} bytes, and its header calls for {expected:,}: it is cut or damaged."
-        )
+    require_size(source, offset + math.prod(shape) * dtype.itemsize, "its header")
     return Segment(source, (dtype, shape[1:]) if dimensions > 1 else dtype, offset, shape[0])

@@ -20,7 +20,10 @@ ARRAYS = ("ids", "mask_start", "len")
 
 
 def read_special_tokens(path: Location) -> dict[str, int]:
-    """Names and ids from a `special_tokens.json`, or from the folder that holds one."""
+    """Read the `special_tokens.json` of a `steps` export, which maps each special token to its id.
+
+    `path` is that file, or the folder that holds it.
+    """
     file = os.path.join(path, SPECIAL_TOKENS) if os.path.isdir(path) else path
     try:
         with open(file, "rb") as stream:
@@ -34,21 +37,22 @@ def read_special_tokens(path: Location) -> dict[str, int]:
 
 
 def trained_range(mask: Array) -> tuple[int, int] | None:
-    """The first trained position and the one after the last, or None unless they are one stretch."""
+    """The start and stop of a loss mask's trained positions. None unless there are some, and they are contiguous."""
     trained = np.flatnonzero(mask)
-    if not len(trained):
-        return None
-    start, stop = int(trained[0]), int(trained[-1]) + 1
-    return (start, stop) if stop - start == len(trained) else None
+    is_contiguous = len(trained) > 0 and trained[-1] + 1 - trained[0] == len(trained)
+    return (int(trained[0]), int(trained[-1]) + 1) if is_contiguous else None
 
 
 @dataclass
 class Steps:
+    """The three arrays of one split, opened by `open_split`."""
+
     ids: Segment
     mask_starts: Segment
     lengths: Segment
 
     def read(self, start: int, stop: int) -> tuple[Array, Array, Array]:
+        """The padded ids, mask starts and lengths of a range of examples. Raises for a position outside its row."""
         ids, starts, lengths = (array.read(start, stop) for array in (self.ids, self.mask_starts, self.lengths))
         starts, lengths = starts.astype(np.int64), lengths.astype(np.int64)
         for values, array in ((lengths, self.lengths), (starts, self.mask_starts)):
@@ -59,6 +63,7 @@ class Steps:
 
 
 def open_split(folder: Folder, split: str) -> Steps:
+    """Open the three `.npy` files of a split, which must have the same number of rows."""
     ids, mask_starts, lengths = (
         open_array(Source.at(folder / f"{split}_{name}.npy"), dimensions=2 if name == "ids" else 1) for name in ARRAYS
     )

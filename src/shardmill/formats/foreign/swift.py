@@ -1,4 +1,8 @@
-"""`swift`: pickled dicts end to end, with a pickled index. Only plain data is unpickled."""
+"""`swift`: a store of pickled dicts, which lie end to end in `data-00000.bin` and so on.
+
+`data.idx` is a pickled dict too. Its `idx` has the records' byte offsets, counted through all the files, and its
+`shard_offset` the offset at which each file begins. Only plain data is unpickled, so a store cannot run code.
+"""
 
 import io
 import pickle
@@ -12,6 +16,7 @@ import numpy as np
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError
 from shardmill.base.faults import raise_if_machine_fault
+from shardmill.formats.foreign.checks import require_size
 from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
 
@@ -22,6 +27,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _load(data: bytes, where: str) -> Any:
+    """Unpickle one value, which must fill `data` exactly."""
     stream = io.BytesIO(data)
     try:
         value = _PlainUnpickler(stream).load()
@@ -35,8 +41,10 @@ def _load(data: bytes, where: str) -> Any:
 
 @dataclass
 class DataFile:
+    """One `data-*.bin` file of a store, or some consecutive records of it."""
+
     source: Source
-    offsets: Array  # of its records, in bytes
+    offsets: Array  # the byte at which each record starts, and the one at which the last stops
 
     def records(self) -> Iterator[Any]:
         with self.source.open() as file:
@@ -46,6 +54,7 @@ class DataFile:
 
 
 def open_store(folder: Folder) -> list[DataFile]:
+    """Read a store's index, and check it against the sizes of the data files."""
     source = Source.at(folder / "data.idx")
     index = _load(source.read(0, source.size), source.url)
     try:
@@ -65,9 +74,6 @@ def open_store(folder: Folder) -> list[DataFile]:
     files = []
     for number, (start, stop) in enumerate(pairwise([*starts, int(offsets[-1])])):
         data = Source.at(folder / f"data-{number:05d}.bin")
-        if data.size != stop - start:
-            raise DataError(
-                f"{data.url} has {data.size:,} bytes, and {source.url} calls for {stop - start:,}: it is cut."
-            )
+        require_size(data, stop - start, source.url)
         files.append(DataFile(data, offsets[offsets.searchsorted(start) : offsets.searchsorted(stop) + 1] - start))
     return files
