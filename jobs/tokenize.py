@@ -11,7 +11,6 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardmill.base.arrays import Array, offsets_of
-from shardmill.base.errors import require
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_each
@@ -30,7 +29,7 @@ from shardmill.jobs.inputs.rows import (
     not_text,
     utf8,
 )
-from shardmill.jobs.options import MapFunction, TokenizeOptions, as_list
+from shardmill.jobs.options import MapFunction, TokenizeOptions
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
@@ -163,12 +162,11 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
 
 def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJob:
     if options.files:
-        require(not as_list(options.inputs), "Give either inputs or --files.")
-        options = dataclasses.replace(options, inputs=options.files, input_format="text")
+        options = dataclasses.replace(options, input_format="text")
     return RowJob(
         title="tokenize",
         kind="tokens",
-        inputs=NamedInputs.of(options),
+        inputs=NamedInputs.of(options, inputs=options.files or options.inputs),
         reading=dataclasses.replace(Reading.of(options), fields=(options.text_field,), stream_text=True),
         taking=SplitAndLimits(
             val_ratio=options.val_ratio,

@@ -1,48 +1,105 @@
-"""Functions, commands and their help agree with each other."""
+"""An option is declared once, and the function, the command, its help and the stored command all follow from that."""
 
 import inspect
 import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
 
+import click
 import pytest
 from click.testing import CliRunner
 
 import shardmill
+from shardmill import UsageError
 from shardmill.commands import cli
-from tests.helpers import HERE, write_texts
+from shardmill.flags import Command
+from shardmill.jobs.options import DedupOptions, JobOptions, SelectOptions
+from shardmill.jobs.options.declaration import Flag, Role, argument
 
-JOBS = ["tokenize", "sft", "records", "index", "bank", "embed", "export", "import"]
-JOBS += ["annotate", "dedup", "decontaminate", "select"]
-ONLY_FLAGS = {"as_json", "num_proc", "streaming"}
-
-
-def arguments_of(command):
-    return inspect.signature(getattr(shardmill, command.replace("import", "import_"))).parameters
+ONLY_FLAGS, ONLY_ARGUMENTS = {"json", "num_proc", "streaming"}, {"colour"}
 
 
-@pytest.mark.parametrize("command", JOBS)
-def test_a_job_has_a_flag_for_each_argument(command):
-    assert {parameter.name for parameter in cli.commands[command].params} - ONLY_FLAGS == set(arguments_of(command))
+@dataclass(frozen=True)
+class GrindOptions(JobOptions):
+    grain: Annotated[str | Sequence[str], argument("GRAIN...")]
+    _: KW_ONLY
+    stone: Annotated[Literal["fine", "coarse"], Flag("Grinding", "Grind with this stone.", role=Role.FIXED)] = "fine"
+    share: Annotated[float, Flag("Grinding", "Keep this share.")] = 1.0
+    sift: Annotated[bool | None, Flag("Grinding", "Whether to sift it.")] = None
+    sacks: Annotated[Path | Sequence[Path], Flag("Output", "Fill these sacks.", "FILE...")] = ()
+    with_: Annotated[int, Flag("Grinding", "Use N millers.", "N", Role.RUN)] = 1
+    passes: int = 2
+
+
+def parse(command, *words):
+    return cli.commands[command].make_context(command, list(words), click.Context(cli, **cli.context_settings)).params
+
+
+def test_a_declaration_gives_the_flags():
+    command = Command("grind", GrindOptions.declared(), "rye")
+    words = shlex.split("rye oats --stone coarse --share 0.5 --no-sift --sacks a b --with 3 --dry-run")
+    assert GrindOptions(**command.make_context("grind", words).params) == GrindOptions(
+        ("rye", "oats"), stone="coarse", share=0.5, sift=False, sacks=("a", "b"), with_=3, dry_run=True
+    )
+    assert GrindOptions(**command.make_context("grind", ["rye"]).params) == GrindOptions(("rye",))
+    for wrong in ([], ["rye", "--stone", "flat"], ["rye", "--share", "all"], ["rye", "--passes", "1"]):
+        with pytest.raises(click.UsageError):
+            command.make_context("grind", wrong)
+
+
+def test_a_declaration_gives_the_checks():
+    with pytest.raises(UsageError, match="--stone is one of 'fine', 'coarse', not 'flat'"):
+        GrindOptions("rye", stone="flat")
+    with pytest.raises(UsageError, match="share cannot be None"):
+        GrindOptions("rye", share=None)
+
+
+def test_the_shaping_options_have_one_form_and_leave_out_how_the_job_runs():
+    shaping = GrindOptions("rye", share=1, sacks=Path("a"), with_=3, workers=0, overwrite=True).shaping()
+    assert repr(shaping) == repr({"stone": "fine", "share": 1.0, "sift": None, "sacks": ["a"], "passes": 2})
+    assert GrindOptions("rye").shaping([Role.FIXED]) == {"stone": "fine"}
+    assert GrindOptions.shaping_defaults() == GrindOptions("rye").shaping()
+    assert DedupOptions("web", name="twin").shaping() == {"threshold": 0.8, "exact": False, "prefer": None}
+    assert SelectOptions("web", name="a").shaping() == {"where": None, "split": "train", "fraction": 1.0, "seed": 0}
+
+
+@pytest.mark.parametrize("command", cli.commands)
+def test_a_command_has_a_flag_for_each_argument_of_its_function(command):
+    arguments = inspect.signature(getattr(shardmill, command.replace("import", "import_"))).parameters
+    flags = {parameter.name for parameter in cli.commands[command].params}
+    assert flags - ONLY_FLAGS == set(arguments) - ONLY_ARGUMENTS
 
 
 @pytest.mark.parametrize("command", cli.commands)
 def test_help_explains_every_flag_once_and_ends_with_an_example_that_parses(command):
     lines = CliRunner().invoke(cli, [command, "--help"]).output.splitlines()
     options = [parameter for parameter in cli.commands[command].params if parameter.param_type_name == "option"]
-    assert [line.split()[0] for line in lines if line.startswith("  --")] == [option.opts[0] for option in options]
+    assert sorted(line.split()[0] for line in lines if line.startswith("  --")) == sorted(o.opts[0] for o in options)
     assert all(len(option.help.split()) >= 3 for option in options)
     headings = [line for line in lines if line.endswith(":") and not line.startswith(" ")]
-    assert len(headings) == len(set(headings)) and lines[-2] == "Example:"
+    assert len(headings) == len(set(headings))
+    assert lines[-2] == "Example:"
     program, name, *words = shlex.split(lines[-1])
     assert (program, name) == ("shardmill", command)
-    cli.commands[command].make_context(command, words)
+    parse(command, *words)
 
 
-def test_none_is_the_default_where_the_first_release_took_it_so(tmp_path):
-    source = write_texts(tmp_path / "a.jsonl", ["rye"])
-    first = shardmill.records(source, out=tmp_path / "out", **HERE)
-    unset = dict.fromkeys(("max_samples", "encoding", "skip_lines", "append", "overwrite", "skip_errors", "dry_run"))
-    again = shardmill.records(source, out=tmp_path / "out", **unset, **HERE)
-    assert (again.status, again.fingerprint) == ("unchanged", first.fingerprint)
+def test_underscores_escapes_and_ranges_are_understood():
+    parsed = parse("records", "a", "--out", "b", "--skip_lines", "2", "--no_header", "--separator", r"\n\t")
+    assert (parsed["skip_lines"], parsed["header"], parsed["separator"]) == (2, False, "\n\t")
+    numbers = [parse("show", "a", *words)["number"] for words in ([], ["-1"], ["3:"], ["1:5"])]
+    assert numbers == [None, -1, slice(3, None), slice(1, 5)]
+
+
+def test_the_options_import_nothing_heavy():
+    code = "import sys, importlib.util as u; sys.modules['shardmill'] = u.module_from_spec(u.find_spec('shardmill'));"
+    code += "import shardmill.flags; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"numpy", "msgspec", "pyarrow", "fsspec"}.isdisjoint(loaded)
 
 
 def test_a_misspelt_argument_is_refused(tmp_path):

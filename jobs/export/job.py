@@ -11,13 +11,14 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export import staging
 from shardmill.jobs.export.contents import count_contents, describe_contents
-from shardmill.jobs.export.layouts import ExportSettings, lay_out, splits_to_export
+from shardmill.jobs.export.layouts import lay_out, splits_to_export
 from shardmill.jobs.export.parts import DATASET_CARD, Layout
 from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode, Outcome
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.jobs.options import ExportSettings, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
@@ -97,15 +98,15 @@ class _Export:
     def run(self) -> None:
         build = self._build
         present, old = build.folder.sizes(), read_record(build.folder)
-        identity = [self._content, self._options, self._names]
+        named = self._options.shaping() | {"content": self._content, "files": self._names}
         title = f"export --format {self._options.format}"
-        build.name(Request(title=title, kind=self._dataset.manifest.kind, identity=identity))
+        build.name(Request(title=title, kind=self._dataset.manifest.kind, options=named))
         build.outcome.units = len(self._layout.parts)
         build.outcome.files = [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
         _refuse_foreign_files(self._out, self._names, present, old)
         if old and not build.mode.overwrite and build.folder == self._out:
-            is_the_same = (old.content, old.options) == (self._content, self._options)
+            is_the_same = (old.content, old.options.shaping()) == (self._content, self._options.shaping())
             if is_the_same and set(ours) == set(self._names):
                 build.discard_work()
                 build.nothing_to_do("This export has already been made.")
@@ -182,7 +183,7 @@ def _renew(build: Build, options: ExportSettings) -> None:
 
 
 def _lost_selections(dataset: Dataset, options: ExportSettings) -> list[str]:
-    names = (given.rpartition("=")[2] for given in options.split)
+    names = (given.rpartition("=")[2] for given in as_list(options.split))
     return [name for name in names if name not in (*dataset.manifest.splits, *dataset.manifest.selections)]
 
 

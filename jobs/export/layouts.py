@@ -4,10 +4,10 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -21,49 +21,8 @@ from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.export.contents import count_shared
 from shardmill.jobs.export.parts import Blocks, Layout, Part, Piece, write_blocks
 from shardmill.jobs.export.stream import Point, Stream
-from shardmill.jobs.options import ExportFormat, ExportOptions, TokenFormat, as_list, require_choice
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportSettings:
-    """What shapes an export's files. Its record stores these."""
-
-    format: ExportFormat
-    shuffle: int | None = None
-    context_length: int | None = None
-    vocab_size: int | None = None
-    shard_tokens: int = ExportOptions.shard_tokens
-    name: str | None = None
-    split: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, options: ExportOptions) -> "ExportSettings":
-        return cls(
-            format=options.format,
-            shuffle=options.shuffle,
-            context_length=options.context_length,
-            vocab_size=options.vocab_size,
-            shard_tokens=options.shard_tokens,
-            name=options.name,
-            split=tuple(as_list(options.split)),
-        )
-
-    def __post_init__(self) -> None:
-        require_choice("--format", self.format, ExportFormat)
-        require(0 < self.shard_tokens <= llmc.MAX_TOKENS, "--shard-tokens must be positive and below 2**31.")
-        require(self.context_length is None or self.context_length > 0, "--context-length must be positive.")
-        require(self.name is None or re.match(PLAIN_NAME, self.name), "--name must be a plain file name.")
-        uses = {
-            "context_length": ("int32", "steps"),
-            "vocab_size": ("int32",),
-            "name": ("llmc",),
-            "shuffle": (*get_args(TokenFormat), "steps"),
-        }
-        for option, formats in uses.items():
-            given = getattr(self, option) is not None
-            require(
-                not given or self.format in formats, f"--{option.replace('_', '-')} goes with {listing(list(formats))}."
-            )
+from shardmill.jobs.options import ExportSettings as ExportSettings
+from shardmill.jobs.options import as_list
 
 
 def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:
@@ -106,7 +65,7 @@ def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Spl
     if not options.split:
         return {name: Split(dataset, name) for name, table in dataset.manifest.splits.items() if table.rows}
     chosen: dict[str, Split] = {}
-    for given in options.split:
+    for given in as_list(options.split):
         new_name, _, name = given.rpartition("=")
         split = Split(dataset, name)
         new_name = new_name or split.stored_name
@@ -230,6 +189,7 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
 
 
 def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
+    require(options.name is None or re.match(PLAIN_NAME, options.name), "--name must be a plain file name.")
     _need_train_and_val(dataset, streams, "llmc")
     bos, eos = (dataset.manifest.options.get(name) for name in ("bos_id", "eos_id"))
     if not dataset.manifest.boundaries or (bos is None and eos is None):

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.base.errors import require
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mode:
@@ -15,9 +13,6 @@ class Mode:
     skip_errors: bool = False
     dry_run: bool = False
     quiet: bool = False
-
-    def __post_init__(self) -> None:
-        require(not (self.append and self.overwrite), "--append and --overwrite exclude each other.")
 
 
 @dataclass

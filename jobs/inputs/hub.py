@@ -108,10 +108,6 @@ def saved_files(folder: Folder, split: str | None) -> tuple[list[str], list[str]
         raise DataError(f"{folder.url} is a damaged save_to_disk folder: {error!r}") from None
 
 
-def is_hub_object(value: object) -> bool:
-    return type(value).__module__.startswith("datasets.")
-
-
 def stage(dataset: Any, folder: Folder, temporary: list[str]) -> Iterator[tuple[Source, Copy]]:
     """Write a `datasets.Dataset` where workers can read it, as selected, shuffled and filtered.
 

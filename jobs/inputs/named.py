@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.output import Output
 from shardmill.jobs.inputs.hive import Partitioning
-from shardmill.jobs.inputs.hub import Copy, hub_files, is_hub_object, saved_files, stage
+from shardmill.jobs.inputs.hub import Copy, hub_files, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.splits import (
@@ -24,7 +23,8 @@ from shardmill.jobs.inputs.splits import (
 )
 from shardmill.jobs.inputs.tree import fixed_part
 from shardmill.jobs.inputs.units import is_data, name_parts
-from shardmill.jobs.options import RowOptions, as_list
+from shardmill.jobs.options import InputOptions, as_list
+from shardmill.jobs.options.declaration import is_hub_object
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.folder import Folder
 
@@ -39,25 +39,20 @@ class Inputs:
     copies: dict[str, Copy] = field(default_factory=dict)  # by URL, for sources that were staged
 
 
-@dataclass(frozen=True, kw_only=True)
-class NamedInputs:
-    inputs: Sequence[Any] = ()
-    dataset: str | None = None
-    subset: str | None = None
-    split: str | None = None
-
-    @classmethod
-    def of(cls, options: RowOptions) -> "NamedInputs":
-        return cls(inputs=as_list(options.inputs), dataset=options.dataset, subset=options.subset, split=options.split)
+@dataclass(frozen=True)
+class NamedInputs(InputOptions):
+    """A job's inputs as the user has named them. `resolve` finds their files."""
 
     def __post_init__(self) -> None:
-        require(len(self.inputs) or self.dataset, "Name some input: files, folders, globs or --dataset.")
-        require(not (len(self.inputs) and self.dataset), "Give either input files or --dataset.")
+        super().__post_init__()
+        require(as_list(self.inputs) or self.dataset, "Name some input: files, folders, globs or --dataset.")
+        require(not (as_list(self.inputs) and self.dataset), "Give either input files or --dataset.")
         require(self.dataset or not self.subset, "--subset goes with --dataset.")
 
     def resolve(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = self._find(reading, output, staging)
-        named = (locate(given) for given in [*self.inputs, self.dataset] if isinstance(given, str | os.PathLike))
+        given = [*as_list(self.inputs), self.dataset]
+        named = (locate(each) for each in given if isinstance(each, str | os.PathLike))
         roots = [fixed_part(url) if glob.has_magic(url) else url for url in named]
         partitioning = Partitioning.of((source.url for source in inputs.sources), roots)
         return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, partitioning=partitioning))
@@ -84,7 +79,7 @@ class NamedInputs:
         return name if name and is_local(name) and not name.startswith(("/", ".")) and not kind_of(name) else None
 
     def _find(self, reading: Reading, output: str, staging: Output) -> Inputs:
-        inputs = self.inputs
+        inputs = as_list(self.inputs)
         if name := self._hub_name:
             sources, card = hub_files(name, self.subset, self.split or "train")
             return Inputs(sources, _with_card_options(reading, card))

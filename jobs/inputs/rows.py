@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.base.errors import DataError, UsageError, listing, require
+from shardmill.base.errors import DataError, listing
 from shardmill.jobs.inputs.hive import Partitioning
-from shardmill.jobs.options import InputFormat, ReadingOptions, require_choice
+from shardmill.jobs.options import ReadingOptions
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 128 << 20
@@ -19,19 +19,9 @@ _TEXT_FLAG = "--text-field"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How files are read."""
+class Reading(ReadingOptions):
+    """How a job reads its files: the user's options, and what the job adds to them with `Reading.of(options, ...)`."""
 
-    input_format: InputFormat | None = None
-    encoding: str = ReadingOptions.encoding
-    separator: str | None = None
-    delimiter: str | None = None
-    quoting: bool | None = None  # None is true unless a TSV file makes that doubtful
-    skip_lines: int = 0
-    header: bool = True
-    rows_field: str | None = None  # where a JSON file's object holds the list of rows
-    # Folders such as `lang=en` give no field, spaces after a delimiter stay, and INT96 times count nanoseconds.
-    as_written: bool = False
     partitioning: Partitioning = dataclasses.field(default_factory=Partitioning)
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
@@ -39,33 +29,6 @@ class Reading:
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
     flag_for_fields: str = _TEXT_FLAG  # which an error tells the user to name a missing field with
-
-    @classmethod
-    def of(cls, options: ReadingOptions) -> "Reading":
-        """With what the user has set. A job adds what it needs."""
-        return cls(
-            input_format=options.input_format,
-            encoding=options.encoding,
-            separator=options.separator,
-            delimiter=options.delimiter,
-            quoting=options.quoting,
-            skip_lines=options.skip_lines,
-            header=options.header,
-            rows_field=options.rows_field,
-            as_written=options.as_written,
-        )
-
-    def __post_init__(self) -> None:
-        if self.input_format is not None:
-            require_choice("--input-format", self.input_format, InputFormat)
-        require(self.separator != "", "--separator must not be empty.")
-        require(self.delimiter is None or len(self.delimiter) == 1, "--delimiter must be one character.")
-        require(self.rows_field != "", "--rows-field must not be empty.")
-        require(self.skip_lines >= 0, "--skip-lines must not be negative.")
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise UsageError(f"--encoding {self.encoding} is no text encoding that Python knows.") from None
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -78,12 +41,6 @@ class Reading:
             del known[name]
         known |= {} if self.header else {"header": False}
         return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """Those that users set."""
-        set_by_users = {field.name for field in dataclasses.fields(ReadingOptions)}
-        return {name: value for name, value in vars(self).items() if name in set_by_users}
 
     @property
     def is_utf8(self) -> bool:

@@ -26,7 +26,7 @@ from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.named import Inputs, NamedInputs, as_it_was_read
 from shardmill.jobs.inputs.rows import Reading, Row
 from shardmill.jobs.inputs.units import RowUnit, cut, name_parts
-from shardmill.jobs.options import TokenizerOptions
+from shardmill.jobs.options import ReadingOptions, TokenizerOptions
 from shardmill.jobs.rows.estimate import estimate
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import first_rows
@@ -220,7 +220,7 @@ class RowJob:
         }
         if tokenizer := prepared.tokenizer:
             named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
-        return named | self.reading.options | prepared.run_options
+        return named | ReadingOptions.of(self.reading).shaping() | prepared.run_options
 
     def _read_as(self, function_hash: str | None = None) -> str:
         """Stored with each source, since the same file gives other rows when it is read in another way."""

@@ -1,11 +1,14 @@
-"""Each command as a function. Imports wait inside them, so that `import shardmill` and `--help` stay quick."""
+"""Each command as a function. `commands.py` makes a command of every function here that `takes` has decorated.
+
+Imports wait inside the functions, so that `import shardmill` and `--help` stay quick.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, get_type_hints
 
 from shardmill.base.errors import require
 from shardmill.jobs.frame.mode import Mode
@@ -16,37 +19,45 @@ from shardmill.jobs.options import (
     DedupOptions,
     EmbedOptions,
     ExportOptions,
+    ExportSettings,
     ImportOptions,
     IndexOptions,
-    JobOptions,
+    InfoOptions,
+    PruneOptions,
+    PullOptions,
     RecordsOptions,
     SelectOptions,
     SftOptions,
+    ShowOptions,
+    SubmitOptions,
     TokenizeOptions,
+    VerifyOptions,
     as_list,
 )
+from shardmill.jobs.options.declaration import Options
 from shardmill.running import run_here, run_job, run_job_on_several, runner_for
-from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
 Arguments = ParamSpec("Arguments")
-Options = TypeVar("Options", bound=JobOptions)
-_NONE_MEANS_DEFAULT = ("max_samples", "encoding", "skip_lines", "shard_tokens")  # released programs may pass it
+OwnOptions = TypeVar("OwnOptions", bound=Options)
+Result = TypeVar("Result")
 
 
-def takes(kind: Callable[Arguments, Options]) -> Callable[[Callable[[Options], Summary]], Callable[Arguments, Summary]]:
+def takes(
+    options_class: Callable[Arguments, OwnOptions],
+) -> Callable[[Callable[[OwnOptions], Result]], Callable[Arguments, Result]]:
     """Give a function of one options object that object's fields as its arguments, for editors and `help` too."""
 
-    def decorate(function: Callable[[Options], Summary]) -> Callable[Arguments, Summary]:
+    def decorate(function: Callable[[OwnOptions], Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
-        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Summary:
-            for name in _NONE_MEANS_DEFAULT:
-                if name in named and named[name] is None:
-                    del named[name]
-            return function(kind(*positional, **named))
+        def call(*positional: Arguments.args, **named: Arguments.kwargs) -> Result:
+            return function(options_class(*positional, **named))
 
-        call.__signature__ = inspect.signature(kind).replace(return_annotation=Summary)  # type: ignore[attr-defined]
+        types = get_type_hints(options_class)  # without their flags
+        parameters = [p.replace(annotation=types[p.name]) for p in inspect.signature(options_class).parameters.values()]
+        signature = inspect.signature(function).replace(parameters=parameters)
+        vars(call).update(__signature__=signature, options_class=options_class)
         return call
 
     return decorate
@@ -55,13 +66,10 @@ def takes(kind: Callable[Arguments, Options]) -> Callable[[Callable[[Options], S
 @takes(TokenizeOptions)
 def tokenize(options: TokenizeOptions) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
-    from shardmill.jobs.export.layouts import ExportSettings
     from shardmill.jobs.functions.user_code import function_given
     from shardmill.jobs.tokenize import tokenize_job
 
-    export = None
-    if options.export:
-        export = ExportSettings(format=options.export, shuffle=options.shuffle, context_length=options.context_length)
+    export = ExportSettings.of(options, format=options.export, split=()) if options.export else None
     with function_given(options.map) as function:
         return run_job(tokenize_job(options, function).run, options.out, options, export)
 
@@ -160,7 +168,6 @@ def export(options: ExportOptions) -> Summary:
     """Write a dataset in another tool's format."""
     from shardmill.formats.dataset import Dataset
     from shardmill.jobs.export.job import export_dataset, report_contents
-    from shardmill.jobs.export.layouts import ExportSettings
     from shardmill.storage.files import locate
     from shardmill.storage.folder import Folder
 
@@ -179,83 +186,72 @@ def import_(options: ImportOptions) -> Summary:
     return run_job(partial(import_dataset, options=options), options.out, options)
 
 
-def info(path: Location, *, html: Location | None = None, losses: bool = False) -> Summary:
+@takes(InfoOptions)
+def info(options: InfoOptions) -> Summary:
     """Describe a dataset, or how far an unfinished one is. `html` also writes a page; `losses` lists them all."""
     from shardmill.views.describe import inspect as describe_folder
 
-    summary = describe_folder(path, losses)
-    if html is not None:
+    summary = describe_folder(options.path, options.losses)
+    if options.html is not None:
         from shardmill.views.page import write_page
 
-        write_page(summary, html)
+        write_page(summary, options.html)
     return summary
 
 
-def show(
-    path: Location,
-    number: int | range | slice | None = None,
-    *,
-    token: int | None = None,
-    key: str | None = None,
-    split: str | None = None,
-    root: Location | None = None,
-    colour: bool = False,
-    save: Location | None = None,
-) -> str:
+@takes(ShowOptions)
+def show(options: ShowOptions) -> str:
     """One row as text: by number, by a token's offset in the split's stream, or by a tar sample's key.
 
     A range or a slice of numbers gives several. `save` also writes a tar sample's image to that file, as it is stored.
     """
     from shardmill.views.show import show_rows
 
-    return show_rows(path, number, token=token, key=key, split=split, root=root, colour=colour, save=save)
+    others = dict(vars(options))
+    return show_rows(others.pop("path"), others.pop("number"), **others)
 
 
-def verify(
-    path: Location,
-    *,
-    root: Location | None = None,
-    address: str | None = None,
-    workers: int | None = None,
-    quiet: bool = False,
-) -> str:
+@takes(VerifyOptions)
+def verify(options: VerifyOptions) -> str:
     """Check every hash, size, boundary and id, on threads here or on the cluster at `address`. Raises `DataError`."""
     from shardmill.cluster.connect import open_runner
     from shardmill.formats.dataset import Dataset
     from shardmill.jobs.frame.runner import InlineRunner
     from shardmill.jobs.verify import verify_dataset
 
+    address, workers = options.address, options.workers
     threads = _THREADS if workers is None else max(workers, 1)
     runner = open_runner(address, workers) if address else InlineRunner(threads)
     with contextlib.closing(runner):
-        return verify_dataset(Dataset.open(path), runner, root, quiet)
+        return verify_dataset(Dataset.open(options.path), runner, options.root, options.quiet)
 
 
-def pull(url: Location, out: Location, *, overwrite: bool = False, quiet: bool = False) -> Summary:
+@takes(PullOptions)
+def pull(options: PullOptions) -> Summary:
     """Make a verified local copy of a dataset. Running it again resumes."""
     from shardmill.formats.dataset import Dataset
     from shardmill.jobs.pull import pull_dataset
     from shardmill.storage.files import is_local, locate
 
-    require(is_local(locate(out)), "pull copies into a local folder.")
-    job = partial(pull_dataset, remote=Dataset.open(url))
-    return run_here(job, out, Mode(overwrite=overwrite, quiet=quiet), _THREADS)
+    require(is_local(locate(options.out)), "pull copies into a local folder.")
+    job = partial(pull_dataset, remote=Dataset.open(options.url))
+    return run_here(job, options.out, Mode(overwrite=options.overwrite, quiet=options.quiet), _THREADS)
 
 
-def prune(path: Location, names: str | Sequence[str] = (), *, quiet: bool = False) -> Summary:
+@takes(PruneOptions)
+def prune(options: PruneOptions) -> Summary:
     """Drop the attachments of these names. With no name, delete superseded files and all unfinished work."""
     from shardmill.jobs.prune import JOB, prune_dataset
 
-    job = partial(prune_dataset, names=as_list(names))
-    return run_here(job, path, Mode(quiet=quiet), job_name=JOB)
+    job = partial(prune_dataset, names=as_list(options.names))
+    return run_here(job, options.path, Mode(quiet=options.quiet), job_name=JOB)
 
 
-def submit(
-    arguments: Sequence[str], *, address: str, runtime_env: Location | None = None, wait: bool = True
-) -> tuple[str, int | None]:
+@takes(SubmitOptions)
+def submit(options: SubmitOptions) -> tuple[str, int | None]:
     """Send a command line through the Ray Jobs API. Gives the job's id and, after waiting, its exit status."""
     from shardmill.cluster.submit import Submission, read_runtime_env
 
-    submission = Submission(address, arguments, read_runtime_env(runtime_env))
-    status = submission.follow() if wait else None
+    submission = Submission(options.address, options.arguments, read_runtime_env(options.runtime_env))
+    status = submission.follow() if options.wait else None
     return submission.job_id, status
