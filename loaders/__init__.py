@@ -18,7 +18,7 @@ from shardmill.loaders.datasets.record_writer import RecordWriter
 from shardmill.loaders.datasets.records import Records
 from shardmill.loaders.datasets.tokens import RandomWindows, TokenDocuments, TokenWindows
 from shardmill.loaders.images.aspect_buckets import AspectBuckets
-from shardmill.loaders.images.tars import TarImages, TarSamples
+from shardmill.loaders.images.tar_images import TarImages, TarSamples
 from shardmill.loaders.loader import ResumableLoader, ResumableSampler
 from shardmill.loaders.mixing.mixture import Mixture
 from shardmill.loaders.mixing.schedule import Schedule

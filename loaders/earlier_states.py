@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from shardmill.loaders.images.tars import TarImages
-from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.images.tar_images import TarImages
+from shardmill.loaders.mixing.base import Blend
 from shardmill.loaders.mixing.mixture import Mixture
 from shardmill.loaders.mixing.schedule import Schedule
 from shardmill.loaders.packing.packed import Packed

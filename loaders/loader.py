@@ -22,17 +22,17 @@ from shardmill.loaders.datasets.base import (
     require_alike_parts,
     trace_of,
 )
+from shardmill.loaders.datasets.fetching import borrowed_streams, seed_streams
 from shardmill.loaders.datasets.traces import BatchTrace
 from shardmill.loaders.earlier_states import images_as_released, packed_as_a_whole
-from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.mixing.base import Blend
 from shardmill.loaders.mixing.mixture import MixtureOrder
 from shardmill.loaders.mixing.schedule import Schedule
-from shardmill.loaders.ordering import Buckets, Ordering
 from shardmill.loaders.orders.order import Order
+from shardmill.loaders.orders.ranks import Rank
+from shardmill.loaders.plan import Buckets, Ordering
 from shardmill.loaders.prefetch import ReadAhead, Step
 from shardmill.loaders.progress import Progress
-from shardmill.loaders.ranks import Rank
-from shardmill.loaders.seeding import borrowed_streams, seed_streams
 from shardmill.loaders.state import Run, checked_position, outline_of, state_of
 
 _ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its last stage longer or add one."

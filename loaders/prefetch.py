@@ -27,7 +27,7 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError, UsageError
 from shardmill.base.threads import Background, in_parallel
 from shardmill.loaders.datasets.base import cache_of, count_trained_in, spans_of
-from shardmill.loaders.mixing.blend import Blend, Draws
+from shardmill.loaders.mixing.base import Blend, Draws
 from shardmill.storage.cached import AGING_SHARE, Span, aging_before, joined, load, noting_reads
 from shardmill.storage.page_ring import LIMIT, CacheSettings, PageRing
 

@@ -19,8 +19,8 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import parts_of, signature_of
 from shardmill.loaders.datasets.tokens import RandomWindows, TokenWindows
 from shardmill.loaders.images.aspect_buckets import AspectOrder
-from shardmill.loaders.images.tars import TarImages, TarSamples
-from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.images.tar_images import TarImages, TarSamples
+from shardmill.loaders.mixing.base import Blend
 from shardmill.loaders.mixing.schedule import Schedule, ScheduleOrder
 from shardmill.loaders.orders.buckets import BucketOrder
 from shardmill.loaders.orders.order import Order

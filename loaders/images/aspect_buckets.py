@@ -16,7 +16,7 @@ from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
 from shardmill.loaders.images.shapes import nearest_shapes, shapes_near
-from shardmill.loaders.images.tars import TarImages
+from shardmill.loaders.images.tar_images import TarImages
 from shardmill.loaders.orders.order import BatchOrder
 
 _READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10

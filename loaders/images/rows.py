@@ -10,7 +10,7 @@ from shardmill.base.errors import DataError, listing
 from shardmill.formats.images.choice import ANY, IF_NO_IMAGE, AmbiguousImage, ImageChoice, named_image
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.tars.index import NONE, TarIndex, image_rank
-from shardmill.loaders.datasets.handover import HandsOver
+from shardmill.loaders.datasets.shared_arrays import HandsOver
 from shardmill.loaders.images.bank_reader import BankReader
 
 _CHECK_ROWS = 1 << 18

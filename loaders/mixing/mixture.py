@@ -13,7 +13,7 @@ from shardmill.base.permutation import permute
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.datasets.base import signature_of
-from shardmill.loaders.mixing.blend import Blend, exact_shares
+from shardmill.loaders.mixing.base import Blend, exact_shares
 from shardmill.loaders.mixing.interleaving import Interleaving
 from shardmill.loaders.orders.order import SampleOrder
 

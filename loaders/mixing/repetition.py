@@ -23,7 +23,7 @@ from shardmill.formats.rows.splits import Split
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset, parts_of
 from shardmill.loaders.datasets.tokens import RandomWindows, TokenWindows
-from shardmill.loaders.mixing.blend import Blend
+from shardmill.loaders.mixing.base import Blend
 from shardmill.loaders.packing.packed import Packed
 
 _ROWS_AT_ONCE = 1 << 20

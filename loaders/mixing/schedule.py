@@ -19,7 +19,7 @@ from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, UsageError, listing, printable, require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import signature_of, tokens_per_item
-from shardmill.loaders.mixing.blend import Blend, BlendOrder, Draws, exact_shares
+from shardmill.loaders.mixing.base import Blend, BlendOrder, Draws, exact_shares
 from shardmill.loaders.mixing.interleaving import TURN, InterleavingByWeight
 from shardmill.loaders.mixing.repetition import refuse_repetition
 

@@ -26,7 +26,7 @@ from shardmill.loaders.datasets.base import (
     trace_of,
 )
 from shardmill.loaders.datasets.collators import Pack
-from shardmill.loaders.datasets.handover import HandsOver
+from shardmill.loaders.datasets.shared_arrays import HandsOver
 from shardmill.loaders.datasets.token_fields import (
     COLLATED_FIELDS,
     Fields,
@@ -39,7 +39,7 @@ from shardmill.loaders.datasets.token_fields import (
 )
 from shardmill.loaders.datasets.tokens import TokenDocuments
 from shardmill.loaders.datasets.traces import RowTrace
-from shardmill.loaders.packing.stretches import Pieces, Stretches
+from shardmill.loaders.packing.chunks import Pieces, Stretches
 from shardmill.storage.cached import Span
 
 MOST_PACKED_AT_ONCE = 1 << 21  # documents and their further pieces. So many take under a second

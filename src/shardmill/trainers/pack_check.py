@@ -15,8 +15,8 @@ import torch
 from shardmill.base.errors import UsageError
 from shardmill.loaders import PadCollator
 from shardmill.loaders.datasets.collators import Pack
+from shardmill.loaders.datasets.fetching import borrowed_streams
 from shardmill.loaders.datasets.token_fields import Fields, ids_of, per_token_names, required_per_token
-from shardmill.loaders.seeding import borrowed_streams
 
 Collate = Callable[[list[Any]], Any]
 _SEQUENCES, _LENGTH = 4, 8

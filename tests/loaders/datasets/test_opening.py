@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import shardmill
 from shardmill.loaders import Packed, TarImages
-from shardmill.loaders.datasets.handover import _Parcel
+from shardmill.loaders.datasets.shared_arrays import _Parcel
 from shardmill.loaders.images.rows import BankReader
 from tests.helpers import HERE, picture, write_bank, write_samples, write_tar
 

@@ -7,7 +7,7 @@ import pytest
 
 from shardmill import DataError, UsageError
 from shardmill.loaders import Mixture, Packed, ResumableLoader, ResumableSampler, Schedule, TokenDocuments
-from shardmill.loaders.packing import stretches
+from shardmill.loaders.packing import chunks as stretches
 
 
 def batches(dataset, size, steps=None, **options):

@@ -10,8 +10,8 @@ import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats.foreign import megatron
 from shardmill.loaders import Mixture, Packed, ResumableLoader, SftExamples, TokenDocuments
+from shardmill.loaders.packing import chunks as stretches
 from shardmill.loaders.packing import packed as packing
-from shardmill.loaders.packing import stretches
 from tests.helpers import HERE
 
 

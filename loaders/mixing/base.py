@@ -32,8 +32,8 @@ from shardmill.loaders.datasets.collators import MIXED_PACKS
 from shardmill.loaders.datasets.tokenization import require_one_format, require_one_tokenizer
 from shardmill.loaders.datasets.tokens import TokenWindows, windows_across
 from shardmill.loaders.datasets.traces import SampleTrace
+from shardmill.loaders.images.tar_images import TarImages
 from shardmill.loaders.images.targets import JoinedTargets, Targets
-from shardmill.loaders.images.tars import TarImages
 from shardmill.loaders.orders.blocks import BlockWindow
 from shardmill.loaders.orders.order import SampleOrder
 from shardmill.storage.cached import Span

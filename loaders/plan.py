@@ -8,16 +8,16 @@ from shardmill.base.errors import require
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.datasets.base import cache_of, parts_of
 from shardmill.loaders.images.aspect_buckets import AspectBuckets, AspectOrder
-from shardmill.loaders.images.tars import TarImages
-from shardmill.loaders.mixing.blend import Blend, BlendOrder, refuse_to_shuffle_blends_in
+from shardmill.loaders.images.tar_images import TarImages
+from shardmill.loaders.mixing.base import Blend, BlendOrder, refuse_to_shuffle_blends_in
 from shardmill.loaders.mixing.mixture import Mixture, MixtureOrder
 from shardmill.loaders.mixing.schedule import Schedule, ScheduleOrder
 from shardmill.loaders.orders.blocks import BlockWindow
 from shardmill.loaders.orders.buckets import BucketOrder, LengthBuckets
 from shardmill.loaders.orders.order import Order, SampleOrder, WindowOrder
+from shardmill.loaders.orders.ranks import Rank
 from shardmill.loaders.packing.packed import Packed
 from shardmill.loaders.prefetch import ReadAhead
-from shardmill.loaders.ranks import Rank
 
 Buckets = LengthBuckets | AspectBuckets
 _BLOCKS_IN_ORDER = 8

@@ -28,7 +28,7 @@ from shardmill.loaders.datasets.traces import RowTrace
 from shardmill.loaders.images.agreement import lie_crosswise, require_the_selected_sizes, settings_for
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.cached_index import CachedIndex
-from shardmill.loaders.images.columns import collate_columns
+from shardmill.loaders.images.collating import collate_columns
 from shardmill.loaders.images.resizing import fitted, parse_size
 from shardmill.loaders.images.rows import ImageRows, SampleRows
 from shardmill.loaders.images.shapes import nearest_shapes
