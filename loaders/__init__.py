@@ -18,12 +18,14 @@ from shardmill.loaders.datasets.record_writer import RecordWriter
 from shardmill.loaders.datasets.records import Records
 from shardmill.loaders.datasets.tokens import RandomWindows, TokenDocuments, TokenWindows
 from shardmill.loaders.images.aspect_buckets import AspectBuckets
-from shardmill.loaders.images.tar_images import TarImages, TarSamples
-from shardmill.loaders.loader import ResumableLoader, ResumableSampler
+from shardmill.loaders.images.tar_images import TarImages
+from shardmill.loaders.images.tar_samples import TarSamples
+from shardmill.loaders.loader import ResumableLoader
 from shardmill.loaders.mixing.mixture import Mixture
 from shardmill.loaders.mixing.schedule import Schedule
 from shardmill.loaders.orders.buckets import LengthBuckets
 from shardmill.loaders.packing.packed import Packed
+from shardmill.loaders.sampler import ResumableSampler
 
 __all__ = [
     "AspectBuckets",

@@ -1,9 +1,10 @@
 """From a loader's arguments to its order, its rank's share of each batch, and what it reads ahead."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, Self
 
+from shardmill.base.arrays import Array
 from shardmill.base.errors import require
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.datasets.base import cache_of, parts_of
@@ -17,7 +18,7 @@ from shardmill.loaders.orders.buckets import BucketOrder, LengthBuckets
 from shardmill.loaders.orders.order import Order, SampleOrder, WindowOrder
 from shardmill.loaders.orders.ranks import Rank
 from shardmill.loaders.packing.packed import Packed
-from shardmill.loaders.prefetch import ReadAhead
+from shardmill.loaders.prefetch import ReadAhead, Step
 
 Buckets = LengthBuckets | AspectBuckets
 _BLOCKS_IN_ORDER = 8
@@ -143,3 +144,20 @@ class Ordering:
         if self.shuffle and isinstance(dataset, Mixture):
             return MixtureOrder(**common, mixture=dataset)
         return SampleOrder(**common)
+
+
+_ONE_PASS = "The schedule is over, and has no second epoch. To go on, make its last stage longer or add one."
+
+
+@dataclass
+class _Steps:
+    order: Order
+    rank: Rank
+    epoch: int = 0
+    position: int = 0
+    read_ahead: ReadAhead | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, Array]]:
+        epoch, batches = self.epoch, self.order.batches(self.epoch, self.position)
+        steps = (Step(epoch, share, batch) for batch, _ in batches if len(share := self.rank.share(batch)))
+        return ((epoch, step.share) for step in (self.read_ahead.paced(steps) if self.read_ahead else steps))

@@ -2,12 +2,16 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from shardmill.base.arrays import Array
 from shardmill.base.permutation import derive_keys
+from shardmill.loaders.datasets.base import batch_of, collated, items_of
 
 
 @contextlib.contextmanager
@@ -28,3 +32,27 @@ def seed_streams(*labels: int | str) -> None:
     random.seed(python_seed)
     np.random.seed(divmod(numpy_seed, 2**32))
     torch.default_generator.manual_seed(torch_seed)  # torch.manual_seed would reseed the GPUs too
+
+
+@dataclass
+class _Fetcher(torch.utils.data.Dataset[Any]):
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+    sample_seed: int | None
+
+    def __getitem__(self, step: tuple[int, Array]) -> Any:
+        epoch, indices = step
+        if self.sample_seed is not None:
+            return self._seeded_batch(indices, self.sample_seed, epoch)
+        if self.collate_fn is None:
+            return batch_of(self.dataset, indices, epoch)
+        return self.collate_fn(items_of(self.dataset, indices, epoch))
+
+    def _seeded_batch(self, indices: Array, seed: int, epoch: int) -> Any:
+        items = []
+        with borrowed_streams():
+            for index in indices.tolist():
+                seed_streams(seed, epoch, index)
+                items += items_of(self.dataset, np.array([index]), epoch)
+            seed_streams(seed, epoch, "batch from", int(indices[0]))
+            return self.collate_fn(items) if self.collate_fn else collated(self.dataset, items)

@@ -15,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from shardmill.base.arrays import Array, offsets_of, ranges
 from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
-from shardmill.loaders.images.shapes import nearest_shapes, shapes_near
+from shardmill.loaders.images.resizing import nearest_shapes, shapes_near
 from shardmill.loaders.images.tar_images import TarImages
 from shardmill.loaders.orders.order import BatchOrder
 
