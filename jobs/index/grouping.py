@@ -1,4 +1,7 @@
-"""From the members of one tar to its samples, by WebDataset's rule: those that share a key belong together."""
+"""Grouping the members of one tar into samples, by WebDataset's rule: those that share a key belong together.
+
+Unlike WebDataset's reader, this does not need a sample's members to be neighbours in the tar.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,28 +11,31 @@ import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.formats.images.choice import image_fields
-from shardmill.formats.tars.index import FIELD, NONE, hash_keys, image_rank, short_hash, split_name
+from shardmill.formats.tars.index import FIELD, NONE, field_ids, hash_keys, image_rank, split_name
 from shardmill.jobs.index.scanner import Scan
 from shardmill.jobs.inputs.rows import Unreadable
 
-MAX_FIELDS = 10_000
-_NOT_AN_IMAGE = 1 << 20
+MAX_FIELDS = 10_000  # the manifest lists them all
+_NOT_AN_IMAGE = 1 << 20  # a rank above any image's
 _SLASH, _UNDERSCORE = ord("/"), ord("_")
 
 
 @dataclass
 class _Samples:
-    """Which sample and field each member of a tar belongs to. The last three lists have an entry for each that does."""
+    """The samples of one tar. The last three lists have an entry for each member that belongs to a sample."""
 
-    keys: list[bytes]
+    keys: list[bytes]  # of the samples, in the order of their first members
     fields: list[str]
-    members: list[int]  # by their numbers in the scan
-    sample_of: list[int]
-    field_of: list[int]
+    members: list[int]  # indices in the scan
+    sample_of: list[int]  # indices in `keys`
+    field_of: list[int]  # indices in `fields`
 
 
 def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
-    """A tar's columns, and how many samples have each field. What is no sample's member is counted as skipped."""
+    """Make the index's columns for one tar, and count the samples that have each field.
+
+    A file that belongs to no sample, such as a README, is counted in `found.skipped`.
+    """
     samples = _assign_members(found)
     by_sample = np.argsort(samples.sample_of, kind="stable")
     scanned = np.array(samples.members, int)[by_sample]
@@ -37,13 +43,12 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
     member_counts = np.bincount(np.array(samples.sample_of, int))
 
     places = np.fromiter(chain.from_iterable(found.places), np.int64).reshape(-1, 4)[scanned]
-    field_ids = np.array([short_hash(name.encode()) for name in samples.fields], np.int64)
     key_bytes, key_lengths = pack_bytes(samples.keys)
     columns = {
         "keys": key_bytes,
         "key_ends": key_lengths,
         "key_hash": hash_keys(samples.keys),
-        "members": np.insert(places, FIELD, field_ids[field_of], axis=1),
+        "members": np.insert(places, FIELD, np.array(field_ids(samples.fields), np.int64)[field_of], axis=1),
         "ends": member_counts,
         "image": _best_images(samples.fields, field_of, member_counts),
     }
@@ -51,11 +56,11 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
 
 
 def _assign_members(found: Scan) -> _Samples:
-    """This loop is most of the time that indexing takes, so it works on local names alone."""
+    """Give each member its sample and field. This loop is most of indexing's time, so it uses local names alone."""
     keys: list[bytes] = []
     row_of_key: dict[bytes, int] = {}
     code_of_field: dict[bytes, int] = {}
-    field_bits: list[int] = []  # for each sample, the fields that it has so far
+    field_bits: list[int] = []  # for each sample, a bit set of the fields that it has so far
     members, sample_of, field_of = [], [], []
     for number, name in enumerate(found.names):
         key, _, field = name.partition(b".")
@@ -83,7 +88,7 @@ def _assign_members(found: Scan) -> _Samples:
 
 
 def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Array:
-    """Each sample's member of lowest image rank, by its number in the tar's shard, or NONE."""
+    """The column `image`: each sample's member of lowest `image_rank`, counted within this tar, or NONE."""
     field_ranks = np.array([_NOT_AN_IMAGE if rank is None else rank for rank in map(image_rank, fields)], np.int64)
     # With the rank as the high digit and the member as the low one, a single minimum finds both.
     base = max(len(field_of), 1)
@@ -93,7 +98,8 @@ def _best_images(fields: list[str], field_of: Array, member_counts: Array) -> Ar
 
 
 def samples_with_several_images(columns: dict[str, Array], fields: Iterable[str]) -> int:
-    of_images = [short_hash(name.encode()) for name in image_fields(fields)]
+    """Count the samples in the results of `group_samples` that have more than one image."""
+    of_images = field_ids(image_fields(fields))
     if len(of_images) < 2:
         return 0
     images_before = offsets_of(np.isin(columns["members"][:, FIELD], of_images))
@@ -101,5 +107,6 @@ def samples_with_several_images(columns: dict[str, Array], fields: Iterable[str]
 
 
 def _is_metadata(name: bytes) -> bool:
+    """Whether a member lies in a folder that WebDataset reserves, as `__meta__`, or that macOS adds."""
     first = name.partition(b"/")[0]
     return (first.startswith(b"__") and first.endswith(b"__")) or first == b"__MACOSX"

@@ -1,6 +1,10 @@
-"""A strict tar scanner that reads headers only: ustar, pax and GNU.
+"""A strict tar scanner that reads only the headers: ustar, pax and GNU.
 
-It hops from header to header, and checks their checksums in bulk. Nothing is returned before all are checked.
+The standard library's `tarfile` is over ten times too slow for millions of members, and it takes a damaged header, or
+a file that was cut between two members, for the archive's end. An index made with it could lack samples in silence.
+
+This scanner hops from header to header. One regular expression takes the usual member, and a general parser the rest.
+The headers' checksums are verified in bulk with NumPy, and nothing is returned before all have been.
 """
 
 import contextlib
@@ -22,16 +26,16 @@ from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.remote import LARGEST_REQUEST, WORTH_A_REQUEST
 
-MAX_EXTENDED_HEADER = 1 << 20
+_MAX_EXTENDED_HEADER = 1 << 20
 _BLOCK = 512
 _ZERO = bytes(_BLOCK)
-_KIND_AT = 156  # in a header
-_CHECK_EVERY = 2048
-_AROUND_A_HEADER = 16 << 10
+_TYPE_AT = 156  # the offset of the type flag in a header
+_CHECK_EVERY = 2048  # headers
+_AROUND_A_HEADER = 16 << 10  # bytes that one request fetches where members are large
 _CUT = "the download is probably incomplete"
 _DECOMPRESSORS = {".gz": "gunzip", ".zst": "zstd -d", ".xz": "xz -d", ".bz2": "bunzip2"}
-_REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"
-_KINDS = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
+_REGULAR, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"123456", b"xXLKg"  # type flags
+_SKIPPED_TYPES = {ord("1"): "link", ord("2"): "link", ord("5"): "folder"}
 # Nearly every member is a regular file with a short name, perhaps after a pax header that holds only a time.
 _USUAL = re.compile(
     rb"""
@@ -45,29 +49,33 @@ _USUAL = re.compile(
     re.DOTALL | re.VERBOSE,
 ).match
 
-ReadAt = Callable[[int, int], bytes]  # size, offset
+ReadAt = Callable[[int, int], bytes]  # takes a size and an offset, as `os.pread` does
 
 
 @dataclass
 class Scan:
-    names: list[bytes] = field(default_factory=list)  # of the regular files
-    places: list[tuple[int, int, int, int]] = field(default_factory=list)  # headers' start, offset, size, headers' hash
-    skipped: Counter[str] = field(default_factory=Counter)
-    members: int = 0
+    """The regular files of one tar, and a count of its other members."""
+
+    names: list[bytes] = field(default_factory=list)
+    # For each file: the offsets of its headers and of its content, its size, and the `short_hash` of its headers.
+    places: list[tuple[int, int, int, int]] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    members: int = 0  # of all types
 
 
 @contextlib.contextmanager
 def reading_at(source: Source) -> Iterator[ReadAt]:
+    """Open a local or remote tar for `scan`."""
     with source.open(block_size=1) as file:
         yield partial(os.pread, file.fileno()) if is_local(source.url) else _RemoteReader(file)
 
 
 class _RemoteReader:
-    """Reads on through small members in growing ranges, and hops from header to header where they are large."""
+    """A `ReadAt` that saves requests. It reads ahead in growing ranges over small members, and hops over large ones."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._start, self._data = file, 0, b""
-        self._recent: deque[int] = deque(maxlen=16)  # offsets
+        self._recent: deque[int] = deque(maxlen=16)  # the offsets of the last reads
 
     def __call__(self, size: int, offset: int) -> bytes:
         self._recent.append(offset)
@@ -85,11 +93,12 @@ class _RemoteReader:
 
 
 def scan(read: ReadAt, size: int) -> Scan:
+    """List the members of a tar of `size` bytes, or of several concatenated ones. Raises `Unreadable` for any flaw."""
     scanner = _Scanner(read, size)
     try:
         scanner.run()
     finally:
-        scanner.check_sums()  # a damaged header explains any later error, so it is the one to report
+        scanner.verify_checksums()  # a damaged header explains any later error, so it is the one to report
     scanner.found.members = len(scanner.found.names) + scanner.found.skipped.total()
     return scanner.found
 
@@ -97,7 +106,7 @@ def scan(read: ReadAt, size: int) -> Scan:
 class _Scanner:
     def __init__(self, read: ReadAt, size: int) -> None:
         self._read, self._size = read, size
-        self._headers: list[bytes] = []
+        self._headers: list[bytes] = []  # those whose checksums are still to be verified
         self._offsets: list[int] = []
         self.found = Scan()
 
@@ -108,19 +117,10 @@ class _Scanner:
             if extension := compressed_as(head):
                 command = _DECOMPRESSORS[extension]
                 raise Unreadable(f"it is compressed, so offsets into it are useless. Decompress it with `{command}`")
-        position = 0
-        while True:
-            position = self._skip_end_marker(self._members(position))
-            if position >= self._size:
-                return
-
-    def _members(self, position: int) -> int:
-        """Take members up to the next zero block, and give its offset."""
-        while True:
+        position: int | None = 0
+        while position is not None:
             position = self._usual_members(position)
-            if (after := self._any_member(position)) is None:
-                return position
-            position = after
+            position = self._any_member(position) or self._next_archive(position)
 
     def _usual_members(self, position: int) -> int:
         """The hot loop: one read and one match for each member. Gives the offset of the first that is not usual."""
@@ -142,12 +142,13 @@ class _Scanner:
             add_place((position, start, size, xxh3_64_intdigest(data[:at]) >> 1))
             position = after
             if len(headers) >= _CHECK_EVERY:
-                self.check_sums()
+                self.verify_checksums()
         return position
 
     def _any_member(self, start: int) -> int | None:
         """Take one member with its extended headers. Gives the offset after it, or None at the archive's end."""
-        data, name, long_size = b"", None, None
+        data = b""
+        overrides: dict[bytes, bytes] = {}  # what the extended headers say, under pax's keys
         while True:
             at = start + len(data)
             header = self._read(_BLOCK, at)
@@ -156,50 +157,48 @@ class _Scanner:
             self._headers.append(header)
             self._offsets.append(at)
             data += header
-            size, kind = _size_in(header, at), header[_KIND_AT]
-            if kind not in _EXTENDED:
+            size, type_ = _size_in(header, at), header[_TYPE_AT]
+            if type_ not in _EXTENDED:
                 break
-            if size > MAX_EXTENDED_HEADER or len(data) > 4 * MAX_EXTENDED_HEADER:
+            if size > _MAX_EXTENDED_HEADER or len(data) > 4 * _MAX_EXTENDED_HEADER:
                 raise Unreadable(f"the extended header at byte {at:,} is larger than the limit of 1 MiB")
             records = self._read(_padded(size), at + _BLOCK)
             if len(records) < _padded(size):
                 return self._at_end(at + _BLOCK, records[:1], after_extended=True)
             data += records
-            if kind == ord("L"):  # a GNU long name
-                name = records[:size].partition(b"\0")[0]
-            elif kind != ord("K"):  # a GNU link's long target
-                name, long_size = _pax_overrides(records[:size], kind, at + _BLOCK, name, long_size)
+            if type_ == ord("L"):  # a GNU long name
+                overrides[b"path"] = records[:size].partition(b"\0")[0]
+            elif type_ != ord("K"):  # a GNU link's long target
+                overrides |= _pax_records(records[:size], type_, at + _BLOCK)
         offset = start + len(data)
-        if kind in _WITHOUT_DATA:
-            size = 0
-        elif long_size is not None:
-            size = long_size
+        size = 0 if type_ in _WITHOUT_DATA else int(overrides.get(b"size", size))
         if offset + _padded(size) > self._size:
             raise Unreadable(f"it ends at byte {self._size:,}, inside the data that starts at byte {offset:,}: {_CUT}")
-        if kind in b"SM":
+        if type_ in b"SM":
             raise Unreadable(f"the member at byte {start:,} is sparse or continued, so its bytes lie in no one place")
-        name = _name_in(header) if name is None else name
-        if kind in _REGULAR and not name.endswith(b"/"):
+        name = overrides.get(b"path", _name_in(header))
+        if type_ in _REGULAR and not name.endswith(b"/"):
             self.found.names.append(name)
             self.found.places.append((start, offset, size, xxh3_64_intdigest(data) >> 1))
         else:
-            self.found.skipped["folder" if kind in _REGULAR else _KINDS.get(kind, "special file")] += 1
+            self.found.skipped["folder" if type_ in _REGULAR else _SKIPPED_TYPES.get(type_, "special file")] += 1
         if len(self._headers) >= _CHECK_EVERY:
-            self.check_sums()
+            self.verify_checksums()
         return offset + _padded(size)
 
     def _at_end(self, position: int, block: bytes, after_extended: bool) -> int | None:
+        """Judge a zero or incomplete block that stands where a header should. Gives what `_any_member` is to give."""
         if block == _ZERO and not after_extended:
             return None
         if block == _ZERO:
-            if self._headers[-1][_KIND_AT] == ord("g"):
+            if self._headers[-1][_TYPE_AT] == ord("g"):  # a global pax header needs no member after it
                 return position
             raise Unreadable(f"no member follows the extended header before byte {position:,}")
         where = "inside the header" if block or after_extended else "without its end-of-archive blocks,"
         raise Unreadable(f"it ends {where} at byte {min(position, self._size):,}: {_CUT}")
 
-    def _skip_end_marker(self, position: int) -> int:
-        """Past the zero blocks, to the file's end or to the next of several concatenated archives."""
+    def _next_archive(self, position: int) -> int | None:
+        """Skip the zero blocks that end an archive. Gives the offset of a concatenated one, or None if none follows."""
         if (second := self._read(_BLOCK, position + _BLOCK)) != _ZERO:
             problem = "a header is blank" if len(second) == _BLOCK else f"its end-of-archive blocks are cut: {_CUT}"
             raise Unreadable(f"at byte {position:,}, {problem}")
@@ -208,24 +207,22 @@ class _Scanner:
                 zeros = len(data) - len(rest)
                 return position + zeros // _BLOCK * _BLOCK
             position += len(data)
-        return self._size
+        return None
 
-    def check_sums(self) -> None:
+    def verify_checksums(self) -> None:
+        """Verify the headers that were taken since the last call."""
         heartbeat.beat()
         blocks = np.frombuffer(b"".join(self._headers), np.uint8).reshape(-1, _BLOCK)
         stated = blocks[:, 148:156]
-        sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")
+        sums = blocks.sum(1, np.int32) - stated.sum(1, np.int32) + 8 * ord(" ")  # the field itself counts as spaces
         octal_digits = ((sums[:, None] >> np.arange(15, -1, -3)) & 7) + ord("0")
         is_usual = (stated[:, :6] == octal_digits).all(1) & (stated[:, 6] == 0) & (stated[:, 7] == ord(" "))
         for row in np.flatnonzero(~is_usual).tolist():  # other spellings, or signed sums
             signed = sums[row] - 256 * int((blocks[row] > 127).sum())
             if stated[row].tobytes().strip(b" \0").lstrip(b"0") not in (b"%o" % sums[row], b"%o" % signed):
-                what = (
-                    "is damaged: its checksum is wrong"
-                    if self._offsets[row]
-                    else "has a wrong checksum: it is damaged, or this is no tar"
-                )
-                raise Unreadable(f"the header at byte {self._offsets[row]:,} {what}")
+                if offset := self._offsets[row]:
+                    raise Unreadable(f"the header at byte {offset:,} is damaged: its checksum is wrong")
+                raise Unreadable("the header at byte 0 has a wrong checksum: it is damaged, or this is no tar")
         self._headers.clear()
         self._offsets.clear()
 
@@ -249,27 +246,19 @@ def _name_in(header: bytes) -> bytes:
     return prefix + b"/" + name if prefix else name
 
 
-def _pax_overrides(
-    text: bytes, kind: int, position: int, name: bytes | None, size: int | None
-) -> tuple[bytes | None, int | None]:
-    """Records are `LENGTH KEY=VALUE\\n`, where LENGTH counts the whole record."""
+def _pax_records(text: bytes, type_: int, position: int) -> dict[bytes, bytes]:
+    """Parse pax records, `LENGTH KEY=VALUE\\n`, where LENGTH counts the whole record. Skips empty values."""
     at, values = 0, {}
     while at < len(text):
         digits = text[at : at + 20].partition(b" ")[0]
         end = at + int(digits) if digits.isdigit() else at
         key, equals, value = text[at + len(digits) + 1 : end - 1].partition(b"=")
-        if (
-            end <= at
-            or not equals
-            or text[end - 1 : end] != b"\n"
-            or (key == b"size" and not (value.isdigit() and len(value) < 20))
-        ):
+        is_a_record = end > at and equals and text[end - 1 : end] == b"\n"
+        if not is_a_record or (key == b"size" and not (value.isdigit() and len(value) < 20)):
             raise Unreadable(f"the pax header at byte {position:,} is damaged")
         values[key], at = value, end
     if any(key.startswith(b"GNU.sparse") for key in values):
         raise Unreadable(f"the member at byte {position:,} is sparse, so its bytes lie in no one place")
-    if kind == ord("g") and values.keys() & {b"path", b"size"}:
+    if type_ == ord("g") and values.keys() & {b"path", b"size"}:
         raise Unreadable(f"the global pax header at byte {position:,} sets a name or size for every member")
-    if b"size" in values:
-        size = int(values[b"size"])
-    return values.get(b"path") or name, size
+    return {key: value for key, value in values.items() if value}

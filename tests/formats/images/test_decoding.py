@@ -6,12 +6,12 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 import shardmill
 from shardmill import DataError, UsageError
-from shardmill.formats.images.decoding import BadImage, Decoding
-from shardmill.formats.images.jpeg_metadata import may_be_turned
+from shardmill.formats.images.decoding import BadImage, Decoding, measure_image
+from shardmill.formats.images.jpeg_metadata import may_need_transposing
 from shardmill.loaders import TarImages
 from tests.downloads import encoded, photo
 from tests.helpers import HERE
@@ -39,6 +39,18 @@ def test_each_orientation_is_applied_once_and_the_sizes_agree(index_of, format, 
         ]
     tall = shardmill.select(index, name="tall", where="height > width", dry_run=True, **HERE).findings["rows"]
     assert tall == (4 if annotated_upright or format == "TIFF" else 0)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_orientation_in_xmp_counts_for_pixels_and_sizes_alike(format, orientation):
+    xmp, text = f'<x tiff:Orientation="{orientation}"/>', PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", xmp)
+    data = encoded(photo((40, 37)), format, xmp=xmp.encode(), pnginfo=text)  # at an eighth of its size it is square
+    wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert wanted.size == ((37, 40) if orientation > 4 else (40, 37))
+    assert np.array_equal(Decoding().decode_to_array(data, wanted.size)[..., :3], wanted)
+    assert measure_image(data) == (40, 37, orientation > 4)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -90,7 +102,8 @@ def test_size_gives_pillows_pixels_of_the_middle(index_of):
             wanted = whole.crop((left, top, left + across, top + down)).resize(
                 (width, height), Image.Resampling.BICUBIC
             )
-            assert image.mode == "RGB" and levels_apart(image, wanted) <= 3
+            assert image.mode == "RGB"
+            assert levels_apart(image, wanted) <= 3
     for (stretched, _), (drafted, _) in zip(
         TarImages(index, size=99, crop=False), TarImages(index, decode_size=99), strict=True
     ):
@@ -109,7 +122,7 @@ def test_sharp_edges_are_resized_as_pillow_does(index_of):
 @pytest.mark.parametrize(
     "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}]
 )
-def test_the_short_way_gives_the_same_pixels_and_the_same_refusals(options):
+def test_the_fast_path_gives_the_same_pixels_and_the_same_refusals(options):
     rng, decoding = random.Random(0), Decoding()
     for _ in range(100):
         data = bytearray(encoded(photo([rng.randint(1, rng.choice([12, 200])) for _ in "wh"]), **options))
@@ -131,7 +144,7 @@ def test_the_short_way_gives_the_same_pixels_and_the_same_refusals(options):
     [{"orientation": 6}, {"xmp": b'<x tiff:Orientation="6"/>'}, {"orientation": 6, "icc_profile": bytes(200_000)}],
 )
 @pytest.mark.parametrize("before", [b"", b"\xff\xfe\x00\x04hi", b"\xff\xff"], ids=["nothing", "a comment", "padding"])
-def test_the_short_way_finds_the_orientation_wherever_pillow_does(metadata, before):
+def test_the_fast_path_finds_the_orientation_wherever_pillow_does(metadata, before):
     data = encoded(photo((60, 36)), **metadata)
     data = data[:2] + before + data[2:]
     wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
@@ -139,7 +152,7 @@ def test_the_short_way_finds_the_orientation_wherever_pillow_does(metadata, befo
     assert np.array_equal(Decoding().decode_to_array(data, (36, 60))[..., :3], wanted)
 
 
-def test_an_image_whose_exif_data_cannot_be_written_again_is_turned_once():
+def test_an_image_whose_exif_data_cannot_be_written_again_is_transposed_once():
     entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc\0")  # text for a ratio
     data = encoded(photo((60, 36)), exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
     with pytest.raises(TypeError):
@@ -185,17 +198,17 @@ def test_greys_of_an_unknown_range_are_refused_and_not_readable(index_of, values
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("byte_order", "<>")
-def test_the_quick_look_at_damaged_headers_misses_no_turn_that_pillow_sees(byte_order):
+def test_the_quick_look_at_damaged_headers_misses_no_orientation_that_pillow_sees(byte_order):
     rng, exif = random.Random(0), Image.Exif()
     exif.endian, exif[0x010F] = byte_order, "Camera"
     for orientation in (1, 6):
         exif[0x0112] = orientation
         sound = encoded(photo((16, 8)), exif=exif)
-        assert may_be_turned(sound) == (orientation == 6)
+        assert may_need_transposing(sound) == (orientation == 6)
         for _ in range(1500):
             data = bytearray(sound)
             data[rng.randrange(2, 90)] = rng.choice([0, 1, 6, 255, rng.randrange(256)])
-            if not may_be_turned(data := bytes(data)):
+            if not may_need_transposing(data := bytes(data)):
                 try:
                     found = Image.open(io.BytesIO(data)).getexif().get(0x0112)
                 except (OSError, SyntaxError, struct.error):

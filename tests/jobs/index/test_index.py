@@ -96,6 +96,17 @@ def test_a_tar_replaced_at_the_same_size_is_stale(index, tmp_path):
             check()
 
 
+def test_a_stale_tar_in_a_users_function_is_no_bad_row_to_skip(index, tmp_path):
+    write_samples(tmp_path / "set/tars/cc-0001.tar", [9, 8, 7, 6, 5])
+    (tmp_path / "rows.jsonl").write_text('{"row": 0}\n{"row": 5}\n')
+
+    def caption(row):
+        return {"caption": TarSamples(index)[row["row"]]["txt"]}
+
+    with pytest.raises(DataError, match="cc-0001.tar.*stale"):
+        shardmill.records(tmp_path / "rows.jsonl", map=caption, out=tmp_path / "out", skip_errors=True, **HERE)
+
+
 def test_each_image_meets_its_own_vector(index, tmp_path):
     numbers = [9, 8, 7, 77, 6, 5, 3, 2, 1, 0]
     summary = shardmill.bank(index, write_bank(tmp_path / "b.pt", numbers), name="b", **HERE)

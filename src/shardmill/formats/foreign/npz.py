@@ -1,4 +1,7 @@
-"""`npz`: where each JPEG lies in its tar."""
+"""`npz`: one `.npz` file that says where each JPEG lies in its tar.
+
+`shards` has the tars' sorted base names. `keys`, `shard_idx`, `off` and `size` have an entry for each JPEG.
+"""
 
 import os
 import zipfile
@@ -18,8 +21,8 @@ NAME = "jpg_offset_index.npz"
 
 
 def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
-    """One tar at a time, in one pass for each array."""
-    table, shards = index.table, range(len(index.table.shards))
+    """Write the file for a split of an index, in one pass for each array and with one tar's entries in memory."""
+    shards, first_rows = range(len(index.table.shards)), index.members.ends.offset_list
     names = [os.path.basename(index.tar(shard).url) for shard in shards]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"npz knows tars by their base names, and several are called {repeated[0]}.")
@@ -31,19 +34,17 @@ def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
     numbers = {name: number for number, name in enumerate(sorted(names))}
 
     def jpegs(shard: int) -> tuple[Array, Array]:
-        """The split's JPEG members in one tar, and their places among all of its members."""
-        members = table.whole("members", shard)
-        is_held = split.holds(*index.members.ends.offset_list[shard : shard + 2])
-        is_of_the_split = np.repeat(is_held, np.diff(table.whole("ends", shard), prepend=0))
-        places = np.flatnonzero(is_of_the_split & np.isin(members[:, FIELD], list(stems)))
-        return members[places], places
+        """The entries of the split's JPEG members in one tar, and the sample of each, counted within that tar."""
+        owners, _, members = index.members_in_range(first_rows[shard], first_rows[shard + 1])
+        is_of_the_split = split.holds(first_rows[shard], first_rows[shard + 1])[owners]
+        is_wanted = is_of_the_split & np.isin(members[:, FIELD], list(stems))
+        return members[is_wanted], owners[is_wanted]
 
     def keys(shard: int) -> list[str]:
-        members, places = jpegs(shard)
-        data = table.whole("keys", shard).tobytes()
-        offsets = [0, *table.whole("key_ends", shard).tolist()]
-        rows = table.whole("ends", shard).searchsorted(places, "right").tolist()
-        found = (decode_name(data[offsets[row] : offsets[row + 1]]) for row in rows)
+        members, owners = jpegs(shard)
+        values, offsets = index.keys.fetch(first_rows[shard], first_rows[shard + 1])
+        data, bounds = values.tobytes(), offsets.tolist()
+        found = (decode_name(data[bounds[row] : bounds[row + 1]]) for row in owners.tolist())
         return [key + stems[field] for key, field in zip(found, members[:, FIELD].tolist(), strict=True)]
 
     counts = [len(jpegs(shard)[0]) for shard in shards]

@@ -1,12 +1,15 @@
-"""Which of a sample's members is its image.
+"""Choosing which of a sample's members is its image.
 
-`image_field` names that member's field. Without it, a field is an image if Pillow knows its ending, and a sample's
-image is its only such member. Where samples have several, those with a name of their own, as `a.mask.png`, give way to
-one without, as `a.jpg`, unless that name claims to be the image, as in `a.rgb.jpg`. If that does not leave exactly one
-for each, any choice could be a mask or a depth map, so the caller must name the field.
+A sample may hold a mask or a depth map beside its photo, and a guess could train on the wrong one in silence. So the
+user can name the image's field as `image_field`, and without that the choice is made only where it is beyond doubt:
 
-The index's column `image` holds one member for each sample, chosen by its ending alone. It is the quick answer wherever
-it is the right one, and `image_field="any"` takes it in any case.
+- A field is an image if Pillow knows its extension. A sample with one such member has that as its image.
+- Among several, those with a name of their own, as `a.mask.png`, give way to one without, as `a.jpg`, unless that name
+  claims to be the image, as in `a.rgb.jpg`.
+- If that does not leave exactly one for each sample, `AmbiguousImage` asks for the field.
+
+The index's column `image` holds one member for each sample, chosen by its extension alone. That column is quick to
+read, so it is used wherever it agrees with these rules. `image_field="any"` takes it in any case.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,15 +27,15 @@ from shardmill.formats.tars.index import (
     TarIndex,
     decode_name,
     encode_name,
+    field_ids,
     image_rank,
-    short_hash,
     split_name,
 )
 from shardmill.formats.tars.members import extension_of
 from shardmill.formats.tars.qualifiers import SEPARATOR
 
 ANY = "any"
-IF_NO_IMAGE = "If its ending is not one that Pillow knows, name the field with image_field=, or with --image-field."
+IF_NO_IMAGE = "If its extension is not one that Pillow knows, name the field with image_field=, or with --image-field."
 _NAMES_OF_THE_IMAGE = ("image.", "img.", "rgb.", "photo.", "color.", "colour.")
 _BLOCK_SAMPLES = 1 << 16
 
@@ -42,14 +45,14 @@ class AmbiguousImage(DataError):
 
 
 def image_fields(fields: Iterable[str]) -> list[str]:
-    """Those with an ending that Pillow knows, in the order in which the column `image` prefers them."""
+    """The fields whose extension Pillow knows, in the order in which the column `image` prefers them."""
     extensions = image_extensions()
     found = [name for name in fields if image_rank(name) is not None or extension_of(name) in extensions]
     return sorted(found, key=lambda name: ("." in name, image_rank(name) is None, image_rank(name), name))
 
 
 def parse_image_field(given: str | Sequence[str] | None) -> str | None:
-    """One spelling for each choice: fields in lower case, as an index has them, with commas between."""
+    """Normalize an `image_field` argument: fields in lower case, as an index has them, with commas between."""
     if given is None:
         return None
     names = given.split(",") if isinstance(given, str) else given
@@ -60,16 +63,19 @@ def parse_image_field(given: str | Sequence[str] | None) -> str | None:
 
 @dataclass(frozen=True)
 class ImageChoice:
-    """Finds the samples' images, as numbers among all of an index's members, with NONE for a sample that has none."""
+    """Finds each sample's image, as the number of a member of the index, or NONE for a sample that has none.
+
+    Make one with `ImageChoice.of`, and then ask `member`, `members` or `members_between`.
+    """
 
     index: TarIndex
     image_field: str | None  # as `parse_image_field` gives it
-    fields: list[str]  # the image is of the first of these that a sample has
-    is_indexed: bool  # whether the column `image` gives the same
+    fields: list[str]  # a sample's image is the first of these fields that it has
+    is_indexed: bool  # whether the column `image` holds exactly this choice
 
     @classmethod
     def of(cls, index: TarIndex, image_field: str | None) -> Self:
-        """Raises for a field that no sample has, and where `image_field` is needed."""
+        """The choice for a user's `image_field`. Raises if no sample has that field, or if None is ambiguous."""
         counts = index.dataset.manifest.fields
         if image_field is None:
             fields = _unambiguous_fields(index)
@@ -81,7 +87,7 @@ class ImageChoice:
 
     @classmethod
     def unchecked(cls, index: TarIndex, image_field: str | None) -> Self:
-        """The choice that an earlier job has made. It was clear for the samples that the index had then."""
+        """The choice that an earlier job has made, which was unambiguous for the samples that the index had then."""
         known = image_fields(index.dataset.manifest.fields)
         indexed = [name for name in known if image_rank(name) is not None]
         if image_field == ANY:
@@ -99,33 +105,36 @@ class ImageChoice:
         return image_field == self.image_field or (image_field == ANY and self.is_indexed)
 
     def member(self, row: int) -> int:
+        """The image of one sample."""
         if self.is_indexed:
             return self.index.image_member(row)
         members = self.index.members_by_field(row)
         return next((members[name] for name in self.fields if name in members), NONE)
 
     def members(self, rows: Array) -> Array:
+        """The image of each of some samples."""
         if self.is_indexed:
             return self.index.image_members(rows)
         owners, members = self.index.members_of(rows)
-        return self._preferred(len(rows), owners, members, self.index.members.values.take(members)[:, FIELD])
+        return self._preferred(len(rows), owners, members, self.index.members.values.take(members))
 
     def members_between(self, start: int, stop: int) -> Array:
-        """The same for a range of samples, read rather than mapped."""
+        """The image of each of a range of samples, read without mmap."""
         if self.is_indexed:
             return self.index.image_members_between(start, stop)
-        return self._preferred(stop - start, *_members_between(self.index, start, stop))
+        return self._preferred(stop - start, *self.index.members_in_range(start, stop))
 
-    def _preferred(self, count: int, owners: Array, members: Array, field_ids: Array) -> Array:
+    def _preferred(self, count: int, owners: Array, members: Array, entries: Array) -> Array:
+        """Pick the image of each of `count` samples from all their members, as `members_in_range` lists those."""
         images = np.full(count, NONE)
-        for id_ in reversed(_ids_of(self.fields)):  # so that the preferred one is written last
-            is_of_the_field = field_ids == id_
+        for id_ in reversed(field_ids(self.fields)):  # so that the preferred one is written last
+            is_of_the_field = entries[:, FIELD] == id_
             images[owners[is_of_the_field]] = members[is_of_the_field]
         return images
 
 
 def named_image(index: TarIndex, name: str) -> tuple[int, int]:
-    """The sample and member that `a.v2` means by `a.v2.jpg`, or NONE twice."""
+    """Find an image by its name without the extension, as `a.v2` for `a.v2.jpg`. Gives its row and member, or NONEs."""
     qualifier, name = index.split_key(name)
     key, stem = map(decode_name, split_name(encode_name(name)))
     try:
@@ -138,7 +147,10 @@ def named_image(index: TarIndex, name: str) -> tuple[int, int]:
 
 
 def _unambiguous_fields(index: TarIndex) -> list[str]:
-    """The fields that hold the images, if each sample's is beyond doubt. The manifest's counts often tell."""
+    """The fields that hold the images, by the rules at the top of this module. Raises `AmbiguousImage`.
+
+    The cheap tests come first: the manifest's counts, then the column `image`, and only then a pass over all members.
+    """
     counts = index.dataset.manifest.fields
     fields = image_fields(counts)
     is_claimed = any(name.startswith(_NAMES_OF_THE_IMAGE) for name in fields)
@@ -148,18 +160,17 @@ def _unambiguous_fields(index: TarIndex) -> list[str]:
     if len(unnamed) == 1 and counts[unnamed[0]] == len(index):
         return unnamed
     blocks = list(ranges(0, len(index), _BLOCK_SAMPLES))
-    # Reading the column `image` costs a small part of the search below, and can show that no sample has two.
     images = sum(counts[name] for name in fields)
-    with_image = (index.image_members_between(*each) != NONE for each in blocks)
-    if images <= len(index) and images == sum(map(np.count_nonzero, with_image)):
+    has_an_image = (index.image_members_between(*block) != NONE for block in blocks)
+    if images <= len(index) and images == sum(map(np.count_nonzero, has_an_image)):  # then no sample has two
         return fields
 
+    # Taking any image fails if a sample has several. Taking the unnamed one fails if a sample has none, or several.
     with_several = doubtful = None
     for start, stop in blocks:
-        owners, _, ids = _members_between(index, start, stop)
-        in_all, without_name = (
-            np.bincount(owners[np.isin(ids, _ids_of(names))], minlength=stop - start) for names in (fields, unnamed)
-        )
+        owners, _, entries = index.members_in_range(start, stop)
+        owners_of = (owners[np.isin(entries[:, FIELD], field_ids(names))] for names in (fields, unnamed))
+        in_all, without_name = (np.bincount(each, minlength=stop - start) for each in owners_of)
         if with_several is None and (in_all > 1).any():
             with_several = start + int((in_all > 1).argmax())
         if doubtful is None and (is_doubtful := (in_all > 0) & (without_name != 1)).any():
@@ -178,15 +189,3 @@ def _ambiguity(index: TarIndex, rows: list[int]) -> AmbiguousImage:
         f"image_field={likeliest!r} for a loader or --image-field for a command. A run that began without "
         f"it goes on with image_field={ANY!r}. If these are separate samples, rename them: a key ends at the first dot."
     )
-
-
-def _members_between(index: TarIndex, start: int, stop: int) -> tuple[Array, Array, Array]:
-    """All members of a range of samples: each one's sample within the range, its number, and its field's id."""
-    offsets = index.members.offsets(start, stop)
-    first, last = int(offsets[0]), int(offsets[-1])
-    owners = np.repeat(np.arange(stop - start), np.diff(offsets))
-    return owners, np.arange(first, last), index.members.values.fetch(first, last)[:, FIELD]
-
-
-def _ids_of(fields: list[str]) -> list[int]:
-    return [short_hash(name.encode()) for name in fields]

@@ -1,6 +1,5 @@
 """How a job has prepared its images. Banks and stored sizes record it, so that loaders and later runs can follow."""
 
-import re
 import shlex
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,12 +9,17 @@ import msgspec
 from shardmill.formats.dataset.attachments import Attribute, Bank, Embedding
 from shardmill.formats.images.choice import ANY, parse_image_field
 from shardmill.formats.images.decoding import NO_BACKGROUND, WHITE, Colour, Decoding, parse_background
+from shardmill.formats.images.earlier_versions import described_model, described_settings
 
-_OF_FEATURE_FILES = re.compile(r"\.(pt|pth|parquet|npz|npy)( and [\d,]+ more)?$", re.IGNORECASE).search
 _OF_SIZES = "annotate --images"
 
 
 class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The options that decide which pixels a sample gives: which member, in which orientation, on which background.
+
+    Start from the defaults or from what a job has recorded, and put the user's arguments over them with `but`.
+    """
+
     upright: bool = True
     background: tuple[int, ...] | None = WHITE
     image_field: str | None = None
@@ -26,7 +30,7 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
         background: Colour | None = None,
         image_field: str | Sequence[str] | None = None,
     ) -> Self:
-        """With the arguments that a user has given in place of these settings. None is an argument left out."""
+        """A copy in which a user's arguments replace these settings. None stands for an argument that was left out."""
         return type(self)(
             upright=self.upright if upright is None else bool(upright),
             background=self.background if background is None else parse_background(background),
@@ -39,11 +43,12 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def colour(self) -> str:
-        """The background as an argument."""
+        """The background as `--background` takes it."""
         return f"#{bytes(self.background).hex()}" if self.background else NO_BACKGROUND
 
     @property
     def flags(self) -> str:
+        """The command-line flags that give these settings."""
         flags = ["--upright" if self.upright else "--no-upright", "--background", self.colour]
         return shlex.join(flags + (["--image-field", self.image_field] if self.image_field else []))
 
@@ -54,31 +59,28 @@ EARLIER_DEFAULTS = ImageSettings(upright=False, background=None, image_field=ANY
 
 def model_of(bank: Bank) -> str | None:
     """The model with which `embed` has computed a bank. None for a bank from files."""
-    if bank.embedding:
-        return bank.embedding.model
-    # An earlier bank tells it only in its description, and in version 1 one from files has no `files`.
-    return None if bank.files or _OF_FEATURE_FILES(bank.made_from) else bank.made_from
+    return bank.embedding.model if bank.embedding else described_model(bank)
 
 
 def settings_of_bank(bank: Bank) -> ImageSettings | None:
-    """None if it does not say."""
+    """The settings with which `embed` has computed a bank. None for a bank from files, or from before version 3."""
     record = bank.embedding
     return ImageSettings().but(record.upright, record.background, record.image_field) if record else None
 
 
 def record_of_bank(model: str, settings: ImageSettings) -> Embedding:
+    """What `embed` stores in a bank, for `model_of` and `settings_of_bank` to read."""
     return Embedding(
         model=model, upright=settings.upright, background=settings.colour, image_field=settings.image_field
     )
 
 
 def settings_of_sizes(attribute: Attribute) -> ImageSettings | None:
-    """None unless `annotate --images` has made the attribute."""
+    """The settings with which `annotate --images` has made an attribute. None for any other attribute."""
     if not attribute.made_from.startswith(_OF_SIZES):
         return None
-    # In version 2 only `width` has facts, and they do not name a field.
-    upright = attribute.facts.get("upright", attribute.made_from.endswith("--upright"))
-    return ImageSettings(upright=upright, image_field=attribute.facts.get("image_field", ANY))
+    facts = described_settings(attribute) | attribute.facts
+    return ImageSettings(upright=facts["upright"], image_field=facts["image_field"])
 
 
 def record_of_sizes(settings: ImageSettings) -> dict[str, Any]:

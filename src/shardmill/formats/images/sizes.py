@@ -1,7 +1,8 @@
-"""The attributes that `annotate --images` stores, read as a loader will see the images.
+"""The widths and heights that `annotate --images` has stored, as a loader will see the images.
 
-They are either the upright sizes or those in the files. Beside `width` stands a table of the images for which the two
-differ, so a loader with the other setting can swap those. Sizes of another member than the loader's image are refused.
+The stored sizes are either those of the upright images or those in the files, and a loader may have the other setting.
+So the attribute `width` comes with a table that marks the images whose orientation swaps the two, and such a loader
+swaps them back. Sizes of another member than the loader's image cannot be converted, and are refused.
 """
 
 from functools import cached_property
@@ -18,16 +19,17 @@ from shardmill.formats.table.column import Column
 from shardmill.formats.tars.index import NONE, TarIndex
 
 WIDTH, HEIGHT, READABLE = "width", "height", "readable"
-SIDEWAYS = "sideways"  # among the evidence of `width`
+SIDEWAYS = "sideways"  # the name of that table among the evidence of `width`
 
 
 def has_sizes(dataset: Dataset) -> bool:
+    """Whether a dataset has numeric attributes `width` and `height`, from any source."""
     sides = map(dataset.manifest.attributes.get, (WIDTH, HEIGHT))
     return all(side and side.type in ("integer", "float") for side in sides)
 
 
 class ImageSizes(Lazy):
-    """`upright` is the reader's setting. With None, the sizes are given as they are stored."""
+    """Reads an index's image sizes for a loader with the setting `upright`. With None they are given as stored."""
 
     def __init__(self, index: TarIndex, upright: bool | None) -> None:
         dataset = index.dataset
@@ -41,7 +43,7 @@ class ImageSizes(Lazy):
         self.measured_with: ImageSettings | None = settings_of_sizes(dataset.manifest.attributes[WIDTH])
 
     def at(self, samples: Array) -> tuple[Array, Array]:
-        """Widths and heights, with 0 for a null."""
+        """The widths and heights of some samples, with 0 for a null."""
         for name in (WIDTH, HEIGHT):
             require_attribute(self._dataset, name, "train", int(samples.max(initial=-1)) + 1)
         widths, heights = (column.take(samples) for column in self._sides)
@@ -49,29 +51,23 @@ class ImageSizes(Lazy):
         return np.where(swapped, heights, widths), np.where(swapped, widths, heights)
 
     def are_swapped(self, samples: Array) -> Array:
+        """For each sample, whether the loader sees its stored width as the height."""
         return np.zeros(len(samples), bool) if self._to_swap is None else self._to_swap.take(samples)
 
     def require_images(self, samples: Array, members: Array) -> None:
-        """Raise if it was other members of these samples that were measured."""
-        if self._measured is None:
+        """Raise if the stored sizes of these samples are known to be those of other members than `members`."""
+        if self.measured_with is None:
             return
-        measured = self._measured.members(samples)
+        measured = ImageChoice.unchecked(self._index, self.measured_with.image_field).members(samples)
         if (differs := (measured != members) & (measured != NONE)).any():
             at, url = int(differs.argmax()), self._dataset.folder.url
             theirs, ours = (self._index.field_of(int(each[at])) for each in (measured, members))
             raise DataError(
                 f"For the sample {self._index.key(int(samples[at]))!r}, {url} has the width and height of its "
                 f"{theirs!r}, and the image here is its {ours!r}. Pass "
-                f"image_field={self._measured.image_field or theirs!r}, or run `shardmill annotate {url} --images "
+                f"image_field={self.measured_with.image_field or theirs!r}, or run `shardmill annotate {url} --images "
                 f"--image-field {ours} --overwrite`."
             )
-
-    @cached_property
-    def _measured(self) -> ImageChoice | None:
-        """Which members were measured, if that is known."""
-        if self.measured_with is None:
-            return None
-        return ImageChoice.unchecked(self._index, self.measured_with.image_field)
 
     @cached_property
     def _sides(self) -> list[Column]:
@@ -80,6 +76,7 @@ class ImageSizes(Lazy):
 
     @cached_property
     def _to_swap(self) -> Column | None:
+        """The column that marks the sideways images, if the loader's setting is not the stored one."""
         if self.measured_with is None or self._upright in (None, self.measured_with.upright):
             return None
         return self._dataset.read(self._dataset.manifest.attributes[WIDTH].evidence[SIDEWAYS]).column("value")

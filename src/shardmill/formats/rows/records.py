@@ -1,4 +1,7 @@
-"""Records as MessagePack, with extension types for what it lacks. Nothing is pickled."""
+"""Records as MessagePack, with extension types for tuples, arrays and the like. Nothing is pickled.
+
+msgpack encodes, because its `strict_types` tells a tuple from a list, and msgspec decodes, because it is faster.
+"""
 
 import datetime
 import decimal
@@ -16,9 +19,10 @@ from shardmill.base.errors import DataError
 from shardmill.formats.table import INT64, Field, Schema
 
 RECORDS: Schema = {"data": Field("|u1", ends="ends"), "ends": INT64, "length": INT64, "origin": INT64}
-NO_LENGTH = -1
+NO_LENGTH = -1  # in the column `length`, for a record without a count in its own field of that name
+# The codes of the extension types, which are part of the format.
 _TUPLE, _ARRAY, _SCALAR, _BIG_INTEGER, _DURATION = 1, 2, 3, 4, 5
-# What the other types of a table's columns become in Python. Each is stored as its `str`; a datetime is a date too.
+# These are stored as their `str`: each code's type and parser. A datetime is a date too, so it must come first.
 _AS_TEXT: dict[int, tuple[type, Callable[[str], object]]] = {
     6: (datetime.datetime, datetime.datetime.fromisoformat),
     7: (datetime.date, datetime.date.fromisoformat),
@@ -29,7 +33,7 @@ _AS_TEXT: dict[int, tuple[type, Callable[[str], object]]] = {
 
 
 def encode_record(record: object) -> tuple[bytes, int]:
-    """A record's bytes and its `length` field."""
+    """Encode a dict. Gives its bytes, and the value of its field `length` or NO_LENGTH."""
     if not isinstance(record, dict):
         raise DataError(f"a record must be a dict, not {type(record).__name__}")
     length = record.get("length")
@@ -43,15 +47,17 @@ def encode_record(record: object) -> tuple[bytes, int]:
 
 
 def record_columns(encoded: list[tuple[bytes, int]]) -> dict[str, Array]:
+    """The columns that a `ShardWriter` takes, from the results of `encode_record`."""
     data, sizes = pack_bytes([data for data, _ in encoded])
     return {"data": data, "ends": sizes, "length": np.array([length for _, length in encoded], np.int64)}
 
 
 def _pack(value: object) -> bytes:
-    return bytes(msgpack.packb(value, default=_extend, strict_types=True))
+    return bytes(msgpack.packb(value, default=_to_extension, strict_types=True))
 
 
-def _extend(value: object) -> Any:
+def _to_extension(value: object) -> Any:
+    """Convert a value that msgpack has no type for, or raise if a record cannot hold it."""
     if isinstance(value, tuple):
         return msgpack.ExtType(_TUPLE, _pack(list(value)))
     if isinstance(value, dict):
@@ -65,7 +71,7 @@ def _extend(value: object) -> Any:
     if type(value) is int:
         return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
     if _has_nanoseconds(value):
-        return _extend(value.to_numpy())  # type: ignore[attr-defined]
+        return _to_extension(value.to_numpy())  # type: ignore[attr-defined]
     if isinstance(value, datetime.timedelta):
         return msgpack.ExtType(_DURATION, _pack([value.days, value.seconds, value.microseconds]))
     for code, (text_type, _) in _AS_TEXT.items():
@@ -79,13 +85,14 @@ def _extend(value: object) -> Any:
 
 
 def _has_nanoseconds(value: object) -> bool:
-    """pandas' subclasses are finer than Python's types. NumPy's keep all their digits."""
+    """Whether a value is a pandas time or duration with digits that only NumPy's type for it can keep."""
     if isinstance(value, datetime.datetime | datetime.timedelta):
         return bool(getattr(value, "nanosecond", 0) > 0 or getattr(value, "nanoseconds", 0) > 0)
     return False
 
 
-def _restore(code: int, data: memoryview) -> Any:
+def _from_extension(code: int, data: memoryview) -> Any:
+    """The inverse of `_to_extension`."""
     if code == _TUPLE:
         return tuple(decode_record(data))
     if code == _BIG_INTEGER:
@@ -100,4 +107,4 @@ def _restore(code: int, data: memoryview) -> Any:
     return values[()] if code == _SCALAR else values.copy()
 
 
-decode_record = msgspec.msgpack.Decoder(ext_hook=_restore).decode
+decode_record = msgspec.msgpack.Decoder(ext_hook=_from_extension).decode

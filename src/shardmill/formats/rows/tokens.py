@@ -10,19 +10,25 @@ IGNORED = -100  # the label of a token that is not trained
 
 
 def token_schema(vocabulary: Vocabulary) -> Schema:
+    """The columns of documents: their ids, and where in the input each came from."""
     return {"ids": Field(vocabulary.dtype, ends="ends"), "ends": INT64, "origin": INT64}
 
 
 def sft_schema(vocabulary: Vocabulary) -> Schema:
-    """`trained` counts the masked tokens after the first, since nothing predicts an example's first token."""
+    """The columns of fine-tuning examples: those of documents, the loss mask, and the number of trained tokens.
+
+    That number leaves out an example's first token, since nothing predicts it.
+    """
     return {**token_schema(vocabulary), "mask": Field("|u1", ends="ends"), "trained": INT64}
 
 
 def schema_with_ids(kind: Kind, vocabulary: Vocabulary) -> Schema:
+    """The columns of any kind of dataset that has ids."""
     return sft_schema(vocabulary) if KINDS[kind].has_masks else token_schema(vocabulary)
 
 
 def check_ids(ids: Array, limit: int, where: str) -> Array:
+    """Give the ids back, or raise if one is outside `range(limit)`. `where` names their file or dataset."""
     if ids.size and (ids.max() >= limit or (ids.dtype.kind == "i" and ids.min() < 0)):
         bad = ids[(ids < 0) | (ids >= limit)][0]
         raise DataError(f"{where} holds the id {bad:,}, outside the vocabulary of {limit:,}.")

@@ -1,4 +1,4 @@
-"""What a sample's small members mean, by their extensions, as in WebDataset."""
+"""Decoding the members that are no images: text, classes, JSON and arrays, by their extensions as in WebDataset."""
 
 import io
 import json
@@ -18,15 +18,16 @@ TEXT_EXTENSIONS = (*CAPTION_EXTENSIONS, *_CLASS_EXTENSIONS, *JSON_EXTENSIONS)
 
 
 class BadMember(DataError):
-    """The bytes are not what the extension says."""
+    """A member's bytes are not what its extension says."""
 
 
 def _text(data: bytes) -> str:
+    """Decode UTF-8, without a byte-order mark and with `\\n` for every line ending."""
     return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
 
 
 def _arrays(data: bytes) -> Any:
-    """In this machine's byte order, which is all that PyTorch takes."""
+    """Load a `.npy` or `.npz` file, in this machine's byte order, which is the only one that PyTorch takes."""
 
     def native(array: Array) -> Array:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -45,11 +46,12 @@ _DECODERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
 
 
 def extension_of(field: str) -> str:
+    """The last part of a field: `seg.png` gives `png`."""
     return field.rpartition(".")[2]
 
 
 def decode_member(field: str, data: bytes) -> Any:
-    """A member with any other extension stays bytes."""
+    """Decode a member by its extension, or raise `BadMember`. With an unknown extension it stays bytes."""
     if extension_of(field) not in _DECODERS:
         return data
     meaning, decode = _DECODERS[extension_of(field)]
@@ -61,11 +63,14 @@ def decode_member(field: str, data: bytes) -> Any:
 
 
 def decode_members(found: Mapping[str, bytes], fields: Iterable[str]) -> dict[str, Any]:
-    """With None for a field that the sample lacks."""
+    """Decode those fields of one sample, with None for a field that it lacks."""
     return {field: decode_member(field, found[field]) if field in found else None for field in fields}
 
 
 def member_and_path(name: str, fields: list[str]) -> tuple[str, str] | None:
-    """`json.meta.uid` is the path `meta.uid` in the member `json`, and `txt` is that member whole."""
+    """Split a name into the longest of `fields` that begins it and a path within that member. None if none does.
+
+    `json.meta.uid` gives `json` and `meta.uid`, and `txt` gives `txt` and an empty path.
+    """
     field = max((field for field in fields if f"{name}.".startswith(f"{field}.")), key=len, default=None)
     return None if field is None else (field, name[len(field) + 1 :])
