@@ -1,4 +1,8 @@
-"""What an export holds, for its summary: each split's size, the marked rows among it, and the rows that it lacks."""
+"""What an export holds, for its summary.
+
+Another tool cannot see a dataset's attributes, so this is the last moment to tell users that an export has rows which
+`dedup` or `decontaminate` have marked or not yet seen, or that it lacks rows which were appended after a selection.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ _BLOCK_ROWS = 1 << 22
 
 
 def count_shared(first: Split, second: Split) -> int:
-    """The rows that two splits or selections of one dataset have in common."""
+    """Count the rows that two splits or selections of one dataset have in common."""
     if first.stored_name != second.stored_name:
         return 0
     blocks = ranges(0, min(first.extent, second.extent), _BLOCK_ROWS)
@@ -20,7 +24,7 @@ def count_shared(first: Split, second: Split) -> int:
 
 
 def count_contents(split: Split, exported: dict[str, Split]) -> dict[str, Any]:
-    """For one of the exported splits."""
+    """The summary's findings for one split of an export. `exported` has all of its splits, by their names in it."""
     manifest, name = split.dataset.manifest, split.stored_name
     marks = {mark: each for mark, each in manifest.attributes.items() if each.explains_its_marks}
     covered = {mark: each.splits[name].rows if matches_of(name) in each.evidence else 0 for mark, each in marks.items()}
@@ -37,6 +41,7 @@ def count_contents(split: Split, exported: dict[str, Split]) -> dict[str, Any]:
 
 
 def _count_marked(split: Split, mark: str, covered: int) -> int:
+    """Count a split's rows for which the attribute `mark` is true, among the `covered` first stored rows."""
     count = 0
     for start, stop in ranges(0, covered, _BLOCK_ROWS):
         is_marked = read_values(split.dataset, mark, split.stored_name, start, stop).data
@@ -45,7 +50,7 @@ def _count_marked(split: Split, mark: str, covered: int) -> int:
 
 
 def describe_contents(name: str, contents: dict[str, Any], rows_name: str) -> str:
-    """As in `train: 90 documents and 4,000 tokens, from clean. It includes 3 marked as contaminated.`"""
+    """Put `count_contents` into words: `train: 90 documents, from clean. It includes 3 marked as contaminated.`"""
     tokens = f" and {contents['tokens']:,} tokens" if "tokens" in contents else ""
     origin = f", from {contents['from']}" if contents["from"] != name else ""
     sentences = [f"{name}: {contents['rows']:,} {rows_name}{tokens}{origin}."]

@@ -1,7 +1,7 @@
-"""An export's files, as work to be done."""
+"""The files of an export, described before any is written: their names and sizes, and the functions that fill them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
@@ -16,10 +16,10 @@ Blocks = Iterable[bytes | Array]
 
 @dataclass(frozen=True)
 class Piece:
-    """Some bytes of a long file."""
+    """A chunk of a long file, which one unit writes while others write the rest."""
 
-    name: str
-    offset: int
+    name: str  # of the file
+    offset: int  # in bytes
     size: int
     blocks: Callable[[], Blocks]
 
@@ -32,13 +32,13 @@ class Piece:
 
 @dataclass(frozen=True)
 class Part:
-    """One file of an export."""
+    """One file of an export. `write` fills it, unless it is long and `cut` lets it be written in chunks."""
 
     name: str
-    size: int  # an estimate will do, unless it can be cut
+    size: int  # in bytes. An estimate will do, unless the file has a `cut`
     write: Callable[[BinaryIO], None]
-    hashed: bool = False
-    cut: Callable[[int], list[Piece]] | None = None  # into pieces of about so many bytes
+    hashed: bool = False  # whether the format lists its SHA-256
+    cut: Callable[[int], list[Piece]] | None = None  # gives its chunks, of about so many bytes each
 
     def __str__(self) -> str:
         return self.name
@@ -46,11 +46,13 @@ class Part:
 
 @dataclass
 class Layout:
+    """All the files of one export, as its format lays them out."""
+
     parts: list[Part]
     sharded: bool = False  # whether its splits are cut into several files
-    # From the parts' hashes to the small files that are written last.
-    describe: Callable[[dict[str, str]], dict[str, bytes]] = field(default=lambda hashes: {})
-    survey: Callable[[Build], None] | None = None  # a stage that must run before the parts can be written
+    # Takes the files' SHA-256 by name, and gives the small files that describe them and are written last.
+    describe: Callable[[dict[str, str]], dict[str, bytes]] = lambda hashes: {}
+    survey: Callable[[Build], None] | None = None  # a stage that must run before the files can be written
 
 
 def write_blocks(blocks: Callable[[], Blocks], file: BinaryIO) -> None:

@@ -1,7 +1,8 @@
-"""Writing an export's files out of sight, as units that resume.
+"""Writing an export's files into the work folder, as units that resume. The job then moves them into place.
 
-A file is one unit, unless it is long and its format says where each byte goes. It is then cut into pieces. On a disk
-the pieces are written into one file, and on S3 the store joins them, so no byte is copied through the driver.
+A file is one unit, unless it is long and its format fixes the offset of every byte. It is then cut into chunks, so that
+all workers share it and a kill loses little. On a disk the chunks are written into one file at their offsets. On S3
+each is an object, and the store joins them. Either way no byte passes through the driver.
 """
 
 import os
@@ -21,28 +22,30 @@ from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
 from shardmill.storage.remote import is_s3
 
-PIECE_BYTES = 1 << 30  # S3 joins up to 10,000, and holds no object above 5 TB
+PIECE_BYTES = 1 << 30  # S3 joins up to 10,000 chunks, and holds no object above 5 TB
 _CHECKED_BYTES = 4 << 20  # read at once
 
 
 @dataclass
 class StagedFile:
+    """A finished file of the export that has not been moved into place yet."""
+
     names: list[str]  # in the work folder; several if the store has yet to join them
     size: int = 0
     sha256: str = ""  # if its format lists that
 
 
 @dataclass(frozen=True)
-class _Alone:
-    """A whole file, or a piece that is an object of its own."""
+class _InOwnFile:
+    """Writes a whole file, or a chunk that is an object of its own."""
 
-    name: str
-    part: Part | Piece
+    name: str  # in the work folder
+    content: Part | Piece
     hashed: bool = False
 
     def write(self, folder: Folder) -> Receipt:
         with folder.writing(self.name) as file:
-            self.part.write(file)
+            self.content.write(file)
             file.flush()
             written = Source.at(file.name)
             return Receipt(staged={self.name: written.size}, facts={"sha256": written.sha256() if self.hashed else ""})
@@ -50,8 +53,10 @@ class _Alone:
 
 @dataclass(frozen=True)
 class _InSharedFile:
-    name: str
-    part: Piece
+    """Writes a chunk into a local file that other units write too."""
+
+    name: str  # in the work folder
+    content: Piece
     file_size: int
 
     def write(self, folder: Folder) -> Receipt:
@@ -59,8 +64,8 @@ class _InSharedFile:
         with open(os.open(folder / self.name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             if os.fstat(file.fileno()).st_size != self.file_size:
                 file.truncate(self.file_size)
-            file.seek(self.part.offset)
-            for block in map(as_bytes, self.part.blocks()):
+            file.seek(self.content.offset)
+            for block in map(as_bytes, self.content.blocks()):
                 heartbeat.beat()
                 checksum.update(block)
                 file.write(block)
@@ -70,37 +75,25 @@ class _InSharedFile:
 
     def read_checksum(self, folder: Folder) -> str:
         checksum, source = xxh3_64(), Source(folder / self.name, self.file_size)
-        for low, high in ranges(self.part.offset, self.part.offset + self.part.size, _CHECKED_BYTES):
+        for low, high in ranges(self.content.offset, self.content.offset + self.content.size, _CHECKED_BYTES):
             checksum.update(source.read(low, high - low))
         return checksum.hexdigest()
 
 
-@dataclass
-class _Tasks:
-    folder: Folder
-    tasks: list[_Alone | _InSharedFile]
-
-    def write(self, unit: NumberedUnit) -> Receipt:
-        return self.tasks[unit.number].write(self.folder)
-
-    def read_checksum(self, unit: NumberedUnit) -> str:
-        task = self.tasks[unit.number]
-        assert isinstance(task, _InSharedFile)
-        return task.read_checksum(self.folder)
-
-
 def stage_parts(build: Build, parts: list[Part]) -> dict[str, StagedFile]:
-    owned = [(part, task) for part in parts for task in _tasks_of(build, part)]
-    work = _Tasks(build.folder, [task for _, task in owned])
-    units = [NumberedUnit(number, task.part.size, str(task.part)) for number, task in enumerate(work.tasks)]
-    receipts = list(build.receipts("export", work.write, units, [task.name for task in work.tasks]))
-    in_shared_files = [unit for unit in units if isinstance(work.tasks[unit.number], _InSharedFile)]
-    _check_shared_files(build, work, in_shared_files, receipts)
+    """Write an export's files into the work folder. Gives them by their final names."""
+    named = [(part.name, task) for part in parts for task in _tasks_of(build, part)]
+    folder, tasks = build.folder, [task for _, task in named]
+    units = [NumberedUnit(number, task.content.size, str(task.content)) for number, task in enumerate(tasks)]
+    staged_names = [task.name for task in tasks]
+    receipts = list(build.receipts("export", lambda unit: tasks[unit.number].write(folder), units, staged_names))
+    shared = {unit: task for unit, task in zip(units, tasks, strict=True) if isinstance(task, _InSharedFile)}
+    _read_back(build, shared, receipts)
 
     files = {part.name: StagedFile([]) for part in parts}
-    for (part, task), receipt in zip(owned, receipts, strict=True):
-        file = files[part.name]
-        if not file.names or file.names[-1] != task.name:  # the pieces in a shared file have one name
+    for (name, task), receipt in zip(named, receipts, strict=True):
+        file = files[name]
+        if task.name not in file.names[-1:]:  # the chunks in a shared file have one name
             file.names.append(task.name)
             file.size += receipt.staged[task.name]
         file.sha256 = receipt.facts.get("sha256", "")
@@ -108,30 +101,33 @@ def stage_parts(build: Build, parts: list[Part]) -> dict[str, StagedFile]:
 
 
 def stage_bytes(build: Build, name: str, data: bytes) -> StagedFile:
+    """Write one small file into the work folder, from the driver."""
     build.folder.write(staged_name := _staged_name(build, name), data)
     return StagedFile([staged_name], len(data))
 
 
-def _tasks_of(build: Build, part: Part) -> list[_Alone | _InSharedFile]:
+def _tasks_of(build: Build, part: Part) -> list[_InOwnFile | _InSharedFile]:
     name, folder = _staged_name(build, part.name), build.folder
     if not (part.cut and part.size > PIECE_BYTES and (folder.is_local or is_s3(folder.url))):
-        return [_Alone(name, part, part.hashed)]
-    pieces = part.cut(PIECE_BYTES)
+        return [_InOwnFile(name, part, part.hashed)]
+    chunks = part.cut(PIECE_BYTES)
     if folder.is_local:
-        return [_InSharedFile(name, piece, part.size) for piece in pieces]
-    return [_Alone(_staged_name(build, part.name, piece.offset), piece) for piece in pieces]
+        return [_InSharedFile(name, chunk, part.size) for chunk in chunks]
+    return [_InOwnFile(_staged_name(build, part.name, chunk.offset), chunk) for chunk in chunks]
 
 
 def _staged_name(build: Build, *identity: object) -> str:
     return build.output.work.staged_name(hash_json([versions(), build.request.digest, identity])[:32])
 
 
-def _check_shared_files(build: Build, work: _Tasks, units: list[NumberedUnit], receipts: list[Receipt]) -> None:
-    """Some mounted buckets keep only one machine's writes to a file, and say nothing."""
-    for unit, checksum in zip(units, build.workers.run_all("check", work.read_checksum, units), strict=True):
+def _read_back(build: Build, tasks: dict[NumberedUnit, _InSharedFile], receipts: list[Receipt]) -> None:
+    """Check the chunks in shared files. Some mounted buckets keep only one machine's writes to a file, in silence."""
+    folder = build.folder
+    checksums = build.workers.run_all("check", lambda unit: tasks[unit].read_checksum(folder), list(tasks))
+    for unit, checksum in zip(tasks, checksums, strict=True):
         if checksum != receipts[unit.number].facts["checksum"]:
-            build.folder.remove([work.tasks[unit.number].name])
+            folder.remove([tasks[unit].name])
             raise MachineError(
-                f"{build.folder.url} has not kept what was written to {unit}. If several machines cannot write one "
+                f"{folder.url} has not kept what was written to {unit}. If several machines cannot write one "
                 "file there, export to a URL, or with --workers 1."
             )

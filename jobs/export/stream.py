@@ -16,14 +16,16 @@ from shardmill.formats.table.column import Ragged
 _BLOCK_DOCUMENTS = 1 << 16
 _BLOCK_TOKENS = 1 << 21
 
-Point = tuple[int, int]  # a document's place in the order, and how many tokens to skip from there
+Point = tuple[int, int]  # where to start reading: a document's position in the stream, and the tokens to skip
 
 
 @dataclass
 class Stream(Lazy):
+    """The ids of one split as an export writes them. `points` finds where each file starts, and `blocks` reads on."""
+
     rows: Split
     split: str  # its name in the export
-    shuffle: int | None
+    shuffle: int | None  # the seed of the documents' permutation, or None for their stored order
 
     @property
     def dataset(self) -> Dataset:
@@ -38,32 +40,35 @@ class Stream(Lazy):
         return self.rows.value_count
 
     def row_blocks(self, first: int = 0) -> Iterator[Array]:
+        """The documents' row numbers in the stream's order, from the position `first` on, in blocks."""
         count = len(self.documents)
         for low, high in ranges(first, count, _BLOCK_DOCUMENTS):
-            places = np.arange(low, high)
-            yield places if self.shuffle is None else permute(places, count, "export", self.shuffle)
+            positions = np.arange(low, high)
+            yield positions if self.shuffle is None else permute(positions, count, "export", self.shuffle)
 
     def length_blocks(self) -> Iterator[Array]:
+        """The documents' lengths in the stream's order, in blocks."""
         if self.shuffle is None:
             return self.documents.length_blocks()
         return (stops - starts for starts, stops in map(self.documents.bounds, self.row_blocks()))
 
     def points(self, offsets: list[int]) -> list[Point]:
-        """Where to start reading for each of some rising token offsets."""
+        """Turn rising token offsets in the stream into points, in one pass over the documents' lengths."""
         if self.shuffle is None or not any(offsets):
             return [(0, offset) for offset in offsets]
         points: list[Point] = []
-        place = start = 0
+        position = start = 0
         for lengths in self.length_blocks():
-            edges = start + offsets_of(lengths)
-            while len(points) < len(offsets) and offsets[len(points)] < edges[-1]:
+            starts = start + offsets_of(lengths)
+            while len(points) < len(offsets) and offsets[len(points)] < starts[-1]:
                 offset = offsets[len(points)]
-                document = int(edges.searchsorted(offset, "right")) - 1
-                points.append((place + document, offset - int(edges[document])))
-            place, start = place + len(lengths), int(edges[-1])
+                document = int(starts.searchsorted(offset, "right")) - 1
+                points.append((position + document, offset - int(starts[document])))
+            position, start = position + len(lengths), int(starts[-1])
         return points
 
     def blocks(self, point: Point, count: int, dtype: str) -> Iterator[Array]:
+        """Read `count` ids from a point on, in blocks that are checked against the vocabulary."""
         if self.shuffle is None:
             _, start = point  # in stored order, every point counts from the first document
             blocks = self.documents.values.blocks(start, start + count)
@@ -73,18 +78,19 @@ class Stream(Lazy):
             yield check_ids(ids, self.dataset.vocabulary.id_limit, self.dataset.folder.url).astype(dtype, copy=False)
 
     def _permuted(self, point: Point, count: int) -> Iterator[Array]:
+        """Read document by document, and join short ones into blocks. A long one is read in several ranges."""
         first, skip = point
         values = self.documents.values
-        held, size = [], 0
+        pending, size = [], 0
         for starts, stops in map(self.documents.bounds, self.row_blocks(first)):
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 for low, high in ranges(start + skip, min(stop, start + skip + count), _BLOCK_TOKENS):
-                    held.append(values.read(low, high))
+                    pending.append(values.read(low, high))
                     size += high - low
                     count -= high - low
                     if size >= _BLOCK_TOKENS or not count:
-                        yield np.concatenate(held)
-                        held, size = [], 0
+                        yield np.concatenate(pending)
+                        pending, size = [], 0
                 if not count:
                     return
                 skip = 0
