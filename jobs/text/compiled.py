@@ -16,7 +16,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """The machine code is cached beside the module, or else in the user's cache folder, or else not at all."""
+    """Compile a function with numba when it is first called. It then runs without the GIL.
+
+    The machine code is cached beside the module, or else in the user's cache folder, or else not at all.
+    """
     try:
         return cast(Function, numba.njit(function, cache=True, nogil=True))
     except RuntimeError:  # no such folder can be written
@@ -24,16 +27,16 @@ def compiled(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """For a step of a compiled function. It is compiled and cached as a part of its callers.
+    """Compile a helper that only compiled functions call. It is inlined into them, and cached with them.
 
-    It cannot make an array: counting the references to arrays is turned off, since that costs more than a small step.
+    Such a helper cannot make an array. Reference counting is off in it, since that costs more than a small helper.
     """
     options = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(function, **options))
 
 
 def read_only(array: Array) -> Array:
-    """numba compiles a function once for writable arrays and once for others. With this, a caller needs only one."""
+    """A read-only view of an array. numba compiles a function anew for writable arrays, which this avoids."""
     view = array.view()
     view.flags.writeable = False
     return view

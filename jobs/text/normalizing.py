@@ -1,11 +1,13 @@
-"""Normalized text: what is left when case, the kind of white space and the typography are ignored.
+"""Normalizing text, so that case, the kind of white space and typography make no difference.
 
 Letters are case-folded and decomposed (NFKD), and digits become ASCII. Quotes, dashes and the punctuation of other
-scripts become their ASCII like. Any other symbol becomes a few control bytes, so that a byte alone tells whether it is
-part of a word. `words.py` then decides from their neighbours which symbols count.
+scripts become their ASCII equivalents. Any other symbol becomes a few control bytes. So one byte of normalized text is
+enough to tell whether it belongs to a word, which is what word segmentation in `scanning.py` relies on.
 
-Each character is normalized by itself. A whole token can therefore be normalized once, and text is then a look-up for
-each id. Only tokens that hold part of a character have to be decoded, together with their neighbours.
+Decoding a corpus and then normalizing it in Python would be far slower than the rest of a job. But these rules take
+each character by itself, so each token of the vocabulary can be normalized once, and the normalized text of a row is
+then a table look-up for each id. The exception is a *partial* token, which holds only some bytes of a character, as
+byte-level tokens can. Each run of neighbouring partial tokens is decoded and normalized when it is met.
 """
 
 import re
@@ -33,7 +35,7 @@ _IN_ASCII = {
     "\u2212": "-",
     "\uff0e": ".",  # the full-width point, which stands within numbers
 }
-_PUNCTUATION_BY_NAME = {
+_PUNCTUATION_BY_NAME = {  # by how a character's Unicode name ends
     **dict.fromkeys(("FULL STOP", "DANDA"), "."),
     "COMMA": ",",
     "SEMICOLON": ";",
@@ -41,27 +43,28 @@ _PUNCTUATION_BY_NAME = {
     "EXCLAMATION MARK": "!",
     "QUESTION MARK": "?",
 }
-# NFKD would make 2² into 22, and the real numbers into the letter R.
+# These decompositions are not applied: NFKD would make 2² into 22.
 _CHANGES_THE_MEANING = ("<super>", "<sub>", "<fraction>", "<circle>")
-_UNKNOWN_TOKEN = b" \x11 "  # a symbol that no character has
-_BETWEEN_RUNS = "\0"
-_TEXT, _SPACES, _PARTIAL = range(
-    3
-)  # kinds of token. A partial one holds part of a character, so it is not normalized yet
+_UNKNOWN_TOKEN = b" \x11 "  # the unknown token's text: a control byte that no character is normalized to
+_BETWEEN_RUNS = "\0"  # separates runs of partial tokens, so that all are decoded in one call
+_TEXT, _SPACES, _PARTIAL = range(3)  # kinds of token: whole characters, only white space, or part of a character
 
 
-class _Normalized(dict[int, str | None]):
+class _TranslationTable(dict[int, str | None]):
+    """A table for `str.translate` that normalizes each character when it is first met."""
+
     def __missing__(self, code: int) -> str | None:
         return self.setdefault(code, _normalize_character(chr(code)) or None)  # None keeps `translate` on its fast path
 
 
 def _normalize_character(character: str) -> str:
+    """All the rules of normalization. The first that applies decides."""
     category, decomposition = unicodedata.category(character), unicodedata.decomposition(character)
     if character in _IN_ASCII or character.isspace():
         return _IN_ASCII.get(character, " ")
     if character.isascii() and category != "Cc":
         return character.lower()
-    if category == "Cf" or "\ufe00" <= character <= "\ufe0f":  # invisible
+    if category == "Cf" or "\ufe00" <= character <= "\ufe0f":  # invisible: format characters and variation selectors
         return ""
     if category == "Pd":
         return "-"
@@ -71,6 +74,7 @@ def _normalize_character(character: str) -> str:
         return _as_control_bytes(character)
     if category == "Nd":
         return str(unicodedata.digit(character))
+    # A letter in a mathematical font stays as it is: the real numbers are not the letter R.
     plain = character if decomposition.startswith("<font>") else unicodedata.normalize("NFKD", character).casefold()
     if plain != character:
         return "".join(map(_normalize_character, plain))
@@ -80,53 +84,60 @@ def _normalize_character(character: str) -> str:
 
 
 def _sentence_punctuation(character: str) -> str | None:
+    """The ASCII mark that does a character's job, such as `.` for the ideographic full stop, if there is one."""
     name = unicodedata.name(character, "")
     return next((mark for ending, mark in _PUNCTUATION_BY_NAME.items() if name.endswith(ending)), None)
 
 
 def _as_control_bytes(symbol: str) -> str:
-    """The five hexadecimal digits of its code point, as the bytes from 1 to 16."""
+    """Encode a symbol as the five hexadecimal digits of its code point, written with the bytes from 1 to 16."""
     return "".join(chr(1 + int(digit, 16)) for digit in f"{ord(symbol):05x}")
 
 
-_NORMALIZED = _Normalized()
+_TRANSLATION = _TranslationTable()
 
 
 def normalize(text: str) -> bytes:
-    return text.translate(_NORMALIZED).encode()
+    """Normalize a text, and encode it as UTF-8."""
+    return text.translate(_TRANSLATION).encode()
 
 
-class _Characters:
-    """Normalizes long texts, several times faster than `normalize` outside ASCII. It learns each character once."""
+class _BulkNormalizer:
+    """Normalizes arrays of code points by a gather, which outside ASCII is several times faster than `normalize`."""
 
     def __init__(self) -> None:
-        self._numbers = np.zeros(sys.maxunicode + 1, np.uint32)  # among the known ones, or 0
-        self._numbers[ord(_BETWEEN_RUNS)] = 1
+        self._index_of = np.zeros(sys.maxunicode + 1, np.uint32)  # each code point's index in `_known`, or 0 if new
+        self._index_of[ord(_BETWEEN_RUNS)] = 1
         self._known = [b"", b""]
         self._strings = ByteStrings.of(self._known)
 
-    def normalize(self, codes: Array) -> tuple[Array, Array]:
-        """The normalized text, and each character's offsets in it."""
-        numbers = self._numbers.take(codes)
-        if not numbers.all():
-            new = np.unique(codes[numbers == 0])
-            self._numbers[new] = np.arange(len(new)) + len(self._known)
-            self._known += [normalize(chr(code)) for code in new.tolist()]
-            numbers = self._numbers.take(codes)
+    def normalize(self, code_points: Array) -> tuple[Array, Array]:
+        """Gives the normalized text, and the offset in it at which each code point's text starts."""
+        indices = self._index_of.take(code_points)
+        if not indices.all():
+            new = np.unique(code_points[indices == 0])
+            self._index_of[new] = np.arange(len(new)) + len(self._known)
+            self._known += [normalize(chr(code_point)) for code_point in new.tolist()]
+            indices = self._index_of.take(code_points)
             self._strings = ByteStrings.of(self._known)
-        return self._strings.take(numbers)
+        return self._strings.take(indices)
 
 
 @dataclass
 class NormalizedTokens(Lazy):
-    """The normalized text of each id, and of one more, `blank`, which is a space. So is a special token."""
+    """Decodes ids straight to normalized text. Make one with `of`, and give what `decode` returns to `Words.in_text`.
 
-    strings: ByteStrings  # with two more: the mark between runs, and nothing
-    kinds: Array
+    A special token decodes to a space. So does one extra id after the vocabulary's last, `blank`, for masking.
+    """
+
+    # Each id's normalized text, or a partial token's raw bytes. After `blank` come `_BETWEEN_RUNS` and an empty string.
+    strings: ByteStrings
+    kinds: Array  # of each id: _TEXT, _SPACES or _PARTIAL
     unknown_id: int | None
 
     @classmethod
     def of(cls, text: TokenText) -> "NormalizedTokens":
+        """Normalize each token of a decoding table."""
         raw = text.strings.data.tobytes()
         tokens = [raw[low:high] for low, high in pairwise(text.strings.offsets.tolist())]
         for id_ in (*text.special_ids, text.nothing):
@@ -144,51 +155,59 @@ class NormalizedTokens(Lazy):
 
     @property
     def blank(self) -> int:
+        """The extra id that decodes to a space."""
         return len(self.kinds) - 1
 
     def decode(self, ids: Array, row_offsets: Array) -> tuple[Array, Array]:
-        """The normalized text of some rows, each after a space, and the rows' offsets in it."""
+        """Decode rows to normalized text, each with a space before it. Gives the text and the rows' offsets in it."""
         ids, kinds = read_only(ids.astype(np.uint32, copy=False)), read_only(self.kinds)
-        symbols, symbol_offsets, partial = _symbols_to_decode(ids, row_offsets.astype(np.int64), kinds)
-        text, offsets = (self._with_runs(symbols, partial) if len(partial) else self.strings).take(symbols)
-        return text, offsets[symbol_offsets]
+        indices, index_offsets, partial = _indices_to_gather(ids, row_offsets.astype(np.int64), kinds)
+        strings = self._decode_partial_runs(indices, partial) if len(partial) else self.strings
+        text, offsets = strings.take(indices)
+        return text, offsets[index_offsets]
 
     def whole_characters(self, ids: Array) -> int:
-        """How many of these ids can be decoded without those that follow."""
+        """Where to cut some ids from a longer row so as to split no character: before the last id that begins one."""
         first_bytes = self.strings.data[self.strings.offsets[ids]]
         continues_a_character = (self.kinds[ids] == _PARTIAL) & ((first_bytes >> 6) == 0b10)
         return int(np.flatnonzero(~continues_a_character).max(initial=0)) or len(ids)
 
     @cached_property
-    def _characters(self) -> _Characters:
-        return _Characters()
+    def _normalizer(self) -> _BulkNormalizer:
+        return _BulkNormalizer()
 
-    def _with_runs(self, symbols: Array, partial: Array) -> ByteStrings:
-        """Neighbouring partial tokens make whole characters. Each such run becomes a new symbol, in place."""
-        between_runs, nothing, first_new = self.blank + 1, self.blank + 2, self.blank + 3
+    def _decode_partial_runs(self, indices: Array, partial: Array) -> ByteStrings:
+        """Give `strings` extended by the normalized text of each run of partial tokens, and point `indices` at those.
+
+        `partial` has the positions of those tokens in `indices`, which is changed in place: a run's first token then
+        stands for the whole run, and the others for the empty string.
+        """
+        between_runs, empty, first_new = self.blank + 1, self.blank + 2, self.blank + 3
         run_starts = np.flatnonzero(np.diff(partial, prepend=-2) > 1)
-        raw, _ = self.strings.take(np.insert(symbols[partial], run_starts, between_runs))
-        codes = np.frombuffer(raw.tobytes().decode(errors="replace").encode("utf-32-le"), "<u4")
-        normalized, offsets = self._characters.normalize(codes)
-        symbols[partial] = nothing
-        symbols[partial[run_starts]] = first_new + np.arange(len(run_starts))
-        return self.strings.followed_by(normalized, offsets[np.append(codes == ord(_BETWEEN_RUNS), True)])
+        raw, _ = self.strings.take(np.insert(indices[partial], run_starts, between_runs))
+        code_points = np.frombuffer(raw.tobytes().decode(errors="replace").encode("utf-32-le"), "<u4")
+        normalized, offsets = self._normalizer.normalize(code_points)
+        indices[partial] = empty
+        indices[partial[run_starts]] = first_new + np.arange(len(run_starts))
+        return self.strings.followed_by(normalized, offsets[np.append(code_points == ord(_BETWEEN_RUNS), True)])
 
 
 @compiled
-def _symbols_to_decode(ids: Array, row_offsets: Array, kinds: Array) -> tuple[Array, Array, Array]:
-    """Each row's ids after a blank, the rows' offsets among them, and the places of the partial ones.
+def _indices_to_gather(ids: Array, row_offsets: Array, kinds: Array) -> tuple[Array, Array, Array]:
+    """Which strings make up some rows: for each row `blank`, then its ids.
 
-    Indentation can be many tokens that all mean one space, so only the first of those is kept.
+    Gives those indices, the rows' offsets among them, and the positions of the partial tokens. Indentation can be many
+    tokens that all mean one space, so only the first of those is kept.
     """
-    symbols, partial = np.empty(len(ids) + len(row_offsets), np.uint32), np.empty(len(ids) + 1, np.int64)
+    indices, partial = np.empty(len(ids) + len(row_offsets), np.uint32), np.empty(len(ids) + 1, np.int64)
     offsets, count, partial_count = np.zeros(len(row_offsets), np.int64), 0, 0
     for row in range(len(row_offsets) - 1):
-        symbols[count], count, is_after_spaces = len(kinds) - 1, count + 1, False
+        indices[count], count, is_after_spaces = len(kinds) - 1, count + 1, False
         for id_ in ids[row_offsets[row] : row_offsets[row + 1]]:
-            symbols[count], partial[partial_count], is_spaces = id_, count, kinds[id_] == _SPACES
+            # Without branches: each entry is written, and is kept only if its count then advances.
+            indices[count], partial[partial_count], is_spaces = id_, count, kinds[id_] == _SPACES
             count += not (is_spaces & is_after_spaces)
             partial_count += kinds[id_] == _PARTIAL
             is_after_spaces = is_spaces
         offsets[row + 1] = count
-    return symbols[:count], offsets, partial[:partial_count]
+    return indices[:count], offsets, partial[:partial_count]

@@ -1,7 +1,10 @@
-"""Rows as sequences of words, each with the symbols after it, and the 64-bit hash of any n-gram of them.
+"""Rows as sequences of words, and the 64-bit hash of any n-gram of them. `scanning.py` defines words and gaps.
 
-An n-gram is so many words and the symbols between them. Symbols do not count towards its length, so it covers about as
-much of a program as of a sentence.
+An n-gram is n consecutive words and the n - 1 gaps between them. The symbols in a gap do not count towards its length,
+so an n-gram covers about as much of a program as of a sentence.
+
+A *term* is the hash of a gap plus the hash of the word before it, if there is one. An n-gram's hash is a polynomial in
+the terms of its first n - 1 words and the bare hash of its last, so the symbols around it do not matter.
 """
 
 from collections.abc import Iterable
@@ -20,30 +23,32 @@ _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass
 class Words:
-    """The words of some rows, and the gaps around them. A row of n words has n + 1 gaps."""
+    """The words of some rows, and the gaps around them. `of` segments texts, and `in_text` decoded ids."""
 
-    text: Array
-    hashes: Array
-    kinds: Array  # as `scanning.py` names them
-    starts: Array  # in the text
+    text: Array  # all the rows' normalized text
+    hashes: Array  # of each word
+    kinds: Array  # of each word: WORD, NUMBER, SINGLE_LETTER or UNSPACED
+    starts: Array  # of each word in `text`
     stops: Array
     offsets: Array  # of the rows among the words
-    symbols: Array  # the bytes of those that count
-    gap_offsets: Array  # among the symbols
+    symbols: Array  # the bytes of the symbols that count, gap after gap
+    gap_offsets: Array  # of the gaps in `symbols`
 
     @classmethod
     def in_text(cls, text: Array, row_offsets: Array, strict: bool) -> "Words":
-        """Normalized text, in which each row begins with a space. `scanning.py` says what `strict` means."""
+        """Segment normalized text in which each row begins with a space. A `strict` scan counts more symbols."""
         text = read_only(text if strict else without_markup(read_only(text)))
         return cls(text, *scan(text, row_offsets.astype(np.int64), strict))
 
     @classmethod
     def of(cls, texts: Iterable[str], strict: bool) -> "Words":
+        """Normalize and segment texts, each of which becomes a row."""
         text, lengths = pack_bytes([b" " + normalize(text) for text in texts])
         return cls.in_text(text, offsets_of(lengths), strict)
 
     @property
     def counts(self) -> Array:
+        """The number of words in each row."""
         return np.diff(self.offsets)
 
     @property
@@ -52,30 +57,31 @@ class Words:
         return np.asarray(self.offsets + np.arange(len(self.offsets)))
 
     def count_in_rows(self, weights: Array) -> Array:
-        """The sum in each row of a flag or a weight for each word."""
+        """Given a flag or an integer weight for each word, sum those of each row."""
         return np.diff(offsets_of(weights)[self.offsets])
 
     def hash_symbols(self, starts: Array, stops: Array) -> Array:
+        """Hash each of some ranges of `symbols`."""
         return hash_ranges(self.symbols, starts, stops)
 
     @cached_property
     def terms(self) -> Array:
-        """For each gap, a hash of it together with the word before it. The terms of a row are its whole content."""
+        """The term of each gap. Two rows have the same words and counting symbols if they have the same terms."""
         terms = self.hash_symbols(self.gap_offsets[:-1], self.gap_offsets[1:])
-        _add_the_words(terms, self.hashes, self.offsets)
+        _add_word_hashes(terms, self.hashes, self.offsets)
         return terms
 
     def all_ngrams(self, length: int) -> Array:
-        """The hash of the n-gram that starts at each word. It is 0 where the row has no room for one."""
+        """For each word, the hash of the n-gram of `length` words that starts there, or 0 if its row ends too soon."""
         return _all_ngrams(self.terms, self.hashes, self.offsets, length)
 
     def ngrams(self, rows: Array, starts: Array, lengths: Array | int) -> Array:
-        """The same hashes, for some that fit in their rows."""
+        """Hash some n-grams as `all_ngrams` does, each given by its row, first word and length. Each must fit."""
         return _ngrams(self.terms, self.hashes, rows, starts, np.full(len(starts), lengths))
 
 
 @compiled
-def _add_the_words(terms: Array, hashes: Array, offsets: Array) -> None:
+def _add_word_hashes(terms: Array, hashes: Array, offsets: Array) -> None:
     for row in range(len(offsets) - 1):
         for word in range(offsets[row], offsets[row + 1]):
             terms[word + row + 1] += hashes[word]
@@ -83,7 +89,7 @@ def _add_the_words(terms: Array, hashes: Array, offsets: Array) -> None:
 
 @compiled
 def _ngrams(terms: Array, hashes: Array, rows: Array, starts: Array, lengths: Array) -> Array:
-    """A polynomial in the terms. The last word comes without the symbols after it."""
+    """Evaluate each n-gram's polynomial by Horner's rule."""
     ngrams = np.empty(len(starts), np.uint64)
     for number in range(len(starts)):
         value, last = np.uint64(0), starts[number] + lengths[number] - 1
@@ -95,7 +101,7 @@ def _ngrams(terms: Array, hashes: Array, rows: Array, starts: Array, lengths: Ar
 
 @compiled
 def _all_ngrams(terms: Array, hashes: Array, offsets: Array, length: int) -> Array:
-    """The same polynomials, as a rolling hash."""
+    """Evaluate the polynomials of all n-grams as a rolling hash, in constant time for each."""
     ngrams = np.zeros(len(hashes), np.uint64)
     for row in range(len(offsets) - 1):
         value, first_factor = np.uint64(0), np.uint64(1)

@@ -12,7 +12,7 @@ UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "COMBINING KATAKANA", "THAI")
 
 
 def words(text):
-    """Each with the symbols that stand after it. Stops, quotes and hyphens are left out, wherever they stand."""
+    """The words, each with the symbols after it. Punctuation, quotes and hyphens are left out, wherever they stand."""
     plain = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
     spaced = "".join(map(_spaced, re.sub(r"(?<=[a-z]{2})['’](?=[a-z])", "", plain)))
     found = re.findall(r"((?:\w|(?<=\d)[.,](?=\d))+)(\W*)", spaced)
@@ -46,7 +46,7 @@ def jaccard(first, second):
 
 @functools.cache
 def passages(length):
-    """Stretches of the Python language reference, of so many words. It repeats some of itself."""
+    """Passages of the Python language reference, of so many words. It repeats some of itself."""
     text = " ".join(topic for _, topic in sorted(topics.items())).split()
     return [" ".join(text[start : start + length]) for start in range(0, len(text) - length, length)]
 

@@ -3,12 +3,15 @@
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from shardmill.base.errors import DamagedData
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.jobs.stored import row_text
 from shardmill.jobs.stored.row_text import RowText
 from shardmill.jobs.text.normalizing import NormalizedTokens
@@ -90,7 +93,8 @@ def test_operators_signs_separators_and_word_boundaries_count(texts, strict):
 
 @pytest.mark.parametrize("texts", DIFFERENT_IF_STRICT, ids=lambda texts: texts[0])
 def test_quotes_hyphens_and_the_separators_of_code_count_only_in_a_strict_scan(texts):
-    assert (len(set(contents(texts, strict=True))), len(set(contents(texts, strict=False)))) == (len(texts), 1)
+    assert len(set(contents(texts, strict=True))) == len(texts)
+    assert len(set(contents(texts, strict=False))) == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -125,7 +129,16 @@ def test_other_families_give_the_same_words_and_keep_operators_apart(tokenize, n
     texts = ["Unbelievably, the miller ground 1789 sacks.", "Tokenization  (of x=y) is\nlossless!"]
     others = ["age != 18", "age = 18", "age > 18", "1.5 mg", "15 mg", "1 5 mg", "1,5 mg", "max(3, -2)", "max(3 - 2)"]
     found = stored_contents(tokenize(texts + others, tokenizer=helpers.downloaded(name), eos=False).path)
-    assert found[:2] == contents(texts, strict=True) and len(set(found)) == len(found)
+    assert found[:2] == contents(texts, strict=True)
+    assert len(set(found)) == len(found)
+
+
+def test_a_damaged_tokenizer_file_gives_no_text(tokenize):
+    dataset = Dataset.open(tokenize(["The mill turns."]).path)
+    file = Path(dataset.folder / f"{dataset.vocabulary.folder}/{AS_RUN}")
+    file.write_bytes(file.read_bytes().replace(b'"m"', b'"l"', 1))  # it is still a tokenizer
+    with pytest.raises(DamagedData, match=f"{AS_RUN} is missing or damaged"):
+        TokenText.of(dataset)
 
 
 def test_byte_fallback_and_word_endings_are_decoded():
@@ -172,7 +185,8 @@ def test_a_row_read_in_pieces_has_every_ngram_of_the_whole_and_no_other(tokenize
     path = tokenize([" ".join(helpers.make_texts(40, random.Random(size))).replace(",", "").replace(";", "")]).path
     whole = pieces_of(path)
     monkeypatch.setattr(row_text, "BLOCK_TOKENS", size)
-    assert len(pieces := pieces_of(path)) > 2 and len(whole) == 1
+    assert len(whole) == 1
+    assert len(pieces := pieces_of(path)) > 2
     assert ngrams(pieces) == ngrams(whole) != set()
 
 
