@@ -14,7 +14,8 @@ from shardmill.base.errors import require
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
 from shardmill.formats.rows.attributes import Values, read_stored
 from shardmill.formats.table import TableReader, write_shards, write_table
-from shardmill.jobs.attach.attaching import Attaching, dataset_to_attach_to
+from shardmill.formats.table.digest import hash_json
+from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
 from shardmill.jobs.attach.key_join import DatasetKeys, KeyJoin, KeyRecipe
 from shardmill.jobs.attach.side_rows import SideFiles, SideRows
 from shardmill.jobs.frame.build import Build
@@ -24,12 +25,12 @@ from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import AnnotateOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
-from shardmill.jobs.stored.units import Positions, Stretch, stretch_rows
+from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
 _FRAGMENT_BYTES = 23
 _FRAGMENT = np.dtype([("position", "<i8"), ("size", "u1"), ("bytes", "u1", _FRAGMENT_BYTES)])
-_STRETCH_BYTES = 16 << 20  # of one attribute's values, about
+_PARTITION_BYTES = 16 << 20  # of one attribute's values, about
 
 
 def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
@@ -40,26 +41,25 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     require(keys.index or not options.by_folder, "--by-folder is for a join by the keys of an index's samples.")
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
     files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=kept_as_text(options.keep)))
-    command = [files.identity, on, options.by_folder]
-    attachings = [
-        Attaching(
+    pending = {
+        name: PendingAttachment(
             build=build,
             dataset=dataset,
             name=name,
             kind=Attribute,
-            title="annotate",
-            command=command,
-            in_full=[command, keys.identity],
+            command="annotate --from",
+            options={"from": hash_json(files.identity), "on": on, "by_folder": options.by_folder},
+            inputs=keys.identity,
         )
         for name in keep
-    ]
-    if not Attaching.begin_all(attachings):
+    }
+    if not claim(list(pending.values())):
         return
     if build.mode.dry_run:
         return build.planned(0, files.plan)
 
     side = files.read("read", KeyRecipe(key_field, list(keep.values())), key_field)
-    step = _stretch_rows_for(side)
+    step = _partition_rows_for(side)
     positions = Positions([table.rows for table in dataset.manifest.splits.values()], step)
     side_positions = Positions([len(side.rows)], step)
     requests = KeyJoin(build, keys, positions, side, side_positions, options.by_folder).run()
@@ -68,25 +68,27 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     made_from = f"annotate --from {files} --on {on} --keep {' --keep '.join(as_list(options.keep))}"
     if options.by_folder:
         made_from += " --by-folder"
-    stretches = positions.stretches()
+    units = positions.units()
     for name, kept in side.kept.items():
         send = _Send(TableReader(build.folder, kept.splits["train"]), kept, requests, positions.partitioning(_FRAGMENT))
-        sent = build.receipts(f"send {name}", send, side_positions.stretches(), [kept, requests.identity, positions])
+        sent = build.receipts(f"send {name}", send, side_positions.units(), [kept, requests.identity, positions])
         fragments = shuffle(build, name, send.by_position, sent)
         write = _Write(build.folder, kept, fragments)
-        written = list(build.receipts(f"write {name}", write, stretches, [kept.type, fragments.identity]))
+        written = list(build.receipts(f"write {name}", write, units, [kept.type, fragments.identity]))
         splits = {}
         for part, split in enumerate(dataset.manifest.splits):
-            own = (receipt for stretch, receipt in zip(stretches, written, strict=True) if stretch.part == part)
+            own = (receipt for unit, receipt in zip(units, written, strict=True) if unit.part == part)
             splits[split] = write_table(build.folder, VALUE_COLUMNS[kept.type], shards_in(own, "values"))
-        attributes[name] = Attribute(type=kept.type, splits=splits, made_from=made_from, **attachings[0].hashes)
-    attachings[0].commit_several(attributes)
+        attributes[pending[name]] = Attribute(
+            type=kept.type, splits=splits, made_from=made_from, **pending[name].record
+        )
+    commit(attributes)
 
 
-def _stretch_rows_for(side: SideRows) -> int:
+def _partition_rows_for(side: SideRows) -> int:
     """Fewer where the strings are long."""
     most_values = max(attribute.splits["train"].counts["value"] for attribute in side.kept.values())
-    return max(min(stretch_rows(), _STRETCH_BYTES * len(side.rows) // max(most_values, 1)), 1)
+    return max(min(partition_rows(), _PARTITION_BYTES * len(side.rows) // max(most_values, 1)), 1)
 
 
 @dataclass
@@ -96,7 +98,7 @@ class _Send:
     requests: Shuffled
     by_position: ByPosition
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         values, runs = read_stored(self.table, self.kept.type, unit.start, unit.stop), []
         for block in self.requests.blocks(unit):  # one key can be that of very many rows
             requests = block[values.known[block["side_row"] - unit.start]]
@@ -127,7 +129,7 @@ class _Write:
     kept: Attribute
     fragments: Shuffled
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         fragments, schema = self.fragments.read(unit), VALUE_COLUMNS[self.kept.type]
         fragments = fragments[np.argsort(fragments["position"], kind="stable")]
         rows = fragments["position"] - unit.first_position

@@ -1,10 +1,17 @@
-"""What every job that attaches a table does first and last. The rules are in `formats/dataset/attachments.py`."""
+"""The first and last steps of every job that attaches a table to a dataset: claiming its name, and the commit.
+
+A command may find its name taken. If the stored attachment has the same named options, it is either complete, and there
+is nothing to do, or the dataset has grown, and the job extends it. Any other needs `--overwrite`. The rules that all
+attachments follow are in `formats/dataset/attachments.py`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, NoReturn, TypeVar
+
+import msgspec
 
 from shardmill.base.errors import DataError, require
 from shardmill.formats.dataset import Dataset
@@ -14,135 +21,164 @@ from shardmill.formats.dataset.manifest import VERSION
 from shardmill.formats.rows.attributes import attribute_types
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.request import Request
+from shardmill.jobs.attach.earlier_versions import covers_all_rows, keeps_old_values, recover_options
+from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.request import Request, differing_option
+
+A = TypeVar("A", bound=Attachment)
 
 
 def job_attaching(name: str) -> str:
-    """Each attachment's unfinished work is its own."""
+    """The name of the job that attaches `name`, under which its unfinished work is kept apart from other jobs'."""
     require(re.match(PLAIN_NAME, name), f"{name!r} cannot be a name: it must be one that a file could have.")
     return f"attach-{hash_json(name)[:16]}"
 
 
 def dataset_to_attach_to(build: Build, *kinds: Kind) -> Dataset:
+    """The dataset in a build's folder. Raises unless it is whole, and of one of `kinds` if any are given."""
     dataset = (build.existing or Dataset.open(build.folder.url)).expect(*kinds)
     if damage := dataset.damage(dataset.manifest.own_tables()):
         raise DataError(f"{damage} Run the command that made the dataset again to mend it.")
     return dataset
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attaching:
-    """One command's way to one attachment."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PendingAttachment(Generic[A]):
+    """An attribute, bank or selection that a command is about to make.
+
+    A job passes it to `claim`, computes the rows that `previous` lacks, builds the attachment with the fields in
+    `record`, and calls `commit`.
+    """
 
     build: Build
     dataset: Dataset
     name: str
-    kind: type[Attachment]
-    title: str  # the command, as people would call it
-    command: object  # all that shapes the attachment, besides the dataset
-    # Where it depends on more than the rows: the same, with all that it has met. Stored attachments hold its hash.
-    in_full: object = None
-    earlier_command: object = None  # one with fewer inputs, whose attachment this one may extend
+    kind: type[A]
+    command: str  # as users call it, such as `dedup`
+    options: Mapping[str, object]  # those that shape the values, by name
+    inputs: object = None  # identifies what the command reads besides the rows, where that may grow under equal options
+    earlier_options: Mapping[str, object] | None = None  # of a stored one from version 2, if only its job can tell them
 
     @property
-    def present(self) -> Attachment | None:
+    def stored(self) -> Attachment | None:
+        """Whatever the dataset has under this name now."""
         return self.dataset.manifest.attachments.get(self.name)
 
-    @property
-    def outgrown(self) -> Any:
-        """What the same command made before an append, if it is whole. A job may go on from there."""
-        present = self.present
-        if not present or self.build.mode.overwrite or not self._continues(present):
+    @cached_property
+    def previous(self) -> A | None:
+        """The attachment that the same command has made before, if it is whole and the job may extend it."""
+        stored = self.stored
+        if not isinstance(stored, self.kind) or self.build.mode.overwrite or not self._stored_options:
             return None
-        return None if self.dataset.damage(present.tables()) else present
-
-    def begin(self) -> bool:
-        """False if the same command has already made it."""
-        return self.begin_all([self])
-
-    @staticmethod
-    def begin_all(attachings: Sequence["Attaching"]) -> bool:
-        """For a command that makes several, in one dataset or in many. If any is missing, it makes all."""
-        to_make = [attaching for attaching in attachings if attaching.claim()]
-        for build in dict.fromkeys(attaching.build for attaching in attachings):
-            if to_make:
-                build.expect_work(always=True)
-            else:
-                build.already_done()
-        return bool(to_make)
-
-    def claim(self) -> bool:
-        """Take the name for this command, or raise. False if its attachment is there already, and whole."""
-        build, present = self.build, self.present
-        build.name(self._request)
-        self._refuse_a_taken_name()
-        if present and not build.mode.overwrite:
-            if present.request == build.request.digest:
-                if not (damage := self.dataset.damage(present.tables())):
-                    return False
-                build.warn(f"{damage} The {present.role} {self.name!r} is being made again.")
-            elif not present.command:
-                raise DataError(
-                    f"{build.folder.url} already has a {present.role} named {self.name!r}, from {present.made_from}. "
-                    "It is from an earlier release, so it cannot be extended. Pass --overwrite to replace it."
-                )
-            elif not self._continues(present):
-                raise DataError(
-                    f"{build.folder.url} already has another {present.role} named {self.name!r}, from "
-                    f"{present.made_from}. This command or its files differ. Pass --overwrite to replace it."
-                )
-        return True
+        return None if self._difference or self.dataset.damage(stored.tables()) else stored
 
     @property
-    def hashes(self) -> dict[str, Any]:
-        """The fields by which an attachment knows its command again."""
-        return {"request": self._request.digest, "command": hash_json(self.command)}
+    def record(self) -> dict[str, Any]:
+        """The fields of an `Attachment` by which its command is recognised later."""
+        return {"request": self._request.digest, "options": self._named_options}
 
-    def commit(self, attachment: Attachment) -> None:
-        self.commit_several({self.name: attachment})
+    def refuse(self, difference: str) -> NoReturn:
+        """Raise because the stored attachment is another command's. `difference` ends the sentence "It ..."."""
+        assert self.stored
+        raise DataError(
+            f"{self.build.folder.url} already has another {self.stored.role} named {self.name!r}, from "
+            f"{self.stored.made_from}. It {difference}. Pass --overwrite to replace it."
+        )
 
-    def commit_several(self, attachments: Mapping[str, Attachment]) -> None:
-        self.commit_all([(self, attachments)])
+    def commit(self, attachment: A) -> None:
+        commit({self: attachment})
 
-    @staticmethod
-    def commit_all(results: Sequence[tuple["Attaching", Mapping[str, Attachment]]]) -> None:
-        """For a command that attaches to several datasets. If one of them must refuse, none is changed.
-
-        The first is committed last, since it may hold work that all of them need.
-        """
-        pending = {each.build.folder.url: each._dataset_with(attachments) for each, attachments in results}
-        for each, _ in results:
-            url = each.build.folder.url
-            pending[url] = Dataset(each.build.folder, each.build.with_fresh_selections(pending[url].manifest, pending))
-        for each, attachments in reversed(results):
-            replaces = each.build.mode.overwrite and bool(each.dataset.manifest.attachments.keys() & attachments.keys())
-            each.build.commit(pending[each.build.folder.url].manifest, keep_existing=not replaces)
-
-    def _dataset_with(self, attachments: Mapping[str, Attachment]) -> Dataset:
-        manifest = self.dataset.manifest.with_attachments({**self.dataset.manifest.attachments, **attachments})
-        manifest.version = VERSION
-        return Dataset(self.dataset.folder, manifest)
+    @cached_property
+    def _named_options(self) -> dict[str, Any]:
+        named: dict[str, Any] = msgspec.json.decode(msgspec.json.encode({"command": self.command, **self.options}))
+        return named
 
     @cached_property
     def _request(self) -> Request:
         manifest = self.dataset.manifest
-        identity = [manifest.fingerprint, self.in_full or self.command]
-        return Request(title=self.title, kind=manifest.kind, identity=identity)
+        read = {"rows": manifest.fingerprint, "inputs": hash_json(self.inputs)}
+        return Request(title=self.command, kind=manifest.kind, options=self._named_options | read)
 
-    def _continues(self, present: Attachment) -> bool:
-        return present.command in (hash_json(self.command), hash_json(self.earlier_command or self.command))
+    @cached_property
+    def _stored_options(self) -> dict[str, Any]:
+        """Empty if the name is free, or if an earlier version has stored too little to tell them."""
+        if self.stored is None:
+            return {}
+        return self.stored.options or dict(self.earlier_options or recover_options(self.stored))
 
-    def _refuse_a_taken_name(self) -> None:
-        url, manifest, present = self.build.folder.url, self.dataset.manifest, self.present
+    @property
+    def _difference(self) -> str | None:
+        return differing_option(self._stored_options, self._named_options)
+
+    def _needs_work(self) -> bool:
+        """Raises if the name is not this command's to take."""
+        build, stored = self.build, self.stored
+        build.name(self._request)
+        self._refuse_a_name_of_another_kind()
+        if stored is None or build.mode.overwrite:
+            return True
+        if self._difference:
+            self.refuse(self._difference)
+        if damage := self.dataset.damage(stored.tables()):
+            build.warn(f"{damage} The {stored.role} {self.name!r} is being made again.")
+            return True
+        if stored.options:
+            return stored.request != self._request.digest
+        return not (self._stored_options and covers_all_rows(self.dataset, stored))
+
+    def _refuse_a_name_of_another_kind(self) -> None:
+        url, manifest, stored = self.build.folder.url, self.dataset.manifest, self.stored
         if self.kind is Selection and self.name in manifest.splits:
             raise DataError(f"{url} has a split named {self.name!r}. Choose another name.")
-        if present and (not isinstance(present, self.kind) or getattr(present, "is_kept", False)):
+        if stored and (not isinstance(stored, self.kind) or getattr(stored, "is_kept", False)):
             raise DataError(
-                f"In {url}, {self.name!r} names the {present.role} from {present.made_from}. To use that name, first "
+                f"In {url}, {self.name!r} names the {stored.role} from {stored.made_from}. To use that name, first "
                 "drop it with `prune`."
             )
         # A condition names both attributes and selections, and SQL knows no case.
         alike = [name for name in attribute_types(self.dataset) if name.lower() == self.name.lower()]
-        if self.kind is not Bank and alike and not present:
+        if self.kind is not Bank and alike and not stored:
             raise DataError(f"{url} already has an attribute {alike[0]!r}. Choose another name.")
+
+    def _refuse_to_change_unknown_values(self, attachment: Attachment) -> None:
+        """Where the stored options are unknown, only equal values show that the command is the same."""
+        stored = self.stored
+        if stored is None or self._stored_options or self.build.mode.overwrite:
+            return
+        if self.dataset.damage(stored.tables()) or not keeps_old_values(self.dataset, stored, attachment):
+            raise NothingToStore(
+                f"The {stored.role} {self.name!r} of {self.build.folder.url} is from an earlier release and from "
+                f"{stored.made_from}. This command does not give the same values. Pass --overwrite to replace it."
+            )
+        self.build.outcome.remarks.append(f"{self.name!r} is from an earlier release. Its values have not changed.")
+
+
+def claim(pending: Sequence[PendingAttachment[A]]) -> list[PendingAttachment[A]]:
+    """Take the names for a command, or raise. Gives the attachments that are missing, damaged or incomplete."""
+    to_make = [each for each in pending if each._needs_work()]
+    for build in dict.fromkeys(each.build for each in pending):
+        if to_make:
+            build.expect_work(always=True)
+        else:
+            build.already_done()
+    return to_make
+
+
+def commit(made: Mapping[PendingAttachment[A], A]) -> None:
+    """Attach what a command has made, with one commit to each dataset. If one dataset must refuse, none is changed.
+
+    The first dataset is committed last, since it may hold work that all of them need.
+    """
+    builds = {pending.build.folder.url: pending.build for pending in made}
+    datasets = {pending.build.folder.url: pending.dataset for pending in made}
+    for pending, attachment in made.items():
+        pending._refuse_to_change_unknown_values(attachment)
+        dataset = datasets[pending.build.folder.url]
+        manifest = dataset.manifest.with_attachments(dataset.manifest.attachments | {pending.name: attachment})
+        manifest.version = VERSION
+        datasets[pending.build.folder.url] = Dataset(dataset.folder, manifest)
+    for url, build in builds.items():
+        datasets[url] = Dataset(build.folder, build.with_fresh_selections(datasets[url].manifest, datasets))
+    for url, build in reversed(builds.items()):
+        replaces = build.mode.overwrite and any(pending.stored for pending in made if pending.build is build)
+        build.commit(datasets[url].manifest, keep_existing=not replaces)

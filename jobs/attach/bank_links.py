@@ -9,7 +9,7 @@ from shardmill.formats.dataset.attachments import Bank, Embedding
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.table import INT64, Field, Schema, Table, TableReader, write_shards, write_table
 from shardmill.formats.tars.index import KEYS, NONE, TarIndex
-from shardmill.jobs.attach.attaching import Attaching
+from shardmill.jobs.attach.attaching import PendingAttachment
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in
@@ -81,9 +81,9 @@ class _WriteRows:
         return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
 
 
-def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Finding:
+def attach(pending: PendingAttachment[Bank], index: TarIndex, linked: LinkedVectors) -> Finding:
     """Commit the bank. Gives the samples that have no vector."""
-    build, folder = attaching.build, attaching.build.folder
+    build, folder = pending.build, pending.build.folder
     linked.ledger.check(linked.vectors.rows)
     by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
     sort = _SortLinks(TableReader(folder, linked.links), by_sample)
@@ -117,7 +117,7 @@ def attach(attaching: Attaching, index: TarIndex, linked: LinkedVectors) -> Find
         samples_with_vector=len(index) - without_vector.count,
         made_from=linked.made_from,
         ledger=linked.ledger,
-        **attaching.hashes,
+        **pending.record,
     )
-    attaching.commit(bank)
+    pending.commit(bank)
     return without_vector

@@ -34,7 +34,7 @@ from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, find_field, no_such_field, not_text
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.rows.values import as_plain, whole_if_it_is
-from shardmill.jobs.stored.units import Positions, Stretch
+from shardmill.jobs.stored.units import PositionRange, Positions
 from shardmill.storage.location import Location
 
 _SIDE_ROWS: Schema = {
@@ -153,7 +153,7 @@ class _Want:
     by_hash: ByHash
     qualifier_of_shard: dict[int, str]
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         keys = self.keys.read(unit.part, unit.start, unit.stop)
         has_key = np.array([key is not None for key in keys], bool)
         hashes = hash_keys(key for key in keys if key is not None)
@@ -212,7 +212,7 @@ class KeyJoin:
     by_folder: bool
 
     def run(self) -> Shuffled:
-        """Each match's row of the files and position in the dataset, by the stretches of the files."""
+        """Each match's row of the files and position in the dataset, by the partitions of the files."""
         build, side_rows = self.build, self.side.rows
         count = max(len(side_rows), sum(self.positions.counts))
         offer = _Offer(self.side, ByHash.fitting(_OFFER, count), self.keys.index, self._qualifier_of_file())
@@ -223,7 +223,7 @@ class KeyJoin:
 
         want = _Want(self.keys, ByHash.fitting(_WANT, count), self._qualifier_of_shard(offered))
         settings = [self.keys.identity, sorted(want.qualifier_of_shard.items()), want.by_hash.identity]
-        wanted = list(build.receipts("sort the rows' keys", want, self.positions.stretches(), settings))
+        wanted = list(build.receipts("sort the rows' keys", want, self.positions.units(), settings))
         wants = shuffle(build, "the rows' keys", want.by_hash, wanted)
 
         match = _Match(offers, wants, self.side_positions.partitioning(_REQUEST))

@@ -19,7 +19,7 @@ from shardmill.formats.tars.index import TarIndex, encode_name, hash_keys
 from shardmill.formats.tars.lookup import KEY_HASH
 from shardmill.formats.tars.members import member_and_path
 from shardmill.formats.tars.qualifiers import SEPARATOR
-from shardmill.jobs.attach.attaching import Attaching, dataset_to_attach_to
+from shardmill.jobs.attach.attaching import PendingAttachment, claim, dataset_to_attach_to
 from shardmill.jobs.attach.bank_links import LinkedVectors, attach, vector_schema
 from shardmill.jobs.attach.qualified_names import qualifiers_by_folder
 from shardmill.jobs.bank.feature_files import FeatureFile, find_feature_files
@@ -92,21 +92,20 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     if key_field is not None:
         _check_key_field(index, key_field)
     held = _files_held(index, options.name, files)
-    how: list[object] = [reader, key_field]
-    if options.by_folder:
-        how.append("by folder")
-    attaching = Attaching(
+    pending = PendingAttachment(
         build=build,
         dataset=index.dataset,
         name=options.name,
         kind=Bank,
-        title=f"bank --name {options.name}",
-        command=[files, *how],
-        earlier_command=[[file for file in files if file in held], *how],
+        command="bank",
+        options={name: getattr(options, name) for name in ("key_field", "key_column", "vector_column", "by_folder")},
+        inputs=files,
     )
-    if not attaching.begin():
+    if not claim([pending]):
         return
-    before: Bank | None = attaching.outgrown if held else None
+    before = pending.previous
+    if before and before.files and len(held) < before.files.rows:
+        pending.refuse("has read files that have changed, or that this command does not name")
     new_files = [file for file in files if not (before and file in held)]
     urls = list(map(str, new_files))
     qualifiers = dict(zip(urls, qualifiers_by_folder(build, index, urls), strict=True)) if options.by_folder else {}
@@ -127,7 +126,7 @@ def attach_bank(build: Build, options: BankOptions) -> None:
         made_from=str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more",
         ledger=converted.ledger,
     )
-    if without_vector := attach(attaching, index, linked):
+    if without_vector := attach(pending, index, linked):
         some = listing(list(map(index.key, without_vector.first_rows)))
         build.outcome.remarks.append(f"Samples without a vector: {without_vector.count:,}, such as {some}.")
     if without_sample:

@@ -27,9 +27,9 @@ from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
 from shardmill.jobs.attach.side_rows import SideRows
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
-from shardmill.jobs.stored.row_text import LONGEST_NGRAM
+from shardmill.jobs.stored.tokens import LONGEST_NGRAM, TokenReader
 from shardmill.jobs.text.compiled import compiled, inlined
-from shardmill.jobs.text.normalizing import NormalizedTokens, normalize
+from shardmill.jobs.text.normalizing import normalize
 from shardmill.jobs.text.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.text.words import Words
 from shardmill.storage.folder import Folder
@@ -63,22 +63,26 @@ class ItemWords(Lazy):
     """The words of texts, as a dataset's rows would hold them: without what its tokenizer drops."""
 
     dataset: Dataset
-    tokens: NormalizedTokens
-    is_lossless: bool
 
     def __call__(self, texts: list[str]) -> Words:
-        if self.is_lossless:
+        if self._reader.token_text.is_lossless:
             return Words.of(map(self._without_special_tokens, texts), strict=False)
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        text, offsets = self.tokens.decode(np.fromiter(chain(*rows), np.int32), offsets_of(list(map(len, rows))))
+        text, offsets = self._reader.normalized.decode(
+            np.fromiter(chain(*rows), np.int32), offsets_of(list(map(len, rows)))
+        )
         return Words.in_text(text, offsets, strict=False)
 
     def _without_special_tokens(self, text: str) -> str:
         return self._special_tokens.sub(" ", text) if self._special_tokens else text
 
     @cached_property
+    def _reader(self) -> TokenReader:
+        return TokenReader(self.dataset, next(iter(self.dataset.manifest.splits)))
+
+    @cached_property
     def _special_tokens(self) -> re.Pattern[str] | None:
-        """None where the rows hold their text as text."""
+        """Finds the special tokens' text, unless the rows hold that as plain text too."""
         tokens = sorted(self.dataset.vocabulary.special_tokens, key=len, reverse=True)
         are_tokens = tokens and not self.dataset.manifest.options.get("special_as_text")
         return re.compile("|".join(map(re.escape, tokens))) if are_tokens else None

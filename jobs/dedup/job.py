@@ -1,4 +1,4 @@
-"""`dedup`: sign every row, find the groups of rows that are alike, and give each dataset its marks.
+"""`dedup`: compute every row's signature, find the groups of rows that are alike, and give each dataset its marks.
 
 Each dataset has a build of its own, for its lock and its attributes. The first one, the *lead*, also holds all that
 lies between the stages, and is committed last. So its record says how far all of them have been compared: those rows
@@ -20,9 +20,10 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.rows.evidence import REVISION, DuplicateFacts, Part, copies_of, facts_of, matches_of
-from shardmill.formats.table import Table, write_table
+from shardmill.formats.table import Table
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.attach.attaching import Attaching, dataset_to_attach_to
+from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
+from shardmill.jobs.attach.columns import PendingAttribute, compute_tables, plan_reading
 from shardmill.jobs.attach.flags import count_marked, describe_marked, refuse_faulty_marks
 from shardmill.jobs.dedup import near_duplicates
 from shardmill.jobs.dedup.lineup import Lineup, SettledMarks, SignedRows
@@ -30,16 +31,20 @@ from shardmill.jobs.dedup.marks import WriteMarks, WrittenMarks, write_marks
 from shardmill.jobs.dedup.matching import HASHED, Groups, find_groups
 from shardmill.jobs.dedup.minhash import Banding
 from shardmill.jobs.dedup.preferring import RowsToSort, SortKeys, sort_by_preference
-from shardmill.jobs.dedup.signatures import METHOD, HashTexts, Sign, signature_columns, signature_type
+from shardmill.jobs.dedup.signatures import (
+    SIGNATURES,
+    WITH_UNKNOWN_TOKENS,
+    ComputeSignatures,
+    signature_columns,
+    signature_type,
+)
 from shardmill.jobs.frame.build import Build, NothingToStore
-from shardmill.jobs.frame.stage import shards_in
 from shardmill.jobs.options import DedupOptions
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.sql.expression import CannotEvaluate
 from shardmill.jobs.sql.ordering import Ordering
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
-from shardmill.jobs.stored.units import Positions, content_ranges, stretch_rows
-from shardmill.jobs.text.normalizing import NormalizedTokens
+from shardmill.jobs.stored.tokens import METHOD, TokenReader
+from shardmill.jobs.stored.units import Positions, partition_rows
 from shardmill.jobs.text.token_text import TokenText
 
 # For a dry run's estimate, in bytes for each row.
@@ -47,20 +52,20 @@ _VALUE_BYTES, _SORT_KEY_BYTES, _MARKED_ROW_BYTES = 11, 24, 130
 
 
 def _signatures_of(split: str) -> str:
-    """Their name among the attribute's evidence."""
+    """The name of a split's signatures among the evidence of the marks."""
     return f"signatures of {split}"
 
 
 @dataclass
 class _Participant:
-    """One of the datasets."""
+    """One of the datasets that are compared, with the two attributes that it gets."""
 
-    marks: Attaching
-    copies: Attaching
+    marks: PendingAttribute
+    copies: PendingAttribute
     exact: bool
     preferred: AttributeColumns  # those that --prefer names
     signatures: dict[str, Table] = field(default_factory=dict)  # by split
-    with_unknown_tokens: int = 0  # among the rows that this run has signed
+    with_unknown_tokens: int = 0  # among the rows that this run has hashed
 
     @property
     def build(self) -> Build:
@@ -74,35 +79,25 @@ class _Participant:
     def method(self) -> list[Any]:
         return [METHOD, self.dataset.vocabulary.identity, self.exact]
 
-    @cached_property
+    @property
     def present(self) -> Attribute | None:
-        """The marks that the same options have given it before."""
-        present: Attribute | None = self.marks.outgrown
-        return present
+        """The marks that the same options have given this dataset before."""
+        return self.marks.previous
 
     @cached_property
     def present_facts(self) -> DuplicateFacts | None:
         return facts_of(self.dataset, self.marks.name, DuplicateFacts) if self.present else None
 
-    @cached_property
-    def text(self) -> TokenText:
-        return TokenText.of(self.dataset)
-
-    def sign(self, split: str) -> None:
-        """The rows that an earlier run has signed keep their signatures."""
-        table, before, receipts = self.dataset.split(split), None, []
+    def compute_signatures(self, split: str) -> None:
+        """For the rows of a split that have none from an earlier run."""
+        before = None
         if self.present and self.present.facts["method"] == self.method:
             before = self.present.evidence.get(_signatures_of(split))
-        if units := content_ranges(table, "ids", before.rows if before else 0):
-            work = HashTexts(self.dataset, split, self.text) if self.exact else Sign(self.dataset, split, self._tokens)
-            receipts = list(self.build.receipts(f"sign {split}", work, units, [self.method, table.table]))
-        schema = signature_columns(self.dataset, self.exact)
-        self.signatures[split] = write_table(self.build.folder, schema, shards_in(receipts, "signatures"), before)
-        self.with_unknown_tokens += sum(receipt.facts["with unknown tokens"] for receipt in receipts)
-
-    @cached_property
-    def _tokens(self) -> NormalizedTokens:
-        return NormalizedTokens.of(self.text)
+        processor, reader = ComputeSignatures(dataset=self.dataset, exact=self.exact), TokenReader(self.dataset, split)
+        first_row, previous = before.rows if before else 0, {SIGNATURES: before}
+        tables, findings = compute_tables(self.build, f"hash {split}", processor, reader, first_row, previous)
+        self.signatures[split] = tables[SIGNATURES]
+        self.with_unknown_tokens += findings[WITH_UNKNOWN_TOKENS].count
 
 
 class _Part(NamedTuple):
@@ -116,7 +111,7 @@ class _Part(NamedTuple):
 
 def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
     job = _Dedup(builds, options)
-    if not Attaching.begin_all([attaching for each in job.participants for attaching in (each.marks, each.copies)]):
+    if not claim([pending for each in job.participants for pending in (each.marks, each.copies)]):
         return
     if options.dry_run:
         return job.end_dry_run()
@@ -135,7 +130,7 @@ class _Dedup:
         preferred = [self._columns_to_prefer_by(dataset) for dataset in datasets]
         self._preferred_by = hash_json([columns.contents for columns in preferred])
         self._fingerprints = [dataset.manifest.fingerprint for dataset in datasets]
-        self._command = [float(options.threshold), options.exact, options.prefer]
+        self._shaping = {"threshold": float(options.threshold), "exact": options.exact, "prefer": options.prefer}
         self.participants = [self._participant(*each, datasets) for each in zip(builds, preferred, strict=True)]
 
     def run(self) -> None:
@@ -145,21 +140,23 @@ class _Dedup:
         for participant in self.participants:
             participant.build.store_plan()
         for part in sorted(parts, key=lambda part: part.split != "train"):  # the summary counts the first stage
-            self.participants[part.place].sign(part.split)
-        origins = Positions([part.rows for part in parts], stretch_rows())
+            self.participants[part.place].compute_signatures(part.split)
+        origins = Positions([part.rows for part in parts], partition_rows())
         threshold = None if self._options.exact else self._options.threshold
         groups = find_groups(self._lead, self._lineup(parts, origins), origins, threshold)
 
         written = [self._write_marks(place, parts, origins, groups) for place in range(len(self.participants))]
         runs = self._runs(earlier, parts)
-        results = [self._attributes(place, parts, marks, runs) for place, marks in enumerate(written)]
-        self._report(parts, [attributes[self._options.name] for attributes in results], written, groups)
-        Attaching.commit_all([(each.marks, made) for each, made in zip(self.participants, results, strict=True)])
+        made: dict[PendingAttribute, Attribute] = {}
+        for place, marks in enumerate(written):
+            made |= self._attributes(place, parts, marks, runs)
+        self._report(parts, [made[each.marks] for each in self.participants], written, groups)
+        commit(made)
 
     # What the command is
 
     def _columns_to_prefer_by(self, dataset: Dataset) -> AttributeColumns:
-        """A wrong name, function or type shows here, before any work."""
+        """The attributes that --prefer names. Trying it on one row shows a wrong name or type before any work."""
         columns, own = AttributeColumns.named_in(self._ordering, dataset), self._options.name
         require(
             {own, copies_of(own)}.isdisjoint(columns.names.values()), "--prefer cannot use what this command makes."
@@ -176,16 +173,15 @@ class _Dedup:
     def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> _Participant:
         dataset, name = preferred.dataset, self._options.name
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
-        in_full = [self._command, urls, self._fingerprints, self._preferred_by]
         marks, copies = (
-            Attaching(
+            PendingAttachment(
                 build=build,
                 dataset=dataset,
                 name=each,
                 kind=Attribute,
-                title="dedup",
-                command=self._command,
-                in_full=in_full,
+                command="dedup",
+                options=self._shaping,
+                inputs=[urls, self._fingerprints, self._preferred_by],
             )
             for each in (name, copies_of(name))
         )
@@ -196,19 +192,17 @@ class _Dedup:
             self._lead.warn("There is no tokenizer.json to decode the ids, so each id counts as a word.")
         if len({participant.dataset.vocabulary.identity for participant in self.participants}) > 1:
             for participant in self.participants:
-                if not participant.text.is_lossless:
+                if not TokenText.of(participant.dataset).is_lossless:
                     self._lead.warn(
                         f"The tokenizer of {participant.build.folder.url} may drop accents or characters. Where it "
                         "has, a row is not recognised in a dataset with another tokenizer."
                     )
 
     def end_dry_run(self) -> None:
-        sizes, units, rows = {}, 0, 0
-        for participant in self.participants:
-            tables = list(map(participant.dataset.split, participant.dataset.manifest.splits))
-            own = [unit for table in tables for unit in content_ranges(table, "ids")]
-            sizes[participant.build.folder.url] = sum(unit.size for unit in own)
-            units, rows = units + len(own), rows + sum(map(len, tables))
+        datasets = [participant.dataset for participant in self.participants]
+        readers = [TokenReader(dataset, split) for dataset in datasets for split in dataset.manifest.splits]
+        units, plan = plan_reading([(reader, 0) for reader in readers])
+        rows = sum(len(reader.split) for reader in readers)
         schema = signature_columns(self.participants[0].dataset, self._options.exact)
         signature_bytes = sum(column.type.itemsize for column in schema.values())
         least = HASHED.itemsize + (2 * (signature_bytes + _SORT_KEY_BYTES) if self._ordering else 0)
@@ -221,7 +215,7 @@ class _Dedup:
             "estimated_working_bytes": rows * least,
             "most_working_bytes": rows * most,
         }
-        self._lead.planned(units, describe_sources(sizes) | estimates)
+        self._lead.planned(units, plan | estimates)
 
     # Which rows are settled
 
@@ -245,7 +239,7 @@ class _Dedup:
         return record if has_new_rows or record.preferred_by == self._preferred_by else None
 
     def _parts(self, earlier: DuplicateFacts | None) -> list[_Part]:
-        """Those of the earlier run keep their numbers, since its marks refer to them."""
+        """All splits of all datasets. Those of an earlier run keep their numbers, since its marks refer to them."""
         settled = {(part.place, part.split): part.rows for part in earlier.parts} if earlier else {}
         for place, participant in enumerate(self.participants):
             for split in sorted(participant.dataset.manifest.splits, key=lambda split: split == "train"):
@@ -259,7 +253,7 @@ class _Dedup:
         if earlier and all(part.settled == part.rows for part in parts):
             return earlier.runs
         extended = earlier.runs[:1] if earlier else []
-        return [hash_json([extended, self._command, self._fingerprints, self._preferred_by]), *extended]
+        return [hash_json([extended, self._shaping, self._fingerprints, self._preferred_by]), *extended]
 
     # The stages
 
@@ -316,8 +310,8 @@ class _Dedup:
 
     def _attributes(
         self, place: int, parts: list[_Part], written: WrittenMarks, runs: list[str]
-    ) -> dict[str, Attribute]:
-        participant, name = self.participants[place], self._options.name
+    ) -> dict[PendingAttribute, Attribute]:
+        participant = self.participants[place]
         if participant.present_facts and participant.present and participant.present_facts.runs == runs:
             written.values = participant.present.splits  # as a run wrote them that was killed before its last commit
             written.matches = {split: participant.present.evidence[matches_of(split)] for split in written.values}
@@ -332,12 +326,12 @@ class _Dedup:
         )
         evidence = {matches_of(split): table for split, table in written.matches.items()}
         evidence |= {_signatures_of(split): participant.signatures[split] for split in written.matches}
-        made = {"made_from": self._made_from(), **participant.marks.hashes}
+        made = {"made_from": self._made_from(), **participant.marks.record}
         return {
-            name: Attribute(
+            participant.marks: Attribute(
                 type="boolean", splits=written.values, evidence=evidence, facts=msgspec.to_builtins(facts), **made
             ),
-            copies_of(name): Attribute(type="integer", splits=written.copies, **made),
+            participant.copies: Attribute(type="integer", splits=written.copies, **made),
         }
 
     def _as_stored(self, part: _Part, is_own: bool) -> Part:

@@ -16,7 +16,7 @@ from shardmill.base.arrays import Array
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.evidence import read_matches
 from shardmill.formats.table import TableReader
-from shardmill.jobs.stored.units import Positions, Stretch
+from shardmill.jobs.stored.units import PositionRange, Positions
 from shardmill.storage.folder import Folder
 
 MARK = np.dtype([("later", "<i8"), ("earlier", "<i8"), ("similarity", "<f4")])  # of two positions
@@ -63,27 +63,27 @@ class Lineup:
         """The position at which the rows begin that are not settled."""
         return int(self.positions.of(len(self.settled), np.array(0)))
 
-    def content_hashes(self, stretch: Stretch) -> Array:
-        return self._fetch("content_hash", stretch)
+    def content_hashes(self, unit: PositionRange) -> Array:
+        return self._fetch("content_hash", unit)
 
-    def signatures(self, stretch: Stretch) -> Array:
-        return self._fetch("minhash", stretch).reshape(-1).view(self.signature)
+    def signatures(self, unit: PositionRange) -> Array:
+        return self._fetch("minhash", unit).reshape(-1).view(self.signature)
 
-    def origins(self, stretch: Stretch) -> Array:
-        if (first := self.rows[stretch.part].first_origin) is None:
-            return self._fetch("origin", stretch)
-        return first + np.arange(stretch.start, stretch.stop)
+    def origins(self, unit: PositionRange) -> Array:
+        if (first := self.rows[unit.part].first_origin) is None:
+            return self._fetch("origin", unit)
+        return first + np.arange(unit.start, unit.stop)
 
-    def settled_marks(self, stretch: Stretch) -> tuple[Array, Array]:
-        """Those of a stretch of settled rows, and each one's turn. A stretch of new rows has none."""
-        if stretch.part >= len(self.settled):
+    def settled_marks(self, unit: PositionRange) -> tuple[Array, Array]:
+        """Those of a partition of settled rows, and each one's turn. A partition of new rows has none."""
+        if unit.part >= len(self.settled):
             return np.empty(0, MARK), np.empty(0, np.int64)
-        stored = self.settled[stretch.part]
-        matches = read_matches(stored.dataset, stored.name, stored.split, stretch.start, stretch.stop)
-        later = self.positions.of(stretch.part, matches["row"])
+        stored = self.settled[unit.part]
+        matches = read_matches(stored.dataset, stored.name, stored.split, unit.start, unit.stop)
+        later = self.positions.of(unit.part, matches["row"])
         earlier = self.positions.of(matches["part"], matches["kept"])
         return np.rec.fromarrays([later, earlier, matches["similarity"]], MARK), matches["turn"]
 
-    def _fetch(self, column: str, stretch: Stretch) -> Array:
-        rows = self.rows[stretch.part]
-        return rows.table.column(column).fetch(rows.start + stretch.start, rows.start + stretch.stop)
+    def _fetch(self, column: str, unit: PositionRange) -> Array:
+        rows = self.rows[unit.part]
+        return rows.table.column(column).fetch(rows.start + unit.start, rows.start + unit.stop)

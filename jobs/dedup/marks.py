@@ -8,14 +8,13 @@ import numpy as np
 from shardmill.base.arrays import Array
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
-from shardmill.formats.rows.attributes import read_stored
+from shardmill.formats.rows.attributes import Values, read_stored
 from shardmill.formats.rows.evidence import DUPLICATE_MATCHES, Group, matches_of
 from shardmill.formats.table import Table, write_shards, write_table
-from shardmill.jobs.attach.flags import write_flags
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import Shuffled
 from shardmill.jobs.frame.stage import Receipt, shards_in
-from shardmill.jobs.stored.units import Positions, Stretch
+from shardmill.jobs.stored.units import PositionRange, Positions
 
 _LISTED_GROUPS = 10
 
@@ -29,7 +28,7 @@ class WriteMarks:
     present: Attribute | None  # the marks that it has, which must not change
     extends: bool  # whether those are settled, so that only the new rows need writing
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         members, folder = self.members.read(unit), self.dataset.folder
         members = members[np.argsort(members["origin"])]
         copies, is_marked = np.ones(len(unit), np.int64), np.zeros(len(unit), bool)
@@ -44,11 +43,11 @@ class WriteMarks:
         skipped = len(was_marked) if self.extends else 0
         is_written = rows >= unit.start + skipped
         shards = {
-            "values": write_flags(folder, is_marked[skipped:]),
+            "values": write_shards(folder, VALUE_COLUMNS["boolean"], Values.of("boolean", is_marked[skipped:]).columns),
             "matches": write_shards(
                 folder, DUPLICATE_MATCHES, {name: each[is_written] for name, each in matches.items()}
             ),
-            "copies": write_shards(folder, VALUE_COLUMNS["integer"], {"value": copies, "known": copies > 0}),
+            "copies": write_shards(folder, VALUE_COLUMNS["integer"], Values.of("integer", copies).columns),
         }
         duplicates = np.where(is_marked, 0, copies - 1)
         largest = [row for row in np.argsort(-duplicates, kind="stable")[:_LISTED_GROUPS].tolist() if duplicates[row]]
@@ -59,8 +58,8 @@ class WriteMarks:
         }
         return Receipt(shards, facts=facts)
 
-    def _present_marks(self, unit: Stretch) -> Array:
-        """Of as many of the stretch's rows as they cover."""
+    def _present_marks(self, unit: PositionRange) -> Array:
+        """Of as many of the partition's rows as they cover."""
         table = self.present.splits.get(self.splits[unit.part]) if self.present else None
         if table is None or table.rows <= unit.start:
             return np.empty(0, bool)
@@ -82,7 +81,7 @@ class WrittenMarks:
 
 
 def write_marks(build: Build, work: WriteMarks) -> WrittenMarks:
-    units = [stretch for stretch in work.origins.stretches() if stretch.part in work.splits]
+    units = [unit for unit in work.origins.units() if unit.part in work.splits]
     settings = [work.members.identity, work.origins, work.present and work.present.content, work.extends]
     receipts, written = list(build.receipts("write marks", work, units, settings)), WrittenMarks()
     before = work.present if work.extends else None

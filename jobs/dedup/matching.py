@@ -18,7 +18,7 @@ from shardmill.jobs.dedup.signatures import NO_HASH
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.stored.units import Positions, Stretch
+from shardmill.jobs.stored.units import PositionRange, Positions
 
 HASHED = np.dtype([("hash", KEY_HASH.dtype), ("position", "<i8"), ("origin", "<i8")])
 _POSITION = np.dtype([("position", "<i8")])
@@ -33,7 +33,7 @@ class _SortHashes:
     lineup: Lineup
     by_hash: ByHash
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         hashes = self.lineup.content_hashes(unit)
         records = self.by_hash.records(hash=hashes, position=unit.positions, origin=self.lineup.origins(unit))
         return Receipt({"runs": self.by_hash.write_run(self.lineup.folder, records[hashes != NO_HASH])})
@@ -75,7 +75,7 @@ class _SendToKeptRows:
     near: Shuffled
     by_kept: ByPosition
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         folder, turns_of = self.lineup.folder, self.lineup.positions.ordinals
         (settled, settled_turns), near = self.lineup.settled_marks(unit), self.near.read(unit)
         marks, turns = np.concatenate([settled, near]), np.append(settled_turns, turns_of(near["later"]))
@@ -102,7 +102,7 @@ class _CountGroups:
     marked: Shuffled
     by_origin: ByPosition
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         folder, origins, copies = self.lineup.folder, self.lineup.origins(unit), np.ones(len(unit), np.int64)
         for marked in self.marked.blocks(unit):
             copies += np.bincount(marked["kept"] - unit.first_position, minlength=len(unit))
@@ -130,7 +130,7 @@ class Groups:
 
 def find_groups(build: Build, lineup: Lineup, origins: Positions, threshold: float | None) -> Groups:
     """Without a threshold, only copies are looked for."""
-    by_position, units = lineup.positions.partitioning, lineup.positions.stretches()
+    by_position, units = lineup.positions.partitioning, lineup.positions.units()
     copies, by_original = _find_copies(build, lineup)
     near = Shuffled(build.folder, by_position(MARK), [])
     if threshold is not None:
@@ -147,7 +147,7 @@ def _find_copies(build: Build, lineup: Lineup) -> tuple[Shuffled, Shuffled]:
     """The positions of the new rows that are copies, and the same rows by the positions of their originals."""
     positions = lineup.positions
     sort = _SortHashes(lineup, ByHash.fitting(HASHED, sum(positions.counts)))
-    receipts = build.receipts("sort hashes", sort, positions.stretches(HASHED.itemsize), lineup.identity)
+    receipts = build.receipts("sort hashes", sort, positions.units(HASHED.itemsize), lineup.identity)
     hashes = shuffle(build, "hashes", sort.by_hash, receipts)
     find = _FindCopies(hashes, lineup.first_new, positions.partitioning(_POSITION), positions.partitioning(_COPY))
     found = list(build.receipts("find copies", find, hashes.units(), [hashes.identity, positions]))

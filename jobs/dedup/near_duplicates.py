@@ -2,7 +2,7 @@
 
 1. Rows are put into buckets, one for each band of their signatures. A row is paired with the first in its bucket and
    with the one before it, so a bucket's work is linear in its size.
-2. Each row is compared with the few partners that most bands have proposed. A partner that lies in another stretch is
+2. Each row is compared with the few partners that most bands have proposed. A partner that lies in another partition is
    sent there once, however many rows want it. Two rows that are alike make an edge.
 3. Rows are settled in order: one is marked if it has an edge to a row that is kept. Nothing is transitive.
 4. A row that is marked can have hidden two kept rows of its bucket from each other. So the steps are repeated without
@@ -27,14 +27,14 @@ from shardmill.jobs.dedup.signatures import similarity
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, Partitioning, Shuffled, shuffle
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
-from shardmill.jobs.stored.units import Positions, Stretch
+from shardmill.jobs.stored.units import PositionRange, Positions
 from shardmill.storage.folder import Folder
 
 MOST_PASSES = 8
 BUDGET_BYTES_FOR_A_ROW, LEAST_BUDGET_BYTES = 1400, 32 << 20
 BAND = np.dtype([("key", "<u8"), ("position", "<i8")])
 _PAIR = np.dtype([("later", "<i8"), ("earlier", "<i8")])
-_REQUEST = np.dtype([("earlier", "<i8"), ("destination", "<i8")])  # the first position of the stretch that wants it
+_REQUEST = np.dtype([("earlier", "<i8"), ("destination", "<i8")])  # the first position of the partition that wants it
 _BITS: Schema = {"bits": Field("|u1")}
 _NO_ROW = -1
 _MOST_PARTNERS = 4  # of a row in one pass, besides those of buckets that are compared in full
@@ -50,7 +50,7 @@ class _Band:
     banding: Banding
     by_hash: ByHash
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         signatures, (settled, _) = self.lineup.signatures(unit), self.lineup.settled_marks(unit)
         takes_part = signatures["words"] > 0
         takes_part[np.append(self.copies.read(unit)["position"], settled["later"]) - unit.first_position] = False
@@ -174,8 +174,8 @@ def _most_proposed(proposed: Array) -> Array:
     return np.asarray(pairs[np.arange(len(pairs)) - firsts_of_runs(pairs["later"]) < _MOST_PARTNERS])
 
 
-def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: Stretch, threshold: float) -> Array:
-    """The pairs that are alike. `earlier[earlier_at]` are their earlier signatures, and `own` are the stretch's."""
+def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: PositionRange, threshold: float) -> Array:
+    """The pairs that are alike. `earlier[earlier_at]` are their earlier signatures, and `own` are the partition's."""
     edges = np.empty(len(pairs), MARK)
     edges["later"], edges["earlier"] = pairs["later"], pairs["earlier"]
     is_alike = np.empty(len(pairs), bool)
@@ -188,14 +188,14 @@ def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: St
 
 @dataclass
 class _CompareWithin:
-    """Chooses each row's partners, and compares it with those in its own stretch. The others are requested."""
+    """Chooses each row's partners, and compares it with those in its own partition. The others are requested."""
 
     lineup: Lineup
     proposed: Shuffled
     in_full: Shuffled
     threshold: float
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         folder, by_position = self.lineup.folder, self.lineup.positions.partitioning
         pairs, _ = _distinct(np.concatenate([_most_proposed(self.proposed.read(unit)), self.in_full.read(unit)]))
         is_near = pairs["earlier"] >= unit.first_position
@@ -214,7 +214,7 @@ class _SendSignatures:
     requests: Shuffled
     by_destination: ByPosition
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         runs, signatures = [], None
         for requests in self.requests.blocks(unit):
             signatures = self.lineup.signatures(unit) if signatures is None else signatures
@@ -234,7 +234,7 @@ class _CompareAcross:
     sent: Shuffled
     threshold: float
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         pairs, edges, own = self.pairs.read(unit), [np.empty(0, MARK)], None
         for sent in self.sent.blocks(unit):
             own = self.lineup.signatures(unit) if own is None else own
@@ -247,7 +247,7 @@ class _CompareAcross:
 
 @dataclass
 class _Settle:
-    """The one step that is done in order, by one unit. It holds a stretch's edges, and a bit for each row."""
+    """The one step that is done in order, by one unit. It holds a partition's edges, and a bit for each row."""
 
     edges: Shuffled
     positions: Positions
@@ -255,9 +255,9 @@ class _Settle:
     def __call__(self, _: NumberedUnit) -> Receipt:
         folder, runs = self.edges.folder, []
         bits = np.zeros(len(self.positions) // 8 + 1, np.uint8)
-        for stretch in self.positions.stretches():
+        for unit in self.positions.units():
             heartbeat.beat()
-            edges = _distinct(self.edges.read(stretch))[0]
+            edges = _distinct(self.edges.read(unit))[0]
             edges = edges[~_bits_at(bits, edges["earlier"])]
             edge_of_marked: dict[int, int] = {}
             ends = zip(edges["later"].tolist(), edges["earlier"].tolist(), strict=True)
@@ -314,7 +314,7 @@ class NearDuplicates:
         lineup, banding = self._lineup, Banding.for_threshold(self._threshold)
         by_hash = ByHash.fitting(BAND, (sum(self._positions.counts) - copies.count) * banding.bands)
         units, settings = (
-            self._positions.stretches(lineup.signature.itemsize),
+            self._positions.units(lineup.signature.itemsize),
             [lineup.identity, copies.identity, banding],
         )
         receipts = self._build.receipts("fill buckets", _Band(lineup, copies, banding, by_hash), units, settings)
@@ -338,7 +338,7 @@ class NearDuplicates:
         in_full = self._shuffle("pairs in full", by_position(_PAIR), paired, "in full")
         if not proposed.count:
             return []
-        units = self._positions.stretches(lineup.signature.itemsize)
+        units = self._positions.units(lineup.signature.itemsize)
         new_units = [unit for unit in units if unit.first_position >= lineup.first_new]
         within = _CompareWithin(lineup, proposed, in_full, self._threshold)
         settings = [lineup.identity, proposed.identity, in_full.identity, self._threshold]

@@ -1,7 +1,7 @@
 """`dedup --prefer`: the rows' signatures, sorted by the user's order, as one new table.
 
 It is a sample sort. A first stage measures the sort keys and samples them. The samples cut the keys into ranges of
-about one stretch, a shuffle brings each range together, and a last stage sorts it.
+about one partition, a shuffle brings each range together, and a last stage sorts it.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.sql.expression import CannotEvaluate, Path
 from shardmill.jobs.sql.ordering import Ordering
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
-from shardmill.jobs.stored.units import Positions, Stretch, stretch_rows
+from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
 _MOST_KEY_BYTES = 256
-_SAMPLES_IN_A_STRETCH = 32
+_SAMPLES_IN_A_PARTITION = 32
 
 
 @dataclass(frozen=True)
@@ -48,34 +48,34 @@ class SortKeys:
     def __post_init__(self) -> None:
         self._as_floats = [path for path in self.ordering.paths if self._mixes_integers_and_floats(path)]
 
-    def by_the_user(self, stretch: Stretch) -> tuple[Array, Array]:
+    def by_the_user(self, unit: PositionRange) -> tuple[Array, Array]:
         """The bytes of the keys of the user's order, and their offsets."""
         import pyarrow as pa
 
-        part = self.parts[stretch.part]
-        columns = part.columns.read(part.split, part.signed.start + stretch.start, part.signed.start + stretch.stop)
+        part = self.parts[unit.part]
+        columns = part.columns.read(part.split, part.signed.start + unit.start, part.signed.start + unit.stop)
         columns |= {path: columns[path].cast(pa.float64(), safe=False) for path in self._as_floats}
         try:
-            keys = self.ordering.sort_keys(columns, len(stretch)).cast(pa.large_binary())
+            keys = self.ordering.sort_keys(columns, len(unit)).cast(pa.large_binary())
         except CannotEvaluate as error:
             raise CannotEvaluate(f"--prefer {self.ordering.text!r} fails: {error}") from None
         _, offsets, data = keys.buffers()
         return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)[keys.offset :][: len(keys) + 1]
 
-    def whole(self, stretch: Stretch, width: int) -> Array:
+    def whole(self, unit: PositionRange, width: int) -> Array:
         """As strings of one length, in which the user's part has `width` bytes."""
-        data, offsets = self.by_the_user(stretch)
-        keys = np.zeros((len(stretch), 1 + width + 8), np.uint8)
-        keys[:, 0] = self.parts[stretch.part].split == "train"
-        firsts = np.arange(len(stretch)) * keys.shape[1] + 1
+        data, offsets = self.by_the_user(unit)
+        keys = np.zeros((len(unit), 1 + width + 8), np.uint8)
+        keys[:, 0] = self.parts[unit.part].split == "train"
+        firsts = np.arange(len(unit)) * keys.shape[1] + 1
         keys.reshape(-1)[spread(firsts, firsts + np.diff(offsets))] = data[offsets[0] : offsets[-1]]
-        keys[:, -8:] = self.origins(stretch).astype(">u8").view(np.uint8).reshape(-1, 8)
+        keys[:, -8:] = self.origins(unit).astype(">u8").view(np.uint8).reshape(-1, 8)
         return keys.view(f"S{keys.shape[1]}").ravel()
 
-    def origins(self, stretch: Stretch) -> Array:
-        first = self.parts[stretch.part].signed.first_origin
+    def origins(self, unit: PositionRange) -> Array:
+        first = self.parts[unit.part].signed.first_origin
         assert first is not None
-        return first + np.arange(stretch.start, stretch.stop)
+        return first + np.arange(unit.start, unit.stop)
 
     def _mixes_integers_and_floats(self, path: Path) -> bool:
         """Keys compare only if they are of one type in every dataset."""
@@ -90,7 +90,7 @@ class _Sample:
     keys: SortKeys
     one_in: int
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         data, offsets = self.keys.by_the_user(unit)
         if (width := int(np.diff(offsets).max())) > _MOST_KEY_BYTES:
             raise DataError(
@@ -112,7 +112,7 @@ class _Send:
     width: int
     by_key: ByRange
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         signed = self.keys.parts[unit.part].signed
         start, stop = signed.start + unit.start, signed.start + unit.stop
         columns = {name: signed.table.column(name).fetch(start, stop) for name in signed.table.table.columns}
@@ -134,10 +134,10 @@ class _Sort:
 
 def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignedRows:
     """`settings` identifies the order and the attributes that it reads."""
-    step = stretch_rows()
-    units = Positions([len(part.signed) for part in keys.parts], step).stretches()
+    step = partition_rows()
+    units = Positions([len(part.signed) for part in keys.parts], step).units()
     settings = [settings, [(part.signed.table.table, part.signed.first_origin) for part in keys.parts]]
-    one_in = max(step // _SAMPLES_IN_A_STRETCH, 1)
+    one_in = max(step // _SAMPLES_IN_A_PARTITION, 1)
     sampled = list(build.receipts("sample the order", _Sample(keys, one_in), units, settings))
     width = max(receipt.facts["width"] for receipt in sampled)
     samples = sorted(

@@ -8,7 +8,6 @@ Where in doubt, a row is left out:
   only if such tokens are rare in it.
 """
 
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -20,19 +19,17 @@ from xxhash import xxh3_128
 from shardmill.base.arrays import Array
 from shardmill.base.permutation import mix
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.table import Field, Schema, write_shards
+from shardmill.formats.table import Field, Schema
 from shardmill.formats.tars.lookup import KEY_HASH
+from shardmill.jobs.attach.columns import BatchProcessor, Result
 from shardmill.jobs.dedup import minhash
 from shardmill.jobs.dedup.minhash import BINS, LONG_BINS, MinHashes
-from shardmill.jobs.frame.shuffle import RowRange
-from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.stored.row_text import Piece, RowPart, RowText
-from shardmill.jobs.text.normalizing import NormalizedTokens
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.stored.tokens import METHOD, Chunk, RowPart, TokenRows
 from shardmill.jobs.text.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
-from shardmill.jobs.text.token_text import TokenText
 from shardmill.jobs.text.words import Words
 
-METHOD = f"2, Unicode {unicodedata.unidata_version}"  # stored signatures are used again only if they have the same
+SIGNATURES, WITH_UNKNOWN_TOKENS = "signatures", "with unknown tokens"
 FEWEST_WORDS = 25  # in a row that is not short
 NO_HASH = b""  # which NumPy stores as zeros
 _WORDS_FOR_EACH_UNKNOWN = 100
@@ -54,98 +51,88 @@ def signature_columns(dataset: Dataset, exact: bool) -> Schema:
     return {"content_hash": KEY_HASH, **signature}
 
 
-def _receipt(dataset: Dataset, hashes: Array, has_unknown: Array, signatures: Array | None = None) -> Receipt:
-    """`hashes` has two numbers for each row."""
-    columns = {"content_hash": np.where(has_unknown, NO_HASH, hashes.view(KEY_HASH.dtype))}
-    if signatures is not None:
-        columns["minhash"] = signatures.view(np.uint8)
-    shards = write_shards(dataset.folder, signature_columns(dataset, exact=signatures is None), columns)
-    return Receipt({"signatures": shards}, facts={"with unknown tokens": int(has_unknown.sum())})
+@dataclass(kw_only=True)
+class ComputeSignatures(BatchProcessor):
+    """Gives the table `SIGNATURES`, with a row for each row, and counts the rows that have unknown tokens."""
+
+    dataset: Dataset
+    exact: bool  # whether to hash the exact text, and compute no MinHash
+
+    def tables(self) -> dict[str, Schema]:
+        return {SIGNATURES: signature_columns(self.dataset, self.exact)}
+
+    def settings(self) -> object:
+        return METHOD
+
+    def __call__(self, rows: TokenRows) -> Result:
+        unknown, columns = rows.count_unknown_tokens(), {}
+        if self.exact:
+            hashes = self._hash_texts(rows)
+        else:
+            signatures = np.zeros(len(rows), signature_type(self.dataset))
+            hashes = self._hash_words(rows, signatures)
+            signatures["words"][unknown * _WORDS_FOR_EACH_UNKNOWN > signatures["words"]] = 0
+            columns["minhash"] = signatures.view(np.uint8)
+        columns["content_hash"] = np.where(unknown > 0, NO_HASH, hashes.view(KEY_HASH.dtype))
+        return Result(
+            tables={SIGNATURES: columns}, findings={WITH_UNKNOWN_TOKENS: Finding.of(rows.numbers[unknown > 0])}
+        )
+
+    def _hash_texts(self, rows: TokenRows) -> Array:
+        """Each row's content hash under `--exact`. Examples are the same only if they also train the same text."""
+        hashes = _digests(rows.hash_text(xxh3_128))
+        if self.dataset.manifest.traits.has_masks:
+            return mix(hashes, _digests(rows.hash_text(xxh3_128, "trained")))
+        return hashes
+
+    def _hash_words(self, rows: TokenRows, signatures: Array) -> Array:
+        """Each row's content hash, from its normalized words. Fills in `signatures` on the way."""
+        if not self.dataset.manifest.traits.has_masks:
+            return _hash_part(rows, "all", signatures)
+        answers, prompts = _hash_part(rows, "trained", signatures), _hash_part(rows, "untrained", signatures)
+        signatures["prompt"] = prompts[::2]  # half of each hash
+        return mix(answers, prompts)
 
 
-def _digests(hashers: Iterator[Any] | list[Any]) -> Array:
+def _digests(hashers: list[Any]) -> Array:
+    """Each 128-bit hash as two numbers."""
     return np.frombuffer(bytearray().join(hasher.digest() for hasher in hashers), "<u8")
 
 
-@dataclass
-class HashTexts:
-    """For `--exact`. Examples are the same if they also train the same text."""
-
-    dataset: Dataset
-    split: str
-    tokens: TokenText
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        whole = RowText(self.dataset, self.split)
-        hashes = _digests(whole.hashes(unit.start, unit.stop, self.tokens, xxh3_128))
-        if self.dataset.manifest.traits.has_masks:
-            trained = RowText(self.dataset, self.split, "trained")
-            hashes = mix(hashes, _digests(trained.hashes(unit.start, unit.stop, self.tokens, xxh3_128)))
-        return _receipt(self.dataset, hashes, _unknown_tokens(whole, self.tokens.unknown_id, unit) > 0)
-
-
-def _unknown_tokens(text: RowText, unknown_id: int | None, unit: RowRange) -> Array:
-    if unknown_id is None:
-        return np.zeros(unit.stop - unit.start, np.int64)
-    return text.count_of(unknown_id, unit.start, unit.stop)
-
-
-@dataclass
-class Sign:
-    dataset: Dataset
-    split: str
-    tokens: NormalizedTokens
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        signatures = np.zeros(unit.stop - unit.start, signature_type(self.dataset))
-        if self.dataset.manifest.traits.has_masks:
-            answers, prompts = (self._sign(part, unit, signatures) for part in ("trained", "untrained"))
-            signatures["prompt"] = prompts[::2]  # half of each hash
-            hashes = mix(answers, prompts)
-        else:
-            hashes = self._sign("all", unit, signatures)
-        unknown = _unknown_tokens(RowText(self.dataset, self.split), self.tokens.unknown_id, unit)
-        signatures["words"][unknown * _WORDS_FOR_EACH_UNKNOWN > signatures["words"]] = 0
-        return _receipt(self.dataset, hashes, unknown > 0, signatures)
-
-    def _sign(self, part: RowPart, unit: RowRange, signatures: Array) -> Array:
-        """Fills in the signatures' fields for that part of the rows. Gives each row's content hash, as two numbers."""
-        digests, done, prefix = [], 0, "prompt_" if part == "untrained" else ""
-        for pieces in RowText(self.dataset, self.split, part).words(unit.start, unit.stop, self.tokens, strict=True):
-            first = next(pieces)
-            own, hashers = signatures[done : done + len(first.words.counts)], [xxh3_128() for _ in first.words.counts]
-            is_wanted = own["words"] > 0 if prefix else _is_long_enough(first.words)
-            signed = MinHashes(np.flatnonzero(is_wanted))
-            for piece in chain([first], pieces):
-                for hasher, content in zip(hashers, _contents_of(piece, self.tokens.blank), strict=True):
-                    hasher.update(content)
-                signed.add(piece.words)
-                own[f"{prefix}words"] += (piece.words.counts * is_wanted).astype(np.uint32)
-            own[f"{prefix}bins"][is_wanted] = signed.bins()
-            if not prefix:
-                own["long_bins"][is_wanted] = signed.long_bins()
-            digests.append(_digests(hashers))
-            done += len(own)
-        return np.concatenate(digests)
+def _hash_part(rows: TokenRows, part: RowPart, signatures: Array) -> Array:
+    """Fill in the signatures' fields for one part of the rows, and give that part's content hashes."""
+    prefix, chunks = "prompt_" if part == "untrained" else "", rows.words(strict=True, part=part)
+    first, hashers = next(chunks), [xxh3_128() for _ in range(len(rows))]
+    is_wanted = signatures["words"] > 0 if prefix else _is_long_enough(first.words)
+    minhashes = MinHashes(np.flatnonzero(is_wanted))
+    for chunk in chain([first], chunks):
+        for hasher, content in zip(hashers, _contents_of(chunk, rows.reader.normalized.blank), strict=True):
+            hasher.update(content)
+        minhashes.add(chunk.words)
+        signatures[f"{prefix}words"] += (chunk.words.counts * is_wanted).astype(np.uint32)
+    signatures[f"{prefix}bins"][is_wanted] = minhashes.bins()
+    if not prefix:
+        signatures["long_bins"][is_wanted] = minhashes.long_bins()
+    return _digests(hashers)
 
 
 def _is_long_enough(words: Words) -> Array:
     return words.count_in_rows(_QUARTERS_OF_KIND.take(words.kinds)) >= 4 * FEWEST_WORDS
 
 
-def _contents_of(piece: Piece, blank: int) -> Iterator[bytes | memoryview]:
+def _contents_of(chunk: Chunk, blank: int) -> Iterator[bytes | memoryview]:
     """Each row's words and symbols. A row without a word is known by its ids, since all its punctuation matters."""
-    terms = piece.words.terms.data
-    for row, (low, high) in enumerate(pairwise(piece.words.gap_row_offsets.tolist())):
+    terms = chunk.words.terms.data
+    for row, (low, high) in enumerate(pairwise(chunk.words.gap_row_offsets.tolist())):
         if high - low > 1:
             yield terms[low:high]
         else:
-            ids = piece.ids[piece.id_offsets[row] : piece.id_offsets[row + 1]]
+            ids = chunk.ids[chunk.id_offsets[row] : chunk.id_offsets[row + 1]]
             yield ids[ids != blank].astype("<u4").tobytes()
 
 
 def similarity(first: Array, second: Array) -> Array:
-    """Of pairs of signatures. For documents it is the Jaccard similarity of their shingles.
+    """How alike the rows of pairs of signatures are. For documents, that is the Jaccard similarity of their shingles.
 
     For examples, what the prompts share counts for nothing, and what they do not share counts against them. So a long
     system prompt makes no two alike, and neither does a stock answer to different questions, however long.

@@ -17,14 +17,14 @@ from shardmill.formats.dataset.attachments import SELECTED, Selection
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.table.digest import Digest, hash_json
-from shardmill.jobs.attach.attaching import Attaching
+from shardmill.jobs.attach.attaching import PendingAttachment
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
 from shardmill.jobs.frame.shuffle import RowRange, row_ranges
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.select.criteria import Criteria, command_of, describe_rule
+from shardmill.jobs.select.criteria import Criteria, describe_rule
 from shardmill.jobs.select.stand_ins import StandIns, StandInSearch
 from shardmill.jobs.sql.condition import FALSE, NULL
 from shardmill.jobs.stored.units import content_ranges
@@ -65,7 +65,7 @@ class _Choose:
 
 
 @dataclass(frozen=True)
-class Tally:
+class ChosenRows:
     """What some units have chosen."""
 
     digest: Digest  # of the rows' numbers
@@ -74,7 +74,7 @@ class Tally:
     stand_ins: int
 
     @classmethod
-    def of(cls, receipts: list[Receipt]) -> "Tally":
+    def of(cls, receipts: list[Receipt]) -> "ChosenRows":
         digest = sum((Digest(*receipt.facts["digest"]) for receipt in receipts), Digest())
         dropped = sum((Counter(receipt.facts["dropped"]) for receipt in receipts), Counter[str]())
         values, stand_ins = (sum(receipt.facts[name] for receipt in receipts) for name in ("values", "stand-ins"))
@@ -103,12 +103,12 @@ class Choice:
     stand_ins: StandIns
 
     @cached_property
-    def tally(self) -> Tally:
-        return Tally.of(self.of_old_rows + self.of_new_rows)
+    def tally(self) -> ChosenRows:
+        return ChosenRows.of(self.of_old_rows + self.of_new_rows)
 
     @cached_property
     def changes_old_rows(self) -> bool:
-        return self.stored is not None and Tally.of(self.of_old_rows).digest != self.stored.rows.digests["row"]
+        return self.stored is not None and ChosenRows.of(self.of_old_rows).digest != self.stored.rows.digests["row"]
 
 
 class Choosing:
@@ -123,17 +123,16 @@ class Choosing:
         self._stored = criteria.dataset.manifest.selections.get(name)
 
     @cached_property
-    def attaching(self) -> Attaching:
-        criteria, command = self.criteria, command_of(self.criteria.rule)
-        in_full = [command, criteria.among.content, self._covers, criteria.uses]
-        return Attaching(
+    def pending(self) -> PendingAttachment[Selection]:
+        criteria, rule = self.criteria, self.criteria.rule
+        return PendingAttachment(
             build=self._build,
             dataset=criteria.dataset,
             name=self._name,
             kind=Selection,
-            title=f"select --name {self._name}",
-            command=command,
-            in_full=[*in_full, self._search.identity] if self._search else in_full,
+            command="select",
+            options={"where": rule.where, "split": rule.among, "fraction": rule.fraction, "seed": rule.seed},
+            inputs=[criteria.among.content, self._covers, criteria.uses, self._search.identity],
         )
 
     @cached_property
@@ -141,7 +140,7 @@ class Choosing:
         """None of them has both rows that the stored selection covers and later ones."""
         among, rows = self.criteria.among, min(self.criteria.among.extent, self._covers)
         if self.criteria.reads_content:
-            whole = content_ranges(among.stored, among.dataset.manifest.traits.content_column)
+            whole = content_ranges(among.stored_content)
         else:
             whole = row_ranges(rows, bytes_each=8, records_each=4)
         cuts = {unit.start for unit in whole} | {rows, self._stored.covers if self._stored else 0}
@@ -157,7 +156,7 @@ class Choosing:
 
     def run(self, label: str) -> Choice:
         stand_ins = self._search.run(self._build, label)
-        settings = [self.attaching.hashes, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
+        settings = [self.pending.record, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
         work = _Choose(self.criteria, stand_ins, writes=True)
         return self._choice(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
 
@@ -205,7 +204,7 @@ class Choosing:
             rule=self.criteria.rule,
             facts=facts,
             made_from=describe_rule(self.criteria.rule),
-            **self.attaching.hashes,
+            **self.pending.record,
         )
 
     def _choice(self, receipts: list[Receipt], stand_ins: StandIns) -> Choice:
@@ -217,5 +216,7 @@ class Choosing:
         with tempfile.TemporaryDirectory() as folder:
             build = Build(Folder(folder), InlineRunner(), Mode(quiet=True))
             with build.running(on_a_dataset=False):
-                build.name(Request(title="select", kind=self.criteria.dataset.manifest.kind, identity=self._name))
+                build.name(
+                    Request(title="select", kind=self.criteria.dataset.manifest.kind, options={"name": self._name})
+                )
                 yield build

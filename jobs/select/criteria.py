@@ -1,6 +1,5 @@
 """A selection's rule, applied to the stored rows of one dataset."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,23 +11,18 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import UsageError
 from shardmill.base.permutation import in_share
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.attachments import Selection, SelectionRule
+from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.dataset.kinds import SPLIT_HASH
 from shardmill.formats.rows.evidence import DuplicateFacts, facts_of
 from shardmill.formats.rows.splits import Split
-from shardmill.formats.table.digest import hash_each, hash_json
+from shardmill.formats.table.digest import hash_each
+from shardmill.jobs.attach.earlier_versions import rule_of
+from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.sql.condition import Condition
 from shardmill.jobs.sql.expression import CannotEvaluate
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
 
 _HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
-_MADE_FROM = re.compile(
-    r"(?P<among>.+?)( where (?P<where>.+?))?(, a fraction of (?P<fraction>[-+.e0-9]+)( with seed (?P<seed>-?[0-9]+))?)?"
-).fullmatch
-
-
-def command_of(rule: SelectionRule) -> list[object]:
-    return [rule.where, rule.among, rule.fraction, rule.seed]
 
 
 def describe_rule(rule: SelectionRule) -> str:
@@ -40,15 +34,6 @@ def describe_rule(rule: SelectionRule) -> str:
         if rule.seed:
             text += f" with seed {rule.seed}"
     return text
-
-
-def rule_of(selection: Selection) -> SelectionRule | None:
-    """Version 2 stored only the description, which gives the rule back if the command's hash confirms it."""
-    if selection.rule or not (found := _MADE_FROM(selection.made_from)):
-        return selection.rule
-    fraction, seed = float(found["fraction"] or 1), int(found["seed"] or 0)
-    rule = SelectionRule(found["where"], found["among"], fraction, seed, draws_by_ids=True)
-    return rule if hash_json(command_of(rule)) == selection.command else None
 
 
 @dataclass(frozen=True)
@@ -166,9 +151,8 @@ class Criteria:
         return np.concatenate(hashes)
 
     def _hashes_of_text(self, start: int, stop: int) -> Array:
-        from shardmill.jobs.stored.row_text import RowText  # it imports numba
-        from shardmill.jobs.text.token_text import TokenText
+        from shardmill.jobs.stored.tokens import RowPart, TokenReader  # it imports numba
 
-        text = RowText(self.dataset, self.split, "untrained" if self.dataset.manifest.traits.has_masks else "all")
-        hashers = text.hashes(start, stop, TokenText.of(self.dataset), xxh3_64)
-        return np.fromiter((hasher.intdigest() for hasher in hashers), np.uint64)
+        part: RowPart = "untrained" if self.dataset.manifest.traits.has_masks else "all"
+        batches = TokenReader(self.dataset, self.split).batches(RowRange(start, stop, size=0))
+        return np.fromiter((each.intdigest() for rows in batches for each in rows.hash_text(xxh3_64, part)), np.uint64)

@@ -4,11 +4,12 @@ from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Selection, SelectionRule
 from shardmill.formats.rows.evidence import changed_elsewhere, changed_partners, faulty_marks
-from shardmill.jobs.attach.attaching import dataset_to_attach_to
+from shardmill.jobs.attach.attaching import claim, dataset_to_attach_to
+from shardmill.jobs.attach.earlier_versions import rule_of
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import SelectOptions
 from shardmill.jobs.select.choosing import Choice, Choosing
-from shardmill.jobs.select.criteria import Criteria, rule_of
+from shardmill.jobs.select.criteria import Criteria
 
 
 def select_rows(build: Build, options: SelectOptions) -> None:
@@ -33,7 +34,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     if options.dry_run:  # it may try out a name that is taken
         _report(build, "It would keep", choosing.count(), criteria)
         return build.planned(len(choosing.units), {})
-    if not choosing.attaching.begin():
+    if not claim([choosing.pending]):
         return
 
     choice = choosing.run("select")
@@ -45,7 +46,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
         if options.overwrite:
             what = f"This replaces the selection {name!r} of {stored.rows.rows:,} rows"
         build.outcome.remarks.append(f"{what}. Loader states that were saved on it no longer load.")
-    choosing.attaching.commit(selection)
+    choosing.pending.commit(selection)
 
 
 def _rule(options: SelectOptions, stored: Selection | None) -> SelectionRule:

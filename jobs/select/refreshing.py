@@ -99,8 +99,9 @@ def _made_again(
     build: Build, dataset: Dataset, name: str, changed: list[str], pending: Mapping[str, Dataset]
 ) -> Selection:
     """If its rows come out the same, only its record of what it uses is new."""
+    from shardmill.jobs.attach.earlier_versions import rule_of
     from shardmill.jobs.select.choosing import Choosing  # few commits come this far
-    from shardmill.jobs.select.criteria import Criteria, rule_of
+    from shardmill.jobs.select.criteria import Criteria
 
     selection = dataset.manifest.selections[name]
     try:

@@ -27,7 +27,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.select.criteria import Criteria
-from shardmill.jobs.stored.units import Positions, Stretch, stretch_rows
+from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
 _APPLICATION = np.dtype([("kept", "<i8"), ("turn", "<i8"), ("position", "<i8")])
@@ -77,7 +77,7 @@ class _Side:
         excluded = [self.criteria.dataset.manifest.selections[name].content for name in self.excluded]
         return [self.criteria.among.content, self.criteria.uses, excluded, self.side_of_part]
 
-    def judge(self, unit: Stretch) -> tuple[Array, Array]:
+    def judge(self, unit: PositionRange) -> tuple[Array, Array]:
         """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
         everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
         passes, _ = self.criteria.evaluate(
@@ -97,7 +97,7 @@ class _Apply:
     sides: list[_Side]
     positions: Positions
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         side = self.sides[unit.part]
         matches = read_matches(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop)
         kept_sides, places = np.take(side.side_of_part, matches["part"]), matches["row"] - unit.start
@@ -120,7 +120,7 @@ class _Appoint:
     positions: Positions
     applications: Shuffled
 
-    def __call__(self, unit: Stretch) -> Receipt:
+    def __call__(self, unit: PositionRange) -> Receipt:
         turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
         is_vetoed = np.zeros(len(unit), bool)
         for applications in self.applications.blocks(unit):
@@ -141,7 +141,7 @@ class _Appoint:
         shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
         return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
 
-    def _judge_kept_rows(self, unit: Stretch) -> tuple[Array, Array]:
+    def _judge_kept_rows(self, unit: PositionRange) -> tuple[Array, Array]:
         """Which are selected, and which are kept out. One that can no longer be judged is neither."""
         side, (is_selected, is_kept_out) = self.sides[unit.part], np.zeros((2, len(unit)), bool)
         if unit.start < side.rows:
@@ -176,14 +176,14 @@ class StandInSearch:
 
     def run(self, build: Build, label: str) -> StandIns:
         """Several attributes are taken in turn, each among the rows that the earlier ones have left."""
-        found = StandIns(step=stretch_rows())
+        found = StandIns(step=partition_rows())
         for name, (own, *others) in self._sides.items():
             sides = [replace(own, stand_ins=found), *others]
             positions = Positions([len(side.criteria.among.stored) for side in sides], found.step)
             settings = [own.criteria.rule, name, self.identity, found.identity, positions]
             units = [
                 replace(unit, stop=min(unit.stop, sides[unit.part].rows))
-                for unit in positions.stretches()
+                for unit in positions.units()
                 if unit.start < sides[unit.part].rows
             ]
             applied = build.receipts(
@@ -193,7 +193,7 @@ class StandInSearch:
                 build, f"{label}: applications for {name}", positions.partitioning(_APPLICATION), applied
             )
             appoint = _Appoint(name, sides, positions, applications)
-            appointed = list(build.receipts(f"{label}: stand in for {name}", appoint, positions.stretches(), settings))
+            appointed = list(build.receipts(f"{label}: stand in for {name}", appoint, positions.units(), settings))
             rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), appointed)
             barred, shared = (sum(receipt.facts[count] for receipt in appointed) for count in ("barred", "shared"))
             found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)

@@ -14,6 +14,8 @@ _QUOTING = "Text stands in 'single quotes', and a name with a dash or a space in
 
 @dataclass(frozen=True)
 class AttributeColumns:
+    """The attributes of one dataset that one expression names."""
+
     dataset: Dataset
     names: dict[Path, str]  # the stored name for each path in the expression
 
@@ -24,22 +26,22 @@ class AttributeColumns:
 
     @property
     def contents(self) -> dict[str, str]:
-        """Of those that are stored, by name."""
+        """A hash of the content of each attribute or selection that the expression names."""
         stored = self.dataset.manifest.attributes | self.dataset.manifest.selections
         return {name: stored[name].content for name in self.names.values() if name in stored}
 
     def covered(self, split: str) -> int:
-        """For how many of a stored split's first rows all of them have values."""
+        """For how many of a stored split's first rows all the named attributes have values."""
         counts = (rows_covered(self.dataset, name, split) for name in self.names.values())
         return min(counts, default=len(self.dataset.split(split)))
 
     def require(self, split: str, rows: int) -> None:
-        """They must cover so many rows of a stored split."""
+        """Raise unless all the named attributes cover the first `rows` rows of a stored split."""
         for name in self.names.values():
             require_attribute(self.dataset, name, split, rows)
 
     def read(self, split: str, start: int, stop: int) -> dict[Path, Any]:
-        """For a range of a stored split."""
+        """An Arrow array for each path in the expression, over a range of a stored split's rows."""
         return {
             path: as_arrow(read_values(self.dataset, name, split, start, stop)) for path, name in self.names.items()
         }
@@ -50,6 +52,11 @@ def as_arrow(values: Values) -> Any:
 
     if values.offsets is None:
         return pa.array(values.data, mask=~values.known)
+    if values.type != "string":
+        items = pa.array(values.data.ravel())
+        if values.data.ndim > 1:
+            items = pa.FixedSizeListArray.from_arrays(items, values.data.shape[1])
+        return pa.LargeListArray.from_arrays(values.offsets, items, mask=pa.array(~values.known))
     buffers = pa.py_buffer(values.offsets), pa.py_buffer(values.data)
     if values.string_of is not None:
         strings = pa.LargeStringArray.from_buffers(len(values.offsets) - 1, *buffers)

@@ -1,4 +1,4 @@
-"""Two ways to cut stored rows into units: by how much content they have, and into stretches of so many rows."""
+"""Two ways to cut stored rows into units: by the size of their content, and by their positions in a shuffle."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,27 +7,26 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of, ranges
-from shardmill.formats.table import TableReader
+from shardmill.formats.table.column import Ragged
 from shardmill.jobs.frame import shuffle
 from shardmill.jobs.frame.shuffle import ByPosition, RowRange
 
 _FEWEST_VALUES, _MOST_VALUES = 1 << 22, 1 << 26
 
 
-def stretch_rows() -> int:
-    """So few that a unit may hold several records for each."""
+def partition_rows() -> int:
+    """The most rows in a partition by position: so few that a unit may hold several records for each."""
     return max(shuffle.UNIT_RECORDS // 8, 1)
 
 
-def content_ranges(table: TableReader, column: str, first_row: int = 0) -> list[RowRange]:
-    """For work that reads the content. Small shards share a unit, and large ones have several."""
+def content_ranges(content: Ragged, first_row: int = 0) -> list[RowRange]:
+    """Units that read the rows from `first_row` on. Small shards share a unit, and large ones have several."""
     units: list[RowRange] = []
-    value_bytes, most_rows = table.table.columns[column].type.itemsize, stretch_rows()
-    stops, counts = np.cumsum(table.shards["rows"]).tolist(), table.shards[f"{column}_count"].tolist()
+    value_bytes, most_rows = content.values.dtype.itemsize, partition_rows()
     start, values = first_row, 0
-    for stop, count in zip(stops, counts, strict=True):
+    for stop, count in zip(content.ends.offset_list[1:], np.diff(content.values.offsets).tolist(), strict=True):
         values += count if stop > first_row else 0
-        if stop > start and (values >= _FEWEST_VALUES or stop == len(table)):
+        if stop > start and (values >= _FEWEST_VALUES or stop == len(content)):
             step = min(max((stop - start) * _MOST_VALUES // max(values, 1), 1), most_rows)
             for low, high in ranges(start, stop, step):
                 units.append(RowRange(low, high, values * value_bytes * (high - low) // (stop - start)))
@@ -36,8 +35,8 @@ def content_ranges(table: TableReader, column: str, first_row: int = 0) -> list[
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """A unit that takes some rows of one part, and the same partition of any shuffle by position."""
+class PositionRange:
+    """A unit that takes consecutive rows of one part, and the partition of their positions from any shuffle."""
 
     number: int
     part: int
@@ -59,7 +58,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Positions:
-    """Numbers the rows of several parts, such as splits, in one sequence. Each part begins a new stretch."""
+    """Numbers the rows of several parts, such as splits, in one sequence. Each part begins a new partition."""
 
     counts: Sequence[int]
     step: int
@@ -71,9 +70,9 @@ class Positions:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def stretches(self, bytes_each: int = 8) -> list[Stretch]:
+    def units(self, bytes_each: int = 8) -> list[PositionRange]:
         return [
-            Stretch((first + start) // self.step, part, start, stop, first + start, (stop - start) * bytes_each)
+            PositionRange((first + start) // self.step, part, start, stop, first + start, (stop - start) * bytes_each)
             for part, (first, count) in enumerate(zip(self._firsts.tolist(), self.counts, strict=False))
             for start, stop in ranges(0, count, self.step)
         ]
@@ -90,6 +89,6 @@ class Positions:
         return np.asarray(self._firsts[parts] + rows)
 
     def ordinals(self, positions: Array) -> Array:
-        """How many rows lie before each position. That is less, since a part's last stretch has room to spare."""
+        """How many rows lie before each position. A part's last partition has positions without a row."""
         parts, rows = self.parts_and_rows(positions)
         return np.asarray(offsets_of(self.counts)[parts] + rows)

@@ -7,7 +7,7 @@ from tests.small_stages import SMALL
 
 @pytest.fixture
 def small_stages(monkeypatch):
-    """A stretch has eight rows."""
+    """A partition has eight rows."""
     for name, value in (SMALL | {"shardmill.jobs.frame.shuffle.UNIT_RECORDS": 64}).items():
         monkeypatch.setattr(name, value)
 

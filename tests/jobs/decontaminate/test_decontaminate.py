@@ -10,7 +10,7 @@ import pytest
 import shardmill
 from shardmill import DataError
 from shardmill.jobs.decontaminate import job as decontaminate
-from shardmill.jobs.stored import row_text
+from shardmill.jobs.stored.tokens import TokenReader
 from shardmill.loaders import SftExamples, TokenDocuments
 from tests.helpers import EOS, HERE, downloaded, run, write_rows
 from tests.jobs.text.oracle import ngrams, passages, restyled, words
@@ -38,7 +38,7 @@ def test_the_marks_and_each_files_hits_are_those_of_a_plain_search(
     tokenize, tmp_path, monkeypatch, small_stages, block
 ):
     if block:
-        monkeypatch.setattr(row_text, "BLOCK_TOKENS", block)
+        monkeypatch.setattr(TokenReader, "batch_values", block)
     rng, texts = random.Random(block or 0), list(map(plain, passages(90)[:60]))
     stream, files = " ".join(texts).split(), {}
     for name in ("a", "b"):

@@ -152,8 +152,10 @@ def test_an_append_signs_only_the_new_rows(tokenize, monkeypatch):
     tokenize([*texts[80:], restyled(texts[0])], append=True)
     with pytest.raises(DataError, match="covers only the first 80 of the 121 train rows"):
         TokenDocuments(path).attribute("duplicate")
-    signed, sign = [], signatures.Sign.__call__
-    monkeypatch.setattr(signatures.Sign, "__call__", lambda self, unit: signed.append(unit) or sign(self, unit))
+    signed, sign = [], signatures.ComputeSignatures.__call__
+    monkeypatch.setattr(
+        signatures.ComputeSignatures, "__call__", lambda self, unit: signed.append(unit) or sign(self, unit)
+    )
     shardmill.dedup(path, **HERE)
     assert [(unit.start, unit.stop) for unit in signed] == [(80, 121)]
     extended = marks(path)

@@ -225,6 +225,7 @@ def as_version_2_stored_it(index, model, later_options):
     manifest, encoder = Dataset.open(index).manifest, Encoder.pinned(str(model), False, "auto")
     bank, first = manifest.banks["e"], [encoder.name, encoder.version, "float32"]
     bank.made_from, bank.embedding, bank.command = encoder.name, None, hash_json([*first, *later_options])
+    bank.options = {}
     bank.request = hash_json([manifest.fingerprint, ["embed", manifest.fingerprint, *first, 32, *later_options]])
     Path(index, "manifest.json").write_bytes(manifest.encode())
 

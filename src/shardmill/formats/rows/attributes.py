@@ -1,6 +1,6 @@
 """Reading attributes: the stored ones, the two that every dataset has, and each selection as true or false."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -22,21 +22,46 @@ _BLOCK_ROWS = 1 << 20
 
 @dataclass(frozen=True)
 class Values:
-    """An attribute's values for some rows."""
+    """An attribute's values for some rows, as they are stored."""
 
     type: ValueType
-    known: Array
-    data: Array  # one for each row, or the bytes of all strings
-    offsets: Array | None = None  # of the strings
+    known: Array  # false for a null
+    data: Array  # a value for each row, or else the bytes of all strings, the numbers of all vectors, or all spans
+    offsets: Array | None = None  # of the strings, vectors or lists of spans
     string_of: Array | None = None  # each row's string, where the rows share few
 
+    @classmethod
+    def of(cls, type_: ValueType, values: Sequence[Any] | Array) -> "Values":
+        """From a value for each row, with None or a masked entry for a null. Raises if they are not of that type."""
+        field = VALUE_COLUMNS[type_]["value"]
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and not field.ends:
+            return cls(type_, ~np.ma.getmaskarray(values), _cast(np.ma.filled(values, 0), type_))  # type: ignore[no-untyped-call]
+        known = np.array([value is not None for value in values], bool)
+        if type_ == "string":
+            data, lengths = pack_bytes([(value or "").encode(errors="backslashreplace") for value in values])
+            return cls(type_, known, data, offsets_of(lengths))
+        if field.ends:
+            rows = [_cast([] if value is None else value, type_).reshape(-1, *field.type.shape) for value in values]
+            return cls(type_, known, np.concatenate([np.empty(0, field.type), *rows]), offsets_of(list(map(len, rows))))
+        data = np.zeros(len(values), field.type)
+        data[known] = _cast([value for value in values if value is not None], type_)
+        return cls(type_, known, data)
+
+    @property
+    def columns(self) -> dict[str, Array]:
+        """The values as a `ShardWriter` takes them."""
+        lengths = {} if self.offsets is None else {"ends": np.diff(self.offsets)}
+        return {"value": self.data, "known": self.known, **lengths}
+
     def to_list(self) -> list[Any]:
-        """With None for a null."""
+        """Python's own values, with None for a null. A vector or a list of spans is an array."""
         if self.offsets is None:
             values = self.data.tolist()
-        else:
+        elif self.type == "string":
             text = self.data.tobytes()
             values = [text[low:high].decode() for low, high in pairwise(self.offsets.tolist())]
+        else:
+            values = [self.data[low:high] for low, high in pairwise(self.offsets.tolist())]
         if self.string_of is not None:
             values = [values[number] for number in self.string_of.tolist()]
         return [value if known else None for value, known in zip(values, self.known.tolist(), strict=True)]
@@ -47,14 +72,23 @@ class Values:
         return cls(type_, columns["known"], columns["value"], offsets)
 
 
+def _cast(values: Any, type_: ValueType) -> Array:
+    """Numbers in the dtype of an attribute's type. Only a vector may lose precision on the way."""
+    given, dtype = np.asarray(values), VALUE_COLUMNS[type_]["value"].type.base
+    if given.size and not np.can_cast(given.dtype, dtype, "same_kind" if type_.endswith("vector") else "safe"):
+        raise DataError(f"An attribute of the type {type_} cannot hold {given.dtype} values such as {given.flat[0]}.")
+    return given.astype(dtype, copy=False)
+
+
 def attribute_types(dataset: Dataset) -> dict[str, ValueType]:
+    """The type of everything that a condition can name."""
     manifest = dataset.manifest
     stored = {name: attribute.type for name, attribute in manifest.attributes.items()}
     return BUILT_IN | stored | dict.fromkeys(manifest.selections, "boolean")
 
 
 def attribute_named(dataset: Dataset, name: str, advice: str = "") -> str:
-    """Its stored name, from one in any case, as in SQL."""
+    """An attribute's stored name, from that name in any case, as in SQL. Raises with `advice` if there is none."""
     names = list(attribute_types(dataset))
     for known in names:
         if known.lower() == name.lower():
@@ -72,7 +106,7 @@ def rows_covered(dataset: Dataset, name: str, split: str) -> int:
 
 
 def require_attribute(dataset: Dataset, name: str, split: str, rows: int) -> None:
-    """It must cover so many rows of a stored split."""
+    """Raise unless an attribute has values for the first `rows` rows of a stored split."""
     if (covered := rows_covered(dataset, name, split)) < rows:
         attachment = dataset.manifest.attachments[name]
         raise DataError(
@@ -83,7 +117,7 @@ def require_attribute(dataset: Dataset, name: str, split: str, rows: int) -> Non
 
 
 def read_values(dataset: Dataset, name: str, split: str, start: int, stop: int) -> Values:
-    """For a range of a stored split."""
+    """An attribute's values for a range of a stored split's rows."""
     require_attribute(dataset, name, split, stop)
     manifest, all_known = dataset.manifest, np.ones(stop - start, bool)
     if attribute := manifest.attributes.get(name):
@@ -99,32 +133,34 @@ def read_values(dataset: Dataset, name: str, split: str, start: int, stop: int) 
 
 def read_stored(table: TableReader, type_: ValueType, start: int, stop: int) -> Values:
     known = table.column("known").fetch(start, stop)
-    if type_ == "string":
+    if VALUE_COLUMNS[type_]["value"].ends:
         return Values(type_, known, *table.ragged("value").fetch(start, stop))
     return Values(type_, known, table.column("value").fetch(start, stop))
 
 
 def attribute_at(dataset: Dataset, name: str, split: str, rows: Array) -> Array:
-    """For any rows of a stored split. Strings are objects, with None for a null; others are masked if they have one."""
+    """An attribute's values for any rows of a stored split.
+
+    Strings, vectors and spans are objects, with None for a null. Numbers and booleans are masked if they have a null.
+    """
     name = attribute_named(dataset, name)
     require_attribute(dataset, name, split, rows=int(rows.max(initial=-1)) + 1)
-    type_ = attribute_types(dataset)[name]
-    array = np.empty(len(rows), object if type_ == "string" else VALUE_COLUMNS[type_]["value"].type)
-    is_null = np.zeros(len(rows), bool)
+    field = VALUE_COLUMNS[attribute_types(dataset)[name]]["value"]
+    array, is_null = np.empty(len(rows), object if field.ends else field.type), np.zeros(len(rows), bool)
     for _, places in groups(rows // _BLOCK_ROWS):
         wanted = rows[places]
         start, stop = int(wanted.min()), int(wanted.max()) + 1
         values = read_values(dataset, name, split, start, stop)
-        data = np.array(values.to_list(), object) if type_ == "string" else values.data
+        data = np.fromiter(values.to_list(), object, stop - start) if field.ends else values.data
         array[places] = data[wanted - start]
         is_null[places] = ~values.known[wanted - start]
-    if type_ == "string" or not is_null.any():
+    if field.ends or not is_null.any():
         return array
     return np.ma.masked_array(array, is_null)  # type: ignore[no-untyped-call]
 
 
 def _source_names(dataset: Dataset, table: TableReader, start: int, stop: int) -> Values:
-    """Neighbouring rows from one source share one string."""
+    """The built-in attribute `source`. Neighbouring rows from one source share one string."""
     numbers = dataset.provenance.sources_of(table, start, stop)
     is_new = np.diff(numbers, prepend=-1) != 0
     names, lengths = pack_bytes(
@@ -136,7 +172,7 @@ def _source_names(dataset: Dataset, table: TableReader, start: int, stop: int) -
 
 
 def _lengths(dataset: Dataset, table: TableReader, start: int, stop: int) -> Array:
-    """Tokens; a record's `length` field, or else its bytes; the bytes of a sample's members."""
+    """The built-in attribute `length`: tokens; a record's `length` field, or else its bytes; a sample's bytes."""
     traits = dataset.manifest.traits
     content = table.ragged(traits.content_column)
     if traits.is_index:

@@ -1,0 +1,96 @@
+"""Recognising the command of an attachment from format version 1 or 2, which stored no named options.
+
+For some attachments the options can be read from the description. For the others the job computes the attachment
+again, and may replace it only if every old row keeps its value.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from shardmill.base.arrays import ranges
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection, SelectionRule
+from shardmill.formats.images.settings import settings_of_sizes
+from shardmill.formats.table import Table
+from shardmill.formats.table.column import BLOCK_BYTES
+from shardmill.formats.table.digest import hash_json
+
+_OF_A_MEMBER = "annotate --keep "
+_DESCRIBED_RULE = re.compile(
+    r"(?P<among>.+?)( where (?P<where>.+?))?(, a fraction of (?P<fraction>[-+.e0-9]+)( with seed (?P<seed>-?[0-9]+))?)?"
+).fullmatch
+
+
+def rule_of(selection: Selection) -> SelectionRule | None:
+    """A selection's rule. Version 2 stored only a description, which counts if the command's hash confirms it."""
+    if selection.rule or not (found := _DESCRIBED_RULE(selection.made_from)):
+        return selection.rule
+    where, among, fraction, seed = (
+        found["where"],
+        found["among"],
+        float(found["fraction"] or 1),
+        int(found["seed"] or 0),
+    )
+    is_confirmed = hash_json([where, among, fraction, seed]) == selection.command
+    return SelectionRule(where, among, fraction, seed, draws_by_ids=True) if is_confirmed else None
+
+
+def recover_options(stored: Attachment) -> dict[str, Any]:
+    """The named options of an earlier attachment's command, or none if its description does not give them."""
+    if isinstance(stored, Selection) and (rule := rule_of(stored)):
+        return {
+            "command": "select",
+            "where": rule.where,
+            "split": rule.among,
+            "fraction": rule.fraction,
+            "seed": rule.seed,
+        }
+    if isinstance(stored, Attribute) and (settings := settings_of_sizes(stored)):
+        return {"command": "annotate --images", "upright": settings.upright, "image_field": settings.image_field}
+    if isinstance(stored, Attribute) and stored.made_from.startswith(_OF_A_MEMBER):
+        as_text = {} if stored.type == "string" else {"as_text": False}  # strings are the same either way
+        return {"command": "annotate --keep", "field": stored.made_from.removeprefix(_OF_A_MEMBER), **as_text}
+    return {}
+
+
+def covers_all_rows(dataset: Dataset, stored: Attachment) -> bool:
+    """Whether nothing that an attachment was made from has grown since."""
+    manifest = dataset.manifest
+    if isinstance(stored, Selection):
+        return stored.covers == manifest.splits[stored.split].rows and not manifest.changed_since(stored)
+    if isinstance(stored, Bank):
+        return stored.rows.rows == manifest.splits["train"].counts["members"]
+    assert isinstance(stored, Attribute)
+    return sum(table.rows for table in stored.splits.values()) == sum(table.rows for table in manifest.splits.values())
+
+
+def keeps_old_values(dataset: Dataset, old: Attachment, new: Attachment) -> bool:
+    """Whether `new` says the same as `old` of every row that `old` covers."""
+    if isinstance(old, Attribute) and isinstance(new, Attribute):
+        return all(_begins_with(dataset, new.splits[split], table) for split, table in old.splits.items())
+    if isinstance(old, Bank) and isinstance(new, Bank):
+        return _begins_with(dataset, new.rows, old.rows) and _begins_with(dataset, new.vectors, old.vectors)
+    return isinstance(new, Selection)  # `select` has compared the old rows itself
+
+
+def _begins_with(dataset: Dataset, table: Table, start: Table) -> bool:
+    """Whether a table's first rows are those of `start`, wherever the shards of the two end."""
+    if table.columns != start.columns or table.rows < start.rows:
+        return False
+    new, old = dataset.read(table), dataset.read(start)
+    ends = {field.ends for field in table.columns.values()}
+    for name in table.columns.keys() - ends:
+        field = table.columns[name]
+        if field.ends and not _are_equal(new.ragged(name).offsets, old.ragged(name).offsets, start.rows, 8):
+            return False
+        if not _are_equal(new.column(name).fetch, old.column(name).fetch, start.counts[name], field.type.itemsize):
+            return False
+    return True
+
+
+def _are_equal(read_new: Any, read_old: Any, count: int, value_bytes: int) -> bool:
+    """Compares the bytes, so that NaN equals itself."""
+    blocks = ranges(0, count, BLOCK_BYTES // value_bytes + 1)
+    return all(np.array_equal(read_new(*block).view("u1"), read_old(*block).view("u1")) for block in blocks)

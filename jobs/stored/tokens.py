@@ -1,0 +1,163 @@
+"""Reading documents and fine-tuning examples in a job: as ids, as text, or as normalized words.
+
+The text comes from the dataset's own vocabulary, with no tokenizer run. A row can be far larger than a batch, so all
+but `ids` and `text` read it in chunks of bounded size.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from shardmill.base.arrays import Array, ranges
+from shardmill.base.errors import DataError
+from shardmill.base.heartbeat import heartbeat
+from shardmill.formats.rows.tokens import check_ids
+from shardmill.jobs.stored.rows import RowReader, Rows
+from shardmill.jobs.text.normalizing import NormalizedTokens
+from shardmill.jobs.text.token_text import TokenText
+from shardmill.jobs.text.words import Words
+
+METHOD = f"2, Unicode {unicodedata.unidata_version}"  # hashes of words can be compared only under the same
+LONGEST_NGRAM = 64  # words. The chunks of a long row overlap by so many
+_MOST_OVERLAP_BYTES = 1 << 16
+RowPart = Literal["all", "trained", "untrained"]  # of an example, by its loss mask
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The words of some whole rows, or of a part of one long row. Such parts overlap by `LONGEST_NGRAM` words."""
+
+    words: Words
+    ids: Array
+    id_offsets: Array
+
+
+@dataclass
+class TokenRows(Rows):
+    """A batch of documents or of fine-tuning examples."""
+
+    reader: "TokenReader"
+
+    @property
+    def ids(self) -> list[Array]:
+        """Each row's ids, with its BOS and EOS."""
+        return np.split(self._fetch(*self._bounds), self.offsets[1:-1] - self.offsets[0])
+
+    @property
+    def text(self) -> list[str]:
+        """Each row's text as it was given to the tokenizer. Raises if the ids do not hold all of it."""
+        if not self.reader.token_text.is_lossless:
+            raise DataError(
+                f"The text of {self.reader.dataset.folder.url} cannot be had from its ids: the tokenizer is unknown, "
+                "or can drop or change characters, as BERT's and T5's do. Use the original files, or a dataset made "
+                "with a byte-level tokenizer."
+            )
+        texts = [bytearray() for _ in range(len(self))]
+        for row, data in self._decoded("all"):
+            texts[row] += data
+        return [text.decode(errors="replace") for text in texts]  # a row that was truncated can end within a character
+
+    def hash_text(self, new_hasher: Callable[[], Any], part: RowPart = "all") -> list[Any]:
+        """For each row, a hasher that has been fed its text, or whatever the tokenizer has left of that."""
+        hashers = [new_hasher() for _ in range(len(self))]
+        for row, data in self._decoded(part):
+            hashers[row].update(data)
+        return hashers
+
+    def words(self, strict: bool, part: RowPart = "all") -> Iterator[Chunk]:
+        """The rows' normalized words. Only a batch of one long row has several chunks."""
+        low, high = self._bounds
+        if high - low > self.reader.batch_values:
+            yield from self._chunks_of_a_long_row(strict, part)
+        else:
+            ids, offsets = self._fetch(low, high, part), self.offsets - low
+            yield Chunk(Words.in_text(*self.reader.normalized.decode(ids, offsets), strict), ids, offsets)
+
+    def count_unknown_tokens(self) -> Array:
+        """How often each row has the token that stands for text which the vocabulary lacks."""
+        if (unknown_id := self.reader.token_text.unknown_id) is None:
+            return np.zeros(len(self), np.int64)
+        chunks = ranges(*self._bounds, self.reader.batch_values)
+        places = [low + np.flatnonzero(self._fetch(low, high) == unknown_id) for low, high in chunks]
+        return np.diff(np.concatenate([np.empty(0, np.int64), *places]).searchsorted(self.offsets))
+
+    @property
+    def _bounds(self) -> tuple[int, int]:
+        return int(self.offsets[0]), int(self.offsets[-1])
+
+    def _decoded(self, part: RowPart) -> Iterator[tuple[int, memoryview]]:
+        """The rows' bytes in pieces, each with its row's place. BOS, EOS and an added leading space are left out."""
+        tokens = self.reader.token_text
+        for low, high in ranges(*self._bounds, self.reader.batch_values):
+            ids = self._fetch(low, high, part).astype(np.int32)
+            self._blank_bos_and_eos(ids, self.offsets - low)
+            data, id_offsets = tokens.strings.take(ids)
+            text, text_offsets = data.data, id_offsets[(self.offsets - low).clip(0, len(ids))].tolist()
+            may_have_added_space = tokens.adds_a_space and low == self.offsets[0]
+            for row, (first, last) in enumerate(pairwise(text_offsets)):
+                has_added_space = may_have_added_space and first < last and text[first] == ord(" ")
+                yield row, text[first + has_added_space : last]
+
+    def _chunks_of_a_long_row(self, strict: bool, part: RowPart) -> Iterator[Chunk]:
+        (low, high), tokens, carried = self._bounds, self.reader.normalized, b" "
+        while low < high:
+            ids = self._fetch(low, min(low + self.reader.batch_values, high), part)
+            if low + len(ids) < high:
+                ids = ids[: tokens.whole_characters(ids)]
+            low += len(ids)
+            id_offsets = np.array([0, len(ids)])
+            after_a_space, _ = tokens.decode(ids, id_offsets)
+            text = carried + after_a_space.tobytes()[1:]
+            finished, _, unfinished = text.rpartition(b" ")
+            if low == high or len(unfinished) > _MOST_OVERLAP_BYTES:
+                finished, unfinished = text, b""
+            words = Words.in_text(np.frombuffer(finished, np.uint8), np.array([0, len(finished)]), strict)
+            carried = b" ".join([_overlap_of(words), unfinished])
+            yield Chunk(words, ids, id_offsets)
+
+    def _blank_bos_and_eos(self, ids: Array, row_offsets: Array) -> None:
+        options = self.reader.dataset.manifest.options
+        for marker, places in ((options.get("bos_id"), row_offsets[:-1]), (options.get("eos_id"), row_offsets[1:] - 1)):
+            places = places[(places >= 0) & (places < len(ids))]
+            ids[places[ids[places] == marker]] = self._blank
+
+    def _fetch(self, low: int, high: int, part: RowPart = "all") -> Array:
+        """A range of the split's ids, with a blank in place of each that lies outside `part`."""
+        heartbeat.beat()
+        ids = check_ids(self.reader.content.values.fetch(low, high), self._blank, self.reader.dataset.folder.url)
+        if part == "all":
+            return ids
+        is_wanted = (self.reader.split.column("mask").fetch(low, high) > 0) == (part == "trained")
+        return np.where(is_wanted, ids, np.uint32(self._blank))
+
+    @property
+    def _blank(self) -> int:
+        """The id after the vocabulary's last, which has no text."""
+        return self.reader.dataset.vocabulary.id_limit
+
+
+class TokenReader(RowReader[TokenRows]):
+    """Reads a split or a selection of a dataset that has token ids."""
+
+    rows_type = TokenRows
+
+    @cached_property
+    def token_text(self) -> TokenText:
+        return TokenText.of(self.dataset)
+
+    @cached_property
+    def normalized(self) -> NormalizedTokens:
+        return NormalizedTokens.of(self.token_text)
+
+
+def _overlap_of(words: Words) -> bytes:
+    """The end of a chunk's text, from a space on, with which the next chunk begins."""
+    text, starts = words.text.tobytes(), words.starts
+    first = int(starts[-LONGEST_NGRAM - 1]) if len(starts) > LONGEST_NGRAM else 0
+    earliest = max(len(text) - _MOST_OVERLAP_BYTES, 0)
+    return b" " + text[max(text.rfind(b" ", earliest, first + 1), earliest) :]
