@@ -17,7 +17,7 @@ from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
 from shardmill.jobs.attach.columns import BatchProcessor, Findings, PendingAttribute, Result, compute_attributes
-from shardmill.jobs.attach.flags import count_marked, describe_marked, refuse_faulty_marks
+from shardmill.jobs.attach.marks import count_marked, describe_marked, refuse_faulty_marks
 from shardmill.jobs.attach.side_rows import SideFiles, SideRows
 from shardmill.jobs.decontaminate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, ItemRecipe
 from shardmill.jobs.decontaminate.patterns import IndexItems, ItemWords, Patterns

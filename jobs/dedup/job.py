@@ -24,13 +24,13 @@ from shardmill.formats.table import Table
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
 from shardmill.jobs.attach.columns import PendingAttribute, compute_tables, plan_reading
-from shardmill.jobs.attach.flags import count_marked, describe_marked, refuse_faulty_marks
+from shardmill.jobs.attach.marks import count_marked, describe_marked, refuse_faulty_marks
 from shardmill.jobs.dedup import near_duplicates
-from shardmill.jobs.dedup.lineup import Lineup, SettledMarks, SignedRows
+from shardmill.jobs.dedup.order import Lineup, SettledMarks, SignedRows
 from shardmill.jobs.dedup.marks import WriteMarks, WrittenMarks, write_marks
-from shardmill.jobs.dedup.matching import HASHED, Groups, find_groups
+from shardmill.jobs.dedup.groups import HASHED, Groups, find_groups
 from shardmill.jobs.dedup.minhash import Banding
-from shardmill.jobs.dedup.preferring import RowsToSort, SortKeys, sort_by_preference
+from shardmill.jobs.dedup.sorting import RowsToSort, SortKeys, sort_by_preference
 from shardmill.jobs.dedup.signatures import (
     SIGNATURES,
     WITH_UNKNOWN_TOKENS,

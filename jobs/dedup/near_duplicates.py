@@ -21,7 +21,7 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy, firsts_of_runs, ranges, spread
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
-from shardmill.jobs.dedup.lineup import MARK, Lineup
+from shardmill.jobs.dedup.order import MARK, Lineup
 from shardmill.jobs.dedup.minhash import Banding
 from shardmill.jobs.dedup.signatures import similarity
 from shardmill.jobs.frame.build import Build

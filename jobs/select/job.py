@@ -8,7 +8,7 @@ from shardmill.jobs.attach.attaching import claim, dataset_to_attach_to
 from shardmill.jobs.attach.earlier_versions import rule_of
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import SelectOptions
-from shardmill.jobs.select.choosing import Choice, Choosing
+from shardmill.jobs.select.evaluation import Choice, Choosing
 from shardmill.jobs.select.criteria import Criteria
 
 

@@ -100,7 +100,7 @@ def _made_again(
 ) -> Selection:
     """If its rows come out the same, only its record of what it uses is new."""
     from shardmill.jobs.attach.earlier_versions import rule_of
-    from shardmill.jobs.select.choosing import Choosing  # few commits come this far
+    from shardmill.jobs.select.evaluation import Choosing  # few commits come this far
     from shardmill.jobs.select.criteria import Criteria
 
     selection = dataset.manifest.selections[name]

@@ -15,7 +15,7 @@ from shardmill.base.errors import DataError
 from shardmill.base.permutation import mix
 from shardmill.formats.rows.attributes import attribute_types
 from shardmill.formats.table import INT64, Schema, TableReader, write_shards, write_table
-from shardmill.jobs.dedup.lineup import SignedRows
+from shardmill.jobs.dedup.order import SignedRows
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByRange, Partition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.base.arrays import firsts_of_runs
 from shardmill.formats.tars.lookup import KEY_HASH, order_of_hashes
-from shardmill.jobs.dedup.lineup import MARK, Lineup
+from shardmill.jobs.dedup.order import MARK, Lineup
 from shardmill.jobs.dedup.near_duplicates import NearDuplicates
 from shardmill.jobs.dedup.signatures import NO_HASH
 from shardmill.jobs.frame.build import Build
