@@ -109,7 +109,7 @@ def _plan(build: Build, options: DecontaminateOptions) -> tuple[PendingAttribute
         name=options.name,
         kind=Attribute,
         command="decontaminate",
-        options={"against": hash_json(files.identity), "field": fields, "min_words": options.min_words},
+        options=options.shaping() | {"against": hash_json(files.identity)},
     )
     return pending, files
 

@@ -5,8 +5,8 @@ count from 1 to 13: an n-gram without a word is no pattern, and neither is a par
 word is one only as a whole, and only if it has an operator. A whole item that begins or ends with an operand is not
 found inside a longer expression.
 
-Every pattern opens with the fewest words that any may have. A Bloom filter of those openings rules out nearly every
-place in the corpus, and only the rest are looked up.
+Looking up every n-gram of a corpus, at every length, would be slow. But every pattern has a prefix of `--min-words`
+words. A Bloom filter of those prefixes rules out nearly every place in the corpus, and only the rest are looked up.
 """
 
 import re
@@ -35,7 +35,7 @@ from shardmill.jobs.text.words import Words
 from shardmill.storage.folder import Folder
 
 NGRAM_WORDS = 13
-# `check` is a second hash, of the opening and of the symbols that must stand `before` and `after` the words. Those two
+# `check` is a second hash, of the prefix and of the symbols that must stand `before` and `after` the words. Those two
 # are numbers of bytes, or -1 at an end of the pattern that is no operand at an end of its item.
 _PATTERNS: Schema = {
     "hash": Field("<u8"),
@@ -49,7 +49,7 @@ _OPEN_END, _MOST_OUTER_BYTES = -1, 100
 _FILTER: Schema = {"slots": Field("<u4")}
 _BLOCK_BYTES, _BLOCK_ITEMS = 1 << 19, 1 << 13
 _LISTED_SHORT_ITEMS = 3
-# One filter holds the patterns' openings, those of patterns that have not 13 words, and the whole patterns.
+# One filter holds the patterns' prefixes, those of patterns that have not 13 words, and the whole patterns.
 _OF_A_RARE_LENGTH, _WHOLE = derive_keys(2, "sieve")
 _MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
 _OPERATOR = b"(%s)" % b"|".join(re.escape(normalize(operator)) for operator in ("+", "-", "**", *"*/^×÷·"))
@@ -97,7 +97,7 @@ class ItemWords(Lazy):
 
 
 @dataclass
-class _Spans:
+class _Ngrams:
     """Some n-grams among the words of some rows."""
 
     words: Words
@@ -105,32 +105,34 @@ class _Spans:
     starts: Array
     lengths: Array
 
-    def __getitem__(self, places: Array) -> "_Spans":
-        return _Spans(self.words, self.rows[places], self.starts[places], self.lengths[places])
+    def __getitem__(self, places: Array) -> "_Ngrams":
+        return _Ngrams(self.words, self.rows[places], self.starts[places], self.lengths[places])
 
     @property
     def lasts(self) -> Array:
         return np.asarray(self.starts + self.lengths - 1)
 
     def hashes(self, length: int | None = None) -> Array:
-        """Of each, or of its first so many words."""
+        """The hash of each n-gram, or of its first `length` words."""
         return self.words.ngrams(self.rows, self.starts, length or self.lengths)
 
     def outer_gaps(self) -> tuple[Array, Array, Array, Array]:
-        """Among the symbols: where the gap before each starts and stops, and the same for the gap after it."""
+        """Among the symbols: where the gap before each n-gram starts and stops, and the same for the gap after it."""
         offsets, before, after = self.words.gap_offsets, self.starts + self.rows, self.lasts + self.rows + 1
         return offsets[before], offsets[before + 1], offsets[after], offsets[after + 1]
 
-    def checks(self, opening_words: int, before: Array, after: Array) -> Array:
-        """The second hash, with up to so many bytes of the symbols next to each."""
+    def checks(self, prefix_words: int, before: Array, after: Array) -> Array:
+        """Each n-gram's second hash: of its prefix, and of up to `before` and `after` bytes of adjacent symbols."""
         low, first, last, high = self.outer_gaps()
         symbols_before = self.words.hash_symbols(np.maximum(first - before.clip(0), low), first)
         symbols_after = self.words.hash_symbols(last, np.minimum(last + after.clip(0), high))
-        return mix(mix(symbols_before, symbols_after), self.hashes(opening_words))
+        return mix(mix(symbols_before, symbols_after), self.hashes(prefix_words))
 
 
 @dataclass
 class IndexItems:
+    """The one unit that writes the sorted table of all items' patterns, and their Bloom filter."""
+
     items: SideRows
     min_words: int
     words_of: ItemWords
@@ -138,14 +140,14 @@ class IndexItems:
     def __call__(self, _unit: NumberedUnit) -> Receipt:
         table = self.items.rows
         sources = self.items.provenance.sources_of(table, 0, len(table))
-        blocks, openings, lengths, has_a_pattern = [], [], set(), np.zeros(len(table), bool)
+        blocks, prefixes, lengths, has_a_pattern = [], [], set(), np.zeros(len(table), bool)
         for first, texts in self._blocks():
-            spans = self._spans_in(self.words_of(texts))
-            opening = spans.hashes(self.min_words)
-            openings += [opening, opening[spans.lengths != NGRAM_WORDS] ^ _OF_A_RARE_LENGTH]
-            blocks.append(self._patterns_of(spans) | {"item": (first + spans.rows).astype(np.int32)})
-            lengths.update(np.unique(spans.lengths).tolist())
-            has_a_pattern[first + spans.rows] = True
+            ngrams = self._ngrams_in(self.words_of(texts))
+            prefix = ngrams.hashes(self.min_words)
+            prefixes += [prefix, prefix[ngrams.lengths != NGRAM_WORDS] ^ _OF_A_RARE_LENGTH]
+            blocks.append(self._patterns_of(ngrams) | {"item": (first + ngrams.rows).astype(np.int32)})
+            lengths.update(np.unique(ngrams.lengths).tolist())
+            has_a_pattern[first + ngrams.rows] = True
 
         if not has_a_pattern.any():
             _, first_texts = next(self._blocks())
@@ -155,8 +157,8 @@ class IndexItems:
                 "--min-words."
             )
         bloom = _BloomFilter.sized_for(2 * sum(len(block["hash"]) for block in blocks))
-        while openings:
-            bloom.add(openings.pop())
+        while prefixes:
+            bloom.add(prefixes.pop())
         for block in blocks:
             bloom.add(block["hash"] ^ _WHOLE)
         shards = {
@@ -179,7 +181,7 @@ class IndexItems:
             data = items.values.fetch(int(offsets[0]), int(offsets[-1])).tobytes()
             yield first, [data[low:high].decode() for low, high in pairwise((offsets - offsets[0]).tolist())]
 
-    def _spans_in(self, words: Words) -> _Spans:
+    def _ngrams_in(self, words: Words) -> _Ngrams:
         """The n-grams of some items that are patterns. A character of a script without spaces is about half a word."""
         scale = np.where(2 * words.count_in_rows(words.kinds == UNSPACED) > words.counts, 2, 1)
         words_before = offsets_of(words.kinds != NUMBER)
@@ -187,35 +189,35 @@ class IndexItems:
         length = np.minimum(words.counts, np.where(has_a_word, NGRAM_WORDS * scale, LONGEST_NGRAM))
         counts = np.where(has_a_word, words.counts + 1 - length, 1) * (words.counts >= self.min_words * scale)
         rows = np.repeat(np.arange(len(counts)), counts)
-        spans = _Spans(words, rows, spread(words.offsets[:-1], words.offsets[:-1] + counts), length[rows])
+        ngrams = _Ngrams(words, rows, spread(words.offsets[:-1], words.offsets[:-1] + counts), length[rows])
 
-        _, symbols_start, symbols_stop, _ = spans.outer_gaps()
-        holds_a_word = words_before[spans.lasts + 1] > words_before[spans.starts]
+        _, symbols_start, symbols_stop, _ = ngrams.outer_gaps()
+        holds_a_word = words_before[ngrams.lasts + 1] > words_before[ngrams.starts]
         has_symbols, longer_before = symbols_stop > symbols_start, offsets_of(np.isin(words.kinds, [WORD, UNSPACED]))
-        is_only_letters = (longer_before[spans.lasts + 1] == longer_before[spans.starts]) & ~has_symbols
+        is_only_letters = (longer_before[ngrams.lasts + 1] == longer_before[ngrams.starts]) & ~has_symbols
         is_an_alphabet = is_only_letters & (longer_before[words.offsets[rows + 1]] > longer_before[words.offsets[rows]])
-        return spans[np.where(has_a_word[rows], holds_a_word & ~is_an_alphabet, has_symbols)]
+        return ngrams[np.where(has_a_word[rows], holds_a_word & ~is_an_alphabet, has_symbols)]
 
-    def _patterns_of(self, spans: _Spans) -> dict[str, Array]:
-        words, (low, first, last, high) = spans.words, spans.outer_gaps()
+    def _patterns_of(self, ngrams: _Ngrams) -> dict[str, Array]:
+        words, (low, first, last, high) = ngrams.words, ngrams.outer_gaps()
         is_whole, is_an_operand = (
-            spans.lengths == words.counts[spans.rows],
+            ngrams.lengths == words.counts[ngrams.rows],
             np.isin(words.kinds, [NUMBER, SINGLE_LETTER]),
         )
         before, after = (
             np.where(is_whole & is_an_operand[word], np.minimum(size, _MOST_OUTER_BYTES), _OPEN_END).astype(np.int8)
-            for word, size in ((spans.starts, first - low), (spans.lasts, high - last))
+            for word, size in ((ngrams.starts, first - low), (ngrams.lasts, high - last))
         )
         return {
-            "hash": spans.hashes(),
-            "check": spans.checks(self.min_words, before, after),
+            "hash": ngrams.hashes(),
+            "check": ngrams.checks(self.min_words, before, after),
             "before": before,
             "after": after,
         }
 
 
 def _sorted_patterns(blocks: list[dict[str, Array]], sources: Array) -> dict[str, Array]:
-    """By their hashes. Of the items that share a pattern, each file's first one stands for all."""
+    """The patterns, sorted by their hashes. Of the items that share one, each file's first stands for all."""
     columns = {name: np.concatenate([block.pop(name) for block in blocks]) for name in list(blocks[0])}
     order = np.argsort(columns["hash"])
     is_repeat = np.zeros(len(order) + 1, bool)
@@ -245,7 +247,7 @@ class _BloomFilter:
         _set_bits(self.slots, hashes)
 
     def may_hold(self, hashes: Array) -> Array:
-        """The places of those that pass."""
+        """The places of the hashes that may have been added."""
         return np.flatnonzero(_has_bits(self.slots, hashes))
 
 
@@ -275,7 +277,7 @@ def _has_bits(slots: Array, hashes: Array) -> Array:
 
 @dataclass(frozen=True)
 class Hits:
-    """One for each row, distinct pattern in it, and file that has the pattern."""
+    """The matches in some rows: one for each row, distinct pattern in it, and file that has the pattern."""
 
     rows: Array
     items: Array
@@ -284,36 +286,38 @@ class Hits:
 
 @dataclass
 class Patterns(Lazy):
+    """What `IndexItems` has written, as each worker loads it in order to search rows."""
+
     folder: Folder
     shards: dict[str, list[Shard]]
     lengths: list[int]
     min_words: int
 
     def find(self, words: Words) -> Hits:
-        spans, table = self._candidates(words), self._table
-        hashes = spans.hashes()
+        ngrams, table = self._candidates(words), self._table
+        hashes = ngrams.hashes()
         first, stop = (table["hash"].searchsorted(hashes, side) for side in ("left", "right"))
-        spans, patterns = spans[np.repeat(np.arange(len(hashes)), stop - first)], spread(first, stop)
+        ngrams, patterns = ngrams[np.repeat(np.arange(len(hashes)), stop - first)], spread(first, stop)
         before, after = table["before"][patterns], table["after"][patterns]
-        is_a_hit = spans.checks(self.min_words, before, after) == table["check"][patterns]
+        is_a_hit = ngrams.checks(self.min_words, before, after) == table["check"][patterns]
         for place in np.flatnonzero(is_a_hit & ((before != _OPEN_END) | (after != _OPEN_END))).tolist():
-            is_a_hit[place] = not _is_in_a_longer_expression(spans, place, before[place], after[place])
-        rows, patterns = np.divmod(np.unique((spans.rows << 32 | patterns)[is_a_hit]), 1 << 32)
+            is_a_hit[place] = not _is_in_a_longer_expression(ngrams, place, before[place], after[place])
+        rows, patterns = np.divmod(np.unique((ngrams.rows << 32 | patterns)[is_a_hit]), 1 << 32)
         return Hits(rows, table["item"][patterns], table["source"][patterns])
 
-    def _candidates(self, words: Words) -> _Spans:
+    def _candidates(self, words: Words) -> _Ngrams:
         """The n-grams that pass the Bloom filter."""
-        openings = words.all_ngrams(self.min_words)
-        starts = self._filter.may_hold(openings)
+        prefixes = words.all_ngrams(self.min_words)
+        starts = self._filter.may_hold(prefixes)
         rows = words.offsets.searchsorted(starts, "right") - 1
-        room, rare = words.offsets[rows + 1] - starts, self._filter.may_hold(openings[starts] ^ _OF_A_RARE_LENGTH)
+        room, rare = words.offsets[rows + 1] - starts, self._filter.may_hold(prefixes[starts] ^ _OF_A_RARE_LENGTH)
         fitting = [
             np.flatnonzero(room >= length) if length == NGRAM_WORDS else rare[room[rare] >= length]
             for length in self.lengths
         ]
         places = np.concatenate(fitting)
-        spans = _Spans(words, rows[places], starts[places], np.repeat(self.lengths, list(map(len, fitting))))
-        return spans[self._filter.may_hold(spans.hashes() ^ _WHOLE)]
+        ngrams = _Ngrams(words, rows[places], starts[places], np.repeat(self.lengths, list(map(len, fitting))))
+        return ngrams[self._filter.may_hold(ngrams.hashes() ^ _WHOLE)]
 
     @cached_property
     def _table(self) -> dict[str, Array]:
@@ -324,10 +328,10 @@ class Patterns(Lazy):
         return _BloomFilter(read_shard(self.folder, _FILTER, self.shards["filter"][0])["slots"])
 
 
-def _is_in_a_longer_expression(spans: _Spans, place: int, before: int, after: int) -> bool:
-    """As `7 - 3` is in `7 - 3 * 2` and in `-7 - 3`. `before` and `after` are those of the pattern."""
-    words, row, first = spans.words, spans.rows[place], spans.starts[place]
-    last = first + spans.lengths[place] - 1
+def _is_in_a_longer_expression(ngrams: _Ngrams, place: int, before: int, after: int) -> bool:
+    """Whether a match is only part of an expression, as `7 - 3` is of `7 - 3 * 2` and of `-7 - 3`."""
+    words, row, first = ngrams.words, ngrams.rows[place], ngrams.starts[place]
+    last = first + ngrams.lengths[place] - 1
     start, stop = words.starts[first], words.stops[last]
     if before != _OPEN_END:
         has_a_neighbour = first > words.offsets[row]

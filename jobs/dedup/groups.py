@@ -1,6 +1,6 @@
 """From signatures to groups: which rows are duplicates, of which kept row, and how large each group is.
 
-1. Copies, which have the same content hash, go to the first of them in the lineup, and take no further part.
+1. Copies, which have the same content hash, go to the one that is compared first, and take no further part.
 2. `near_duplicates.py` marks the other rows that resemble a kept one.
 3. Each marked row is sent to its kept row. A copy of a row that is itself marked joins that row's group.
 4. Each group is counted, and every member is told the result, by where it is stored.
@@ -12,8 +12,8 @@ import numpy as np
 
 from shardmill.base.arrays import firsts_of_runs
 from shardmill.formats.tars.lookup import KEY_HASH, order_of_hashes
-from shardmill.jobs.dedup.order import MARK, Lineup
 from shardmill.jobs.dedup.near_duplicates import NearDuplicates
+from shardmill.jobs.dedup.order import MARK, ComparisonOrder
 from shardmill.jobs.dedup.signatures import NO_HASH
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, Shuffled, shuffle
@@ -29,18 +29,22 @@ _MEMBER = np.dtype([("origin", "<i8"), ("kept", "<i8"), ("turn", "<i8"), ("simil
 
 
 @dataclass
-class _SortHashes:
-    lineup: Lineup
+class _ShuffleHashes:
+    """Sends each row to the partition of its content hash."""
+
+    comparison: ComparisonOrder
     by_hash: ByHash
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        hashes = self.lineup.content_hashes(unit)
-        records = self.by_hash.records(hash=hashes, position=unit.positions, origin=self.lineup.origins(unit))
-        return Receipt({"runs": self.by_hash.write_run(self.lineup.folder, records[hashes != NO_HASH])})
+        hashes = self.comparison.content_hashes(unit)
+        records = self.by_hash.records(hash=hashes, position=unit.positions, origin=self.comparison.origins(unit))
+        return Receipt({"runs": self.by_hash.write_run(self.comparison.folder, records[hashes != NO_HASH])})
 
 
 @dataclass
 class _FindCopies:
+    """Finds, in a partition of hashes, each new row that has the hash of an earlier one."""
+
     hashes: Shuffled
     first_new: int
     by_copy: ByPosition
@@ -70,18 +74,23 @@ class _FindCopies:
 
 @dataclass
 class _SendToKeptRows:
-    lineup: Lineup
+    """Sends each marked row, settled or new, to the position of the row that is kept in its place."""
+
+    comparison: ComparisonOrder
     copies: Shuffled
     near: Shuffled
     by_kept: ByPosition
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        folder, turns_of = self.lineup.folder, self.lineup.positions.ordinals
-        (settled, settled_turns), near = self.lineup.settled_marks(unit), self.near.read(unit)
+        folder, turns_of = self.comparison.folder, self.comparison.positions.ordinals
+        (settled, settled_turns), near = self.comparison.settled_marks(unit), self.near.read(unit)
         marks, turns = np.concatenate([settled, near]), np.append(settled_turns, turns_of(near["later"]))
         places = marks["later"] - unit.first_position
         marked = self.by_kept.records(
-            kept=marks["earlier"], origin=self.lineup.origins(unit)[places], turn=turns, similarity=marks["similarity"]
+            kept=marks["earlier"],
+            origin=self.comparison.origins(unit)[places],
+            turn=turns,
+            similarity=marks["similarity"],
         )
         runs = self.by_kept.write_run(folder, marked)
 
@@ -98,12 +107,14 @@ class _SendToKeptRows:
 
 @dataclass
 class _CountGroups:
-    lineup: Lineup
+    """Counts the rows of each kept row's group, and sends the count to where every member is stored."""
+
+    comparison: ComparisonOrder
     marked: Shuffled
     by_origin: ByPosition
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        folder, origins, copies = self.lineup.folder, self.lineup.origins(unit), np.ones(len(unit), np.int64)
+        folder, origins, copies = self.comparison.folder, self.comparison.origins(unit), np.ones(len(unit), np.int64)
         for marked in self.marked.blocks(unit):
             copies += np.bincount(marked["kept"] - unit.first_position, minlength=len(unit))
         kept_rows = self.by_origin.records(origin=origins, kept=origins, turn=0, similarity=1, copies=copies)
@@ -123,33 +134,35 @@ class _CountGroups:
 
 @dataclass(frozen=True)
 class Groups:
+    """The groups of duplicates, and how many of the new rows were marked in each way."""
+
     members: Shuffled  # of every group of two rows or more, by their origins
     new_copies: int
     new_near_duplicates: int
 
 
-def find_groups(build: Build, lineup: Lineup, origins: Positions, threshold: float | None) -> Groups:
-    """Without a threshold, only copies are looked for."""
-    by_position, units = lineup.positions.partitioning, lineup.positions.units()
-    copies, by_original = _find_copies(build, lineup)
+def find_groups(build: Build, comparison: ComparisonOrder, origins: Positions, threshold: float | None) -> Groups:
+    """Run all stages from the signatures to the groups. Without a threshold, only copies are looked for."""
+    by_position, units = comparison.positions.partitioning, comparison.positions.units()
+    copies, by_original = _find_copies(build, comparison)
     near = Shuffled(build.folder, by_position(MARK), [])
     if threshold is not None:
-        near = NearDuplicates(build, lineup, threshold).find(copies)
+        near = NearDuplicates(build, comparison, threshold).find(copies)
 
-    send = _SendToKeptRows(lineup, by_original, near, by_position(_MARKED))
-    sent = build.receipts("gather marks", send, units, [lineup.identity, by_original.identity, near.identity])
-    count = _CountGroups(lineup, shuffle(build, "marks", send.by_kept, sent), origins.partitioning(_MEMBER))
-    counted = build.receipts("count groups", count, units, [lineup.identity, count.marked.identity, origins])
+    send = _SendToKeptRows(comparison, by_original, near, by_position(_MARKED))
+    sent = build.receipts("gather marks", send, units, [comparison.identity, by_original.identity, near.identity])
+    count = _CountGroups(comparison, shuffle(build, "marks", send.by_kept, sent), origins.partitioning(_MEMBER))
+    counted = build.receipts("count groups", count, units, [comparison.identity, count.marked.identity, origins])
     return Groups(shuffle(build, "groups", count.by_origin, counted), copies.count, near.count)
 
 
-def _find_copies(build: Build, lineup: Lineup) -> tuple[Shuffled, Shuffled]:
+def _find_copies(build: Build, comparison: ComparisonOrder) -> tuple[Shuffled, Shuffled]:
     """The positions of the new rows that are copies, and the same rows by the positions of their originals."""
-    positions = lineup.positions
-    sort = _SortHashes(lineup, ByHash.fitting(HASHED, sum(positions.counts)))
-    receipts = build.receipts("sort hashes", sort, positions.units(HASHED.itemsize), lineup.identity)
+    positions = comparison.positions
+    sort = _ShuffleHashes(comparison, ByHash.fitting(HASHED, sum(positions.counts)))
+    receipts = build.receipts("sort hashes", sort, positions.units(HASHED.itemsize), comparison.identity)
     hashes = shuffle(build, "hashes", sort.by_hash, receipts)
-    find = _FindCopies(hashes, lineup.first_new, positions.partitioning(_POSITION), positions.partitioning(_COPY))
+    find = _FindCopies(hashes, comparison.first_new, positions.partitioning(_POSITION), positions.partitioning(_COPY))
     found = list(build.receipts("find copies", find, hashes.units(), [hashes.identity, positions]))
     return (
         shuffle(build, "copies", find.by_copy, found, "copies"),

@@ -8,105 +8,33 @@ again, and the result stands only if it changes no mark.
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from shardmill.base.errors import DataError, UsageError, require
+from shardmill.base.errors import UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
-from shardmill.formats.dataset.manifest import AS_RUN
-from shardmill.formats.rows.evidence import REVISION, DuplicateFacts, Part, copies_of, facts_of, matches_of
-from shardmill.formats.table import Table
+from shardmill.formats.rows.evidence import REVISION, DuplicateFacts, Part, copies_of, matches_of
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
-from shardmill.jobs.attach.columns import PendingAttribute, compute_tables, plan_reading
-from shardmill.jobs.attach.marks import count_marked, describe_marked, refuse_faulty_marks
-from shardmill.jobs.dedup import near_duplicates
-from shardmill.jobs.dedup.order import Lineup, SettledMarks, SignedRows
+from shardmill.jobs.attach.columns import PendingAttribute
+from shardmill.jobs.attach.marks import refuse_faulty_marks
+from shardmill.jobs.dedup.groups import Groups, find_groups
 from shardmill.jobs.dedup.marks import WriteMarks, WrittenMarks, write_marks
-from shardmill.jobs.dedup.groups import HASHED, Groups, find_groups
-from shardmill.jobs.dedup.minhash import Banding
-from shardmill.jobs.dedup.sorting import RowsToSort, SortKeys, sort_by_preference
+from shardmill.jobs.dedup.order import ComparisonOrder, SettledMarks, SignatureRange
+from shardmill.jobs.dedup.participants import ComparedSplit, Participant, refuse_incomparable, signatures_of
+from shardmill.jobs.dedup.reporting import end_dry_run, report, warn_of_lost_text
 from shardmill.jobs.dedup.signatures import (
-    SIGNATURES,
-    WITH_UNKNOWN_TOKENS,
-    ComputeSignatures,
-    signature_columns,
     signature_type,
 )
+from shardmill.jobs.dedup.sorting import RowsToSort, SortKeys, sort_by_preference
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import DedupOptions
 from shardmill.jobs.sql.expression import CannotEvaluate
 from shardmill.jobs.sql.ordering import Ordering
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
-from shardmill.jobs.stored.tokens import METHOD, TokenReader
 from shardmill.jobs.stored.units import Positions, partition_rows
-from shardmill.jobs.text.token_text import TokenText
-
-# For a dry run's estimate, in bytes for each row.
-_VALUE_BYTES, _SORT_KEY_BYTES, _MARKED_ROW_BYTES = 11, 24, 130
-
-
-def _signatures_of(split: str) -> str:
-    """The name of a split's signatures among the evidence of the marks."""
-    return f"signatures of {split}"
-
-
-@dataclass
-class _Participant:
-    """One of the datasets that are compared, with the two attributes that it gets."""
-
-    marks: PendingAttribute
-    copies: PendingAttribute
-    exact: bool
-    preferred: AttributeColumns  # those that --prefer names
-    signatures: dict[str, Table] = field(default_factory=dict)  # by split
-    with_unknown_tokens: int = 0  # among the rows that this run has hashed
-
-    @property
-    def build(self) -> Build:
-        return self.marks.build
-
-    @property
-    def dataset(self) -> Dataset:
-        return self.marks.dataset
-
-    @property
-    def method(self) -> list[Any]:
-        return [METHOD, self.dataset.vocabulary.identity, self.exact]
-
-    @property
-    def present(self) -> Attribute | None:
-        """The marks that the same options have given this dataset before."""
-        return self.marks.previous
-
-    @cached_property
-    def present_facts(self) -> DuplicateFacts | None:
-        return facts_of(self.dataset, self.marks.name, DuplicateFacts) if self.present else None
-
-    def compute_signatures(self, split: str) -> None:
-        """For the rows of a split that have none from an earlier run."""
-        before = None
-        if self.present and self.present.facts["method"] == self.method:
-            before = self.present.evidence.get(_signatures_of(split))
-        processor, reader = ComputeSignatures(dataset=self.dataset, exact=self.exact), TokenReader(self.dataset, split)
-        first_row, previous = before.rows if before else 0, {SIGNATURES: before}
-        tables, findings = compute_tables(self.build, f"hash {split}", processor, reader, first_row, previous)
-        self.signatures[split] = tables[SIGNATURES]
-        self.with_unknown_tokens += findings[WITH_UNKNOWN_TOKENS].count
-
-
-class _Part(NamedTuple):
-    """One split of one of the datasets."""
-
-    place: int  # of the dataset in the command
-    split: str
-    rows: int
-    settled: int  # so many of the first rows
 
 
 def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
@@ -114,27 +42,28 @@ def dedup_datasets(builds: Sequence[Build], options: DedupOptions) -> None:
     if not claim([pending for each in job.participants for pending in (each.marks, each.copies)]):
         return
     if options.dry_run:
-        return job.end_dry_run()
+        return end_dry_run(job.participants, options)
     job.run()
 
 
 class _Dedup:
+    """One run of the command, on the driver. Making it checks the datasets and the options."""
+
     def __init__(self, builds: Sequence[Build], options: DedupOptions) -> None:
         self._lead, self._options = builds[0], options
         self._ordering = None if options.prefer is None else Ordering(options.prefer)
         datasets = [dataset_to_attach_to(build, "tokens", "sft") for build in builds]
         for build, dataset in zip(builds, datasets, strict=True):
             dataset.need_boundaries("dedup")
-            _refuse_the_incomparable(datasets[0], dataset)
+            refuse_incomparable(datasets[0], dataset)
             refuse_faulty_marks(build, dataset, options.name)
         preferred = [self._columns_to_prefer_by(dataset) for dataset in datasets]
         self._preferred_by = hash_json([columns.contents for columns in preferred])
         self._fingerprints = [dataset.manifest.fingerprint for dataset in datasets]
-        self._shaping = {"threshold": float(options.threshold), "exact": options.exact, "prefer": options.prefer}
         self.participants = [self._participant(*each, datasets) for each in zip(builds, preferred, strict=True)]
 
     def run(self) -> None:
-        self._say_what_cannot_be_compared()
+        warn_of_lost_text(self.participants)
         earlier = self._earlier_run()
         parts = self._parts(earlier)
         for participant in self.participants:
@@ -143,14 +72,16 @@ class _Dedup:
             self.participants[part.place].compute_signatures(part.split)
         origins = Positions([part.rows for part in parts], partition_rows())
         threshold = None if self._options.exact else self._options.threshold
-        groups = find_groups(self._lead, self._lineup(parts, origins), origins, threshold)
+        groups = find_groups(self._lead, self._order_of_comparison(parts, origins), origins, threshold)
 
         written = [self._write_marks(place, parts, origins, groups) for place in range(len(self.participants))]
         runs = self._runs(earlier, parts)
         made: dict[PendingAttribute, Attribute] = {}
         for place, marks in enumerate(written):
             made |= self._attributes(place, parts, marks, runs)
-        self._report(parts, [made[each.marks] for each in self.participants], written, groups)
+        report(
+            self.participants, self._options, parts, [made[each.marks] for each in self.participants], written, groups
+        )
         commit(made)
 
     # What the command is
@@ -170,7 +101,7 @@ class _Dedup:
                     raise UsageError(f"--prefer {self._ordering.text!r} fails: {error}") from None
         return columns
 
-    def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> _Participant:
+    def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> Participant:
         dataset, name = preferred.dataset, self._options.name
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
         marks, copies = (
@@ -180,42 +111,12 @@ class _Dedup:
                 name=each,
                 kind=Attribute,
                 command="dedup",
-                options=self._shaping,
+                options=self._options.shaping(),
                 inputs=[urls, self._fingerprints, self._preferred_by],
             )
             for each in (name, copies_of(name))
         )
-        return _Participant(marks, copies, self._options.exact, preferred)
-
-    def _say_what_cannot_be_compared(self) -> None:
-        if not _has_text(self.participants[0].dataset):
-            self._lead.warn("There is no tokenizer.json to decode the ids, so each id counts as a word.")
-        if len({participant.dataset.vocabulary.identity for participant in self.participants}) > 1:
-            for participant in self.participants:
-                if not TokenText.of(participant.dataset).is_lossless:
-                    self._lead.warn(
-                        f"The tokenizer of {participant.build.folder.url} may drop accents or characters. Where it "
-                        "has, a row is not recognised in a dataset with another tokenizer."
-                    )
-
-    def end_dry_run(self) -> None:
-        datasets = [participant.dataset for participant in self.participants]
-        readers = [TokenReader(dataset, split) for dataset in datasets for split in dataset.manifest.splits]
-        units, plan = plan_reading([(reader, 0) for reader in readers])
-        rows = sum(len(reader.split) for reader in readers)
-        schema = signature_columns(self.participants[0].dataset, self._options.exact)
-        signature_bytes = sum(column.type.itemsize for column in schema.values())
-        least = HASHED.itemsize + (2 * (signature_bytes + _SORT_KEY_BYTES) if self._ordering else 0)
-        most = least + _MARKED_ROW_BYTES
-        if not self._options.exact:
-            least += near_duplicates.BAND.itemsize * Banding.for_threshold(self._options.threshold).bands
-            most += near_duplicates.BUDGET_BYTES_FOR_A_ROW
-        estimates = {
-            "estimated_output_bytes": rows * (signature_bytes + _VALUE_BYTES),
-            "estimated_working_bytes": rows * least,
-            "most_working_bytes": rows * most,
-        }
-        self._lead.planned(units, plan | estimates)
+        return Participant(marks, copies, self._options.exact, preferred)
 
     # Which rows are settled
 
@@ -238,34 +139,34 @@ class _Dedup:
         has_new_rows = any(part.settled < part.rows for part in self._parts(record))
         return record if has_new_rows or record.preferred_by == self._preferred_by else None
 
-    def _parts(self, earlier: DuplicateFacts | None) -> list[_Part]:
+    def _parts(self, earlier: DuplicateFacts | None) -> list[ComparedSplit]:
         """All splits of all datasets. Those of an earlier run keep their numbers, since its marks refer to them."""
         settled = {(part.place, part.split): part.rows for part in earlier.parts} if earlier else {}
         for place, participant in enumerate(self.participants):
             for split in sorted(participant.dataset.manifest.splits, key=lambda split: split == "train"):
                 settled.setdefault((place, split), 0)
         return [
-            _Part(place, split, len(self.participants[place].dataset.split(split)), count)
+            ComparedSplit(place, split, len(self.participants[place].dataset.split(split)), count)
             for (place, split), count in settled.items()
         ]
 
-    def _runs(self, earlier: DuplicateFacts | None, parts: list[_Part]) -> list[str]:
+    def _runs(self, earlier: DuplicateFacts | None, parts: list[ComparedSplit]) -> list[str]:
         if earlier and all(part.settled == part.rows for part in parts):
             return earlier.runs
         extended = earlier.runs[:1] if earlier else []
-        return [hash_json([extended, self._shaping, self._fingerprints, self._preferred_by]), *extended]
+        return [hash_json([extended, self._options.shaping(), self._fingerprints, self._preferred_by]), *extended]
 
     # The stages
 
-    def _lineup(self, parts: list[_Part], origins: Positions) -> Lineup:
-        def signed(number: int, start: int, stop: int) -> SignedRows:
+    def _order_of_comparison(self, parts: list[ComparedSplit], origins: Positions) -> ComparisonOrder:
+        def signatures(number: int, start: int, stop: int) -> SignatureRange:
             owner, split = self.participants[parts[number].place], parts[number].split
             first_origin = int(origins.of(number, np.array(start)))
-            return SignedRows(owner.dataset.read(owner.signatures[split]), start, stop, first_origin)
+            return SignatureRange(owner.dataset.read(owner.signatures[split]), start, stop, first_origin)
 
         in_order = sorted(range(len(parts)), key=lambda number: (parts[number].split == "train", parts[number].place))
-        new = {number: signed(number, parts[number].settled, parts[number].rows) for number in in_order}
-        rows = [signed(number, 0, part.settled) for number, part in enumerate(parts)]
+        new = {number: signatures(number, parts[number].settled, parts[number].rows) for number in in_order}
+        rows = [signatures(number, 0, part.settled) for number, part in enumerate(parts)]
         if self._ordering and any(map(len, new.values())):
             unsorted = [
                 RowsToSort(each, self.participants[parts[number].place].preferred, parts[number].split)
@@ -275,7 +176,7 @@ class _Dedup:
             rows.append(sort_by_preference(self._lead, SortKeys(self._ordering, unsorted), settings))
         else:
             rows += new.values()
-        return Lineup(
+        return ComparisonOrder(
             folder=self._lead.folder,
             positions=Positions(list(map(len, rows)), origins.step),
             rows=rows,
@@ -283,7 +184,7 @@ class _Dedup:
             signature=signature_type(self.participants[0].dataset),
         )
 
-    def _write_marks(self, place: int, parts: list[_Part], origins: Positions, groups: Groups) -> WrittenMarks:
+    def _write_marks(self, place: int, parts: list[ComparedSplit], origins: Positions, groups: Groups) -> WrittenMarks:
         participant = self.participants[place]
         own = {number: part for number, part in enumerate(parts) if part.place == place}
         covered = (
@@ -309,7 +210,7 @@ class _Dedup:
         return written
 
     def _attributes(
-        self, place: int, parts: list[_Part], written: WrittenMarks, runs: list[str]
+        self, place: int, parts: list[ComparedSplit], written: WrittenMarks, runs: list[str]
     ) -> dict[PendingAttribute, Attribute]:
         participant = self.participants[place]
         if participant.present_facts and participant.present and participant.present_facts.runs == runs:
@@ -325,7 +226,7 @@ class _Dedup:
             relies_on=sorted({kept_part for _, kept_part in written.counts}),
         )
         evidence = {matches_of(split): table for split, table in written.matches.items()}
-        evidence |= {_signatures_of(split): participant.signatures[split] for split in written.matches}
+        evidence |= {signatures_of(split): participant.signatures[split] for split in written.matches}
         made = {"made_from": self._made_from(), **participant.marks.record}
         return {
             participant.marks: Attribute(
@@ -334,7 +235,7 @@ class _Dedup:
             participant.copies: Attribute(type="integer", splits=written.copies, **made),
         }
 
-    def _as_stored(self, part: _Part, is_own: bool) -> Part:
+    def _as_stored(self, part: ComparedSplit, is_own: bool) -> Part:
         if is_own:
             return Part(part.split, place=part.place, rows=part.rows)
         dataset = self.participants[part.place].dataset
@@ -346,43 +247,3 @@ class _Dedup:
         words = ["dedup", *urls] if len(urls) > 1 else ["dedup"]
         words.append("--exact" if options.exact else f"--threshold {options.threshold:g}")
         return " ".join([*words, "--prefer", shlex.quote(options.prefer)] if options.prefer else words)
-
-    def _report(self, parts: list[_Part], marks: list[Attribute], written: list[WrittenMarks], groups: Groups) -> None:
-        remarks, rows_name = self._lead.outcome.remarks, self.participants[0].dataset.manifest.traits.rows_name
-        urls = [participant.build.folder.url for participant in self.participants]
-        for url, attribute in zip(urls, marks, strict=True):
-            remarks.append(f"Marked as duplicates in {url}: {describe_marked(attribute)} {rows_name}.")
-        is_an_extension = any(part.settled for part in parts)
-        remarks.append(
-            f"{'Among the new rows' if is_an_extension else 'Of those'}, {groups.new_copies:,} are copies of another "
-            f"row, and {groups.new_near_duplicates:,} resemble one."
-        )
-        if is_an_extension and self._ordering:
-            remarks.append("The rows that were kept before stay kept. With --overwrite, --prefer chooses among all.")
-        for url, participant, own in zip(urls, self.participants, written, strict=True):
-            if count := participant.with_unknown_tokens:
-                remarks.append(
-                    f"In {url}, the tokenizer has lost some text of {count:,} {rows_name}. Those are marked only as "
-                    "near duplicates, and only if it has lost little."
-                )
-            for split in own.values.keys() - {"train"}:
-                if count := sum(own.counts[split, n] for n, part in enumerate(parts) if part.split == "train"):
-                    remarks.append(
-                        f"In {url}, {count:,} {split} {rows_name} duplicate training rows that came before them. To "
-                        f'leave them out, run `select --split {split} --where "not {self._options.name}"`.'
-                    )
-        marked = {url: count_marked(attribute) for url, attribute in zip(urls, marks, strict=True)}
-        self._lead.outcome.findings = {"marked": marked, "exact": groups.new_copies, "near": groups.new_near_duplicates}
-
-
-def _has_text(dataset: Dataset) -> bool:
-    return AS_RUN in dataset.vocabulary.files
-
-
-def _refuse_the_incomparable(first: Dataset, other: Dataset) -> None:
-    both = f"{first.folder.url} and {other.folder.url}"
-    if first.manifest.kind != other.manifest.kind:
-        raise DataError(f"{both} hold documents and examples, which are compared in different ways. Take each alone.")
-    vocabularies = {(each.vocabulary.identity, each.vocabulary.size) for each in (first, other)}
-    if len(vocabularies) > 1 and not (_has_text(first) and _has_text(other)):
-        raise DataError(f"{both} have different tokenizers, and one has no tokenizer.json to decode its ids.")

@@ -21,6 +21,8 @@ _LISTED_GROUPS = 10
 
 @dataclass
 class WriteMarks:
+    """Writes the marks, the matches and the group sizes of one range of a dataset's rows."""
+
     dataset: Dataset
     members: Shuffled
     origins: Positions
@@ -59,7 +61,7 @@ class WriteMarks:
         return Receipt(shards, facts=facts)
 
     def _present_marks(self, unit: PositionRange) -> Array:
-        """Of as many of the partition's rows as they cover."""
+        """The stored marks of as many of the unit's rows as have one."""
         table = self.present.splits.get(self.splits[unit.part]) if self.present else None
         if table is None or table.rows <= unit.start:
             return np.empty(0, bool)
@@ -68,16 +70,15 @@ class WriteMarks:
 
 @dataclass
 class WrittenMarks:
-    """The tables are by split."""
+    """One dataset's new tables, each by split, and what the summary says of them."""
 
     values: dict[str, Table] = field(default_factory=dict)
     matches: dict[str, Table] = field(default_factory=dict)
     copies: dict[str, Table] = field(default_factory=dict)
     largest_groups: list[Group] = field(default_factory=list)
     changed: int = 0  # of the present marks
-    counts: Counter[tuple[str, int]] = field(
-        default_factory=Counter
-    )  # by the marked row's split and the kept row's part
+    # By the marked row's split and the kept row's part.
+    counts: Counter[tuple[str, int]] = field(default_factory=Counter)
 
 
 def write_marks(build: Build, work: WriteMarks) -> WrittenMarks:

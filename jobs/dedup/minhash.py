@@ -36,10 +36,10 @@ _FOUND_AT_THE_THRESHOLD = 0.92
 
 
 class MinHashes:
-    """The signatures of some rows, while they are made. A long row's words may come in several pieces."""
+    """The MinHash signatures of some rows, while they are made. A long row's words may come in several chunks."""
 
     def __init__(self, rows: Array) -> None:
-        """`rows` are the numbers, among the words' rows, of those that get one."""
+        """`rows` are the numbers of the rows that get a signature, among those of the `Words` that will be added."""
         self._rows = rows
         self._ranks, self._long_ranks = np.full((len(rows), BINS), _EMPTY), np.full((len(rows), LONG_BINS), _EMPTY)
 
@@ -64,7 +64,7 @@ class MinHashes:
         return _bin_bytes(self._ranks)
 
     def long_bins(self) -> Array:
-        """All 0 for a row that is not repetitive."""
+        """The second signatures, of 20-grams. One is all 0 for a row that is not repetitive."""
         return _bin_bytes(self._long_ranks)
 
 
@@ -103,7 +103,7 @@ def _rank(
 
 @inlined
 def _scramble(value: np.uint64) -> np.uint64:
-    """So that every bit depends on all."""
+    """Mix a hash so that every bit of the result depends on all of its bits."""
     value = (value ^ (value >> _HALF)) * _MULTIPLIER
     value = (value ^ (value >> _HALF)) * _MULTIPLIER
     return value ^ (value >> _HALF)
@@ -141,7 +141,7 @@ def _fill_bins(shingles: Array, least: Array) -> None:
 
 @inlined
 def _distinct_shingles(least: Array) -> float:
-    """A rank is the time, in rounds, that its bin waited for a shingle. The more there are, the shorter that is."""
+    """Estimate the distinct shingles from the ranks: the more there are, the fewer rounds a bin waits for one."""
     filled, waited = 0, 1e-9
     for rank in least:
         rounds = rank / 2.0**56
@@ -151,7 +151,7 @@ def _distinct_shingles(least: Array) -> float:
 
 @compiled
 def _rank_in_one_round(ngrams: Array, starts: Array, stops: Array, ranks: Array) -> None:
-    """That is enough for the long shingles, since their empty bins are left out of a comparison."""
+    """One-permutation hashing, for the long shingles. Bins that stay empty are left out of a comparison."""
     for row in range(len(ranks)):
         for start in range(starts[row], stops[row]):
             rank = _scramble(ngrams[start])
@@ -171,7 +171,7 @@ def _bin_bytes(ranks: Array) -> Array:
 
 
 def jaccard(first: Array, second: Array) -> Array:
-    """The estimate for pairs of signatures, each given by its bytes."""
+    """Estimate the Jaccard similarity of pairs of signatures, corrected for bytes that agree by chance."""
     by_chance = 1 / 256
     return np.asarray(np.maximum((first == second).sum(1) / BINS - by_chance, 0) / (1 - by_chance))
 
@@ -204,7 +204,7 @@ class Banding:
         return cls(max(bands, 8), bins)
 
     def keys(self, bins: Array) -> Array:
-        """One for each row and band."""
+        """The key of the LSH bucket for each row and band."""
         bands = np.zeros((len(bins), self.bands, 8), np.uint8)
         used = bins[:, : self.bands * self.bins_each]
         bands[:, :, : self.bins_each] = used.reshape(len(bins), self.bands, self.bins_each)

@@ -1,7 +1,7 @@
 """Finding near duplicates by MinHash and LSH. Of two rows, the one at the lower position always wins.
 
-1. Rows are put into buckets, one for each band of their signatures. A row is paired with the first in its bucket and
-   with the one before it, so a bucket's work is linear in its size.
+1. Rows are put into buckets, one for each band of their signatures. A row makes a candidate pair with the first in
+   its bucket and with the one before it, so a bucket's work is linear in its size.
 2. Each row is compared with the few partners that most bands have proposed. A partner that lies in another partition is
    sent there once, however many rows want it. Two rows that are alike make an edge.
 3. Rows are settled in order: one is marked if it has an edge to a row that is kept. Nothing is transitive.
@@ -21,8 +21,8 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy, firsts_of_runs, ranges, spread
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
-from shardmill.jobs.dedup.order import MARK, Lineup
 from shardmill.jobs.dedup.minhash import Banding
+from shardmill.jobs.dedup.order import MARK, ComparisonOrder
 from shardmill.jobs.dedup.signatures import similarity
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition, Partition, Partitioning, Shuffled, shuffle
@@ -40,28 +40,30 @@ _NO_ROW = -1
 _MOST_PARTNERS = 4  # of a row in one pass, besides those of buckets that are compared in full
 _SMALL_BUCKET = 64
 _BYTES_FOR_A_PAIR = 128  # with its share of the signatures that are sent for it
-_AT_ONCE = 1 << 16  # members that are paired, and pairs that are compared
+_BATCH = 1 << 16  # members that are paired, and pairs that are compared
 
 
 @dataclass
-class _Band:
-    lineup: Lineup
+class _FillBuckets:
+    """Sends each row that has a signature, and is not marked already, to the LSH bucket of each of its bands."""
+
+    comparison: ComparisonOrder
     copies: Shuffled
     banding: Banding
     by_hash: ByHash
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        signatures, (settled, _) = self.lineup.signatures(unit), self.lineup.settled_marks(unit)
+        signatures, (settled, _) = self.comparison.signatures(unit), self.comparison.settled_marks(unit)
         takes_part = signatures["words"] > 0
         takes_part[np.append(self.copies.read(unit)["position"], settled["later"]) - unit.first_position] = False
         keys = self.banding.keys(signatures["bins"])[takes_part]
         records = self.by_hash.records(key=keys.ravel(), position=np.repeat(unit.positions[takes_part], keys.shape[1]))
-        return Receipt({"runs": self.by_hash.write_run(self.lineup.folder, records)})
+        return Receipt({"runs": self.by_hash.write_run(self.comparison.folder, records)})
 
 
 @dataclass
 class _MarkedRows(Lazy):
-    """One bit for each position."""
+    """Which rows are marked after some pass, as a bitmap over their positions."""
 
     folder: Folder
     shard: Shard | None = None  # before the first pass, no row is marked
@@ -81,7 +83,7 @@ def _bits_at(bits: Array, positions: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Buckets:
-    """Later passes need only the buckets that have further pairs to give. They get a copy of those if it is small."""
+    """The LSH buckets. Later passes need only the crowded ones, and read a copy of those where that is small."""
 
     whole: Shuffled
     crowded: Shuffled | None = None
@@ -92,7 +94,9 @@ class _Buckets:
 
 
 @dataclass
-class _Pair:
+class _FindCandidates:
+    """Makes the candidate pairs of one partition of buckets, leaving out those of the pass before."""
+
     buckets: _Buckets
     first_new: int
     marked: _MarkedRows
@@ -122,14 +126,14 @@ class _Pair:
         return receipt
 
     def _pair_in_full(self, positions: Array, buckets: Array, sizes: Array) -> list[Shard]:
-        """Of these buckets, each given by the place of its first member, the smallest ones that the budget allows."""
+        """Write all pairs of the smallest `buckets` that the budget allows. A bucket is its first member's place."""
         buckets = buckets[sizes[buckets] <= _SMALL_BUCKET]
         buckets = buckets[np.argsort(sizes[buckets], kind="stable")]
         buckets = buckets[(sizes[buckets] * (sizes[buckets] - 1) // 2).cumsum() <= self.most_pairs_in_full]
         places, firsts = spread(buckets, buckets + sizes[buckets]), np.repeat(buckets, sizes[buckets])
         is_new = positions[places] >= self.first_new
         places, firsts, runs = places[is_new], firsts[is_new], []
-        for low, high in ranges(0, len(places), _AT_ONCE):
+        for low, high in ranges(0, len(places), _BATCH):
             own, first = places[low:high], firsts[low:high]
             later = np.repeat(positions[own], own - first)
             pairs, _ = _distinct(self.by_later.records(later=later, earlier=positions[spread(first, own)]))
@@ -138,7 +142,7 @@ class _Pair:
 
 
 def _in_buckets(records: Array) -> Array:
-    """Those that are not alone in theirs, by key and position. Most are alone, which a plain sort shows quickly."""
+    """The records that share their bucket with another, by key and position. A plain sort rules out most quickly."""
     order = np.argsort(records["key"])
     keys = records["key"][order]
     is_repeat = np.zeros(len(keys) + 1, bool)
@@ -158,7 +162,7 @@ def _partners(members: Array, marked: _MarkedRows) -> Array:
 
 
 def _distinct(pairs: Array) -> tuple[Array, Array]:
-    """Sorted by their first two fields, and how often each occurs."""
+    """The distinct pairs, sorted by their first two fields, and how often each occurs."""
     major, minor = (pairs[name] for name in (pairs.dtype.names or ())[:2])
     pairs = pairs[np.lexsort((minor, major))]
     major, minor = (pairs[name] for name in (pairs.dtype.names or ())[:2])
@@ -179,7 +183,7 @@ def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: Po
     edges = np.empty(len(pairs), MARK)
     edges["later"], edges["earlier"] = pairs["later"], pairs["earlier"]
     is_alike = np.empty(len(pairs), bool)
-    for low, high in ranges(0, len(pairs), _AT_ONCE):
+    for low, high in ranges(0, len(pairs), _BATCH):
         heartbeat.beat()
         alike = similarity(earlier[earlier_at[low:high]], own[pairs["later"][low:high] - unit.first_position])
         edges["similarity"][low:high], is_alike[low:high] = alike, alike >= threshold
@@ -190,18 +194,18 @@ def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: Po
 class _CompareWithin:
     """Chooses each row's partners, and compares it with those in its own partition. The others are requested."""
 
-    lineup: Lineup
+    comparison: ComparisonOrder
     proposed: Shuffled
     in_full: Shuffled
     threshold: float
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        folder, by_position = self.lineup.folder, self.lineup.positions.partitioning
+        folder, by_position = self.comparison.folder, self.comparison.positions.partitioning
         pairs, _ = _distinct(np.concatenate([_most_proposed(self.proposed.read(unit)), self.in_full.read(unit)]))
         is_near = pairs["earlier"] >= unit.first_position
         near, far, edges = pairs[is_near], pairs[~is_near], np.empty(0, MARK)
         if len(near):
-            own = self.lineup.signatures(unit)
+            own = self.comparison.signatures(unit)
             edges = _edges(near, own, near["earlier"] - unit.first_position, own, unit, self.threshold)
         requests = by_position(_REQUEST).records(earlier=np.unique(far["earlier"]), destination=unit.first_position)
         records = {"edges": edges, "far": far, "requests": requests}
@@ -210,26 +214,30 @@ class _CompareWithin:
 
 @dataclass
 class _SendSignatures:
-    lineup: Lineup
+    """Sends each requested signature to the partitions that want to compare a row with it."""
+
+    comparison: ComparisonOrder
     requests: Shuffled
     by_destination: ByPosition
 
     def __call__(self, unit: PositionRange) -> Receipt:
         runs, signatures = [], None
         for requests in self.requests.blocks(unit):
-            signatures = self.lineup.signatures(unit) if signatures is None else signatures
+            signatures = self.comparison.signatures(unit) if signatures is None else signatures
             for low, high in ranges(0, len(requests), max(self.by_destination.step // 2, 1)):
                 earlier, destination = requests["earlier"][low:high], requests["destination"][low:high]
                 sent = self.by_destination.records(
                     destination=destination, earlier=earlier, signature=signatures[earlier - unit.first_position]
                 )
-                runs += self.by_destination.write_run(self.lineup.folder, sent)
+                runs += self.by_destination.write_run(self.comparison.folder, sent)
         return Receipt({"runs": runs})
 
 
 @dataclass
 class _CompareAcross:
-    lineup: Lineup
+    """Compares a partition's rows with the signatures that earlier partitions have sent it."""
+
+    comparison: ComparisonOrder
     pairs: Shuffled
     sent: Shuffled
     threshold: float
@@ -237,17 +245,17 @@ class _CompareAcross:
     def __call__(self, unit: PositionRange) -> Receipt:
         pairs, edges, own = self.pairs.read(unit), [np.empty(0, MARK)], None
         for sent in self.sent.blocks(unit):
-            own = self.lineup.signatures(unit) if own is None else own
+            own = self.comparison.signatures(unit) if own is None else own
             order, served = np.argsort(sent["earlier"]), pairs[np.isin(pairs["earlier"], sent["earlier"])]
             places = order[sent["earlier"][order].searchsorted(served["earlier"])]
             edges.append(_edges(served, sent["signature"], places, own, unit, self.threshold))
-        by_later = self.lineup.positions.partitioning(MARK)
-        return Receipt({"edges": by_later.write_run(self.lineup.folder, np.concatenate(edges))})
+        by_later = self.comparison.positions.partitioning(MARK)
+        return Receipt({"edges": by_later.write_run(self.comparison.folder, np.concatenate(edges))})
 
 
 @dataclass
 class _Settle:
-    """The one step that is done in order, by one unit. It holds a partition's edges, and a bit for each row."""
+    """Marks each row that has an edge to a kept row, greedily and in order. It is one unit, with a bit a row."""
 
     edges: Shuffled
     positions: Positions
@@ -271,11 +279,16 @@ class _Settle:
 
 
 class NearDuplicates:
-    """Runs the passes on the driver."""
+    """Runs the passes of the search for near duplicates, from the driver."""
 
-    def __init__(self, build: Build, lineup: Lineup, threshold: float) -> None:
-        self._build, self._lineup, self._positions, self._threshold = build, lineup, lineup.positions, threshold
-        self._budget = max(BUDGET_BYTES_FOR_A_ROW * sum(lineup.positions.counts), LEAST_BUDGET_BYTES)
+    def __init__(self, build: Build, comparison: ComparisonOrder, threshold: float) -> None:
+        self._build, self._comparison, self._positions, self._threshold = (
+            build,
+            comparison,
+            comparison.positions,
+            threshold,
+        )
+        self._budget = max(BUDGET_BYTES_FOR_A_ROW * sum(comparison.positions.counts), LEAST_BUDGET_BYTES)
         self._spent = 0  # bytes that the stages have written
         self._ending = ""  # of the labels of this pass's stages
 
@@ -311,13 +324,15 @@ class NearDuplicates:
         return shuffled
 
     def _fill_buckets(self, copies: Shuffled) -> Shuffled:
-        lineup, banding = self._lineup, Banding.for_threshold(self._threshold)
+        comparison, banding = self._comparison, Banding.for_threshold(self._threshold)
         by_hash = ByHash.fitting(BAND, (sum(self._positions.counts) - copies.count) * banding.bands)
         units, settings = (
-            self._positions.units(lineup.signature.itemsize),
-            [lineup.identity, copies.identity, banding],
+            self._positions.units(comparison.signature.itemsize),
+            [comparison.identity, copies.identity, banding],
         )
-        receipts = self._build.receipts("fill buckets", _Band(lineup, copies, banding, by_hash), units, settings)
+        receipts = self._build.receipts(
+            "fill buckets", _FillBuckets(comparison, copies, banding, by_hash), units, settings
+        )
         return self._shuffle("buckets", by_hash, list(receipts), "runs")
 
     def _pair(
@@ -325,32 +340,32 @@ class NearDuplicates:
     ) -> list[Receipt]:
         units = buckets.whole.units()
         most_in_full = max(self._budget - self._spent, 0) // _BYTES_FOR_A_PAIR // len(units) if in_full else 0
-        by_later, first_new = self._positions.partitioning(_PAIR), self._lineup.first_new
-        work = _Pair(buckets, first_new, marked, marked_before, by_later, most_in_full)
+        by_later, first_new = self._positions.partitioning(_PAIR), self._comparison.first_new
+        work = _FindCandidates(buckets, first_new, marked, marked_before, by_later, most_in_full)
         shards = [marked.shard, marked_before and marked_before.shard]
         settings = [buckets.whole.identity, self._positions, first_new, shards, most_in_full]
         return list(self._build.receipts(f"pair{self._ending}", work, units, settings))
 
     def _compare(self, paired: list[Receipt]) -> list[Shard]:
-        """The runs of the edges that the pairs give."""
-        build, lineup, by_position = self._build, self._lineup, self._positions.partitioning
+        """Compare the candidate pairs. Gives the runs of those that are alike, which are the edges."""
+        build, comparison, by_position = self._build, self._comparison, self._positions.partitioning
         proposed = self._shuffle("pairs", by_position(_PAIR), paired, "proposed")
         in_full = self._shuffle("pairs in full", by_position(_PAIR), paired, "in full")
         if not proposed.count:
             return []
-        units = self._positions.units(lineup.signature.itemsize)
-        new_units = [unit for unit in units if unit.first_position >= lineup.first_new]
-        within = _CompareWithin(lineup, proposed, in_full, self._threshold)
-        settings = [lineup.identity, proposed.identity, in_full.identity, self._threshold]
+        units = self._positions.units(comparison.signature.itemsize)
+        new_units = [unit for unit in units if unit.first_position >= comparison.first_new]
+        within = _CompareWithin(comparison, proposed, in_full, self._threshold)
+        settings = [comparison.identity, proposed.identity, in_full.identity, self._threshold]
         compared = list(build.receipts(f"compare{self._ending}", within, new_units, settings))
         requests = self._shuffle("requests", by_position(_REQUEST), compared, "requests")
         if requests.count:
             far = self._shuffle("far pairs", by_position(_PAIR), compared, "far")
-            record = np.dtype([("destination", "<i8"), ("earlier", "<i8"), ("signature", lineup.signature)])
-            send = _SendSignatures(lineup, requests, by_position(record))
+            record = np.dtype([("destination", "<i8"), ("earlier", "<i8"), ("signature", comparison.signature)])
+            send = _SendSignatures(comparison, requests, by_position(record))
             receipts = list(build.receipts(f"send signatures{self._ending}", send, units, settings))
             across = _CompareAcross(
-                lineup, far, self._shuffle("signatures", send.by_destination, receipts, "runs"), self._threshold
+                comparison, far, self._shuffle("signatures", send.by_destination, receipts, "runs"), self._threshold
             )
             compared += build.receipts(f"compare across{self._ending}", across, new_units, settings)
         return self._shuffle("edges", by_position(MARK), compared, "edges").runs

@@ -1,7 +1,8 @@
 """The order in which `dedup` compares rows. Of rows that are alike, the first in this order is the one that is kept.
 
-Rows that an earlier run has settled come first, and keep their marks. Of the new rows, those of held-out splits come
-before those of `train`. Within each of the two, rows go by `--prefer`, then by their datasets, and then as stored.
+Rows that an earlier run has compared are *settled*: they come first, and keep their marks. Of the new rows, those of
+held-out splits come before those of `train`. Within each of the two, rows go by `--prefer`, then by their datasets, and
+then as stored.
 
 A row has two numbers. Its *position* is its place in this order. Its *origin* numbers the rows as they are stored, part
 after part, where a part is one split of one dataset.
@@ -23,8 +24,8 @@ MARK = np.dtype([("later", "<i8"), ("earlier", "<i8"), ("similarity", "<f4")])  
 
 
 @dataclass(frozen=True)
-class SignedRows:
-    """Rows that stand together in the order: a range of a table of signatures."""
+class SignatureRange:
+    """Rows that stand together in the order of comparison, as a range of a table of signatures."""
 
     table: TableReader
     start: int
@@ -45,10 +46,12 @@ class SettledMarks:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ComparisonOrder:
+    """All rows of all datasets in the order of comparison. A unit reads the rows at its positions from it."""
+
     folder: Folder  # for what lies between the stages
     positions: Positions
-    rows: list[SignedRows]  # the settled ones of each part, and then the new ones
+    rows: list[SignatureRange]  # the settled ones of each part, and then the new ones
     settled: list[SettledMarks]  # for each part
     signature: np.dtype[Any]
 
@@ -75,7 +78,7 @@ class Lineup:
         return first + np.arange(unit.start, unit.stop)
 
     def settled_marks(self, unit: PositionRange) -> tuple[Array, Array]:
-        """Those of a partition of settled rows, and each one's turn. A partition of new rows has none."""
+        """The stored marks of a unit's rows, and each marked row's place in that run's order. New rows have none."""
         if unit.part >= len(self.settled):
             return np.empty(0, MARK), np.empty(0, np.int64)
         stored = self.settled[unit.part]

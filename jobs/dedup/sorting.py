@@ -15,7 +15,7 @@ from shardmill.base.errors import DataError
 from shardmill.base.permutation import mix
 from shardmill.formats.rows.attributes import attribute_types
 from shardmill.formats.table import INT64, Schema, TableReader, write_shards, write_table
-from shardmill.jobs.dedup.order import SignedRows
+from shardmill.jobs.dedup.order import SignatureRange
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByRange, Partition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in
@@ -26,14 +26,14 @@ from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
 _MOST_KEY_BYTES = 256
-_SAMPLES_IN_A_PARTITION = 32
+_SAMPLES_PER_PARTITION = 32
 
 
 @dataclass(frozen=True)
 class RowsToSort:
-    """The new rows of one split."""
+    """The new rows of one split, and the attributes by which they are sorted."""
 
-    signed: SignedRows
+    signatures: SignatureRange
     columns: AttributeColumns
     split: str
 
@@ -48,12 +48,12 @@ class SortKeys:
     def __post_init__(self) -> None:
         self._as_floats = [path for path in self.ordering.paths if self._mixes_integers_and_floats(path)]
 
-    def by_the_user(self, unit: PositionRange) -> tuple[Array, Array]:
+    def user_keys(self, unit: PositionRange) -> tuple[Array, Array]:
         """The bytes of the keys of the user's order, and their offsets."""
         import pyarrow as pa
 
         part = self.parts[unit.part]
-        columns = part.columns.read(part.split, part.signed.start + unit.start, part.signed.start + unit.stop)
+        columns = part.columns.read(part.split, part.signatures.start + unit.start, part.signatures.start + unit.stop)
         columns |= {path: columns[path].cast(pa.float64(), safe=False) for path in self._as_floats}
         try:
             keys = self.ordering.sort_keys(columns, len(unit)).cast(pa.large_binary())
@@ -62,9 +62,9 @@ class SortKeys:
         _, offsets, data = keys.buffers()
         return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)[keys.offset :][: len(keys) + 1]
 
-    def whole(self, unit: PositionRange, width: int) -> Array:
-        """As strings of one length, in which the user's part has `width` bytes."""
-        data, offsets = self.by_the_user(unit)
+    def full_keys(self, unit: PositionRange, width: int) -> Array:
+        """The rows' sort keys, as strings of one length, in which the user's part has `width` bytes."""
+        data, offsets = self.user_keys(unit)
         keys = np.zeros((len(unit), 1 + width + 8), np.uint8)
         keys[:, 0] = self.parts[unit.part].split == "train"
         firsts = np.arange(len(unit)) * keys.shape[1] + 1
@@ -73,12 +73,12 @@ class SortKeys:
         return keys.view(f"S{keys.shape[1]}").ravel()
 
     def origins(self, unit: PositionRange) -> Array:
-        first = self.parts[unit.part].signed.first_origin
+        first = self.parts[unit.part].signatures.first_origin
         assert first is not None
         return first + np.arange(unit.start, unit.stop)
 
     def _mixes_integers_and_floats(self, path: Path) -> bool:
-        """Keys compare only if they are of one type in every dataset."""
+        """Whether an attribute must be read as floats, so that its keys compare across datasets. Other mixes raise."""
         types = {attribute_types(part.columns.dataset)[part.columns.names[path]] for part in self.parts}
         if len(types) > 1 and types != {"integer", "float"}:
             raise DataError(f"--prefer cannot compare {'.'.join(path)!r}, which is {' and '.join(sorted(types))}.")
@@ -86,12 +86,14 @@ class SortKeys:
 
 
 @dataclass
-class _Sample:
+class _SampleKeys:
+    """Gives the length of a unit's longest key, and a sample of its keys."""
+
     keys: SortKeys
     one_in: int
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        data, offsets = self.keys.by_the_user(unit)
+        data, offsets = self.keys.user_keys(unit)
         if (width := int(np.diff(offsets).max())) > _MOST_KEY_BYTES:
             raise DataError(
                 f"--prefer orders by over {_MOST_KEY_BYTES} bytes of text, the limit. Shorten it with left()."
@@ -106,22 +108,28 @@ class _Sample:
 
 
 @dataclass
-class _Send:
+class _ShuffleByKey:
+    """Sends each row's signature to the partition of its sort key."""
+
     folder: Folder
     keys: SortKeys
     width: int
     by_key: ByRange
 
     def __call__(self, unit: PositionRange) -> Receipt:
-        signed = self.keys.parts[unit.part].signed
-        start, stop = signed.start + unit.start, signed.start + unit.stop
-        columns = {name: signed.table.column(name).fetch(start, stop) for name in signed.table.table.columns}
-        records = self.by_key.records(key=self.keys.whole(unit, self.width), origin=self.keys.origins(unit), **columns)
+        signatures = self.keys.parts[unit.part].signatures
+        start, stop = signatures.start + unit.start, signatures.start + unit.stop
+        columns = {name: signatures.table.column(name).fetch(start, stop) for name in signatures.table.table.columns}
+        records = self.by_key.records(
+            key=self.keys.full_keys(unit, self.width), origin=self.keys.origins(unit), **columns
+        )
         return Receipt({"runs": self.by_key.write_run(self.folder, records)})
 
 
 @dataclass
-class _Sort:
+class _SortPartition:
+    """Writes the signatures of one range of keys, in order."""
+
     sent: Shuffled
     schema: Schema
 
@@ -132,13 +140,13 @@ class _Sort:
         return Receipt({"rows": write_shards(self.sent.folder, self.schema, columns)})
 
 
-def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignedRows:
-    """`settings` identifies the order and the attributes that it reads."""
+def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignatureRange:
+    """Run the sample sort. `settings` identifies the order and the attributes that it reads."""
     step = partition_rows()
-    units = Positions([len(part.signed) for part in keys.parts], step).units()
-    settings = [settings, [(part.signed.table.table, part.signed.first_origin) for part in keys.parts]]
-    one_in = max(step // _SAMPLES_IN_A_PARTITION, 1)
-    sampled = list(build.receipts("sample the order", _Sample(keys, one_in), units, settings))
+    units = Positions([len(part.signatures) for part in keys.parts], step).units()
+    settings = [settings, [(part.signatures.table.table, part.signatures.first_origin) for part in keys.parts]]
+    one_in = max(step // _SAMPLES_PER_PARTITION, 1)
+    sampled = list(build.receipts("sample the order", _SampleKeys(keys, one_in), units, settings))
     width = max(receipt.facts["width"] for receipt in sampled)
     samples = sorted(
         bytes([is_training]) + bytes.fromhex(key).ljust(width, b"\0") + origin.to_bytes(8)
@@ -147,10 +155,10 @@ def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignedRow
     )
     splitters = tuple(samples[step // one_in :: step // one_in])
 
-    schema = keys.parts[0].signed.table.table.columns | {"origin": INT64}
+    schema = keys.parts[0].signatures.table.table.columns | {"origin": INT64}
     record = np.dtype([("key", f"S{1 + width + 8}"), *((name, field.type) for name, field in schema.items())])
-    send = _Send(build.folder, keys, width, ByRange(record, len(splitters) + 1, splitters))
+    send = _ShuffleByKey(build.folder, keys, width, ByRange(record, len(splitters) + 1, splitters))
     sent = shuffle(build, "the order", send.by_key, build.receipts("send in order", send, units, settings))
-    written = build.receipts("sort", _Sort(sent, schema), sent.units(), sent.identity)
+    written = build.receipts("sort", _SortPartition(sent, schema), sent.units(), sent.identity)
     table = write_table(build.folder, schema, shards_in(written, "rows"))
-    return SignedRows(TableReader(build.folder, table), 0, table.rows, first_origin=None)
+    return SignatureRange(TableReader(build.folder, table), 0, table.rows, first_origin=None)

@@ -29,6 +29,8 @@ _MOST_CHANCE = 1e-3  # how far two runs on one image may differ, as a share of t
 
 @dataclass(kw_only=True)
 class Encoder(Lazy):
+    """A model at a pinned revision, loaded on first use. Images go through `prepare`, `start` and `collect`."""
+
     name: str
     revision: str | None
     version: object  # tells these weights from any others
@@ -40,7 +42,7 @@ class Encoder(Lazy):
 
     @classmethod
     def pinned(cls, name: str, trust_remote_code: bool, precision: Precision) -> "Encoder":
-        """Every worker, and a resumed run, must load the same weights."""
+        """Pin a Hub name to its commit, or a folder to its files, so that all workers and reruns load one model."""
         version: object
         if os.path.isdir(name):
             name, revision = os.path.abspath(name), None
@@ -68,7 +70,7 @@ class Encoder(Lazy):
 
     @cached_property
     def trial_vector(self) -> Array:
-        """Of a made-up image. Asking for it loads the model, and refuses one that works by chance."""
+        """The vector of an image of noise. Asking for it loads the model, and refuses one that is not deterministic."""
         noise = np.random.default_rng(0).integers(256, size=(224, 224, 3), dtype=np.uint8)
         inputs = self.prepare(Image.fromarray(noise))
         first, second = (self.collect(self.start([inputs]))[0] for _ in range(2))
@@ -77,11 +79,11 @@ class Encoder(Lazy):
         return np.asarray(first)
 
     def prepare(self, image: Image.Image) -> Inputs:
-        """One at a time, since some processors pad the images of a batch to the largest. Any thread may call it."""
+        """Preprocess one image alone, since some processors pad a batch to its largest. Any thread may call this."""
         return dict(self._processor(images=[image], return_tensors="np"))
 
     def start(self, batch: list[Inputs]) -> list[Any]:
-        """Vectors on the model's device. A GPU is still working on them when this returns."""
+        """Run the model on a batch. The vectors stay on its device, where a GPU may still be computing them."""
         alike = groupby(batch, key=lambda inputs: [array.shape for array in inputs.values()])
         return [self._run(list(group)) for _, group in alike]
 
@@ -91,7 +93,7 @@ class Encoder(Lazy):
         return np.asarray(torch.cat(started).cpu().numpy())
 
     def _run(self, batch: list[Inputs]) -> Any:
-        """CLIP's projected features; else the pooled output; else the class token; else the mean of the patches."""
+        """The vectors: CLIP's projected features; else the pooled output; else the class token; else the mean."""
         import torch
 
         model, has_pooler = self._loaded
@@ -119,7 +121,7 @@ class Encoder(Lazy):
 
     @cached_property
     def _precision(self) -> Precision:
-        """bfloat16 has the range of float32, in which models are trained. In float16 their activations can overflow."""
+        """The type to compute in. bfloat16 is preferred to float16, in which activations can overflow."""
         import torch
 
         if self.precision != "auto":
@@ -131,7 +133,7 @@ class Encoder(Lazy):
 
     @cached_property
     def _takes_first_token(self) -> bool:
-        """Without a class token, the first one is only the top-left patch."""
+        """Whether the first token is a class token. Otherwise it is only the top-left patch."""
         model, _ = self._loaded
         return self.is_as_version_2 or any(_NAMES_A_CLASS_TOKEN(name) for name, _ in model.named_parameters())
 
@@ -141,7 +143,7 @@ class Encoder(Lazy):
 
     @cached_property
     def _processor(self) -> Any:
-        """Pillow's back end wherever the model has one, so that nodes with and without torchvision agree."""
+        """The image processor, on Pillow wherever possible, so that nodes with and without torchvision agree."""
         # By its own module: some releases demand torchvision for the package's name, though it can do without.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -179,7 +181,7 @@ class Encoder(Lazy):
         return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), not missing
 
     def _unloadable(self, error: Exception) -> DataError:
-        """transformers has no error type of its own."""
+        """The error for a model that transformers cannot load. A fault of the machine is raised as it is."""
         raise_if_machine_fault(error)
         return DataError(f"The model {self.name} cannot be loaded: {str(error).strip()}")
 

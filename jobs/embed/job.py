@@ -131,7 +131,7 @@ class _Embed(BatchProcessor):
         return self.encoder.prepare(image)
 
     def _usual_decoders(self) -> int:
-        """Without a GPU, each core has a worker of its own."""
+        """The default number of decoding threads: one without a GPU, since each core then has a worker of its own."""
         return min(len(os.sched_getaffinity(0)), _MOST_DECODERS) if self.encoder.is_on_a_gpu else 1
 
 
@@ -196,11 +196,9 @@ def _resolve_command(
     settings = earlier or (bank and settings_of_bank(bank)) or ImageSettings()
     settings = settings.but(options.upright, options.background, options.image_field)
     encoder.is_as_version_2 = bool(earlier or (bank and bank.options.get("as_version_2")))
-    shaping = {
+    shaping = options.shaping() | {
         "model": encoder.name,
         "weights": hash_json(encoder.version),
-        "dtype": options.dtype,
-        "precision": options.precision,
         "upright": settings.upright,
         "background": settings.colour,
         "image_field": settings.image_field,

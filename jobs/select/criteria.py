@@ -1,4 +1,4 @@
-"""A selection's rule, applied to the stored rows of one dataset."""
+"""A selection's rule, found_candidates to the stored rows of one dataset."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +38,8 @@ def describe_rule(rule: SelectionRule) -> str:
 
 @dataclass(frozen=True)
 class Criteria:
+    """A rule, with the split that it selects among and the attributes that its condition reads."""
+
     rule: SelectionRule
     among: Split
     condition: Condition | None
@@ -54,24 +56,24 @@ class Criteria:
 
     @property
     def split(self) -> str:
-        """The stored one."""
+        """The name of the stored split whose rows are selected, also where the rule selects among a selection."""
         return self.among.stored_name
 
     @property
     def uses(self) -> dict[str, str]:
-        """The attributes and selections that it reads, each with its content."""
+        """The attributes and selections that the rule reads, each with its content."""
         parent = {self.among.name: self.among.selection.content} if self.among.selection else {}
         return parent | self.columns.contents
 
     @property
     def duplicates(self) -> dict[str, DuplicateFacts]:
-        """The marks of `dedup` among those."""
+        """The attributes in the condition that `dedup` has made, each with its facts."""
         names = self.columns.names.values()
         return {name: facts for name in names if (facts := facts_of(self.dataset, name, DuplicateFacts))}
 
     @property
     def decidable(self) -> int:
-        """How many of the stored split's first rows it can decide on. The attributes may be older than an append."""
+        """How many of the stored split's first rows the rule can decide. An attribute may be older than an append."""
         rows = self.among.selection.covers if self.among.selection else len(self.among)
         covered = self.columns.covered(self.split)
         return rows if covered >= self.among.extent else covered
@@ -100,7 +102,7 @@ class Criteria:
         return is_true, is_null
 
     def try_on_one_row(self) -> None:
-        """A wrong function or type then shows before any worker starts."""
+        """Evaluate the condition on one row, so that a wrong function or type shows before any worker starts."""
         if self.condition and len(self.among) and (row := self.among.stored_row(0)) < self.decidable:
             try:
                 self.evaluate(row, row + 1, unmarked={})
@@ -108,7 +110,7 @@ class Criteria:
                 raise UsageError(str(error)) from None
 
     def excluded_selections(self) -> set[str]:
-        """Those whose rows it keeps out, as `not held` does, directly or through a selection that it is made from."""
+        """The selections whose rows the rule keeps out, as `not held` does, directly or through one that it uses."""
         selections, names = self.dataset.manifest.selections, self.columns.names
         negated = {names[path] for path in self.condition.negated_paths} if self.condition else set()
         excluded = negated & selections.keys()
@@ -122,7 +124,7 @@ class Criteria:
 
     @property
     def reads_content(self) -> bool:
-        """Whether its fraction is drawn by hashes that are not stored."""
+        """Whether the rule's fraction is drawn by hashes that are not stored."""
         if self.rule.fraction == 1 or self.dataset.manifest.traits.is_index:
             return False
         return self.rule.draws_by_ids or SPLIT_HASH not in self.among.stored.table.columns
@@ -133,7 +135,7 @@ class Criteria:
         return in_share(self._hashes(start, stop), self.rule.fraction, "fraction", self.rule.seed, *selections)
 
     def _hashes(self, start: int, stop: int) -> Array:
-        """What decided each row's split. Where that is not stored, the same is hashed again as far as it can be."""
+        """The hash that decided each row's split. Where that is not stored, it is computed again as far as possible."""
         stored, traits = self.among.stored, self.dataset.manifest.traits
         if traits.is_index:
             return stored.column("key_hash").fetch(start, stop).view("<u8")[::2]  # half of each

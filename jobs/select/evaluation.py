@@ -34,7 +34,9 @@ OUTSIDE_THE_FRACTION = "outside --fraction"
 
 
 @dataclass
-class _Choose:
+class _SelectRows:
+    """Evaluates the rule on a range of the stored split, and writes the rows that pass, unless it only counts."""
+
     criteria: Criteria
     stand_ins: StandIns
     writes: bool
@@ -65,8 +67,8 @@ class _Choose:
 
 
 @dataclass(frozen=True)
-class ChosenRows:
-    """What some units have chosen."""
+class Totals:
+    """How many rows and values some units have selected, and why they dropped the others."""
 
     digest: Digest  # of the rows' numbers
     values: int
@@ -74,7 +76,7 @@ class ChosenRows:
     stand_ins: int
 
     @classmethod
-    def of(cls, receipts: list[Receipt]) -> "ChosenRows":
+    def of(cls, receipts: list[Receipt]) -> "Totals":
         digest = sum((Digest(*receipt.facts["digest"]) for receipt in receipts), Digest())
         dropped = sum((Counter(receipt.facts["dropped"]) for receipt in receipts), Counter[str]())
         values, stand_ins = (sum(receipt.facts[name] for receipt in receipts) for name in ("values", "stand-ins"))
@@ -94,8 +96,8 @@ class ChosenRows:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The rows that a rule chooses now."""
+class Selected:
+    """The rows that a rule selects now, beside the selection that is stored under its name."""
 
     of_old_rows: list[Receipt]  # those on which the stored selection has decided
     of_new_rows: list[Receipt]
@@ -103,15 +105,15 @@ class Choice:
     stand_ins: StandIns
 
     @cached_property
-    def tally(self) -> ChosenRows:
-        return ChosenRows.of(self.of_old_rows + self.of_new_rows)
+    def totals(self) -> Totals:
+        return Totals.of(self.of_old_rows + self.of_new_rows)
 
     @cached_property
     def changes_old_rows(self) -> bool:
-        return self.stored is not None and ChosenRows.of(self.of_old_rows).digest != self.stored.rows.digests["row"]
+        return self.stored is not None and Totals.of(self.of_old_rows).digest != self.stored.rows.digests["row"]
 
 
-class Choosing:
+class Evaluation:
     """One evaluation of a selection's rule, on as many rows as it can decide."""
 
     def __init__(
@@ -137,7 +139,7 @@ class Choosing:
 
     @cached_property
     def units(self) -> list[RowRange]:
-        """None of them has both rows that the stored selection covers and later ones."""
+        """Ranges of the stored split. None has both rows that the stored selection covers and later ones."""
         among, rows = self.criteria.among, min(self.criteria.among.extent, self._covers)
         if self.criteria.reads_content:
             whole = content_ranges(among.stored_content)
@@ -150,41 +152,33 @@ class Choosing:
 
     @property
     def is_small(self) -> bool:
-        """Whether it is one unit of work, apart from the cut after the old rows."""
+        """Whether the evaluation is one unit of work, apart from the cut after the old rows."""
         cut = self._stored.covers if self._stored else 0
         return all(unit.start in (0, cut) for unit in self.units)
 
-    def run(self, label: str) -> Choice:
+    def run(self, label: str) -> Selected:
         stand_ins = self._search.run(self._build, label)
         settings = [self.pending.record, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
-        work = _Choose(self.criteria, stand_ins, writes=True)
-        return self._choice(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
+        work = _SelectRows(self.criteria, stand_ins, writes=True)
+        return self._selected(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
 
-    def count(self) -> Choice:
-        """The same without writing to the dataset. The search for stand-ins then runs here, in a temporary folder."""
+    def count(self) -> Selected:
+        """Evaluate the rule without writing to the dataset. Stand-ins are then sought here, in a temporary folder."""
         if not self._search:
-            work = _Choose(self.criteria, StandIns(), writes=False)
-            return self._choice(self._build.workers.run_unchecked(work, self.units), work.stand_ins)
+            work = _SelectRows(self.criteria, StandIns(), writes=False)
+            return self._selected(self._build.workers.run_unchecked(work, self.units), work.stand_ins)
         with self._temporary_build() as build:
-            work = _Choose(self.criteria, self._search.run(build, "count"), writes=False)
-            return self._choice(list(map(work, self.units)), work.stand_ins)
+            work = _SelectRows(self.criteria, self._search.run(build, "count"), writes=False)
+            return self._selected(list(map(work, self.units)), work.stand_ins)
 
-    def selection_of(self, choice: Choice) -> Selection:
-        """Where the old rows are the same, the stored table grows, so that it stays good for open loaders."""
-        dataset, stored, tally = self.criteria.dataset, self._stored, choice.tally
-        is_the_same = stored and not choice.changes_old_rows and stored.split == self.criteria.split
-        if stored and is_the_same and not dataset.damage(stored.tables()):
-            listed, receipts, values = (
-                TableBuilder(dataset.folder, SELECTED, stored.rows),
-                choice.of_new_rows,
-                stored.values,
-            )
-        else:
-            listed, receipts, values = (
-                TableBuilder(dataset.folder, SELECTED),
-                choice.of_old_rows + choice.of_new_rows,
-                0,
-            )
+    def selection_of(self, selected: Selected) -> Selection:
+        """The attachment for the selected rows. If the old rows are the same, it extends the stored table."""
+        dataset, stored, totals = self.criteria.dataset, self._stored, selected.totals
+        is_the_same = stored and not selected.changes_old_rows and stored.split == self.criteria.split
+        extended = stored if stored and is_the_same and not dataset.damage(stored.tables()) else None
+        listed = TableBuilder(dataset.folder, SELECTED, extended.rows if extended else None)
+        receipts = selected.of_new_rows if extended else selected.of_old_rows + selected.of_new_rows
+        values = extended.values if extended else 0
         for receipt in receipts:
             for shard in receipt.shards["rows"]:
                 shard.first_row = values
@@ -192,11 +186,11 @@ class Choosing:
             values += receipt.facts["values"]
         rows = listed.write()
         fingerprint = hash_json([Split(dataset, self.criteria.split).content, rows.digests])
-        facts: dict[str, Any] = {"of": self.criteria.among.rows_before(self._covers), "dropped": tally.dropped}
+        facts: dict[str, Any] = {"of": self.criteria.among.rows_before(self._covers), "dropped": totals.dropped}
         return Selection(
             split=self.criteria.split,
             rows=rows,
-            values=tally.values,
+            values=totals.values,
             fingerprint=stored.fingerprint if stored and is_the_same and rows.rows == stored.rows.rows else fingerprint,
             covers=self._covers,
             uses=self.criteria.uses,
@@ -207,9 +201,9 @@ class Choosing:
             **self.pending.record,
         )
 
-    def _choice(self, receipts: list[Receipt], stand_ins: StandIns) -> Choice:
+    def _selected(self, receipts: list[Receipt], stand_ins: StandIns) -> Selected:
         old_units = sum(unit.stop <= self._stored.covers for unit in self.units) if self._stored else 0
-        return Choice(receipts[:old_units], receipts[old_units:], self._stored, stand_ins)
+        return Selected(receipts[:old_units], receipts[old_units:], self._stored, stand_ins)
 
     @contextlib.contextmanager
     def _temporary_build(self) -> Iterator[Build]:

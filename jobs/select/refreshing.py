@@ -62,7 +62,7 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
 
 
 def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> Iterator[str]:
-    """Their stand-ins can depend on this dataset. A job changes no dataset that it was not given, so it names them."""
+    """A remark for each selection elsewhere whose stand-ins this commit outdates. The job may not change those."""
     urls = {part.url for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts if part.url}
     for url in sorted(urls - pending.keys()):
         partner = open_partner(dataset, url)
@@ -98,10 +98,10 @@ def _has_only_grown(dataset: Dataset, name: str, before: Attribute | Selection |
 def _made_again(
     build: Build, dataset: Dataset, name: str, changed: list[str], pending: Mapping[str, Dataset]
 ) -> Selection:
-    """If its rows come out the same, only its record of what it uses is new."""
+    """Evaluate a selection's rule again. If the rows come out the same, only its record of what it uses is new."""
     from shardmill.jobs.attach.earlier_versions import rule_of
-    from shardmill.jobs.select.evaluation import Choosing  # few commits come this far
     from shardmill.jobs.select.criteria import Criteria
+    from shardmill.jobs.select.evaluation import Evaluation  # few commits come this far
 
     selection = dataset.manifest.selections[name]
     try:
@@ -109,15 +109,15 @@ def _made_again(
             raise DataError("An earlier release made it, and did not store its condition exactly.")
         criteria = Criteria.of(dataset, rule)
         criteria.try_on_one_row()
-        choosing = Choosing(build, name, criteria, pending)
-        choice = choosing.run(f"select {name} again")
-        if not choice.tally.rows:
+        evaluation = Evaluation(build, name, criteria, pending)
+        selected = evaluation.run(f"select {name} again")
+        if not selected.totals.rows:
             raise DataError("It would have no rows.")
     except (DataError, UsageError) as error:
         raise DataError(
             f"The selection {name!r} of {dataset.folder.url} depends on {listing(changed)}, and cannot be made again. "
             f"{error}\nNothing was changed. Drop it with `prune`, and run this again."
         ) from None
-    if not choice.changes_old_rows and criteria.split == selection.split and criteria.decidable != selection.covers:
+    if not selected.changes_old_rows and criteria.split == selection.split and criteria.decidable != selection.covers:
         return msgspec.structs.replace(selection, uses=criteria.uses)
-    return choosing.selection_of(choice)
+    return evaluation.selection_of(selected)

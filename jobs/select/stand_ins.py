@@ -1,8 +1,8 @@
 """Removing duplicates never removes a text: where a group's kept row is not selected, a marked row stands in for it.
 
 `score >= 3 and not duplicate` would drop a text whose kept copy has a score of 1 and whose marked copy has 5. So the
-condition is first evaluated as if no row were marked. Each marked row that then passes applies to its kept row. If that
-row does not pass itself, the applicant that `dedup` compared first is chosen, and its mark reads as false.
+condition is first evaluated as if no row were marked. Each marked row that then passes is a candidate. If its kept
+row does not pass itself, the candidate that `dedup` compared first is chosen, and its mark reads as false.
 
 Held-out data must not come back in this way. Nothing stands in for a row of another split, nor for a group that has a
 row in a selection which the condition keeps out.
@@ -30,9 +30,9 @@ from shardmill.jobs.select.criteria import Criteria
 from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
-_APPLICATION = np.dtype([("kept", "<i8"), ("turn", "<i8"), ("position", "<i8")])
+_CANDIDATE = np.dtype([("kept", "<i8"), ("turn", "<i8"), ("position", "<i8")])
 _ROW = np.dtype([("row", "<i8")])
-_VETO, _NOBODY = -1, np.iinfo(np.int64).max  # as turns: before every applicant, and after
+_VETO, _NOBODY = -1, np.iinfo(np.int64).max  # as turns: before every candidate, and after
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,17 @@ class StandIns:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _GroupedSplit:
     """A split in which members of the groups lie: the one that is being selected from, or another dataset's."""
 
     criteria: Criteria
-    rows: int  # so many of its first ones can be judged
+    rows: int  # so many of its first ones can be evaluated
     excluded: list[str]
     side_of_part: list[int]  # for each part that its marks name, or -1 where no row may stand in
     stand_ins: StandIns = field(default_factory=StandIns)  # for the attributes that have been seen to
 
     @classmethod
-    def of(cls, criteria: Criteria, side_of_part: list[int]) -> "_Side":
+    def of(cls, criteria: Criteria, side_of_part: list[int]) -> "_GroupedSplit":
         rows = min(criteria.decidable, criteria.columns.covered(criteria.split))
         return cls(criteria, rows, sorted(criteria.excluded_selections()), side_of_part)
 
@@ -77,7 +77,7 @@ class _Side:
         excluded = [self.criteria.dataset.manifest.selections[name].content for name in self.excluded]
         return [self.criteria.among.content, self.criteria.uses, excluded, self.side_of_part]
 
-    def judge(self, unit: PositionRange) -> tuple[Array, Array]:
+    def evaluate(self, unit: PositionRange) -> tuple[Array, Array]:
         """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
         everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
         passes, _ = self.criteria.evaluate(
@@ -91,10 +91,12 @@ class _Side:
 
 
 @dataclass
-class _Apply:
+class _ProposeStandIns:
+    """Sends each marked row that passes to its kept row as a candidate, or as a veto if it is kept out."""
+
     folder: Folder
     name: str
-    sides: list[_Side]
+    sides: list[_GroupedSplit]
     positions: Positions
 
     def __call__(self, unit: PositionRange) -> Receipt:
@@ -103,57 +105,59 @@ class _Apply:
         kept_sides, places = np.take(side.side_of_part, matches["part"]), matches["row"] - unit.start
         if not (kept_sides >= 0).any():
             return Receipt({"runs": []})
-        passes, is_kept_out = (flags[places] for flags in side.judge(unit))
-        by_kept, positions = self.positions.partitioning(_APPLICATION), unit.first_position + places
+        passes, is_kept_out = (flags[places] for flags in side.evaluate(unit))
+        by_kept, positions = self.positions.partitioning(_CANDIDATE), unit.first_position + places
         turns = np.where(is_kept_out, _VETO, matches.get("turn", positions))
-        applications = by_kept.records(
+        candidates = by_kept.records(
             kept=self.positions.of(kept_sides, matches["kept"]), turn=turns, position=positions
         )
-        applies = (kept_sides >= 0) & (passes | is_kept_out)
-        return Receipt({"runs": by_kept.write_run(self.folder, applications[applies])})
+        is_a_candidate = (kept_sides >= 0) & (passes | is_kept_out)
+        return Receipt({"runs": by_kept.write_run(self.folder, candidates[is_a_candidate])})
 
 
 @dataclass
-class _Appoint:
+class _ChooseStandIns:
+    """For each kept row that is not selected and has no veto, takes the candidate that `dedup` compared first."""
+
     name: str
-    sides: list[_Side]
+    sides: list[_GroupedSplit]
     positions: Positions
-    applications: Shuffled
+    candidates: Shuffled
 
     def __call__(self, unit: PositionRange) -> Receipt:
         turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
         is_vetoed = np.zeros(len(unit), bool)
-        for applications in self.applications.blocks(unit):
-            is_a_veto = applications["turn"] == _VETO
-            is_vetoed[applications["kept"][is_a_veto] - unit.first_position] = True
-            applications = applications[~is_a_veto]
-            places = applications["kept"] - unit.first_position
-            np.minimum.at(turns, places, applications["turn"])
-            is_first = applications["turn"] == turns[places]
-            chosen[places[is_first]] = applications["position"][is_first]
+        for candidates in self.candidates.blocks(unit):
+            is_a_veto = candidates["turn"] == _VETO
+            is_vetoed[candidates["kept"][is_a_veto] - unit.first_position] = True
+            candidates = candidates[~is_a_veto]
+            places = candidates["kept"] - unit.first_position
+            np.minimum.at(turns, places, candidates["turn"])
+            is_first = candidates["turn"] == turns[places]
+            chosen[places[is_first]] = candidates["position"][is_first]
         is_wanted = (turns != _NOBODY) & (chosen < self.positions.counts[0])  # in the first side, a position is a row
         if not (is_wanted | is_vetoed).any():
             return Receipt({"runs": []}, facts={"barred": 0, "shared": 0})
-        is_selected, is_kept_out = self._judge_kept_rows(unit)
+        is_selected, is_kept_out = self._evaluate_kept_rows(unit)
         is_vacant, is_barred = is_wanted & ~is_selected, is_vetoed | is_kept_out
         by_row = self.positions.partitioning(_ROW)
-        runs = by_row.write_run(self.applications.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
+        runs = by_row.write_run(self.candidates.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
         shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
         return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
 
-    def _judge_kept_rows(self, unit: PositionRange) -> tuple[Array, Array]:
-        """Which are selected, and which are kept out. One that can no longer be judged is neither."""
+    def _evaluate_kept_rows(self, unit: PositionRange) -> tuple[Array, Array]:
+        """Which of a unit's rows are selected, and which are kept out. One that lacks an attribute is neither."""
         side, (is_selected, is_kept_out) = self.sides[unit.part], np.zeros((2, len(unit)), bool)
         if unit.start < side.rows:
             unit = replace(unit, stop=min(unit.stop, side.rows))
-            passes, is_kept_out[: len(unit)] = side.judge(unit)
+            passes, is_kept_out[: len(unit)] = side.evaluate(unit)
             is_marked = read_values(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop).data
             is_selected[: len(unit)] = passes & ~is_marked
         return is_selected, is_kept_out
 
 
 class StandInSearch:
-    """Plans the search on the driver, and runs it."""
+    """Finds the stand-ins for a rule. It is false if the rule names no marks of `dedup`, and so needs none."""
 
     def __init__(self, criteria: Criteria, pending: Mapping[str, Dataset]) -> None:
         """Raises if the marks rely on rows that are gone. `pending` has datasets as they are about to be committed."""
@@ -175,7 +179,7 @@ class StandInSearch:
         return {criteria.dataset.folder.url: criteria.uses for criteria in others}
 
     def run(self, build: Build, label: str) -> StandIns:
-        """Several attributes are taken in turn, each among the rows that the earlier ones have left."""
+        """Run the stages. Several attributes of marks are taken in turn, each among the rows that the last has left."""
         found = StandIns(step=partition_rows())
         for name, (own, *others) in self._sides.items():
             sides = [replace(own, stand_ins=found), *others]
@@ -186,28 +190,31 @@ class StandInSearch:
                 for unit in positions.units()
                 if unit.start < sides[unit.part].rows
             ]
-            applied = build.receipts(
-                f"{label}: apply for {name}", _Apply(build.folder, name, sides, positions), units, settings
+            found_candidates = build.receipts(
+                f"{label}: find candidates for {name}",
+                _ProposeStandIns(build.folder, name, sides, positions),
+                units,
+                settings,
             )
-            applications = shuffle(
-                build, f"{label}: applications for {name}", positions.partitioning(_APPLICATION), applied
+            candidates = shuffle(
+                build, f"{label}: candidates for {name}", positions.partitioning(_CANDIDATE), found_candidates
             )
-            appoint = _Appoint(name, sides, positions, applications)
-            appointed = list(build.receipts(f"{label}: stand in for {name}", appoint, positions.units(), settings))
-            rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), appointed)
-            barred, shared = (sum(receipt.facts[count] for receipt in appointed) for count in ("barred", "shared"))
+            choose = _ChooseStandIns(name, sides, positions, candidates)
+            chosen = list(build.receipts(f"{label}: stand in for {name}", choose, positions.units(), settings))
+            rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), chosen)
+            barred, shared = (sum(receipt.facts[count] for receipt in chosen) for count in ("barred", "shared"))
             found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)
         return found
 
-    def _sides_of(self, criteria: Criteria, name: str, facts: DuplicateFacts) -> list[_Side]:
+    def _sides_of(self, criteria: Criteria, name: str, facts: DuplicateFacts) -> list[_GroupedSplit]:
         side_of_part = _only_own_part(facts, criteria.split, side=0)
-        others: list[_Side] = []
+        others: list[_GroupedSplit] = []
         for number, part in facts.partners_relied_on.items():
             partner = self._open(part, criteria.dataset, name)
             if part.split == criteria.split and (theirs := _same_criteria_in(partner, criteria, name)):
                 side_of_part[number] = side = 1 + len(others)
-                others.append(_Side.of(theirs, _only_own_part(theirs.duplicates[name], criteria.split, side)))
-        return [_Side.of(criteria, side_of_part), *others]
+                others.append(_GroupedSplit.of(theirs, _only_own_part(theirs.duplicates[name], criteria.split, side)))
+        return [_GroupedSplit.of(criteria, side_of_part), *others]
 
     def _open(self, part: Part, dataset: Dataset, name: str) -> Dataset:
         try:
@@ -225,7 +232,7 @@ def _only_own_part(facts: DuplicateFacts, split: str, side: int) -> list[int]:
 
 
 def _same_criteria_in(partner: Dataset, criteria: Criteria, name: str) -> Criteria | None:
-    """None if the condition means nothing there. Without a selection of the same name, the whole split is taken."""
+    """The same rule in another dataset, or None if it means nothing there. A missing selection means its split."""
     parent = partner.manifest.selections.get(criteria.rule.among)
     among = criteria.rule.among if parent and parent.split == criteria.split else criteria.split
     try:

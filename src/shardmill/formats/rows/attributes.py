@@ -38,10 +38,12 @@ class Values:
             return cls(type_, ~np.ma.getmaskarray(values), _cast(np.ma.filled(values, 0), type_))  # type: ignore[no-untyped-call]
         known = np.array([value is not None for value in values], bool)
         if type_ == "string":
+            if wrong := [value for value in values if not isinstance(value, str | None)]:
+                raise DataError(f"An attribute of the type string cannot hold {wrong[0]!r:.60}.")
             data, lengths = pack_bytes([(value or "").encode(errors="backslashreplace") for value in values])
             return cls(type_, known, data, offsets_of(lengths))
         if field.ends:
-            rows = [_cast([] if value is None else value, type_).reshape(-1, *field.type.shape) for value in values]
+            rows = [_ragged_row([] if value is None else value, type_) for value in values]
             return cls(type_, known, np.concatenate([np.empty(0, field.type), *rows]), offsets_of(list(map(len, rows))))
         data = np.zeros(len(values), field.type)
         data[known] = _cast([value for value in values if value is not None], type_)
@@ -78,6 +80,19 @@ def _cast(values: Any, type_: ValueType) -> Array:
     if given.size and not np.can_cast(given.dtype, dtype, "same_kind" if type_.endswith("vector") else "safe"):
         raise DataError(f"An attribute of the type {type_} cannot hold {given.dtype} values such as {given.flat[0]}.")
     return given.astype(dtype, copy=False)
+
+
+def _ragged_row(value: Any, type_: ValueType) -> Array:
+    """One row's list of spans, or its vector, which is stored flat."""
+    with np.errstate(over="ignore"):
+        row = _cast(value, type_)
+    if type_ == "spans":
+        if row.size and row.shape[1:] != (2,):
+            raise DataError(f"Spans are pairs of a start and a stop, and not an array of the shape {row.shape}.")
+        return row.reshape(-1, 2)
+    if np.isinf(row).any():
+        raise DataError(f"{np.abs(value).max()} is too large for a {type_}.")
+    return row.ravel()
 
 
 def attribute_types(dataset: Dataset) -> dict[str, ValueType]:

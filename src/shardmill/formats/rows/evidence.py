@@ -48,7 +48,7 @@ class Part(msgspec.Struct):
     shards: File | None = None  # its list of shards then, by which it is recognised after an append
 
     def open(self, dataset: Dataset) -> Dataset:
-        """Its dataset, given the one that refers to it. Raises unless that still holds the rows that were compared."""
+        """The part's dataset, given the one that refers to it. Raises unless it still has the compared rows."""
         if self.url is None:
             return dataset
         partner = Dataset.open(self.url)
@@ -73,6 +73,8 @@ class Group(msgspec.Struct):
 
 
 class DuplicateFacts(msgspec.Struct):
+    """What `dedup` stores about its run, beside the marks."""
+
     method: list[Any]  # of the signatures
     parts: list[Part]
     largest_groups: list[Group]
@@ -84,7 +86,7 @@ class DuplicateFacts(msgspec.Struct):
 
     @property
     def partners_relied_on(self) -> dict[int, Part]:
-        """The parts of other datasets among those, by their numbers."""
+        """The parts of other datasets that hold the kept row of some mark, by their numbers."""
         numbers = range(len(self.parts)) if self.relies_on is None else self.relies_on
         return {number: self.parts[number] for number in numbers if self.parts[number].url}
 
@@ -97,13 +99,15 @@ class TestFile(msgspec.Struct):
 
 
 class ContaminationFacts(msgspec.Struct):
+    """What `decontaminate` stores about its run, beside the marks."""
+
     method: str
     files: list[TestFile]
     revision: int = 1
 
 
 def facts_of(dataset: Dataset, name: str, kind: type[Facts]) -> Facts | None:
-    """None too where the attribute of that name was made in another way, as by `--keep` or by the other job."""
+    """The facts of an attribute of marks. None if it is missing, or if `--keep` or the other job has made it."""
     attribute = dataset.manifest.attributes.get(name)
     if not (attribute and attribute.explains_its_marks) or ("items" in attribute.evidence) == (kind is DuplicateFacts):
         return None
@@ -114,12 +118,12 @@ def facts_of(dataset: Dataset, name: str, kind: type[Facts]) -> Facts | None:
 
 
 def marks_in(dataset: Dataset, kind: type[Facts]) -> dict[str, Facts]:
-    """The facts of each attribute that one of the two jobs has made, by its name."""
+    """The facts of each attribute that `dedup`, or else `decontaminate`, has made, by its name."""
     return {name: facts for name in dataset.manifest.attributes if (facts := facts_of(dataset, name, kind))}
 
 
 def faulty_marks(dataset: Dataset, name: str) -> str | None:
-    """What is wrong with an attribute that one of the two jobs made by its first method."""
+    """What is wrong with marks that format version 2 stored. None for any other attribute."""
     attribute = dataset.manifest.attributes.get(name)
     if not (attribute and attribute.explains_its_marks) or attribute.facts.get("revision", 1) >= REVISION:
         return None
@@ -142,7 +146,7 @@ def changed_partners(dataset: Dataset) -> Iterator[str]:
 
 
 def open_partner(dataset: Dataset, url: str) -> Dataset | None:
-    """None if it is gone. A pulled copy must not need the bucket, so it never looks there."""
+    """Another dataset of a `dedup` run, or None if it is gone. A pulled copy never looks in a bucket for it."""
     try:
         return Dataset.open(url) if is_local(url) or not dataset.folder.is_local else None
     except DataError:
@@ -150,7 +154,7 @@ def open_partner(dataset: Dataset, url: str) -> Dataset | None:
 
 
 def changed_elsewhere(dataset: Dataset, selection: Selection) -> list[str]:
-    """The attributes and selections of other datasets that decided its stand-ins, and have grown or changed since."""
+    """The attributes and selections of other datasets that decided a selection's stand-ins, and have changed."""
     changed = []
     for url, uses in selection.uses_elsewhere.items():
         if partner := open_partner(dataset, url):
