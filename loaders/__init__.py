@@ -1,6 +1,7 @@
 """PyTorch datasets over shardmill's output, and one resumable order for all of them.
 
 Datasets are map-style and hold paths rather than data, so they work in a plain DataLoader, forked or spawned.
+`ResumableLoader` goes through any of them in an order that does not depend on the number of ranks or workers.
 """
 
 import importlib.util

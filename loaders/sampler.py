@@ -1,27 +1,29 @@
 """The loader's order as a plain sampler."""
 
 from collections.abc import Iterator, Sized
+from dataclasses import replace
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from shardmill.base.errors import require
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.base import (
-    MapDataset,
-    parts_of,
-    require_alike_parts,
-)
-from shardmill.loaders.mixing.base import Blend
+from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.datasets.composite import parts_of, unwrapped
+from shardmill.loaders.orders.order import OrderOptions
 from shardmill.loaders.orders.ranks import Rank
-from shardmill.loaders.plan import _ONE_PASS, Buckets, Ordering, _Steps
+from shardmill.loaders.plan import NO_SECOND_EPOCH, RankPlan
 
 
 class ResumableSampler(Sampler[int]):
     """`ResumableLoader`'s order as a plain sampler, for frameworks that build their own DataLoader.
 
-    `batch_size` is this rank's share of a global batch. Where the framework divides batches among ranks itself, as
-    Accelerate and the Hugging Face Trainer do, pass `rank=0, world_size=1`: see docs/loaders.md.
+        sampler = ResumableSampler(dataset, global_batch_size=512)
+        sampler.resume_at(steps_done)
+        loader = DataLoader(dataset, batch_size=sampler.batch_size, sampler=sampler)
+
+    The arguments mean what the loader's do. `batch_size` is this rank's share of a global batch. Where the framework
+    divides batches among ranks itself, as Accelerate and the Hugging Face Trainer do, pass `rank=0, world_size=1`.
     """
 
     def __init__(
@@ -32,58 +34,62 @@ class ResumableSampler(Sampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
         *,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         block_size: int | None = None,
         block_window: int | None = None,
         allow_mixed_formats: bool = False,
     ) -> None:
-        if not allow_mixed_formats:
-            require_alike_parts(dataset)
-        require(
-            not (block_window and isinstance(dataset, Blend)),
-            "block_window on a schedule or a mixture needs a ResumableLoader.",
+        options = OrderOptions.of(global_batch_size, seed, shuffle, block_size, block_window)
+        require(not options.buckets, "Buckets need a ResumableLoader.")
+        self._plan = plan = RankPlan.of(dataset, options, Rank(rank, world_size), allow_mixed_formats)
+        require(  # the caller's DataLoader reads the dataset itself, and not a copy that the order has made
+            unwrapped(plan.order.dataset) is dataset, "block_window on a schedule or a mixture needs a ResumableLoader."
         )
-        require(not isinstance(global_batch_size, Buckets), "Buckets need a ResumableLoader.")
-        self._dataset, self._rank = dataset, Rank(rank, world_size)
-        ordering = Ordering.of(global_batch_size, seed, shuffle, block_size, block_window)
-        self._order = ordering.order_of(dataset)
-        self._read_ahead = ordering.read_ahead_for(dataset, self._order, self._rank, steps_with_workers=0)
-        self.batch_size = len(self._rank.share(np.arange(self._order.batch_size)))
-        require(
-            self._order.batch_size >= self._rank.world_size, "The global batch is smaller than the number of ranks."
-        )
-        self.epoch = self._resumed_epoch = self._resumed_step = 0
+        plan.set_up_prefetching(steps_in_workers=0)
+        if plan.prefetcher:
+            plan.prefetcher.warn_of_a_costly_order()
+        self._parts = parts_of(dataset)
+        self._our_parts = [part for part in self._parts if isinstance(part, MapDataset)]
+        for part in self._our_parts:
+            if any(each.has_own_getitem for each in part.walk()):
+                part.share_epoch()  # a user's code within it may read the epoch
+        self.batch_size = len(plan.rank.share(np.arange(options.batch_size)))
+        self.epoch = 0
         self._finished_epoch: int | None = None  # unless `set_epoch` has been called since
 
     def __len__(self) -> int:
-        return self._order.steps_left(0) * self.batch_size
+        """This rank's samples in a whole epoch."""
+        return self._plan.order.steps_left(0) * self.batch_size
 
     def __iter__(self) -> Iterator[int]:
-        self._rank.require_unchanged()
-        if self._finished_epoch == self.epoch:
-            self.set_epoch(self.epoch + 1)
-        require(self._order.repeats or not self.epoch, _ONE_PASS)
+        resumed = self._plan  # its epoch and position are those of `resume_at`
+        resumed.rank.require_unchanged()
+        self.set_epoch(self.epoch + 1 if self._finished_epoch == self.epoch else self.epoch)
+        require(resumed.order.repeats or not self.epoch, NO_SECOND_EPOCH)
         require(
-            self.epoch >= self._resumed_epoch,
-            f"The sampler was resumed in epoch {self._resumed_epoch}, and has since been set to epoch {self.epoch}, "
+            self.epoch >= resumed.epoch,
+            f"The sampler was resumed in epoch {resumed.epoch}, and has since been set to epoch {self.epoch}, "
             "which is done. If a framework counts the epochs, as a DataLoader that Accelerate has prepared does, call "
             "its set_epoch with the sampler's epoch after resume_at. To begin again, call resume_at(0).",
         )
         epoch = self.epoch
-        position = self._resumed_step * self._order.batch_size if epoch == self._resumed_epoch else 0
-        for _, share in _Steps(self._order, self._rank, epoch, position, self._read_ahead):
+        for _, share in resumed if epoch == resumed.epoch else replace(resumed, epoch=epoch, position=0):
+            for part in self._our_parts:
+                part.set_epoch(epoch)  # another sampler of the same dataset may have changed it
             yield from share.tolist()
         self._finished_epoch = epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. Without a call, a whole pass is followed by the next epoch."""
+        """Choose the next pass's epoch, for the dataset too. Otherwise the next epoch follows each whole pass."""
         self.epoch, self._finished_epoch = whole_number("epoch", epoch, least=0), None
-        for part in parts_of(self._dataset):
-            if isinstance(part, MapDataset):
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
 
     def resume_at(self, step: int) -> None:
         """Go on after `step` global batches, counted from the start of training."""
-        steps_done = whole_number("step", step, least=0)
-        self._resumed_epoch, self._resumed_step = divmod(steps_done, self._order.steps_left(0))
-        self.set_epoch(self._resumed_epoch)
+        plan, steps_done = self._plan, whole_number("step", step, least=0)
+        last = plan.order.steps_left(0)
+        require(plan.order.repeats or steps_done <= last, f"The schedule ends at step {last:,}, before {steps_done:,}.")
+        plan.epoch, plan.position = plan.order.advance(0, 0, steps_done)
+        self.set_epoch(plan.epoch)

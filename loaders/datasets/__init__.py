@@ -1,1 +1,1 @@
-"""PyTorch datasets of tokens, fine-tuning examples and records, and their collators."""
+"""The interface of all datasets; those of tokens, fine-tuning examples and records; and their collators."""

@@ -1,4 +1,4 @@
-"""Items of uneven length, and how they become batches. PyTorch's default collation is taught both kinds."""
+"""Padding and collating examples and packs. Both are registered with PyTorch, so `default_collate` pads them too."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,13 +41,13 @@ class _MovableFalse(int):
 
 
 class Example(Tensors):
-    """`input_ids` and `labels`."""
+    """One unpacked sequence: a dict of `input_ids` and `labels`, which also knows the id to pad with."""
 
     pad_id = 0
 
 
 class Pack(Tensors):
-    """Sequences end to end: `input_ids`, `labels`, `position_ids`, `cu_seqlens` and any per-token fields."""
+    """Several sequences end to end: `input_ids`, `labels`, `position_ids`, `cu_seqlens` and per-token fields."""
 
     pad_id = 0
 
@@ -67,12 +67,12 @@ class Pack(Tensors):
         return pack
 
     def add(self, name: str, parts: Sequence[torch.Tensor]) -> None:
-        """A per-token field, from each sequence's part of it."""
+        """Add a per-token field, from each sequence's part of it."""
         self[name] = _masked_at_starts(name, torch.cat(list(parts)), self["position_ids"])
 
 
 def _masked_at_starts(name: str, values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Nothing predicts a sequence's first token, so a loss mask leaves it out, as the labels do."""
+    """Set a loss mask to 0 at each sequence's first token, which nothing predicts. Other fields stay as they are."""
     return values.masked_fill(positions == 0, 0) if name in LOSS_MASKS else values
 
 
@@ -102,13 +102,15 @@ def _padded_fields(examples: Sequence[Mapping[str, Any]], width: int) -> Tensors
 
 @dataclass(frozen=True)
 class PadCollator:
-    """Pads on the right to the longest member, rounded up: `input_ids`, `labels` and `attention_mask`.
+    """A `collate_fn` that makes `input_ids`, `labels` and `attention_mask` for a causal language model.
+
+    Examples are padded on the right to the longest, rounded up to a multiple of `multiple_of`.
 
     Packs get no mask, which would let their examples see each other. Their batch says where each sequence starts, in
     every form that an attention back end reads. With `flat=True`, packs or examples become one row with no padding,
     as models with convolutions or recurrent layers need.
 
-    Loss masks go into the labels. They and all other arrays that are as long as the ids are padded with the ids.
+    Loss masks go into the labels. The masks, and all other arrays that are as long as the ids, are padded too.
     """
 
     pad_id: int | None = None  # by default the dataset's, or 0 for records
@@ -139,7 +141,10 @@ class PadCollator:
 
 @dataclass(frozen=True)
 class StepsCollator:
-    """`(ids, mask_start)`, for trainers of the `steps` format. Untrained tokens after the answer are trimmed."""
+    """A `collate_fn` that makes `(ids, mask_start)`, for trainers of the `steps` format.
+
+    `mask_start` is each example's first trained position. Untrained tokens after the answer are trimmed.
+    """
 
     pad_id: int | None = None
     multiple_of: int = 8
@@ -157,7 +162,7 @@ class StepsCollator:
 
 
 def _collate_packs(packs: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
-    """One row for each pack. Padding is a last, untrained sequence; `cu_seqlens` runs over the flattened batch."""
+    """A row for each pack, with the padding as a last, untrained sequence. `cu_seqlens` runs through all rows."""
     for pack in packs:
         require_no_padding(pack)
     width = max(len(pack["input_ids"]) for pack in packs)
@@ -176,7 +181,10 @@ def _collate_packs(packs: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
 
 
 def _collate_flat(examples: Sequence[Mapping[str, Any]]) -> Batch:
-    """It has no `cu_seqlens`: hybrid models pass that name to their kernels themselves, and fail on a second one."""
+    """A batch of one row without padding.
+
+    It has no `cu_seqlens`, since hybrid models pass that name to their kernels themselves, and fail on a second one.
+    """
 
     def joined(rows: Iterable[Any]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([np.asarray(row, np.int64) for row in rows]))[None]

@@ -16,18 +16,22 @@ from shardmill.storage.location import Location
 
 
 class SftExamples(RowDataset[Example]):
-    """`[i]` is `input_ids` and `labels`, unshifted, with -100 where untrained. A batch is padded by `PadCollator`."""
+    """The fine-tuning examples that `shardmill sft` has made. `split` may name a selection.
+
+    `[i]` is a dict of `input_ids` and `labels`, unshifted, with -100 where the loss is masked. A batch is padded by
+    `PadCollator`. To save padding, use `LengthBuckets` or `Packed`.
+    """
 
     vocabulary: Vocabulary
     is_packed = False
 
     def __init__(self, path: Location, split: str = "train") -> None:
-        dataset = open_dataset(path, "sft")
-        self._open("SftExamples", dataset, split)
-        self.vocabulary, self.pad_id = dataset.vocabulary, dataset.vocabulary.pad_id
+        super().__init__("SftExamples", open_dataset(path, "sft"), split)
+        self.pad_id = self.vocabulary.pad_id
 
     @cached_property
     def lengths(self) -> Array:
+        """The number of tokens in each example."""
         return self._ids.lengths()
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Lending the global random streams to one sample at a time, so that its augmentation is the same in any run."""
+"""Fetching and collating one step's samples, with a random seed for each sample if that is asked for."""
 
 import contextlib
 import random
@@ -11,12 +11,37 @@ import torch
 
 from shardmill.base.arrays import Array
 from shardmill.base.permutation import derive_keys
-from shardmill.loaders.datasets.base import batch_of, collated, items_of
+from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.datasets.composite import items_of
+
+
+@dataclass
+class BatchFetcher(torch.utils.data.Dataset[Any]):
+    """What a loader gives its DataLoader as the dataset: `[epoch, indices]` is a collated batch."""
+
+    dataset: MapDataset[Any]
+    collate_fn: Callable[[list[Any]], Any] | None
+    seed: int | None  # with one, a sample's augmentation is the same in any run
+
+    def __getitem__(self, step: tuple[int, Array]) -> Any:
+        epoch, indices = step
+        if self.seed is None and self.collate_fn is None and not self.dataset.has_own_getitem:
+            return self.dataset.fetch_batch(indices, epoch)
+        collate = self.collate_fn or self.dataset.collate
+        if self.seed is None:
+            return collate(items_of(self.dataset, indices, epoch))
+        items = []
+        with preserving_random_state():  # without workers, a transform runs in the trainer's own process
+            for index in indices.tolist():
+                _seed_generators(self.seed, epoch, index)
+                items += items_of(self.dataset, np.array([index]), epoch)
+            _seed_generators(self.seed, epoch, "batch from", int(indices[0]))
+            return collate(items)
 
 
 @contextlib.contextmanager
-def borrowed_streams() -> Iterator[None]:
-    """Without workers, a transform runs in the trainer's own process."""
+def preserving_random_state() -> Iterator[None]:
+    """Restore the global generators of `random`, NumPy and torch's CPU afterwards."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
     try:
         yield
@@ -26,33 +51,9 @@ def borrowed_streams() -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
-def seed_streams(*labels: int | str) -> None:
-    """Each gets a seed of its own, since all three are Mersenne Twisters and would else draw alike."""
+def _seed_generators(*labels: int | str) -> None:
+    """Give each global generator a seed of its own, since all three are Mersenne Twisters and would draw alike."""
     python_seed, numpy_seed, torch_seed = derive_keys(3, "samples", *labels).tolist()
     random.seed(python_seed)
     np.random.seed(divmod(numpy_seed, 2**32))
     torch.default_generator.manual_seed(torch_seed)  # torch.manual_seed would reseed the GPUs too
-
-
-@dataclass
-class _Fetcher(torch.utils.data.Dataset[Any]):
-    dataset: Any
-    collate_fn: Callable[[list[Any]], Any] | None
-    sample_seed: int | None
-
-    def __getitem__(self, step: tuple[int, Array]) -> Any:
-        epoch, indices = step
-        if self.sample_seed is not None:
-            return self._seeded_batch(indices, self.sample_seed, epoch)
-        if self.collate_fn is None:
-            return batch_of(self.dataset, indices, epoch)
-        return self.collate_fn(items_of(self.dataset, indices, epoch))
-
-    def _seeded_batch(self, indices: Array, seed: int, epoch: int) -> Any:
-        items = []
-        with borrowed_streams():
-            for index in indices.tolist():
-                seed_streams(seed, epoch, index)
-                items += items_of(self.dataset, np.array([index]), epoch)
-            seed_streams(seed, epoch, "batch from", int(indices[0]))
-            return self.collate_fn(items) if self.collate_fn else collated(self.dataset, items)

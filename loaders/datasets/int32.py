@@ -24,7 +24,11 @@ from shardmill.storage.location import Location
 
 
 class TokenStream(MapDataset[torch.Tensor]):
-    """Disjoint windows of `sequence_length + 1` ids. None crosses from one entry into the next."""
+    """One split of a dataset in the `int32` format, as `load_data` opens it.
+
+    `[i]` and `window(i)` are an int64 tensor of `sequence_length + 1` ids. Windows are disjoint, and none crosses from
+    one of `entries` into the next.
+    """
 
     vocabulary: Vocabulary
 
@@ -58,11 +62,13 @@ class TokenStream(MapDataset[torch.Tensor]):
         return self.batch(operator.index(index), 1)[0]
 
     def batch(self, start: int, size: int) -> torch.Tensor:
+        """Windows `start` to `start + size`, stacked."""
         if not 0 <= start <= start + size <= self.windows:
             raise IndexError(f"Windows {start:,} to {start + size:,} are outside a stream of {self.windows:,}.")
         return self.fetch_batch(np.arange(start, start + size), 0)
 
     def verify_hashes(self) -> None:
+        """Read every file, and raise if one does not have the SHA-256 that its entry gives."""
         for entry in {(entry.ids.source, entry.sha256): entry for entry in self._entries}.values():
             entry.verify()
 

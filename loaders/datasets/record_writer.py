@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import Enum
 from typing import Any, Self
 
 import numpy as np
@@ -22,11 +23,17 @@ from shardmill.storage.location import Location
 
 _BATCH_BYTES = 4 << 20
 _BATCHES_AHEAD = 4
-_RECORD_OVERHEAD = 100  # bytes of memory beside its own, about
+_RECORD_OVERHEAD = 100  # about the bytes of memory that a record takes beside its data
+
+
+_State = Enum("_State", ["open", "failed", "finalized"])
 
 
 class RecordWriter:
-    """Call `add_items` many times, then `finalize`; or use it as a context manager.
+    """Writes dicts to a record store in a local folder, which `Records` reads.
+
+        with RecordWriter("store") as writer:  # or call `finalize` at the end
+            writer.add_items(records)
 
     Records are encoded at once, so they may be changed afterwards, and written in the background. Until `finalize`
     succeeds there is no store to open.
@@ -47,7 +54,7 @@ class RecordWriter:
         self._batch: list[tuple[bytes, int]] = []
         self._pending: deque[Future[None]] = deque()
         self._size = self._count = 0
-        self._state = "open"
+        self._state = _State.open
 
     def __enter__(self) -> Self:
         return self
@@ -55,27 +62,28 @@ class RecordWriter:
     def __exit__(self, kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is None:
             self.finalize()
-        elif self._state == "open":
-            self._state = "failed"
+        elif self._state is _State.open:
+            self._state = _State.failed
             self._open.close()
 
     def add_items(self, records: Iterable[dict[Any, Any]]) -> None:
-        """A record that cannot be stored raises, and the writer can go on: those before it are kept."""
-        require(self._state == "open", f"This RecordWriter is {self._state}.")
+        """Append records. One that cannot be stored raises, but those before it are kept and the writer can go on."""
+        require(self._state is _State.open, f"This RecordWriter is {self._state.name}.")
         require(not isinstance(records, dict), "add_items takes a list of records, not one record.")
         for record in records:
             data, length = encode_record(record)
             self._batch.append((data, length))
             self._size += len(data) + _RECORD_OVERHEAD
             if self._size >= self._batch_bytes:
-                self._hand_over(_BATCHES_AHEAD)
+                self._flush(_BATCHES_AHEAD)
 
     def finalize(self) -> None:
-        if self._state == "finalized":
+        """Write what is left, and commit the store. A second call does nothing."""
+        if self._state is _State.finalized:
             return
-        require(self._state == "open", f"This RecordWriter is {self._state}.")
-        self._hand_over(0)
-        self._state, folder = "failed", self._output.folder
+        require(self._state is _State.open, f"This RecordWriter is {self._state.name}.")
+        self._flush(0)
+        self._state, folder = _State.failed, self._output.folder
         with self._open:
             source = SourceEntry("RecordWriter", 0, "", Tally(self._count, "record", self._count))
             manifest = Manifest(
@@ -87,9 +95,10 @@ class RecordWriter:
             )
             manifest.ledger.check(manifest.splits["train"].rows)
             self._output.commit(manifest, keep_existing=False)
-        self._state = "finalized"
+        self._state = _State.finalized
 
-    def _hand_over(self, most_pending: int) -> None:
+    def _flush(self, most_pending: int) -> None:
+        """Queue the batch for the writing thread, and wait until at most so many batches are unwritten."""
         columns = {**record_columns(self._batch), "origin": self._count + np.arange(len(self._batch))}
         self._pending.append(self._thread.submit(self._shards.append, columns))
         self._count, self._batch, self._size = self._count + len(self._batch), [], 0
@@ -97,6 +106,6 @@ class RecordWriter:
             while self._pending and (len(self._pending) > most_pending or self._pending[0].done()):
                 self._pending.popleft().result()
         except BaseException:
-            self._state = "failed"
+            self._state = _State.failed
             self._open.close()
             raise

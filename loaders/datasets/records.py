@@ -7,7 +7,8 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError
 from shardmill.formats.rows.records import NO_LENGTH, decode_record
 from shardmill.formats.table.column import Ragged
-from shardmill.loaders.datasets.base import RowDataset, count_labels, open_dataset
+from shardmill.loaders.datasets.base import RowDataset, open_dataset
+from shardmill.loaders.datasets.token_fields import count_labels
 from shardmill.storage.cached import Span
 from shardmill.storage.location import Location
 
@@ -15,10 +16,10 @@ Record = dict[Any, Any]
 
 
 class Records(RowDataset[Record]):
-    """`[i]` is a dict. A batch is a list of them."""
+    """A record store, made by `shardmill records` or `RecordWriter`. `[i]` is a dict, and a batch a list of dicts."""
 
     def __init__(self, path: Location, split: str = "train") -> None:
-        self._open("Records", open_dataset(path, "records"), split)
+        super().__init__("Records", open_dataset(path, "records"), split)
 
     @cached_property
     def lengths(self) -> Array:
@@ -30,6 +31,7 @@ class Records(RowDataset[Record]):
 
     @cached_property
     def length_list(self) -> list[int]:
+        """`lengths` as a Python list."""
         return list(self.lengths.tolist())
 
     @cached_property

@@ -1,7 +1,8 @@
-"""Arrays that took a pass over a dataset to compute, handed to spawned workers so that none computes them again.
+"""Sharing arrays that took a pass over a dataset to compute with spawned workers, so that none computes them again.
 
-The parent keeps them in a file without a name, which no kill can leave behind, and each worker maps that through /proc.
-A worker that cannot do so computes its own, as any other unpickled copy does.
+Pickling them would give each worker a copy. So the parent keeps them in a file without a name, which no kill can leave
+behind, and each worker maps that file through /proc. A worker that cannot do so computes its own, as any other
+unpickled copy does.
 """
 
 import contextlib
@@ -22,21 +23,23 @@ from shardmill.storage.mapping import map_file
 
 _WORTH_A_FILE = 1 << 20  # bytes
 _ALIGNMENT = 16
-_KEY = "_handed_over"
+_KEY = "_shared_file"
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _ArrayFile:
+    """Some arrays in an unnamed file of the parent process."""
+
     source: Source
-    seal: bytes  # the file begins with it, which tells it from a later one under the same descriptor
+    marker: bytes  # random bytes at its start, which tell the file from a later one under the same descriptor
     places: list[tuple[int, str, tuple[int, ...]]]  # each array's offset, dtype and shape
 
     @classmethod
-    def of(cls, arrays: tuple[Array, ...], owner: object) -> "_Parcel":
-        """The file lasts as long as its owner."""
-        seal, places = os.urandom(_ALIGNMENT), []
+    def of(cls, arrays: tuple[Array, ...], owner: object) -> "_ArrayFile":
+        """Write the arrays to a file that lasts as long as `owner`."""
+        marker, places = os.urandom(_ALIGNMENT), []
         with tempfile.TemporaryFile() as file:
-            file.write(seal)
+            file.write(marker)
             for array in arrays:
                 places.append((file.tell(), array.dtype.str, array.shape))
                 file.write(np.ascontiguousarray(array).data)
@@ -44,35 +47,38 @@ class _Parcel:
             file.flush()
             descriptor, size = os.dup(file.fileno()), file.tell()
         weakref.finalize(owner, os.close, descriptor)
-        return cls(Source(f"/proc/{os.getpid()}/fd/{descriptor}", size), seal, places)
+        return cls(Source(f"/proc/{os.getpid()}/fd/{descriptor}", size), marker, places)
 
     def open(self) -> tuple[Array, ...] | None:
+        """The arrays, mapped, or None if the file is out of reach or gone."""
         with contextlib.suppress(OSError, DataError):
             memory = map_file(self.source)
-            if memory is not None and memory[:_ALIGNMENT] == self.seal:
+            if memory is not None and memory[:_ALIGNMENT] == self.marker:
                 return tuple(np.ndarray(shape, dtype, memory, offset) for offset, dtype, shape in self.places)
         return None
 
 
-class HandsOver(Lazy):
-    _costly: ClassVar[str]  # the name of a cached property that is a tuple of arrays
+class SharesArrays(Lazy):
+    """A base class whose spawned workers map the value of one cached property, and do not compute it."""
+
+    _shared_property: ClassVar[str]  # the name of a cached property that is a tuple of arrays
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if get_spawning_popen() is not None and self._parcel:
-            state[_KEY] = self._parcel
+        if get_spawning_popen() is not None and self._array_file:
+            state[_KEY] = self._array_file
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parcel = state.pop(_KEY, None)
+        array_file = state.pop(_KEY, None)
         vars(self).update(state)
-        if parcel and (arrays := parcel.open()):
-            vars(self)[self._costly] = arrays
+        if array_file and (arrays := array_file.open()):
+            vars(self)[self._shared_property] = arrays
 
     @cached_property
-    def _parcel(self) -> _Parcel | None:
-        arrays = vars(self).get(self._costly, ())
+    def _array_file(self) -> _ArrayFile | None:
+        arrays = vars(self).get(self._shared_property, ())
         if sum(array.nbytes for array in arrays) >= _WORTH_A_FILE:
             with contextlib.suppress(OSError):  # a full disk only makes the workers start more slowly
-                return _Parcel.of(arrays, owner=self)
+                return _ArrayFile.of(arrays, owner=self)
         return None

@@ -32,7 +32,7 @@ def _as_array(values: Any) -> Array:
 
 
 def labels_of(example: Fields) -> Array:
-    """Its `labels`, or else its ids, with -100 wherever a loss mask or its `attention_mask` is 0."""
+    """An example's `labels`, or else its ids, with -100 wherever a loss mask or its `attention_mask` is 0."""
     labels = ids_of(example) if example.get("labels") is None else _as_array(example["labels"])
     if labels.shape != (len(example["input_ids"]),):
         raise DataError(
@@ -52,7 +52,7 @@ def labels_of(example: Fields) -> Array:
 
 
 def require_no_padding(example: Fields) -> None:
-    """For an example that is to be joined to others, since what they make has no `attention_mask`."""
+    """Refuse to pack a padded example, since a pack has no `attention_mask` to hide the padding."""
     if example.get("attention_mask") is not None and not np.asarray(example["attention_mask"]).all():
         raise DataError("An example is padded already: its attention_mask has a 0. Store it without the padding.")
 
@@ -78,20 +78,23 @@ def has_items(value: object) -> bool:
 
 
 def per_token_names(examples: list[Fields]) -> list[str]:
-    """The further fields that are meant to have a value for each token."""
+    """The fields, other than a collator's own, that are meant to have a value for each token."""
     names = dict.fromkeys(name for example in examples for name in example if name not in COLLATED_FIELDS)
     return [name for name in names if _is_per_token([each for each in examples if each.get(name) is not None], name)]
 
 
 def _is_per_token(examples: list[Fields], name: str) -> bool:
-    """A field of one fixed size fits some examples by chance. One that follows most of them is wrong in the rest."""
+    """Whether a field is as long as the ids in all examples, or in most and of varying length.
+
+    A field of one fixed size fits some examples by chance. One that follows the ids in most is an error in the rest.
+    """
     fitting = sum(per_token(example, name) is not None for example in examples)
     sizes = {len(example[name]) for example in examples if has_items(example[name])}
     return fitting > len(examples) / 2 and (fitting == len(examples) or len(sizes) > 1)
 
 
 def required_per_token(example: Fields, name: str) -> torch.Tensor:
-    """A field that other examples have for each token. An example without a loss mask is trained as its labels say."""
+    """A per-token field that other examples have. A missing loss mask is made from the labels; any other raises."""
     if (values := per_token(example, name)) is not None:
         return values
     if name in LOSS_MASKS and example.get(name) is None:
@@ -100,3 +103,23 @@ def required_per_token(example: Fields, name: str) -> torch.Tensor:
         f"An example of {len(example['input_ids']):,} tokens has no {name!r} of that length, though others have a "
         "value in it for each token. Give that field to all examples, or to none."
     )
+
+
+def count_labels(items: list[Any]) -> int:
+    """How many tokens of these items the loss covers."""
+    return sum(int((_targets_of(item) != IGNORED).sum()) for item in items)
+
+
+def _targets_of(item: Any) -> Array:
+    """The tokens that the loss predicts, for each form of item that our datasets give."""
+    if isinstance(item, Mapping) and item.keys() & {"labels", "input_ids"}:
+        return labels_of(item)[1:]
+    if _is_ids(item):
+        return np.asarray(item)[1:]
+    if isinstance(item, tuple) and len(item) == 2 and all(map(_is_ids, item)):  # inputs and targets
+        return np.asarray(item[1])
+    raise UsageError(f"An item is a {type(item).__name__} with no ids or `labels`, so it has no trained tokens.")
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1 and np.asarray(value).dtype.kind in "iu"

@@ -1,13 +1,13 @@
 """How a stored dataset's text became ids: its tokenizer, its BOS and EOS, and its chat template."""
 
+import contextlib
 import hashlib
 import json
-import shutil
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from shardmill.base.errors import DataError, UsageError, require
@@ -28,6 +28,8 @@ _SET_BY_TRANSFORMERS = ("documents", "additional_special_tokens")  # as are `eos
 
 @dataclass(frozen=True)
 class Tokenization:
+    """One stored dataset's tokenizer, and the options with which its text was framed."""
+
     folder: Folder  # the dataset's
     kind: str
     vocabulary: Vocabulary
@@ -41,11 +43,11 @@ class Tokenization:
 
     @property
     def has_chats(self) -> bool:
-        """Whether `sft` made it, so that it was rendered with the stored chat template, if there is one."""
+        """Whether `sft` made the dataset, and so rendered it with the stored chat template, if there is one."""
         return bool(self.format.get("chat_template"))
 
     def chat_templates(self) -> ChatTemplates:
-        """The stored ones, with the arguments that rendered the data as their defaults."""
+        """The stored chat templates, with the arguments that rendered the data as their defaults."""
         if "chat_template.jinja" in self.vocabulary.files:
             stored: Any = self._read("chat_template.jinja").decode().replace("\r\n", "\n")
         elif "tokenizer_config.json" in self.vocabulary.files:
@@ -56,20 +58,18 @@ class Tokenization:
         return {name: defaults + source for name, source in templates_by_name(stored).items()}
 
     def load(self, trust_remote_code: bool) -> Any:
+        """The transformers tokenizer, from the dataset's own copy of its files."""
         require(
             self.vocabulary.files,
             f"{self.folder.url} holds no tokenizer. Import it again with `shardmill import --tokenizer`.",
         )
-        # A tokenizer copies some of its files when it is saved, so they must last as long as it does.
-        folder = tempfile.mkdtemp(prefix="shardmill-tokenizer-")
-        try:
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(TemporaryDirectory(prefix="shardmill-tokenizer-", ignore_cleanup_errors=True))
             for name in self.vocabulary.files:
                 Path(folder, name).write_bytes(self._read(name))
             tokenizer = self._load_from(folder, trust_remote_code)
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
-        weakref.finalize(tokenizer, shutil.rmtree, folder, ignore_errors=True)
+            # A tokenizer copies some of its files when it is saved, so they must last as long as it does.
+            weakref.finalize(tokenizer, stack.pop_all().close)
         tokenizer.name_or_path = self.vocabulary.name
         if templates := self.chat_templates():
             tokenizer.chat_template = templates["default"] if templates.keys() == {"default"} else templates
@@ -106,7 +106,7 @@ class Tokenization:
 
 
 def templates_by_name(chat_template: Any) -> ChatTemplates:
-    """From any of the forms in which transformers keeps them."""
+    """Chat templates by name, from any of the forms in which transformers keeps them."""
     if isinstance(chat_template, str):
         return {"default": chat_template}
     if isinstance(chat_template, list):
@@ -115,7 +115,7 @@ def templates_by_name(chat_template: Any) -> ChatTemplates:
 
 
 def _default_in_jinja(name: str, value: Any) -> str:
-    """A line that renders as nothing, since transformers drops the newline after a tag."""
+    """A line of Jinja that gives a variable its default. It renders as nothing, not even as a newline."""
     assignment = f"{{%- set {name} = {value!r} %}}"
     if name.endswith("_token") or name in _SET_BY_TRANSFORMERS:
         return f"{assignment}\n"
@@ -123,14 +123,14 @@ def _default_in_jinja(name: str, value: Any) -> str:
 
 
 def require_one_tokenizer(vocabularies: Sequence[Vocabulary]) -> None:
-    """Among those that are known."""
+    """Raise if these vocabularies are of different tokenizers. Those of unknown tokenizers are not compared."""
     names = {vocabulary.identity: vocabulary.name for vocabulary in vocabularies if vocabulary.identity}
     if len(names) > 1:
         raise DataError(f"The sources have different tokenizers: {list(names.values())}.")
 
 
 def require_one_format(tokenizations: Sequence[Tokenization]) -> None:
-    """Documents are compared with documents, and fine-tuning examples with examples."""
+    """Raise if datasets of one kind, documents or examples, differ in BOS, EOS or how their chats were rendered."""
     first_of_kind: dict[str, Tokenization] = {}
     for each in (each for each in tokenizations if each.format):
         first = first_of_kind.setdefault(each.kind, each)
@@ -144,7 +144,7 @@ def require_one_format(tokenizations: Sequence[Tokenization]) -> None:
 
 
 def distinct_tokenizations(tokenizations: Sequence[Tokenization]) -> list[Tokenization]:
-    """One for each tokenizer and chat template. Documents' templates were never used, so they count for nothing."""
+    """One tokenization for each tokenizer and chat template. Documents' templates were never used, so none counts."""
     with_chats = [each for each in tokenizations if each.has_chats]
     distinct: dict[str, Tokenization] = {}
     for each in with_chats or [each for each in tokenizations if each.vocabulary.files]:
@@ -154,7 +154,8 @@ def distinct_tokenizations(tokenizations: Sequence[Tokenization]) -> list[Tokeni
 
 
 def the_tokenization(tokenizations: Sequence[Tokenization]) -> Tokenization:
-    require(tokenizations, "This dataset holds no tokenizer. Those that `tokenize` and `sft` have made do.")
+    """The one tokenization that these all stand for. Raises if there is none, or several."""
+    require(tokenizations, "This dataset holds no tokenizer. Only the datasets of `tokenize` and `sft` do.")
     first, *others = distinct_tokenizations(tokenizations) or tokenizations[:1]
     if others:
         raise UsageError(

@@ -17,28 +17,33 @@ from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import check_ids
 from shardmill.formats.table.column import Column, Ragged, Segment
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.base import MapDataset, RowDataset, T, cache_for, open_dataset
+from shardmill.loaders.datasets.base import MapDataset, RowDataset, cache_for, open_dataset
 from shardmill.loaders.datasets.collators import Pack
 from shardmill.loaders.datasets.tokenization import Tokenization
 from shardmill.loaders.datasets.traces import RowTrace
+from shardmill.loaders.orders.order import Settings
 from shardmill.storage.cached import CachedSource, Opening, Span
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.location import Location
 
 
 class TokenDocuments(RowDataset[Array]):
-    """`[i]` is document i's ids, with its EOS, as a read-only NumPy array. A batch is a list."""
+    """The documents that `shardmill tokenize` has made. `split` may name a selection.
+
+    `[i]` is document i's ids, with its EOS, as a read-only NumPy array. A batch is a list of such arrays.
+    """
 
     vocabulary: Vocabulary
 
     def __init__(self, path: Location, split: str = "train") -> None:
         dataset = open_dataset(path, "tokens")
         dataset.need_boundaries("TokenDocuments")
-        self._open("TokenDocuments", dataset, split)
-        self.vocabulary, self.tokens = dataset.vocabulary, self._split.value_count
+        super().__init__("TokenDocuments", dataset, split)
+        self.tokens = self._split.value_count
 
     @cached_property
     def lengths(self) -> Array:
+        """The number of tokens in each document."""
         return self.ids.lengths()
 
     @cached_property
@@ -46,6 +51,7 @@ class TokenDocuments(RowDataset[Array]):
         return self._split.ragged("ids")
 
     def piece(self, index: int, start: int, length: int) -> Array:
+        """Some ids of a document, without a look at the rest."""
         return check_ids(self.ids[index][start : start + length], self.vocabulary.id_limit, self._split.url)
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
@@ -69,19 +75,22 @@ def _open_file(path: str) -> tuple[Segment, Vocabulary]:
 
 
 def _sampled_hash(source: Source) -> str:
+    """A hash of 64 pages from all over a file, which has no stored digest and may be too large to read."""
     places = range(0, source.size, source.size // 64 + 1)
     return xxh3_128_hexdigest(b"".join(in_parallel(lambda at: source.read(at, min(4096, source.size - at)), places)))
 
 
-class _Windows(MapDataset[T]):
-    """Stretches of `sequence_length + 1` ids from a split's stream, or from a FREQTOK1 or `.npy` file."""
+class _Windows(MapDataset[Any]):
+    """Windows of `sequence_length + 1` consecutive ids, from a split or from a FREQTOK1 or `.npy` file."""
 
     vocabulary: Vocabulary
+    is_packed: bool  # whether each window is a pack of the documents in it
+    _split: Split
 
     def __init__(self, path: Location, sequence_length: int, split: str, documents: bool) -> None:
         sequence_length = whole_number("sequence_length", sequence_length)
-        self.sequence_length, self._path, self._with_documents = sequence_length, locate(path), documents
-        self.is_packed, self.tokens_per_item = documents, sequence_length
+        self.sequence_length, self._path = sequence_length, locate(path)
+        self.is_packed, self.tokens_per_item = bool(documents), sequence_length
         self._file: Segment | None = None
         if kind_of(self._path) == "file":
             require(split == "train" and not documents, f"{self._path} is one file, with no splits or documents.")
@@ -107,6 +116,10 @@ class _Windows(MapDataset[T]):
             "sequence_length": sequence_length,
         }
 
+    @property
+    def state_details(self) -> Settings:
+        return {"documents": self.is_packed}
+
     @cached_property
     def _ids(self) -> Column:
         return Column.of([self._file]) if self._file else self._documents.values
@@ -115,19 +128,19 @@ class _Windows(MapDataset[T]):
     def _documents(self) -> Ragged:
         return self._split.ragged("ids")
 
-    def fetch_items(self, indices: Array, epoch: int) -> list[T]:
+    def fetch_items(self, indices: Array, epoch: int) -> list[Any]:
         starts = self._starts(indices, epoch)
-        if self._with_documents:
+        if self.is_packed:
             return [self._pack(start, ids) for start, ids in zip(starts, self._read(starts), strict=True)]
         return [self._shape(window) for window in torch.from_numpy(self._read(starts))]
 
     def fetch_batch(self, indices: Array, epoch: int) -> Any:
-        if self._with_documents:
+        if self.is_packed:
             return super().fetch_batch(indices, epoch)
         return self._shape(torch.from_numpy(self._read(self._starts(indices, epoch))))
 
     def count_trained(self, indices: Array, epoch: int) -> int:
-        if self._with_documents:
+        if self.is_packed:
             # Nothing predicts a document's first token.
             documents = sum(np.count_nonzero(self._lengths_in(start)) for start in self._starts(indices, epoch))
             return len(indices) * (self.sequence_length + 1) - int(documents)
@@ -137,14 +150,11 @@ class _Windows(MapDataset[T]):
         starts = np.array(self._starts(indices, epoch))
         stops = starts + self.sequence_length + 1
         spans = self._ids.spans(starts, stops)
-        if self._with_documents:
+        if self.is_packed:
             for start, stop in runs_in(starts, stops):
                 first, last = self._documents.row_at(start), self._documents.row_at(stop - 1)
                 spans += self._documents.ends.spans(np.array([max(first - 1, 0)]), np.array([last + 1]))
         return spans
-
-    def _item(self, index: int, epoch: int) -> T:
-        return self.fetch_items(np.array([index]), epoch)[0]
 
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
         if self._file:
@@ -167,6 +177,7 @@ class _Windows(MapDataset[T]):
         return check_ids(windows, self.vocabulary.id_limit, self._path).astype(np.int64)
 
     def _lengths_in(self, start: int) -> Array:
+        """How many of a window's tokens belong to each document in it."""
         stops = np.minimum(self._documents.bounds(self._rows_in(start))[1] - start, self.sequence_length + 1)
         return np.diff(stops, prepend=0)
 
@@ -174,10 +185,12 @@ class _Windows(MapDataset[T]):
         return Pack.of(ids, ids, self._lengths_in(start), self.vocabulary.pad_id)
 
 
-class TokenWindows(_Windows[Any]):
-    """`[i]` is an int64 tensor of `sequence_length + 1` ids. Windows are disjoint unless `stride` is given.
+class TokenWindows(_Windows):
+    """Fixed-length windows for pretraining, cut from a token dataset's documents laid end to end.
 
-    With `documents=True` it is a dict of `input_ids`, `labels`, `position_ids` and `cu_seqlens`.
+    `[i]` is an int64 tensor of `sequence_length + 1` ids. Windows are disjoint unless `stride` is given. With
+    `documents=True`, `[i]` is a dict of `input_ids`, `labels`, `position_ids` and `cu_seqlens`, so that attention can
+    stay within each document. `path` may also be one FREQTOK1 or `.npy` file.
     """
 
     def __init__(
@@ -192,6 +205,7 @@ class TokenWindows(_Windows[Any]):
         self.stride = self.sequence_length + 1 if stride is None else whole_number("stride", stride)
         self.size = (self.tokens - self.sequence_length - 1) // self.stride + 1
         self.signature["stride"] = self.stride
+        self.passes_over_a_token = -(-self.sequence_length // self.stride)
 
     def batch(self, start: int, size: int) -> Any:
         """Windows `start` to `start + size`, stacked."""
@@ -205,7 +219,7 @@ class TokenWindows(_Windows[Any]):
 
 
 def windows_across(datasets: list[TokenWindows], indices: list[int]) -> torch.Tensor:
-    """A window of each, as one batch. They have one length and one vocabulary."""
+    """One batch with a window from each of these datasets, which must have one length and one vocabulary."""
     length, id_limit = datasets[0].sequence_length + 1, datasets[0].vocabulary.id_limit
     rows = [own._ids.window(index * own.stride, length) for own, index in zip(datasets, indices, strict=True)]
     windows = np.concatenate(rows)
@@ -215,8 +229,14 @@ def windows_across(datasets: list[TokenWindows], indices: list[int]) -> torch.Te
     return torch.from_numpy(windows.astype(np.int64).reshape(-1, length))
 
 
-class RandomWindows(_Windows[Any]):
-    """`[i]` is `(inputs, targets)` from a random place, which is a function of the seed, the epoch and `i`."""
+class RandomWindows(_Windows):
+    """`count` windows in each epoch, drawn with replacement from a token dataset or a FREQTOK1 or `.npy` file.
+
+    `[i]` is `(inputs, targets)`, each of `sequence_length` ids, from a place that depends only on the seed, the epoch
+    and `i`. `documents=True` is as in `TokenWindows`.
+    """
+
+    passes_over_a_token = None
 
     def __init__(
         self,
@@ -231,7 +251,7 @@ class RandomWindows(_Windows[Any]):
         super().__init__(path, sequence_length, split, documents)
         self.size, self.seed = count, seed
         self.signature |= {"count": count, "seed": seed}
-        self._vary_by_epoch()
+        self.share_epoch()
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         draws = mix(indices, derive_keys(1, "windows", self.seed, epoch)[0])

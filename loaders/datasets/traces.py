@@ -14,7 +14,7 @@ class RowTrace:
     split: str
     row: int
     file: str  # the input file or tar
-    line: int | None = None  # in that file, from 1. In a table it is the row
+    line: int | None = None  # in that file, from 1. In a table, such as Parquet, the row
     key: str | None = None  # of a tar sample
 
     @classmethod
@@ -40,6 +40,8 @@ class RowTrace:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleTrace:
+    """One sample of a batch, and the stored rows that it was made from."""
+
     source: str | int | None = None  # its name in a schedule, or its number in a mixture
     index: int  # in that source
     rows: list[RowTrace] = field(default_factory=list)  # none where the data is not a shardmill dataset

@@ -80,12 +80,13 @@ def require_the_selected_sizes(split: Split, rows: ImageRows, upright: bool | No
 
 
 def lie_crosswise(annotated: Size, decoded: Size) -> bool:
-    """Whether one is clearly a landscape and the other clearly a portrait."""
+    """Whether one of two sizes is clearly a landscape and the other clearly a portrait."""
     (width, height), (other_width, other_height) = sorted([annotated, decoded], key=lambda size: size[0] > size[1])
     return height > _CLEARLY_OBLONG * width > 0 and other_width > _CLEARLY_OBLONG * other_height > 0
 
 
 def _depends_on_sizes(split: Split) -> bool:
+    """Whether a selection's condition uses `width` or `height`, itself or through other selections."""
     selections, used, pending = split.dataset.manifest.selections, set[str](), {split.name}
     while pending:
         used |= pending

@@ -17,16 +17,20 @@ from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
 from shardmill.loaders.images.resizing import nearest_shapes, shapes_near
 from shardmill.loaders.images.tar_images import TarImages
-from shardmill.loaders.orders.order import BatchOrder
+from shardmill.loaders.orders.order import Buckets, Order, OrderOptions, Settings
 
 _READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10
 
 
-class AspectBuckets:
-    """Give this to `ResumableLoader` in place of a batch size. The index needs `annotate --images`.
+class AspectBuckets(Buckets):
+    """Batches of images of one aspect ratio, which need little cropping. Give it to a loader in place of a batch size.
+
+        loader = ResumableLoader(images, AspectBuckets(images, batch_size=256, pixels=512 * 512))
+
+    The index needs the images' sizes, from `shardmill annotate --images`.
 
     `shapes` has each bucket's `(width, height)`: multiples of `multiple_of`, with nearly `pixels` and never more.
-    `counts` has their images. A bucket that could not fill a global batch gives its images to its neighbours.
+    `counts` has the images in each. A bucket that could not fill a global batch gives its images to its neighbours.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class AspectBuckets:
         self.images, self.batch_size = images, int(batch_size)
         self.shapes = shapes_near(int(pixels), int(multiple_of), max_ratio)
         self.bucket_of = self._assign()
-        self._give_up_small_buckets()
+        self._merge_small_buckets()
 
     def __repr__(self) -> str:
         buckets = zip(self.shapes, self.counts, strict=True)
@@ -53,8 +57,15 @@ class AspectBuckets:
     def counts(self) -> list[int]:
         return list(np.bincount(self.bucket_of, minlength=len(self.shapes)).tolist())
 
+    def make_order(self, dataset: Any, options: OrderOptions) -> Order:
+        require(
+            isinstance(dataset, TarImages) and dataset.has_the_rows_of(self.images) and not options.block_size,
+            "AspectBuckets need the images that they were made from, and no block_size.",
+        )
+        return AspectOrder(dataset.in_shapes(self.shapes), options, self)
+
     def _assign(self) -> Array:
-        """Each image's bucket. One of unknown size is an error, unless bad images are let through."""
+        """Each image's bucket. An image of unknown size is an error, unless bad images are let through."""
         bucket_of = np.empty(len(self.images), np.uint16)
         unknown = []
         for start, stop in ranges(0, len(self.images), _READ_AT_ONCE):
@@ -69,8 +80,8 @@ class AspectBuckets:
             )
         return bucket_of
 
-    def _give_up_small_buckets(self) -> None:
-        """The smallest goes first, since its images may fill the next."""
+    def _merge_small_buckets(self) -> None:
+        """Merge each bucket that cannot fill a batch into its neighbours, from the smallest up."""
         counts = self.counts
         while len(counts) > 1 and min(counts) < self.batch_size:
             smallest = counts.index(min(counts))
@@ -82,15 +93,15 @@ class AspectBuckets:
             counts = np.add(counts, np.bincount(self.bucket_of[moving], minlength=len(counts))).tolist()
 
 
-@dataclass(frozen=True, kw_only=True)
-class AspectOrder(BatchOrder):
+@dataclass(frozen=True)
+class AspectOrder(Order):
+    """The batches of `AspectBuckets`."""
+
     buckets: AspectBuckets
 
-    @cached_property
-    def signature(self) -> dict[str, Any]:
-        return {
-            "seed": self.seed,
-            "shuffle": self.shuffle,
+    @property
+    def signature(self) -> Settings:
+        return super().signature | {
             "batch_size": self.buckets.batch_size,
             "shapes": self.buckets.shapes,
             "buckets": xxh3_128_hexdigest(self.buckets.bucket_of.tobytes()),
@@ -116,16 +127,17 @@ class AspectOrder(BatchOrder):
         return rows[self._shuffled(places, len(rows), f"bucket {bucket}", epoch)].astype(np.int64)
 
     def _shuffled(self, places: Array, size: int, purpose: str, epoch: int) -> Array:
-        return permute(places, size, "aspects", purpose, self.seed, epoch) if self.shuffle else places
+        return permute(places, size, "aspects", purpose, self.options.seed, epoch) if self.options.shuffle else places
 
     @cached_property
     def _rows(self) -> list[Array]:
-        """Of each bucket."""
+        """The rows in each bucket."""
         bucket_of = self.buckets.bucket_of
         narrow = np.min_scalar_type(len(bucket_of))
         return [np.flatnonzero(bucket_of == bucket).astype(narrow) for bucket in range(len(self.buckets.shapes))]
 
     @cached_property
     def _first_batches(self) -> Array:
+        """The number of each bucket's first batch, and last the number of all batches."""
         counts, size = np.array(self.buckets.counts), self.buckets.batch_size
-        return offsets_of(-(-counts // size) if self.keep_partial else counts // size)
+        return offsets_of(-(-counts // size) if self.options.evaluate else counts // size)

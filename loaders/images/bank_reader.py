@@ -16,7 +16,10 @@ _BLOCK_ROWS = 1 << 16
 
 
 class BankReader(Lazy):
-    """A bank lists a vector under the member that its key names, or else under its sample's chief member."""
+    """One bank of an index: its vectors, and the links between those and the samples.
+
+    A bank lists each vector under a member of a tar: the one that its key names, or else its sample's chief member.
+    """
 
     def __init__(self, index: TarIndex, name: str) -> None:
         dataset = index.dataset
@@ -35,16 +38,18 @@ class BankReader(Lazy):
 
     @cached_property
     def links(self) -> tuple[Column, Column]:
+        """Each vector's sample and member, or NONE."""
         table = self._dataset.read(self.bank.links)
         return table.column("sample"), table.column("member")
 
     @cached_property
     def rows_with_image(self) -> Column:
+        """The rows whose vectors have an image. A bank stores them only if some others lack one."""
         assert self.bank.with_image
         return self._dataset.read(self.bank.with_image).column("row")
 
     def rows_of(self, members: Array) -> Array:
-        """Members of tars appended after the bank was made have no row."""
+        """The row of each member's vector, or NONE, as for a tar that was appended after the bank was made."""
         known, rows = (members != NONE) & (members < len(self._rows)), np.full(len(members), NONE)
         rows[known] = self._rows.take(members[known])
         return rows
@@ -57,6 +62,7 @@ class BankReader(Lazy):
         return np.array([self._keys[row].tobytes().lower().endswith(self._stems) for row in rows.tolist()], bool)
 
     def has_named_rows(self) -> bool:
+        """Whether `are_named` holds for any row. It may read all the keys."""
         if self.model or self.bank.sample_keys or not self._stems:
             return False
         for block in ranges(0, self.bank.vectors.rows, _BLOCK_ROWS):
@@ -96,6 +102,7 @@ class BankReader(Lazy):
 
     @cached_property
     def _rows(self) -> Column:
+        """For each member of the index, the row of its vector."""
         stored = self._dataset.read(self.bank.rows).column("row")
         if self.bank.all_have_images is not None or self._index.all_have_images:
             return stored

@@ -16,12 +16,14 @@ from shardmill.storage.remote import filesystem, is_s3, request, stamp_of
 
 
 class CachedIndex(TarIndex):
+    """A `TarIndex` whose remote files are read through the cache, and that can say which byte ranges a read needs."""
+
     def __init__(self, index: Location, root: Location | None) -> None:
         super().__init__(open_dataset(index, "tars"), root)
         folder = self.dataset.folder
         self._opening = folder.opening if isinstance(folder, CachedFolder) else None
         self._stamps: dict[str, dict[str, str]] = {}  # by folder and name
-        self.tar(0)
+        self.tar(0)  # shows whether the tars are remote, and raises early if they have moved
 
     @property
     def cache(self) -> CacheSettings | None:
@@ -48,7 +50,7 @@ class CachedIndex(TarIndex):
         return CachedSource.of(Source(url, entry.size, stamp), self._opening)
 
     def _stamp_of_a_copy(self, url: str) -> str:
-        """One listing serves all tars of a folder, and the workers too."""
+        """The ETag or time of a tar that has moved. One listing serves all tars of a folder, and the workers too."""
         folder, name = os.path.split(url)
         if folder not in self._stamps:
             self._stamps[folder] = _stamps_in(folder)

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 
 def collate_columns(items: list[Any], optional: Collection[str] = ()) -> Any:
-    """A dict or a tuple of columns. An optional field is always a list, so that its type does not vary by batch."""
+    """Items as a dict or a tuple of columns. An optional field is always a list, whatever the batch holds."""
     if isinstance(items[0], dict):
         names = dict.fromkeys(name for item in items for name in item)
         columns = {name: [item.get(name) for item in items] for name in names}
@@ -21,7 +21,7 @@ def collate_columns(items: list[Any], optional: Collection[str] = ()) -> Any:
 
 
 def _column(values: list[Any]) -> Any:
-    """Numbers, and arrays of one shape, become a tensor. Anything else stays a list, as do too long integers."""
+    """Stack numbers, or arrays of one shape. Anything else stays a list, as do integers that are too large."""
     if all(isinstance(value, Real) for value in values):
         numbers = np.array(values)
         is_rounded = numbers.dtype.kind == "f" and any(isinstance(v, Integral) and abs(int(v)) > 2**53 for v in values)

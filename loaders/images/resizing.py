@@ -1,4 +1,4 @@
-"""Bringing an image, or the middle of it that has the right shape, to a size by bicubic resampling.
+"""Resizing and center-cropping an image by bicubic resampling, and the sizes of aspect buckets.
 
 PyTorch's antialiased kernel for bytes gives Pillow's pixels to within a level or two, several times faster.
 """
@@ -27,10 +27,10 @@ def parse_size(given: int | Size | None) -> Size | None:
     return width, height
 
 
-def fitted(pixels: Array, size: Size, crop: bool) -> Image.Image:
-    """From four bytes for each pixel, which is how Pillow holds them too, and what the kernel is fastest on."""
+def resized(pixels: Array, size: Size, crop: bool) -> Image.Image:
+    """Resize an image of four bytes a pixel, which is how Pillow holds it too, and what the kernel is fastest on."""
     if crop:
-        pixels = np.ascontiguousarray(_middle_of(pixels, size))
+        pixels = np.ascontiguousarray(_center_crop(pixels, size))
     (old_height, old_width, _), (width, height) = pixels.shape, size
     image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
     # Each pass clips its overshoot, so their order shows at sharp edges. This is the order of Pillow 13.
@@ -44,7 +44,7 @@ def _resampled(image: torch.Tensor, width: int, height: int) -> torch.Tensor:
     return torch.nn.functional.interpolate(image, (height, width), mode="bicubic", antialias=True)
 
 
-def _middle_of(pixels: Array, shape: Size) -> Array:
+def _center_crop(pixels: Array, shape: Size) -> Array:
     whole_height, whole_width, _ = pixels.shape
     scale = min(whole_width / shape[0], whole_height / shape[1])
     width, height = (max(round(side * scale), 1) for side in shape)
@@ -53,7 +53,7 @@ def _middle_of(pixels: Array, shape: Size) -> Array:
 
 
 def shapes_near(pixels: int, multiple_of: int, max_ratio: float) -> list[Size]:
-    """For each short side, the longest other side within the area. They come from the tallest to the widest."""
+    """The buckets' shapes, from the tallest to the widest: each short side with the longest other within the area."""
     shapes: set[Size] = set()
     for short in range(multiple_of, math.isqrt(pixels) + 1, multiple_of):
         long = pixels // short // multiple_of * multiple_of
@@ -65,7 +65,7 @@ def shapes_near(pixels: int, multiple_of: int, max_ratio: float) -> list[Size]:
 
 
 def nearest_shapes(shapes: Sequence[Size], widths: Array, heights: Array) -> Array:
-    """The one that crops least, among shapes in that order. An image without a size counts as a square."""
+    """For each image, which of `shapes_near`'s shapes crops it least. An image without a size counts as a square."""
     ratios = np.array([width / height for width, height in shapes])
     is_known = (widths > 0) & (heights > 0)
     own_ratios = np.divide(widths, heights, out=np.ones(len(widths)), where=is_known)

@@ -1,7 +1,18 @@
-"""Which image each row of `TarImages` is. Nothing here grows with the index by more than a bit for each row."""
+"""Which sample and which image each row of `TarImages` and `TarSamples` is.
+
+The candidates for rows come from a split, a bank or a list of keys, each of which has a class here. A candidate that
+lacks its image, a vector or a field is dropped. An array of the rest would grow with the index in every worker, so they
+are kept as a bitmap with a count before each group of bits. Where the manifest tells how many are complete, opening
+reads no row at all.
+
+A candidate has a sample, an image among that sample's members, and the member under which banks list its vector. The
+last two differ only where the image is not the one in the index's column `image`. A key is "named" if it names one of a
+sample's several images, as `a.v2` does `a.v2.jpg`.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,52 +21,40 @@ from shardmill.base.errors import DataError, listing
 from shardmill.formats.images.choice import ANY, IF_NO_IMAGE, AmbiguousImage, ImageChoice, named_image
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.tars.index import NONE, TarIndex, image_rank
-from shardmill.loaders.datasets.shared_arrays import HandsOver
+from shardmill.loaders.datasets.shared_arrays import SharesArrays
 from shardmill.loaders.images.bank_reader import BankReader
 
 _CHECK_ROWS = 1 << 18
 _GROUP_ROWS = 256
 
 
-class ImageRows(HandsOver):
-    """Rows are the first bank's, or else the samples; or those of `keys` or of a selection; less the ones dropped.
+class ImageRows(SharesArrays):
+    """The candidates that have an image, a vector in each bank, and each field. Unless `drop`, all must have them.
 
-    A row has a sample, an image among that sample's members, and the member under which banks list its vector. The last
-    two differ only where the image is not the one in the index's column `image`.
+    A subclass sets `_candidates` to their number, and gives `_links`.
     """
 
-    _costly = "_kept"
-    _are_images = True
+    _shared_property = "_kept"
+    _candidates: int
+    _leading_banks = 0  # how many of the first banks have a vector for every candidate
+    chosen: Array | None = None  # the sample and member of each candidate, where the user has listed them
 
     def __init__(
-        self,
-        index: TarIndex,
-        split: Split,
-        banks: Sequence[BankReader],
-        fields: list[str],
-        keys: Iterable[str] | None,
-        image_field: str | None,
-        drop: bool,
+        self, index: TarIndex, banks: Sequence[BankReader], fields: list[str], image_field: str | None, drop: bool
     ) -> None:
-        self._index, self._split, self._banks = index, split, banks
+        self._index, self._banks, self._other_banks = index, banks, banks[self._leading_banks :]
         self._scarce_fields = [name for name in fields if index.dataset.manifest.fields[name] < len(index)]
         self.dropped_for_fields = 0
-        self.chosen: Array | None = None
-        if keys is not None:
-            self.chosen, self._are_keys_named = self._look_up(list(keys))
-        self._are_the_banks = self._are_images and bool(banks) and keys is None and not split.selection
-        self.choice = self._choose_images(image_field)
+        try:
+            self.choice = ImageChoice.of(index, image_field)
+        except AmbiguousImage:
+            if not self._keys_name_the_images():
+                raise
+            self.choice = ImageChoice.of(index, ANY)
         self._have_named_rows = [not self.choice.is_indexed and bank.has_named_rows() for bank in banks]
-        if self.chosen is not None:
-            self._candidates = len(self.chosen)
-        else:
-            self._candidates = banks[0].bank.vectors.rows if self._are_the_banks else len(split)
-        known_size = self._size_by_the_manifest() if self.chosen is None else None
+        known_size = self._size_by_the_manifest() if self._can_only_lack_images() else None
         self._is_scanned = known_size is None
-        if known_size is None:
-            _, kept_before = self._kept
-            known_size = int(kept_before[-1])
-        self._size = known_size
+        self._size = int(self._kept[1][-1]) if known_size is None else known_size
         if self._size < self._candidates and not drop:
             raise self._missing_error()
 
@@ -74,9 +73,6 @@ class ImageRows(HandsOver):
 
     def locate_one(self, row: int) -> tuple[int, int]:
         """One row's sample and image."""
-        if self._are_images and self._size == self._candidates and self.chosen is None and not self._are_the_banks:
-            sample = self._split.stored_row(row)  # the same, but sooner
-            return sample, self.choice.member(sample)
         samples, images = self.locate_images(np.array([row]))
         return int(samples[0]), int(images[0])
 
@@ -90,63 +86,49 @@ class ImageRows(HandsOver):
         first = 0, min(len(self._index), _CHECK_ROWS)
         return not np.array_equal(self.choice.members_between(*first), self._index.image_members_between(*first))
 
-    def _choose_images(self, image_field: str | None) -> ImageChoice:
-        try:
-            return ImageChoice.of(self._index, image_field)
-        except AmbiguousImage:
-            keys_name_images = self.chosen is not None and self._are_keys_named.all()
-            if keys_name_images or (self._are_the_banks and self._banks[0].has_named_rows()):
-                return ImageChoice.of(self._index, ANY)
-            raise
+    def _links(self, numbers: Array) -> tuple[Array, Array]:
+        """Each candidate's sample, with the member that its key names, or else with the one in the column `image`."""
+        raise NotImplementedError
 
-    def _numbers_of(self, rows: Array) -> Array:
-        """Among the candidates."""
-        if self._size < self._candidates and not self._is_scanned:
-            rows = self._banks[0].rows_with_image.take(rows)
-        elif self._size < self._candidates:
-            bits, counts = self._kept
-            group = counts.searchsorted(rows, "right") - 1
-            kept_so_far = np.unpackbits(bits[group], axis=1).cumsum(1, dtype=np.int16)
-            rows = group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1)
-        return rows
+    def _are_named(self, numbers: Array) -> Array:
+        """Which of these candidates have a named key."""
+        return np.zeros(len(numbers), bool)
+
+    def _keys_name_the_images(self) -> bool:
+        """Whether the candidates' keys say which image is meant, so that no `image_field` is needed."""
+        return False
 
     def _size_by_the_manifest(self) -> int | None:
-        """How many rows are whole, where the manifest's counts tell. That spares the usual cases a pass over all."""
-        fields, samples = self._index.dataset.manifest.fields, len(self._index)
-        all_samples_have_images = self._index.all_have_images
-        if self._scarce_fields:
-            return None
-        others = [reader.bank for reader in self._other_banks]
-        if not self.choice.is_indexed:
-            first_is_matched = not self._are_the_banks or self._banks[0].bank.matched == self._candidates
-            others_cover_all = all(bank.samples_with_vector == samples for bank in others)
-            are_whole = self.choice.covers_all and first_is_matched and others_cover_all
-            return self._candidates if are_whole and not any(self._have_named_rows) else None
-        # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
-        has_named_images = any("." in field and image_rank(field) is not None for field in fields)
-        if others and (has_named_images or any(bank.samples_with_vector < samples for bank in others)):
-            return None
-        if not self._are_the_banks:
-            return self._candidates if all_samples_have_images or not self._are_images else None
-        first = self._banks[0].bank
-        if first.with_image:
-            return first.with_image.rows
-        is_whole = first.all_have_images or (all_samples_have_images and first.matched == first.vectors.rows)
-        return first.vectors.rows if is_whole else None
+        """How many candidates have an image, if the manifest's counts tell."""
+        return None
 
-    @property
-    def _other_banks(self) -> Sequence[BankReader]:
-        """Those that may lack a row."""
-        return self._banks[1:] if self._are_the_banks else self._banks
+    def _can_only_lack_images(self) -> bool:
+        """Whether the manifest shows that every candidate with an image has all its vectors and fields too."""
+        # Where a sample has further images, as `a.v2.jpg`, two banks can cover it and mean different ones.
+        has_named_images = any(
+            "." in name and image_rank(name) is not None for name in self._index.dataset.manifest.fields
+        )
+        banks_may_differ = self.choice.is_indexed and has_named_images and self._other_banks
+        banks_cover_all = all(reader.bank.samples_with_vector == len(self._index) for reader in self._other_banks)
+        return banks_cover_all and not (banks_may_differ or self._scarce_fields or any(self._have_named_rows))
+
+    def _numbers_of(self, rows: Array) -> Array:
+        """Each row's number among the candidates."""
+        if self._size == self._candidates:
+            return rows
+        bits, counts = self._kept
+        group = counts.searchsorted(rows, "right") - 1
+        kept_so_far = np.unpackbits(bits[group], axis=1).cumsum(1, dtype=np.int16)
+        return np.asarray(group * _GROUP_ROWS + (kept_so_far > (rows - counts[group])[:, None]).argmax(1))
 
     def _candidate(self, numbers: Array) -> tuple[Array, Array, Array]:
-        """Their samples, their images, and the members under which banks list them. One without an image has NONE."""
-        samples, members = self._indexed_candidate(numbers)
+        """Each candidate's sample, its image, and the member under which banks list it. Both are NONE without one."""
+        samples, members = self._links(numbers)
         if self.choice.is_indexed:
             return samples, members, members
         images, listed, known = np.full(len(samples), NONE), np.full(len(samples), NONE), samples != NONE
         images[known] = self.choice.members(samples[known])
-        if any(self._have_named_rows) and not self._are_the_banks:
+        if any(self._have_named_rows) and not self._leading_banks:
             listed[known] = images[known]
         else:
             listed[known] = self._index.chief_members(samples[known])
@@ -158,48 +140,28 @@ class ImageRows(HandsOver):
             images[named & (images != members)] = NONE
         return samples, images, np.where(images == NONE, NONE, listed)
 
-    def _indexed_candidate(self, numbers: Array) -> tuple[Array, Array]:
-        """Their samples, each with the member that its key names, or else with the one in the column `image`."""
-        if self.chosen is not None:
-            return self.chosen[numbers, 0], self.chosen[numbers, 1]
-        if self._are_the_banks:
-            samples, members = self._banks[0].links
-            return samples.take(numbers), members.take(numbers)
-        rows = self._split.stored_rows(numbers)
-        return rows, self._index.image_members(rows) if self._are_images else self._index.chief_members(rows)
-
-    def _are_named(self, numbers: Array) -> Array:
-        """Which candidates have a key that names one of their sample's images."""
-        if self.chosen is not None:
-            return np.asarray(self._are_keys_named[numbers])
-        if self._are_the_banks and self._have_named_rows[0]:
-            return self._banks[0].are_named(numbers)
-        return np.zeros(len(numbers), bool)
-
     @cached_property
     def _kept(self) -> tuple[Array, Array]:
-        """One bit for each candidate, in groups, and how many are kept before each group."""
+        """The bitmap of the complete candidates, in groups, and how many are complete before each group."""
         bits = np.zeros(-(-self._candidates // _GROUP_ROWS) * _GROUP_ROWS // 8, np.uint8)
         dropped_for_fields = 0
         for low, high in ranges(0, self._candidates, _CHECK_ROWS):
-            members = self._members_between(low, high)
-            whole = members != NONE
+            members = self._listed_between(low, high)
+            complete = members != NONE
             for bank in self._other_banks:
-                whole &= bank.rows_of(members) != NONE
+                complete &= bank.rows_of(members) != NONE
             if self._scarce_fields:
-                rows = np.flatnonzero(whole)
+                rows = np.flatnonzero(complete)
                 lacking = ~self._index.have_fields(self._candidate(low + rows)[0], self._scarce_fields)
-                whole[rows[lacking]] = False
+                complete[rows[lacking]] = False
                 dropped_for_fields += int(lacking.sum())
-            bits[low // 8 : -(-high // 8)] = np.packbits(whole)
+            bits[low // 8 : -(-high // 8)] = np.packbits(complete)
         self.dropped_for_fields = dropped_for_fields
         grouped = bits.reshape(-1, _GROUP_ROWS // 8)
         return grouped, offsets_of(np.bitwise_count(grouped).sum(1))
 
-    def _members_between(self, low: int, high: int) -> Array:
-        if self._are_the_banks and self.choice.is_indexed:
-            _, linked_members = self._banks[0].links
-            return linked_members.read(low, high)
+    def _listed_between(self, low: int, high: int) -> Array:
+        """For a range of candidates, the members under which banks list them."""
         _, _, listed = self._candidate(np.arange(low, high))
         return listed
 
@@ -226,26 +188,103 @@ class ImageRows(HandsOver):
             f"The first is row {number:,}: {key!r} has {what}. {remedy}"
         )
 
-    def _look_up(self, keys: list[str]) -> tuple[Array, Array]:
-        """Each key's sample and image, and which keys are a member's name without its extension, and no sample's."""
-        places, rows = self._index.matches(list(map(str, keys)))
+
+class SplitRows(ImageRows):
+    """The images of a split's or a selection's samples, in the order of the tars."""
+
+    def __init__(self, split: Split, *others: Any) -> None:
+        self._split, self._candidates = split, len(split)
+        super().__init__(*others)
+
+    def locate_one(self, row: int) -> tuple[int, int]:
+        if self._size < self._candidates:
+            return super().locate_one(row)
+        sample = self._split.stored_row(row)  # the same, without the cost of arrays
+        return sample, self.choice.member(sample)
+
+    def _links(self, numbers: Array) -> tuple[Array, Array]:
+        samples = self._split.stored_rows(numbers)
+        return samples, self._index.image_members(samples)
+
+    def _size_by_the_manifest(self) -> int | None:
+        all_have_images = self._index.all_have_images if self.choice.is_indexed else self.choice.covers_all
+        return self._candidates if all_have_images else None
+
+
+class SampleRows(SplitRows):
+    """A split's or a selection's samples, with or without an image."""
+
+    def _links(self, numbers: Array) -> tuple[Array, Array]:
+        samples = self._split.stored_rows(numbers)
+        return samples, self._index.chief_members(samples)
+
+    def _size_by_the_manifest(self) -> int | None:
+        return self._candidates
+
+
+class BankRows(ImageRows):
+    """The images of the first bank's vectors, in that bank's order."""
+
+    _leading_banks = 1
+
+    def __init__(self, first: BankReader, *others: Any) -> None:
+        self._first, self._candidates = first, first.bank.vectors.rows
+        super().__init__(*others)
+
+    def _links(self, numbers: Array) -> tuple[Array, Array]:
+        samples, members = self._first.links
+        return samples.take(numbers), members.take(numbers)
+
+    def _are_named(self, numbers: Array) -> Array:
+        return self._first.are_named(numbers) if self._have_named_rows[0] else super()._are_named(numbers)
+
+    def _keys_name_the_images(self) -> bool:
+        return self._first.has_named_rows()
+
+    def _size_by_the_manifest(self) -> int | None:
+        bank = self._first.bank
+        all_have_samples = bank.matched == self._candidates
+        if not self.choice.is_indexed:
+            return self._candidates if all_have_samples and self.choice.covers_all else None
+        if bank.with_image:
+            return bank.with_image.rows
+        return self._candidates if bank.all_have_images or (all_have_samples and self._index.all_have_images) else None
+
+    def _numbers_of(self, rows: Array) -> Array:
+        if self._size < self._candidates and not self._is_scanned:
+            return self._first.rows_with_image.take(rows)
+        return super()._numbers_of(rows)
+
+    def _listed_between(self, low: int, high: int) -> Array:
+        _, members = self._first.links
+        return members.read(low, high) if self.choice.is_indexed else super()._listed_between(low, high)
+
+
+class KeyRows(ImageRows):
+    """The images of a list of keys, in that list's order."""
+
+    chosen: Array
+
+    def __init__(self, given: Iterable[str], index: TarIndex, *others: Any) -> None:
+        keys = list(map(str, given))
+        places, samples = index.matches(keys)
         counts = np.bincount(places, minlength=len(keys))
         if (counts > 1).any():
             at = int(counts.argmax())
-            raise DataError(self._index.ambiguity(keys[at], rows[places == at][:10].tolist()))
-        chosen, found = np.full((len(keys), 2), NONE), counts > 0
-        chosen[places, 0], chosen[places, 1] = rows, self._index.image_members(rows)
-        for at in np.flatnonzero(~found).tolist():
-            chosen[at] = named_image(self._index, str(keys[at]))
-        if unknown := [str(keys[at]) for at in np.flatnonzero(chosen[:, 0] == NONE)]:
-            raise DataError(f"{self._index.dataset.folder.url} has no sample for the keys {listing(unknown, 5)}.")
-        return chosen, ~found
+            raise DataError(index.ambiguity(keys[at], samples[places == at][:10].tolist()))
+        self._candidates, self.chosen, self._named = len(keys), np.full((len(keys), 2), NONE), counts == 0
+        self.chosen[places, 0], self.chosen[places, 1] = samples, index.image_members(samples)
+        for at in np.flatnonzero(self._named).tolist():
+            self.chosen[at] = named_image(index, keys[at])
+        if unknown := [keys[at] for at in np.flatnonzero(self.chosen[:, 0] == NONE)]:
+            raise DataError(f"{index.dataset.folder.url} has no sample for the keys {listing(unknown, 5)}.")
+        super().__init__(index, *others)
 
+    def _links(self, numbers: Array) -> tuple[Array, Array]:
+        return self.chosen[numbers, 0], self.chosen[numbers, 1]
 
-class SampleRows(ImageRows):
-    """Rows are the samples of a split, with or without an image, less the ones dropped."""
+    def _are_named(self, numbers: Array) -> Array:
+        return np.asarray(self._named[numbers])
 
-    _are_images = False
-
-    def __init__(self, index: TarIndex, split: Split, banks: Sequence[BankReader], drop: bool) -> None:
-        super().__init__(index, split, banks, fields=[], keys=None, image_field=ANY, drop=drop)
+    def _keys_name_the_images(self) -> bool:
+        return bool(self._named.all())

@@ -1,4 +1,4 @@
-"""Samples and images straight from their tars, each beside its own vectors."""
+"""Images straight from their tars, decoded, each beside its own vectors."""
 
 import copy
 import dataclasses
@@ -24,9 +24,10 @@ from shardmill.formats.tars.members import BadMember, decode_members
 from shardmill.loaders.images.agreement import lie_crosswise, require_the_selected_sizes, settings_for
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.collating import collate_columns
-from shardmill.loaders.images.resizing import fitted, nearest_shapes, parse_size
-from shardmill.loaders.images.rows import ImageRows
-from shardmill.loaders.images.tar_samples import Missing, _drops, _names, _require_distinct, _TarDataset
+from shardmill.loaders.images.resizing import nearest_shapes, parse_size, resized
+from shardmill.loaders.images.rows import BankRows, KeyRows, SplitRows
+from shardmill.loaders.images.tar_samples import Missing, TarDataset, as_list, drops_missing, require_distinct
+from shardmill.loaders.orders.order import OrderOptions, Settings
 from shardmill.storage.cached import Span
 from shardmill.storage.location import Location
 
@@ -52,19 +53,24 @@ def _collate_column(values: list[Any]) -> Any:
     return values if is_fields or isinstance(first, Image.Image) else default_collate(values)
 
 
-class TarImages(_TarDataset[Any]):
-    """`[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank.
+class TarImages(TarDataset[Any]):
+    """The images of WebDataset tars, with random access through the index that `shardmill index` has made.
 
-    With `banks`, row `i` is the first bank's row `i`; else it is sample `i`. `keys` picks and orders rows, and a
-    selection as `split` gives its samples in their order.
-    A row that lacks its image, a vector or one of `fields` is an error, unless `missing="drop"`.
+        images = TarImages("index", transform, banks=["teacher"], size=224)
+        for pixels, rows in ResumableLoader(images, 256, num_workers=8):
+            vectors = images.targets["teacher"][rows]
+
+    `[i]` is `(transform(image), i)`, and `targets[name][i]` is that image's vector in a bank. With `banks`, row `i` is
+    the first bank's row `i`; otherwise it is sample `i`. `keys` picks and orders the rows, and a selection as `split`
+    gives its samples in their order. A row that lacks its image, a vector or one of `fields` is an error, unless
+    `missing="drop"`. `root` is the folder of the tars, if they have moved.
 
     `image_field` says which member is the image, as "rgb.png", where samples have several.
 
     Before the transform, `upright` applies the EXIF orientation, and `background` is put behind what is transparent;
     None drops the alpha channel. By default images are upright and on white, or as `embed` prepared them for `banks`.
-    `size` resizes and crops to so many pixels, or to `(width, height)`; with `crop=False` it stretches instead.
-    `decode_size` only decodes JPEGs at a reduced scale, never below that size.
+    `size` resizes and center-crops to so many pixels, or to `(width, height)`; with `crop=False` the aspect ratio
+    changes instead. `decode_size` only decodes JPEGs at a reduced scale, never below that size.
 
     `fields` adds a third element: those members by name, as bytes unless `decode=True`. `optional_fields` are there
     where a sample has them. `map` is given the whole sample, decoded, and what it returns is the item.
@@ -97,58 +103,56 @@ class TarImages(_TarDataset[Any]):
             bad_images in ("error", "accept_truncated", "substitute"),
             'bad_images is "error", "accept_truncated" or "substitute".',
         )
-        super().__init__(index, root, split)
+        super().__init__("TarImages", index, root, split, banks)
         require(keys is None or not self._split.selection, "Give either keys or a selection as split.")
         self.transform, self._map, self.bad_images = transform, map, bad_images
-        readers = [BankReader(self._index, name) for name in _names(banks)]
         colour = NO_BACKGROUND if background is None else background
         given = upright, None if colour == _AUTO else colour, image_field
         settings, earlier = (
-            settings_for(readers, *given, defaults) for defaults in (ImageSettings(), EARLIER_DEFAULTS)
+            settings_for(self._banks, *given, defaults) for defaults in (ImageSettings(), EARLIER_DEFAULTS)
         )
         self._decoding, self._earlier_decoding = (
             dataclasses.replace(each.decoding, accept_truncated=bad_images == "accept_truncated")
             for each in (settings, earlier)
         )
         self._decode_size, self._crops = decode_size, crop
-        self.decodes = decode or map is not None
+        self._decodes = decode or map is not None
         self._shapes = [shape] if (shape := parse_size(size)) else []
-        required, optional = _names(fields), _names(optional_fields)
+        required, optional = as_list(fields), as_list(optional_fields)
         self._require_fields([*required, *optional])
 
-        rows = ImageRows(self._index, self._split, readers, required, keys, settings.image_field, _drops(missing))
-        self._use_rows(rows, readers)
-        self._choose_fields(required, optional, _names(banks))
-        for reader in readers:
-            reader.require_images(rows.choice)
+        wanted = self._index, self._banks, required, settings.image_field, drops_missing(missing)
+        if keys is not None:
+            self._use_rows(KeyRows(keys, *wanted))
+        elif self._banks and not self._split.selection:
+            self._use_rows(BankRows(self._banks[0], *wanted))
+            _warn_of_samples_left_out(self._index, self._banks[0])
+        else:
+            self._use_rows(SplitRows(self._split, *wanted))
+        rows = self._rows
+        self._choose_fields(required, optional, as_list(banks))
+        for bank in self._banks:
+            bank.require_images(rows.choice)
         require_the_selected_sizes(self._split, rows, settings.upright if upright is None else None)
-        if readers and keys is None and not self._split.selection:
-            _warn_of_samples_left_out(self._index, readers[0])
-        self.signature = {
-            "dataset": "TarImages",
-            "content": self._content,
-            "banks": [reader.content for reader in readers],
-            "keys": None if self._rows.chosen is None else xxh3_128_hexdigest(self._rows.chosen.tobytes()),
-        }
-        if self._rows.dropped_for_fields:
+        self.item_form, self.item_targets = (self._decodes, map is None), {} if map else self.targets
+        self.signature["banks"] = [bank.content for bank in self._banks]
+        self.signature["keys"] = None if rows.chosen is None else xxh3_128_hexdigest(rows.chosen.tobytes())
+        if rows.dropped_for_fields:
             self.signature["fields"] = sorted(required)
-        if self._rows.differ_from_the_indexed:
+        if rows.differ_from_the_indexed:
             self.signature["image_field"] = rows.choice.fields
 
     @property
-    def substitutes(self) -> bool:
-        return self.bad_images == "substitute"
-
-    @property
-    def gives_row_numbers(self) -> bool:
-        """Whether an item's second element is its row in `targets`, as far as we know."""
-        return not (self._map or self.has_own_getitem)
-
-    @property
-    def preparation(self) -> dict[str, Any]:
-        """The arguments that decide an image's pixels and are not in the signature, as JSON."""
+    def state_details(self) -> Settings:
         upright, background = self._decoding.upright, self._decoding.background
-        return {"upright": upright, "background": background and list(background)}
+        return super().state_details | {"upright": upright, "background": background and list(background)}
+
+    def prepare_for(self, options: OrderOptions) -> None:
+        require(
+            not (options.evaluate and self.bad_images == "substitute"),
+            'evaluate=True visits each sample once, and bad_images="substitute" would count some several times and '
+            "others never. Leave the bad images out with a selection, or with keys=.",
+        )
 
     def with_earlier_defaults(self) -> Self:
         """Itself, or a copy in which a left-out `upright` and `background` are False and None, as they once were."""
@@ -159,7 +163,7 @@ class TarImages(_TarDataset[Any]):
         return other
 
     def attribute(self, name: str) -> Array:
-        """A value for each row. `width` and `height` are those that `upright` gives."""
+        """An attribute's value for each row. `width` and `height` are those of the image as `upright` turns it."""
         dataset, (samples, images) = self._index.dataset, self._rows.locate_images(np.arange(self.size))
         values = attribute_at(dataset, name, "train", samples)
         if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
@@ -175,7 +179,7 @@ class TarImages(_TarDataset[Any]):
         return self._sizes.at(samples)
 
     def has_the_rows_of(self, other: "TarImages") -> bool:
-        """With the same sizes, too."""
+        """Whether another dataset has the same images in the same rows, and so the same sizes."""
         ours, theirs = ((each.signature, each._decoding.upright, each._rows.choice.fields) for each in (self, other))
         return ours == theirs
 
@@ -187,20 +191,20 @@ class TarImages(_TarDataset[Any]):
         return other
 
     def collate(self, items: list[Any]) -> Any:
-        """Images that are still Pillow's, and fields that are still bytes, stay lists."""
+        """Stack each element of the items. Images that are still Pillow's, and fields that are bytes, stay lists."""
         if self._map:
             return collate_columns(items, self._optional_fields)
         if not isinstance(items[0], tuple):  # a subclass's own
             return _collate_column(items)
         columns = [list(column) for column in zip(*items, strict=True)]
-        if self.decodes and not self.has_own_getitem:
+        if self._decodes and not self.has_own_getitem:
             return *map(_collate_column, columns[:2]), collate_columns(columns[2], self._optional_fields)
         return tuple(map(_collate_column, columns))
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
         samples, images = self._rows.locate_images(indices)
         spans = self._index.spans(samples, images)
-        if self._targets:
+        if self._banks:
             spans += self._spans_of_vectors(self._rows.locate(indices)[1])
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
@@ -220,9 +224,9 @@ class TarImages(_TarDataset[Any]):
             self._fields = [name for name in counts if name not in images]
             self._optional_fields = [name for name in self._fields if counts[name] < len(self._index)]
         if self._map:
-            _require_distinct([_IMAGE, *self._fields, *banks])
+            require_distinct([_IMAGE, *self._fields, *banks])
         else:
-            require(self._fields or not self.decodes, 'decode=True needs fields, as in fields=["txt"].')
+            require(self._fields or not self._decodes, 'decode=True needs fields, as in fields=["txt"].')
 
     @cached_property
     def _sizes(self) -> ImageSizes:
@@ -230,7 +234,7 @@ class TarImages(_TarDataset[Any]):
 
     def _item(self, index: int, epoch: int) -> Any:
         shape, annotated = self._shape_of(index)  # a substitute must fit the same batch
-        tries = min(self.size, _MAX_SUBSTITUTES) if self.substitutes else 1
+        tries = min(self.size, _MAX_SUBSTITUTES) if self.bad_images == "substitute" else 1
         for row in (number % self.size for number in range(index, index + tries)):
             sample, member = self._rows.locate_one(row)
             try:
@@ -245,7 +249,7 @@ class TarImages(_TarDataset[Any]):
         raise type(cause)(f"The {what} {self._bad_sample(sample, cause)}{others}.")
 
     def _shape_of(self, index: int) -> tuple[Size | None, Size | None]:
-        """The size to bring a row's image to, and its annotated size if that has decided."""
+        """The size to bring a row's image to, and its annotated size if an aspect bucket was chosen by that."""
         if len(self._shapes) > 1:
             widths, heights = self._sizes.at(np.array([self._rows.locate_one(index)[0]]))
             return self._shapes[int(nearest_shapes(self._shapes, widths, heights)[0])], (widths[0], heights[0])
@@ -263,11 +267,11 @@ class TarImages(_TarDataset[Any]):
                 f"wrongly. Pass upright={not self._decoding.upright} if those sizes are meant so, or store them with "
                 "`shardmill annotate --images --overwrite`."
             )
-        return fitted(pixels, shape, self._crops)
+        return resized(pixels, shape, self._crops)
 
     def _read_fields(self, sample: int) -> dict[str, Any]:
         found = self._index.fields(sample, self._fields) if self._fields else {}
-        return decode_members(found, self._fields) if self.decodes else found
+        return decode_members(found, self._fields) if self._decodes else found
 
     def _as_item(self, row: int, sample: int, image: Any, fields: dict[str, Any]) -> Any:
         if self._map:

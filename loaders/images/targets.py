@@ -20,7 +20,7 @@ _FINGERPRINTED_ROWS = 32
 
 
 class Targets:
-    """By an int or a batch of ints."""
+    """A bank's vectors, indexed like a tensor: by an int, a slice or a batch of row numbers."""
 
     shape: tuple[int, ...]
     model: str | None = None  # without its folder or revision, if `embed` has computed the vectors
@@ -39,7 +39,7 @@ class Targets:
 
 
 class BankTargets(Targets):
-    """In one dataset's row order."""
+    """The vectors of one bank, in the order of one dataset's rows."""
 
     def __init__(self, rows: ImageRows, bank: BankReader) -> None:
         self._rows, self._bank = rows, bank
@@ -51,7 +51,7 @@ class BankTargets(Targets):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of some rows' vectors. It tells one model's from another's, however their files were cut."""
+        """A hash of some rows' vectors, which tells one model's from another's, however their files were cut."""
         rows = np.unique(np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ROWS)).astype(np.int64))
         return xxh3_64_hexdigest(self._take(rows).double().numpy().tobytes())
 
@@ -62,7 +62,7 @@ class BankTargets(Targets):
 
 
 class JoinedTargets(Targets):
-    """Those of several datasets, end to end."""
+    """The vectors of several datasets, end to end, as a mixture numbers their rows."""
 
     def __init__(self, name: str, parts: Sequence[Targets]) -> None:
         shapes = sorted({part.shape[1:] for part in parts})

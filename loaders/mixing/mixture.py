@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, groups
+from shardmill.base.arrays import Array
 from shardmill.base.errors import require
 from shardmill.base.permutation import permute
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.base import signature_of
-from shardmill.loaders.mixing.base import Blend, exact_shares
+from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares
 from shardmill.loaders.mixing.interleaving import Interleaving
-from shardmill.loaders.orders.order import SampleOrder
+from shardmill.loaders.orders.order import Order, OrderOptions, Settings
 
 
-class Mixture(Blend):
-    """`count` samples, with `weights` giving each source's share of them.
+class Mixture(MixedDataset):
+    """`count` samples from several datasets, with `weights` giving each one's share of the samples.
 
-    Over any stretch of indices, each source is within a few samples of its share. Each is drawn in its own shuffled
+        mixture = Mixture([web, code], weights=[0.9, 0.1], count=1_000_000)
+
+    Over any run of indices, each source is within a few samples of its share. Each source is drawn in its own shuffled
     order, and wholly before any of its samples repeats. The next epoch goes on where this one stopped.
 
     `allow_mixed_formats` accepts sources that differ in BOS, EOS or chat template. `allow_shuffle` lets this mixture be
@@ -48,14 +49,17 @@ class Mixture(Blend):
         self.weights, self.size, self.seed = list(weights), count, seed
         scale = math.lcm(*(share.denominator for share in shares))
         self._interleaving = Interleaving([int(share * scale) for share in shares])
-        self.signature = {
+        self.share_epoch()
+
+    @cached_property
+    def signature(self) -> Settings:  # type: ignore[override]
+        return {
             "dataset": "Mixture",
-            "sources": hash_json([signature_of(dataset) for dataset in datasets]),
-            "weights": list(map(float, shares)),
-            "count": count,
-            "seed": seed,
+            "sources": hash_json([source.signature for source in self.inner_datasets]),
+            "weights": list(map(float, exact_shares(self.weights))),
+            "count": self.size,
+            "seed": self.seed,
         }
-        self._vary_by_epoch()
 
     @property
     def counts(self) -> list[int]:
@@ -64,58 +68,52 @@ class Mixture(Blend):
 
     @property
     def epochs(self) -> list[float]:
-        """How many times those samples go through each source."""
+        """How many times the `count` samples go through each source."""
         return [count / max(len(dataset), 1) for count, dataset in zip(self.counts, self.datasets, strict=True)]
+
+    def make_order(self, options: OrderOptions) -> Order:
+        if options.buckets:
+            if not options.evaluate:
+                self.require_shuffleable()
+            return options.buckets.make_order(self, options)
+        if options.shuffle and not options.window:
+            return MixtureOrder(self, options)
+        return MixedOrder(self._in_window(options.window, options.seed), options)
 
     def reshuffled(self, indices: Array, epoch: int, seed: int) -> Array:
         """A permutation of an epoch's indices that keeps what a plain shuffle would undo.
 
-        Each index trades places with one of the same source and of the same pass through that source. So every
-        stretch keeps its proportions, and no sample repeats before its source is used up.
+        Each index trades places with one of the same source and of the same pass through that source. So every run of
+        indices keeps its proportions, and no sample repeats before its source is used up.
         """
         start = epoch * self.size
         before, after = self._interleaving.counts(start), self._interleaving.counts(start + self.size)
         moved = np.empty(len(indices), np.int64)
-        for source, own_epoch, positions, places in self._passes(indices, epoch):
+        for source, own_epoch, positions, places in self._positions_in_sources(indices, epoch):
             pass_start = own_epoch * len(self.datasets[source])
             first = max(pass_start, before[source])
             stop = min(pass_start + len(self.datasets[source]), after[source])
-            turns = first + permute(
+            draws = first + permute(
                 pass_start + positions - first, stop - first, "draws", seed, epoch, source, own_epoch
             )
-            moved[places] = [self._interleaving.position_of(source, turn) - start for turn in turns.tolist()]
+            moved[places] = [self._interleaving.position_of(source, draw) - start for draw in draws.tolist()]
         return moved
 
-    def _labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
+    def _shuffle_labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
         return "mixture", self.seed, source, epoch
 
-    def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
-        for source, turns, places in self._interleaving.turns(epoch * self.size + indices):
-            epochs, positions = np.divmod(turns, len(self.datasets[source]))
-            for own_epoch, within in groups(epochs):
-                yield source, own_epoch, positions[within], places[within]
+    def _interleave(self, indices: Array, epoch: int) -> Iterator[tuple[int, Array, Array]]:
+        return self._interleaving.sources_at(epoch * self.size + indices)
 
 
-@dataclass(frozen=True, kw_only=True)
-class MixtureOrder(SampleOrder):
-    """How a loader shuffles a mixture."""
+class MixtureOrder(MixedOrder):
+    """A mixture under a loader's shuffle, which moves samples only within their sources."""
 
-    mixture: Mixture
+    dataset: Mixture
 
     @property
-    def signature(self) -> dict[str, Any]:
-        return super().signature | {"within_sources": True}
+    def signature(self) -> Settings:
+        return super().signature | {"shuffle": True, "within_sources": True}
 
     def samples(self, positions: Array, epoch: int) -> Array:
-        return self.mixture.reshuffled(positions, epoch, self.seed)
-
-    def plain(self) -> SampleOrder:
-        """The order of states that were saved without `within_sources`."""
-        return SampleOrder(
-            size=self.size,
-            batch_size=self.batch_size,
-            seed=self.seed,
-            keep_partial=self.keep_partial,
-            shuffle=self.shuffle,
-            block_size=self.block_size,
-        )
+        return self.dataset.reshuffled(positions, epoch, self.options.seed)

@@ -21,10 +21,8 @@ from shardmill.base.arrays import Array, ranges
 from shardmill.base.errors import UsageError, listing, require
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table.digest import hash_json
-from shardmill.loaders.datasets.base import MapDataset, parts_of
-from shardmill.loaders.datasets.tokens import RandomWindows, TokenWindows
-from shardmill.loaders.mixing.base import Blend
-from shardmill.loaders.packing.packed import Packed
+from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.datasets.composite import unwrapped
 
 _ROWS_AT_ONCE = 1 << 20
 Indices = range | Array
@@ -33,10 +31,10 @@ Counts = Callable[[int, int], Array]  # for each of a range of rows, how many ti
 
 @dataclass(frozen=True)
 class _Passes:
-    """Those that some sources make over one row."""
+    """The passes that some sources make over one row."""
 
     mean: Fraction
-    most: int
+    most: int  # with each source's last, partial pass counted in full
     sources: tuple[str, ...]
 
     def __add__(self, other: "_Passes") -> "_Passes":
@@ -54,8 +52,8 @@ class _Passes:
 _NONE = _Passes(Fraction(0), 0, ())
 
 
-def refuse_repetition(sources: Mapping[str, Any], counts: Mapping[str, int], max_epochs: float) -> None:
-    """`counts` has the samples that each source gives."""
+def refuse_repetition(sources: Mapping[str, MapDataset[Any]], counts: Mapping[str, int], max_epochs: float) -> None:
+    """Raise if sources that give so many samples each could serve one row more than `max_epochs` times."""
     epochs = {name: Fraction(count, len(sources[name])) for name, count in counts.items() if count}
     too_often = [f"{float(own):,.2f} times through {name!r}" for name, own in epochs.items() if float(own) > max_epochs]
     require(
@@ -63,11 +61,18 @@ def refuse_repetition(sources: Mapping[str, Any], counts: Mapping[str, int], max
         f"The schedule goes {', and '.join(too_often[:12])}, and max_epochs is {max_epochs:g}. Lower the weight or "
         "the count of samples.",
     )
-    datasets: dict[object, tuple[Any, list[tuple[_Passes, Indices]]]] = {}
+    datasets: dict[object, tuple[MapDataset[Any], list[tuple[_Passes, Indices]]]] = {}
     for name, own in epochs.items():
         for dataset, indices in _datasets_in(sources[name], None):
-            key = hash_json(dataset.signature) if isinstance(dataset, MapDataset) else id(dataset)
-            passes = _Passes(own, math.ceil(own), (name,)).times(_repeats_within(dataset, name))
+            given = unwrapped(dataset)
+            key = hash_json(dataset.signature) if given is dataset else id(given)  # another's signature tells little
+            if dataset.passes_over_a_token is None:
+                raise UsageError(
+                    f"max_epochs cannot hold for the source {name!r}, since a {type(dataset).__name__} may repeat rows "
+                    "within one pass. Use TokenWindows and list each source in the schedule itself, or leave out "
+                    "max_epochs."
+                )
+            passes = _Passes(own, math.ceil(own), (name,)).times(dataset.passes_over_a_token)
             datasets.setdefault(key, (dataset, []))[1].append((passes, indices))
 
     splits: dict[tuple[str, str], list[tuple[_Passes, Split]]] = {}
@@ -77,7 +82,7 @@ def refuse_repetition(sources: Mapping[str, Any], counts: Mapping[str, int], max
         else:
             peak = _peak([(passes, partial(_occurrences, indices)) for passes, indices in uses], len(dataset))
         _require_within(peak, max_epochs)
-        for split in _splits_behind(dataset):
+        for split in dataset.stored_splits:  # all their rows count, since finding those of some items is costly
             splits.setdefault((split.url, split.stored_name), []).append((peak, split))
     for views in splits.values():
         if sum((passes for passes, _ in views), _NONE).exceed(max_epochs):
@@ -85,46 +90,29 @@ def refuse_repetition(sources: Mapping[str, Any], counts: Mapping[str, int], max
             _require_within(_peak([(passes, partial(_held, split)) for passes, split in views], size), max_epochs)
 
 
-def _datasets_in(dataset: Any, indices: Indices | None) -> Iterator[tuple[Any, Indices]]:
+def _datasets_in(dataset: MapDataset[Any], indices: Indices | None) -> Iterator[tuple[MapDataset[Any], Indices]]:
     """The datasets inside some of a dataset's items, or inside all, each with its own indices in rising order."""
-    if isinstance(dataset, Subset):
-        chosen: Any = dataset.indices
-        inner: Any = dataset.dataset
+    given, inside = unwrapped(dataset), dataset.inner_datasets
+    if isinstance(given, Subset):
+        chosen: Any = given.indices
         if indices is not None or not (isinstance(chosen, range) and chosen.step > 0 and chosen.start >= 0):
             chosen = np.asarray(chosen, np.int64)[slice(None) if indices is None else indices]
-            chosen = np.sort(chosen % len(inner))
-        yield from _datasets_in(inner, chosen)
-    elif isinstance(dataset, ConcatDataset):
-        for part, (start, stop) in zip(dataset.datasets, pairwise([0, *dataset.cumulative_sizes]), strict=True):
-            yield from _datasets_in(part, None if indices is None else _between(indices, start, stop))
-    elif isinstance(dataset, Packed) and indices is None:
-        yield from _datasets_in(dataset.dataset, None)
+            chosen = np.sort(chosen % len(inside[0]))
+        yield from _datasets_in(inside[0], chosen)
+    elif isinstance(given, ConcatDataset) and indices is not None:
+        for part, (start, stop) in zip(inside, pairwise([0, *given.cumulative_sizes]), strict=True):
+            yield from _datasets_in(part, _between(indices, start, stop))
+    elif inside and indices is None and dataset.passes_over_a_token == 1:  # one pass over it is one over each inside
+        for part in inside:
+            yield from _datasets_in(part, None)
     else:
         yield dataset, range(len(dataset)) if indices is None else indices
 
 
 def _between(indices: Indices, start: int, stop: int) -> Array:
-    """Of some rising indices those in a range, counted from its start."""
+    """The rising indices that lie in a range, counted from its start."""
     inside = indices[bisect_left(indices, start) : bisect_left(indices, stop)]
     return (np.arange(inside.start, inside.stop, inside.step) if isinstance(inside, range) else inside) - start
-
-
-def _repeats_within(dataset: Any, source: str) -> int:
-    """How many times one pass over a dataset trains on a token."""
-    require(
-        not isinstance(dataset, Blend | RandomWindows),
-        f"max_epochs cannot hold for the source {source!r}, since a {type(dataset).__name__} may repeat rows within "
-        "one pass. Use TokenWindows and list each source in the schedule itself, or leave out max_epochs.",
-    )
-    return -(-dataset.sequence_length // dataset.stride) if isinstance(dataset, TokenWindows) else 1
-
-
-def _splits_behind(dataset: Any) -> list[Split]:
-    """A dataset is taken to use all their rows, since which of them lie in some of its items is costly to find."""
-    parts = parts_of(dataset.dataset) if isinstance(dataset, Packed) else [dataset]
-    return list(
-        {id(split): split for part in parts if isinstance(split := getattr(part, "_split", None), Split)}.values()
-    )
 
 
 def _occurrences(indices: Indices, start: int, stop: int) -> Array:
@@ -132,7 +120,7 @@ def _occurrences(indices: Indices, start: int, stop: int) -> Array:
 
 
 def _held(split: Split, start: int, stop: int) -> Array:
-    """A split that was opened before an append lacks the later rows."""
+    """Which of a range of stored rows a split holds. One that was opened before an append lacks the later rows."""
     return np.asarray(split.holds(start, stop) & (np.arange(start, stop) < len(split.stored)))
 
 

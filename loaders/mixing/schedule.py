@@ -1,14 +1,14 @@
 """A run's mix in stages, whose future may change while its past stays.
 
-Each source is an endless sequence: its rows in a shuffled order, and then in another. A stage only decides whose turn
-it is. Where a source stands at the start of a stage is the sum of its turns in those before, so any position is found
-by arithmetic. A stage has a whole number of turns for each source, and carries the remainders over to the next.
+Each source is an endless sequence: its rows in a shuffled order, and then in another. A stage only decides which source
+is drawn next. Where a source stands at the start of a stage is the sum of its draws in the stages before, so any
+position is found by arithmetic. A stage draws each source a whole number of times, and carries the rounding errors
+over to the next as deficits.
 """
 
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -18,57 +18,57 @@ import numpy as np
 from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, UsageError, listing, printable, require
 from shardmill.formats.table.digest import hash_json
-from shardmill.loaders.datasets.base import signature_of, tokens_per_item
-from shardmill.loaders.mixing.base import Blend, BlendOrder, Draws, exact_shares
-from shardmill.loaders.mixing.interleaving import TURN, InterleavingByWeight
+from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.datasets.composite import parts_of, unwrapped
+from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares
+from shardmill.loaders.mixing.interleaving import ONE_DRAW, InterleavingByWeight
 from shardmill.loaders.mixing.repetition import refuse_repetition
+from shardmill.loaders.orders.order import Draws, Order, OrderOptions, Settings, require_same_settings
 
 _WHOLE = 1 << 40  # shares are rounded to so many parts, which keeps the arithmetic within 64 bits
 _MOST_AHEAD = 1 << 17  # positions drawn at once
 
 
 class _Stage:
-    """`debts` has, for each source's number, the share of a sample that earlier stages owe it, in parts of `_WHOLE`."""
+    """One stage. `deficits` has what the rounding of earlier stages withheld from each source, in parts of `_WHOLE`."""
 
-    def __init__(self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int], debts: list[int]) -> None:
+    def __init__(
+        self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int], deficits: list[int]
+    ) -> None:
         shares = dict(zip(weights, exact_shares(list(weights.values())), strict=True))
         parts = {name: max(round(share * _WHOLE), 1) for name, share in shares.items() if share}
         names = sorted(parts, key=lambda name: (-parts[name], name))
         self.count, self.shares = count, {name: parts[name] / _WHOLE for name in names}
         self.sources, self._parts = np.array([numbers[name] for name in names]), [parts[name] for name in names]
-        own_debts = [(debts[numbers[name]] * TURN + _WHOLE // 2) // _WHOLE for name in names]
-        self.interleaving = InterleavingByWeight(self._parts, own_debts)
+        own_deficits = [(deficits[numbers[name]] * ONE_DRAW + _WHOLE // 2) // _WHOLE for name in names]
+        self.interleaving = InterleavingByWeight(self._parts, own_deficits)
 
-    def carry_over(self, debts: list[int], turns: Array) -> None:
-        """Add to each source's debt its exact share of this stage, less the turns that it has had."""
+    def carry_over(self, deficits: list[int], draws: Array) -> None:
+        """Add to each source's deficit its exact share of this stage, less the draws that it has had."""
         total = sum(self._parts)
         for source, part in zip(self.sources.tolist(), self._parts, strict=True):
-            debts[source] += self.count * part * _WHOLE // total - int(turns[source]) * _WHOLE
+            deficits[source] += self.count * part * _WHOLE // total - int(draws[source]) * _WHOLE
 
-    def turns_of_each(self, count: int, source_count: int) -> Array:
-        """Among its first so many samples."""
-        turns = np.zeros(source_count, np.int64)
-        turns[self.sources] = self.interleaving.counts(count)
-        return turns
-
-
-@dataclass
-class _Ahead:
-    """Drawing costs as much for each source as for a thousand samples, so a reader in order gets many at once."""
-
-    start: int = 0
-    stop: int = 0
-    draws: Draws | None = None
+    def draws_of_each(self, count: int, source_count: int) -> Array:
+        """How often each of the schedule's sources is drawn in this stage's first `count` samples."""
+        draws = np.zeros(source_count, np.int64)
+        draws[self.sources] = self.interleaving.counts(count)
+        return draws
 
 
-class Schedule(Blend):
-    """Named sources, and stages of `(samples, {name: weight})`. `print` gives the plan as a table.
+class Schedule(MixedDataset):
+    """A whole run's data: named sources, mixed by weights that change from stage to stage.
 
-    Each source goes on from where the last stage left it, and repeats nothing until it is used up. A loader's state
-    fits any schedule that has the same past. `max_epochs` refuses a plan that could serve a row more often.
+        stages = [(900_000, {"web": 1}), (100_000, {"web": 1, "math": 3})]
+        schedule = Schedule({"web": web, "math": math}, stages)
 
-    What a stage's rounding withholds from a source, later stages repay, unless `carry_rounding=False`.
-    `allow_mixed_formats` and `allow_shuffle` are as in a `Mixture`.
+    A stage is a number of samples, and the sources' weights in it. `print` gives the plan as a table. Each source goes
+    on from where the last stage left it, and repeats nothing until it is used up. A loader goes through a schedule
+    once, and its state fits any schedule that has the same past.
+
+    `max_epochs` refuses a plan that could serve a row more often than that. What a stage's rounding withholds from a
+    source, later stages make up, unless `carry_rounding=False`. `allow_mixed_formats` and `allow_shuffle` are as in a
+    `Mixture`.
     """
 
     def __init__(
@@ -85,13 +85,33 @@ class Schedule(Blend):
         _check_plan(sources, stages)
         names = sorted(sources)
         super().__init__([sources[name] for name in names], names, allow_mixed_formats, allow_shuffle)
-        self.sources, self.seed = dict(sources), int(seed)
+        self._names_as_given, self.seed = list(sources), int(seed)
         self._plan = [(int(count), dict(weights)) for count, weights in stages]
         self._offsets = offsets_of([count for count, _ in self._plan])
         self.size = int(self._offsets[-1])
         self._lay_out_stages(bool(carry_rounding))
         if max_epochs is not None:
-            refuse_repetition(self.sources, self.counts, max_epochs)
+            refuse_repetition(self.by_name, self.counts, max_epochs)
+
+    @cached_property
+    def by_name(self) -> dict[Any, MapDataset[Any]]:
+        """The sources, each with the interface of our datasets."""
+        return dict(zip(self._names, self.inner_datasets, strict=True))
+
+    @cached_property
+    def sources(self) -> dict[str, Any]:
+        """The sources as they were given."""
+        return {name: unwrapped(self.by_name[name]) for name in self._names_as_given}
+
+    @property
+    def state_details(self) -> Settings:
+        return super().state_details | {"carry_rounding": self.carry_rounding}
+
+    def make_order(self, options: OrderOptions) -> Order:
+        require(not options.buckets, "A schedule takes no buckets.")
+        require(options.window or not options.block_size, "A schedule takes block_size only with block_window.")
+        schedule = self._in_window(options.window, seed=0)  # its order does not depend on the loader's seed
+        return MixedOrder(schedule, options) if options.evaluate else ScheduleOrder(schedule, options)
 
     def without_carry(self) -> "Schedule":
         """A copy in which each stage is rounded by itself."""
@@ -101,36 +121,36 @@ class Schedule(Blend):
 
     def _lay_out_stages(self, carry_rounding: bool) -> None:
         numbers = {str(name): number for number, name in enumerate(self._names)}
-        debts, turns = [0] * len(numbers), [np.zeros(len(numbers), np.int64)]
+        deficits, draws = [0] * len(numbers), [np.zeros(len(numbers), np.int64)]
         self.carry_rounding = carry_rounding
         self._stages: list[_Stage] = []
         for count, weights in self._plan:
-            self._stages.append(stage := _Stage(count, weights, numbers, debts))
-            turns.append(stage.turns_of_each(count, len(numbers)))
+            self._stages.append(stage := _Stage(count, weights, numbers, deficits))
+            draws.append(stage.draws_of_each(count, len(numbers)))
             if carry_rounding:
-                stage.carry_over(debts, turns[-1])
-        self._turns_before = np.cumsum(turns, axis=0)  # each stage, and the end
+                stage.carry_over(deficits, draws[-1])
+        self._draws_before = np.cumsum(draws, axis=0)  # each stage, and the end
 
     @cached_property
-    def signature(self) -> dict[str, Any]:  # type: ignore[override]
+    def signature(self) -> Settings:  # type: ignore[override]
         return {"dataset": "Schedule", "seed": self.seed, "plan": hash_json(self.past(self.size))}
 
     @property
     def counts(self) -> dict[str, int]:
         """How many samples each source gives in all."""
-        totals = dict(zip(self._names, self._turns_before[-1].tolist(), strict=True))
+        totals = dict(zip(self._names, self._draws_before[-1].tolist(), strict=True))
         return {name: totals[name] for name in self.sources}
 
     @property
     def epochs(self) -> dict[str, float]:
-        """How many times those samples go through each source."""
+        """How many times the whole schedule goes through each source."""
         return {name: count / max(len(self.sources[name]), 1) for name, count in self.counts.items()}
 
     def __str__(self) -> str:
         rows = [("stage", "source", "share", "samples", "tokens", "epochs")]
         for number, stage in enumerate(self._stages):
-            turns = self._turns_before[number + 1] - self._turns_before[number]
-            counts = dict(zip(stage.shares, turns[stage.sources].tolist(), strict=True))
+            draws = self._draws_before[number + 1] - self._draws_before[number]
+            counts = dict(zip(stage.shares, draws[stage.sources].tolist(), strict=True))
             rows += self._table_rows(str(number + 1), counts)
         rows += self._table_rows("all", self.counts)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -139,7 +159,7 @@ class Schedule(Blend):
             for row in rows
         )
 
-    def past(self, position: int) -> dict[str, Any]:
+    def past(self, position: int) -> Settings:
         """All that decides the samples before a position, as JSON. A loader's state holds it."""
         begun = [
             (stage, start)
@@ -147,23 +167,16 @@ class Schedule(Blend):
             if start < position
         ]
         stages = [{"samples": min(stage.count, position - start), "weights": stage.shares} for stage, start in begun]
-        turns = self._turns_before[0]
+        draws = self._draws_before[0]
         if begun:
             last, start = begun[-1]
-            turns_in_last = last.turns_of_each(min(last.count, position - start), len(self.datasets))
-            turns = self._turns_before[len(begun) - 1] + turns_in_last
-        used = np.flatnonzero(turns).tolist()
+            draws_in_last = last.draws_of_each(min(last.count, position - start), len(self.datasets))
+            draws = self._draws_before[len(begun) - 1] + draws_in_last
+        used = np.flatnonzero(draws).tolist()
         return {"stages": stages, "sources": {self._names[source]: self._contents[source] for source in used}}
 
-    def require_past(self, saved: Mapping[str, Any] | None, position: int) -> None:
-        if not isinstance(saved, Mapping) or saved.keys() != {"stages", "sources"}:
-            raise DataError("The loader state is damaged: it does not hold the schedule's past.")
-        if difference := next(self._differences(saved, position), None):
-            raise DataError(
-                f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
-            )
-
-    def _differences(self, saved: Mapping[str, Any], position: int) -> Iterator[str]:
+    def differences_from(self, saved: Settings, position: int) -> Iterator[str]:
+        """In words, how a saved `past` differs from this schedule's."""
         own = self.past(position)
         if gone := [name for name in saved["sources"] if name not in self.sources]:
             yield f"it has drawn from {listing(gone)}, which must stay among the sources under that name"
@@ -185,43 +198,53 @@ class Schedule(Blend):
 
     @cached_property
     def _contents(self) -> list[str]:
-        return [hash_json(signature_of(dataset))[:16] for dataset in self.datasets]
+        return [hash_json(source.signature)[:16] for source in self.inner_datasets]
 
     @cached_property
-    def _ahead(self) -> _Ahead:
-        return _Ahead()
+    def _drawn_ahead(self) -> tuple[int, Draws]:
+        """The first index and the draws of the range that was drawn last."""
+        return 0, self.draw(np.arange(0), 0)
 
-    def _draw(self, indices: Array, epoch: int) -> Draws:
+    def _draw_batch(self, indices: Array, epoch: int) -> Draws:
+        """A reader in order gets ever more at once, since a call costs as much for each source as for 1,000 samples."""
         if not len(indices):
-            return Draws.empty(0)
-        ahead, low, high = self._ahead, int(indices.min()), int(indices.max()) + 1
+            return self.draw(indices, epoch)
+        start, draws = self._drawn_ahead
+        stop, low, high = start + len(draws.rows), int(indices.min()), int(indices.max()) + 1
         if high - low > _MOST_AHEAD:
             return self.draw(indices, epoch)
-        if ahead.draws is None or low < ahead.start or high > ahead.stop:
-            goes_on = ahead.start <= low < ahead.stop + _MOST_AHEAD // 8
-            reach = min(4 * (ahead.stop - ahead.start), _MOST_AHEAD) if goes_on else 0
-            stop = max(high, min(low + reach, self.size))
-            ahead.start, ahead.stop, ahead.draws = low, stop, self.draw(np.arange(low, stop), epoch)
-        return ahead.draws[indices - ahead.start]
+        if low < start or high > stop:
+            goes_on = start <= low < stop + _MOST_AHEAD // 8
+            reach = min(4 * (stop - start), _MOST_AHEAD) if goes_on else 0
+            start, draws = low, self.draw(np.arange(low, max(high, min(low + reach, self.size))), epoch)
+            self._drawn_ahead = start, draws
+        places = indices - start
+        return Draws(draws.sources[places], draws.rows[places], draws.epochs[places])
 
-    def _passes(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
+    def _interleave(self, indices: Array, epoch: int) -> Iterator[tuple[int, Array, Array]]:
         for number, in_stage in groups(self._offsets.searchsorted(indices, "right") - 1):
             stage = self._stages[number]
-            for member, turns, within in stage.interleaving.turns(indices[in_stage] - self._offsets[number]):
-                source, places = int(stage.sources[member]), in_stage[within]
-                epochs, positions = np.divmod(turns + self._turns_before[number, source], len(self.datasets[source]))
-                for own_epoch, own in groups(epochs):
-                    yield source, own_epoch, positions[own], places[own]
+            for member, draws, within in stage.interleaving.sources_at(indices[in_stage] - self._offsets[number]):
+                source = int(stage.sources[member])
+                yield source, draws + self._draws_before[number, source], in_stage[within]
 
-    def _labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
+    def _shuffle_labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
         return "schedule", self.seed, epoch, self._names[source]
 
     def _table_rows(self, label: str, counts: dict[str, int]) -> Iterator[tuple[str, str, str, str, str, str]]:
         total = sum(counts.values())
         for name, count in counts.items():
-            each, epochs = tokens_per_item(self.sources[name]), count / max(len(self.sources[name]), 1)
+            each, epochs = _tokens_per_item(self.sources[name]), count / max(len(self.sources[name]), 1)
             tokens = "-" if each is None else f"{round(count * each):,}"
             yield label, printable(name), f"{count / total:.1%}", f"{count:,}", tokens, f"{epochs:,.2f}"
+
+
+def _tokens_per_item(source: Any) -> float | None:
+    """The mean over the datasets inside a source, if all of them know theirs."""
+    parts = parts_of(source)
+    if any(getattr(part, "tokens_per_item", None) is None for part in parts):
+        return None
+    return float(sum(part.tokens_per_item * len(part) for part in parts) / max(sum(map(len, parts)), 1))
 
 
 def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[str, float]]]) -> None:
@@ -248,12 +271,31 @@ def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[
             raise UsageError(f"Stage {number} gives a weight to {listing(empty)}, which is empty.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScheduleOrder(BlendOrder):
-    """A schedule is in order already, and is gone through once."""
+class ScheduleOrder(MixedOrder):
+    """One pass through a schedule. A state records the schedule's past and not its plan, so the rest may change."""
 
+    dataset: Schedule
     repeats = False
 
-    @property
-    def signature(self) -> dict[str, Any]:
-        return {"scheduled": True} | (self.blend.window.signature if self.blend.window else {})
+    def describe(self) -> dict[str, Settings]:
+        return {
+            "dataset": {"dataset": "Schedule", "seed": self.dataset.seed},
+            "order": {"scheduled": True} | self._window_signature,
+            "details": {"carry_rounding": self.dataset.carry_rounding},
+        }
+
+    def history(self, position: int) -> Settings:
+        past = self.dataset.past(position)
+        details = {name: own for name in past["sources"] if (own := self.dataset.by_name[name].state_details)}
+        return {"past": past, "source_details": details}
+
+    def require_history(self, past: Settings | None, source_details: Mapping[str, Settings], position: int) -> None:
+        if past is None or past.keys() != {"stages", "sources"}:
+            raise DataError("The loader state is damaged: it does not hold the schedule's past.")
+        if difference := next(self.dataset.differences_from(past, position), None):
+            raise DataError(
+                f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
+            )
+        own = self.history(position)["source_details"]
+        for name, details in source_details.items():
+            require_same_settings(f"source {name!r}", details, own.get(name, {}))

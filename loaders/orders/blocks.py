@@ -1,11 +1,14 @@
 """A shuffle that reads neighbouring samples at about the same time, and still mixes every batch.
 
-The dataset is cut into blocks, which are shuffled, each within itself too, and laid end to end. That row is cut into
-lanes of equal length, as many as the window has blocks, and positions take from the lanes in turn. So each lane has one
-block open, and the lanes move on to their next blocks at different times.
+A full shuffle costs an object store one request for each sample. A shuffle of whole blocks is cheap, but fills a batch
+from one block. A shuffle buffer mixes well, but cannot resume without being filled again.
 
-Which samples make a batch is thus independent of how it is divided. Within the batch they are seated by their lanes, so
-a lane keeps its place from one batch to the next, and its blocks go to the same rank in a world of any size.
+Here the dataset is cut into blocks, which are shuffled, each within itself too, and laid end to end. That sequence is
+cut into streams of equal length, as many as the window has blocks, and positions take from the streams round-robin. So
+each stream has one block open, and the streams move on to their next blocks at different times.
+
+Which samples make a batch is thus independent of how it is divided. Within the batch they are sorted by their streams,
+so a stream keeps its place from one batch to the next, and its blocks go to the same rank in a world of any size.
 """
 
 from dataclasses import dataclass
@@ -32,6 +35,8 @@ def blocks_at(positions: Array, size: int, block_size: int, *labels: int | str) 
 
 @dataclass(frozen=True)
 class BlockWindow:
+    """A loader's `block_size` and `block_window`, and the shuffle that they make."""
+
     block_size: int
     blocks: int
 
@@ -39,36 +44,37 @@ class BlockWindow:
     def signature(self) -> dict[str, Any]:
         return {"block_size": self.block_size, "block_window": self.blocks}
 
-    def lanes_in(self, size: int) -> int:
+    def streams_in(self, size: int) -> int:
         return min(self.blocks, -(-size // self.block_size))
 
     def rows_at(self, positions: Array, size: int, *labels: int | str) -> Array:
-        blocks, offsets = blocks_at(self._places_in_the_row(positions, size), size, self.block_size, *labels)
+        """The row at each position of a shuffle of `size` rows, which the labels seed."""
+        blocks, offsets = blocks_at(self._places_in_the_sequence(positions, size), size, self.block_size, *labels)
         whole, short = divmod(size, self.block_size)
         for places, length in ((blocks < whole, self.block_size), (blocks == whole, short)):
             if places.any():
                 offsets[places] = _shuffled_within(blocks[places], offsets[places], length, *labels)
         return np.asarray(blocks * self.block_size + offsets)
 
-    def seats(self, positions: Array, size: int, source: int | str = "") -> Array:
-        """Numbers by which to sort a batch. With its bits reversed, any run of lanes is spread evenly over them."""
-        lanes = (positions % self.lanes_in(size)).astype("<u8")
-        reversed_bits = _REVERSED_BYTES[lanes.view(np.uint8)].view(">u8")
+    def sort_keys(self, positions: Array, size: int, source: int | str = "") -> Array:
+        """The keys by which to sort a batch: the streams' numbers, bit-reversed so that any run spreads evenly."""
+        streams = (positions % self.streams_in(size)).astype("<u8")
+        reversed_bits = _REVERSED_BYTES[streams.view(np.uint8)].view(">u8")
         return np.asarray(reversed_bits + derive_keys(1, "seats", source)[0])
 
-    def _places_in_the_row(self, positions: Array, size: int) -> Array:
-        count = self.lanes_in(size)
-        rounds, lanes = np.divmod(positions, count)
-        each, longer = divmod(size, count)  # the first `longer` lanes have one more
-        starts, lengths = lanes * each + np.minimum(lanes, longer), each + (lanes < longer)
-        # Each lane begins at another depth in a block, and ends with what it passed over. Else all could need their
-        # next blocks at once.
-        passed_over = (lanes * self.block_size // count - starts) % self.block_size
+    def _places_in_the_sequence(self, positions: Array, size: int) -> Array:
+        count = self.streams_in(size)
+        rounds, streams = np.divmod(positions, count)
+        each, longer = divmod(size, count)  # the first `longer` streams have one more
+        starts, lengths = streams * each + np.minimum(streams, longer), each + (streams < longer)
+        # Each stream begins at another offset in a block, and ends with what it passed over. Otherwise all could need
+        # their next blocks at once.
+        passed_over = (streams * self.block_size // count - starts) % self.block_size
         return np.asarray(starts + (passed_over + rounds) % lengths)
 
 
 def _shuffled_within(blocks: Array, offsets: Array, length: int, *labels: int | str) -> Array:
-    """One permutation serves all blocks. Each turns it by amounts of its own, before and after."""
+    """Shuffle each block by one shared permutation, with a rotation of the block's own before and after it."""
     before, after = (
         (mix(blocks, key) % np.uint64(length)).astype(np.int64) for key in derive_keys(2, "turns", *labels)
     )

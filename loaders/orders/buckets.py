@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import UsageError, require
 from shardmill.base.permutation import derive_keys, mix, permute
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
-from shardmill.loaders.orders.order import BatchOrder
+from shardmill.loaders.orders.order import Buckets, Order, OrderOptions, Settings
 
 
 def _checked_lengths(lengths: ArrayLike) -> Array:
@@ -27,12 +26,14 @@ def _checked_lengths(lengths: ArrayLike) -> Array:
     return values
 
 
-class LengthBuckets:
-    """Give this to `ResumableLoader` in place of a batch size.
+class LengthBuckets(Buckets):
+    """Batches of examples of similar length, which need little padding. Give it to a loader in place of a batch size.
+
+        loader = ResumableLoader(examples, LengthBuckets(examples.lengths, max_tokens=65536))
 
     Examples are sorted by length and cut into buckets of about `bucket_size`. Each epoch shuffles within the buckets,
-    and then the batches of all. A batch has `batch_size` examples, or as many as fit `max_tokens` when padded.
-    Lengths with a fraction, such as seconds of audio, are rounded up.
+    and then shuffles all the batches. A global batch has `batch_size` examples, or as many as fit `max_tokens` when
+    padded to a multiple of `multiple_of`. Lengths with a fraction, such as seconds of audio, are rounded up.
     """
 
     def __init__(
@@ -70,18 +71,28 @@ class LengthBuckets:
             self.bucket_sizes.append(size * count)
             at += size * count
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return xxh3_64_hexdigest(self.lengths.astype("<i8").tobytes())
+    def make_order(self, dataset: Any, options: OrderOptions) -> Order:
+        require(
+            len(self.lengths) == len(dataset) and options.block_size is None,
+            "Buckets need the dataset's lengths, and no block_size.",
+        )
+        return BucketOrder(dataset, options, self)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BucketOrder(BatchOrder):
+@dataclass(frozen=True)
+class BucketOrder(Order):
+    """The batches of `LengthBuckets`."""
+
     buckets: LengthBuckets
 
     @property
-    def signature(self) -> dict[str, Any]:
-        return {"seed": self.seed, "shuffle": self.shuffle, "buckets": self.buckets.settings}
+    def signature(self) -> Settings:
+        return super().signature | {"buckets": self.buckets.settings}
+
+    def describe(self) -> dict[str, Settings]:
+        lengths = xxh3_64_hexdigest(self.buckets.lengths.astype("<i8").tobytes())
+        details = self.dataset.state_details | {"lengths for its buckets, with the hash": lengths}
+        return super().describe() | {"details": details}
 
     @property
     def smallest_batch(self) -> int:
@@ -93,24 +104,24 @@ class BucketOrder(BatchOrder):
 
     def steps_left(self, position: int) -> int:
         steps = len(self.buckets.batch_sizes)
-        if self.keep_partial and self._left_over:
+        if self.options.evaluate and self._left_over:
             steps += 1
         return max(steps - position, 0)
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
         lengths, sizes = self.buckets.lengths, self.buckets.batch_sizes
-        ties, within = derive_keys(2, "buckets", self.seed, epoch)
+        ties, within = derive_keys(2, "buckets", self.options.seed, epoch)
         examples = np.arange(len(lengths))
-        if self.shuffle:
+        if self.options.shuffle:
             examples = np.argsort(mix(examples, ties))
-        if not self.keep_partial:  # random examples sit out; that only shortens what stands at each place
+        if not self.options.evaluate:  # random examples are left out, which can only shorten the example at any place
             examples = examples[self._left_over :]
         examples = examples[np.argsort(-lengths[examples], kind="stable")]
         steps = np.arange(position, position + self.steps_left(position))
-        if self.shuffle:
-            in_buckets = [*self.buckets.bucket_sizes, self._left_over if self.keep_partial else 0]
+        if self.options.shuffle:
+            in_buckets = [*self.buckets.bucket_sizes, self._left_over if self.options.evaluate else 0]
             examples = examples[np.lexsort((mix(examples, within), np.repeat(np.arange(len(in_buckets)), in_buckets)))]
-            steps = permute(steps, self.steps_left(0), "batches", self.seed, epoch)
+            steps = permute(steps, self.steps_left(0), "batches", self.options.seed, epoch)
         offsets = offsets_of([*sizes, self._left_over])
         for after, step in enumerate(steps.tolist(), position + 1):
             yield examples[offsets[step] : offsets[step + 1]], after

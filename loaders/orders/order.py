@@ -1,126 +1,259 @@
-"""Which samples make each global batch: a pure function of seed, epoch and position."""
+"""Which samples make each global batch: a pure function of seed, epoch and position.
 
-from collections.abc import Iterator
+A loader turns its arguments into `OrderOptions`, and asks the dataset for an `Order` under them. The order gives the
+batches, tells the prefetcher which samples are read together, and says what a saved state must record. So a dataset
+with an order of its own overrides `make_order`, and the loader needs to know nothing about it.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardmill.base.arrays import Array, groups, ranges
+from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
+from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.orders.blocks import BlockWindow, blocks_at
 
-_AHEAD = 1 << 13  # positions permuted at once
+Settings = dict[str, Any]  # JSON
+_PERMUTED_AT_ONCE = 1 << 13  # positions
+_MOST_BLOCKS_WITHOUT_A_SHUFFLE = 8  # that are worth prefetching at once
 
 
-class Order(Protocol):
-    @property
-    def signature(self) -> dict[str, Any]:
-        """All that a saved position depends on."""
+class Buckets:
+    """What a loader takes in place of a batch size, to batch samples that are alike."""
 
-    @property
-    def smallest_batch(self) -> int: ...
-
-    @property
-    def batch_size(self) -> int:
-        """How many positions a step takes."""
-
-    @property
-    def repeats(self) -> bool:
-        """Whether another epoch follows the first."""
-
-    def with_batch_size(self, size: int) -> "Order": ...
-
-    def steps_left(self, position: int) -> int: ...
-
-    def position_after(self, position: int, steps: int) -> int: ...
-
-    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
-        """The rest of an epoch: each global batch, and the position after it."""
+    def make_order(self, dataset: Any, options: "OrderOptions") -> "Order":
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchOrder:
-    """What the orders of buckets share. Those decide the size of a batch themselves, so positions count batches."""
+class OrderOptions:
+    """The arguments of a loader that decide its batches."""
 
+    batch_size: int  # how many positions a step takes. With buckets it is 1, since positions then count batches
+    buckets: Buckets | None
     seed: int
     shuffle: bool
-    keep_partial: bool
-    batch_size = 1
-    repeats = True
+    block_size: int | None
+    window: BlockWindow | None
+    evaluate: bool  # whether each sample must be visited once, so that an epoch's last partial batch is kept
 
-    def with_batch_size(self, size: int) -> Self:
-        return self
+    @classmethod
+    def of(
+        cls,
+        batches: int | Buckets,
+        seed: int,
+        shuffle: bool | None,
+        block_size: int | None,
+        block_window: int | None,
+        evaluate: bool = False,
+    ) -> Self:
+        """Check the arguments as a user gives them, and fill in their defaults."""
+        require(block_window is None or block_size, "block_window needs a block_size.")
+        buckets = batches if isinstance(batches, Buckets) else None
+        size, blocks = (
+            whole_number_or_none("block_size", block_size),
+            whole_number_or_none("block_window", block_window),
+        )
+        return cls(
+            batch_size=1 if buckets else whole_number("global_batch_size", batches),
+            buckets=buckets,
+            seed=int(seed),
+            shuffle=not evaluate if shuffle is None else bool(shuffle),
+            block_size=size,
+            window=BlockWindow(size, blocks) if size and blocks else None,
+            evaluate=evaluate,
+        )
+
+
+class Locality(NamedTuple):
+    """How far an order reads neighbouring rows together. The defaults describe a full shuffle."""
+
+    block_size: int = 1  # rows that are worth fetching together
+    open_blocks: int = 1  # of each source, that are in use at once
+    is_shuffled: bool = True
+
+
+class Draws(NamedTuple):
+    """Where some samples come from: each one's source, its row there, and how often that source was used up before."""
+
+    sources: Array
+    rows: Array
+    epochs: Array
+
+    @classmethod
+    def from_one_source(cls, rows: Array, epoch: int) -> Self:
+        return cls(np.zeros_like(rows), rows, np.full_like(rows, epoch))
+
+    def grouped(self) -> Iterator[tuple[int, Array, int, Array]]:
+        """Each source and epoch that occurs, as the source, its rows, the epoch, and their places among all."""
+        for source, places in groups(self.sources):
+            for epoch, within in groups(self.epochs[places]):
+                yield source, self.rows[places[within]], epoch, places[within]
+
+
+@dataclass(frozen=True)
+class Order:
+    """The global batches of a dataset. A subclass gives `signature`, `smallest_batch`, `steps_left` and `batches`.
+
+    A position says how far an epoch has come. It counts batches, unless a subclass says otherwise.
+    """
+
+    dataset: Any  # the `MapDataset` that the indices refer to. It may be a changed copy of the one that made the order
+    options: OrderOptions
+    repeats = True  # whether another epoch follows the first
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def smallest_batch(self) -> int:
+        raise NotImplementedError
+
+    def steps_left(self, position: int) -> int:
+        raise NotImplementedError
+
+    def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
+        """The rest of an epoch: each global batch, and the position after it."""
+        raise NotImplementedError
 
     def position_after(self, position: int, steps: int) -> int:
         return position + steps
 
+    def advance(self, epoch: int, position: int, steps: int) -> tuple[int, int]:
+        """The epoch and position so many steps later. An order that does not repeat stops at its end."""
+        left = self.steps_left(position)
+        if steps < left or not self.repeats:
+            return epoch, self.position_after(position, min(steps, left))
+        epochs, steps = divmod(steps - left, max(self.steps_left(0), 1))
+        return epoch + 1 + epochs, self.position_after(0, steps)
 
-@dataclass(frozen=True, kw_only=True)
-class SampleOrder:
-    """Positions count samples, so the batch size may change between runs."""
+    def with_batch_size(self, size: int) -> Self:
+        return (
+            self if size == self.options.batch_size else replace(self, options=replace(self.options, batch_size=size))
+        )
 
-    size: int
-    batch_size: int
-    seed: int
-    keep_partial: bool
-    shuffle: bool = False
-    block_size: int | None = None
-    repeats = True
+    # What the prefetcher asks.
 
     @property
-    def signature(self) -> dict[str, Any]:
-        return {"seed": self.seed, "shuffle": self.shuffle, "block_size": self.block_size}
+    def sources(self) -> list[Any]:
+        """The datasets within which `locality` holds."""
+        return [self.dataset]
+
+    def draw(self, indices: Array, epoch: int) -> Draws:
+        """Where these samples lie among `sources`."""
+        return Draws.from_one_source(indices, epoch)
+
+    def locality(self, world_size: int) -> Locality:
+        return Locality()
+
+    # What a loader's state records. Stored states hold these keys and values, so they cannot change.
+
+    @property
+    def signature(self) -> Settings:
+        """The options that decide which samples lie at a position."""
+        return {"seed": self.options.seed, "shuffle": self.options.shuffle}
+
+    def describe(self) -> dict[str, Settings]:
+        """What must be the same in a loader that goes on from a state: `dataset`, `order` and `details`."""
+        return {"dataset": self.dataset.signature, "order": self.signature, "details": self.dataset.state_details}
+
+    def history(self, position: int) -> Settings:
+        """For a dataset whose future may change: `past` and `source_details`, which describe it up to a position."""
+        return {}
+
+    def require_history(self, past: Settings | None, source_details: Mapping[str, Settings], position: int) -> None:
+        """Raise unless this order could have come to a saved position, with that history."""
+        if position > self.size:
+            raise DataError(f"The loader state is damaged: its position, {position:,}, is beyond the dataset.")
+
+
+def require_same_settings(subject: str, saved: Settings, own: Settings) -> None:
+    for name in saved | own:
+        if saved.get(name) != own.get(name):
+            raise DataError(
+                f"The state is for another {subject}: it has {name} {saved.get(name)!r}, and this loader has "
+                f"{own.get(name)!r}."
+            )
+
+
+class SampleOrder(Order):
+    """Batches of one size, shuffled in full, by blocks or not at all.
+
+    Positions count samples, so the batch size may change between runs.
+    """
+
+    @property
+    def signature(self) -> Settings:
+        return super().signature | {"block_size": self.options.block_size}
 
     @property
     def smallest_batch(self) -> int:
-        return self.batch_size
+        return self.options.batch_size
 
     def steps_left(self, position: int) -> int:
-        whole_batches, left_over = divmod(max(self.size - position, 0), self.batch_size)
-        return whole_batches + 1 if self.keep_partial and left_over else whole_batches
-
-    def with_batch_size(self, size: int) -> "SampleOrder":
-        return replace(self, batch_size=size)
+        whole_batches, left_over = divmod(max(self.size - position, 0), self.options.batch_size)
+        return whole_batches + 1 if self.options.evaluate and left_over else whole_batches
 
     def position_after(self, position: int, steps: int) -> int:
-        return min(position + steps * self.batch_size, self.size)
+        return min(position + steps * self.options.batch_size, self.size)
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
-        end = self.position_after(position, self.steps_left(position))
-        for first, stop in ranges(position, end, (_AHEAD // self.batch_size + 1) * self.batch_size):
+        batch_size, end = self.options.batch_size, self.position_after(position, self.steps_left(position))
+        for first, stop in ranges(position, end, (_PERMUTED_AT_ONCE // batch_size + 1) * batch_size):
             positions = np.arange(first, stop)
-            samples, seats = self.samples(positions, epoch), self.seats(positions, epoch)
-            for low, high in ranges(0, len(samples), self.batch_size):
+            samples, keys = self.samples(positions, epoch), self.sort_keys(positions, epoch)
+            for low, high in ranges(0, len(samples), batch_size):
                 batch = samples[low:high]
-                yield batch if seats is None else batch[np.argsort(seats[low:high], kind="stable")], first + high
+                yield batch if keys is None else batch[np.argsort(keys[low:high], kind="stable")], first + high
 
     def samples(self, positions: Array, epoch: int) -> Array:
-        if not self.shuffle:
+        """The dataset's index at each of these positions."""
+        seed, block_size = self.options.seed, self.options.block_size
+        if not self.options.shuffle:
             return positions
-        if self.block_size is None:
-            return permute(positions, self.size, "order", self.seed, epoch)
-        blocks, offsets = blocks_at(positions, self.size, self.block_size, self.seed, epoch)
+        if block_size is None:
+            return permute(positions, self.size, "order", seed, epoch)
+        blocks, offsets = blocks_at(positions, self.size, block_size, seed, epoch)
         for block, places in groups(blocks):
-            size = min(self.block_size, self.size - block * self.block_size)
-            offsets[places] = permute(offsets[places], size, "block", self.seed, epoch, block)
-        return np.asarray(blocks * self.block_size + offsets)
+            length = min(block_size, self.size - block * block_size)
+            offsets[places] = permute(offsets[places], length, "block", seed, epoch, block)
+        return np.asarray(blocks * block_size + offsets)
 
-    def seats(self, positions: Array, epoch: int) -> Array | None:
-        """Numbers by which each batch is sorted, if it is."""
+    def sort_keys(self, positions: Array, epoch: int) -> Array | None:
+        """The keys by which the samples are sorted within each batch, or None to leave them as they are."""
         return None
 
+    def locality(self, world_size: int) -> Locality:
+        block_size, window = self.options.block_size, self.options.window
+        if self.options.shuffle:
+            return Locality(block_size or 1)
+        if block_size and world_size == 1:
+            return Locality(block_size, min(window.blocks if window else 1, _MOST_BLOCKS_WITHOUT_A_SHUFFLE), False)
+        share_of_a_rank = self.size // self.steps_left(0) // world_size  # its samples lie together only within a batch
+        return Locality(max(share_of_a_rank, 1), is_shuffled=False)
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class WindowOrder(SampleOrder):
+    """A shuffle by blocks, in which each batch draws from a window of many."""
+
     window: BlockWindow
 
     @property
-    def signature(self) -> dict[str, Any]:
+    def signature(self) -> Settings:
         return super().signature | self.window.signature
 
     def samples(self, positions: Array, epoch: int) -> Array:
-        return self.window.rows_at(positions, self.size, self.seed, epoch)
+        return self.window.rows_at(positions, self.size, self.options.seed, epoch)
 
-    def seats(self, positions: Array, epoch: int) -> Array:
-        return self.window.seats(positions, self.size)
+    def sort_keys(self, positions: Array, epoch: int) -> Array:
+        return self.window.sort_keys(positions, self.size)
+
+    def locality(self, world_size: int) -> Locality:
+        return Locality(self.window.block_size, self.window.blocks)

@@ -24,7 +24,7 @@ def _launched_as() -> tuple[int | None, int]:
 
 
 class Rank:
-    """What the caller leaves out is taken from the process group, or from `RANK` and `WORLD_SIZE`."""
+    """This process's rank and world size: as given, or else from the process group, or `RANK` and `WORLD_SIZE`."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given = whole_number_or_none("rank", rank, least=0), whole_number_or_none("world_size", world_size)
@@ -32,14 +32,14 @@ class Rank:
         require(self.rank < self.world_size, f"Rank {self.rank} is outside a world of {self.world_size}.")
 
     def share(self, batch: Array) -> Array:
-        """The first ranks take one more where the batch does not divide evenly."""
+        """This rank's part of a global batch. The first ranks take one more where it does not divide evenly."""
         each, extra = divmod(len(batch), self.world_size)
         start = self.rank * each + min(self.rank, extra)
         size = each + 1 if self.rank < extra else each
         return batch[start : start + size]
 
     def require_unchanged(self) -> None:
-        """Launchers such as `mp.spawn` and `srun` set no variables, so only their process group tells the rank."""
+        """Raise if a process group has since given another rank, as under `mp.spawn`, which sets no variables."""
         rank, world_size = self._resolve()
         if world_size > 1 and (rank, world_size) != (self.rank, self.world_size):
             raise UsageError(

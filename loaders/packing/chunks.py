@@ -1,9 +1,11 @@
-"""Packing more documents than a trainer can wait for: each stretch is packed when one of its packs is wanted.
+"""Packing more documents than a trainer can wait for: each chunk of them is packed when one of its packs is read.
 
-A pack's number must lead to its stretch without a look at the others, so every stretch has the same number of packs.
-For that they must be alike. The token stream is therefore cut into 8 lanes, and a stretch has an equal part of each.
-A sample of stretches shows how many packs one needs, and all get a few more than that. One that still needs more has
-some documents cut to fill its gaps. No token is ever left out.
+A pack's number must lead to its chunk without a look at the others, so every chunk has the same number of packs. For
+that the chunks must be alike, which runs of neighbouring documents are not. The token stream is therefore cut into 8
+regions, and a chunk has an equal part of each. A sample of chunks shows how many packs one needs, and all get a few
+more than that. A chunk that still needs more has some documents cut to fill its gaps. No token is ever left out.
+
+The public names `in_stretches` and `packs_in_a_stretch` refer to these chunks.
 """
 
 import warnings
@@ -18,15 +20,15 @@ from shardmill.base.arrays import Array, Lazy, offsets_of, spread
 from shardmill.base.threads import in_parallel
 from shardmill.loaders.datasets.tokens import TokenDocuments
 
-_LANES = 8
-_DOCUMENTS, _FEWEST_PACKS, _MOST_PACKS = 8192, 128, 512  # in a stretch, about
-_SAMPLED_STRETCHES = 64
-_CACHED_STRETCHES = 256
+_REGIONS = 8
+_DOCUMENTS, _FEWEST_PACKS, _MOST_PACKS = 8192, 128, 512  # in a chunk, about
+_SAMPLED_CHUNKS = 64
+_CACHED_CHUNKS = 256
 _PACK_BITS = 20
 
 
 class Pieces(NamedTuple):
-    """Documents, or parts of them."""
+    """The sequences that go into packs: whole rows, or parts of those that are split."""
 
     rows: Array
     starts: Array  # within the row
@@ -42,43 +44,45 @@ class Pieces(NamedTuple):
         return Pieces(self.rows[places], self.starts[places], self.lengths[places])
 
 
-class Stretches(Lazy):
+class Chunks(Lazy):
+    """The packs of a `TokenDocuments`, `packs_each` in every chunk. The chunks that were packed last are cached."""
+
     def __init__(self, documents: TokenDocuments, capacity: int) -> None:
         self._documents, self._capacity, self._tokens = documents, capacity, documents.tokens
         packs = min(max(_DOCUMENTS * self._tokens // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
-        self._most_cached = _CACHED_STRETCHES
+        self._most_cached = _CACHED_CHUNKS
         self._count = max(self._tokens // (packs * capacity), 1)
-        sample = sorted({self._count * number // _SAMPLED_STRETCHES for number in range(_SAMPLED_STRETCHES)})
+        sample = sorted({self._count * number // _SAMPLED_CHUNKS for number in range(_SAMPLED_CHUNKS)})
         sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
         needed = sorted(len(_best_fit(pieces.lengths.tolist(), capacity)) for pieces in sampled)
         self.packs_each = needed[-1]
         if len(sample) < self._count:
-            # A lane's last piece can reach almost a pack beyond it, and even then the tokens must have room.
-            room_for_any = -(-self._tokens // (self._count * capacity)) + _LANES + 1
+            # A region's last piece can reach almost a pack beyond it, and even then the tokens must have room.
+            room_for_any = -(-self._tokens // (self._count * capacity)) + _REGIONS + 1
             self.packs_each = max(2 * needed[-1] - needed[len(needed) // 2] + 1, room_for_any)
 
     def __len__(self) -> int:
         return self._count * self.packs_each
 
     def keep_open(self, count: int) -> None:
-        """For a reader that takes from so many in turn. With room for fewer, each pack would pack its stretch again."""
+        """Make room in the cache for a reader that alternates among so many chunks, or each read would pack one."""
         if (needed := count * 3 // 2) > self._most_cached:
             self._most_cached = needed
             vars(self).pop("_packed", None)
 
     def pack(self, index: int) -> Pieces:
-        stretch, number = divmod(index, self.packs_each)
-        pieces, offsets = self._packed(stretch)
+        chunk, number = divmod(index, self.packs_each)
+        pieces, offsets = self._packed(chunk)
         return pieces.take(slice(offsets[number], offsets[number + 1]))
 
     @cached_property
     def _packed(self) -> Callable[[int], tuple[Pieces, Array]]:
-        return lru_cache(self._most_cached)(self._pack_stretch)
+        return lru_cache(self._most_cached)(self._pack_chunk)
 
-    def _pieces(self, stretch: int) -> Pieces:
-        """Those that begin in its part of a lane."""
-        ids, parts = self._documents.ids, _LANES * self._count
-        own_parts = range(stretch, parts, self._count)  # one in each lane
+    def _pieces(self, chunk: int) -> Pieces:
+        """A chunk's pieces: those that begin in its part of any region."""
+        ids, parts = self._documents.ids, _REGIONS * self._count
+        own_parts = range(chunk, parts, self._count)  # one in each region
         cuts = [(self._tokens * part // parts, self._tokens * (part + 1) // parts) for part in own_parts]
         cuts = [(low, high) for low, high in cuts if low < high]
         firsts, lasts = np.array([[ids.row_at(low), ids.row_at(high - 1)] for low, high in cuts]).T
@@ -89,9 +93,9 @@ class Stretches(Lazy):
         stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._capacity)
         return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._capacity)
 
-    def _pack_stretch(self, stretch: int) -> tuple[Pieces, Array]:
-        """Its pieces in the order of their packs, and where each pack begins among them."""
-        pieces = self._pieces(stretch)
+    def _pack_chunk(self, chunk: int) -> tuple[Pieces, Array]:
+        """A chunk's pieces in the order of their packs, and where each pack begins among them."""
+        pieces = self._pieces(chunk)
         packs = _best_fit(pieces.lengths.tolist(), self._capacity)
         if not len(packs) <= self.packs_each <= len(pieces.rows):
             pieces, packs = self._cut_to_fit(pieces, packs)
@@ -101,7 +105,7 @@ class Stretches(Lazy):
         return pieces.take([piece for pack in packs for piece in pack]), offsets_of(list(map(len, packs)))
 
     def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
-        """So that there are no more packs than a stretch has, and at least as many pieces."""
+        """Cut pieces until they fit `packs_each` packs, and leave none of those empty."""
         starts, stops = self._documents.ids.bounds(pieces.rows)
         cutter = _Cutter(pieces, stops - starts > self._capacity, self._capacity)
         packs, surplus = packs[: self.packs_each], packs[self.packs_each :]
@@ -109,7 +113,7 @@ class Stretches(Lazy):
         packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
         if cutter.has_cut_a_short_row:
             warnings.warn(
-                "A stretch of documents is so unlike the others that some were cut to fit it into its packs. No token "
+                "A chunk of documents is so unlike the others that some were cut to fit it into its packs. No token "
                 "is lost. With in_stretches=False, none that fits the capacity is cut.",
                 stacklevel=2,
             )
@@ -134,7 +138,7 @@ def _best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
 
 
 class _Cutter:
-    """Makes a stretch's pieces fit its number of packs, where they do not as they are."""
+    """Makes a chunk's pieces fit its number of packs, where they do not as they are."""
 
     def __init__(self, pieces: Pieces, are_of_long_rows: Array, capacity: int) -> None:
         self._rows, self._starts, self._lengths = (column.tolist() for column in pieces)
@@ -145,15 +149,15 @@ class _Cutter:
     def pieces(self) -> Pieces:
         return Pieces(np.array(self._rows), np.array(self._starts), np.array(self._lengths))
 
-    def fill_gaps(self, packs: list[list[int]], homeless: list[int]) -> None:
+    def fill_gaps(self, packs: list[list[int]], unplaced: list[int]) -> None:
         for pack in sorted(packs, key=self._tokens_in):
-            while homeless and (gap := self._capacity - self._tokens_in(pack)):
-                fits = self._lengths[homeless[-1]] <= gap
-                pack.append(homeless.pop() if fits else self._cut(homeless[-1], gap))
-        assert not homeless, "a stretch has room for all its tokens"
+            while unplaced and (gap := self._capacity - self._tokens_in(pack)):
+                fits = self._lengths[unplaced[-1]] <= gap
+                pack.append(unplaced.pop() if fits else self._cut(unplaced[-1], gap))
+        assert not unplaced, "a chunk has room for all its tokens"
 
     def halve_until(self, count: int) -> list[int]:
-        """Gives the new pieces. Rows that are split anyway come first."""
+        """Halve pieces until there are so many, and give the new ones. Rows that are split anyway are cut first."""
         new = []
         while len(self._rows) < count:
             divisible = (piece for piece, length in enumerate(self._lengths) if length > 1)
@@ -165,7 +169,7 @@ class _Cutter:
         return sum(self._lengths[piece] for piece in pack)
 
     def _cut(self, piece: int, size: int) -> int:
-        """Takes so many tokens from its end, as a new piece."""
+        """Cut so many tokens off the end of a piece, and give the new piece that they make."""
         self.has_cut_a_short_row |= not self._are_of_long_rows[piece]
         self._lengths[piece] -= size
         self._rows.append(self._rows[piece])

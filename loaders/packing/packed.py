@@ -1,4 +1,4 @@
-"""Best-fit-decreasing packing."""
+"""Sequence packing by best fit decreasing."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -7,29 +7,19 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, ShardmillError, require
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.base import (
-    MapDataset,
-    cache_of,
-    count_labels,
-    count_trained_in,
-    items_of,
-    lengths_of,
-    parts_of,
-    require_alike_parts,
-    signature_of,
-    spans_of,
-    tokenizations_of,
-    trace_of,
-)
+from shardmill.loaders.datasets.base import MapDataset
 from shardmill.loaders.datasets.collators import Pack
-from shardmill.loaders.datasets.shared_arrays import HandsOver
+from shardmill.loaders.datasets.composite import adapted, count_trained_in, items_of, parts_of, require_alike_parts
+from shardmill.loaders.datasets.shared_arrays import SharesArrays
 from shardmill.loaders.datasets.token_fields import (
     COLLATED_FIELDS,
     Fields,
+    count_labels,
     has_items,
     ids_of,
     labels_of,
@@ -39,17 +29,19 @@ from shardmill.loaders.datasets.token_fields import (
 )
 from shardmill.loaders.datasets.tokens import TokenDocuments
 from shardmill.loaders.datasets.traces import RowTrace
-from shardmill.loaders.packing.chunks import Pieces, Stretches
+from shardmill.loaders.orders.order import OrderOptions, Settings
+from shardmill.loaders.packing.chunks import Chunks, Pieces
 from shardmill.storage.cached import Span
 
-MOST_PACKED_AT_ONCE = 1 << 21  # documents and their further pieces. So many take under a second
+MOST_PACKED_AT_ONCE = 1 << 21  # pieces of documents. So many are packed in under a second
 _SAMPLED_EXAMPLES = 32
 
 
 def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
-    """Each item's pack. Equal items go in index order, and equal gaps are filled in the order in which they arose.
+    """The number of each item's pack, when the longest item left always goes into the tightest gap that it fits.
 
-    All the items of one length are placed at once: the tightest pack stays the tightest until it is too full.
+    Equal items go in index order, and equal gaps are filled in the order in which they arose. All the items of one
+    length are placed at once: the tightest pack stays the tightest until it is too full.
     """
     packs = np.empty(len(lengths), np.int64)
     by_gap: dict[int, deque[Array]] = {}
@@ -85,24 +77,37 @@ def best_fit_decreasing(lengths: Array, capacity: int) -> Array:
     return packs
 
 
+def _lengths_of(dataset: Any) -> Array:
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate(list(map(_lengths_of, dataset.datasets)))
+    if isinstance(dataset, Subset):
+        return np.asarray(_lengths_of(dataset.dataset)[np.asarray(dataset.indices)])
+    require(hasattr(dataset, "lengths"), f"A {type(dataset).__name__} has no `lengths`. Pack first, and then mix.")
+    return np.asarray(dataset.lengths)
+
+
 class _Packs(NamedTuple):
     offsets: Array  # where each pack begins among the pieces
     row_lengths: Array  # of all rows, also those that are dropped
     pieces: Pieces  # in the order of their packs
 
 
-class Packed(HandsOver, MapDataset[Pack]):
-    """Examples, records or documents, end to end, up to `capacity` tokens.
+class Packed(SharesArrays, MapDataset[Pack]):
+    """Sequence packing: examples, records or documents, laid end to end in packs of up to `capacity` tokens.
+
+        packs = Packed(SftExamples("sft"), capacity=4096)
 
     `[i]` has `input_ids`, `labels` (-100 at each sequence's first position), `position_ids` and `cu_seqlens`. Records'
-    loss masks go into the labels, and their other arrays that are as long as the ids are packed too.
+    loss masks go into the labels, and their other arrays that are as long as the ids are packed too. `fill` is the
+    share of the capacity that is used, and `dropped` counts the rows that are in no pack.
 
-    A document that is longer than the capacity is split. An example never is. Very many documents are packed in
-    stretches as they are needed, which `in_stretches` can turn on or off.
+    A document that is longer than the capacity is split. An example never is: it is an error, unless
+    `too_long="drop"`. Above two million documents, packing happens in chunks, each when one of its packs is read.
+    `in_stretches` turns that on or off.
     """
 
     is_packed = True
-    _costly = "_arrays_of_packs"
+    _shared_property = "_arrays_of_packs"
 
     def __init__(
         self,
@@ -126,18 +131,19 @@ class Packed(HandsOver, MapDataset[Pack]):
         )
         if not allow_mixed_formats:
             require_alike_parts(dataset)
-        self.tokenizations = tokenizations_of(dataset)
+        self._inner = inner = adapted(dataset)
+        self.inner_datasets, self.tokenizations = [inner], inner.tokenizations
         self.dataset, self.capacity, self._splits = dataset, capacity, too_long == "split"
-        self.vocabulary, self.cache = getattr(parts_of(dataset)[0], "vocabulary", None), cache_of(dataset)
-        self.signature = {"dataset": "Packed", "of": signature_of(dataset), "capacity": capacity}
+        self.vocabulary, self.cache = getattr(parts_of(dataset)[0], "vocabulary", None), inner.cache
+        self.signature = {"dataset": "Packed", "of": inner.signature, "capacity": capacity}
         self._has_plain_documents = self._splits and type(dataset) is TokenDocuments
         require(self._has_plain_documents or not in_stretches, "in_stretches is for TokenDocuments that may be split.")
         if in_stretches is None and self._has_plain_documents:
             in_stretches = len(dataset) + dataset.tokens // capacity > MOST_PACKED_AT_ONCE
-        self._stretches = Stretches(dataset, capacity) if in_stretches and dataset.tokens else None
-        if self._stretches is not None:
-            self.size, self.dropped, tokens = len(self._stretches), 0, dataset.tokens
-            self.signature["packs_in_a_stretch"] = self._stretches.packs_each
+        self._chunks = Chunks(dataset, capacity) if in_stretches and dataset.tokens else None
+        if self._chunks is not None:
+            self.size, self.dropped, tokens = len(self._chunks), 0, dataset.tokens
+            self.signature["packs_in_a_stretch"] = self._chunks.packs_each
         else:
             self._note_long_ones(too_long)
             self.size, tokens = len(self._packs.offsets) - 1, int(self.lengths.sum())
@@ -145,23 +151,24 @@ class Packed(HandsOver, MapDataset[Pack]):
         self.fill = tokens / max(self.size * capacity, 1)
 
     @property
-    def is_in_stretches(self) -> bool:
-        return self._stretches is not None
-
-    @property
     def packs_in_a_stretch(self) -> int | None:
-        """Those lie close together in the files, so this is the best `block_size`."""
-        return None if self._stretches is None else self._stretches.packs_each
+        """The packs in each chunk, or None without chunks. It is the best `block_size` for remote data."""
+        return None if self._chunks is None else self._chunks.packs_each
 
     @cached_property
     def lengths(self) -> Array:
-        if self._stretches is not None:
+        """The number of tokens in each pack."""
+        if self._chunks is not None:
             return np.array([self._pieces(index).lengths.sum() for index in range(self.size)])
         return np.diff(offsets_of(self._packs.pieces.lengths)[self._packs.offsets])
 
-    def expect_blocks(self, count: int) -> None:
-        if self._stretches is not None:
-            self._stretches.keep_open(count)
+    @property
+    def state_details(self) -> Settings:
+        return self._inner.state_details
+
+    def prepare_for(self, options: OrderOptions) -> None:
+        if self._chunks is not None and options.window:
+            self._chunks.keep_open(options.window.blocks)
 
     def members(self, index: int) -> Array:
         """The examples in a pack, or the documents that it has all or a part of."""
@@ -172,12 +179,13 @@ class Packed(HandsOver, MapDataset[Pack]):
             return sum(int((self._pieces(index).lengths - 1).sum()) for index in indices.tolist())
         if self._splits:
             return count_labels(self.fetch_items(indices, epoch))
-        return count_trained_in(self.dataset, np.concatenate([self.members(index) for index in indices]), epoch)
+        return count_trained_in(self._inner, np.concatenate([self.members(index) for index in indices]), epoch)
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        return spans_of(self.dataset, np.concatenate([self.members(index) for index in indices.tolist()]), epoch)
+        return self._inner.spans(np.concatenate([self.members(index) for index in indices.tolist()]), epoch)
 
     def _note_long_ones(self, too_long: str) -> None:
+        """Count the rows that are dropped, or refuse those that are too long."""
         lengths = self._packs.row_lengths
         is_long = lengths > self.capacity
         self.dropped = int((lengths == 0).sum()) + (0 if self._splits else int(is_long.sum()))
@@ -196,8 +204,8 @@ class Packed(HandsOver, MapDataset[Pack]):
 
     @cached_property
     def _arrays_of_packs(self) -> tuple[Array, ...]:
-        """Flat, as they are handed to workers."""
-        lengths = lengths_of(self.dataset)
+        """The arrays of `_packs` in one flat tuple, as they are shared with workers."""
+        lengths = _lengths_of(self.dataset)
         counts = -(-lengths // self.capacity)
         if not self._splits:
             counts[counts > 1] = 0
@@ -206,13 +214,13 @@ class Packed(HandsOver, MapDataset[Pack]):
         return offsets_of(np.bincount(packs)), lengths, *pieces.take(np.argsort(packs, kind="stable"))
 
     def _pieces(self, index: int) -> Pieces:
-        if self._stretches is not None:
-            return self._stretches.pack(int(index))
+        if self._chunks is not None:
+            return self._chunks.pack(int(index))
         offsets = self._packs.offsets
         return self._packs.pieces.take(slice(offsets[index], offsets[index + 1]))
 
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
-        return [row for sample in trace_of(self.dataset, self.members(index), epoch) for row in sample.rows]
+        return [row for sample in self._inner.trace(self.members(index), epoch) for row in sample.rows]
 
     def _item(self, index: int, epoch: int) -> Pack:
         pieces, pad_id = self._pieces(index), self.vocabulary.pad_id if self.vocabulary else 0
@@ -237,24 +245,24 @@ class Packed(HandsOver, MapDataset[Pack]):
         return pack
 
     def _examples(self, rows: Array, epoch: int) -> list[Fields]:
-        items = items_of(self.dataset, rows, epoch)
+        items = items_of(self._inner, rows, epoch)
         return [item if isinstance(item, Mapping) else {"input_ids": item} for item in items]
 
     def _names_to_pack(self, examples: list[Fields], further: set[str]) -> list[str]:
-        """Of a pack's further fields, those that are per-token. One that the sample lacks is judged by the pack."""
+        """The per-token ones among a pack's further fields. A field that the sample lacks is judged by the pack."""
         is_per_token = dict.fromkeys(per_token_names(examples), True) if further - self._sampled_fields.keys() else {}
         return [name for name, is_packed in (is_per_token | self._sampled_fields).items() if is_packed]
 
     @cached_property
     def _sampled_fields(self) -> dict[str, bool]:
-        """Whether each field is per-token, by a sample of examples: in one, any list may be as long as the ids."""
+        """Whether each field is per-token, judged by a sample: in one example, any list may be as long as the ids."""
         rows = np.unique(np.linspace(0, len(self.dataset) - 1, _SAMPLED_EXAMPLES).astype(np.int64))
         sample = [example for example in self._examples(rows, 0) if example.get("input_ids") is not None]
         names = per_token_names(sample)
         return {name: name in names for example in sample for name, value in example.items() if value is not None}
 
     def _arrays_of(self, example: Fields, row: int, names: list[str]) -> list[Any]:
-        """Its ids, its labels and the named fields."""
+        """An example's ids, its labels and the named fields."""
         try:
             ids, labels, length = ids_of(example), labels_of(example), self._packs.row_lengths[row]
             if not len(ids) == len(labels) == length:

@@ -6,7 +6,7 @@ from itertools import chain, islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from shardmill import DataError, UsageError
 from shardmill.loaders import (
@@ -19,6 +19,8 @@ from shardmill.loaders import (
     SftExamples,
     TokenWindows,
 )
+from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.orders.order import SampleOrder
 
 
 def plain(items):
@@ -148,22 +150,6 @@ def test_iterating_leaves_the_trainers_generator_alone():
     assert torch.get_rng_state().equal(before)
 
 
-def test_the_sampler_gives_the_loaders_order(tokens):
-    dataset = RandomWindows(tokens, 4, 22)
-    loader = ResumableLoader(dataset, 5, rank=1, world_size=2)
-    wanted = [inputs.tolist() for inputs, _ in islice(endless(loader), 12)]
-    sampler = ResumableSampler(dataset, 5, rank=1, world_size=2)
-    plain_loader, seen = (
-        DataLoader(dataset, sampler.batch_size, sampler=sampler, num_workers=1, persistent_workers=True),
-        [],
-    )
-    sampler.resume_at(5)
-    for epoch in range(sampler.epoch, 3):
-        sampler.set_epoch(epoch)
-        seen += [inputs.tolist() for inputs, _ in plain_loader]
-    assert seen == wanted[5:]
-
-
 def test_blocks_stay_together_and_cover_everything():
     rng = random.Random(0)
     for size, block in ((rng.randint(1, 300), rng.randint(1, 40)) for _ in range(100)):
@@ -195,18 +181,30 @@ def test_an_evaluation_goes_on_from_a_loaded_state():
     assert torch.cat(list(loader)).tolist() == list(range(4, 10))
 
 
-def test_a_sampler_goes_on_to_the_next_epoch_unless_it_is_given_one():
-    sampler = ResumableSampler(range(20), 4)
-    sampler.resume_at(3)
-    wanted = torch.cat(list(islice(endless(ResumableLoader(range(20), 4)), 10))).tolist()
-    assert [*sampler, *sampler] == wanted[12:]
-    sampler.set_epoch(1)
-    assert list(sampler) == wanted[20:]
+class Backwards(SampleOrder):
+    def samples(self, positions, epoch):
+        return self.size - 1 - positions
 
 
-def test_a_resumed_sampler_does_not_replay_an_epoch_that_is_done():
-    sampler = ResumableSampler(range(20), 4)
-    sampler.resume_at(12)
-    sampler.set_epoch(0)
-    with pytest.raises(UsageError, match="resumed in epoch 2, and has since been set to epoch 0"):
-        list(sampler)
+class Multiples(MapDataset):
+    """A dataset of which the loader has never heard, with an order and a setting of its own."""
+
+    def __init__(self, factor):
+        self.size, self.signature, self.factor = 12, {"dataset": "Multiples"}, factor
+
+    @property
+    def state_details(self):
+        return {"factor": self.factor}
+
+    def make_order(self, options):
+        return Backwards(self, options)
+
+    def _item(self, index, epoch):
+        return index * self.factor
+
+
+def test_a_new_dataset_brings_its_own_order_and_state():
+    assert assert_resumes_at_every_step(Multiples(2), 4)[0] == ["22", "20", "18", "16"]
+    assert list(ResumableSampler(Multiples(2), 4)) == list(range(11, -1, -1))
+    with pytest.raises(DataError, match="it has factor 2"):
+        ResumableLoader(Multiples(3), 4).load_state_dict(ResumableLoader(Multiples(2), 4).state_dict())

@@ -88,7 +88,8 @@ def test_the_files_and_lines_hold_the_tokens_of_the_batch(tokenize, texts, tiny,
             for item, sample in zip(batch, loader.trace(step), strict=True):
                 ids = (item["input_ids"] if isinstance(item, dict) else item).tolist()
                 rows = expected_ids(tiny, [files[row.file][row.line - 1] for row in sample.rows])
-                assert str(ids)[1:-1] in str(list(chain(*rows))) and sum(map(len, rows[1:-1])) < len(ids)
+                assert str(ids)[1:-1] in str(list(chain(*rows)))
+                assert sum(map(len, rows[1:-1])) < len(ids)
                 assert rows == [TokenDocuments(path, row.split)[row.row].tolist() for row in sample.rows]
         assert not isinstance(dataset, Schedule) or {sample.source for sample in loader.trace(0)} == {"x", "y/0", "y/1"}
 

@@ -93,7 +93,7 @@ DATASETS = {
     "windows of a selection": lambda at: TokenWindows(f"{at}/tokens", 64, "half", documents=True),
     "random windows": lambda at: loaders.RandomWindows(f"{at}/tokens", 16, 200),
     "documents": lambda at: loaders.TokenDocuments(f"{at}/tokens", "half"),
-    "stretches": lambda at: Packed(loaders.TokenDocuments(f"{at}/tokens"), 128, in_stretches=True),
+    "packs in chunks": lambda at: Packed(loaders.TokenDocuments(f"{at}/tokens"), 128, in_stretches=True),
     "examples": lambda at: SftExamples(f"{at}/sft", "half"),
     "packs": lambda at: Packed(SftExamples(f"{at}/sft"), 256),
     "records": lambda at: loaders.Records(f"{at}/records", "half"),
@@ -111,7 +111,7 @@ DATASETS = {
 
 
 @pytest.mark.parametrize("kind", DATASETS)
-def test_the_same_batches_and_states_and_all_is_read_ahead(local, kind, monkeypatch):
+def test_the_same_batches_and_states_and_all_is_prefetched(local, kind, monkeypatch):
     here, there = (DATASETS[kind](place) for place in (local, REMOTE))
     expected, loader = (ResumableLoader(dataset, 6, seed=3, **BLOCKS) for dataset in (here, there))
     threads, fetch = set(), cached.read_s3_range
@@ -153,6 +153,13 @@ def test_other_ways_to_read(local):
     assert TarSamples(local / "index", root=f"{REMOTE}/tars")[-1]["txt"] == b"caption 119"
 
 
+@pytest.mark.parametrize("kind", [ResumableLoader, loaders.ResumableSampler])
+def test_the_warning_of_a_costly_order_points_at_the_callers_line(local, kind):
+    with pytest.warns(UserWarning, match="a request for each sample") as caught:
+        kind(SftExamples(f"{REMOTE}/sft"), 8)
+    assert [each.filename for each in caught if "a request" in str(each.message)] == [__file__]
+
+
 @pytest.mark.parametrize("world", [1, 2])
 def test_an_epoch_fetches_little_more_than_it_uses_through_a_small_cache(local, s3, cache, world):
     there, here = (TokenWindows(f"{place}/ids/0.npy", 2048) for place in (REMOTE, local))
@@ -160,7 +167,8 @@ def test_an_epoch_fetches_little_more_than_it_uses_through_a_small_cache(local, 
     s3.sent.clear()
     for *shares, batch in zip(*ranks, ResumableLoader(here, 8, **LARGE), strict=True):
         assert torch.equal(torch.cat(shares), batch)
-    assert 0.9 < sum(fetched(s3)) / (2 * here.tokens) < 1.15 and len(fetched(s3)) <= 44
+    assert 0.9 < sum(fetched(s3)) / (2 * here.tokens) < 1.15
+    assert len(fetched(s3)) <= 44
     assert sum(max(file.stat().st_size, 512 * file.stat().st_blocks) for file in cache.iterdir()) <= 2_000_000
 
 
@@ -170,14 +178,16 @@ def test_a_slow_source_stays_in_the_cache_while_a_fast_one_goes_round_it(local, 
     sources = {"fast": Subset(windows, range(2304)), "slow": Subset(windows, range(2304, 2560))}
     loader = ResumableLoader(Schedule(sources, [(2360, {"fast": 39, "slow": 1})]), 8, **LARGE)
     s3.sent.clear()
-    assert len(list(loader)) == 295 and len(fetched(s3)) <= 36 + 4 + 4  # each block, the lanes' ends, and the slow ones
+    assert len(list(loader)) == 295
+    assert len(fetched(s3)) <= 36 + 4 + 4  # each block, the streams' ends, and the slow ones
 
 
 def test_resuming_fetches_only_the_open_window_of_the_past(local, s3):
     loader = ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, **LARGE)
     loader.skip(288)
     s3.sent.clear()
-    assert len(list(loader)) == 32 and sum(fetched(s3)) < (32 * 8 + 2 * 64) * 4098 * 1.1
+    assert len(list(loader)) == 32
+    assert sum(fetched(s3)) < (32 * 8 + 2 * 64) * 4098 * 1.1
 
 
 def limit_named_in(refusal):
@@ -217,8 +227,8 @@ def test_the_least_cache_fetches_nothing_twice_however_large_the_batch(
     training = loader()
     s3.sent.clear()
     for _ in training:
-        wait_until_quiet()  # as under a slow trainer, all that is in sight has arrived
-    assert 40 <= len(fetched(s3)) <= 40 + block_window  # each block, and the lanes' ends
+        wait_until_quiet()  # as under a slow trainer, all that is in the look-ahead has arrived
+    assert 40 <= len(fetched(s3)) <= 40 + block_window  # each block, and the streams' ends
 
 
 def test_old_pages_that_the_opening_window_overwrites_are_no_cause_for_a_warning(local, monkeypatch):
@@ -315,7 +325,8 @@ def test_counting_trained_tokens_reads_none_of_the_other_ranks_ids(local, s3):
 def test_evaluation_reads_in_blocks(local, s3):
     loader = ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, evaluate=True, **LARGE)
     s3.sent.clear()
-    assert len(list(loader)) == 320 and len(fetched(s3)) <= 44
+    assert len(list(loader)) == 320
+    assert len(fetched(s3)) <= 44
 
 
 def test_a_replaced_tar_is_refused_and_a_new_index_gets_no_old_pages(s3, tmp_path):

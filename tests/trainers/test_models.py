@@ -30,7 +30,9 @@ def attend(q, k, v, causal=True, softmax_scale=None, **_):
 
 
 def attend_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=True, softmax_scale=None):
-    assert cu_seqlens_q.dtype == torch.int32 and cu_seqlens_q.equal(cu_seqlens_k) and cu_seqlens_q[-1] == len(q)
+    assert cu_seqlens_q.dtype == torch.int32
+    assert cu_seqlens_q.equal(cu_seqlens_k)
+    assert cu_seqlens_q[-1] == len(q)
     assert min(max_seqlen_q, max_seqlen_k) >= cu_seqlens_q.diff().max()
     spans = pairwise(cu_seqlens_q.tolist())
     return torch.cat([attend(*(part[None, a:b] for part in (q, k, v)), causal, softmax_scale)[0] for a, b in spans])
@@ -80,7 +82,8 @@ def four_packs(kind, examples, tokens):
 def test_packs_have_the_loss_of_their_sequences(model_on, examples, tokens, attention, kind, flat):
     dataset, packs = four_packs(kind, examples, tokens)
     batch = next(iter(ResumableLoader(dataset, 4, collate_fn=PadCollator(flat=True) if flat else None)))
-    assert len(batch["input_ids"]) == (1 if flat else 4) and len(sequences_in(packs)) > 6
+    assert len(batch["input_ids"]) == (1 if flat else 4)
+    assert len(sequences_in(packs)) > 6
     plain = model_on("eager")
     apart = sum(loss_sum(plain, sequence) for sequence in sequences_in(packs))
     model = model_on(attention)

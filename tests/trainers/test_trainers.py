@@ -61,7 +61,8 @@ def test_packs_train_at_the_unpacked_loss_and_resume_in_a_later_epoch(examples, 
     whole.train()
     assert losses(whole) == pytest.approx(unpacked_losses(packs, 5), abs=2e-3)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert losses(resumed) == losses(whole) and resumed.loader.state_dict() == whole.loader.state_dict()
+    assert losses(resumed) == losses(whole)
+    assert resumed.loader.state_dict() == whole.loader.state_dict()
 
 
 def test_a_run_on_two_ranks_goes_on_unchanged_on_one_with_a_longer_schedule(on_two_ranks, examples, tmp_path):
@@ -78,7 +79,8 @@ def test_plain_windows_train_and_steps_can_be_skipped_on_resuming(tokens, tmp_pa
     whole, resumed = trainer(), trainer()
     whole.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"), skip_steps=1)
-    assert resumed.loader.trace(3) == whole.loader.trace(4) and resumed.loader.step == 5
+    assert resumed.loader.trace(3) == whole.loader.trace(4)
+    assert resumed.loader.step == 5
 
     trainer(transformers.Trainer, [{"input_ids": [1, 2], "labels": [1, 2]}] * 20).train()
     with pytest.raises(DataError, match="from another trainer"):

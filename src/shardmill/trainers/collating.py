@@ -15,7 +15,7 @@ _CLASS_LABELS = ("label", "label_ids")  # transformers' collator would put these
 
 @dataclass
 class ModelInputsCollator:
-    """Pads the ids and what goes with them, and stacks the other fields, such as `pixel_values`.
+    """A collator that pads the ids and what goes with them, and stacks other fields, such as `pixel_values`.
 
     Beside ids, only the fields that are among `model_inputs` are stacked: a record may hold anything else too.
     """
@@ -55,7 +55,7 @@ def _stacked(items: list[Mapping[str, Any]], names: list[str]) -> dict[str, Any]
 
 @dataclass
 class InMicroBatches:
-    """Collates one optimizer step's items into a list of batches."""
+    """A collator that makes one optimizer step's items into a list of micro-batches of `size`."""
 
     collate: Callable[[list[Any]], Any]
     size: int

@@ -15,7 +15,7 @@ import torch
 from shardmill.base.errors import UsageError
 from shardmill.loaders import PadCollator
 from shardmill.loaders.datasets.collators import Pack
-from shardmill.loaders.datasets.fetching import borrowed_streams
+from shardmill.loaders.datasets.fetching import preserving_random_state
 from shardmill.loaders.datasets.token_fields import Fields, ids_of, per_token_names, required_per_token
 
 Collate = Callable[[list[Any]], Any]
@@ -28,12 +28,12 @@ _FEWEST_IDS = 16
 def check_packs(model: Any, dataset: Any, collate_fn: Collate | None = None, device: Any = None) -> None:
     """Raise `UsageError` if the model lets sequences that share a row of this dataset's batches see each other.
 
-    It does nothing where each sequence has a row of its own. The model's weights and the random streams stay as they
-    are. Call it on every rank.
+    Nothing is checked where each sequence has a row of its own. The model's weights and the state of the random
+    generators stay as they are. Call it on every rank.
     """
     collate = collate_fn or PadCollator()
     modes = {module: module.training for module in model.modules()}
-    with borrowed_streams(), torch.no_grad():
+    with preserving_random_state(), torch.no_grad():
         if not (hasattr(dataset, "__len__") and len(dataset) and _shares_rows(item := dataset[0], collate)):
             return
         try:
@@ -45,6 +45,7 @@ def check_packs(model: Any, dataset: Any, collate_fn: Collate | None = None, dev
 
 
 def _shares_rows(item: Any, collate: Collate) -> bool:
+    """Whether a batch of such items has several sequences in one row."""
     if not (isinstance(item, Mapping) and "input_ids" in item):
         return False
     if "position_ids" in item:
@@ -54,7 +55,7 @@ def _shares_rows(item: Any, collate: Collate) -> bool:
 
 
 class _Probe:
-    """Runs a model on sequences of our choice, dressed as a real item of the dataset."""
+    """Runs a model on sequences of our choice, with the other fields of a real item of the dataset."""
 
     def __init__(self, model: Any, item: Fields, collate: Collate, device: Any) -> None:
         self.model, self._item, self._collate, self._device = model, item, collate, device
@@ -62,7 +63,7 @@ class _Probe:
         self.ids = torch.randint(id_limit, (_SEQUENCES, _LENGTH), generator=torch.Generator().manual_seed(0))
 
     def logits(self, sequences: torch.Tensor) -> torch.Tensor:
-        """One row for each token. Packs are given twice, since some kernels treat a batch of one row differently."""
+        """The logits of each token. Packs are given twice, since some kernels treat a batch of one row differently."""
         if "position_ids" in self._item:
             items: list[Any] = [self._pack(sequences), self._pack(sequences)]
         else:

@@ -17,15 +17,15 @@ _DONE_BY_SHARDMILL = {
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):  # type: ignore[misc]
-    """`trl.SFTTrainer` for any of our token datasets. It takes the same arguments, and resumes as `Trainer` does."""
+    """`trl.SFTTrainer` for shardmill's token datasets, with the same arguments. It resumes as `Trainer` does."""
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
         for option, advice in _DONE_BY_SHARDMILL.items():
             require(not getattr(args, option, False), f"Leave out {option}. {advice}")
         super().__init__(model, args, *others, **named)
 
-    def _stand_in_for(self, dataset: Any) -> Any:
-        """TRL accepts only the classes of `datasets`, and looks at the first row."""
+    def _placeholder_for(self, dataset: Any) -> Any:
+        """A `datasets.Dataset` of one row, since TRL accepts no other class and looks at the first row."""
         return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from shardmill.base.errors import UsageError
-from shardmill.loaders.datasets.base import tokenizations_of
+from shardmill.loaders.datasets.composite import tokenizations_of
 from shardmill.loaders.datasets.tokenization import (
     Tokenization,
     distinct_tokenizations,
@@ -15,7 +15,7 @@ from shardmill.loaders.datasets.tokenization import (
 
 
 def tokenizer_to_save(dataset: Any, processing_class: Any) -> Any:
-    """The dataset's own, unless the caller gives one that agrees with it. None if there is neither."""
+    """The caller's tokenizer, which must agree with the dataset's, or else the dataset's own, or else None."""
     if not (stored := distinct_tokenizations(tokenizations_of(dataset))):
         return processing_class
     if processing_class is None:
@@ -33,6 +33,7 @@ def tokenizer_to_save(dataset: Any, processing_class: Any) -> Any:
 
 
 def _difference(tokenizer: Any, chat_template: Any, stored: Tokenization) -> str | None:
+    """In words, how a tokenizer differs from the one that built a dataset, or None if it does not."""
     vocabulary = stored.vocabulary
     special_ids = tokenizer.convert_tokens_to_ids(list(vocabulary.special_tokens))
     if len(tokenizer) < vocabulary.size or special_ids != list(vocabulary.special_tokens.values()):

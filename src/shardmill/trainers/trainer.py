@@ -11,7 +11,7 @@ import transformers
 
 from shardmill.base.errors import DataError, require
 from shardmill.loaders import PadCollator, ResumableLoader, Schedule
-from shardmill.loaders.datasets.base import parts_of
+from shardmill.loaders.datasets.composite import parts_of
 from shardmill.trainers.collating import InMicroBatches, ModelInputsCollator
 from shardmill.trainers.pack_check import check_packs
 from shardmill.trainers.tokenizer import tokenizer_to_save
@@ -22,7 +22,10 @@ _STATE = "shardmill"  # in that file, among the states of callbacks
 
 @dataclass
 class _MicroBatches:
-    """What the Trainer takes for its DataLoader. It asks for all of a step's at once, so none is left at a save."""
+    """A loader's micro-batches one by one, which the Trainer takes for its DataLoader.
+
+    The Trainer asks for all of an optimizer step's at once, so none is left over when a checkpoint is saved.
+    """
 
     loader: ResumableLoader
     each_step: int
@@ -39,7 +42,10 @@ class _MicroBatches:
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer` for any of our datasets. It takes the same arguments.
+    """`transformers.Trainer` for shardmill's datasets, with the same arguments.
+
+        trainer = Trainer(model, TrainingArguments("run"), train_dataset=Packed(SftExamples("sft"), 4096))
+        trainer.train(resume_from_checkpoint="run/checkpoint-500")
 
     Checkpoints hold the loader's state, so a run resumes without replaying, on any number of ranks. `loader` is the
     `ResumableLoader` of the latest `train`, and `loader_options` go to it.
@@ -69,7 +75,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
         vocabulary = getattr(parts_of(train_dataset)[0], "vocabulary", None)
         own_collator = ModelInputsCollator(PadCollator(vocabulary.pad_id if vocabulary else None))
-        data = data_collator or own_collator, self._stand_in_for(train_dataset), eval_dataset
+        data = data_collator or own_collator, self._placeholder_for(train_dataset), eval_dataset
         super().__init__(model, args, *data, tokenizer_to_save(train_dataset, processing_class), *others, **named)
         transformers.Trainer._set_signature_columns_if_needed(self)  # TRL's own are not the model's
         own_collator.model_inputs = self._signature_columns
@@ -97,7 +103,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
 
     def train(self, *arguments: Any, skip_steps: int = 0, **named: Any) -> Any:
-        """`skip_steps` passes over so many batches first, as after a spike of the loss."""
+        """Train. `skip_steps` passes over so many global batches first, as after a loss spike."""
         self._steps_to_skip = skip_steps
         return super().train(*arguments, **named)
 
@@ -124,7 +130,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return dataloader  # its state has been loaded
 
     def set_initial_training_values(self, args: Any, dataloader: _MicroBatches) -> tuple[Any, ...]:
-        """The Trainer would count from step 0, which is wrong after a skip or with another batch size."""
+        """Count the steps and epochs from the loader's state. From step 0 they would be wrong after a skip."""
         _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
         steps_done = self._resume_the_loader()
         steps_left = self._steps_left(steps_done)
@@ -136,7 +142,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super()._inner_training_loop(*arguments, **named)
 
     def _prepare_for_training(self, *arguments: Any, **named: Any) -> Any:
-        """From here on the model is on its device, and sharded if it is to be."""
+        """Check the packs here, where the model is first on its device, and sharded if it is to be."""
         prepared = super()._prepare_for_training(*arguments, **named)
         evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         self._checked = []
@@ -145,7 +151,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return prepared
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **named: Any) -> Any:
-        """It prepares the model itself, so the check has to wait for its first step."""
+        """Note the dataset for the check of packs, which must wait until this loop has prepared the model."""
         self._evaluated = getattr(dataloader, "dataset", None)
         return super().evaluation_loop(dataloader, *arguments, **named)
 
@@ -163,7 +169,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.loader.epoch, self._steps_into_the_epoch * self.args.gradient_accumulation_steps
 
     def _resume_the_loader(self) -> int:
-        """Gives the number of steps that the checkpoint has behind it."""
+        """Load the checkpoint's loader state, if any, and give the number of steps that the checkpoint has done."""
         saved = transformers.TrainerState()
         if self._checkpoint and os.path.isfile(path := os.path.join(self._checkpoint, _STATE_FILE)):
             saved = transformers.TrainerState.load_from_json(path)
@@ -203,6 +209,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _samples_of_a_rank(self) -> int:
         return int(self._train_batch_size * self.args.gradient_accumulation_steps)
 
-    def _stand_in_for(self, dataset: Any) -> Any:
+    def _placeholder_for(self, dataset: Any) -> Any:
         """What the base class's constructor is given in the dataset's place."""
         return dataset

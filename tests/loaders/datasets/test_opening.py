@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import shardmill
 from shardmill.loaders import Packed, TarImages
-from shardmill.loaders.datasets.shared_arrays import _Parcel
-from shardmill.loaders.images.rows import BankReader
+from shardmill.loaders.datasets.shared_arrays import _ArrayFile
+from shardmill.loaders.images.bank_reader import BankReader
 from tests.helpers import HERE, picture, write_bank, write_samples, write_tar
 
 
@@ -32,18 +32,20 @@ def test_a_new_worker_takes_the_packs_that_the_rank_has_made(start):
     rows = [0, 1234, len(packed) - 1]
     loader = DataLoader(packed, None, sampler=rows, num_workers=1, multiprocessing_context=start)
     assert [pack["input_ids"].tolist() for pack in loader] == [packed[row]["input_ids"].tolist() for row in rows]
-    assert len(saved := pickle.dumps(packed)) < 1000 and b"/proc" not in saved
+    assert len(saved := pickle.dumps(packed)) < 1000
+    assert b"/proc" not in saved
     assert pickle.loads(saved).members(1234).tolist() == packed.members(1234).tolist()
 
 
 def test_arrays_whose_owner_is_gone_are_not_mistaken_for_later_ones():
     owner = Rows()
-    parcel = _Parcel.of((np.arange(3, dtype="u1"), np.ones((2, 2))), owner)
-    assert [array.tolist() for array in parcel.open()] == [[0, 1, 2], [[1, 1], [1, 1]]]
+    shared = _ArrayFile.of((np.arange(3, dtype="u1"), np.ones((2, 2))), owner)
+    assert [array.tolist() for array in shared.open()] == [[0, 1, 2], [[1, 1], [1, 1]]]
     owner = Rows()
-    assert parcel.open() is None
-    later = _Parcel.of((np.zeros(3, dtype="u1"), np.zeros((2, 2))), owner)
-    assert later.source == parcel.source and parcel.open() is None
+    assert shared.open() is None
+    later = _ArrayFile.of((np.zeros(3, dtype="u1"), np.zeros((2, 2))), owner)
+    assert later.source == shared.source
+    assert shared.open() is None
 
 
 def with_banks(folder, tar, **numbers_by_name):

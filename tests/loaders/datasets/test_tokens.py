@@ -123,7 +123,7 @@ def test_what_cannot_be_opened_says_what_to_do(tmp_path, tokens):
         TokenWindows(tokens, 8, split="val")
 
 
-def test_a_mixture_holds_its_proportions_over_any_stretch():
+def test_a_mixture_holds_its_proportions_over_any_run_of_indices():
     weights, sources = np.array([0.5, 0.3, 0, 0.17, 0.03]), [range(n * 1000, n * 1000 + 70) for n in range(5)]
     mixture = Mixture(sources, weights, 5000)
     drawn = mixture.take(range(5000)).numpy()

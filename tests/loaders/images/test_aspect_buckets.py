@@ -45,15 +45,16 @@ def test_shapes_are_near_the_area():
 def test_each_image_comes_in_its_nearest_shape_and_few_sit_out(index, options):
     images = TarImages(index, np.array, **options)
     buckets, seen = AspectBuckets(images, 8, **SMALL), Counter()
-    assert len(buckets.shapes) > 2 and min(buckets.counts) >= 8 and sum(buckets.counts) == len(images)
+    assert len(buckets.shapes) > 2
+    assert min(buckets.counts) >= 8
+    assert sum(buckets.counts) == len(images)
     loader = ResumableLoader(images, buckets)
     for _ in range(8):
         epoch = []
         for pixels, rows in loader:
             numbers = [int(images.key(row)) for row in rows]
-            assert len(pixels) == 8 and all(
-                (pixels.shape[2], pixels.shape[1]) in nearest(SIZES[n], buckets.shapes) for n in numbers
-            )
+            assert len(pixels) == 8
+            assert all((pixels.shape[2], pixels.shape[1]) in nearest(SIZES[n], buckets.shapes) for n in numbers)
             assert (pixels[:, 3, 3, 0] - torch.tensor(numbers) * 10 % 256).abs().max() < 4
             assert not options or images.targets["b"][rows][:, 0].tolist() == numbers
             epoch += numbers

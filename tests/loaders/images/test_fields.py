@@ -40,9 +40,11 @@ def first_batch(dataset, size=4):
 
 def check_columns(columns):
     assert columns["txt"] == ["n° 0", "n° 1", "n° 2", "n° 3"]
-    assert columns["cls"].tolist() == [0, 1, 2, 3] and columns["cls"].dtype == torch.int64
+    assert columns["cls"].tolist() == [0, 1, 2, 3]
+    assert columns["cls"].dtype == torch.int64
     assert columns["json"] == [{"tags": list(range(n))} for n in range(4)]
-    assert columns["emb.npy"].shape == (4, 2, 3) and columns["emb.npy"][:, 0, 0].tolist() == [0, 1, 2, 3]
+    assert columns["emb.npy"].shape == (4, 2, 3)
+    assert columns["emb.npy"][:, 0, 0].tolist() == [0, 1, 2, 3]
     assert [ids.tolist() for ids in columns["ids.npy"]] == [list(range(n)) for n in range(4)]
     assert (columns["bin"], columns["cls2"]) == ([b"\xff"] * 4, [7, 7, None, None])
 
@@ -51,7 +53,8 @@ def test_fields_arrive_decoded_and_collated_only_on_request(index):
     fields = {"fields": ["txt", "cls", "json", "emb.npy", "ids.npy", "bin"], "optional_fields": ["cls2"]}
     decoded = TarImages(index, np.array, decode=True, **fields)
     pixels, rows, columns = first_batch(decoded)
-    assert pixels.shape == (4, 40, 48, 3) and rows.tolist() == [0, 1, 2, 3]
+    assert pixels.shape == (4, 40, 48, 3)
+    assert rows.tolist() == [0, 1, 2, 3]
     check_columns(columns)
     check_columns(first_batch(TarSamples(index, decode=True)))
     assert first_batch(decoded, 2)[2]["cls2"] == first_batch(TarSamples(index, decode=True), 2)["cls2"] == [7, 7]
@@ -72,7 +75,8 @@ def test_map_sees_the_whole_sample(index):
     assert columns["image"].tolist() == columns["b"][:, 0].tolist() == list(map(int, columns["__key__"]))
     pairs = TarImages(index, fields=["txt"], size=8, map=lambda sample: (np.array(sample["image"]), sorted(sample)))
     pixels, names = first_batch(pairs)
-    assert pixels.shape == (4, 8, 8, 3) and names[0] == ["__key__", "image", "txt"]
+    assert pixels.shape == (4, 8, 8, 3)
+    assert names[0] == ["__key__", "image", "txt"]
 
 
 def test_no_value_is_rounded_or_left_in_a_foreign_order(index_of):
@@ -145,7 +149,8 @@ def test_seeded_draws_depend_on_seed_epoch_and_sample_alone(tmp_path):
     begun = draws_by_row([stopped], steps=1)
     for each in resumed:
         each.load_state_dict(stopped.state_dict())
-    assert begun | draws_by_row(resumed) == first and draws_by_row(resumed) == second
+    assert begun | draws_by_row(resumed) == first
+    assert draws_by_row(resumed) == second
 
     mixed = [loader(dataset=Mixture([images, images], [1, 1], 12), num_workers=workers) for workers in (0, 1)]
     assert torch.equal(*(torch.cat([values for values, _ in each]) for each in mixed))

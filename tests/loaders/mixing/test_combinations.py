@@ -121,6 +121,13 @@ def test_trained_tokens_are_counted_through_pytorchs_wrappers(tokens, examples):
         _ = loader.trained_tokens
 
 
+def test_a_subsets_negative_indices_are_counted_and_traced_as_they_are_served(examples):
+    tuned = SftExamples(examples)
+    loader = ResumableLoader(Subset(tuned, [-1, -7]), 2, shuffle=False)
+    assert (next(iter(loader))["labels"][:, 1:] != -100).sum() == loader.trained_tokens
+    assert [sample.rows[0].row for sample in loader.trace(0)] == [len(tuned) - 1, len(tuned) - 7]
+
+
 def test_packed_and_unpacked_examples_are_not_mixed(examples):
     plain = SftExamples(examples)
     packed = Packed(plain, 300)

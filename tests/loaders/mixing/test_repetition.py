@@ -110,20 +110,20 @@ SHUFFLERS = {
     "sampler": lambda inner: ResumableSampler(Subset(inner, range(8)), 2),
     "buckets": lambda inner: ResumableLoader(Subset(inner, range(8)), LengthBuckets(np.arange(8), 2), shuffle=False),
 }
-BLENDS = {
+MIXES = {
     "mixture": lambda **options: Mixture([range(5)], [1], 20, **options),
     "schedule": lambda **options: Schedule({"a": range(5)}, [(20, {"a": 1})], **options),
 }
 
 
-@pytest.mark.parametrize("blend", BLENDS)
+@pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("shuffler", SHUFFLERS)
-def test_nothing_shuffles_a_mixture_again_unless_it_allows_that(shuffler, blend):
+def test_nothing_shuffles_a_mixture_again_unless_it_allows_that(shuffler, mix):
     with pytest.raises(UsageError, match="allow_shuffle=True"):
-        SHUFFLERS[shuffler](BLENDS[blend]())
-    assert len(SHUFFLERS[shuffler](BLENDS[blend](allow_shuffle=True)))
+        SHUFFLERS[shuffler](MIXES[mix]())
+    assert len(SHUFFLERS[shuffler](MIXES[mix](allow_shuffle=True)))
 
 
 def test_a_part_of_a_mixture_may_be_read_in_order():
-    [batch] = ResumableLoader(Subset(BLENDS["mixture"](), range(5)), 5, shuffle=False)
+    [batch] = ResumableLoader(Subset(MIXES["mixture"](), range(5)), 5, shuffle=False)
     assert sorted(batch.tolist()) == list(range(5))

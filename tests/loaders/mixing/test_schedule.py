@@ -77,7 +77,7 @@ def test_a_sources_order_depends_on_its_name_the_seed_and_the_epoch():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_proportions_hold_in_every_stretch_and_far_into_a_run(seed):
+def test_proportions_hold_in_every_run_of_samples_and_far_into_a_run(seed):
     rng = random.Random(seed)
     weights = {chr(65 + n): rng.random() ** 8 for n in range([2, 9, 60, 400][seed])} | {"A": rng.choice([0.1, 500])}
     schedule = Schedule({name: source(name, 99) for name in weights}, [(10**13, weights)])
@@ -100,7 +100,8 @@ def test_any_position_is_found_by_itself():
     loader = ResumableLoader(schedule, 10)
     loader.skip(10**9)
     assert next(iter(loader)).tolist() == [schedule[10**10 + n] for n in range(10)]
-    assert loader.sources[:3] == ["b"] * 3 and loader.sources == schedule.sources_of(10**10 + np.arange(10))
+    assert loader.sources[:3] == ["b"] * 3
+    assert loader.sources == schedule.sources_of(10**10 + np.arange(10))
 
 
 SOURCES = {"a": source("a", 30), "b": source("b", 30)}
@@ -154,7 +155,8 @@ def test_windows_come_as_their_sources_give_them_and_the_table_counts_tokens(tok
     loader = ResumableLoader(schedule, 20, num_workers=1, multiprocessing_context="fork")
     for step, batch in enumerate(islice(loader, 3)):
         assert batch.equal(torch.stack([sources[sample.source][sample.index] for sample in loader.trace(step)]))
-        assert Counter(loader.sources) == {"web": 14, "dense": 6} and loader.trained_tokens == 20 * 16
+        assert Counter(loader.sources) == {"web": 14, "dense": 6}
+        assert loader.trained_tokens == 20 * 16
     web, dense = map(len, sources.values())
     assert [line.split() for line in str(schedule).splitlines()] == [
         ["stage", "source", "share", "samples", "tokens", "epochs"],

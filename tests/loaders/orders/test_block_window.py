@@ -7,7 +7,7 @@ import pytest
 
 from shardmill import DataError, UsageError
 from shardmill.loaders import Mixture, Packed, ResumableLoader, ResumableSampler, Schedule, TokenDocuments
-from shardmill.loaders.packing import chunks as stretches
+from shardmill.loaders.packing import chunks
 
 
 def batches(dataset, size, steps=None, **options):
@@ -103,13 +103,15 @@ def test_a_schedule_keeps_its_promises_in_a_window():
     assert changed[0] == Schedule(parts, [(600, {"s0": 3, "s1": 1})])[0]  # the loaders have left it as it was
 
 
-def test_each_open_stretch_is_packed_once(tokens, monkeypatch):
-    for name, value in (("_CACHED_STRETCHES", 2), ("_FEWEST_PACKS", 16), ("_MOST_PACKS", 16)):
-        monkeypatch.setattr(stretches, name, value)
+@pytest.mark.parametrize("kind", [ResumableLoader, ResumableSampler])
+def test_each_open_chunk_is_packed_once(tokens, monkeypatch, kind):
+    for name, value in (("_CACHED_CHUNKS", 2), ("_FEWEST_PACKS", 16), ("_MOST_PACKS", 16)):
+        monkeypatch.setattr(chunks, name, value)
     packs, packed = Packed(TokenDocuments(tokens), 32, in_stretches=True), []
-    original = stretches.Stretches._pack_stretch
-    monkeypatch.setattr(stretches.Stretches, "_pack_stretch", lambda *given: packed.append(given) or original(*given))
-    batches(packs, 8, block_size=packs.packs_in_a_stretch, block_window=8)
+    original = chunks.Chunks._pack_chunk
+    monkeypatch.setattr(chunks.Chunks, "_pack_chunk", lambda *given: packed.append(given) or original(*given))
+    order = kind(packs, 8, block_size=packs.packs_in_a_stretch, block_window=8)
+    list(order if kind is ResumableLoader else map(packs.members, order))
     assert 8 < len(packed) <= len(packs) // packs.packs_in_a_stretch + 2 * 8
 
 

@@ -10,7 +10,7 @@ import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats.foreign import megatron
 from shardmill.loaders import Mixture, Packed, ResumableLoader, SftExamples, TokenDocuments
-from shardmill.loaders.packing import chunks as stretches
+from shardmill.loaders.packing import chunks
 from shardmill.loaders.packing import packed as packing
 from tests.helpers import HERE
 
@@ -33,9 +33,9 @@ def counting(tmp_path):
 
 
 @pytest.fixture
-def short_stretches(monkeypatch):
-    monkeypatch.setattr(stretches, "_FEWEST_PACKS", 32)
-    monkeypatch.setattr(stretches, "_MOST_PACKS", 32)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "_FEWEST_PACKS", 32)
+    monkeypatch.setattr(chunks, "_MOST_PACKS", 32)
 
 
 def sequences(packs):
@@ -61,9 +61,7 @@ def cut_only_where_too_long(lengths, capacity):
 
 @pytest.mark.parametrize("in_stretches", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_only_documents_beyond_the_capacity_are_split_and_no_token_is_lost(
-    counting, short_stretches, seed, in_stretches
-):
+def test_only_documents_beyond_the_capacity_are_split_and_no_token_is_lost(counting, short_chunks, seed, in_stretches):
     rng, capacity = random.Random(seed), (16, 40, 64)[seed]
     lengths = [int(rng.lognormvariate(2.5, 1)) + 1 for _ in range(6000)] + [capacity, 2 * capacity, 5000]
     lengths[1000:1300] = [capacity * 6 // 10] * 300  # a file of another kind
@@ -73,33 +71,36 @@ def test_only_documents_beyond_the_capacity_are_split_and_no_token_is_lost(
     assert sum(length for _, length in found) == sum(lengths)
     assert {own for own in zip(np.cumsum(lengths) - lengths, lengths, strict=True) if own[1] <= capacity} <= set(found)
     assert found == expected or (in_stretches and len(found) < 1.05 * len(expected))
-    assert packs.fill > (0.7 if in_stretches else 0.99) and packs.dropped == 0
+    assert packs.fill > (0.7 if in_stretches else 0.99)
+    assert packs.dropped == 0
     loader = ResumableLoader(packs, 8)
     assert (next(iter(loader))["labels"] != -100).sum() == loader.trained_tokens
     assert packs.lengths.sum() == sum(lengths)
 
 
 @pytest.mark.parametrize(("usual", "odd"), [(5, 11), (11, 20)])
-def test_a_stretch_unlike_the_sample_has_documents_cut_and_says_so(counting, short_stretches, monkeypatch, usual, odd):
-    monkeypatch.setattr(stretches, "_SAMPLED_STRETCHES", 1)
-    lane = [usual] * (2200 // usual) + [odd] * (2200 // odd)
-    packs = Packed(counting(lane * 8), 20, in_stretches=True)
+def test_a_chunk_unlike_the_sample_has_documents_cut_and_says_so(counting, short_chunks, monkeypatch, usual, odd):
+    monkeypatch.setattr(chunks, "_SAMPLED_CHUNKS", 1)
+    region = [usual] * (2200 // usual) + [odd] * (2200 // odd)
+    packs = Packed(counting(region * 8), 20, in_stretches=True)
     with pytest.warns(UserWarning, match="some were cut"):
-        assert len(sequences(packs)) > 8 * len(lane)
+        assert len(sequences(packs)) > 8 * len(region)
 
 
-def test_opening_reads_only_a_sample_of_many_documents(counting, short_stretches, monkeypatch):
+def test_opening_reads_only_a_sample_of_many_documents(counting, short_chunks, monkeypatch):
     monkeypatch.setattr(packing, "MOST_PACKED_AT_ONCE", 1000)
-    read, pieces = [], stretches.Stretches._pieces
-    monkeypatch.setattr(stretches.Stretches, "_pieces", lambda self, n: read.append(n) or pieces(self, n))
+    read, pieces = [], chunks.Chunks._pieces
+    monkeypatch.setattr(chunks.Chunks, "_pieces", lambda self, n: read.append(n) or pieces(self, n))
     packs = Packed(documents := counting([7, 3] * 30_000), 16)
-    assert packs.is_in_stretches and len(read) == 64 and "lengths" not in vars(documents)
+    assert packs.packs_in_a_stretch
+    assert len(read) == 64
+    assert "lengths" not in vars(documents)
     with warnings.catch_warnings(action="error"):
         assert packs[-1]["input_ids"].max() > 30_000
 
 
 @pytest.mark.parametrize("wrap", [lambda packs: packs, lambda packs: Mixture([Subset(packs, range(9))], [1], 40)])
-def test_a_state_from_before_stretches_goes_on_with_its_own_packs(tokens, monkeypatch, wrap):
+def test_a_state_from_before_chunks_goes_on_with_its_own_packs(tokens, monkeypatch, wrap):
     released = ResumableLoader(wrap(Packed(TokenDocuments(tokens), 200, "error")), 2)
     next(iter(released))
     state = {name: value for name, value in released.state_dict().items() if name not in ("step", "waypoints")}
@@ -115,10 +116,8 @@ def test_a_state_from_before_stretches_goes_on_with_its_own_packs(tokens, monkey
 def test_wrapped_documents_are_split_too_and_examples_never(counting, examples):
     documents = counting([3, 9, 4])
     assert sequences(Packed(Subset(documents, [0, 1]), 4)) == [(0, 3), (3, 4), (7, 4), (11, 1)]
-    assert (
-        Packed(documents, 4, "drop").dropped == 1
-        and Packed(documents, 4, "drop").signature != Packed(documents, 4).signature
-    )
+    assert Packed(documents, 4, "drop").dropped == 1
+    assert Packed(documents, 4, "drop").signature != Packed(documents, 4).signature
     with pytest.raises(DataError, match="has 9 tokens"):
         Packed(documents, 4, "error")
     with pytest.raises(UsageError, match='"split" for TokenDocuments'):
