@@ -16,6 +16,7 @@ JOB = "prune"
 
 
 def prune_dataset(build: Build, names: Sequence[str]) -> None:
+    """Drop the attachments of these names. Without names, delete superseded files and all unfinished work."""
     dataset = build.existing or Dataset.open(build.folder.url)
     before = _sizes(build)
     if names:

@@ -1,8 +1,7 @@
-"""`pull`: a verified local copy. Files that are already there and right are kept, so it resumes."""
+"""`pull`: a verified local copy. Sound files that are already there are kept, so it resumes, and it mends a copy."""
 
 import contextlib
 import os
-import shutil
 from dataclasses import dataclass
 
 import msgspec
@@ -13,13 +12,15 @@ from shardmill.formats.dataset.attachments import Attachment, describe_by_role
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
-from shardmill.jobs.verify import check_file
+from shardmill.storage.checksums import require_sha256, with_refetches
 from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
 
 
 @dataclass(frozen=True)
 class _Copy:
+    """A unit that copies one file."""
+
     name: str
     size: int
     sha256: str
@@ -29,18 +30,19 @@ class _Copy:
 
 
 def _fetch(remote: Folder, local: Folder, copy: _Copy) -> bool:
-    """Whether the file was there already."""
+    """Copy a file unless a sound copy is there already, and say whether one was."""
     with contextlib.suppress(DataError):
-        check_file(Source(local / copy.name, copy.size), copy.sha256)
-        return True
-    with local.writing(copy.name) as file, Source(remote / copy.name, copy.size).open(block_size=16 << 20) as source:
-        shutil.copyfileobj(source, file, 4 << 20)
-        file.flush()
-        try:
-            check_file(Source(file.name, copy.size), copy.sha256)
-        except DataError:
-            raise DataError(f"{remote / copy.name} is damaged: its SHA-256 is not the one recorded.") from None
+        if Source(local / copy.name, copy.size).sha256() == copy.sha256:
+            return True
+    with_refetches(lambda: _download(Source(remote / copy.name, copy.size), local, copy))
     return False
+
+
+def _download(source: Source, local: Folder, copy: _Copy) -> None:
+    with local.writing(copy.name) as file:
+        file.writelines(source.chunks())
+        file.flush()
+        require_sha256(source.url, Source(file.name, copy.size).sha256(), copy.sha256)
 
 
 def pull_dataset(build: Build, remote: Dataset) -> None:

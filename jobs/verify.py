@@ -1,29 +1,28 @@
-"""`verify`: every file against its hash, and every shard against what the manifest says of it."""
+"""`verify`: check every file against its hash and its checksums, and every shard against the manifest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import check_ids
-from shardmill.formats.table import HEADER_BYTES, TableReader, digest_shard, npy_header
+from shardmill.formats.table import HEADER_BYTES, Table, TableReader, digest_shard, npy_header
 from shardmill.formats.table.digest import Digest
 from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import Runner
 from shardmill.jobs.index.job import TarUnit, tally_tar
+from shardmill.storage.array_files import array_name
+from shardmill.storage.checksums import check_file, read_verified
 from shardmill.storage.files import Source
 from shardmill.storage.location import Location
 
 _MOST_PROBLEMS = 20
-
-
-def check_file(source: Source, sha256: str) -> None:
-    if source.sha256() != sha256:
-        raise DataError(f"{source.url} is damaged: its SHA-256 is not the one recorded.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class _ShardUnit:
 
 @dataclass
 class _CheckShard:
+    """The work of one unit, which checks one shard of one table."""
+
     tables: list[TableReader]
     id_limit: int
     index: TarIndex | None
@@ -47,6 +48,7 @@ class _CheckShard:
         """The shard's digests, or what is wrong with it."""
         table = self.tables[unit.table]
         try:
+            _check_files(table, unit.shard)
             for name in table.table.columns:
                 self._check_column(table, name, unit.shard)
             if self.index and unit.table == 0:
@@ -63,7 +65,6 @@ class _CheckShard:
     def _check_column(self, table: TableReader, name: str, shard: int) -> None:
         segment, entry = table.segment(name, shard), table.shards[shard]
         url = segment.source.url
-        check_file(segment.source, entry[name].decode())
         if segment.source.read(0, HEADER_BYTES) != npy_header(segment.dtype, segment.count):
             raise DataError(f"{url} has another type or shape than the manifest says.")
         if not table.table.columns[name].ends and segment.count != entry["rows"]:
@@ -87,19 +88,43 @@ class _CheckShard:
             )
 
     def _check_tar(self, index: TarIndex, shard: int) -> None:
-        entry, tar = index.dataset.provenance.source(int(index.table.shards["first_row"][shard])), index.tar(shard)
+        entry, tar = index.dataset.provenance.source(int(index.table.bases[shard])), index.tar(shard)
         if tally_tar(TarUnit(tar)).digest != entry.taken.digest:
             raise DataError(f"{tar.url} is damaged, or is not the tar that was indexed: the index is stale.")
 
 
+def _check_files(table: TableReader, number: int) -> None:
+    """Check the SHA-256 of each file of a shard, and that the checksum file is the one that those files give."""
+    shard = table.shard(number)
+    computed = shard.compute_checksums(table.folder)
+    if file := shard.checksum_file:
+        source = table.folder.source(array_name(file.sha256), file.size)
+        if read_verified(source, file.sha256) != computed:
+            raise DataError(f"{source.url} holds the checksums of other files than those of its shard.")
+
+
+def _is_in_order(split: Split, first: int, rows: Array) -> bool:
+    """Whether a shard of a selection, which begins at the number `first`, lists its rows as its pass must.
+
+    It lies within one pass, its rows rise from where that pass had got to, and each is in all earlier passes too.
+    """
+    assert split.selection
+    pass_starts = offsets_of(split.selection.passes or [len(split)])
+    own_pass = int(pass_starts.searchsorted(first, "right")) - 1
+    row_before = split.stored_row(first - 1) if first > pass_starts[own_pass] else -1
+    if first + len(rows) > pass_starts[own_pass + 1] or (np.diff(rows, prepend=row_before) <= 0).any():
+        return False
+    return (
+        own_pass == 0 or np.isin(rows, split.listed_in_pass(own_pass - 1, int(rows[0]), int(rows[-1]) + 1)).all().item()
+    )
+
+
 def _lists_rows_as_stored(split: Split, listed: TableReader, shard: int) -> bool:
-    """Whether a shard of a selection has rising rows of its split, each with its true start and length."""
+    """Whether a shard of a selection lists rows of its split in order, each with its true start and length."""
     rows, starts, ends = (listed.whole(name, shard) for name in ("row", "start", "ends"))
-    value_count = np.diff(listed.shards["first_row"], append=split.value_count)[shard]
+    value_count = np.diff(listed.bases, append=split.value_count)[shard]
     first = int(listed.shards["rows"][:shard].sum())
-    row_before = split.stored_row(first - 1) if first else -1
-    are_rising = (np.diff(rows, prepend=row_before) > 0).all()
-    if not are_rising or rows[-1] >= len(split.stored) or ends[-1] != value_count:
+    if not _is_in_order(split, first, rows) or rows[-1] >= len(split.stored) or ends[-1] != value_count:
         return False
     offsets, places = split.stored_content.offsets(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
     stored_starts, stored_lengths = offsets[places], offsets[places + 1] - offsets[places]
@@ -132,7 +157,7 @@ def _checker_for(dataset: Dataset, tables: list[TableReader], root: Location | N
 
 def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> list[str]:
     manifest = dataset.manifest
-    tables = [dataset.read(table) for table in manifest.tables()]
+    tables = [TableReader(dataset.folder, table) for table in manifest.tables()]
     units, check_shard = _units_of(tables), _checker_for(dataset, tables, root)
     results = {}
     with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
@@ -144,7 +169,7 @@ def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None,
     digests = [dict.fromkeys(table.table.digests, Digest()) for table in tables]
     for number, unit in enumerate(units):
         if isinstance(result := results[number], str):
-            problems.append(result)
+            problems.append(result + _owner_of(manifest, tables[unit.table].table))
         else:
             digests[unit.table] = {name: digest + result[name] for name, digest in digests[unit.table].items()}
     if problems:
@@ -152,6 +177,14 @@ def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None,
     if digests != [table.table.digests for table in tables] or manifest.fingerprint != manifest.content_fingerprint():
         return ["The content does not give the manifest's fingerprint."]
     return []
+
+
+def _owner_of(manifest: Manifest, table: Table) -> str:
+    """If a table is an attachment's, a sentence that says which command makes it again."""
+    for name, attachment in manifest.attachments.items():
+        if table in attachment.tables():
+            return f" It belongs to the {attachment.role} {name!r}, from {attachment.made_from}"
+    return ""
 
 
 def _problems_of_tokenizer(dataset: Dataset) -> Iterator[str]:
@@ -163,6 +196,7 @@ def _problems_of_tokenizer(dataset: Dataset) -> Iterator[str]:
 
 
 def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> str:
+    """Check a whole dataset and say what was checked, or raise a `DataError` that lists the problems."""
     manifest = dataset.manifest
     problems = [*_problems_of_tables(dataset, runner, root, quiet), *_problems_of_tokenizer(dataset)]
     if problems:
@@ -171,4 +205,5 @@ def verify_dataset(dataset: Dataset, runner: Runner, root: Location | None, quie
         raise DataError("\n".join([f"{dataset.folder.url} does not verify.", *problems]))
     manifest.ledger.check(sum(t.counts.get("members", t.rows) for t in manifest.splits.values()))
     files = dataset.files()
-    return f"Verified {len(files):,} files, {sum(file.size for file in files.values()):,} bytes: all is whole."
+    verdict = f"Verified {len(files):,} files, {sum(file.size for file in files.values()):,} bytes: all is whole."
+    return "\n".join(filter(None, [verdict, dataset.remark_on_checksums()]))

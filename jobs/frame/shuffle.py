@@ -45,7 +45,7 @@ class Partitioning:
         raise NotImplementedError
 
     def records(self, **fields: ArrayLike) -> Array:
-        """From a column for each field. Any but the first may be one value for all."""
+        """Make records from a column for each field. Any field but the first may be one value for all records."""
         columns = [np.asarray(fields[name]) for name in self.record.names or ()]
         records = np.empty(len(columns[0]), self.record)
         for name, column in zip(self.record.names or (), columns, strict=True):
@@ -53,6 +53,7 @@ class Partitioning:
         return records
 
     def write_run(self, folder: Folder, records: Array) -> list[Shard]:
+        """Store a unit's records as a run. Put the result into the unit's receipt, where `shuffle` finds it."""
         keys = records[self.record.names[0]] if self.record.names else records
         return _write_run(folder, records, self.partition_of(np.ascontiguousarray(keys)))
 
@@ -63,10 +64,11 @@ class Partitioning:
 
 @dataclass(frozen=True)
 class ByHash(Partitioning):
-    """By the top bits of a uniform hash, which is a uint64 or a string of bytes."""
+    """Partitions by the top bits of a uniform hash, which is a uint64 or a string of bytes."""
 
     @classmethod
     def fitting(cls, record: np.dtype[Any], count: int) -> "ByHash":
+        """Enough partitions for `count` records."""
         needed = -(-count // UNIT_RECORDS)
         power_of_two = 1 << max(needed - 1, 0).bit_length()
         return cls(record, partitions=power_of_two)
@@ -78,14 +80,14 @@ class ByHash(Partitioning):
 
 @dataclass(frozen=True)
 class ByPosition(Partitioning):
-    """By stretches of row numbers, to bring results back into the order of a table."""
+    """Partitions by ranges of row numbers, to bring results back into the order of a table."""
 
     rows: int
     step: int
 
     @classmethod
     def fitting(cls, record: np.dtype[Any], rows: int, values_in_all: int = 0) -> "ByPosition":
-        """`values_in_all` is for a reader that holds more than one value for each row."""
+        """Enough partitions for so many rows. Give `values_in_all` if a reader holds several values for a row."""
         step = max(UNIT_RECORDS * rows // max(values_in_all, rows, 1), 1)
         return cls(record, partitions=-(-rows // step), rows=rows, step=step)
 
@@ -98,7 +100,7 @@ class ByPosition(Partitioning):
 
 @dataclass(frozen=True)
 class ByRange(Partitioning):
-    """By ranges of a key of bytes, to sort by it. A sample of the keys gives the first one of each later partition."""
+    """Partitions by ranges of a key of bytes, to sort by it. Each splitter is the least key of a later partition."""
 
     splitters: tuple[bytes, ...]
 
@@ -119,7 +121,7 @@ class RowRange:
 
 
 def row_ranges(rows: int, bytes_each: int, records_each: float = 1) -> list[RowRange]:
-    """Units that each emit about one run."""
+    """Cut a table's rows into units that each emit about one run."""
     step = max(int(UNIT_RECORDS / records_each), 1)
     return [RowRange(start, stop, (stop - start) * bytes_each) for start, stop in ranges(0, rows, step)]
 
@@ -152,7 +154,7 @@ class Shuffled:
 
     @property
     def identity(self) -> str:
-        """For the settings of the stage that reads it."""
+        """A hash of the runs, for the settings of the stage that reads them."""
         return hash_json([self.partitioning.identity, self.runs])
 
     @property
@@ -163,13 +165,13 @@ class Shuffled:
     def most_runs_in_a_partition(self) -> int:
         changes = np.zeros(self.partitioning.partitions + 1, np.int64)
         for run in self.runs:
-            changes[run.first_row] += 1
-            changes[run.first_row + run.rows] -= 1
+            changes[run.first_partition] += 1
+            changes[run.first_partition + run.rows] -= 1
         return int(changes.cumsum().max())
 
     @property
     def size(self) -> int:
-        """Its bytes on the disk."""
+        """The bytes that the runs take on the disk."""
         return sum(run.size for run in self.runs)
 
     def units(self) -> list[Partition]:
@@ -177,10 +179,11 @@ class Shuffled:
         return [Partition(number, size) for number in range(self.partitioning.partitions)]
 
     def read(self, partition: Numbered) -> Array:
+        """All records of a partition, in the order in which they were emitted."""
         return self.read_between(partition.number, partition.number + 1)[0]
 
     def blocks(self, partition: Numbered) -> Iterator[Array]:
-        """The same in several pieces, for a partition that can be far larger than the others."""
+        """What `read` gives, in several blocks, for a partition that can be far larger than the others."""
         held: list[Array] = []
         for records, _ in self._parts(partition.number, partition.number + 1):
             heartbeat.beat()
@@ -199,7 +202,7 @@ class Shuffled:
 
     def _parts(self, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
         read = partial(_read_run, self.folder, self.partitioning.record, first, stop)
-        runs = [run for run in self.runs if run.first_row < stop and first < run.first_row + run.rows]
+        runs = [run for run in self.runs if run.first_partition < stop and first < run.first_partition + run.rows]
         if self.folder.is_local:
             yield from map(read, runs)
             return
@@ -213,17 +216,17 @@ def shuffle(
 ) -> Shuffled:
     """Take the runs that a stage has written under a name, and combine them until each partition lies in few."""
     shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, name)))
-    spans = [_Span(first=0, stop=partitioning.partitions, first_run=0, stop_run=len(shuffled.runs))]
+    tiles = [_Tile(first=0, stop=partitioning.partitions, first_run=0, stop_run=len(shuffled.runs))]
     round_ = 0
     while shuffled.most_runs_in_a_partition > MOST_RUNS:
         round_ += 1
-        shuffled, spans = _combine(build, f"combine {label}, round {round_}", shuffled, spans)
+        shuffled, tiles = _combine(build, f"combine {label}, round {round_}", shuffled, tiles)
     return shuffled
 
 
 @dataclass(frozen=True)
-class _Span:
-    """Some neighbouring partitions, in some neighbouring runs."""
+class _Tile:
+    """Some neighbouring partitions of some neighbouring runs. As a unit, a tile is combined into one run."""
 
     first: int
     stop: int
@@ -239,41 +242,41 @@ class _Span:
 class _CombineWork:
     shuffled: Shuffled
 
-    def __call__(self, span: _Span) -> Receipt:
+    def __call__(self, tile: _Tile) -> Receipt:
         whole = self.shuffled
-        group = Shuffled(whole.folder, whole.partitioning, whole.runs[span.first_run : span.stop_run])
-        return Receipt({"runs": _write_run(whole.folder, *group.read_between(span.first, span.stop))})
+        group = Shuffled(whole.folder, whole.partitioning, whole.runs[tile.first_run : tile.stop_run])
+        return Receipt({"runs": _write_run(whole.folder, *group.read_between(tile.first, tile.stop))})
 
 
-def _combine(build: Build, label: str, shuffled: Shuffled, spans: list[_Span]) -> tuple[Shuffled, list[_Span]]:
-    """One round. It gives the new runs, and which of them hold each stretch of partitions."""
-    stretches = [stretch for span in spans for stretch in _divide(span, shuffled)]
-    units = [unit for stretch in stretches for unit in stretch]
+def _combine(build: Build, label: str, shuffled: Shuffled, tiles: list[_Tile]) -> tuple[Shuffled, list[_Tile]]:
+    """Run one round of combining. Gives the new runs, and a tile for each range of partitions that they cover."""
+    bands = [band for tile in tiles for band in _divide(tile, shuffled)]
+    units = [unit for band in bands for unit in band]
     receipts = iter(list(build.receipts(label, _CombineWork(shuffled), units, shuffled.identity)))
     runs: list[Shard] = []
-    new_spans = []
-    for stretch in stretches:
+    new_tiles = []
+    for band in bands:
         first_run = len(runs)
-        for _ in stretch:
+        for _ in band:
             runs += next(receipts).shards["runs"]
-        new_spans.append(_Span(stretch[0].first, stretch[0].stop, first_run, len(runs)))
-    return Shuffled(shuffled.folder, shuffled.partitioning, runs), new_spans
+        new_tiles.append(_Tile(band[0].first, band[0].stop, first_run, len(runs)))
+    return Shuffled(shuffled.folder, shuffled.partitioning, runs), new_tiles
 
 
-def _divide(span: _Span, shuffled: Shuffled) -> list[list[_Span]]:
-    """Cut a span's partitions into stretches, and give each stretch a unit for every group of runs."""
-    groups = list(ranges(span.first_run, span.stop_run, RUNS_COMBINED))
+def _divide(tile: _Tile, shuffled: Shuffled) -> list[list[_Tile]]:
+    """Cut a tile's partitions into ranges, the *bands*, and give each band a unit for each group of runs."""
+    groups = list(ranges(tile.first_run, tile.stop_run, RUNS_COMBINED))
     if not groups:
         return []
     counts = [sum(map(_count_in, shuffled.runs[first:stop])) for first, stop in groups]
-    record_bytes, partitions = shuffled.partitioning.record.itemsize, span.stop - span.first
+    record_bytes, partitions = shuffled.partitioning.record.itemsize, tile.stop - tile.first
     largest_group_bytes = max(counts) * max(record_bytes, _USUAL_RECORD_BYTES)
     unit_bytes = UNIT_RECORDS * _USUAL_RECORD_BYTES
-    stretches = min(-(-largest_group_bytes // unit_bytes), partitions)
-    cuts = [span.first + partitions * number // stretches for number in range(stretches + 1)]
-    sizes = [count * record_bytes // stretches for count in counts]
+    band_count = min(-(-largest_group_bytes // unit_bytes), partitions)
+    cuts = [tile.first + partitions * number // band_count for number in range(band_count + 1)]
+    sizes = [count * record_bytes // band_count for count in counts]
     return [
-        [_Span(first, stop, *group, size) for group, size in zip(groups, sizes, strict=True)]
+        [_Tile(first, stop, *group, size) for group, size in zip(groups, sizes, strict=True)]
         for first, stop in pairwise(cuts)
     ]
 
@@ -283,7 +286,7 @@ def _count_in(run: Shard) -> int:
 
 
 def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]:
-    """It covers the partitions from its first record's to its last's. No records give no run."""
+    """Write a run that covers the partitions from the records' lowest to their highest. No records give no run."""
     if not len(records):
         return []
     first = int(partitions.min())
@@ -292,16 +295,16 @@ def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]
     schema = {"records": Field("|u1", records.itemsize, "ends"), "ends": INT64}
     in_order = records[np.argsort(within, kind="stable")]
     [run] = write_shards(folder, schema, {"records": in_order.view(np.uint8), "ends": np.bincount(within)})
-    run.first_row = first
+    run.first_partition = first
     return [run]
 
 
 def _read_run(folder: Folder, record: np.dtype[Any], first: int, stop: int, run: Shard) -> tuple[Array, Array]:
-    low, high = max(first - run.first_row, 0), min(stop - run.first_row, run.rows)
+    low, high = max(first - run.first_partition, 0), min(stop - run.first_partition, run.rows)
     offsets = run.segment(folder, "ends", np.int64).read(max(low - 1, 0), high)
     if low == 0:
         offsets = np.concatenate([[0], offsets])
-    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_row, np.diff(offsets))
+    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_partition, np.diff(offsets))
     if not len(partitions):
         return np.empty(0, record), partitions
     return run.segment(folder, "records", record).read(int(offsets[0]), int(offsets[-1])), partitions

@@ -1,1 +1,1 @@
-"""Bytes on a disk, in an object store or on the Hub: files and URLs, byte ranges, mmap and the cache."""
+"""Bytes on a disk, in an object store or on the Hub: files and URLs, byte ranges, checksums, mmap, the cache."""

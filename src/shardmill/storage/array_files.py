@@ -1,7 +1,7 @@
-"""Where a dataset's arrays lie. Each is named by its SHA-256, in the subfolder named by the first two digits.
+"""Where a dataset's arrays lie. Each array is named by its SHA-256, in the subfolder named by the first two digits.
 
 Fifteen trillion tokens make over a million files, which is too many for one folder. Version 1 had no subfolders, and
-its files stay where they are: those are called flat.
+its files stay where they are. Such files are called *flat*.
 """
 
 import re
@@ -18,11 +18,11 @@ def array_name(sha256: str, flat: bool = False) -> str:
 
 
 def hash_in(name: str) -> str | None:
-    """None for a file that is not named as ours are."""
+    """The SHA-256 in an array file's name, or None if the name is not that of an array."""
     found = _ARRAY.fullmatch(name)
     return found[1] if found else None
 
 
 def stored_arrays(folder: Folder) -> dict[str, int]:
-    """The size of each file that is there, by its name."""
+    """The size of each file under a dataset's `arrays`, by its name in the dataset's folder."""
     return folder.sizes(ARRAYS, with_subfolders=True)

@@ -1,7 +1,10 @@
 """Remote files as loaders read them: through the machine's cache, and only while they stay what they were.
 
-Any read works, and fetches the pages that it lacks. To spare it the wait, `load` fetches spans beforehand, in few
-requests that run at the same time.
+Any read works: on a cache miss it fetches the pages that it lacks. To spare it the wait, a prefetcher gives `load` the
+spans that will be read, which it fetches in a few concurrent requests.
+
+An array with checksums is checked as it is fetched, so no damaged page enters the cache, and a cache hit costs nothing
+more.
 """
 
 import contextlib
@@ -11,25 +14,28 @@ import time
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from shardmill.base.arrays import ranges
 from shardmill.base.errors import DataError
 from shardmill.base.threads import MOST_THREADS, Background
 from shardmill.storage.array_files import hash_in
+from shardmill.storage.checksums import CheckedSource, Checksums
 from shardmill.storage.files import Source, is_local, missing_file, read_range
 from shardmill.storage.folder import Folder
 from shardmill.storage.page_ring import PAGE, CacheSettings, Key, Page
+from shardmill.storage.ranges import coalesce
 from shardmill.storage.remote import is_s3, read_s3_range
 
-_MOST_PAGES = 256  # in a request
-_FEW_PAGES = 12  # any ring has more, so they are looked up at once
+_MOST_PAGES = 256  # in one request
+_FEW_PAGES = 12  # even the smallest cache holds more, so this many can be looked up at once
 AGING_SHARE = 6  # `load` copies forward a page in the oldest sixth of the ring, which could be gone before its use
 
 
 @dataclass(frozen=True)
 class Opening:
-    """When a loader first saw a dataset, and which cache it was given. Its workers go by the same."""
+    """When a loader opened a dataset, and which cache it uses. The loader's workers get a copy."""
 
     cache: CacheSettings = field(default_factory=CacheSettings.from_environment)
     time: float = field(default_factory=time.time)
@@ -37,17 +43,35 @@ class Opening:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CachedSource(Source):
+    """A remote file that is read through the cache. Make one with `CachedSource.of`."""
+
     opening: Opening
     key: Key
     sha256_in_name: str | None = None
+    checksums: Checksums | None = None
 
     @classmethod
     def of(cls, source: Source, opening: Opening, sha256_in_name: str | None = None) -> Source:
-        """A local file stays as it is. One that nothing tells from an earlier file is cached for this opening only."""
+        """Put a remote file behind the cache. A local file is returned as it is.
+
+        A file with neither a stamp nor a hash could differ from an earlier one at its URL, so its pages serve only
+        this opening.
+        """
         if is_local(source.url):
             return source
-        key = Key.of(f"{source.size} {source.stamp or sha256_in_name or opening.time} {source.url}")
-        return cls(source.url, source.size, source.stamp, opening=opening, key=key, sha256_in_name=sha256_in_name)
+        checksums = source.checksums if isinstance(source, CheckedSource) else None
+        version = source.stamp or sha256_in_name or opening.time
+        # Pages that were cached before the array had checksums were never checked, so they have another key.
+        key = Key.of(f"{source.size} {version} {source.url}{' checked' if checksums else ''}")
+        return cls(
+            source.url,
+            source.size,
+            source.stamp,
+            opening=opening,
+            key=key,
+            sha256_in_name=sha256_in_name,
+            checksums=checksums,
+        )
 
     def read(self, offset: int, size: int) -> bytes:
         offset, size = int(offset), int(size)  # NumPy's integers would overflow beside a key
@@ -68,7 +92,6 @@ class CachedSource(Source):
         return b"".join(found)
 
     def fetch(self, start: int, stop: int) -> bytes:
-        """From the store itself."""
         if not is_s3(self.url):
             with _process.requests, self.open(block_size=1) as file:
                 return read_range(file, start, stop)
@@ -83,9 +106,9 @@ class CachedSource(Source):
         return answer.data
 
     def _refuse_a_replacement(self, etag: str, modified: float) -> None:
-        """A job may write an array again with the same bytes, so its name has the last word."""
+        """Raise if the object's ETag has changed, unless it is an array that still has the hash in its name."""
         etags = _process.etags
-        may_be_rewritten = self.sha256_in_name and modified > self.opening.time  # then its hash must vouch for it
+        may_be_rewritten = self.sha256_in_name and modified > self.opening.time  # by a job, with the same bytes
         if not may_be_rewritten:
             etags.setdefault(self, self.stamp or etag)
         with _process.lock_of(self):
@@ -97,20 +120,24 @@ class CachedSource(Source):
 
 @dataclass(frozen=True)
 class CachedFolder(Folder):
+    """A remote dataset's folder, whose arrays are read through the cache."""
+
     opening: Opening
 
-    def source(self, name: str, size: int) -> Source:
-        return CachedSource.of(super().source(name, size), self.opening, sha256_in_name=hash_in(name))
+    def source(self, name: str, size: int, checksums: Checksums | None = None) -> Source:
+        return CachedSource.of(super().source(name, size, checksums), self.opening, sha256_in_name=hash_in(name))
 
 
 class Span(NamedTuple):
+    """A range of bytes in a remote file, which a prefetcher can `load`."""
+
     source: CachedSource
     start: int
     stop: int
 
 
-class _Run(NamedTuple):
-    """Pages that one request can fetch."""
+class _PageRun(NamedTuple):
+    """Consecutive pages of one file, few enough for one request."""
 
     source: CachedSource
     first: int
@@ -125,13 +152,15 @@ class _Run(NamedTuple):
 
     def fetch_the_missing(self) -> list[Page]:
         source = self.source
-        # Neighbouring blocks need the same page of an index, so their threads take turns and one of them fetches it.
+        # Several prefetch threads can need the same page of an index. They take turns, so only one fetches it.
         with _process.lock_of((source.key, self.first)):
             pages = self.stored()
             if missing := [place for place, page in enumerate(pages) if page is None]:
                 low, high = missing[0], missing[-1] + 1
-                data = source.fetch((self.first + low) * PAGE, min((self.first + high) * PAGE, source.size))
-                # The pages at its ends may be old ones of a neighbour, and a run lasts only as long as its oldest.
+                start, stop = (self.first + low) * PAGE, min((self.first + high) * PAGE, source.size)
+                checksums = source.checksums
+                data = checksums.fetch_checked(source, start, stop) if checksums else source.fetch(start, stop)
+                # Cached pages at the ends are written again too, since a run lasts only as long as its oldest page.
                 before, after = ([page.data for page in part if page] for part in (pages[:low], pages[high:]))
                 return source.opening.cache.ring.write(source.key, self.first, b"".join([*before, data, *after]))
         return list(filter(None, pages))
@@ -140,7 +169,7 @@ class _Run(NamedTuple):
         return self.keep_fresh(self.fetch_the_missing())
 
     def keep_fresh(self, pages: list[Page]) -> int:
-        """Gives the turn of the oldest."""
+        """Copy the pages forward if the oldest would soon be overwritten. Gives the oldest page's turn after that."""
         cache = self.source.opening.cache
         oldest = min(page.turn for page in pages)
         if oldest >= aging_before(cache):
@@ -150,29 +179,33 @@ class _Run(NamedTuple):
 
 
 def aging_before(cache: CacheSettings) -> int:
+    """The turn below which a page is so old that it could be overwritten before its use."""
     return cache.ring.oldest_turn() + cache.ring.capacity // AGING_SHARE
 
 
-def _runs_of(span: Span) -> list[_Run]:
+def _runs_of(span: Span) -> list[_PageRun]:
     most = min(_MOST_PAGES, span.source.opening.cache.ring.capacity // AGING_SHARE)
     parts = ranges(span.start // PAGE, -(-span.stop // PAGE), most)
-    return [_Run(span.source, first, stop - first) for first, stop in parts]
+    return [_PageRun(span.source, first, stop - first) for first, stop in parts]
 
 
-def joined(spans: Iterable[Span], most_between: int = 0) -> list[Span]:
-    """Widened to whole pages. Those with no more than so many bytes between them become one."""
+def joined(spans: Iterable[Span], max_gap: int = 0) -> list[Span]:
+    """Widen spans to whole pages, and coalesce those of one file that lie at most `max_gap` bytes apart."""
     result: list[Span] = []
-    for source, start, stop in sorted(spans, key=lambda span: (span.source.key, span.start)):
-        start, stop = start // PAGE * PAGE, -(-stop // PAGE) * PAGE
-        if result and result[-1].source.key == source.key and start - result[-1].stop <= most_between:
-            result[-1] = Span(source, result[-1].start, max(result[-1].stop, stop))
-        else:
-            result.append(Span(source, start, stop))
+    for _, group in groupby(sorted(spans, key=_key_of), _key_of):
+        of_one_file = list(group)
+        starts, stops = [span.start // PAGE for span in of_one_file], [-(-span.stop // PAGE) for span in of_one_file]
+        for first, stop, _ in coalesce(starts, stops, max_gap // PAGE):
+            result.append(Span(of_one_file[0].source, first * PAGE, stop * PAGE))
     return result
 
 
+def _key_of(span: Span) -> Key:
+    return span.source.key
+
+
 def load(spans: Iterable[Span]) -> int | None:
-    """Have them in the cache. Gives the turn of the oldest page, since they are there until that is overwritten."""
+    """Bring spans into the cache. Gives the turn of their oldest page: they are there until that is overwritten."""
     turns, lacking = [], []
     for run in (run for span in spans for run in _runs_of(span)):
         pages = list(filter(None, run.stored()))
@@ -180,7 +213,7 @@ def load(spans: Iterable[Span]) -> int | None:
             turns.append(run.keep_fresh(pages))
         else:
             lacking.append(run)
-    if lacking:  # most blocks are one run, which is not worth another thread
+    if lacking:  # most loads are one run, which is not worth another thread
         others = [_process.fetchers.submit(run.load) for run in lacking[1:]]
         turns += [lacking[0].load(), *(fetching.result() for fetching in others)]
     return min(turns, default=None)
@@ -188,7 +221,7 @@ def load(spans: Iterable[Span]) -> int | None:
 
 @contextlib.contextmanager
 def noting_reads() -> Iterator[list[Span]]:
-    """What this thread reads meanwhile."""
+    """Record, in the list that this yields, each span that this thread reads through the cache."""
     spans: list[Span] = []
     _process.noting.spans = spans
     try:
@@ -197,16 +230,16 @@ def noting_reads() -> Iterator[list[Span]]:
         _process.noting.spans = None
 
 
-class _Noting(threading.local):
+class _NotedReads(threading.local):
     spans: list[Span] | None = None
 
 
 class _Process:
-    """What the threads of one process share."""
+    """The state that the threads of one process share: the ETags seen, the fetching threads, and their locks."""
 
     def __init__(self) -> None:
         self.etags: dict[CachedSource, str] = {}
-        self.noting = _Noting()
+        self.noting = _NotedReads()
         self.renew_locks()
 
     def renew_locks(self) -> None:

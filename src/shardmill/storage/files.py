@@ -24,7 +24,7 @@ from shardmill.storage.remote import (
     stamps_of,
 )
 
-# In these, what stands before the @ is a container, a bucket or a repository.
+# In these schemes, what stands before the @ is a container, a bucket or a repository, and no user name.
 _NAME_BEFORE_HOST = r"\b(abfss?|wasbs?|az|adl|oci|ocilake|hf)://[^/:@]+@"
 
 
@@ -41,7 +41,7 @@ def refuse_credentials(text: str) -> None:
 
 
 def locate(location: Location) -> str:
-    """An absolute path or a URL: the same place for every process."""
+    """Normalize a user's location to an absolute path or a URL, which means the same in every process."""
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"One path or URL is needed here, not a {type(location).__name__}. Call it once for each.")
     text = os.fspath(location).removeprefix("file://")
@@ -50,7 +50,10 @@ def locate(location: Location) -> str:
 
 
 def kind_of(url: str) -> Literal["file", "folder", "other"] | None:
-    """What is there. `os.path.exists` and fsspec's `exists` also say no when they merely fail to find out."""
+    """What lies at a path or URL, or None if nothing does.
+
+    A failure to find out raises. `os.path.exists` and fsspec's `exists` would report it as a missing file.
+    """
     try:
         if is_local(url):
             mode = os.stat(url).st_mode
@@ -70,11 +73,14 @@ def _details_of(url: str) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file as it was when first seen. Reading it after it has changed is an error."""
+    """A local or remote file, as it was when first seen. Reading it after it has changed is an error.
+
+    Make one with `Source.at(url)`, or from a known size. It holds nothing open, so it can be sent to workers.
+    """
 
     url: str
     size: int
-    stamp: str = ""  # mtime, ETag or generation; empty where the name or the reader vouches for the content
+    stamp: str = ""  # mtime, ETag or generation; empty where a hash or the reader checks the content
 
     @classmethod
     def at(cls, url: str) -> "Source":
@@ -92,45 +98,60 @@ class Source:
         if is_local(self.url):
             with self.descriptor() as descriptor, open(descriptor, "rb", closefd=False) as file:
                 yield file
-                self._check_local(descriptor)
+                self._require_unchanged_local(descriptor)
         else:
             with self._fetching() as fetch:
                 yield cast(BinaryIO, RemoteFile(fetch, self.size, block_size))
 
     @contextlib.contextmanager
     def descriptor(self) -> Iterator[int]:
-        with self._present():
+        with self._reporting_absence():
             descriptor = os.open(self.url, os.O_RDONLY)
         try:
-            self._check_local(descriptor)
+            self._require_unchanged_local(descriptor)
             yield descriptor
         finally:
             os.close(descriptor)
 
     def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes. Subclasses serve them from a cache, or check them."""
+        return self.fetch(offset, offset + size)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """The same bytes as `read` gives, without a copy where a subclass reads more than was asked for."""
+        return memoryview(self.read(offset, size))
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """A range of bytes straight from the disk or the store, past any cache and any checksum."""
         heartbeat.beat()
+        size = stop - start
         if is_local(self.url):
             with self.descriptor() as descriptor:
-                data = os.pread(descriptor, size, offset)
-                while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                data = os.pread(descriptor, size, start)
+                while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
                     data += more  # one call returns 2 GiB at most
         elif self.stamp or not size:
             with self.open(block_size=1) as file:
-                data = read_range(file, offset, offset + size)
+                data = read_range(file, start, stop)
         else:
             store = filesystem(self.url)
-            with self._present():
-                data = request("Reading", self.url, lambda: store.cat_file(self.url, start=offset, end=offset + size))
+            with self._reporting_absence():
+                data = request("Reading", self.url, lambda: store.cat_file(self.url, start=start, end=stop))
         if len(data) != size:
-            raise DataError(f"{self.url} is cut short: {size:,} bytes at {offset:,} gave only {len(data):,}.")
+            raise DataError(f"{self.url} is cut short: {size:,} bytes at {start:,} gave only {len(data):,}.")
         return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """The whole file in chunks of 256 KiB, which stay in the CPU's cache while they are hashed."""
+        with self.open(block_size=16 << 20) as file:
+            while chunk := file.read(1 << 18):
+                heartbeat.beat()
+                yield chunk
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
-        with self.open(block_size=16 << 20) as file:
-            while block := file.read(1 << 18):
-                digest.update(block)
-                heartbeat.beat()
+        for chunk in self.chunks():
+            digest.update(chunk)
         return digest.hexdigest()
 
     @contextlib.contextmanager
@@ -143,12 +164,12 @@ class Source:
             yield partial(self._fetch_whole, fetch)
 
     def _open_remote(self) -> Any:
-        """All its ranges are of one version: s3fs sends the ETag that it sees here, and gcsfs the generation."""
+        """Open an fsspec file, pinned to one version: s3fs sends the ETag with each range, gcsfs the generation."""
         store = filesystem(self.url)
         pinned = {"generation": self.stamp} if is_gcs(self.url) and self.stamp.isdecimal() else {}
-        with self._present():
+        with self._reporting_absence():
             remote = request("Opening", self.url, lambda: store.open(self.url, "rb", cache_type="none", **pinned))
-            self._check(remote.size, stamps_of(getattr(remote, "details", {})))
+            self._require_unchanged(remote.size, stamps_of(getattr(remote, "details", {})))
         return remote
 
     def _fetch_whole(self, fetch: Fetch, start: int, stop: int) -> bytes:
@@ -162,21 +183,21 @@ class Source:
                 raise ConnectionError(f"it sent {len(data):,} of {stop - start:,} bytes")
             return data
 
-        with self._present():
+        with self._reporting_absence():
             return request("Reading", self.url, attempt)
 
     @contextlib.contextmanager
-    def _present(self) -> Iterator[None]:
+    def _reporting_absence(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
             raise missing_file(self.url) from None
 
-    def _check_local(self, descriptor: int) -> None:
+    def _require_unchanged_local(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
-        self._check(status.st_size, [str(status.st_mtime_ns)])
+        self._require_unchanged(status.st_size, [str(status.st_mtime_ns)])
 
-    def _check(self, size: int, stamps: list[str]) -> None:
+    def _require_unchanged(self, size: int, stamps: list[str]) -> None:
         if size != self.size:
             raise DataError(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
         if self.stamp and stamps and self.stamp not in stamps:
@@ -196,11 +217,13 @@ def read_range(file: BinaryIO, start: int, stop: int) -> bytes:
 
 
 def discard(path: str) -> None:
+    """Delete a local file, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
 
 
 def sync(path: str) -> None:
+    """Make a local file or folder durable, with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -13,16 +13,17 @@ from typing import IO, Any, BinaryIO, Self
 
 from shardmill.base.faults import http_status
 from shardmill.base.heartbeat import heartbeat
+from shardmill.storage.checksums import CheckedSource, Checksums
 from shardmill.storage.files import Source, discard, is_local, sync
 from shardmill.storage.remote import filesystem, is_s3, request
 
-WORK = ".shardmill"  # everything that only an unfinished job needs
+WORK = ".shardmill"  # the subfolder for everything that only an unfinished job needs
 _WRITTEN, _MALFORMED, _NOT_FOUND, _CONDITION_FAILED, _NOT_IMPLEMENTED = 200, 400, 404, 412, 501
 _STALE_ETAG = f'"{"0" * 32}"'
 
 
-class Condition(enum.Enum):
-    """How a store wants to be told to write a file only if it has not changed."""
+class Precondition(enum.Enum):
+    """The form of conditional write that a store supports: writing a file only if it has not changed."""
 
     QUOTED_ETAG = enum.auto()  # Amazon S3
     BARE_ETAG = enum.auto()  # DigitalOcean Spaces
@@ -30,7 +31,10 @@ class Condition(enum.Enum):
 
 
 class Scratch:
-    """A local file to fill. Without a given place it has no name where the system allows, so a kill leaves nothing."""
+    """A temporary local file at `path`, which is removed when the `with` block ends unless it has been published.
+
+    Without a given path the file is anonymous where the system allows that, so that a kill leaves nothing behind.
+    """
 
     def __init__(self, path: str | None = None) -> None:
         self._temporary: IO[bytes] | None = None
@@ -51,6 +55,8 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Folder:
+    """A local folder or a prefix in an object store. Files are given by their names in it: `folder / name` is a URL."""
+
     url: str
 
     @property
@@ -60,14 +66,16 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return f"{self.url}/{name}"
 
-    def source(self, name: str, size: int) -> Source:
-        return Source(self / name, size)
+    def source(self, name: str, size: int, checksums: Checksums | None = None) -> Source:
+        """A file of a known size, to read ranges from. With `checksums`, every range is checked."""
+        return CheckedSource(self / name, size, checksums=checksums) if checksums else Source(self / name, size)
 
     def read(self, name: str, most: int = -1) -> bytes | None:
+        """A file's bytes, or the first `most` of them. None if the file does not exist."""
         return self.read_versioned(name, most)[0]
 
     def read_versioned(self, name: str, most: int = -1) -> tuple[bytes | None, str]:
-        """A file's bytes, or None, and the version to give to `swap`."""
+        """What `read` gives, and the file's ETag, which `swap` needs."""
 
         def read_remote() -> tuple[bytes, str]:
             with self._store.open(self / name, "rb") as file:
@@ -82,15 +90,16 @@ class Folder:
             return None, ""
 
     def read_many(self, names: list[str]) -> Iterable[bytes | None]:
+        """What `read` gives for each name. Remote files are fetched concurrently."""
         if self.is_local or not names:
             return map(self.read, names)
         urls = [self / name for name in names]
         found = request("Reading", self.url, lambda: self._store.cat_ranges(urls, 0, None, on_error="return"))
-        # One that failed is asked for again by itself, which tells a missing file from a failed request.
+        # A file that failed is asked for again by itself, which tells a missing file from a failed request.
         return [data if isinstance(data, bytes) else self.read(name) for name, data in zip(names, found, strict=True)]
 
     def sizes(self, subfolder: str = "", with_subfolders: bool = False) -> dict[str, int]:
-        """The files in a subfolder, and perhaps those one level below, by their names in this folder."""
+        """List a subfolder, and perhaps one level below it: each file's size, by its name in this folder."""
         if with_subfolders and is_s3(self.url):  # one listing has them all
             found = request("Listing", self / subfolder, lambda: self._store.find(self / subfolder, detail=True))
             root = f"{self._store._strip_protocol(self.url)}/"
@@ -104,7 +113,7 @@ class Folder:
         return sizes
 
     def _entries(self, subfolder: str) -> Iterator[tuple[str, int | None]]:
-        """Each file with its size, and each folder with None."""
+        """Yield the name of each file in a subfolder with its size, and that of each folder with None."""
         prefix = f"{subfolder}/" if subfolder else ""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
@@ -130,6 +139,7 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
+        """A file to write, which appears under its name only if the `with` block ends without an error."""
         with self.scratch() as scratch:
             with open(scratch.path, "wb") as file:
                 yield file
@@ -141,13 +151,17 @@ class Folder:
 
     @contextlib.contextmanager
     def syncing(self, paths: list[str]) -> Iterator[None]:
-        """Make scratch files durable while the caller goes on reading them."""
+        """Run fsync on some scratch files in threads, while the caller goes on reading them."""
         with ThreadPoolExecutor(len(paths)) as pool:
             synced = pool.map(sync, paths if self.is_local else [])
             yield
             list(synced)
 
     def publish(self, path: str, name: str, durable: bool = True) -> None:
+        """Move or upload a scratch file into place, atomically.
+
+        It replaces a file of the same name even if the name is a hash, because that file may be damaged.
+        """
         if not self.is_local:
             from fsspec import Callback
 
@@ -167,7 +181,7 @@ class Folder:
             self.remove([name])
 
     def join(self, names: list[str], new_name: str) -> None:
-        """Turn some files into one. Only S3 can do so with several, and each but the last needs 5 MB."""
+        """Concatenate some files into a new one. Only S3 can join several, and each but the last needs 5 MB."""
         if len(names) == 1:
             self.rename(names[0], new_name)
             return
@@ -196,15 +210,15 @@ class Folder:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
                 raise
 
-    def find_condition(self, probe: str) -> Condition:
+    def probe_precondition(self, probe: str) -> Precondition:
         """Try conditional writes on a new file, which is left for the caller to remove.
 
         Some stores accept the headers and ignore them, so a condition counts only if it is also refused when it fails.
         """
         if not is_s3(self.url):
-            return Condition.NONE
+            return Precondition.NONE
 
-        def status_of(condition: Condition, version: str) -> int:
+        def status_of(condition: Precondition, version: str) -> int:
             try:
                 self._put_if(probe, b"probe", condition, version)
             except Exception as error:
@@ -214,23 +228,26 @@ class Folder:
                 return status
             return _WRITTEN
 
-        def find() -> Condition:
+        def find() -> Precondition:
             self.remove([probe])
             # The first can fail too, where the client's own retry finds what its first attempt wrote.
-            first, second = (status_of(Condition.QUOTED_ETAG, version="") for _ in range(2))
+            first, second = (status_of(Precondition.QUOTED_ETAG, version="") for _ in range(2))
             if first in (_WRITTEN, _CONDITION_FAILED) and second == _CONDITION_FAILED:
                 _, version = self.read_versioned(probe)
-                for condition in (Condition.QUOTED_ETAG, Condition.BARE_ETAG):
+                for condition in (Precondition.QUOTED_ETAG, Precondition.BARE_ETAG):
                     is_understood = status_of(condition, version) == _WRITTEN
                     if is_understood and status_of(condition, _STALE_ETAG) == _CONDITION_FAILED:
                         return condition
-            return Condition.NONE
+            return Precondition.NONE
 
         return request("Writing", self / probe, find)
 
-    def swap(self, name: str, data: bytes, old: bytes | None, version: str, condition: Condition) -> bool:
-        """Replace a file only if it is still `old`. Without a condition that takes two steps: exclude other writers."""
-        if condition is Condition.NONE:
+    def swap(self, name: str, data: bytes, old: bytes | None, version: str, condition: Precondition) -> bool:
+        """Compare and swap: replace a file only if it still holds `old`, and say whether it was replaced.
+
+        With `Precondition.NONE` that is a read and then a write, so the caller must keep other writers out.
+        """
+        if condition is Precondition.NONE:
             if self.read(name, -1 if old is None else len(old) + 1) != old:
                 return False
             self.write(name, data)
@@ -250,12 +267,12 @@ class Folder:
 
         return request("Writing", self / name, attempt)
 
-    def _put_if(self, name: str, data: bytes, condition: Condition, version: str) -> None:
-        """With no version, only if the file does not exist."""
+    def _put_if(self, name: str, data: bytes, condition: Precondition, version: str) -> None:
+        """Write a file only if it has this ETag or, for an empty `version`, only if it does not exist."""
         if not version:
             self._store.pipe_file(self / name, data, mode="create")
         else:
-            etag = version.strip('"') if condition is Condition.BARE_ETAG else version
+            etag = version.strip('"') if condition is Precondition.BARE_ETAG else version
             self._store.pipe_file(self / name, data, IfMatch=etag)
 
     @property

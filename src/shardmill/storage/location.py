@@ -1,4 +1,4 @@
-"""How users name a file or a folder. It stands alone because `--help` needs it, and must import nothing heavy."""
+"""How users name a file or a folder. `--help` needs this type, so its module imports nothing heavy."""
 
 import os
 

@@ -11,7 +11,7 @@ import weakref
 
 from shardmill.storage.files import Source
 
-MAX_MAPPINGS = 30_000  # Linux allows a process 65,530, and the trainer needs its share
+MAX_MAPPINGS = 40_000  # Linux allows a process 65,530, and the trainer needs its share
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -22,7 +22,7 @@ _addresses: set[int] = set()
 
 
 def map_file(source: Source) -> memoryview | None:
-    """The file's bytes, or None where the caller must use `pread`: past the cap, or if the system refuses."""
+    """Map a local file. None means that the caller must use `pread`: past the cap, or if the system refuses."""
     if len(_addresses) >= MAX_MAPPINGS or not source.size:
         return None
     with source.descriptor() as descriptor:
@@ -32,7 +32,7 @@ def map_file(source: Source) -> memoryview | None:
         if code in (errno.ENODEV, errno.ENOMEM):
             return None
         raise OSError(code, os.strerror(code), source.url)
-    # Array types are cached by size for good, so sizes are rounded up to a power of two.
+    # ctypes caches an array type for each size for ever, so sizes are rounded up to a power of two.
     memory = (ctypes.c_ubyte * (1 << source.size.bit_length())).from_address(address)
     _addresses.add(address)
     weakref.finalize(memory, _unmap, address, source.size).atexit = False

@@ -1,11 +1,12 @@
 """The cache of remote data: one file of a fixed size, which all processes of a machine share.
 
-Pages are written round and round, each over the oldest, so the file cannot outgrow its limit and nothing is ever
-cleaned up. The file holds a clock, which counts the pages written so far; a hash table, which says at what turn of the
-clock a page was written; and the pages.
+A cache of separate files needs accounting, eviction and clean-up, which go wrong when a process is killed among them.
+This cache is a ring buffer instead: each new page overwrites the oldest, so the file cannot outgrow its limit. The file
+holds a *clock*, which counts the pages written so far; a hash table, which gives each page's *turn*, the value of the
+clock when it was written; and the pages. A page lies in the slot `turn % capacity`.
 
 Readers take no lock and trust nothing. A page is served only if it has the checksum in its entry, which is seeded with
-the page's own name. So one that is overwritten, torn by a kill or damaged in any other way is simply not there.
+the page's own key. So a page that was overwritten, torn by a kill or damaged in any other way is just a cache miss.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ _ENTRIES_IN_A_BUCKET = 8  # with a bucket for each page, about one in a million 
 _BUCKET = _ENTRIES_IN_A_BUCKET * _ENTRY.itemsize
 _TURN_AND_CHECKSUM = struct.Struct("<8xQQ")
 _PAGES_READ_AT_ONCE = 16
-_WRITING, _IN_USE = 0, 1  # bytes to lock. The system frees the locks of a process that dies
+_WRITING, _IN_USE = 0, 1  # the bytes of the file that serve as locks. The system frees those of a dead process
 
 
 class Page(NamedTuple):
@@ -47,10 +48,10 @@ class Page(NamedTuple):
 
 
 class Key(NamedTuple):
-    """Names an object's pages, each by adding its number. Neighbours thus get neighbouring buckets."""
+    """An object's key in the cache. A page adds its number to both parts, so neighbours get neighbouring buckets."""
 
-    tag: int
-    seed: int
+    tag: int  # chooses the bucket, and is stored in the entry
+    seed: int  # of the checksum
 
     @classmethod
     def of(cls, name: str) -> "Key":
@@ -60,7 +61,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class _Circle:
-    """A part of the file whose slots are numbered without end."""
+    """A region of the cache's file, divided into slots whose numbers wrap around."""
 
     descriptor: int
     start: int
@@ -68,7 +69,7 @@ class _Circle:
     slot_size: int
 
     def read(self, first: int, count: int) -> bytes:
-        """It is short where the file is."""
+        """The bytes of some slots, or fewer bytes where the file has not yet grown that far."""
         slot = first % self.slots
         before_the_end = min(count, self.slots - slot)
         data = os.pread(self.descriptor, before_the_end * self.slot_size, self.start + slot * self.slot_size)
@@ -86,6 +87,8 @@ class _Circle:
 
 
 class PageRing:
+    """One process's handle on the cache's file. Get it from `CacheSettings.ring`, and `read` and `write` pages."""
+
     def __init__(self, folder: str, limit: int) -> None:
         self.path, self.limit = os.path.join(folder, f"shardmill-{limit}.pages"), limit
         self.capacity = (limit - 3 * PAGE) // (PAGE + _BUCKET)  # in pages. The rest is for the clock and alignment
@@ -108,11 +111,11 @@ class PageRing:
 
     @staticmethod
     def limit_for(size: int) -> int:
-        """The limit at which so many bytes fit."""
+        """The least limit under which the cache holds `size` bytes of data."""
         return max(-(-size // PAGE) * (PAGE + _BUCKET) + 3 * PAGE, _LEAST_LIMIT)
 
     def clock(self) -> int:
-        """The next page's turn. It begins after one round, so that an empty entry is the oldest."""
+        """The turn of the next page. The clock starts after one round, so that an empty entry counts as the oldest."""
         stored = os.pread(self._descriptor, 7, 0)  # without its top byte, even a damaged clock cannot overflow
         return max(int.from_bytes(stored, "little"), self.capacity + 1)
 
@@ -120,6 +123,7 @@ class PageRing:
         return self.clock() - self.capacity
 
     def read(self, key: Key, first: int, count: int) -> list[Page | None]:
+        """Look up `count` pages of an object, from its page `first` on. A cache miss gives None."""
         buckets = self._table.read(key.tag + first, count)
         pages = []
         run_turn, run = 0, memoryview(b"")  # pages that were written together are read together
@@ -137,7 +141,7 @@ class PageRing:
         return pages
 
     def write(self, key: Key, first: int, data: bytes) -> list[Page]:
-        """No more pages than the capacity. An object's last one is filled up with zeros."""
+        """Store pages of an object, at most `capacity` at once. A short last page is padded with zeros."""
         count = -(-len(data) // PAGE)
         data = data.ljust(count * PAGE, b"\0")
         pages = [memoryview(data)[place * PAGE :][:PAGE] for place in range(count)]
@@ -153,7 +157,7 @@ class PageRing:
         return [Page(turn, page) for turn, page in enumerate(pages, now)]
 
     def _enter(self, entries: np.ndarray, now: int) -> None:
-        """Each takes the place of the same page's earlier entry, or else of the oldest in its bucket."""
+        """Put entries into the hash table. Each replaces its page's earlier entry, or else its bucket's oldest."""
         first, count = int(entries["tag"][0]), len(entries)
         stored = bytearray(self._table.read(first, count).ljust(count * _BUCKET, b"\0"))
         buckets = np.frombuffer(stored, _ENTRY).reshape(count, _ENTRIES_IN_A_BUCKET)
@@ -183,7 +187,7 @@ class PageRing:
 
 
 def _remove_idle_rings(folder: str, but: str) -> None:
-    """Those that were made under another limit, unless a process has them open."""
+    """Delete the cache files that were made under another limit, unless a process has them open."""
     for entry in os.scandir(folder):
         if _FILE_NAME.fullmatch(entry.name) and entry.path != but and entry.is_file(follow_symlinks=False):
             with contextlib.suppress(OSError), open(entry.path, "r+b") as file:
@@ -193,6 +197,8 @@ def _remove_idle_rings(folder: str, but: str) -> None:
 
 @dataclass(frozen=True)
 class CacheSettings:
+    """Where the cache lies and how many bytes it may take. Unlike its `ring`, this can be sent to workers."""
+
     folder: str
     limit: int
 

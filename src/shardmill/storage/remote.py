@@ -1,4 +1,4 @@
-"""Requests to object stores and the Hub. Each is retried, and none passes a failure off as a missing file."""
+"""Requests to object stores and the Hub. Each request is retried, and none reports a failure as a missing file."""
 
 import asyncio
 import bisect
@@ -16,12 +16,13 @@ from shardmill.base.faults import http_status
 from shardmill.base.heartbeat import heartbeat
 from shardmill.base.retries import lasting_failure, timeout_seconds, with_retries
 from shardmill.base.threads import MOST_THREADS
+from shardmill.storage.ranges import coalesce
 
 T = TypeVar("T")
-Fetch = Callable[[int, int], bytes]  # start, stop
+Fetch = Callable[[int, int], bytes]  # gives a file's bytes from a start to a stop
 LARGEST_REQUEST = 16 << 20
 WORTH_A_REQUEST = 1 << 20  # so many bytes arrive in the time that a store takes to begin an answer
-_MOST_WASTE = 1 / 8  # of the needed bytes, fetched only to join two requests
+_MOST_WASTE = 1 / 8  # the share of the needed bytes that may be fetched only to coalesce requests
 _OUTSIDE_THE_OBJECT = 416
 _PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
 # A forked child that let go of its parent's clients would close connections which the parent still uses.
@@ -29,7 +30,7 @@ _s3_clients: set[Any] = set()
 
 
 def _forget_the_parents_event_loop() -> None:
-    """Its thread does not survive a fork, and older releases of fsspec would wait for it for ever."""
+    """The thread of fsspec's event loop does not survive a fork, and older releases would wait for it for ever."""
     if fsspec_loop := sys.modules.get("fsspec.asyn"):
         fsspec_loop.reset_lock()
 
@@ -38,9 +39,10 @@ os.register_at_fork(after_in_child=_forget_the_parents_event_loop)
 
 
 def filesystem(url: str) -> Any:
+    """The fsspec file system for a URL."""
     import fsspec
 
-    # Other processes write to the same bucket, so a remembered listing is a wrong one. The Hub's file system cannot
+    # Other processes write to the same bucket, so a cached listing would be stale. The Hub's file system cannot
     # do without its listings, which is right for a commit; for a bucket they end with the instance.
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith("hf://"):
@@ -84,7 +86,7 @@ def stamp_of(details: dict[str, Any]) -> str:
 
 
 def retried(verb: str, url: str, call: Callable[[], T]) -> T:
-    """Call a store until no passing fault stops it. An error that does not show whose fault it is goes through."""
+    """Call a store, and retry transient failures. An error that does not show whose fault it is goes through."""
 
     def attempt() -> T:
         heartbeat.beat()
@@ -109,6 +111,8 @@ def request(verb: str, url: str, call: Callable[[], T]) -> T:
 
 
 class S3Range(NamedTuple):
+    """A range of an S3 object, with what the same response says of the whole object."""
+
     data: bytes
     object_size: int
     etag: str
@@ -116,7 +120,7 @@ class S3Range(NamedTuple):
 
 
 def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
-    """With what the same answer says of the whole object. None if that ends before the range."""
+    """Fetch a range of an S3 object in a single request. None if the object ends before the range begins."""
     from fsspec.asyn import get_loop, sync
 
     async def get() -> S3Range:
@@ -142,7 +146,7 @@ def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
 
 
 def not_logged_in(what: str) -> MachineError:
-    """The Hub gives a stranger the same answer for a private repository as for none."""
+    """The error for a refusal by the Hub, which answers alike for a private repository and a missing one."""
     return MachineError(
         f"The Hub does not let {os.uname().nodename} read {what}. If the name is right, it is private or gated: log "
         "in on that machine with `hf auth login`, or set HF_TOKEN there. On a cluster, every node needs the token."
@@ -150,7 +154,10 @@ def not_logged_in(what: str) -> MachineError:
 
 
 def pinned_hub_fetch(url: str) -> Fetch | None:
-    """Reads a file of one commit with no call to the Hub's API, whose rate limit all workers would share."""
+    """For a Hub file that is pinned to a commit, a function that fetches its ranges. None for any other URL.
+
+    The function makes no call to the Hub's API, whose rate limit all workers would share.
+    """
     if not (parts := _PINNED_HUB_FILE.fullmatch(url)):
         return None
     from huggingface_hub import constants, get_session, hf_hub_url
@@ -173,26 +180,24 @@ def pinned_hub_fetch(url: str) -> Fetch | None:
 
 
 @dataclass
-class _Block:
-    """What one request fetches."""
+class _Request:
+    """A range of a `RemoteFile` that one request fetches, and its bytes once they are there."""
 
     start: int
     stop: int
-    unread: int = 0  # of the bytes that the reader has said it will want
+    unread: int = 0  # how many of the bytes that the reader has announced it has yet to read
     data: bytes = b""
 
 
-def _join_into_blocks(wanted: Iterable[tuple[int, int]]) -> list[_Block]:
-    blocks: list[_Block] = []
-    for start, stop in (part for low, high in sorted(wanted) for part in ranges(low, high, LARGEST_REQUEST)):
-        if blocks:
-            last = blocks[-1]
-            span, needed = stop - last.start, last.unread + stop - start
-            if span <= LARGEST_REQUEST and span - needed <= needed * _MOST_WASTE:
-                last.stop, last.unread = max(stop, last.stop), needed
-                continue
-        blocks.append(_Block(start, stop, unread=stop - start))
-    return blocks
+def _plan_requests(wanted: Iterable[tuple[int, int]]) -> list[_Request]:
+    """Coalesce wanted ranges into requests. The gaps that are fetched along add up to `_MOST_WASTE` at most."""
+    parts = [part for start, stop in wanted for part in ranges(start, stop, LARGEST_REQUEST)]
+    if not parts:
+        return []
+    sizes = [stop - start for start, stop in parts]
+    starts, stops = zip(*parts, strict=True)
+    reads = coalesce(starts, stops, int(sum(sizes) / len(sizes) * _MOST_WASTE), LARGEST_REQUEST)
+    return [_Request(start, stop, unread=sum(sizes[part] for part in members)) for start, stop, members in reads]
 
 
 class RemoteFile(io.RawIOBase):
@@ -205,11 +210,12 @@ class RemoteFile(io.RawIOBase):
     def __init__(self, fetch: Fetch, size: int, block_size: int) -> None:
         self._fetch, self._size, self._block_size = fetch, size, block_size
         self._position = 0
-        self._expected: list[_Block] = []
-        self._held: list[_Block] = []
+        self._expected: list[_Request] = []
+        self._held: list[_Request] = []
 
     def expect(self, wanted: Iterable[tuple[int, int]]) -> None:
-        self._expected = _join_into_blocks((max(start, 0), min(stop, self._size)) for start, stop in wanted)
+        """Announce the (start, stop) ranges that will be read."""
+        self._expected = _plan_requests((max(start, 0), min(stop, self._size)) for start, stop in wanted)
 
     def readable(self) -> bool:
         return True
@@ -228,9 +234,9 @@ class RemoteFile(io.RawIOBase):
         stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
         parts = []
         while self._position < stop:
-            block = self._block_at(self._position, stop)
-            parts.append(block.data[self._position - block.start : stop - block.start])
-            block.unread -= len(parts[-1])
+            held = self._request_at(self._position, stop)
+            parts.append(held.data[self._position - held.start : stop - held.start])
+            held.unread -= len(parts[-1])
             self._position += len(parts[-1])
         return b"".join(parts)
 
@@ -240,15 +246,15 @@ class RemoteFile(io.RawIOBase):
         target[: len(data)] = data
         return len(data)
 
-    def _block_at(self, position: int, stop: int) -> _Block:
-        for block in self._held:
-            if block.start <= position < block.stop:
-                return block
-        self._held = [block for block in self._held if block.unread > 0]
-        before = bisect.bisect_right(self._expected, position, key=lambda block: block.start) - 1
+    def _request_at(self, position: int, stop: int) -> _Request:
+        for held in self._held:
+            if held.start <= position < held.stop:
+                return held
+        self._held = [held for held in self._held if held.unread > 0]
+        before = bisect.bisect_right(self._expected, position, key=lambda planned: planned.start) - 1
         if before >= 0 and position < self._expected[before].stop:
             plan = self._expected[before]
         else:
-            plan = _Block(position, min(max(stop, position + self._block_size), self._size))
-        self._held.append(_Block(plan.start, plan.stop, plan.unread, self._fetch(plan.start, plan.stop)))
+            plan = _Request(position, min(max(stop, position + self._block_size), self._size))
+        self._held.append(_Request(plan.start, plan.stop, plan.unread, self._fetch(plan.start, plan.stop)))
         return self._held[-1]

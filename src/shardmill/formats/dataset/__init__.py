@@ -1,8 +1,8 @@
-"""A stored dataset, as it was when opened. It holds the manifest and paths, so it pickles small."""
+"""A stored dataset, as it was when it was opened."""
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
@@ -14,24 +14,26 @@ from shardmill.formats.dataset.provenance import Provenance
 from shardmill.formats.dataset.work import LOCK
 from shardmill.formats.table import File, Table, TableReader
 from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.checksums import with_refetches
 from shardmill.storage.files import Source, kind_of, locate
 from shardmill.storage.folder import WORK, Folder
 from shardmill.storage.location import Location
 
 
 class Dataset(Lazy):
+    """A folder and its manifest. `Dataset.open(path)` gives one, and `split` or `read` opens one of its tables.
+
+    It holds no data and no open file, so it is cheap to send to workers.
+    """
+
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
 
     @classmethod
     def open(cls, location: Location, *kinds: Kind) -> "Dataset":
+        """Open the dataset at a path or URL. If `kinds` are given, it must be of one of them."""
         folder = Folder(locate(location))
-        data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
-        if data is None:
-            if folder.sizes(WORK).keys() - {LOCK} or stored_arrays(folder):
-                raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
-            raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
-        return cls(folder, decode_manifest(data, folder / MANIFEST)).expect(*kinds)
+        return cls(folder, with_refetches(lambda: _read_manifest(folder))).expect(*kinds)
 
     def expect(self, *kinds: Kind) -> "Dataset":
         if kinds and self.manifest.kind not in kinds:
@@ -49,23 +51,26 @@ class Dataset(Lazy):
         return Provenance(self.read(self.manifest.sources), self.read(self.manifest.losses))
 
     def read(self, table: Table) -> TableReader:
+        """Open one of the manifest's tables. The reader stays good while other processes append to the dataset."""
         return _OutgrowableReader(self.folder, table)
 
-    def shards_from_a_successor(self, earlier: Table) -> Array | None:
-        """The list of shards of an earlier manifest's table, if one of this manifest's tables has grown out of it."""
-        for table in self.manifest.tables():
-            if table.columns == earlier.columns and table.rows > earlier.rows:
-                with contextlib.suppress(DataError):  # a table that has lost its own list cannot help
-                    if (shards := TableReader(self.folder, table).first_shards(earlier.shards)) is not None:
-                        return shards
-        return None
-
     def split(self, name: str) -> TableReader:
-        """A stored one. `Split` reads selections too."""
+        """Open the table of a stored split. To read selections too, use `Split`."""
         if name not in self.manifest.splits:
             known = [*self.manifest.splits, *self.manifest.selections]
             raise DataError(f"{self.folder.url} has no split {name!r}. It has {listing(known)}.")
         return self.read(self.manifest.splits[name])
+
+    def lists_from_a_successor(self, earlier: Table) -> tuple[Array, Array] | None:
+        """The shards and the extras of an earlier manifest's table, if a table of this manifest begins with them."""
+        for table in self.manifest.tables():
+            has_no_less = table.rows >= earlier.rows and (table.extras or not earlier.extras)
+            if table != earlier and table.columns == earlier.columns and has_no_less:
+                with contextlib.suppress(DataError):  # a table that has lost its own lists cannot help
+                    successor = TableReader(self.folder, table)
+                    if (shards := successor.first_shards(earlier.shards)) is not None:
+                        return shards, successor.extras[: len(shards)]
+        return None
 
     def need_boundaries(self, purpose: str) -> None:
         if not self.manifest.boundaries:
@@ -74,13 +79,14 @@ class Dataset(Lazy):
             )
 
     def tokenizer_files(self) -> Iterator[tuple[str, File]]:
+        """Each of the tokenizer's files, with its name in the folder."""
         if tokenizer := self.manifest.tokenizer:
             yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
 
     def damage(self, tables: Iterable[Table] | None = None, arrays: dict[str, int] | None = None) -> str | None:
-        """Which files are missing or cut, of all or of the tokenizer and some tables. `verify` reads them too.
+        """A sentence on the files that are missing or cut, among the tokenizer's and those of some tables or of all.
 
-        A caller that has just listed the arrays can give their sizes.
+        Only sizes are compared, so a flipped bit does not show. A caller that has just listed the arrays can give them.
         """
         tokenizer = self.manifest.tokenizer
         present = ChainMap(
@@ -93,14 +99,25 @@ class Dataset(Lazy):
         others = f", like {len(broken) - 1:,} more of its files" if len(broken) > 1 else ""
         return f"{self.folder / broken[0]} is missing or cut{others}."
 
+    def remark_on_checksums(self) -> str | None:
+        """What to tell the user if some arrays have no checksums."""
+        tables = map(self.read, self.manifest.tables())
+        count = sum(int((table.extras["checksums"] == b"").sum()) * len(table.table.columns) for table in tables)
+        if not count:
+            return None
+        return (
+            f"{count:,} array files are from an earlier release and have no checksums, so loaders and jobs would not "
+            f"notice damage in them. To add checksums, run: shardmill checksum {self.folder.url}"
+        )
+
     def known_arrays(self, tables: Iterable[Table] | None = None) -> Iterator[tuple[str, File]]:
-        """Of all tables or of some. Of one whose list of shards is lost, only that list is known."""
+        """The files of some tables, or of all. If a table's list is missing or cut, the files in it are left out."""
         for table in self.manifest.tables() if tables is None else tables:
             try:
                 yield from self.read(table).files()
             except DataError:
-                url = self.folder / table.list_name
-                if kind_of(url) and Source.at(url).size == table.shards.size:
+                urls = {self.folder / name: file for name, file in table.lists.items()}
+                if all(kind_of(url) and Source.at(url).size == file.size for url, file in urls.items()):
                     raise
 
     def files(self) -> dict[str, File]:
@@ -111,22 +128,38 @@ class Dataset(Lazy):
         return files
 
 
+def _read_manifest(folder: Folder) -> Manifest:
+    data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
+    if data is None:
+        if folder.sizes(WORK).keys() - {LOCK} or stored_arrays(folder):
+            raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
+        raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
+    return decode_manifest(data, folder / MANIFEST)
+
+
 class _OutgrowableReader(TableReader):
-    """Reads a table even after appends have replaced its list of shards by a longer one."""
+    """Reads a table even after appends have deleted its lists, by taking the beginning of those that replaced them."""
 
-    def _read_list(self) -> Array:
+    def _read_shards(self) -> Array:
+        return self._own_or_a_successors(super()._read_shards, 0)
+
+    def _read_extras(self) -> Array:
+        return self._own_or_a_successors(super()._read_extras, 1)
+
+    def _own_or_a_successors(self, read_own: Callable[[], Array], which: int) -> Array:
         try:
-            return super()._read_list()
+            return read_own()
         except DataError:
-            if kind_of(self.folder / self.table.list_name) or (shards := self._list_from_a_successor()) is None:
+            has_its_lists = all(kind_of(self.folder / name) for name in self.table.lists)
+            if has_its_lists or (lists := self._lists_from_a_successor()) is None:
                 raise
-            return shards
+            return lists[which]
 
-    def _list_from_a_successor(self) -> Array | None:
+    def _lists_from_a_successor(self) -> tuple[Array, Array] | None:
         tried = None
         with contextlib.suppress(DataError):
             while (current := Dataset.open(self.folder.url)).manifest != tried:  # further appends may come meanwhile
-                if (shards := current.shards_from_a_successor(self.table)) is not None:
-                    return shards
+                if lists := current.lists_from_a_successor(self.table):
+                    return lists
                 tried = current.manifest
         return None

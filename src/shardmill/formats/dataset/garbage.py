@@ -1,6 +1,6 @@
 """Garbage collection: deleting the files of a dataset that neither its manifest nor an unfinished job needs.
 
-A kill anywhere in it leaves enough to do it again, since a job's plan goes last.
+A collection that is killed can be done again, since the job's plan, which shows that one is due, is deleted last.
 """
 
 import os
@@ -22,7 +22,7 @@ _TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.fi
 
 @dataclass(frozen=True)
 class Inventory:
-    """The files in a dataset's folder at one moment. Only these are collected, so a run that starts later keeps its."""
+    """The files in a dataset's folder at one moment. Only these are collected, so a later run loses none."""
 
     arrays: dict[str, int]  # with their sizes
     work: list[str]
@@ -33,7 +33,7 @@ class Inventory:
 
 
 def collect_garbage(dataset: Dataset, inventory: Inventory, spared_jobs: list[JobFiles], handshake: Handshake) -> None:
-    """Delete old arrays and tokenizers. `remove_work` then ends the clean-up."""
+    """Delete the arrays and tokenizers that the dataset and the spared jobs do not need. `remove_work` comes next."""
     folder = dataset.folder
     tokenizers = _noted_tokenizers(folder, inventory)
     garbage = {name for files in tokenizers.values() for name in files}
@@ -55,14 +55,14 @@ def collect_garbage(dataset: Dataset, inventory: Inventory, spared_jobs: list[Jo
 
 
 def remove_work(folder: Folder, inventory: Inventory, spared_jobs: list[JobFiles]) -> None:
-    """Delete the receipts, plans and notes of every job but those."""
+    """Delete the receipts, plans and notes of every job but the spared ones."""
     done = [name for name in inventory.work if not any(job.owns(name) for job in spared_jobs)]
     folder.remove(name for name in done if not name.endswith(".plan"))
     folder.remove(name for name in done if name.endswith(".plan"))
 
 
 def _spare_the_needed(dataset: Dataset, garbage: set[str]) -> None:
-    """Take out of the set what a manifest leads to, and what it keeps for open loaders."""
+    """Take out of `garbage` the files that a manifest leads to, and those that it keeps for open loaders."""
     manifest = dataset.manifest
     kept_for_loaders = {*manifest.superseded, *manifest.outgrown}
     garbage.difference_update([name for name in garbage if hash_in(name) in kept_for_loaders])
@@ -70,7 +70,7 @@ def _spare_the_needed(dataset: Dataset, garbage: set[str]) -> None:
     try:
         for table in manifest.tables():
             garbage.difference_update(name for name, _ in dataset.read(table).files())
-    except DataError:  # a list of shards is lost, so any array could be that table's, and it may yet be restored
+    except DataError:  # a table's list is lost, so any array could be that table's, and it may yet be restored
         garbage.difference_update([name for name in garbage if hash_in(name)])
 
 

@@ -36,7 +36,7 @@ _DELETED_AT_ONCE = 4000
 class Intent(msgspec.Struct, kw_only=True):
     """What a run is about to do. Files are given by their names in the dataset's folder."""
 
-    commits: list[str] = []  # those of its new manifest that the present one does not have
+    commits: list[str] = []  # the files of its new manifest that the present manifest does not have
     deletes: list[str] = []
     swaps_manifest: bool = False
     is_conditional: bool = False  # whether the store itself refuses that swap if the manifest has changed
@@ -46,7 +46,7 @@ class Intent(msgspec.Struct, kw_only=True):
     written: float = 0  # seconds since the epoch
 
     def blocks(self, commit: "Intent") -> bool:
-        """Whether another run's commit would be unsafe while this is carried out."""
+        """Whether another run's commit would be unsafe while this intent is carried out."""
         could_lose_a_swap = self.swaps_manifest and not (self.is_conditional and commit.is_conditional)
         return could_lose_a_swap or not set(self.deletes).isdisjoint(commit.commits)
 
@@ -94,7 +94,7 @@ class Handshake:
                 self._folder.remove([self._name])
 
     def announce_commit(self, names: Iterable[str], is_conditional: bool) -> None:
-        """From now on, nobody deletes those of these files that are still there. Raises if that cannot be promised."""
+        """Keep other runs from deleting these files from now on. Raises if one may already be doing so."""
         if self._folder.is_local:
             return
         intent = Intent(commits=list(names), swaps_manifest=True, is_conditional=is_conditional)
@@ -109,7 +109,7 @@ class Handshake:
                 )
 
     def announce_deletion(self, names: Iterable[str]) -> set[str]:
-        """From now on, nobody begins to commit these files. Gives those that other runs are committing already."""
+        """Keep other runs from committing these files from now on. Gives the files that they already commit."""
         if self._folder.is_local:
             return set()
         self._publish(Intent(deletes=list(names)))
@@ -121,7 +121,7 @@ class Handshake:
             self._folder.remove(names[start:stop])
 
     def renew(self) -> None:
-        """Call this just before each step that relies on the intent."""
+        """Extend the intent's lease, or raise if it is too late. Call this before each step that relies on it."""
         if self._intent is None:
             return
         age = time.time() - self._intent.written
@@ -139,7 +139,7 @@ class Handshake:
         self._folder.write(self._name, msgspec.json.encode(intent))
 
     def _others(self) -> Iterator[tuple[str, Intent]]:
-        """The intents that are in force. Void ones are deleted."""
+        """Yield the other runs' intents that are in force, with their names, and delete the void ones."""
         for name in sorted(self._folder.sizes(INTENTS).keys() - {self._name}):
             if (data := self._folder.read(name)) is None:  # its run has finished since the listing
                 continue

@@ -9,9 +9,11 @@ SPLIT_HASH = "split_hash"  # a further column, unless the rows were imported or 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """What a kind of dataset stores, and what its rows are called. `manifest.traits` gives a dataset's."""
+
     row_name: str
     columns: frozenset[str]
-    content_column: str = "ids"  # the ragged one that `ends` cuts
+    content_column: str = "ids"  # the ragged column that holds a row's main content, and that a selection measures
     has_ids: bool = False  # and so a tokenizer, and a validation split
     has_masks: bool = False
     is_index: bool = False  # its rows point into files that lie elsewhere, have keys, and can have banks

@@ -1,4 +1,4 @@
-"""The count that shows every row to be accounted for."""
+"""The ledger, which accounts for every row of a job's inputs."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ _MOST_NOTES, _OTHER_NOTES = 200, "with further keys or fields that nothing reads
 
 
 class Ledger(msgspec.Struct):
-    """Every row that was read was written, or dropped for a reason. Notes count rows worth a look."""
+    """Row counts that must balance: each row read was written, or dropped for a reason. Notes count doubtful rows."""
 
     read: Count = 0
     written: Count = 0
@@ -31,6 +31,7 @@ class Ledger(msgspec.Struct):
         return Ledger(self.read + other.read, self.written + other.written, dropped, notes)
 
     def check(self, stored: int) -> None:
+        """Raise unless the ledger balances, and the shards hold as many rows as it says were written."""
         dropped = sum(self.dropped.values())
         if self.read != self.written + dropped or self.written != stored:
             raise DataError(

@@ -1,4 +1,4 @@
-"""`manifest.json`: the one file that changes. It is untrusted input, so it holds hashes and plain names, no paths."""
+"""`manifest.json`: the one file of a dataset that changes. It is untrusted input, so it holds no paths."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,21 +6,25 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DamagedData, DataError
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import KINDS, SPLIT_HASH, Kind, Traits
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.table import Count, File, PlainName, Sha256, Table
-from shardmill.formats.table.digest import hash_json
+from shardmill.formats.table.digest import Digest, hash_json
+from shardmill.storage.checksums import read_verified
+from shardmill.storage.files import Source
+from shardmill.storage.folder import Folder
 
 MANIFEST = "manifest.json"
 VERSION = 3
 MAX_MANIFEST_BYTES = 16 << 20
-AS_RUN = "tokenizer.as-run.json"  # among a tokenizer's files: the one on the Hub is not always what AutoTokenizer runs
+# The pipeline that made the ids, among a tokenizer's files. AutoTokenizer may run another than `tokenizer.json`.
+AS_RUN = "tokenizer.as-run.json"
 
 
 class Vocabulary(msgspec.Struct):
-    """What the ids mean. An import without `--tokenizer` knows the sizes alone."""
+    """The tokenizer that a dataset's ids belong to. An import without `--tokenizer` knows only the sizes."""
 
     size: Count  # len(tokenizer)
     id_limit: Count  # the largest id plus one; larger than `size` in a sparse vocabulary
@@ -38,8 +42,15 @@ class Vocabulary(msgspec.Struct):
     def dtype(self) -> str:
         return "<u2" if self.id_limit <= 1 << 16 else "<u4"
 
+    def read_file(self, dataset_folder: Folder, name: str) -> bytes:
+        """One of `files`, which is checked against its hash."""
+        file = self.files[name]
+        return read_verified(Source(dataset_folder / f"{self.folder}/{name}", file.size), file.sha256)
+
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """All that is known of a dataset without reading an array. docs/format.md describes each key."""
+
     format: Literal["shardmill"] = "shardmill"
     version: int = VERSION
     kind: Kind
@@ -63,7 +74,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     command: dict[str, Any] = {}  # that command's options, to say how another one differs
     revision: int = 1  # of the job's computation, which rises when the same command would give other rows
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
-    outgrown: list[Sha256] = []  # lists of shards of the previous manifest, which longer ones have replaced
+    outgrown: list[Sha256] = []  # lists of the previous manifest's tables, which longer ones have replaced
 
     def __post_init__(self) -> None:
         columns = [table.columns.keys() - {SPLIT_HASH} for table in self.splits.values()]
@@ -88,7 +99,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return {**self.banks, **self.attributes, **self.selections}
 
     def with_attachments(self, attachments: Mapping[str, Attachment]) -> "Manifest":
-        """A copy that has these and no others."""
+        """A copy of the manifest that has these attachments and no others."""
         return msgspec.structs.replace(
             self,
             banks={name: each for name, each in attachments.items() if isinstance(each, Bank)},
@@ -97,16 +108,16 @@ class Manifest(msgspec.Struct, kw_only=True):
         )
 
     def changed_since(self, selection: Selection) -> list[str]:
-        """Of the attributes and selections that a selection was made from, those that have grown or changed since."""
+        """The names of the attributes and selections that have grown or changed since a selection used them."""
         return self.changed_among(selection.uses)
 
     def changed_among(self, contents: Mapping[str, str]) -> list[str]:
-        """Of some attributes and selections, each given with a hash of its content, those that have another now."""
+        """Given the `content` that some attributes and selections once had, the names of those with another now."""
         now = self.attributes | self.selections
         return [name for name, then in contents.items() if name in now and now[name].content != then]
 
     def own_tables(self) -> list[Table]:
-        """Those that are not attached."""
+        """The tables that belong to the rows themselves, and to no attachment."""
         return [*self.splits.values(), self.sources, self.losses, *filter(None, [self.lookup])]
 
     def tables(self) -> Iterator[Table]:
@@ -115,9 +126,10 @@ class Manifest(msgspec.Struct, kw_only=True):
             yield from attachment.tables()
 
     def content_fingerprint(self) -> str:
-        return hash_json([self.kind, {name: table.digests for name, table in self.splits.items() if table.rows}])
+        return fingerprint_of(self.kind, {name: table.digests for name, table in self.splits.items() if table.rows})
 
     def encode(self) -> bytes:
+        """Bring `fingerprint` up to date, and give the file's bytes, which end with a checksum of the rest."""
         self.fingerprint = self.content_fingerprint()
         body = json.loads(msgspec.json.encode(self))
         data = json.dumps({**body, "checksum": hash_json(body)}, indent=1).encode() + b"\n"
@@ -126,7 +138,13 @@ class Manifest(msgspec.Struct, kw_only=True):
         return data
 
 
+def fingerprint_of(kind: Kind, splits: Mapping[str, Mapping[str, Digest]]) -> str:
+    """A dataset's fingerprint, from the digests of each split that has rows."""
+    return hash_json([kind, splits])
+
+
 def decode_manifest(data: bytes, url: str) -> Manifest:
+    """Parse and validate a manifest. `url` is only for messages."""
     if len(data) > MAX_MANIFEST_BYTES:
         raise DataError(f"{url} is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit for a manifest.")
     try:
@@ -141,4 +159,4 @@ def decode_manifest(data: bytes, url: str) -> Manifest:
     except DataError:
         raise
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise DataError(f"{url} is damaged: {error}. Restore it from a copy, or build the dataset again.") from None
+        raise DamagedData(f"{url} is damaged: {error}. Restore it from a copy, or build the dataset again.") from None

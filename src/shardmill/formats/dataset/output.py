@@ -1,4 +1,9 @@
-"""An output folder while one writer holds it: the lock, and the commit, which swaps the manifest."""
+"""A dataset's folder while one job writes to it: the lock, and the commit.
+
+Arrays are immutable and nothing refers to them until the manifest does, so a commit is one atomic swap of the manifest.
+On a disk, a file lock keeps other jobs out. An object store has no lock: there the swap is a conditional write, and
+`intents.py` keeps other runs from deleting the files that it is about to name.
+"""
 
 import contextlib
 import fcntl
@@ -20,20 +25,22 @@ from shardmill.formats.dataset.work import DATASET_JOB, LOCK, JobFiles, unfinish
 from shardmill.formats.table import Table
 from shardmill.storage.array_files import ARRAYS, SUBFOLDERS, hash_in
 from shardmill.storage.files import kind_of, sync
-from shardmill.storage.folder import WORK, Condition, Folder
+from shardmill.storage.folder import WORK, Folder, Precondition
 
 _OF_ONE_RUN = (".tmp", ".run", ".arrow")  # scratch files, the node check's marker, and a staged `datasets` object
 _MANIFEST_OPENING = b'{\n "format": "shardmill"'
 
 
 class Output:
+    """A job's hold on its output folder. Enter it, call `open_existing`, write the arrays, and then `commit`."""
+
     def __init__(self, folder: Folder, job: str = DATASET_JOB, takes_lock: bool = True) -> None:
         self.folder, self.work = folder, JobFiles(folder, job)
         self._takes_lock = takes_lock and folder.is_local
         self.existing: Dataset | None = None
         self.temporary: list[str] = []  # files of this run alone, which go when it ends
         self._seen: tuple[bytes | None, str] | None = None  # the manifest and its version, once read
-        self._condition: Condition | None = None
+        self._condition: Precondition | None = None
         self._lock: int | None = None
         self._created = False
 
@@ -69,7 +76,7 @@ class Output:
                 raise DataError(f"{self.folder / name} is a link. shardmill writes only inside the dataset.")
 
     def open_existing(self, overwrite: bool) -> Dataset | None:
-        """The dataset that is there. A damaged manifest of ours may be overwritten; another tool's never is."""
+        """Open the folder's dataset, if any. A damaged manifest may be overwritten, but never another tool's."""
         data, _ = self._seen = self.folder.read_versioned(MANIFEST, MAX_MANIFEST_BYTES + 1)
         if data is None:
             return None
@@ -81,12 +88,12 @@ class Output:
                 raise
         return self.existing
 
-    def probe_the_store(self) -> Condition:
-        """Find out, once, how the manifest can be swapped. Doing so before the work shows that it can be written."""
+    def probe_the_store(self) -> Precondition:
+        """Find out, once, which conditional write can swap the manifest. Before the work, this tests access too."""
         if self._condition is None:
             probe = f"{WORK}/{os.urandom(8).hex()}.tmp"
             self.temporary.append(probe)
-            self._condition = self.folder.find_condition(probe)
+            self._condition = self.folder.probe_precondition(probe)
         return self._condition
 
     def store_tokenizer(self, vocabulary: Vocabulary, files: Mapping[str, bytes]) -> None:
@@ -96,7 +103,7 @@ class Output:
             self.folder.write(f"{vocabulary.folder}/{name}", data)
 
     def note_tokenizer(self, vocabulary: Vocabulary) -> None:
-        """Record which files of its folder are ours, since no manifest may be left to say so."""
+        """Record which files in a tokenizer's folder are ours, so that they can be collected without a manifest."""
         self.folder.write(f"{WORK}/{vocabulary.folder}.files", msgspec.json.encode(list(vocabulary.files)))
 
     def refuse_to_lose_attachments(self, kept: Iterable[str] = ()) -> None:
@@ -111,7 +118,7 @@ class Output:
             )
 
     def with_attachments_kept(self, manifest: Manifest) -> Manifest:
-        """A replacement has the present attachments too, if it has the same rows. If not, it must bring its own."""
+        """Carry the present attachments over to a replacement with the same rows. Raises if any would be lost."""
         present = self.existing.manifest if self.existing else None
         if present and present.fingerprint == manifest.content_fingerprint():
             manifest = manifest.with_attachments(present.attachments | manifest.attachments)
@@ -121,12 +128,12 @@ class Output:
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         """Swap the manifest, and collect the garbage. With `keep_existing`, loaders of the present one can go on."""
         assert self._seen, "open_existing comes first"
-        dataset, new_tables = Dataset(self.folder, manifest), self._tables_to_vouch_for(manifest)
+        dataset, new_tables = Dataset(self.folder, manifest), self._tables_to_require(manifest)
         if self.existing and self.existing.manifest.tokenizer:
             self.note_tokenizer(self.existing.manifest.tokenizer)
         condition = self.probe_the_store()
         with Handshake(self.folder) as handshake:
-            handshake.announce_commit(self._new_files(dataset, new_tables), condition is not Condition.NONE)
+            handshake.announce_commit(self._new_files(dataset, new_tables), condition is not Precondition.NONE)
             inventory = Inventory.of(self.folder)
             if hole := dataset.damage(new_tables, inventory.arrays):
                 raise DataError(f"{hole} The dataset would have a hole. If another run deleted it, run this again.")
@@ -159,14 +166,17 @@ class Output:
         self.temporary.clear()
 
     def _new_files(self, dataset: Dataset, tables: list[Table]) -> Iterator[str]:
-        """Of the tokenizer and those tables, the files that the present manifest does not protect already."""
+        """The files of the tokenizer and of these tables that the present manifest does not already protect."""
         present = self.existing
         protected = {name for name, _ in chain(present.known_arrays(), present.tokenizer_files())} if present else set()
         wanted = chain(dataset.known_arrays(tables), dataset.tokenizer_files())
         yield from (name for name, _ in wanted if name not in protected)
 
-    def _tables_to_vouch_for(self, manifest: Manifest) -> list[Table]:
-        """A damaged attachment that is only carried along must not stop a job from mending the rows, or another."""
+    def _tables_to_require(self, manifest: Manifest) -> list[Table]:
+        """The tables whose files must be there at the commit: all but those of attachments that are carried along.
+
+        A damaged attachment must not stop a job from mending the rows, or another attachment.
+        """
         carried = self.existing.manifest.attachments if self.existing else {}
         new = [attachment for name, attachment in manifest.attachments.items() if carried.get(name) != attachment]
         return [*manifest.own_tables(), *(table for attachment in new for table in attachment.tables())]
@@ -198,7 +208,7 @@ class Output:
             self.folder.remove_if_empty("")
 
     def _remove_leftovers(self) -> None:
-        """Under the lock, files of a single run are this one's or a dead one's."""
+        """Delete the files that last for one run. Under the lock, they are this run's or a dead run's."""
         self.folder.remove([name for name in self.folder.sizes(WORK) if name.endswith(_OF_ONE_RUN)])
 
     def _another_run_has_finished(self) -> bool:
@@ -213,7 +223,7 @@ class Output:
 def _keep_for_open_loaders(old: Dataset, new: Dataset) -> None:
     """Name, in the new manifest, the files that loaders of earlier manifests may still open.
 
-    A list of shards that a longer one begins with can be rebuilt from that one, so only the latest such are kept.
+    A table's list can be rebuilt from a longer one that begins with it, so only the latest such lists are kept.
     Otherwise each append would leave a copy of every list, and the disk would grow with the square of their number.
     """
     replaced = {name for name, _ in old.known_arrays()}
@@ -221,7 +231,8 @@ def _keep_for_open_loaders(old: Dataset, new: Dataset) -> None:
     if not replaced:
         new.manifest.outgrown, new.manifest.superseded = old.manifest.outgrown, old.manifest.superseded
         return
-    changed = [table for table in old.manifest.tables() if table.list_name in replaced]
-    outgrown = {table.shards.sha256 for table in changed if new.shards_from_a_successor(table) is not None}
+    changed = [table for table in old.manifest.tables() if not replaced.isdisjoint(table.lists)]
+    grown = [table for table in changed if new.lists_from_a_successor(table)]
+    outgrown = {file.sha256 for table in grown for name, file in table.lists.items() if name in replaced}
     new.manifest.outgrown = sorted(outgrown)
     new.manifest.superseded = sorted({*filter(None, map(hash_in, replaced)), *old.manifest.superseded} - outgrown)

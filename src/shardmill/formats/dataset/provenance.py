@@ -1,7 +1,8 @@
 """Where rows came from, and which were lost.
 
-All the inputs' rows are numbered in one sequence. Each source spans a stretch of it, and each stored row and each
-loss has an `origin` in it.
+The lines or rows of all sources are numbered in one sequence, in which each source has a range. The *origin* of a
+stored row, or of a loss, is its number in that sequence. A worker does not know where its unit begins there, so the
+column `origin` counts from the shard's first origin, which the driver sets.
 """
 
 from collections.abc import Iterator
@@ -22,10 +23,10 @@ LOSSES: Schema = {"message": Field("|u1", ends="ends"), "ends": INT64, "origin":
 
 
 class Tally(msgspec.Struct):
-    """What was taken from one source, or from a piece of it."""
+    """Counts and hashes of what a job has taken from one source, or from a piece of it. Pieces add up."""
 
-    span: int = 0  # positions passed, blank lines too
-    position: str = "row"  # what a position is called
+    span: int = 0  # how many lines or rows were passed, blank lines too
+    position: str = "row"  # what messages call one of those
     rows: int = 0
     tokens: int = 0
     lost: int = 0
@@ -47,6 +48,8 @@ class Tally(msgspec.Struct):
 
 
 class SourceEntry(msgspec.Struct, omit_defaults=True):
+    """One input file as a dataset remembers it, so that an append can tell whether it holds the file already."""
+
     url: str
     size: int
     stamp: str
@@ -61,7 +64,7 @@ class SourceEntry(msgspec.Struct, omit_defaults=True):
         return self.label or self.url
 
     def place(self, number: int) -> str:
-        """Where a position of this source is, for people."""
+        """Name a position of this source for a message, as in `a.jsonl, line 7`."""
         if not self.taken.position:
             return self.name
         return f"{self.name}, {self.taken.position} {self.positions_before + number + 1:,}"
@@ -73,6 +76,8 @@ def write_sources(folder: Folder, entries: list[SourceEntry]) -> list[Shard]:
 
 
 class Provenance(Lazy):
+    """A dataset's sources and losses. Iterate over it for the sources, or ask where a row came from."""
+
     def __init__(self, sources: TableReader, losses: TableReader) -> None:
         self._sources, self._losses = sources, losses
 
@@ -88,6 +93,7 @@ class Provenance(Lazy):
 
     @cached_property
     def offsets(self) -> Array:
+        """The first origin of each source, and the number of all origins."""
         return offsets_of(self._sources.column("span").read(0, len(self)))
 
     def source(self, number: int) -> SourceEntry:
@@ -102,7 +108,7 @@ class Provenance(Lazy):
     def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
         """The number of the source of each of a range of rows."""
         shards = offsets_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
-        origins = table.shards["first_row"][shards]
+        origins = table.bases[shards]
         if "origin" in table.table.columns:  # an index has none, since each of its shards is one source
             origins = origins + table.column("origin").fetch(start, stop)
         return np.asarray(self.offsets.searchsorted(origins, "right") - 1)
@@ -113,12 +119,14 @@ class Provenance(Lazy):
         return source.place(position)
 
     def locate(self, table: TableReader, row: int) -> tuple[SourceEntry, int]:
+        """The source that a row of `table` came from, and the row's position in it."""
         origins = table.column("origin")
-        origin = int(table.shards["first_row"][origins.find(row)[0]] + origins[row])
+        origin = int(table.bases[origins.find(row)[0]] + origins[row])
         number = self.source_at(origin)
         return self.source(number), origin - int(self.offsets[number])
 
     def losses(self) -> Iterator[str]:
+        """A message for each error that `--skip-errors` has passed over."""
         messages = self._losses.ragged("message")
         for row in range(len(messages)):
             yield f"{self.describe(self._losses, row)}: {messages[row].tobytes().decode()}"

@@ -13,17 +13,17 @@ import msgspec
 from shardmill.storage.folder import WORK, Folder
 
 LOCK = f"{WORK}/lock"
-DATASET_JOB = "dataset"  # whichever command makes or extends the rows
+DATASET_JOB = "dataset"  # the job name of whichever command makes or extends the rows
 
 
 class Plan(msgspec.Struct):
-    """What a job set out to do."""
+    """What a job set out to do, which it stores so that its next run and `info` can tell."""
 
-    request: str
-    title: str  # as people would call it
+    request: str  # the hash of its request
+    title: str  # the command, as people would call it
     tokenizer: str | None = None
     overwriting: bool = False  # whether another --overwrite may take up its units
-    stages: dict[str, list[str]] = {}  # those that it has begun, each with the names of its receipts
+    stages: dict[str, list[str]] = {}  # the stages that it has begun, each with the names of its receipts
     options: dict[str, Any] = {}  # the command's, with what it has settled by itself, such as today's date
 
     @property
@@ -33,6 +33,8 @@ class Plan(msgspec.Struct):
 
 @dataclass(frozen=True)
 class JobFiles:
+    """The plan, the receipts and the staged files that one job keeps in an output's `.shardmill/`."""
+
     folder: Folder
     job: str
 
@@ -44,7 +46,7 @@ class JobFiles:
         return f"{WORK}/{self.job}.{key}.json"
 
     def staged_name(self, key: str) -> str:
-        """For a file that is no array, and waits to be moved into place."""
+        """The name for a file that is no array, and waits to be moved into place."""
         return f"{WORK}/{self.job}.{key}.staged"
 
     def owns(self, name: str) -> bool:
@@ -70,7 +72,7 @@ class JobFiles:
         return len(set(self.receipts()).intersection(plan.receipts))
 
     def array_hashes(self) -> set[str]:
-        """Of the files that its finished units have written."""
+        """The hashes of the arrays that the job's finished units have written."""
         receipts = self.folder.read_many(self.receipts())
         return {sha.decode() for data in receipts for sha in re.findall(rb"[0-9a-f]{64}", data or b"")}
 

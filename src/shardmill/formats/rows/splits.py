@@ -1,22 +1,48 @@
-"""A split as loaders and exports read it: a stored table, or a selection of a stored table's rows.
+"""A split as loaders, jobs and exports read it: a stored table, or a selection of a stored table's rows.
 
-A selection copies nothing. Its table lists the rows, where the values of each start in the stored split, and where
-they end within the selection's own shard. Its columns are read through that list, and look like stored ones.
+A selection copies nothing. Its table lists the numbers of the rows, where the content of each row starts in the stored
+split, and where it ends within the selection's own shard. Its columns are read through that list, and behave like
+stored ones.
+
+A selection that repeats rows lists them in *passes*: pass k has the rows with more than k repeats. So the row numbers
+rise within each pass and within each shard, but not from one pass to the next.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy
+from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.manifest import fingerprint_of
 from shardmill.formats.table import TableReader
 from shardmill.formats.table.column import Column, Ragged, Segment
-from shardmill.storage.cached import Span
+from shardmill.formats.table.digest import Digest, hash_json
+from shardmill.storage.cached import CachedSource, Span
+
+_ROWS_FOR_A_WINDOW = 8192  # one window's search in a selection's list costs about as much as checking so many rows
+
+
+def selection_fingerprint(stored_content: str, digests: Mapping[str, Digest]) -> str:
+    """A selection's fingerprint, from the `content` of its stored split and the digests of its own table."""
+    return hash_json([stored_content, digests])
+
+
+def _content_of(digests: Mapping[str, Digest]) -> str:
+    return "-".join(digest.value for _, digest in sorted(digests.items()))
 
 
 class Split(Lazy):
+    """The split or the selection of this name in a dataset. Read it with `column` and `ragged`.
+
+    Its rows are numbered from 0. A *stored row* is a row's number in the stored split, which for a selection is
+    another number, and which attributes, banks and provenance go by.
+    """
+
     def __init__(self, dataset: Dataset, name: str) -> None:
         self.dataset, self.name = dataset, name
         self.selection = dataset.manifest.selections.get(name)
@@ -32,25 +58,33 @@ class Split(Lazy):
 
     @property
     def value_count(self) -> int:
-        """How many ids, bytes of records or members it has."""
+        """How many ids, bytes of records or tar members the split has."""
         if self.selection:
             return self.selection.values
         return self.stored.table.counts[self.dataset.manifest.traits.content_column]
 
     @property
     def content(self) -> str:
-        """Tells its rows from any others, whatever happens to the other splits. Loader states hold this."""
-        if self.selection:
-            return self.selection.fingerprint
-        return "-".join(digest.value for _, digest in sorted(self.stored.table.digests.items()))
+        """A hash of the split's rows, which no change to another split affects. Loader states hold it."""
+        return self.selection.fingerprint if self.selection else _content_of(self.stored.table.digests)
+
+    def prefix_rows(self, content: str) -> int | None:
+        """If `content` is this split's, or was before some appends, how many rows the split had then. Otherwise None.
+
+        Those rows are still its first rows. An index is also known by the dataset's fingerprint, as in loader states.
+        """
+        if content == self.content:
+            return len(self)
+        return next((rows for rows, earlier in self._contents_so_far() if earlier == content), None)
 
     @property
     def extent(self) -> int:
-        """How many of the stored split's first rows it lies among."""
-        return self.stored_row(len(self) - 1) + 1 if len(self) else 0
+        """The highest stored row of the split, plus one."""
+        return self.stored_row(self._passes[0][1] - 1) + 1 if len(self) else 0
 
     @cached_property
     def stored_content(self) -> Ragged:
+        """The ids, bytes or members of all rows of the stored split."""
         return self.stored.ragged(self.dataset.manifest.traits.content_column)
 
     def stored_row(self, number: int) -> int:
@@ -60,45 +94,98 @@ class Split(Lazy):
         return self._rows.take(numbers) if self.selection else numbers
 
     def number_of(self, stored_row: int) -> int | None:
+        """The number in this split of a stored row, or of its first copy. None if the split does not hold it."""
         if self.selection is None:
             return stored_row
-        number = self._rows.search(stored_row)
-        return number if number < len(self) and self.stored_row(number) == stored_row else None
+        first, stop = self._passes[0]
+        number = self._rows.search(stored_row, first, stop)
+        return number if number < stop and self.stored_row(number) == stored_row else None
 
     def rows_before(self, stored_row: int) -> int:
-        """How many of its rows lie before that row of the stored split."""
-        return self._rows.search(stored_row) if self.selection else stored_row
+        """How many of the split's rows have a lower stored row than this. Each copy of a repeated row counts."""
+        if self.selection is None:
+            return stored_row
+        return sum(self._rows.search(stored_row, first, stop) - first for first, stop in self._passes)
 
     def holds(self, start: int, stop: int) -> Array:
-        """For each of a range of the stored split's rows, whether it is one of these."""
+        """For each of a range of stored rows, whether this split holds it."""
         held = np.full(stop - start, self.selection is None)
         if self.selection:
-            held[self._rows.fetch(self._rows.search(start), self._rows.search(stop)) - start] = True
+            held[self.listed_in_pass(0, start, stop) - start] = True
         return held
 
+    def repeats(self, start: int, stop: int) -> Array:
+        """For each of a range of stored rows, how many times this split holds it."""
+        counts = self.holds(start, stop).astype(np.int64)
+        for later_pass in range(1, len(self._passes)):
+            counts[self.listed_in_pass(later_pass, start, stop) - start] += 1
+        return counts
+
+    def listed_in_pass(self, number: int, start: int, stop: int) -> Array:
+        """The stored rows from `start` to `stop` that one pass of a selection lists."""
+        low, high = (self._rows.search(row, *self._passes[number]) for row in (start, stop))
+        return self._rows.fetch(low, high)
+
     def column(self, name: str) -> Column:
+        """A column with one value for each row, or the values of a ragged column end to end."""
         if name not in self._columns:
-            self._columns[name] = self._open_column(name)
+            self._columns[name] = self._open_selected(name) if self.selection else self.stored.column(name)
         return self._columns[name]
 
     def ragged(self, name: str) -> Ragged:
-        if self.selection is None:
-            return Ragged(self.column(name), self.column(str(self.stored.table.columns[name].ends)))
-        stored = Ragged(self._stored_split.column(name), self._stored_split.column("ends"))
-        return _SelectedRagged(self.column(name), self._listed.column("ends"), stored, self._rows)
+        ends = str(self.stored.table.columns[name].ends)
+        if self.selection:
+            return _SelectedRagged(self, name, ends, self._stored_split.ragged(name), self._rows)
+        return Ragged(self.column(name), self.column(ends))
 
-    def _open_column(self, name: str) -> Column:
-        if self.selection is None:
-            return self.stored.column(name)
-        stored = self._stored_split.column(name)
-        if self.stored.table.columns[name].ends:
-            return _SelectedValues(stored, self._listed, self.selection.values)
+    def _contents_so_far(self) -> Iterator[tuple[int, str]]:
+        """Each `content` that the split can have had, with its number of rows then."""
+        stored_history, manifest = list(self.stored.history()), self.dataset.manifest
+        if self.selection:
+            # Its fingerprint also covers the stored split, in whichever state that was when the selection was made.
+            contents = [_content_of(digests) for _, digests in stored_history]
+            for rows, digests in self._listed.history():
+                yield from ((rows, selection_fingerprint(content, digests)) for content in contents)
+            return
+        for rows, digests in stored_history:
+            yield rows, _content_of(digests)
+            if manifest.traits.is_index:
+                yield rows, fingerprint_of(manifest.kind, {self.name: digests})
+
+    def _open_selected(self, name: str) -> Column:
+        schema, stored = self.stored.table.columns, self._stored_split.column(name)
+        if ends := schema[name].ends:
+            return _SelectedValues(stored, self._placement(ends))
+        if any(field.ends == name for field in schema.values()):
+            return self._placement(name).ends
         counts = self._listed.shards["rows"]
         return Column(counts, stored.dtype, lambda shard: _SelectedSegment(stored, self._rows.segments[shard]))
+
+    def _placement(self, ends: str) -> "_Placement":
+        """Where the selected rows lie in the ragged columns that `ends` cuts. Only that of the content is stored."""
+        if ends not in self._placements:
+            schema, listed = self.stored.table.columns, self._listed
+            if ends == schema[self.dataset.manifest.traits.content_column].ends:
+                counts = np.diff(listed.bases, append=self.value_count)
+                self._placements[ends] = _Placement(listed.column("start"), listed.column("ends"), counts)
+            else:
+                name = next(name for name, field in schema.items() if field.ends == ends)
+                self._placements[ends] = _Placement.compute(self._stored_split.ragged(name), listed)
+        return self._placements[ends]
 
     @cached_property
     def _columns(self) -> dict[str, Column]:
         return {}
+
+    @cached_property
+    def _placements(self) -> dict[str, "_Placement"]:
+        return {}
+
+    @cached_property
+    def _passes(self) -> list[tuple[int, int]]:
+        """The range of numbers that each pass has."""
+        counts = self.selection.passes if self.selection and self.selection.passes else [len(self)]
+        return list(pairwise(offsets_of(counts).tolist()))
 
     @cached_property
     def _stored_split(self) -> "Split":
@@ -114,8 +201,31 @@ class Split(Lazy):
         return self._listed.column("row")
 
 
+class _Placement(NamedTuple):
+    """Where the rows of a selection lie in a ragged column."""
+
+    starts: Column  # of each row, among the stored column's values
+    ends: Column  # of each row, among the values that its shard of the selection selects
+    counts: Array  # of the values that each shard selects
+
+    @classmethod
+    def compute(cls, stored: Ragged, listed: TableReader) -> "_Placement":
+        """Derive it from the stored column's ends. That takes one pass, and then memory for the shards in use."""
+
+        def starts_and_ends(shard: int) -> tuple[Array, Array]:
+            starts, stops = stored.bounds(listed.whole("row", shard))
+            return starts, np.cumsum(stops - starts)
+
+        rows = listed.shards["rows"]
+        return cls(
+            starts=Column(rows, np.int64, lambda shard: Segment.holding(starts_and_ends(shard)[0])),
+            ends=Column(rows, np.int64, lambda shard: Segment.holding(starts_and_ends(shard)[1])),
+            counts=np.array([starts_and_ends(shard)[1][-1] for shard in range(len(rows))]),
+        )
+
+
 class _SelectedSegment(Segment):
-    """One shard's worth of a column that has a value for each row."""
+    """What one shard of a selection takes from a column that has one value for each row."""
 
     def __init__(self, stored: Column, rows: Segment) -> None:
         super().__init__(rows.source, stored.dtype, 0, rows.count, mapped=False)
@@ -127,33 +237,43 @@ class _SelectedSegment(Segment):
     def spans(self, start: int, stop: int) -> list[Span]:
         return self._stored.spans_at(self._rows.read(start, stop))
 
-    def _fetch(self, start: int, stop: int) -> Array:
+    def fetch(self, start: int, stop: int) -> Array:
         rows = self._rows.read(start, stop)
         return self._stored.gather(rows, rows + 1)
 
 
 class _SelectedValueSegment(Segment):
-    """One shard's worth of a ragged column."""
+    """What one shard of a selection takes from a ragged column."""
 
     def __init__(self, stored: Column, starts: Segment, ends: Segment, count: int) -> None:
         super().__init__(ends.source, stored.dtype, 0, count, mapped=False)
         self._stored, self._starts, self._ends = stored, starts, ends
-        # These give Python's own integers, and fast. A loader of remote data must not fetch them whole.
-        self.starts_and_ends = None if ends.is_cached else (starts.hold().data, ends.hold().data)
+        self.starts_and_ends: tuple[memoryview, memoryview] | None = None  # these give Python's own integers, and fast
+        self._windows_read = 0
+
+    def count_a_window(self) -> None:
+        """Set `starts_and_ends` once enough windows have been read to pay for reading and checking both whole.
+
+        A few random windows must not bring in the whole list, and a loader of remote data never fetches it whole.
+        """
+        self._windows_read += 1
+        rows = self._ends.count
+        if self._windows_read * _ROWS_FOR_A_WINDOW > rows and not isinstance(self._ends.source, CachedSource):
+            self.starts_and_ends = self._starts.read(0, rows).data, self._ends.read(0, rows).data
 
     def spans(self, start: int, stop: int) -> list[Span]:
-        return self._stored.spans(*self._pieces(start, stop))
+        return self._stored.spans(*self._stored_ranges(start, stop))
 
     def read(self, start: int, stop: int) -> Array:
-        parts = [self._stored.read(low, high) for low, high in zip(*self._pieces(start, stop), strict=True)]
+        parts = [self._stored.read(low, high) for low, high in zip(*self._stored_ranges(start, stop), strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, self.dtype), *parts])
 
-    def _fetch(self, start: int, stop: int) -> Array:
-        return self._stored.gather(*self._pieces(start, stop))
+    def fetch(self, start: int, stop: int) -> Array:
+        return self._stored.gather(*self._stored_ranges(start, stop))
 
-    def _pieces(self, start: int, stop: int) -> tuple[Array, Array]:
-        """Where a range of these values starts and stops in the stored column: once for each row that it touches."""
-        first, last = (self._ends.place_above(value, self.count) for value in (start, stop - 1))
+    def _stored_ranges(self, start: int, stop: int) -> tuple[Array, Array]:
+        """Where a range of these values lies in the stored column: a start and a stop for each row that it touches."""
+        first, last = (self._ends.bisect_right(value, self.count) for value in (start, stop - 1))
         offsets = self._ends.read(first - 1, last + 1) if first else np.append(0, self._ends.read(0, last + 1))
         begins, ends = offsets[:-1], offsets[1:]
         shifts = self._starts.read(first, last + 1) - begins
@@ -161,29 +281,32 @@ class _SelectedValueSegment(Segment):
 
 
 class _SelectedValues(Column):
-    def __init__(self, stored: Column, listed: TableReader, count: int) -> None:
-        def open_segment(shard: int) -> Segment:
-            starts, ends = listed.segment("start", shard), listed.segment("ends", shard)
-            return _SelectedValueSegment(stored, starts, ends, int(counts[shard]))
+    """The values that a selection takes from a ragged column, end to end."""
 
-        counts = np.diff(listed.shards["first_row"], append=count)
-        super().__init__(counts, stored.dtype, open_segment)
+    def __init__(self, stored: Column, placement: _Placement) -> None:
+        def open_segment(shard: int) -> Segment:
+            starts, ends = placement.starts.segments[shard], placement.ends.segments[shard]
+            return _SelectedValueSegment(stored, starts, ends, int(placement.counts[shard]))
+
+        super().__init__(placement.counts, stored.dtype, open_segment)
         self._stored = stored
 
     def window(self, start: int, length: int) -> Array:
         return np.asarray(self.windows([start], length)[0])
 
     def windows(self, starts: list[int], length: int) -> Array:
-        """A trainer spends its time in this loop, so it cuts the pieces itself and joins them only once."""
+        """A trainer spends its time in this loop, so it works on memoryviews, without NumPy, and joins them once."""
         offsets = self.offset_list
-        stored, stored_offsets = self._stored.segments, self._stored.offset_list
-        pieces = []
+        viewers, stored_offsets = self._stored.viewers, self._stored.offset_list
+        views = []
         for start in starts:
             after = bisect_right(offsets, start)
             shard = self.segments[after - 1]
             assert isinstance(shard, _SelectedValueSegment)
+            if shard.starts_and_ends is None:
+                shard.count_a_window()
             if start + length > offsets[after] or shard.starts_and_ends is None:
-                pieces.append(self.read(start, start + length).data)
+                views.append(self.read(start, start + length).data)
                 continue
             row_starts, ends = shard.starts_and_ends
             at = start - offsets[after - 1]  # among the shard's values
@@ -193,18 +316,30 @@ class _SelectedValues(Column):
             while at < stop:
                 end = ends[row]
                 count = (end if end < stop else stop) - at  # calling `min` is measurably slower
-                place = row_starts[row] + skipped  # in the stored column
-                number = bisect_right(stored_offsets, place) - 1  # a row lies in one shard
-                place -= stored_offsets[number]
-                pieces.append(stored[number].view(place, place + count))
+                position = row_starts[row] + skipped  # in the stored column
+                number = bisect_right(stored_offsets, position) - 1  # a row lies in one shard
+                position -= stored_offsets[number]
+                views.append(viewers[number](position, position + count))
                 at, row, skipped = at + count, row + 1, 0
-        return np.frombuffer(bytearray().join(pieces), self.dtype).reshape(-1, length)
+        return np.frombuffer(bytearray().join(views), self.dtype).reshape(-1, length)
 
 
 class _SelectedRagged(Ragged):
-    def __init__(self, values: Column, ends: Column, stored: Ragged, rows: Column) -> None:
-        super().__init__(values, ends)
-        self._stored, self._rows = stored, rows
+    """A ragged column of a selection. Single rows come straight from the stored column, and need no `_Placement`."""
+
+    def __init__(self, split: Split, name: str, ends: str, stored: Ragged, rows: Column) -> None:
+        self._split, self._name, self._ends_name, self._stored, self._rows = split, name, ends, stored, rows
+
+    @cached_property
+    def values(self) -> Column:  # type: ignore[override]
+        return self._split.column(self._name)
+
+    @cached_property
+    def ends(self) -> Column:  # type: ignore[override]
+        return self._split.column(self._ends_name)
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def __getitem__(self, row: int) -> Array:
         return self._stored[int(self._rows[row])]

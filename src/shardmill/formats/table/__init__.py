@@ -1,7 +1,10 @@
 """The one stored structure: a table of named columns, cut into shards, one `.npy` file for each column of a shard.
 
-A column has one value for each row, or is ragged: it then names the column that holds its rows' ends.
-Files are named by their SHA-256, so writing the same shard twice, or at once, is harmless.
+A column either has one value for each row, or is *ragged*: it then names the column that holds its rows' end offsets.
+Files are named by their SHA-256, so writing the same shard twice, or from two workers at once, is harmless.
+
+Workers write shards with a `ShardWriter`. The driver lists them with a `TableBuilder`, which gives the `Table` that a
+manifest holds. A `TableReader` opens that again.
 """
 
 from shardmill.formats.table.builder import TableBuilder, write_table

@@ -1,95 +1,110 @@
-"""Reading arrays that lie in many files. Every loader, native or foreign, reads through these three classes."""
+"""Reading arrays that lie in many files. Every loader and job, on native or foreign data, uses these three classes.
+
+A `Segment` is an array in one file, a `Column` is segments end to end, and a `Ragged` cuts a column into rows.
+Checksums are checked below all three, so their callers need no code for that.
+
+Each class has two ways to read. `read` and `take` map a local file, which suits random access. `fetch`, `blocks` and
+`gather` copy the bytes instead, so that one pass over much data keeps little of it resident.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from shardmill.base.arrays import Array, groups, offsets_of, ranges, runs_in
+from shardmill.base.arrays import Array, groups, offsets_of, ranges
 from shardmill.storage.cached import CachedSource, Span, joined, load
+from shardmill.storage.checksums import CheckedMap, CheckedSource
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.mapping import map_file
+from shardmill.storage.ranges import coalesce
 
-BLOCK_BYTES = 4 << 20
+T = TypeVar("T")
+Viewer = Callable[[int, int], memoryview]  # gives the values from a start to a stop
+BLOCK_BYTES = 4 << 20  # about the most that a pass over a column reads at once
 _WORTH_SKIPPING = 256 << 10  # bytes between two ranges, above which each gets a read of its own
 _NEAR = 4096  # bytes around a value that cost nothing more to read
 
 
 class Segment:
-    """`count` values at `offset` in one file, mapped on first use where that is possible."""
+    """`count` values that begin at the byte `offset` of one file. A local file is mapped on first use, if it can be."""
 
-    __slots__ = ("_may_map", "_values", "_view", "count", "dtype", "offset", "source")
+    __slots__ = ("_checked", "_may_map", "_values", "count", "dtype", "offset", "source")
 
     def __init__(self, source: Source, dtype: DTypeLike, offset: int, count: int, mapped: bool = True) -> None:
         self.source, self.dtype, self.offset, self.count = source, np.dtype(dtype), offset, count
         self._may_map = mapped and is_local(source.url)
-        self._values: Array | None = None
-        self._view: memoryview | None = None
+        self._values: Array | None = None  # once mapped. Only what `_checked` has passed may leave this class
+        self._checked: CheckedMap | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.source, self.dtype, self.offset, self.count)
 
-    @classmethod
-    def holding(cls, values: Array) -> "Segment":
-        """For values that no file has. It cannot be sent to another process."""
-        segment = cls(Source("", 0), values.dtype, 0, len(values), mapped=False)
-        segment._values = values
-        return segment
-
-    @property
-    def is_cached(self) -> bool:
-        return isinstance(self.source, CachedSource)
-
-    def hold(self) -> Array:
-        """All values: mapped, or else in memory from now on."""
-        self._values = self.read(0, self.count)
-        return self._values
-
-    def mapped(self) -> Array | None:
-        if self._may_map:
-            if (memory := map_file(self.source)) is not None:
-                self._values = np.frombuffer(memory, self.dtype, self.count, self.offset)
-            self._may_map = False
-        return self._values
+    @staticmethod
+    def holding(values: Array) -> "Segment":
+        """A segment for values that are only in memory. It cannot be sent to another process."""
+        return _HeldSegment(values)
 
     def read(self, start: int, stop: int) -> Array:
         values = self._values
-        if values is None and (values := self.mapped()) is None:
-            return self._fetch(start, stop)
+        if values is None and (values := self._mapped()) is None:
+            return self.fetch(start, stop)
+        if self._checked:
+            self._checked.view(start, stop)
         return values[start:stop]
 
-    def view(self, start: int, stop: int) -> memoryview:
-        """As `read`, for many small pieces: memoryviews are cheaper to cut and to join than arrays."""
-        if self._view is None:
-            if (values := self.mapped()) is None:
-                return self._fetch(start, stop).data
-            self._view = values.data
-        return self._view[start:stop]
+    def viewer(self) -> Viewer:
+        """The fastest function that does what `read` does. It gives memoryviews, which are cheap to cut and to join."""
+        if (values := self._mapped()) is None:
+            return lambda start, stop: self.read(start, stop).data
+        view = values.data
+        return self._checked.view if self._checked else lambda start, stop: view[start:stop]
+
+    def fetch(self, start: int, stop: int) -> Array:
+        size = self.dtype.itemsize
+        return np.frombuffer(self.source.view(self.offset + start * size, (stop - start) * size), self.dtype)
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """Fetch a range in blocks of about `BLOCK_BYTES`."""
+        for low, high in ranges(start, self.count if stop is None else stop, BLOCK_BYTES // self.dtype.itemsize + 1):
+            yield self.fetch(low, high)
 
     def take(self, indices: Array) -> Array:
-        if (values := self.mapped()) is not None:
+        """The values at some indices, which may come in any order."""
+        if len(indices) == 1:
+            return self.read(int(indices[0]), int(indices[0]) + 1)
+        if (values := self._mapped()) is not None:
+            if self._checked:
+                self._checked.check_at(indices)
             return np.asarray(values[indices])
-        if self.is_cached:
-            return self._take_from_the_cache(indices)
-        low, high = int(indices.min()), int(indices.max()) + 1
-        if (high - low) * self.dtype.itemsize <= len(indices) * _NEAR:
-            return np.asarray(self._fetch(low, high)[indices - low])
-        return np.concatenate([self._fetch(index, index + 1) for index in indices.tolist()])
+        is_a_request_each = not (is_local(self.source.url) or isinstance(self.source, CachedSource))
+        max_gap, size = _WORTH_SKIPPING if is_a_request_each else _NEAR, self.dtype.itemsize
+        reads = list(coalesce(indices, indices + 1, max_gap // size, BLOCK_BYTES // size))
+        if len(reads) > 1:  # what the cache lacks is fetched concurrently
+            load(joined(span for start, stop, _ in reads for span in self.spans(start, stop)))
+        taken = np.empty(len(indices), self.dtype)
+        for start, stop, places in reads:
+            taken[places] = self.fetch(start, stop)[indices[places] - start]
+        return taken
 
-    def place_above(self, value: int, highest: int) -> int:
-        """In values that rise from 0 to `highest`, the first place with a larger one."""
-        if (values := self.mapped()) is not None:
-            return int(values.searchsorted(value, "right"))
+    def bisect_right(self, value: int, highest: int) -> int:
+        """In values that rise from 0 to `highest`, the index of the first one that is larger than `value`."""
+        if (values := self._mapped()) is not None:
+            # A binary search ends between two neighbours that it has compared. If those are sound, the result is right
+            # whatever damage it has passed on the way.
+            index = int(values.searchsorted(value, "right"))
+            self.read(max(index - 1, 0), min(index + 1, self.count))
+            return index
         low, high, below, reach = 0, self.count, 0, _NEAR // self.dtype.itemsize
         for attempt in range(self.count.bit_length() + 4):
-            # Each read may be a request. A guess by proportion is usually right, and halving bounds the worst case.
+            # Each read may be a request. Interpolation usually finds the place at once, and halving bounds the worst.
             share = (value - below) / max(highest - below, 1) if attempt < 3 else 0.5
             guess = min(low + int(share * (high - low)), high - 1)
             start, stop = max(guess - reach, low), min(guess + reach, high)
-            near = self._fetch(start, stop)
+            near = self.fetch(start, stop)
             if near[0] > value and start > low:
                 high, highest = start + 1, int(near[0])
             elif near[-1] <= value and stop < high:
@@ -99,50 +114,54 @@ class Segment:
         return start + int(near.searchsorted(value, "right"))
 
     def spans(self, start: int, stop: int) -> list[Span]:
-        """What reading a range needs of the cache."""
+        """The spans that a prefetcher must load for a range of values. A file that is not cached has none."""
         if not isinstance(self.source, CachedSource):
             return []
         size = self.dtype.itemsize
         return [Span(self.source, self.offset + start * size, self.offset + stop * size)]
 
-    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        """A range in pieces, read rather than mapped, so that one pass over much data keeps little resident."""
-        for low, high in ranges(start, self.count if stop is None else stop, BLOCK_BYTES // self.dtype.itemsize + 1):
-            yield self._fetch(low, high)
-
-    def _take_from_the_cache(self, indices: Array) -> Array:
-        """It touches no page without a wanted value, and fetches those that it lacks side by side."""
-        if len(indices) == 1:
-            return self._fetch(int(indices[0]), int(indices[0]) + 1)
-        runs = runs_in(indices, indices + 1, _NEAR // self.dtype.itemsize)
-        if len(runs) > 1:
-            load(joined(span for run in runs for span in self.spans(*run)))
-        starts, stops = np.array(runs).T
-        run_of = starts.searchsorted(indices, "right") - 1
-        values = np.concatenate([self._fetch(*run) for run in runs])
-        return np.asarray(values[offsets_of(stops - starts)[run_of] + indices - starts[run_of]])
-
-    def _fetch(self, start: int, stop: int) -> Array:
-        size = self.dtype.itemsize
-        return np.frombuffer(self.source.read(self.offset + start * size, (stop - start) * size), self.dtype)
+    def _mapped(self) -> Array | None:
+        if self._may_map:
+            if (memory := map_file(self.source)) is not None:
+                values = np.frombuffer(memory, self.dtype, self.count, self.offset)
+                if isinstance(self.source, CheckedSource):
+                    self._checked = CheckedMap(self.source, memory, self.offset, values)
+                self._values = values  # last, since another thread may be about to read
+            self._may_map = False
+        return self._values
 
 
-class _Opened(dict[int, Segment]):
-    def __init__(self, open_segment: Callable[[int], Segment]) -> None:
-        self._open = open_segment
+class _HeldSegment(Segment):
+    def __init__(self, values: Array) -> None:
+        super().__init__(Source("", 0), values.dtype, 0, len(values), mapped=False)
+        self._values = values
 
-    def __missing__(self, number: int) -> Segment:
-        return self.setdefault(number, self._open(number))
+    def fetch(self, start: int, stop: int) -> Array:
+        return self.read(start, stop)
+
+
+class _OnFirstUse(dict[int, T]):
+    """Something for each segment of a column, by the segment's number, which is made when it is first needed."""
+
+    def __init__(self, make: Callable[[int], T]) -> None:
+        self._make = make
+
+    def __missing__(self, number: int) -> T:
+        return self.setdefault(number, self._make(number))
 
 
 class Column:
-    """Segments end to end, read as one array. Callers check their indices."""
+    """Segments end to end, read as one array. `counts` gives their lengths, and `open_segment` opens one by number.
+
+    Indices are not checked against the length: callers do that.
+    """
 
     def __init__(self, counts: ArrayLike, dtype: DTypeLike, open_segment: Callable[[int], Segment]) -> None:
         self.dtype = np.dtype(dtype)
         self.offsets = offsets_of(counts)
         self.offset_list: list[int] = self.offsets.tolist()
-        self.segments: dict[int, Segment] = _Opened(open_segment)
+        self.segments = segments = _OnFirstUse(open_segment)
+        self.viewers = _OnFirstUse(lambda number: segments[number].viewer())
 
     @classmethod
     def of(cls, segments: list[Segment]) -> "Column":
@@ -156,7 +175,7 @@ class Column:
         return self.segments[number].read(local, local + 1)[0]
 
     def find(self, index: int) -> tuple[int, int]:
-        """The segment that holds `index`, and the index within it."""
+        """The number of the segment that holds `index`, and the index within that segment."""
         number = bisect_right(self.offset_list, index) - 1
         return number, index - self.offset_list[number]
 
@@ -169,26 +188,22 @@ class Column:
             yield from segment.blocks(low, high)
 
     def fetch(self, start: int, stop: int) -> Array:
-        """A range in memory, read rather than mapped."""
+        """Copy a range of values into memory."""
         return np.concatenate([np.empty(0, self.dtype), *self.blocks(start, stop)])
 
     def gather(self, starts: Array, stops: Array) -> Array:
-        """Rising ranges end to end, read rather than mapped. Those that lie close share a read."""
-        size = self.dtype.itemsize
-        is_far = (starts[1:] - stops[:-1]) * size > _WORTH_SKIPPING
-        is_in_next_block = np.diff(starts * size // BLOCK_BYTES) > 0
-        parts = [np.empty(0, self.dtype)]
-        for low, high in pairwise([0, *(np.flatnonzero(is_far | is_in_next_block) + 1).tolist(), len(starts)]):
-            if low < high:
-                first = int(starts[low])
-                block = self.fetch(first, int(stops[high - 1]))
-                bounds = zip((starts[low:high] - first).tolist(), (stops[low:high] - first).tolist(), strict=True)
-                parts += [block[start:stop] for start, stop in bounds]
+        """Copy many ranges into memory, end to end in the given order. Ranges that lie close share a read."""
+        size, lows, highs = self.dtype.itemsize, starts.tolist(), stops.tolist()
+        parts = [np.empty(0, self.dtype)] * (len(starts) + 1)
+        for start, stop, members in coalesce(starts, stops, _WORTH_SKIPPING // size, BLOCK_BYTES // size):
+            fetched = self.fetch(start, stop)
+            for member in members.tolist():
+                parts[member] = fetched[lows[member] - start : highs[member] - start]
         return np.concatenate(parts)
 
-    def search(self, value: int) -> int:
-        """In a rising column, the first place that has this value or more."""
-        return bisect_left(self, value)
+    def search(self, value: int, start: int = 0, stop: int | None = None) -> int:
+        """In a column that rises from `start` to `stop`, the first index there that has this value or a larger one."""
+        return bisect_left(self, value, start, stop)
 
     def take(self, indices: Array) -> Array:
         taken = np.empty(len(indices), self.dtype)
@@ -197,14 +212,15 @@ class Column:
         return taken
 
     def spans(self, starts: Array, stops: Array) -> list[Span]:
-        overlaps = (overlap for run in runs_in(starts, stops) for overlap in self._overlaps(*run))
+        """The spans that a prefetcher must load for some ranges of values."""
+        overlaps = (overlap for start, stop, _ in coalesce(starts, stops) for overlap in self._overlaps(start, stop))
         return [span for segment, low, high in overlaps for span in segment.spans(low, high)]
 
     def spans_at(self, indices: Array) -> list[Span]:
         return self.spans(indices, indices + 1)
 
     def window(self, start: int, length: int) -> Array:
-        """As `read`, with the least work for the usual case."""
+        """Read `length` values from `start`, with the least work where they lie in one segment."""
         offsets = self.offset_list
         after = bisect_right(offsets, start)
         if start + length > offsets[after]:
@@ -213,11 +229,19 @@ class Column:
         return self.segments[after - 1].read(local, local + length)
 
     def windows(self, starts: list[int], length: int) -> Array:
-        """`length` values from each start, as the rows of a new array."""
-        rows = [self.window(start, length) for start in starts]
-        return np.concatenate(rows).reshape(-1, length) if rows else np.empty((0, length), self.dtype)
+        """Read `length` values from each start, as the rows of a new array. A trainer spends its time in this loop."""
+        offsets, viewers, views = self.offset_list, self.viewers, []
+        for start in starts:
+            after = bisect_right(offsets, start)
+            if start + length > offsets[after]:
+                views.append(self.read(start, start + length).data)
+            else:
+                local = start - offsets[after - 1]
+                views.append(viewers[after - 1](local, local + length))
+        return np.frombuffer(bytearray().join(views), self.dtype).reshape(-1, length)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
+        """Each segment that a range touches, with the part of the range that it holds."""
         while start < stop:
             number, local = self.find(start)
             count = min(stop, self.offset_list[number + 1]) - start
@@ -226,7 +250,7 @@ class Column:
 
 
 class Ragged:
-    """Rows of any length: values, and where each row ends within its own shard."""
+    """Rows of any length, from a column of values and a column with each row's end offset within its own shard."""
 
     def __init__(self, values: Column, ends: Column) -> None:
         self.values, self.ends = values, ends
@@ -256,12 +280,15 @@ class Ragged:
         return stops if start else np.concatenate([[0], stops])
 
     def fetch(self, start: int, stop: int) -> tuple[Array, Array]:
-        """A range of rows in memory: their values, and their offsets among those."""
+        """Copy a range of rows into memory. Gives their values, and the rows' offsets among those values."""
         offsets = self.offsets(start, stop)
         return self.values.fetch(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
 
     def row_blocks(self, start: int, stop: int, most_values: int, most_rows: int) -> Iterator[tuple[int, Array]]:
-        """Cut a range of rows into blocks: each one's first row and offsets. Only a single row can have more values."""
+        """Cut a range of rows into blocks, and yield each block's first row and its `offsets`.
+
+        Only a block of a single row can have more than `most_values`.
+        """
         offsets, at = self.offsets(start, stop), 0
         while at < stop - start:
             fitting = int(offsets.searchsorted(offsets[at] + most_values, "right")) - 1 - at
@@ -270,12 +297,13 @@ class Ragged:
             at += count
 
     def row_at(self, position: int) -> int:
-        """The row that holds a value."""
+        """The row that holds the value at this position among all the values."""
         shard, local = self.values.find(position)
         values_in_shard = self.values.offset_list[shard + 1] - self.values.offset_list[shard]
-        return self.ends.offset_list[shard] + self.ends.segments[shard].place_above(local, values_in_shard)
+        return self.ends.offset_list[shard] + self.ends.segments[shard].bisect_right(local, values_in_shard)
 
     def length_blocks(self) -> Iterator[Array]:
+        """The lengths of all rows, a block at a time."""
         for shard, (first, stop) in enumerate(pairwise(self.ends.offset_list)):
             previous = 0
             for ends in self.ends.segments[shard].blocks(0, stop - first):

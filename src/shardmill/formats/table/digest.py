@@ -1,7 +1,9 @@
-"""A hash of ordered rows that does not depend on where shards end.
+"""The digest of a column: a hash of its rows in their order, which does not depend on where shards end.
 
-The rows' XXH3-64 hashes, first row lowest, are the digits of one number in base 2**64, taken modulo a prime.
-Two stretches therefore combine without their data. It guards against accident; SHA-256 guards the files.
+Workers hash their shards apart, and another run may cut the same rows elsewhere, so a hash of hashes would not do. The
+digest is a polynomial hash instead: the rows' XXH3-64 hashes, first row lowest, are the digits of one number in base
+2**64, taken modulo a prime. The digests of neighbouring shards therefore add up without their data. It guards against
+accident, and not against an adversary.
 """
 
 import hashlib
@@ -21,6 +23,8 @@ _PRIME = 2**128 - 15449
 
 
 class Digest(msgspec.Struct, frozen=True, array_like=True):
+    """The digest of some consecutive rows. `earlier + later` is the digest of both."""
+
     rows: int = 0
     value: str = "0"  # hexadecimal, since many JSON readers round long integers
 
@@ -34,6 +38,7 @@ class Digest(msgspec.Struct, frozen=True, array_like=True):
 
 
 def hash_each(items: Iterable[bytes | memoryview]) -> Array:
+    """The XXH3-64 of each item."""
     return np.fromiter(map(xxh3_64_intdigest, items), np.uint64)
 
 
@@ -45,7 +50,7 @@ def digest_rows(values: Segment, ends: Segment) -> Digest:
             count = int(stops.searchsorted(start + BLOCK_BYTES // size, "right"))
             if count:
                 offsets = [0, *((stops[:count] - start) * size).tolist()]
-                data = memoryview(values.source.read(values.offset + start * size, offsets[-1]))
+                data = values.source.view(values.offset + start * size, offsets[-1])
                 hashes = hash_each(data[low:high] for low, high in pairwise(offsets))
             else:
                 count, long_row = 1, xxh3_64()

@@ -1,4 +1,4 @@
-"""Reading a table."""
+"""Reading a table: its two lists, and through them its columns."""
 
 import hashlib
 import io
@@ -11,23 +11,39 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy
 from shardmill.base.errors import DataError
 from shardmill.formats.table.column import Column, Ragged, Segment
+from shardmill.formats.table.digest import Digest
 from shardmill.formats.table.schema import HEADER_BYTES, File, Schema, Table
-from shardmill.formats.table.shard import Shard
+from shardmill.formats.table.shard import Shard, checksum_offset
 from shardmill.storage.array_files import array_name
+from shardmill.storage.checksums import block_count, read_verified
 from shardmill.storage.folder import Folder
+
+_HEXADECIMAL = b"0123456789abcdef"
 
 
 def shard_list_type(schema: Schema) -> np.dtype[Any]:
+    """The type of an entry in a table's list of shards."""
     files = [entry for name in sorted(schema) for entry in ((name, "S64"), (f"{name}_count", "<i8"))]
     return np.dtype([("rows", "<i8"), ("first_row", "<i8"), *files])
 
 
-def encode_list(shards: Array) -> tuple[bytes, File]:
-    np.save(buffer := io.BytesIO(), shards)
-    return buffer.getvalue(), File(hashlib.sha256(buffer.getbuffer()).hexdigest(), buffer.tell())
+def extras_type(schema: Schema) -> np.dtype[Any]:
+    """The type of an entry in a table's list of extras. Its fields are hexadecimal, or empty where nothing is known."""
+    digests = [(f"{name}_digest", "S32") for name in sorted(schema) if schema[name].has_digest]
+    return np.dtype([("checksums", "S64"), *digests])
+
+
+def encode_list(entries: Array) -> bytes:
+    np.save(buffer := io.BytesIO(), entries)
+    return buffer.getvalue()
 
 
 class TableReader(Lazy):
+    """Opens the columns of a table in a folder: `column` for one value in each row, and `ragged` for any number.
+
+    Nothing is read before it is needed, and a reader pickles without what it has read.
+    """
+
     def __init__(self, folder: Folder, table: Table) -> None:
         self.folder, self.table = folder, table
 
@@ -36,54 +52,22 @@ class TableReader(Lazy):
 
     @cached_property
     def shards(self) -> Array:
-        return self._read_list()
+        """The list of shards, as a structured array of `shard_list_type`."""
+        return self._read_shards()
 
-    def first_shards(self, earlier_list: File) -> Array | None:
-        """The shards that an earlier list named, if this table is that one or has only grown since. Else None."""
-        added, remainder = divmod(self.table.shards.size - earlier_list.size, self.shards.itemsize)
-        if remainder or not 0 <= added <= len(self.shards):
-            return None
-        first = self.shards[: len(self.shards) - added]
-        return first if encode_list(first)[1] == earlier_list else None
+    @cached_property
+    def extras(self) -> Array:
+        """What version 3 adds to each shard, as a structured array of `extras_type`."""
+        return self._read_extras()
 
-    def _read_list(self) -> Array:
-        file = self.table.shards
-        url = self.folder / self.table.list_name
-        data = self.folder.source(self.table.list_name, file.size).read(0, file.size)
-        if hashlib.sha256(data).hexdigest() != file.sha256:
-            raise DataError(f"{url} is damaged: its SHA-256 is not the one in the manifest.")
-        shards: Array = np.load(io.BytesIO(data), allow_pickle=False)
-        if (
-            shards.dtype != shard_list_type(self.table.columns)
-            or shards["rows"].sum() != self.table.rows
-            or any(shards[name].tobytes().strip(b"0123456789abcdef") for name in self.table.columns)
-            or any(shards[f"{name}_count"].sum() != count for name, count in self.table.counts.items())
-        ):
-            raise DataError(f"{url} is not the list of shards that {self.folder / 'manifest.json'} describes.")
-        return shards
+    @property
+    def bases(self) -> Array:
+        """Where each shard begins in something outside the table: the one of `Shard`'s four positions that was set."""
+        return np.asarray(self.shards["first_row"])
 
     @property
     def flat_shards(self) -> int:
         return len(self.shards) if self.table.flat_shards is None else self.table.flat_shards
-
-    def segment(self, name: str, shard: int) -> Segment:
-        field, entry = self.table.columns[name], self.shards[shard]
-        count = int(entry[f"{name}_count"])
-        file_name = array_name(entry[name].decode(), flat=shard < self.flat_shards)
-        return Segment(self.folder.source(file_name, field.file_size(count)), field.type, HEADER_BYTES, count)
-
-    def shard(self, number: int) -> Shard:
-        """Enough to read one again. It has no digests, and must not be flat."""
-        entry, files = self.shards[number], {}
-        for name, field in self.table.columns.items():
-            count = int(entry[f"{name}_count"])
-            files[name] = entry[name].decode(), count, field.file_size(count)
-        return Shard(int(entry["rows"]), files, digests={})
-
-    def whole(self, name: str, shard: int) -> Array:
-        """One column of one shard, read without mapping it."""
-        segment = self.segment(name, shard)
-        return np.concatenate([np.empty(0, segment.dtype), *segment.blocks()])
 
     def column(self, name: str) -> Column:
         dtype = self.table.columns[name].type
@@ -92,10 +76,80 @@ class TableReader(Lazy):
     def ragged(self, name: str) -> Ragged:
         return Ragged(self.column(name), self.column(str(self.table.columns[name].ends)))
 
-    def files(self) -> Iterator[tuple[str, File]]:
-        yield self.table.list_name, self.table.shards
-        flat_shards = self.flat_shards
+    def segment(self, name: str, shard: int) -> Segment:
+        """Open one column of one shard."""
+        return self.shard(shard).segment(self.folder, name, self.table.columns[name].type, mapped=True)
+
+    def whole(self, name: str, shard: int) -> Array:
+        """Read one column of one shard into memory, without mapping it."""
+        segment = self.segment(name, shard)
+        return np.concatenate([np.empty(0, segment.dtype), *segment.blocks()])
+
+    def shard(self, number: int) -> Shard:
+        """Describe one shard well enough to read it. The lists do not keep a shard's digests, so it has none."""
+        entry, files = self.shards[number], {}
         for name, field in self.table.columns.items():
-            size, counts = field.type.itemsize, self.shards[f"{name}_count"].tolist()
-            for shard, sha256 in enumerate(map(bytes.decode, self.shards[name])):
-                yield array_name(sha256, flat=shard < flat_shards), File(sha256, HEADER_BYTES + counts[shard] * size)
+            count = int(entry[f"{name}_count"])
+            files[name] = entry[name].decode(), count, field.file_size(count)
+        checksums = self.extras["checksums"][number].decode()
+        return Shard(int(entry["rows"]), files, {}, checksums, is_flat=number < self.flat_shards)
+
+    def first_shards(self, earlier_list: File) -> Array | None:
+        """The shards that an earlier list named, if this table is that one or has only grown since. Otherwise None."""
+        added, remainder = divmod(self.table.shards.size - earlier_list.size, self.shards.itemsize)
+        if remainder or not 0 <= added <= len(self.shards):
+            return None
+        first = self.shards[: len(self.shards) - added]
+        return first if hashlib.sha256(encode_list(first)).hexdigest() == earlier_list.sha256 else None
+
+    def history(self) -> Iterator[tuple[int, dict[str, Digest]]]:
+        """The table's row count and digests as they were before each append, and last as they are now."""
+        values = {name: self.extras[f"{name}_digest"].tolist() for name in self.table.digests}
+        for shard, rows in enumerate(np.cumsum(self.shards["rows"][:-1]).tolist()):
+            if digests := {name: Digest(rows, own[shard].decode()) for name, own in values.items() if own[shard]}:
+                yield rows, digests
+        yield self.table.rows, self.table.digests
+
+    def files(self) -> Iterator[tuple[str, File]]:
+        """Every file of the table with its name in the folder. The lists come first, before anything is read."""
+        yield from self.table.lists.items()
+        flat_shards, blocks = self.flat_shards, np.zeros(len(self.shards), np.int64)
+        for name, field in self.table.columns.items():
+            sizes = HEADER_BYTES + self.shards[f"{name}_count"] * field.type.itemsize
+            blocks += block_count(sizes)
+            for shard, (sha256, size) in enumerate(
+                zip(map(bytes.decode, self.shards[name]), sizes.tolist(), strict=True)
+            ):
+                yield array_name(sha256, flat=shard < flat_shards), File(sha256, size)
+        for sha256, count in zip(map(bytes.decode, self.extras["checksums"]), blocks.tolist(), strict=True):
+            if sha256:
+                yield array_name(sha256), File(sha256, checksum_offset(count))
+
+    def _read_shards(self) -> Array:
+        table = self.table
+        shards = self._read_list(table.list_name, table.shards)
+        if (
+            shards.dtype != shard_list_type(table.columns)
+            or shards["rows"].sum() != table.rows
+            or any(shards[name].tobytes().strip(_HEXADECIMAL) for name in table.columns)
+            or any(shards[f"{name}_count"].sum() != count for name, count in table.counts.items())
+        ):
+            raise self._not_as_described(table.list_name)
+        return shards
+
+    def _read_extras(self) -> Array:
+        count, entry_type = len(self.shards), extras_type(self.table.columns)
+        if (file := self.table.extras) is None:
+            return np.zeros(count, entry_type)
+        extras = self._read_list(array_name(file.sha256), file)
+        if extras.dtype != entry_type or len(extras) != count or extras.tobytes().strip(_HEXADECIMAL + b"\0"):
+            raise self._not_as_described(array_name(file.sha256))
+        return extras
+
+    def _read_list(self, name: str, file: File) -> Array:
+        data = read_verified(self.folder.source(name, file.size), file.sha256)
+        return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
+
+    def _not_as_described(self, name: str) -> DataError:
+        manifest = self.folder / "manifest.json"
+        return DataError(f"{self.folder / name} is not the list of shards that {manifest} describes.")
