@@ -1,40 +1,26 @@
 """Parquet and Arrow files. Only the columns that the job reads are fetched."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.base.arrays import ranges
 from shardmill.base.faults import raise_if_machine_fault
-from shardmill.jobs.inputs.arrow_json import as_json_row
-from shardmill.jobs.inputs.rows import (
-    BATCH_BYTES,
-    Batch,
-    NarrowFloats,
-    Reading,
-    Row,
-    Unreadable,
-    bad_row,
-    unread_columns,
-    wanted_columns,
-)
+from shardmill.jobs.inputs.arrow_values import row_batches, row_converter
+from shardmill.jobs.inputs.rows import BATCH_BYTES, Batch, Reading, Unreadable, bad_row, wanted_columns
 from shardmill.jobs.inputs.units import Piece
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.remote import RemoteFile
 
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # the last for a column's name
-_NO_PYTHON_VALUE = (ValueError, ArithmeticError, LookupError)  # such as the year 55840, or an unknown time zone
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 # Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
 # would fetch those rows too, so there a group is never shared.
 _MAX_SHARES, _MIN_SHARE_BYTES = 8, 4 << 20
 _MAX_BATCH_ROWS = 4096
-_NARROW_FLOATS = {pa.float32(): np.float32, pa.float16(): np.float16}
 
 
 def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
@@ -52,7 +38,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
         raise_if_machine_fault(error)
         raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
     columns = wanted_columns(parquet.schema_arrow.names, reading)
-    convert = _row_converter(parquet.schema_arrow, columns, reading)
+    convert = row_converter(parquet.schema_arrow, columns, reading)
     owned = list(_owned_rows(parquet.metadata, piece))
     if not only_start:
         expect_row_groups(file, parquet.metadata, [group for group, _, _ in owned], columns)
@@ -65,7 +51,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
             for table in parquet.iter_batches(batch_rows, [group], columns, use_threads=False):
                 low, high = max(first - seen, 0), min(stop - seen, len(table))
                 part = table.slice(low, max(high - low, 0))
-                yield from _batches(part, position, convert)
+                yield from row_batches(part, position, convert)
                 position, seen = position + len(part), seen + len(table)
                 if seen >= stop:
                     break
@@ -127,10 +113,10 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             reader = pa.ipc.open_file(file)
             tables = map(reader.get_batch, range(reader.num_record_batches))
         columns = wanted_columns(reader.schema.names, reading)
-        convert = _row_converter(reader.schema, columns, reading)
+        convert = row_converter(reader.schema, columns, reading)
         for table in tables:
             _validate(table, columns)
-            yield from _batches(table.select(columns), position, convert)
+            yield from row_batches(table.select(columns), position, convert)
             position += len(table)
     except _DAMAGE as error:
         raise_if_machine_fault(error)
@@ -156,59 +142,3 @@ def _validate(table: Any, columns: list[str]) -> None:
         except pa.ArrowInvalid as error:
             if "UTF8" not in str(error):
                 raise
-
-
-def _row_converter(schema: Any, columns: list[str], reading: Reading) -> Callable[[Row], Row] | None:
-    types = {name: schema.field(name).type for name in columns}
-    narrow = [name for name, kind in types.items() if _has_narrow_floats(kind)]
-    to_decimals: dict[str, Callable[[Any], Any]] = {name: partial(_as_decimals, types[name]) for name in narrow}
-    unread = unread_columns(schema.names, columns, reading)
-
-    def convert(row: Row) -> Row:
-        if reading.as_json:
-            row = as_json_row(types, unread, row)
-        if to_decimals and isinstance(row, dict):
-            row = NarrowFloats(row)
-            row.to_decimals = to_decimals
-        return row
-
-    return convert if reading.as_json or to_decimals else None
-
-
-def _has_narrow_floats(kind: Any) -> bool:
-    return kind in _NARROW_FLOATS or any(_has_narrow_floats(kind.field(n).type) for n in range(kind.num_fields))
-
-
-def _as_decimals(kind: Any, value: Any) -> Any:
-    """A value of that Arrow type, in which each narrow float is the shortest decimal that gives it back."""
-    if isinstance(value, float) and kind in _NARROW_FLOATS:
-        return float(str(_NARROW_FLOATS[kind](value)))
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {name: _as_decimals(kind.field(name).type, member) for name, member in value.items()}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_decimals(kind.value_type, member) for member in value]
-    return value
-
-
-def _batches(table: Any, position: int, convert: Callable[[Row], Row] | None) -> Iterator[Batch]:
-    for low, high in ranges(0, len(table), max(1, 2 * BATCH_BYTES * len(table) // max(table.nbytes, 1))):
-        part = table.slice(low, high - low)
-        try:
-            rows = part.to_pylist()
-        except _NO_PYTHON_VALUE:
-            rows = [_one_row(part.slice(number, 1)) for number in range(len(part))]
-        if convert:
-            rows = list(map(convert, rows))
-        yield Batch(rows, range(position + low, position + high), position + high)
-
-
-def _one_row(table: Any) -> Row:
-    row = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        try:
-            [row[name]] = column.to_pylist()
-        except UnicodeDecodeError as error:
-            return bad_row(f"a string is invalid UTF-8 ({error.reason}) in the column {name!r}")
-        except _NO_PYTHON_VALUE as error:
-            return bad_row(f"the column {name!r} holds a {column.type} that Python cannot represent ({error})")
-    return row

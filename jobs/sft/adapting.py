@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from shardmill.base.arrays import Lazy
 from shardmill.jobs.sft.conversation import Call, Chat, Json, Turn
-from shardmill.jobs.sft.forms import Forms, probe_call
-from shardmill.jobs.sft.stand_ins import probe_word
+from shardmill.jobs.sft.message_format import Forms, probe_call
+from shardmill.jobs.sft.sentinels import probe_word
 from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.turns import RESULT_ROLES, wrapped
 

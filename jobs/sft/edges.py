@@ -13,9 +13,9 @@ from functools import cached_property
 from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Message
-from shardmill.jobs.sft.forms import Forms
-from shardmill.jobs.sft.skeleton import Skeleton, Span, Spans
-from shardmill.jobs.sft.stand_ins import STAND_IN, probe_word
+from shardmill.jobs.sft.message_format import Forms
+from shardmill.jobs.sft.placeholders import Skeleton, Span, Spans
+from shardmill.jobs.sft.sentinels import STAND_IN, probe_word
 from shardmill.jobs.sft.template import Template, Tools
 from shardmill.jobs.sft.turns import RESULT_ROLES
 

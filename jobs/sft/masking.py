@@ -12,8 +12,8 @@ from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Message
 from shardmill.jobs.sft.edges import TurnEdges, unknown_mask
-from shardmill.jobs.sft.forms import Forms
-from shardmill.jobs.sft.skeleton import Layout, Skeleton, Spans
+from shardmill.jobs.sft.message_format import Forms
+from shardmill.jobs.sft.placeholders import Layout, Skeleton, Spans
 from shardmill.jobs.sft.template import TAG_CLOSES, TAG_OPENS, Template, Tools
 
 _TAG = re.compile(f"[{TAG_OPENS}{TAG_CLOSES}]")

@@ -14,13 +14,13 @@ from shardmill.jobs.options import TrainOn
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.adapting import Adapter
 from shardmill.jobs.sft.conversation import Chat, Message, Turn
+from shardmill.jobs.sft.dropped_content import LostFromEarlierTurn, Tracer
 from shardmill.jobs.sft.edges import unknown_mask
-from shardmill.jobs.sft.forms import Forms
 from shardmill.jobs.sft.masking import Masker
-from shardmill.jobs.sft.skeleton import Layout, Span, Spans
-from shardmill.jobs.sft.stand_ins import holds_stand_in
+from shardmill.jobs.sft.message_format import Forms
+from shardmill.jobs.sft.placeholders import Layout, Span, Spans
+from shardmill.jobs.sft.sentinels import holds_stand_in
 from shardmill.jobs.sft.template import Template
-from shardmill.jobs.sft.tracing import LostFromEarlierTurn, Tracer
 
 _MOST_CACHED = 4096
 _MOST_CHARACTERS = 256 << 20  # in all the examples of one chat

@@ -12,28 +12,13 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.base.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
-from shardmill.jobs.tokenizer.fast import NO_MODEL, FastEngine, as_json
+from shardmill.jobs.tokenizer.fast import FastEngine
 from shardmill.jobs.tokenizer.reference import in_a_folder, open_reference
 from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
+from shardmill.jobs.tokenizer.tokenizer_json import as_json, rebuild_backend
 
 AUDIT_ONE_IN = 1000
 _REFERENCE_BATCH = 32
-
-
-def rebuild_backend(serialized: str) -> Any:
-    from tokenizers import AddedToken, Tokenizer, models
-
-    if '"type": "Unigram"' not in serialized:  # within a token, the quotes would be escaped
-        return Tokenizer.from_str(serialized)
-    # The library's JSON parser can change a score's last bit, and so the ids. msgspec's is exact.
-    config = msgspec.json.decode(serialized)
-    model = config["model"]
-    backend = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []}))
-    backend.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
-    backend.add_tokens(
-        [AddedToken(**{k: v for k, v in token.items() if k != "id"}) for token in config["added_tokens"]]
-    )
-    return backend
 
 
 @dataclass

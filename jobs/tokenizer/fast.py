@@ -8,16 +8,14 @@ from functools import cached_property
 from itertools import pairwise, product
 from typing import Any, Literal, NamedTuple, Protocol
 
-import msgspec
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, offsets_of, spread
 from shardmill.jobs.tokenizer.cuts import Cutter
+from shardmill.jobs.tokenizer.tokenizer_json import Config, as_json
 from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
 
-Config = dict[str, Any]  # a tokenizer.json, or a part of one
 SPACE_MARK = "\u2581"
-NO_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}  # for a pipeline that is built without its vocabulary
 _PLANES_WITH_NUMERALS = 0x20000
 
 
@@ -36,16 +34,6 @@ class FastEngine(Protocol):
         """Build what `encode` needs, so far as that can be done beside another thread."""
 
     def encode(self, texts: list[str], reference: EncodeAll) -> Attempt: ...
-
-
-def as_json(config: Config) -> str:
-    """With the standard library's spacing, in a tenth of its time."""
-    return msgspec.json.format(msgspec.json.encode(config), indent=0).decode()
-
-
-def steps_in(part: Config | None, members: str) -> list[Config]:
-    """A normalizer or a pre-tokenizer as a list, whether it is none, one or a sequence."""
-    return [] if part is None else list(part[members]) if part["type"] == "Sequence" else [part]
 
 
 class _Fastokens(Lazy):

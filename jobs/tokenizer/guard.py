@@ -12,17 +12,14 @@ from importlib.resources import files
 from itertools import chain
 
 from shardmill.jobs.tokenizer.fast import (
-    NO_MODEL,
     SPACE_MARK,
     ByteLevel,
     CachedReference,
-    Config,
     FastEngine,
     SentencePiece,
     SingleDigits,
-    as_json,
-    steps_in,
 )
+from shardmill.jobs.tokenizer.tokenizer_json import NO_MODEL, Config, as_json, steps_in
 from shardmill.jobs.tokenizer.word_cache import Boundaries
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

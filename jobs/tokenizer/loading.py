@@ -20,7 +20,7 @@ from shardmill.formats.table import File
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.options import EngineChoice
 from shardmill.jobs.tokenizer.engine import Engine
-from shardmill.jobs.tokenizer.fast import Config, FastEngine, as_json
+from shardmill.jobs.tokenizer.fast import FastEngine
 from shardmill.jobs.tokenizer.guard import Unsafe, fast_engine_for, probes
 from shardmill.jobs.tokenizer.reference import (
     CONFIG,
@@ -30,12 +30,11 @@ from shardmill.jobs.tokenizer.reference import (
     is_saved_as_run,
     open_reference,
     original_files,
-    read_config,
     saved_encoder,
     short_example,
-    steps_of,
 )
 from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
+from shardmill.jobs.tokenizer.tokenizer_json import Config, as_json, read_config, steps_of
 from shardmill.storage.location import Location
 
 # These are part of every stored identity. Never change them.

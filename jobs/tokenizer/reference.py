@@ -13,18 +13,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from shardmill.base.errors import DataError, ShardmillError
 from shardmill.base.retries import with_retries
-from shardmill.jobs.tokenizer.fast import NO_MODEL, Config, as_json, steps_in
+from shardmill.jobs.tokenizer.tokenizer_json import Config
 from shardmill.storage.files import kind_of
 
 Files = dict[str, bytes]
 Encode = Callable[[str], list[int]]
 SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
 _DEFAULTS_OF_A_CLASS = ("padding_side", "truncation_side", "model_input_names")
-_MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 _COMMON_FILES = (
     *(SAVED, CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "config.json", "tekken.json"),
@@ -98,26 +95,6 @@ def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         yield folder
-
-
-def read_config(data: bytes) -> Config | None:
-    """A tokenizer.json, if it is one. A class with its own code may keep anything under that name."""
-    try:
-        config = msgspec.json.decode(data, type=dict)
-    except msgspec.DecodeError:
-        return None
-    return config if isinstance(config.get("model"), dict) else None
-
-
-def steps_of(config: Config) -> list[Config]:
-    """All that a tokenizer.json says of how text is normalized, split and looked up, in one spelling."""
-    from tokenizers import Tokenizer
-
-    pipeline = {part: config.get(part) for part in ("normalizer", "pre_tokenizer")}
-    spelled_out = msgspec.json.decode(Tokenizer.from_str(as_json(pipeline | {"model": NO_MODEL})).to_str())
-    steps = steps_in(spelled_out["normalizer"], "normalizers") + steps_in(spelled_out["pre_tokenizer"], "pretokenizers")
-    switched_on = {name: value for name in _MODEL_SETTINGS if (value := config["model"].get(name))}
-    return [*({name: value for name, value in step.items() if name != "trim_offsets"} for step in steps), switched_on]
 
 
 def is_saved_as_run(saved: Config, config: Config) -> bool:

@@ -15,7 +15,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from shardmill.base.errors import DataError, listing
-from shardmill.jobs.tokenizer.fast import Config
+from shardmill.jobs.tokenizer.tokenizer_json import Config
 
 SPECIAL_TEXT = "with special-token text"  # the ledger's note
 CANNOT_STAY_TEXT = (

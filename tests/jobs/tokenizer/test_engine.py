@@ -8,10 +8,11 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from shardmill import DataError, ShardmillError
-from shardmill.jobs.tokenizer.engine import Engine, rebuild_backend
+from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.guard import probes
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.special_text import any_of
+from shardmill.jobs.tokenizer.tokenizer_json import rebuild_backend
 from tests import families
 from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
 

@@ -13,7 +13,7 @@ from typing import Any
 from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn
-from shardmill.jobs.sft.stand_ins import probe_word
+from shardmill.jobs.sft.sentinels import probe_word
 from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.turns import wrapped
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.jobs.sft.conversation import Message
-from shardmill.jobs.sft.stand_ins import STAND_IN, stand_in
+from shardmill.jobs.sft.sentinels import STAND_IN, stand_in
 
 Span = tuple[int, int]
 Spans = list[list[Span]]  # for each answer; a template may write one in two stretches

@@ -18,8 +18,8 @@ from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import REASONING_CLOSERS, Call, Chat, Json, Message, Part, ToolData, Turn
-from shardmill.jobs.sft.forms import Forms, unwritten_part
-from shardmill.jobs.sft.stand_ins import STAND_IN, probe_word, stand_in
+from shardmill.jobs.sft.message_format import Forms, unwritten_part
+from shardmill.jobs.sft.sentinels import STAND_IN, probe_word, stand_in
 from shardmill.jobs.sft.template import Template
 from shardmill.jobs.sft.turns import RESULT_ROLES
 
