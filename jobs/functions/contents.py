@@ -1,8 +1,11 @@
-"""What a function holds in memory, and no source file tells: hashing it, and pickling it for the workers.
+"""Hashing what a function holds in memory, which no source file tells.
 
-Whatever can be imported counts by its name alone. What is left is a partial's arguments, a closure, the state of a
-callable object, and the code of a script or a notebook. A script is often the trainer too, and a notebook has no file,
-so of those only the code and the values that the function reaches count.
+A resumed job must know whether its function has changed. A hash of the function's pickle will not do, since a pickle
+differs between runs of one program, as in the order of a set. So values are hashed by their structure.
+
+Whatever can be imported counts by its name alone, since its source files are hashed apart. What is left is a partial's
+arguments, a closure, the state of a callable object, and the code of a script or a notebook. A script is often the
+trainer too, and a notebook has no file, so of those only the bytecode and the values that the function uses count.
 """
 
 import contextlib
@@ -31,7 +34,7 @@ _PROTOCOL = 4
 
 @dataclass(frozen=True)
 class Named:
-    """The callable that `module:name` stands for. Whatever it is, each process gets it by importing that module."""
+    """The callable that `module:name` stands for. It pickles as that name, so each process imports its own."""
 
     module: str
     name: str
@@ -45,17 +48,17 @@ class Named:
 
 
 def is_importable(module: object) -> bool:
-    """False for a script, and for a module that the program has told cloudpickle to send by value."""
+    """Whether a worker can import this module: not a script, nor one that cloudpickle is told to send by value."""
     by_value = ("__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value())
     return module in sys.modules and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
 class Contents:
-    """Hashes values so that another run of the same program gets the same hash, which their pickles do not give."""
+    """Hashes values so that another run of the same program gets the same hash, and records the modules they need."""
 
     def __init__(self) -> None:
-        self.modules: set[str] = set()  # those that the values need
-        self.names: set[str] = set()  # of what they may use in those
+        self.modules: set[str] = set()  # the importable modules that the hashed values need
+        self.names: set[str] = set()  # the names that they may use in those modules
         self._hashes: dict[int, tuple[object, str]] = {}  # by id, with the value so that its id stays taken
 
     def hash(self, value: Any) -> str:
@@ -71,16 +74,18 @@ class Contents:
         return self._hashes[id(value)][1]
 
     def hash_callable(self, function: Callable[..., Any]) -> str:
-        """The same for a module's function as for its name."""
+        """Hash a callable. A module's function has the same hash whether it is given itself or as `module:name`."""
         name = (function.module, function.name) if isinstance(function, Named) else _importable_name(function)
         return self.hash(self._by_name(*name) if name else function)
 
     def _by_name(self, module: str, name: str) -> list[str]:
+        """What stands for an importable value in a hash. This also records that its module is needed."""
         self.modules.add(module)
         self.names.update(name.split("."))
         return [module, name]
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        """The values whose hashes make up the hash of this one."""
         if type(value) in (list, tuple) or isinstance(value, set | frozenset):
             return list(value)
         if type(value) is dict:
@@ -111,7 +116,7 @@ class Contents:
         names = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
         self.names.update(names)
         parts = [function.__code__, function.__defaults__, function.__kwdefaults__, _closure_of(function)]
-        if module := _home_of(function):
+        if module := _defining_module(function):
             return [*parts, self._by_name(module, "")]
         self.modules.update(_imports_in(function))
         return [*parts, {name: function.__globals__[name] for name in names if name in function.__globals__}]
@@ -130,14 +135,14 @@ def _importable_name(value: Any) -> tuple[str, str] | None:
     return (module, name) if found is value else None
 
 
-def _home_of(function: types.FunctionType) -> str | None:
+def _defining_module(function: types.FunctionType) -> str | None:
     """The importable module whose variables are a function's globals."""
     name = function.__globals__.get("__name__", "")
     return name if is_importable(name) and vars(sys.modules[name]) is function.__globals__ else None
 
 
 def _closure_of(function: types.FunctionType) -> dict[int, Any]:
-    """The values of its cells, by their numbers."""
+    """The values in a function's closure, by the index of their cell."""
     values = {}
     for number, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # the variable has no value yet
@@ -146,7 +151,7 @@ def _closure_of(function: types.FunctionType) -> dict[int, Any]:
 
 
 def _imports_in(function: types.FunctionType) -> Iterator[str]:
-    """From its bytecode, since a notebook's function has no source file."""
+    """The modules that a function's body imports, from its bytecode, since a notebook has no source file."""
     for code in nested_code(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for dots, members, step in zip(steps, steps[1:], steps[2:], strict=False):
@@ -156,6 +161,7 @@ def _imports_in(function: types.FunctionType) -> Iterator[str]:
 
 
 def _parts_as_pickled(value: Any) -> list[Any]:
+    """The values that pickle would store for an object, or its nearest likeness where it cannot be pickled."""
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         reduced: Any = reduce(value) if reduce else value.__reduce_ex__(_PROTOCOL)
@@ -172,6 +178,7 @@ def _parts_as_pickled(value: Any) -> list[Any]:
 
 
 def pickled(value: object) -> bytes:
+    """Pickle a function, or the values that it needs, for a worker."""
     if script := sys.modules.get("__mp_main__"):  # as a script is named in a process that `multiprocessing` has spawned
         cloudpickle.register_pickle_by_value(script)
     _Pickler(file := io.BytesIO()).dump(value)
@@ -179,13 +186,13 @@ def pickled(value: object) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle would copy the globals of a lambda or an inner function. Here they are the imported module's."""
+    """Sends a lambda or an inner function without a copy of its globals, so that it shares its module's on a worker."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _CACHED_FUNCTION) and not _importable_name(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         is_unnamed = isinstance(value, types.FunctionType) and not _importable_name(value)
-        if not (is_unnamed and (module := _home_of(value)) and own_source(module)):
+        if not (is_unnamed and (module := _defining_module(value)) and own_source(module)):
             return super().reducer_override(value)
         attributes = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__", "__dict__")}
         return _new_function, (module, value.__code__), (attributes, _closure_of(value)), None, None, _fill_function
@@ -201,7 +208,7 @@ def _new_function(module: str, code: types.CodeType) -> types.FunctionType:
 
 
 def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    """Apart from making it, since a closure may hold its own function."""
+    """Set a function's attributes and closure. This follows its creation, since a closure may hold its own function."""
     attributes, closure = state
     for name, value in attributes.items():
         setattr(function, name, value)

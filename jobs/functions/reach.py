@@ -1,7 +1,11 @@
-"""What a function's code could do with its modules' variables, judged from their syntax trees.
+"""Static analysis of the user's modules: which variables a function could read, and which it could change.
 
-The analysis goes by names alone. Code is *reached* if reached code mentions its name, and whatever runs on import is
-reached too, since it can register callbacks.
+`settings.py` sends a module's variables to the workers, but must leave out those that the function never reads or
+changes itself, such as a cache. Running the function would show that for one row only, so the syntax trees are read
+instead.
+
+The analysis goes by names alone, and so errs towards too much. Code is *reachable* if reachable code mentions its name.
+Whatever runs on import is reachable too, since it can register callbacks.
 """
 
 import ast
@@ -11,8 +15,9 @@ from dataclasses import dataclass, field
 
 from shardmill.jobs.functions.sources import ModuleSource
 
-# A variable's name, and the way from it to a value within: an attribute's name, or a key in a tuple of its own.
-Place = tuple[str | tuple[object], ...]
+# The way from a module to a value, with each key in a tuple of its own: `CONFIG.limits["en"]` is
+# ("CONFIG", "limits", ("en",)).
+ValuePath = tuple[str | tuple[object], ...]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MUTATING_METHODS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -20,12 +25,14 @@ _CONSTRUCTORS = ("__init__", "__post_init__")
 
 @dataclass
 class Reach:
+    """What the code that is reachable from some names mentions, and the values that it assigns or mutates."""
+
     mentioned: set[str]  # every name, attribute and string
-    changed: set[Place] = field(default_factory=set)  # by reached functions. One through `self` begins with its class
+    changed: set[ValuePath] = field(default_factory=set)  # a path through `self` begins with the class's name
 
 
-class TopLevel:
-    """The top-level statements of some modules."""
+class ModuleAnalysis:
+    """The top-level statements of some modules, sorted into definitions, assignments and what runs on import."""
 
     def __init__(self, sources: Iterable[ModuleSource]) -> None:
         self.expressions: dict[tuple[str, str], ast.expr] = {}  # by module and variable: the last one assigned to it
@@ -68,7 +75,7 @@ class TopLevel:
                 self.bound_again.update(node.id for node in stored if isinstance(node.ctx, ast.Store))
 
     def reach(self, names: set[str], with_set_up: bool = False) -> Reach:
-        """From the code of these names. `with_set_up` adds the functions that a module calls only to set itself up."""
+        """Follow the code that these names define. `with_set_up` adds what a module calls only to set itself up."""
         found = Reach(set(names))
         waiting = [*self._on_import, *self._set_up_calls * with_set_up]
         waiting += [node for name in names for node in self._definitions[name]]
@@ -80,8 +87,12 @@ class TopLevel:
                 waiting += self._definitions[name]
         return found
 
-    def _changed_in(self, definition: ast.AST, of_set_up: bool) -> Iterator[Place]:
-        """A constructor changes nothing that exists. A function that stores its argument in a global is a setter."""
+    def _changed_in(self, definition: ast.AST, of_set_up: bool) -> Iterator[ValuePath]:
+        """The values that a definition's code changes.
+
+        A constructor changes nothing that exists already. A function that only stores its argument in a global is a
+        setter, so it counts only `of_set_up`.
+        """
         for function in ast.walk(definition):
             if not isinstance(function, Function | ast.Lambda) or getattr(function, "name", "") in _CONSTRUCTORS:
                 continue
@@ -97,6 +108,7 @@ class TopLevel:
 
 
 def mentioned_in(tree: ast.AST) -> set[str]:
+    """Every name, attribute and string in a syntax tree."""
     names = set()
     for node in ast.walk(tree):
         match node:
@@ -115,6 +127,7 @@ def _assignments_in(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _globals_assigned_in(function: ast.AST, unless_from: list[str]) -> set[str]:
+    """The globals that a function assigns, except by copying one of the variables `unless_from`."""
     declared, stores, copies = set(), set(), set()
     for node in ast.walk(function):
         match node:
@@ -127,22 +140,23 @@ def _globals_assigned_in(function: ast.AST, unless_from: list[str]) -> set[str]:
     return declared & {node.id for node in stores - copies}
 
 
-def _mutated_in(function: ast.AST) -> Iterator[Place]:
+def _mutated_in(function: ast.AST) -> Iterator[ValuePath]:
+    """The values that a function changes in place: by item, by attribute, or by a method such as `append`."""
     for node in ast.walk(function):
         match node:
             case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
-                place = _place_of(node)
+                path = _path_of(node)
             case ast.Call(ast.Attribute(whole, method)) if method in _MUTATING_METHODS:
-                place = _place_of(whole)
+                path = _path_of(whole)
             case _:
                 continue
-        if place:
-            yield place
+        if path:
+            yield path
 
 
-def _place_of(node: ast.expr) -> Place:
-    """As far as the syntax tells: of `STATE.models[language]`, that is `STATE.models`."""
-    steps: Place = ()
+def _path_of(node: ast.expr) -> ValuePath:
+    """The path of an expression, as far as it is constant: for `STATE.models[language]`, that of `STATE.models`."""
+    steps: ValuePath = ()
     while isinstance(node, ast.Attribute | ast.Subscript):
         if isinstance(node, ast.Attribute):
             steps = (node.attr, *steps)

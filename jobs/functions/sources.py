@@ -28,10 +28,12 @@ _first_seen: dict[str, tuple[object, bytes]] = {}
 
 @dataclass(frozen=True)
 class ModuleSource:
+    """The source file of one of the user's modules, as the driver read it."""
+
     name: str
     path: str
     text: bytes
-    folders: list[str] | None  # a package's
+    folders: list[str] | None  # where a package's submodules lie; None for a plain module
 
     def parse(self) -> ast.Module:
         try:
@@ -43,7 +45,7 @@ class ModuleSource:
         return compile(self.text, self.path, "exec", dont_inherit=True)
 
     def imports(self) -> Iterator[str]:
-        """The modules that its import statements could mean, at the top or inside a function."""
+        """The module's parent, and the modules that its import statements could mean, also inside a function."""
         package = self.name if self.folders else self.name.rpartition(".")[0]
         yield self.name.rpartition(".")[0]
         for node in ast.walk(self.parse()):
@@ -55,14 +57,14 @@ class ModuleSource:
 
 
 def modules_meant(module: str, members: Iterable[str], package: str | None) -> Iterator[str]:
-    """`from a import b` could mean the modules `a` and `a.b`."""
+    """The absolute names that an import could mean: `from a import b` gives `a` and `a.b`."""
     with contextlib.suppress(ImportError):  # relative, outside any package
         yield (absolute := importlib.util.resolve_name(module, package))
         yield from (f"{absolute}.{member}" for member in members if member != "*")
 
 
 def own_source(name: str) -> ModuleSource | None:
-    """The source of one of the user's modules, found without running any."""
+    """The source of a module, found without running any code, or None if the module is not the user's own."""
     parent = name.rpartition(".")[0]
     if name in sys.modules:
         spec = getattr(sys.modules[name], "__spec__", None)
@@ -88,7 +90,7 @@ def _is_own(name: str, path: str) -> bool:
 
 
 def own_sources(modules: Iterable[str]) -> dict[str, ModuleSource]:
-    """Of those modules that are the user's own, and of all such that they import, directly or not."""
+    """The sources of the user's own modules among these, and of all such that they import, directly or not."""
     sources, waiting, seen = {}, list(modules), {"", "__main__"}
     while waiting:
         if (name := waiting.pop()) not in seen:
@@ -100,7 +102,7 @@ def own_sources(modules: Iterable[str]) -> dict[str, ModuleSource]:
 
 
 def refuse_edits_since_import(source: ModuleSource) -> None:
-    """This process would run the old code, and its rows would be stored under the hash of the new."""
+    """Refuse a file that has changed since its import. The old code's rows would get the new code's hash."""
     if not (module := sys.modules.get(source.name)):
         return
     spec, text = _first_seen.get(source.name, (None, b""))
@@ -113,6 +115,7 @@ def refuse_edits_since_import(source: ModuleSource) -> None:
 
 
 def _has_the_functions_of(module: types.ModuleType, source: ModuleSource) -> bool:
+    """Whether compiling the source again gives the functions that the imported module has."""
     if type(module.__loader__) is not importlib.machinery.SourceFileLoader:  # another may rewrite the code
         return True
     try:
@@ -145,7 +148,7 @@ class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     settings: dict[str, bytes]  # by module: the pickled values to give its variables once it is imported
 
     def install(self) -> None:
-        """A worker outlives a job, so it may have imported an earlier job's version."""
+        """Put this finder first, and forget the modules of an earlier job, which a worker may have imported."""
         earlier = [finder for finder in sys.meta_path if isinstance(finder, ShippedModules)]
         if any(finder.job_id == self.job_id for finder in earlier):
             return
@@ -165,14 +168,14 @@ class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         name = module.__name__
         exec(self.sources[name].compile(), vars(module))
         settings = pickle.loads(self.settings[name]) if name in self.settings else {}
-        for place, value in settings.items():
-            _put(module, place, value)
+        for path, value in settings.items():
+            _put(module, path, value)
 
 
-def _put(holder: Any, place: tuple[Any, ...], value: object) -> None:
-    """Each step of a place is an attribute's name, or a key in a tuple of its own."""
-    *way, last = place
-    for step in way:
+def _put(holder: Any, path: tuple[Any, ...], value: object) -> None:
+    """Set the value at a `ValuePath` (see `reach.py`) within a module."""
+    *leading, last = path
+    for step in leading:
         holder = getattr(holder, step) if isinstance(step, str) else holder[step[0]]
     if not isinstance(last, str):
         holder[last[0]] = value

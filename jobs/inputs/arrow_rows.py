@@ -15,15 +15,16 @@ from shardmill.jobs.inputs.units import Piece
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.remote import RemoteFile
 
-_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)  # the last for a column's name
+_CORRUPTION_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)  # the last for a column's name
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
-# Each share of a row group decodes the rows before its own, so shares are few and large. From a remote file it
-# would fetch those rows too, so there a group is never shared.
-_MAX_SHARES, _MIN_SHARE_BYTES = 8, 4 << 20
+# A large row group is sliced among several pieces. Each slice decodes the rows before its own, so slices are few and
+# large. From a remote file it would fetch those rows too, so there a group is never sliced.
+_MAX_SLICES, _MIN_SLICE_BYTES = 8, 4 << 20
 _MAX_BATCH_ROWS = 4096
 
 
 def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: bool) -> Iterator[Batch]:
+    """The batches of a piece of a Parquet file. Each row of a damaged row group is rejected, and so counted."""
     buffer_size = 256 << 10 if only_start else 4 << 20
     try:
         parquet = pq.ParquetFile(
@@ -34,16 +35,16 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
             # Spark's times. As nanoseconds, a year outside 1678 to 2261 would wrap around.
             coerce_int96_timestamp_unit="ns" if piece.as_written else "us",
         )
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"this is no whole Parquet file ({error}). The download is probably incomplete") from None
     columns = wanted_columns(parquet.schema_arrow.names, reading)
     convert = row_converter(parquet.schema_arrow, columns, reading)
-    owned = list(_owned_rows(parquet.metadata, piece))
+    slices = list(_rows_of_piece(parquet.metadata, piece))
     if not only_start:
-        expect_row_groups(file, parquet.metadata, [group for group, _, _ in owned], columns)
+        expect_row_groups(file, parquet.metadata, [group for group, _, _ in slices], columns)
     position = 0
-    for group, first, stop in owned:
+    for group, first, stop in slices:
         described = parquet.metadata.row_group(group)
         batch_rows = max(1, min(_MAX_BATCH_ROWS, BATCH_BYTES * described.num_rows // max(described.total_byte_size, 1)))
         end, seen = position + stop - first, 0
@@ -56,7 +57,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
                 if seen >= stop:
                     break
             cause = "it has fewer rows than the footer says"
-        except _DAMAGE as error:
+        except _CORRUPTION_ERRORS as error:
             raise_if_machine_fault(error)
             cause = str(error).strip()
         for low, high in ranges(position, end, _MAX_BATCH_ROWS):
@@ -79,31 +80,37 @@ def expect_row_groups(file: BinaryIO, metadata: Any, groups: Iterable[int], colu
 
 
 def parquet_rows(source: Source) -> int:
+    """The number of rows in a Parquet file, from its footer."""
     with source.open(block_size=1) as file:
         return _rows_in(pq.read_metadata(file))
 
 
 def _rows_in(metadata: Any) -> int:
-    """Some writers leave the footer's own count at 0."""
+    """Sum the row groups' counts, since some writers leave the footer's own total at 0."""
     return sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
 
 
-def _owned_rows(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
-    """The row groups, or shares of large ones, that fall to this piece when all are spread over the file's bytes."""
+def _rows_of_piece(metadata: Any, piece: Piece) -> Iterator[tuple[int, int, int]]:
+    """The row group, first row and stop row of each slice that belongs to a piece.
+
+    Pieces are byte ranges, planned without reading the footer. A slice belongs to the piece that would hold its first
+    row if all rows had one size.
+    """
     total, size, before = _rows_in(metadata), piece.source.size, 0
-    most_shares = _MAX_SHARES if is_local(piece.source.url) else 1
+    max_slices = _MAX_SLICES if is_local(piece.source.url) else 1
     for group in range(metadata.num_row_groups):
         rows = metadata.row_group(group).num_rows
         group_bytes = size * rows // max(total, 1)
-        shares = min(most_shares, max(1, group_bytes // _MIN_SHARE_BYTES))
-        offsets = [rows * share // shares for share in range(shares + 1)]
-        mine = [n for n in range(shares) if rows and piece.start <= (before + offsets[n]) * size // total < piece.stop]
+        slices = min(max_slices, max(1, group_bytes // _MIN_SLICE_BYTES))
+        offsets = [rows * n // slices for n in range(slices + 1)]
+        mine = [n for n in range(slices) if rows and piece.start <= (before + offsets[n]) * size // total < piece.stop]
         if mine:
             yield group, offsets[mine[0]], offsets[mine[-1] + 1]
         before += rows
 
 
 def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]:
+    """The batches of an Arrow IPC file or stream. `head` is the file's first bytes."""
     file.seek(0)
     position, is_a_stream = 0, not head.startswith(b"ARROW1")
     try:
@@ -118,7 +125,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
             _validate(table, columns)
             yield from row_batches(table.select(columns), position, convert)
             position += len(table)
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise_if_machine_fault(error)
         raise Unreadable(f"the Arrow data is cut or damaged ({error}), and the rest of the file is lost") from None
     if is_a_stream:
@@ -126,7 +133,7 @@ def read_arrow(file: BinaryIO, head: bytes, reading: Reading) -> Iterator[Batch]
 
 
 def _require_end_marker(file: BinaryIO, head: bytes) -> None:
-    """A stream that was cut between two batches reads without an error."""
+    """Refuse a stream that was truncated between two batches, which Arrow reads without an error."""
     marker = _STREAM_END if head.startswith(_STREAM_END[:4]) else _STREAM_END[4:]  # the latter before Arrow 0.15
     file.seek(-len(marker), os.SEEK_END)
     if file.read(len(marker)) != marker:
@@ -134,7 +141,7 @@ def _require_end_marker(file: BinaryIO, head: bytes) -> None:
 
 
 def _validate(table: Any, columns: list[str]) -> None:
-    """Arrow follows a damaged offset out of its buffer. Text that is no UTF-8 is left to cost only its row."""
+    """Check a batch's offsets, which Arrow would follow out of its buffer. Invalid UTF-8 costs only its row, later."""
     table.validate(full=False)
     for name in columns:
         try:

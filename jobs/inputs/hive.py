@@ -13,28 +13,31 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclass(frozen=True)
 class Partitioning:
-    """How the folders of one job's inputs give fields."""
+    """The Hive partitioning of one job's inputs: which folders give fields, and the type of each field."""
 
-    roots: tuple[str, ...] = ()  # the folders that were named
-    text_fields: tuple[str, ...] = ()  # the others are integers, as they are for every file
+    roots: tuple[str, ...] = ()  # the folders that the user named
+    text_fields: tuple[str, ...] = ()  # any other field is an integer in every file
 
     @classmethod
     def of(cls, urls: Iterable[str], roots: Iterable[str]) -> "Partitioning":
+        """Infer the partitioning of these files, which were found under the folders `roots`."""
         untyped = cls(tuple(f"{root.rstrip('/')}/" for root in roots))
         fields = (field for url in urls for field in untyped._texts_in(url).items())
         text_fields = {name for name, text in fields if text is not None and not _INTEGER(text)}
         return cls(untyped.roots, tuple(sorted(text_fields)))
 
     def fields_of(self, url: str) -> Fields:
+        """The names and values that a file's rows get from its folders."""
         return tuple(
             (name, int(text) if text and name not in self.text_fields and _INTEGER(text) else text)
             for name, text in self._texts_in(url).items()
         )
 
     def _texts_in(self, url: str) -> dict[str, str | None]:
-        """From all folders below a named one, and from those directly above it or the file, as in Spark.
+        """The unparsed value of each `key=value` folder that counts for a file.
 
-        So `/runs/lr=0.1/data/a.jsonl` has the field `lr` only if `/runs` was named.
+        As in Spark, those are all such folders below a root, and those directly above the root or the file. So
+        `/runs/lr=0.1/data/a.jsonl` has the field `lr` only if `/runs` was named.
         """
         if "=" not in url:
             return {}

@@ -1,4 +1,9 @@
-"""JSON that is one array or a run of indented objects."""
+"""Streaming the rows of a JSON file that is not JSON Lines: an array, indented objects, or a list within an object.
+
+Such a file may be larger than memory, so `json.load` will not do. Only the brackets and commas around the rows are
+parsed here, and the standard library decodes each row from a sliding window. So a row has the same values as in JSON
+Lines, with NaN, integers of any size and lone surrogates.
+"""
 
 import json
 import re
@@ -14,25 +19,27 @@ _SPACE = re.compile(r"\s*")
 
 
 class _Cursor:
-    """A window that slides over text which is too large to hold."""
+    """A position in a JSON text that comes in chunks. Only the text from there to the end of a value is held."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
         self._chunks, self._text, self._at = chunks, "", 0
         self._decode = json.JSONDecoder().raw_decode
 
     def peek(self) -> str:
-        """The next character after white space; empty at the end."""
+        """The next character after white space, or an empty string at the end of the text."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._extend():
                 return self._text[self._at : self._at + 1]
 
     def accept(self, character: str) -> bool:
+        """Step over `character` if it comes next, and say whether it did."""
         found = self.peek() == character
         self._at += found
         return found
 
     def value(self) -> tuple[Any, int]:
+        """Decode the next value, and give it with its size. An error at the window's end may only need more text."""
         self.peek()
         while True:
             try:
@@ -56,7 +63,7 @@ class _Cursor:
                     return value, size
 
     def _extend(self) -> bool:
-        """Double the window, so that a long value is parsed only a few times."""
+        """Double the window, so that a long value is parsed only a few times. False at the end of the text."""
         parts, added = [self._text[self._at :]], 0
         for chunk in self._chunks:
             parts.append(chunk)
@@ -66,17 +73,24 @@ class _Cursor:
         return added > 0
 
 
-def _values(cursor: _Cursor) -> Iterator[tuple[Any, int]]:
-    """Each value of a run, or each item where it is an array, with its size."""
-    while cursor.peek():
-        if cursor.peek() == "[":
-            yield from (cursor.value() for _ in _members(cursor, "[]"))
+def streamed_rows(chunks: Iterator[str], rows_field: str | None) -> Iterator[tuple[Any, int]]:
+    """Each row of a JSON text, with its size in characters.
+
+    The text may be several values in a row. The rows are those values, the items of any that is an array, or the items
+    of the list that each holds under the dotted path `rows_field`.
+    """
+    cursor = _Cursor(chunks)
+    while opening := cursor.peek():
+        if rows_field is not None:
+            yield from _items_at(cursor, rows_field)
+        elif opening == "[":
+            yield from (cursor.value() for _ in _each_member(cursor, "[]"))
         else:
             yield cursor.value()
 
 
-def _members(cursor: _Cursor, brackets: str) -> Iterator[None]:
-    """Stops at each member of the array or object that opens here, for the caller to read it."""
+def _each_member(cursor: _Cursor, brackets: str) -> Iterator[None]:
+    """Stop at each member of the array or object that opens here, for the caller to read that member."""
     opening, closing = brackets[0], brackets[1]
     cursor.accept(opening)
     more = not cursor.accept(closing)
@@ -88,17 +102,12 @@ def _members(cursor: _Cursor, brackets: str) -> Iterator[None]:
             raise Unreadable(f"the JSON {kind} is cut or damaged here, and the rest of the file is lost")
 
 
-def _rows_under(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
-    """For a file of one object, or of a run of them. The list is never held whole."""
-    while cursor.peek():
-        yield from _items_at(cursor, path)
-
-
 def _items_at(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
+    """The items of the list under a dotted path, in the object that opens here."""
     if cursor.peek() != "{":
         raise Unreadable(f"there is no object here that could hold the rows under {path!r}. Is --rows-field right?")
     names, found = [], False
-    for _ in _members(cursor, "{}"):
+    for _ in _each_member(cursor, "{}"):
         name = cursor.value()[0]
         if not (isinstance(name, str) and cursor.accept(":")):
             raise Unreadable("the JSON object is cut or damaged here, and the rest of the file is lost")
@@ -106,7 +115,7 @@ def _items_at(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
         if folded(name) == folded(path):
             if cursor.peek() != "[":
                 raise Unreadable(f"the field {name!r} is no list of rows. Is --rows-field right?")
-            yield from (cursor.value() for _ in _members(cursor, "[]"))
+            yield from (cursor.value() for _ in _each_member(cursor, "[]"))
             found = True
         elif folded(path).startswith(f"{folded(name)}."):
             yield from _items_at(cursor, path[len(name) + 1 :])

@@ -1,4 +1,4 @@
-"""From what the user typed to files, in natural order."""
+"""From the paths, folders, globs and brace patterns that the user typed to a list of input files, in natural order."""
 
 import glob
 import os
@@ -29,7 +29,7 @@ _TABLE_LOGS = {
 
 
 def natural_key(url: str) -> list[tuple[list[str | int], str]]:
-    """part-2 before part-10."""
+    """A sort key under which `part-2` comes before `part-10`."""
     return [
         ([int(run) if number % 2 else run for number, run in enumerate(re.split(r"([0-9]+)", name))], name)
         for name in url.split("/")
@@ -38,7 +38,11 @@ def natural_key(url: str) -> list[tuple[list[str | int], str]]:
 
 @dataclass
 class Listing:
-    """Collects sources. A file that is named is taken; one that is found must pass `is_data`."""
+    """Collects input files: `collect` some locations, or `add` each and ask for the `result`.
+
+    A file that is named is always taken. One that is found in a folder or by a pattern must pass `is_data`, and else
+    goes into `passed_over`, as do hidden files and the files of shardmill datasets, such as the job's own `output`.
+    """
 
     is_data: Callable[[str], bool]
     output: str = ""
@@ -57,6 +61,7 @@ class Listing:
         return list(self.sources.values())
 
     def add(self, location: Location) -> None:
+        """Add a file, a folder or a pattern. A name that exists is never read as a pattern."""
         url = pin(locate(location))
         if self._add_if_there(url):
             return
@@ -74,6 +79,7 @@ class Listing:
             self._add_found(matches, fixed_part(pattern))
 
     def take(self, source: Source) -> None:
+        """Add one file, unless it is there already under this name or through a link."""
         if re.search("[\ud800-\udfff]", source.url):
             raise DataError(f"The name of {source.url} is not UTF-8. Rename it.")
         self.sources.setdefault(os.path.realpath(source.url) if is_local(source.url) else source.url, source)
@@ -81,6 +87,7 @@ class Listing:
             raise DataError(f"There are more than {MAX_FILES:,} input files. Add them in several runs, with --append.")
 
     def _add_if_there(self, url: str) -> bool:
+        """Add the file or folder of exactly this name, and say whether there is one."""
         kind = kind_of(url) if is_local(url) or not glob.has_magic(url) else None
         if kind == "folder":
             self._add_folder(url)
@@ -100,6 +107,7 @@ class Listing:
         self._add_found(found, url)
 
     def _add_found(self, found: list[Entry], root: str) -> None:
+        """Take or pass over each entry that a walk or a pattern has found under `root`."""
         datasets = [os.path.dirname(entry.url) for entry in found if entry.name == MANIFEST and _is_dataset(entry.url)]
         # A dataset is passed over whole; but where it shares its folder with the inputs, only its own parts are.
         ours: tuple[str, ...] = ()
@@ -127,9 +135,9 @@ class Listing:
 
 
 def _scratch_folder_of(entry: Entry, root: str) -> str | None:
-    """The folder under `root` that holds a writer's leftovers, and this entry among them.
+    """The folder under `root` that holds this entry among the leftovers of a writer such as Spark, if any does.
 
-    For Parquet that is any whose name begins with an underscore, as in pandas. Text may well lie in `_posts`.
+    For Parquet that is any folder whose name begins with an underscore, as in pandas. Text may well lie in `_posts`.
     """
     folders = entry.url[len(root) :].split("/")[: None if entry.is_folder else -1]
     for depth, name in enumerate(folders, 1):

@@ -1,4 +1,4 @@
-"""One way in for every format."""
+"""The one way to read the rows of an input file, whatever its format."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from shardmill.base.heartbeat import heartbeat
-from shardmill.jobs.inputs.csv_rows import table_rows
+from shardmill.jobs.inputs.csv_rows import csv_rows
 from shardmill.jobs.inputs.json_rows import read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
 from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
@@ -14,11 +14,11 @@ from shardmill.jobs.inputs.text_rows import separated_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
 from shardmill.storage.remote import RemoteFile
 
-_LAST_LINE_BYTES = 256 << 10  # a piece's last line ends beyond it
+_LAST_LINE_BYTES = 256 << 10  # how far to read ahead, since a piece's last line ends beyond the piece
 
 
 class PieceReader:
-    """Iterates a piece's batches. A failure of the whole file comes as one last rejected row."""
+    """Iterates over the batches of one piece of a file. A failure of the whole file comes as a last rejected row."""
 
     def __init__(self, piece: Piece, reading: Reading, only_start: bool = False) -> None:
         """With `only_start`, the caller will stop after a batch or two, so a remote file is not fetched far ahead."""
@@ -27,7 +27,7 @@ class PieceReader:
         self._folder_fields = {name: in_folders[name] for name in wanted_among(list(in_folders), reading)}
         if has_a_field(list(in_folders), reading):  # so the file need not have any
             self._reading = replace(reading, fields=None)
-        self.position = ""  # what a position is called; empty where there is only the file
+        self.position = ""  # what messages call a position: "line", "row" or "item". Empty for the file as a whole
         self._bytes_read = 0
 
     def __iter__(self) -> Iterator[Batch]:
@@ -47,14 +47,14 @@ class PieceReader:
                 yield Batch([bad_row(str(error))], [end], end + 1)
 
     def _add_folder_fields(self, batch: Batch) -> None:
-        """A row's own field of that name comes first."""
+        """Give each row the fields of its Hive partition, unless it has a field of that name itself."""
         for name, value in self._folder_fields.items():
             for row in batch.rows:
                 if isinstance(row, dict):
                     row.setdefault(name, value)
 
     def bytes_covered(self, positions: int) -> float:
-        """About how much of the file the rows so far stand for."""
+        """About how many bytes of the file the rows so far take, given how many positions have been read."""
         if self._piece.format != "parquet":
             return self._bytes_read
         from shardmill.jobs.inputs.arrow_rows import parquet_rows
@@ -90,4 +90,4 @@ class PieceReader:
         self.position = "line"
         if piece.format == "text":
             return batched(separated_rows(chunks(), re.sub("\r\n?", "\n", str(reading.separator))))
-        return batched(table_rows(chunks(), piece, reading))
+        return batched(csv_rows(chunks(), piece, reading))

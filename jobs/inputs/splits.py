@@ -12,7 +12,7 @@ ALL = "all"  # as a split's name: every file, as in `datasets`
 
 
 def _with_word(words: str) -> re.Pattern[str]:
-    """In any case, and also as in `testset`."""
+    """A regex for any of these words within a name, in any case, and also as in `testset`."""
     return re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])", re.IGNORECASE)
 
 
@@ -23,7 +23,7 @@ _HELD_OUT_SUFFIX = re.compile(f"[-_.]{_HELD_OUT.pattern}", re.IGNORECASE)
 
 
 def named_after(split: str, paths: Sequence[str]) -> set[str]:
-    """Those in which a name begins with the split's, and those in which it stands as a word."""
+    """The paths that belong to a split: a name in them begins with the split's, or holds it as a word."""
     own = _with_word(re.escape(split))
     beginning = {path for path in paths if any(map(own.match, path.split("/")))}
     if split != "train":
@@ -36,7 +36,7 @@ def named_after(split: str, paths: Sequence[str]) -> set[str]:
 
 
 def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
-    """Those of a file or a folder such as `test` that lies beside one such as `train`."""
+    """The URLs that lead through a file or folder such as `test` which lies beside one such as `train`."""
     with_training_files, held_out = set(), defaultdict(list)
     for url in urls:
         folder = ""
@@ -50,19 +50,19 @@ def held_out_beside_training_files(urls: Sequence[str]) -> list[str]:
 
 
 def held_out_by_name(urls: Sequence[str]) -> list[str]:
-    """Those of files such as `test.jsonl`, or `a_test.jsonl` beside `a.jsonl`, unless in a folder such as `train`."""
+    """The URLs of files such as `test.jsonl`, or `a_test.jsonl` beside `a.jsonl`, outside folders such as `train`."""
     present, found = set(urls), []
     for url in urls:
         folder, name = os.path.split(url)
         without_the_word = _HELD_OUT_SUFFIX.sub("", name)
-        is_a_files_twin = without_the_word != name and f"{folder}/{without_the_word}" in present
-        if (_HELD_OUT.match(name) or is_a_files_twin) and not _TRAIN.match(os.path.basename(folder)):
+        has_a_training_twin = without_the_word != name and f"{folder}/{without_the_word}" in present
+        if (_HELD_OUT.match(name) or has_a_training_twin) and not _TRAIN.match(os.path.basename(folder)):
             found.append(url)
     return found
 
 
 def refuse_unpacked_copies(urls: Sequence[str], accepted: Collection[str]) -> None:
-    """`gunzip -k` leaves `a.jsonl` beside `a.jsonl.gz`, and their rows would be there twice."""
+    """Refuse `a.jsonl` beside `a.jsonl.gz`, as `gunzip -k` leaves them, unless the dataset has `accepted` both."""
     by_unpacked_name: dict[str, str] = {}
     for url in urls:
         unpacked = by_unpacked_name.setdefault(os.path.splitext(url)[0] if name_parts(url)[2] else url, url)

@@ -1,4 +1,4 @@
-"""From a file to its bytes and its text."""
+"""From a file to its bytes and text: decompressing, decoding, and refusing a file that is not what its name says."""
 
 import bz2
 import codecs
@@ -24,7 +24,7 @@ _MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz
 
 
 def refuse_stand_ins(head: bytes, html: bool = True) -> None:
-    """Catch what a failed download leaves in a file's place."""
+    """Refuse what a failed download leaves in a file's place: a Git LFS pointer, or an error page."""
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable("this is a Git LFS pointer, not the data. Run `git lfs pull`")
     if html and re.match(rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)", head, re.IGNORECASE):
@@ -35,11 +35,12 @@ def refuse_stand_ins(head: bytes, html: bool = True) -> None:
 
 
 def compressed_as(head: bytes) -> str | None:
-    """The extension of the compression that a file's first bytes show."""
+    """The extension of the compression that a file's magic bytes show, if any."""
     return next((extension for magic, extension in _MAGIC.items() if head.startswith(magic)), None)
 
 
 def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
+    """Refuse a file whose first bytes contradict its format and compression."""
     refuse_stand_ins(head, html=reading.input_format != "text")
     if piece.format in ("parquet", "arrow"):
         if compressed_as(head):
@@ -54,7 +55,7 @@ def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
 
 
 def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
-    """A file's bytes from its start. Of a cut archive, all that can be decoded comes before the error."""
+    """A file's decompressed bytes, in blocks. Of a truncated archive, all that is sound comes before the error."""
     file.seek(0)
     if compression is None:
         yield from iter(lambda: file.read(BATCH_BYTES), b"")
@@ -84,7 +85,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
         )
 
 
-def refuse_wide_text(head: bytes, reading: Reading) -> None:
+def refuse_utf16(head: bytes, reading: Reading) -> None:
     # UTF-16 without a byte-order mark is valid UTF-8, with a NUL after each letter.
     if reading.is_utf8 and (
         head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[:256].count(0) > 2 + len(head[:256]) // 8
@@ -93,11 +94,11 @@ def refuse_wide_text(head: bytes, reading: Reading) -> None:
 
 
 def text_chunks(blocks: Iterator[bytes], reading: Reading) -> Iterator[str]:
-    """Text with universal newlines and no byte-order mark."""
+    """Decode blocks into text, with universal newlines, no byte-order mark, and a surrogate for each invalid byte."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(reading.encoding)("surrogateescape"), True)
     try:
         head = next(blocks, b"")
-        refuse_wide_text(head, reading)
+        refuse_utf16(head, reading)
         yield decoder.decode(head).removeprefix("\ufeff")
         yield from map(decoder.decode, blocks)
         yield decoder.decode(b"", final=True)

@@ -1,4 +1,4 @@
-"""Plain text, whole or cut at a separator."""
+"""Plain text files, as one row or split into rows at a separator."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,7 +8,10 @@ _STREAM_FROM_CHARACTERS = 8 << 20
 
 
 def _split(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str | None]]:
-    """The texts between separators, each with its first line. None stands for one past the limit, and comes at once."""
+    """The texts between separators, each with the number of its first line.
+
+    A text over the size limit is never held. None comes in its place, as soon as the limit is passed.
+    """
     line, held, size, newlines, tail = 0, [""], 0, 0, ""
     for chunk in chunks:
         *ended, rest = (tail + chunk).split(separator)
@@ -27,11 +30,13 @@ def _split(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str | N
 
 
 def separated_rows(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, Row, int]]:
+    """Each text between separators as a row, with its line and size."""
     for line, text in _split(chunks, separator):
         yield (line, bad_row(TOO_LARGE), MAX_ROW_BYTES) if text is None else (line, {"text": text}, len(text))
 
 
 def whole_text_row(chunks: Callable[[], Iterator[str]], reading: Reading) -> Iterator[tuple[int, Row, int]]:
+    """The whole file as one row. A long one becomes a `LongText`, which calls `chunks` again, if the job can stream."""
     held, size = [], 0
     for chunk in chunks():
         held.append(chunk)
@@ -45,6 +50,7 @@ def whole_text_row(chunks: Callable[[], Iterator[str]], reading: Reading) -> Ite
 
 
 def lines_of(chunks: Iterator[str]) -> Iterator[str]:
+    """Each line with its newline, for `csv.reader`."""
     for _, line in _split(chunks, "\n"):
         if line is None:
             raise Unreadable(TOO_LARGE)

@@ -20,9 +20,11 @@ from shardmill.storage.remote import filesystem, is_s3, request, stamp_of
 
 @dataclass(frozen=True)
 class Entry:
+    """A file or a folder in a listing."""
+
     url: str
     is_folder: bool = False
-    source: Source | None = None  # where the listing has told the size and the stamp
+    source: Source | None = None  # where the listing gave the file's size and version, which saves a request
 
     @property
     def name(self) -> str:
@@ -34,25 +36,25 @@ class Entry:
 
 
 def fixed_part(pattern: str) -> str:
-    """The folder in which a pattern's first wildcard stands."""
+    """The folder in which a glob pattern's first wildcard stands."""
     parts = pattern.split("/")
     return "/".join(parts[: next(number for number, part in enumerate(parts) if glob.has_magic(part))])
 
 
 class Tree:
-    """Lists each folder once."""
+    """Walks and globs local and remote folders, and lists each folder only once."""
 
     def __init__(self) -> None:
         self._children: dict[str, list[Entry]] = {}
-        self._listed_whole: set[str] = set()
+        self._listed_recursively: set[str] = set()
 
     def walk(self, root: str) -> Iterator[Entry]:
-        """Every file under a folder. A hidden folder stands for all that it holds."""
+        """Every file under a folder. A hidden folder comes as one entry, and is not entered."""
         for folder in self._folders_from(root):
             yield from (entry for entry in self._list(folder) if entry.is_hidden or not entry.is_folder)
 
     def glob(self, pattern: str) -> list[Entry]:
-        """As a shell matches, with `**` for any number of folders."""
+        """The entries that match a pattern as in a shell, with `**` for any number of folders."""
         root = fixed_part(pattern)
         *leading, last = pattern[len(root) + 1 :].split("/")
         folders = [root]
@@ -60,9 +62,9 @@ class Tree:
             if part == "**":
                 folders = [inner for folder in folders for inner in self._folders_from(folder)]
                 for entry in self._matching(folders, "*"):
-                    _leads_on(entry, part)  # raises for a link that may have been one of these folders
+                    _is_folder_to_enter(entry, part)  # raises for a link that may have been one of these folders
             else:
-                folders = [entry.url for entry in self._matching(folders, part) if _leads_on(entry, part)]
+                folders = [entry.url for entry in self._matching(folders, part) if _is_folder_to_enter(entry, part)]
         if last == "**":
             return [entry for folder in folders for entry in self.walk(folder)]
         return list(self._matching(folders, last))
@@ -72,15 +74,15 @@ class Tree:
             yield from (entry for entry in self._list(folder) if fnmatch.fnmatchcase(entry.name, part))
 
     def _folders_from(self, root: str) -> Iterator[str]:
-        """A folder and the visible ones under it. One that links lead to twice comes once."""
-        if (is_s3(root) or root.startswith("hf://")) and root not in self._listed_whole:
-            self._list_whole(root)
+        """A folder and the visible ones under it. A folder to which two links lead comes once."""
+        if (is_s3(root) or root.startswith("hf://")) and root not in self._listed_recursively:
+            self._list_recursively(root)
         waiting, seen = [root], set()
         while waiting:
             folder = waiting.pop()
-            place = os.path.realpath(folder) if is_local(folder) else folder
-            if place not in seen:
-                seen.add(place)
+            real_path = os.path.realpath(folder) if is_local(folder) else folder
+            if real_path not in seen:
+                seen.add(real_path)
                 yield folder
                 inner = [entry.url for entry in self._list(folder) if entry.is_folder and not entry.is_hidden]
                 waiting += sorted(inner, reverse=True)
@@ -97,8 +99,8 @@ class Tree:
             self._children[folder] = entries
         return self._children[folder]
 
-    def _list_whole(self, root: str) -> None:
-        """These stores list all levels in one run of requests, and do raise when one fails."""
+    def _list_recursively(self, root: str) -> None:
+        """List all levels at once, as S3 and the Hub can in one run of requests. Both do raise when one fails."""
         store = filesystem(root)
         try:
             found = request("Listing", root, lambda: store.find(root, detail=True))
@@ -114,11 +116,11 @@ class Tree:
                     children[parent].add(entry)
                     entry = Entry(parent, is_folder=True)
         self._children |= {folder: list(entries) for folder, entries in children.items()}
-        self._listed_whole.update(children)
+        self._listed_recursively.update(children)
 
 
-def _leads_on(entry: Entry, part: str) -> bool:
-    """Whether a match for a middle part of a pattern is a folder to look into."""
+def _is_folder_to_enter(entry: Entry, part: str) -> bool:
+    """Whether an entry that matches a middle `part` of a pattern is a folder to look into."""
     if entry.is_hidden and not part.startswith("."):
         return False
     if not entry.is_folder and is_local(entry.url) and not os.path.exists(entry.url):

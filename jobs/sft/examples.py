@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from shardmill.base.arrays import Array, offsets_of
+from shardmill.base.arrays import Array
 from shardmill.base.errors import UsageError
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Schema
@@ -24,7 +23,7 @@ from shardmill.jobs.sft.literal_text import LiteralText
 from shardmill.jobs.sft.rendering import Rendered, Renderer
 from shardmill.jobs.sft.turns import RESULT_ROLES
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
-from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.engine import Engine, split_rows
 from shardmill.jobs.tokenizer.special_text import CANNOT_STAY_TEXT, SPECIAL_TEXT
 
 _NOTHING_TO_TRAIN = Rejected("nothing to train")
@@ -58,18 +57,14 @@ def _prompt_of(example: Chat | Pair) -> bytes:
     return text.strip().encode(errors="surrogatepass")
 
 
-def _rows(values: Array, lengths: Array) -> list[Array]:
-    return [values[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
-
-
 def _encode_chats(engine: Engine, examples: list[_Example], hashes: Array) -> None:
     if not examples:
         return
     rendered = [example.source for example in examples if isinstance(example.source, Rendered)]
     texts = [chat.text for chat in rendered]
     ids, lengths = engine.encode(texts, hashes[[example.item for example in examples]])
-    mask = engine.overlaps(texts, ids, lengths, [chat.spans for chat in rendered])
-    for example, own_ids, own_mask in zip(examples, _rows(ids, lengths), _rows(mask, lengths), strict=True):
+    mask = engine.token_mask(texts, ids, lengths, [chat.spans for chat in rendered])
+    for example, own_ids, own_mask in zip(examples, split_rows(ids, lengths), split_rows(mask, lengths), strict=True):
         example.ids, example.mask = own_ids, own_mask
 
 
@@ -77,19 +72,19 @@ def _encode_joined(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tup
     """The ids of each prompt and completion as one text, and how many come before the completion's first."""
     texts = [pair.prompt + pair.completion for pair in pairs]
     ids, lengths = engine.encode(texts, hashes)
-    rows = _rows(ids, lengths)
+    rows = split_rows(ids, lengths)
     if engine.backend is None:  # it gives no offsets, so the prompt is the ids that it would have alone too
         prompts = engine.reference_ids([pair.prompt for pair in pairs])
         return [(row, common_length(row.tolist(), prompt)) for row, prompt in zip(rows, prompts, strict=True)]
     completions = [[(len(pair.prompt), len(text))] for pair, text in zip(pairs, texts, strict=True)]
-    masks = _rows(engine.overlaps(texts, ids, lengths, completions), lengths)
+    masks = split_rows(engine.token_mask(texts, ids, lengths, completions), lengths)
     return [(row, int(mask.argmax()) if mask.any() else len(row)) for row, mask in zip(rows, masks, strict=True)]
 
 
 def _encode_apart(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tuple[Array, int]]:
     """The ids of each prompt and then those of its completion, and how many are the prompt's."""
     ids, lengths = engine.encode([text for pair in pairs for text in (pair.prompt, pair.completion)], hashes.repeat(2))
-    return list(zip(_rows(ids, lengths[0::2] + lengths[1::2]), lengths[0::2].tolist(), strict=True))
+    return list(zip(split_rows(ids, lengths[0::2] + lengths[1::2]), lengths[0::2].tolist(), strict=True))
 
 
 @dataclass
@@ -119,7 +114,7 @@ class ExampleRecipe:
         examples = [example for number, item in enumerate(parsed.items) for example in self._examples(number, item)]
         for needs_aliases in (False, True):
             if chosen := [example for example in examples if self._needs_aliases(example.notes) == needs_aliases]:
-                engine = self.engine.aliased[0] if needs_aliases else self.engine
+                engine = self.engine.aliased if needs_aliases else self.engine
                 _encode_chats(engine, [each for each in chosen if isinstance(each.source, Rendered)], parsed.hashes)
                 self._encode_pairs(engine, [each for each in chosen if isinstance(each.source, Pair)], parsed.hashes)
         return self._fit(examples)
@@ -181,7 +176,7 @@ class ExampleRecipe:
             raise Unreadable(renderer)
         if not with_aliases:
             return renderer.for_chat(chat).examples(chat)
-        chat, (_, aliases) = self.literal_text.guarded(chat), self.engine.aliased
+        chat, aliases = self.literal_text.guarded(chat), self.engine.aliased.aliases
         rendered, found = renderer.for_chat(chat).examples(chat)
         return [self.literal_text.with_aliases(each, aliases) for each in rendered], found
 

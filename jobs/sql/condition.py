@@ -11,7 +11,7 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import require
 from shardmill.jobs.sql.expression import CannotEvaluate, Node, Path, RowExpression, nodes_in, paths_in
 
-FALSE, NULL = "false under --where", "null under --where"  # as ledgers and selections count what it drops
+FALSE, NULL = "false under --where", "null under --where"  # the reasons under which dropped rows are counted
 _EQUALITIES = {f"COMPARE_{how}" for how in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")}
 _MATCHES = {*_EQUALITIES, "OPERATOR_COALESCE"}
 _LIKES = {"~~", "!~~", "~~*", "!~~*", "nullif"}
@@ -23,16 +23,18 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d(?P<of_day>[ T]\d\d:\d\d[-+:.\dZ]*)?").fullm
 
 
 class Condition(RowExpression):
+    """A `--where` condition. Give `evaluate` a column for each of its `paths`."""
+
     flag = "--where"
 
     def __init__(self, text: str, types_are_fixed: bool = False) -> None:
-        """An attribute's type is fixed. An input's field has none where it is null."""
+        """`types_are_fixed` holds for attributes. An input's field has no type in a batch where it is all null."""
         require(isinstance(text, str) and text.strip(), '--where takes a SQL condition, such as "score >= 3".')
         super().__init__(text)
         self.types_are_fixed = types_are_fixed
 
     def _expression(self) -> str:
-        """Times are kept as text, so a column that is compared with one is converted."""
+        """The condition, with a cast for each column that is compared with a timestamp, since times are text."""
         self._parse(f"SELECT 1 WHERE {self.text}")  # without brackets around it, so that it cannot close them itself
         tree = self._tree_of(f"SELECT (\n{self.text}\n)")
         columns = [column for node in nodes_in(tree) for column in _compared_with_a_time(node)]
@@ -43,7 +45,7 @@ class Condition(RowExpression):
         return self._sql_of(tree) if columns else self.text
 
     def evaluate(self, columns: Mapping[Path, Any], rows: int) -> tuple[Array, Array]:
-        """Given an Arrow array for each path: where it is true, and where it is null."""
+        """For which rows the condition is true, and for which it is null, given an Arrow array for each path."""
         import pyarrow as pa
 
         result = self._compute(columns, rows)
@@ -55,7 +57,7 @@ class Condition(RowExpression):
 
     @cached_property
     def paths_used_as_text(self) -> list[Path]:
-        """As in `zip = '01234'`, `country like 'N%'`, `lower(country)` and `version::varchar`."""
+        """The columns that are used as text, as in `zip = '01234'`, `name like 'N%'`, `lower(name)` or `x::varchar`."""
         takes_text = {name for (name,) in self._connection.execute(_TEXT_FUNCTIONS).fetchall()}
         used = set()
         for node in nodes_in(self._tree):
@@ -70,7 +72,7 @@ class Condition(RowExpression):
 
     @property
     def negated_paths(self) -> list[Path]:
-        """Those whose being true can make it false: all but the ones that stand alone between `and` and `or`."""
+        """The columns whose being true can make the condition false: all but bare operands of `and` and `or`."""
         negated = set(map(_lower, _negated_paths(self._tree)))
         return [path for path in self.paths if _lower(path) in negated]
 

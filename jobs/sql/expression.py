@@ -1,6 +1,8 @@
 """A user's SQL expression on one row, which DuckDB evaluates with no access to files or the network.
 
-Rows reach it in batches whose limits are ours, so an expression must not look at other rows, or at the clock or chance.
+Rows reach DuckDB in batches, whose limits depend on how the job was cut into units. An expression that looked at other
+rows, the clock or chance would give results that change from run to run. So DuckDB's parse tree is checked first, and
+such expressions are refused.
 """
 
 import json
@@ -25,7 +27,7 @@ _SETTINGS = {
 }
 _SEES_OTHER_ROWS = ("SUBQUERY", "WINDOW", "STAR", "POSITIONAL_REFERENCE")
 _CLOCKS = ("now", "today", "ago", "age", "transaction_timestamp")
-_UNSTEADY_FUNCTIONS = """
+_VOLATILE_AND_AGGREGATE_FUNCTIONS = """
     SELECT function_name FROM duckdb_functions()
     WHERE function_type = 'aggregate' OR (stability = 'VOLATILE' AND function_name <> 'error')
 """
@@ -34,30 +36,32 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]+").fullmatch
 
 
 class CannotEvaluate(DataError):
-    """For these values. The caller knows whose they are."""
+    """An expression fails on the values that it was given. The caller adds which rows those were."""
 
 
 class RowExpression(Lazy):
-    """The text that a user gave to a flag. A subclass says what SQL expression that text stands for."""
+    """The SQL that a user gave to a flag, parsed and checked. `paths` lists the columns that it reads."""
 
     flag: str
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self._casts_text_by_types: dict[str, bool] = {}  # a cache, since finding out takes a millisecond
         self._query = f"SELECT (\n{self._expression()}\n)"  # on a line of its own, so that a comment ends with it
         self._tree = self._tree_of(self._query)
         nodes = list(nodes_in(self._tree))
         self._refuse_what_is_not_of_one_row(nodes)
         variables = {name.lower() for node in nodes if node["class"] == "LAMBDA" for name, *_ in paths_in(node["lhs"])}
         paths = {".".join(path).lower(): path for path in paths_in(self._tree) if path[0].lower() not in variables}
-        # What it names. A value that is named whole brings its own members.
+        # The columns that the expression reads. Where it names `meta` whole, `meta.lang` needs no entry.
         self.paths = [path for key, path in paths.items() if not any(key.startswith(f"{other}.") for other in paths)]
 
     def _expression(self) -> str:
+        """The SQL expression that the user's text stands for."""
         raise NotImplementedError
 
     def _compute(self, columns: Mapping[Path, Any], rows: int) -> Any:
-        """The Arrow array of its values, given an Arrow array for each path."""
+        """The Arrow array of the expression's values, given an Arrow array for each path."""
         import duckdb
         import pyarrow as pa
 
@@ -84,6 +88,7 @@ class RowExpression(Lazy):
         return connection
 
     def _call(self, function: str, text: str) -> str:
+        """Call one of DuckDB's SQL functions on a string."""
         [(result,)] = self._connection.execute(f"SELECT {function}(?::VARCHAR)", [text]).fetchall()
         return str(result)
 
@@ -94,17 +99,18 @@ class RowExpression(Lazy):
         return parsed
 
     def _sql_of(self, expression: Node) -> str:
+        """Turn the parse tree of an expression back into SQL."""
         query = self._parse("SELECT 1")
         query["statements"][0]["node"]["select_list"] = [expression]
         return self._call("json_deserialize_sql", json.dumps(query)).removeprefix("SELECT ")
 
     def _tree_of(self, query: str) -> Node:
-        """Of what a query selects."""
+        """The parse tree of the one expression that a query selects."""
         tree: Node = self._parse(query)["statements"][0]["node"]["select_list"][0]
         return tree
 
     def _refuse_what_is_not_of_one_row(self, nodes: list[Node]) -> None:
-        unsteady = {name for (name,) in self._connection.execute(_UNSTEADY_FUNCTIONS).fetchall()}
+        forbidden = {name for (name,) in self._connection.execute(_VOLATILE_AND_AGGREGATE_FUNCTIONS).fetchall()}
         for node in nodes:
             require(
                 node["class"] not in _SEES_OTHER_ROWS,
@@ -113,27 +119,22 @@ class RowExpression(Lazy):
             )
             name = node.get("function_name", "").lower()
             require(
-                name not in (*unsteady, *_CLOCKS, "unnest") and not name.startswith(("current_", "get_current_")),
+                name not in (*forbidden, *_CLOCKS, "unnest") and not name.startswith(("current_", "get_current_")),
                 f"{self.flag} must give the same answer for the same row, and {name}() depends on more than that. For "
                 "a random share of the rows, see `select --fraction`.",
             )
 
-    @cached_property
-    def _rounds_text(self) -> dict[str, bool]:
-        """By the types of the columns, since finding out takes a millisecond."""
-        return {}
-
     def _refuse_text_as_a_number(self, relation: Any) -> None:
-        """To compare text with a number, DuckDB casts the text to the number's type, and so `'2.6' = 3` is true."""
+        """Refuse an implicit cast of text to a number. DuckDB casts to the number's type, so `'2.6' = 3` is true."""
         names = (name.replace('"', '""') for name in relation.columns)
         typed_nulls = ", ".join(f'NULL::{type_} AS "{name}"' for name, type_ in zip(names, relation.types, strict=True))
-        if typed_nulls not in self._rounds_text:
+        if typed_nulls not in self._casts_text_by_types:
             plan = json.loads(self._call("json_serialize_plan", f"{self._query} FROM (SELECT {typed_nulls})"))
             explicit = {node["query_location"] for node in nodes_in(self._tree) if node["class"] == "CAST"}
             casts = (node for node in nodes_in(plan, "expression_class") if node["type"] == "OPERATOR_CAST")
             implicit = (cast for cast in casts if cast["query_location"] not in explicit)
-            self._rounds_text[typed_nulls] = any(map(_makes_a_number_of_text, implicit))
-        if self._rounds_text[typed_nulls]:
+            self._casts_text_by_types[typed_nulls] = any(map(_makes_a_number_of_text, implicit))
+        if self._casts_text_by_types[typed_nulls]:
             raise CannotEvaluate(
                 "it compares text with a number. Put the number in 'quotes' to compare them as text, or cast the text, "
                 "as in x::double = 3"
@@ -141,7 +142,7 @@ class RowExpression(Lazy):
 
 
 def _makes_a_number_of_text(cast: Node) -> bool:
-    """A literal such as '7' is the number that it spells, so it does not count."""
+    """Whether a cast in a bound plan may round text to a number. An exact literal such as '7' does not count."""
     [operand] = cast["children"]
     constant = operand.get("value", {})
     if (operand.get("return_type") or constant.get("type", {})).get("id") != "VARCHAR" or constant.get("is_null"):
@@ -152,7 +153,7 @@ def _makes_a_number_of_text(cast: Node) -> bool:
 
 
 def nodes_in(tree: Any, key: str = "class") -> Iterator[Node]:
-    """Every expression in a parse tree, outermost first. Those of a bound plan have another key."""
+    """Every expression in a parse tree, outermost first. In a bound plan, another `key` marks an expression."""
     if isinstance(tree, dict):
         if key in tree:
             yield tree
@@ -164,11 +165,12 @@ def nodes_in(tree: Any, key: str = "class") -> Iterator[Node]:
 
 
 def paths_in(tree: Any) -> Iterator[Path]:
+    """The column that each column reference in a parse tree names."""
     return (tuple(node["column_names"]) for node in nodes_in(tree) if node["class"] == "COLUMN_REF")
 
 
 def _nested(columns: Mapping[Path, Any]) -> dict[str, Any]:
-    """Paths that begin alike become the members of one struct."""
+    """Arrow columns by name, in which paths with the same first name have become the members of one struct."""
     import pyarrow as pa
 
     by_first_name: dict[str, dict[Path, Any]] = {}

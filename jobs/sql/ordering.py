@@ -8,7 +8,7 @@ from shardmill.jobs.sql.expression import Path, RowExpression, paths_in
 
 
 class Ordering(RowExpression):
-    """Nulls come last, unless a term says otherwise."""
+    """A `--prefer` order, which gives each row a sort key. Nulls come last, unless a term says otherwise."""
 
     flag = "--prefer"
     _USAGE = '--prefer takes an order of attributes as after SQL\'s ORDER BY, such as "score desc".'
@@ -18,7 +18,7 @@ class Ordering(RowExpression):
         super().__init__(text)
 
     def sort_keys(self, columns: Mapping[Path, Any], rows: int) -> Any:
-        """An Arrow array of bytes, given an Arrow array for each path. No key is the beginning of another."""
+        """Each row's sort key as Arrow bytes, given an Arrow array for each path. No key is a prefix of another."""
         return self._compute(columns, rows).combine_chunks()
 
     def _expression(self) -> str:

@@ -1,7 +1,11 @@
-"""Which tokenizers a fast engine may run, and which engine. Outside this list they can be silently wrong.
+"""The allowlist of tokenizers that a fast engine may run, and the engine for each.
 
-Widen the list only with differential evidence: a family in `tests/families.py`, which the tests and
-`scripts/bench FOLDER code_points whole_corpus` compare with the reference.
+fastokens loads many tokenizers on which it gives wrong ids without an error, and a few probe strings do not show that.
+So a tokenizer's normalizer, pre-tokenizer and model must be exactly those of a family that has been compared with the
+reference.
+
+Widen the list only with differential evidence: a family in `tests/families.py`, which the tests and `scripts/bench
+FOLDER code_points whole_corpus` compare with the reference.
 """
 
 import hashlib
@@ -12,14 +16,14 @@ from importlib.resources import files
 from itertools import chain
 
 from shardmill.jobs.tokenizer.fast import (
-    SPACE_MARK,
+    METASPACE,
     ByteLevel,
     CachedReference,
     FastEngine,
     SentencePiece,
     SingleDigits,
 )
-from shardmill.jobs.tokenizer.tokenizer_json import NO_MODEL, Config, as_json, steps_in
+from shardmill.jobs.tokenizer.tokenizer_json import Config, steps_in, without_vocabulary
 from shardmill.jobs.tokenizer.word_cache import Boundaries
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -33,20 +37,20 @@ SPLIT_PATTERNS = {
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
 }
-# Its file has the line ends and the ranges as the characters themselves.
+# DeepSeek's tokenizer.json has line ends and ranges as the characters themselves, and not as escapes.
 DEEPSEEK_PATTERNS = [
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
     "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 ]
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
-_PREPEND_A_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
+_PREPEND_METASPACE = {"type": "Prepend", "prepend": METASPACE}
 _SPLIT_AT_NO_SPACE = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-_MARK_EACH_WORD = [
+_METASPACE_PER_WORD = [
     {"type": "WhitespaceSplit"},
-    {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always", "split": True},
+    {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": "always", "split": True},
 ]
 # The SHA-256 of SentencePiece's default table, nmt_nfkc, as T5 and XLM-R have it. Another might join across a space.
 _NMT_NFKC = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
@@ -55,32 +59,33 @@ _VISIBLE_ASCII = range(0x21, 0x7F)
 
 
 class Unsafe(Exception):
-    """Its text says why, as part of a sentence."""
+    """No fast engine may run this tokenizer. The message says why, as a clause for the job's summary."""
 
 
 def fast_engine_for(config: Config, special_as_text: bool) -> FastEngine:
+    """The engine for a tokenizer.json. Raises `Unsafe` if the tokenizer is of no known family."""
     model = config["model"]
     normalizers = steps_in(config["normalizer"], "normalizers")
-    splitters = steps_in(config["pre_tokenizer"], "pretokenizers")
+    pre_tokenizers = steps_in(config["pre_tokenizer"], "pretokenizers")
     if model["type"] == "WordPiece":
-        return _wordpiece(config, normalizers, splitters)
+        return _wordpiece(config, normalizers, pre_tokenizers)
     if model["type"] == "Unigram":
-        return _unigram(config, normalizers, splitters)
+        return _unigram(config, normalizers, pre_tokenizers)
     if model["type"] != "BPE":
         raise Unsafe(f"no fast engine runs a {model['type']} model")
     if model.get("dropout") or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsafe("this BPE has dropout, a subword prefix or a word suffix")
-    if any(step["type"] == "ByteLevel" for step in splitters):
-        return _byte_level(config, normalizers, splitters, special_as_text)
-    return _sentencepiece(config, normalizers, splitters, special_as_text)
+    if any(step["type"] == "ByteLevel" for step in pre_tokenizers):
+        return _byte_level(config, normalizers, pre_tokenizers, special_as_text)
+    return _sentencepiece(config, normalizers, pre_tokenizers, special_as_text)
 
 
 def _byte_level(
-    config: Config, normalizers: list[Config], splitters: list[Config], special_as_text: bool
+    config: Config, normalizers: list[Config], pre_tokenizers: list[Config], special_as_text: bool
 ) -> FastEngine:
     if [step["type"] for step in normalizers] not in ([], ["NFC"]):
         raise Unsafe("it has a normalizer other than NFC")
-    match splitters:
+    match pre_tokenizers:
         case [{"type": "ByteLevel", "use_regex": True, "add_prefix_space": prefix_space}]:
             return ByteLevel(config, special_as_text, prefix_space)
         case [
@@ -96,6 +101,7 @@ def _byte_level(
 
 
 def _known_patterns(splits: list[Config]) -> list[str]:
+    """The regexes of these `Split` pre-tokenizers if they are a known family's, and else none."""
     if splits == list(map(_isolating, DEEPSEEK_PATTERNS)):
         return DEEPSEEK_PATTERNS
     for pattern in SPLIT_PATTERNS.values():
@@ -110,9 +116,9 @@ def _isolating(pattern: str) -> Config:
 
 
 def _sentencepiece(
-    config: Config, normalizers: list[Config], splitters: list[Config], special_as_text: bool
+    config: Config, normalizers: list[Config], pre_tokenizers: list[Config], special_as_text: bool
 ) -> FastEngine:
-    """All of them mark spaces, and merge over the whole text. They differ in when they put a mark before it."""
+    """Gemma, Llama 2 and Mistral replace spaces and merge over the whole text. They differ in the dummy prefix."""
     model = config["model"]
     if not model["byte_fallback"] or not _BYTE_TOKENS.issubset(model["vocab"]):
         raise Unsafe("this BPE is not byte-level, and cannot fall back to every byte")
@@ -121,41 +127,41 @@ def _sentencepiece(
         raise Unsafe(f"the character {min(missing)!r} is in the name of a token, and is no token itself")
     if model["ignore_merges"] or not _BYTE_TOKENS.isdisjoint(chain.from_iterable(model["merges"])):
         raise Unsafe("this BPE makes tokens in other ways than by merging characters")
-    as_gemma = config | {"normalizer": _MARK_SPACES, "pre_tokenizer": _SPLIT_AT_NO_SPACE}
-    if normalizers == [_MARK_SPACES] and splitters in ([], [_SPLIT_AT_NO_SPACE]):
-        return SentencePiece(as_gemma, special_as_text, leading_mark="never")
-    if normalizers == [_PREPEND_A_MARK, _MARK_SPACES] and not splitters:
-        return SentencePiece(as_gemma, special_as_text, leading_mark="always")
-    match splitters:
-        case [{"type": "Metaspace", "replacement": mark, "split": False, "prepend_scheme": "first" | "always"}] if (
-            mark == SPACE_MARK and not normalizers
+    as_gemma = config | {"normalizer": _REPLACE_SPACES, "pre_tokenizer": _SPLIT_AT_NO_SPACE}
+    if normalizers == [_REPLACE_SPACES] and pre_tokenizers in ([], [_SPLIT_AT_NO_SPACE]):
+        return SentencePiece(as_gemma, special_as_text, dummy_prefix="never")
+    if normalizers == [_PREPEND_METASPACE, _REPLACE_SPACES] and not pre_tokenizers:
+        return SentencePiece(as_gemma, special_as_text, dummy_prefix="always")
+    match pre_tokenizers:
+        case [{"type": "Metaspace", "replacement": space, "split": False, "prepend_scheme": "first" | "always"}] if (
+            space == METASPACE and not normalizers
         ):
-            return SentencePiece(as_gemma, special_as_text, leading_mark="if missing")
+            return SentencePiece(as_gemma, special_as_text, dummy_prefix="if missing")
     raise Unsafe("it treats spaces as none of Gemma, Llama 2 and Mistral do")
 
 
-def _wordpiece(config: Config, normalizers: list[Config], splitters: list[Config]) -> FastEngine:
-    """BERT sets each punctuation mark apart, and its normalizer changes nothing across one, or across white space."""
+def _wordpiece(config: Config, normalizers: list[Config], pre_tokenizers: list[Config]) -> FastEngine:
+    """BERT isolates each punctuation mark, and its normalizer changes nothing across one, or across white space."""
     is_berts = [step["type"] for step in normalizers] in ([], ["BertNormalizer"])
-    if not is_berts or splitters != [{"type": "BertPreTokenizer"}]:
+    if not is_berts or pre_tokenizers != [{"type": "BertPreTokenizer"}]:
         raise Unsafe("this WordPiece does not normalize and split as BERT does")
     in_added_tokens = _characters_of_added_tokens(config)
-    marks = bytes(ord(mark) for mark in string.punctuation if mark not in in_added_tokens)
+    punctuation = bytes(ord(mark) for mark in string.punctuation if mark not in in_added_tokens)
     boundaries = _around_white_space(in_added_tokens)
-    boundaries.allow(marks, range(256))
-    boundaries.allow(range(256), marks)
+    boundaries.allow(punctuation, range(256))
+    boundaries.allow(range(256), punctuation)
     return CachedReference(config, boundaries)
 
 
-def _unigram(config: Config, normalizers: list[Config], splitters: list[Config]) -> FastEngine:
+def _unigram(config: Config, normalizers: list[Config], pre_tokenizers: list[Config]) -> FastEngine:
     tables = [hashlib.sha256(step.get("precompiled_charsmap", "").encode()).hexdigest() for step in normalizers]
-    if tables not in ([], [_NMT_NFKC]) or splitters != _MARK_EACH_WORD:
+    if tables not in ([], [_NMT_NFKC]) or pre_tokenizers != _METASPACE_PER_WORD:
         raise Unsafe("this Unigram does not normalize and split as T5 and XLM-R do")
     return CachedReference(config, _around_white_space(_characters_of_added_tokens(config)))
 
 
 def _around_white_space(in_added_tokens: set[str]) -> Boundaries:
-    """Before a run of it, and after one unless a character follows that might combine with the last space."""
+    """Word boundaries before a run of white space, and after one unless a combining character might follow."""
     if any(map(str.isspace, in_added_tokens)):
         raise Unsafe("one of its added tokens holds white space, and is found only after normalizing")
     boundaries = Boundaries()
@@ -165,16 +171,17 @@ def _around_white_space(in_added_tokens: set[str]) -> Boundaries:
 
 
 def _characters_of_added_tokens(config: Config) -> set[str]:
-    """Of those that are looked for in the normalized text. They have many spellings, so their bytes tell nothing."""
-    from tokenizers import Tokenizer
+    """The characters of the added tokens that are matched after normalizing.
 
-    normalizer = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []})).normalizer
+    Many raw texts normalize to such a token, so its own bytes do not tell where a text must not be cut.
+    """
+    normalizer = without_vocabulary(config).normalizer
     contents = [token["content"] for token in config["added_tokens"] if token["normalized"]]
     return set("".join(map(normalizer.normalize_str, contents) if normalizer else contents))
 
 
 def probes(added_tokens: list[str]) -> list[str]:
-    """Strings on which engines have been seen to differ, and each added token in trying company."""
+    """Strings on which engines have been seen to differ, and each added token between awkward neighbours."""
     texts: list[str] = json.loads(files(__package__).joinpath("probes.json").read_text())
     for token in added_tokens:
         texts.append(f"{token}a{token}b {token} c  {token}\n{token}{token} {unicodedata.normalize('NFD', token)}")

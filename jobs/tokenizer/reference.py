@@ -1,8 +1,8 @@
-"""Opening the reference: the tokenizer as the model's authors saved it, through transformers.
+"""Opening the *reference*: the tokenizer as the model's authors saved it, run by transformers. Its ids are the truth.
 
 AutoTokenizer rebuilds many pipelines from the vocabulary and the tokenizer's class, and can lose a step on the way:
-SmolLM2's tokenizer.json splits digits, and its class does not. Where the two differ in a step, the file is run as it
-is written, as servers and transformers 4 run it.
+SmolLM2's tokenizer.json splits digits, and its class does not. Where the two differ in a step, the file is run as it is
+written, as servers and transformers 4 run it.
 """
 
 import contextlib
@@ -15,11 +15,9 @@ from typing import Any
 
 from shardmill.base.errors import DataError, ShardmillError
 from shardmill.base.retries import with_retries
-from shardmill.jobs.tokenizer.tokenizer_json import Config
 from shardmill.storage.files import kind_of
 
 Files = dict[str, bytes]
-Encode = Callable[[str], list[int]]
 SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
 _DEFAULTS_OF_A_CLASS = ("padding_side", "truncation_side", "model_input_names")
 _COMMON_FILES = (
@@ -29,6 +27,7 @@ _COMMON_FILES = (
 
 
 def open_reference(name: str, trust_remote_code: bool) -> Any:
+    """Load a tokenizer from a Hub name or a folder, as AutoTokenizer does."""
     from transformers import AutoTokenizer, TokenizersBackend
 
     def load() -> Any:
@@ -51,7 +50,7 @@ def open_reference(name: str, trust_remote_code: bool) -> Any:
 
 
 def _refuse_misread_tekken(name: str, reference: Any) -> None:
-    """transformers 5.6 numbers that file's ordinary tokens from 0, over the special ones."""
+    """transformers 5.6 numbers the ordinary tokens of a tekken.json from 0, over the special ones."""
     if str(getattr(reference, "vocab_file", "")).endswith("tekken.json"):
         ids = list(reference.get_vocab().values())
         if len(set(ids)) < len(ids):
@@ -62,6 +61,7 @@ def _refuse_misread_tekken(name: str, reference: Any) -> None:
 
 
 def original_files(name: str, reference: Any, with_code: bool) -> Files:
+    """The files that `reference` was loaded from, by name. `with_code` adds the Python files beside them."""
     from huggingface_hub import try_to_load_from_cache
 
     names, is_folder = sorted({*_COMMON_FILES, *reference.vocab_files_names.values()}), kind_of(name) == "folder"
@@ -73,7 +73,7 @@ def original_files(name: str, reference: Any, with_code: bool) -> Files:
 
 
 def files_as_saved(name: str, files: Files, reference: Any) -> Files:
-    """The same tokenizer under a class that runs its tokenizer.json, so that AutoTokenizer rebuilds nothing."""
+    """The tokenizer's files, changed to name a class that runs tokenizer.json, so that nothing is rebuilt."""
     if SAVED not in files:
         raise DataError(
             f"The tokenizer {name} has no {SAVED}, so there is none to run. Leave out --tokenizer-as-saved."
@@ -91,19 +91,21 @@ def files_as_saved(name: str, files: Files, reference: Any) -> Files:
 
 @contextlib.contextmanager
 def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
+    """Write files into a temporary folder, since transformers loads from nothing else."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         yield folder
 
 
-def is_saved_as_run(saved: Config, config: Config) -> bool:
-    """Whether tokenizer.json spells this very pipeline. Reading it takes a fifth of the time of building it."""
-    return all(saved.get(part) == config[part] for part in ("normalizer", "pre_tokenizer", "added_tokens", "model"))
+def ids_of(reference: Any, texts: list[str], special_as_text: bool) -> list[list[int]]:
+    """Each text's ids from a tokenizer of transformers, without the special tokens that it would put around them."""
+    options = {"add_special_tokens": False, "split_special_tokens": special_as_text, "verbose": False}
+    return [reference(text, **options)["input_ids"] for text in texts]
 
 
-def saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Encode | None:
-    """tokenizer.json as the `tokenizers` library runs it, with the added tokens as the other files declare them."""
+def _saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Callable[[str], list[int]] | None:
+    """Encodes by tokenizer.json alone, with the added tokens that the other files declare. None if it cannot load."""
     from tokenizers import Tokenizer, models
 
     try:
@@ -120,10 +122,20 @@ def saved_encoder(files: Files, reference: Any, special_as_text: bool) -> Encode
     return lambda text: list(saved.encode(text, add_special_tokens=False).ids)
 
 
-def short_example(text: str, first: Encode, second: Encode) -> str:
-    """Of a text on which two encoders differ, a part that shows it."""
+def difference_from_file(files: Files, reference: Any, expected: dict[str, list[int]], as_text: bool) -> str | None:
+    """Describe a short text on which tokenizer.json gives other ids than `reference`, whose ids are `expected`."""
+    if (saved := _saved_encoder(files, reference, as_text)) is None:
+        return None
+    if (text := next((text for text, ids in expected.items() if saved(text) != ids), None)) is None:
+        return None
+    text = _shrunk(text, lambda part: [saved(part)] != ids_of(reference, [part], as_text))
+    return f"{text!r:.200} gives {ids_of(reference, [text], as_text)[0]!r:.200}, and by that file {saved(text)!r:.200}"
+
+
+def _shrunk(text: str, differs: Callable[[str], bool]) -> str:
+    """Trim a text from either end for as long as `differs` stays true of it."""
     step = len(text) // 2
     while step:
-        shorter = next((part for part in (text[step:], text[:-step]) if part and first(part) != second(part)), None)
+        shorter = next((part for part in (text[step:], text[:-step]) if part and differs(part)), None)
         text, step = (shorter, min(step, len(shorter) // 2)) if shorter else (text, step // 2)
     return text

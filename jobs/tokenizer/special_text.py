@@ -1,11 +1,12 @@
 """Keeping the text of a special token, such as `<|im_start|>`, from becoming that token.
 
-A web page or a message that mentions one must not plant a control token in the training data. `split_special_tokens`
+A web page or a message that mentions one must not inject a control token into the training data. `split_special_tokens`
 is not enough, for two reasons. A Unigram vocabulary holds `</s>` as a piece, so the model finds it anyway. And in a
 rendered chat, the template's own special tokens must stay tokens.
 
-So the special tokens are renamed. Under an alias that no real text holds, each keeps its id and its way of treating the
-spaces around it, while its old name is ordinary text. A chat's own tokens are then written as their aliases.
+So the special tokens are renamed. Under an *alias* that no real text holds, each keeps its id and its way of treating
+the spaces around it, while its old name is ordinary text. A chat template's own tokens are then written as their
+aliases.
 """
 
 import os
@@ -17,7 +18,7 @@ from operator import itemgetter
 from shardmill.base.errors import DataError, listing
 from shardmill.jobs.tokenizer.tokenizer_json import Config
 
-SPECIAL_TEXT = "with special-token text"  # the ledger's note
+SPECIAL_TEXT = "with special-token text"  # the ledger counts such rows under this note
 CANNOT_STAY_TEXT = (
     "it holds the text of a special token, and this tokenizer's own code would make that the token. Pass "
     "--special-as-tokens to allow that, or --skip-errors to leave such rows out"
@@ -30,16 +31,17 @@ class SpecialTextFinder:
 
     def __init__(self, tokens: Iterable[str]) -> None:
         by_first_character = groupby(sorted(filter(None, tokens)), key=itemgetter(0))
-        families = [list(family) for _, family in by_first_character]
-        self._families = [(_needles_of(family), any_of(family)) for family in families]
+        groups = [list(group) for _, group in by_first_character]
+        self._groups = [(_needles_of(group), any_of(group)) for group in groups]
 
     def holds(self, text: str) -> bool:
-        return any(all(map(text.__contains__, needles)) and pattern.search(text) for needles, pattern in self._families)
+        """Whether a text holds the text of any special token."""
+        return any(all(map(text.__contains__, needles)) and pattern.search(text) for needles, pattern in self._groups)
 
     def among(self, texts: list[str]) -> list[int]:
-        """The numbers of the texts that hold one."""
+        """The indices of the texts that hold a special token's text. This is quicker than `holds` on each."""
         found: set[int] = set()
-        for needles, pattern in self._families:
+        for needles, pattern in self._groups:
             suspects = list(enumerate(texts))
             for needle in needles:
                 suspects = [(number, text) for number, text in suspects if needle in text]
@@ -48,12 +50,13 @@ class SpecialTextFinder:
 
 
 def _needles_of(tokens: list[str]) -> list[str]:
-    """What a text with any of the tokens must hold. Single characters come first, since they are found fastest."""
+    """The substrings that a text with any of the tokens must hold. Single characters, the fastest, come first."""
     prefix = os.path.commonprefix(tokens)  # noqa: RUF071
     return [*dict.fromkeys(re.findall(r"\W", prefix)), prefix]
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A regex that matches the longest of these literal strings, and nothing if there are none."""
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -69,7 +72,7 @@ def refuse_formatted_rows(holding: int, rows: int, sources: list[str]) -> None:
 
 
 def aliases_of(config: Config) -> dict[str, str]:
-    """An alias for each special token of a tokenizer.json, but for a character that has no other spelling."""
+    """An alias for each special token of a tokenizer.json, except a single character that ordinary text needs too."""
     pieces = dict(config["model"]["vocab"])
     return {
         token["content"]: f"<zq7s{token['id']}s7qz>"

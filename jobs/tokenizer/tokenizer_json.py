@@ -1,26 +1,33 @@
-"""A tokenizer.json as data."""
+"""A tokenizer.json as plain data: reading it, comparing it, and building a `tokenizers.Tokenizer` from it."""
 
 from typing import Any
 
 import msgspec
 
 Config = dict[str, Any]  # a tokenizer.json, or a part of one
-NO_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}  # for a pipeline that is built without its vocabulary
 _MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def as_json(config: Config) -> str:
-    """With the standard library's spacing, in a tenth of its time."""
+    """Serialize a tokenizer.json with the standard library's spacing, in a tenth of that library's time."""
     return msgspec.json.format(msgspec.json.encode(config), indent=0).decode()
 
 
+def without_vocabulary(config: Config) -> Any:
+    """Build a `tokenizers.Tokenizer` with the normalizer and pre-tokenizer of `config`. That is quick."""
+    from tokenizers import Tokenizer
+
+    no_model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    return Tokenizer.from_str(as_json(config | {"model": no_model, "added_tokens": []}))
+
+
 def steps_in(part: Config | None, members: str) -> list[Config]:
-    """A normalizer or a pre-tokenizer as a list, whether it is none, one or a sequence."""
+    """A normalizer or a pre-tokenizer as a list of steps, whether it is null, one step or a `Sequence`."""
     return [] if part is None else list(part[members]) if part["type"] == "Sequence" else [part]
 
 
 def read_config(data: bytes) -> Config | None:
-    """A tokenizer.json, if it is one. A class with its own code may keep anything under that name."""
+    """Parse a tokenizer.json, or give None. A class with its own code may keep anything under that name."""
     try:
         config = msgspec.json.decode(data, type=dict)
     except msgspec.DecodeError:
@@ -29,17 +36,16 @@ def read_config(data: bytes) -> Config | None:
 
 
 def steps_of(config: Config) -> list[Config]:
-    """All that a tokenizer.json says of how text is normalized, split and looked up, in one spelling."""
-    from tokenizers import Tokenizer
-
+    """All that a tokenizer.json says of how text is normalized, split and looked up, in a form that can be compared."""
     pipeline = {part: config.get(part) for part in ("normalizer", "pre_tokenizer")}
-    spelled_out = msgspec.json.decode(Tokenizer.from_str(as_json(pipeline | {"model": NO_MODEL})).to_str())
-    steps = steps_in(spelled_out["normalizer"], "normalizers") + steps_in(spelled_out["pre_tokenizer"], "pretokenizers")
+    explicit = msgspec.json.decode(without_vocabulary(pipeline).to_str())  # the library fills in each default
+    steps = steps_in(explicit["normalizer"], "normalizers") + steps_in(explicit["pre_tokenizer"], "pretokenizers")
     switched_on = {name: value for name in _MODEL_SETTINGS if (value := config["model"].get(name))}
     return [*({name: value for name, value in step.items() if name != "trim_offsets"} for step in steps), switched_on]
 
 
 def rebuild_backend(serialized: str) -> Any:
+    """Build the `tokenizers.Tokenizer` that `serialized` was written from, with exactly its ids."""
     from tokenizers import AddedToken, Tokenizer, models
 
     if '"type": "Unigram"' not in serialized:  # within a token, the quotes would be escaped
@@ -47,7 +53,7 @@ def rebuild_backend(serialized: str) -> Any:
     # The library's JSON parser can change a score's last bit, and so the ids. msgspec's is exact.
     config = msgspec.json.decode(serialized)
     model = config["model"]
-    backend = Tokenizer.from_str(as_json(config | {"model": NO_MODEL, "added_tokens": []}))
+    backend = without_vocabulary(config)
     backend.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
     backend.add_tokens(
         [AddedToken(**{k: v for k, v in token.items() if k != "id"}) for token in config["added_tokens"]]

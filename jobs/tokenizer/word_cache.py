@@ -2,7 +2,7 @@
 
 A *word* here is what lies between two places at which a tokenizer's pipeline is known to split, so that a text's ids
 are its words' ids end to end. Such places are told by the two bytes around them. NumPy finds them, Arrow finds the
-distinct words and puts their ids back in order, and only a word that is new reaches the tokenizer.
+distinct words and puts their ids back in order, and only a cache miss reaches the tokenizer.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,12 +15,12 @@ from shardmill.base.arrays import Array, Lazy, offsets_of, pack_bytes
 
 EncodeAll = Callable[[list[str]], tuple[Array, Array]]  # all the ids end to end, and each text's count
 _ID = np.dtype("<u4")
-_MOST_WORDS = 1_000_000  # about 170 MB
-_LONGEST_KEPT_CHARACTERS = 48  # a longer one seldom comes again
+_MAX_WORDS = 1_000_000  # about 170 MB
+_MAX_CACHED_WORD_CHARACTERS = 48  # a longer one seldom comes again
 
 
 class Boundaries:
-    """Between which two bytes of UTF-8 a text may be cut. At first, between none."""
+    """The pairs of adjacent UTF-8 bytes between which one word ends and the next begins. A new one has none."""
 
     def __init__(self) -> None:
         self._is_allowed = np.zeros((256, 256), bool)
@@ -35,17 +35,20 @@ class Boundaries:
 
     def word_offsets(self, data: Array, text_offsets: Array) -> Array:
         """Where each word begins in some texts that lie end to end, and where the last one ends."""
-        is_edge = np.zeros(len(data) + 1, bool)
-        is_edge[1:-1] = self._is_allowed.ravel().take(data[:-1].astype(np.uint16) << 8 | data[1:])
-        is_edge[text_offsets] = True
-        return np.flatnonzero(is_edge)
+        is_boundary = np.zeros(len(data) + 1, bool)
+        is_boundary[1:-1] = self._is_allowed.ravel().take(data[:-1].astype(np.uint16) << 8 | data[1:])
+        is_boundary[text_offsets] = True
+        return np.flatnonzero(is_boundary)
 
 
 class WordCache(Lazy):
+    """The ids of the words that this process has seen. The cache is emptied when it is full."""
+
     def __init__(self, boundaries: Boundaries) -> None:
         self._boundaries = boundaries
 
-    def encode(self, texts: list[str], encode_new: EncodeAll) -> tuple[Array, Array]:
+    def encode(self, texts: list[str], encode_misses: EncodeAll) -> tuple[Array, Array]:
+        """All the texts' ids end to end, and each text's count. `encode_misses` encodes the words that are new."""
         import pyarrow as pa  # it is slow to import
 
         data, sizes = pack_bytes([text.encode() for text in texts])
@@ -53,24 +56,25 @@ class WordCache(Lazy):
         offsets = self._boundaries.word_offsets(data, text_offsets)
         words = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
         numbered = words.dictionary_encode()
-        packed_ids = self._packed_ids(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), encode_new)
+        packed_ids = self._packed_ids(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), encode_misses)
         _, byte_offsets, ids = pa.array(packed_ids, pa.large_binary()).take(numbered.indices).buffers()
         id_offsets = np.frombuffer(byte_offsets, np.int64)[offsets.searchsorted(text_offsets)] // _ID.itemsize
         return np.frombuffer(ids, _ID, id_offsets[-1]), np.diff(id_offsets)
 
-    def _packed_ids(self, words: list[str], encode_new: EncodeAll) -> list[bytes | None]:
-        if len(self._known) > _MOST_WORDS:
-            self._known.clear()
-        packed = list(map(self._known.get, words))
-        new = [number for number, ids in enumerate(packed) if ids is None]
-        ids, lengths = encode_new([words[number] for number in new])
+    def _packed_ids(self, words: list[str], encode_misses: EncodeAll) -> list[bytes | None]:
+        """Each word's ids as bytes, which Arrow can gather as one binary column."""
+        if len(self._cache) > _MAX_WORDS:
+            self._cache.clear()
+        packed = list(map(self._cache.get, words))
+        misses = [number for number, ids in enumerate(packed) if ids is None]
+        ids, lengths = encode_misses([words[number] for number in misses])
         data, offsets = ids.astype(_ID).tobytes(), (offsets_of(lengths) * _ID.itemsize).tolist()
-        for number, (start, stop) in zip(new, pairwise(offsets), strict=True):
+        for number, (start, stop) in zip(misses, pairwise(offsets), strict=True):
             packed[number] = own = data[start:stop]
-            if len(words[number]) <= _LONGEST_KEPT_CHARACTERS:
-                self._known[words[number]] = own
+            if len(words[number]) <= _MAX_CACHED_WORD_CHARACTERS:
+                self._cache[words[number]] = own
         return packed
 
     @cached_property
-    def _known(self) -> dict[str, bytes]:
+    def _cache(self) -> dict[str, bytes]:
         return {}

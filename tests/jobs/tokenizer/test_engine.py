@@ -80,7 +80,7 @@ def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
         texts = [any_of(tokenizer.special_ids).sub("", text) for text in texts]
     expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
     assert rows_of(*engine.encode(texts)) == expected(texts)
-    assert len(engine.fast.encode(texts, engine._encode_by_reference).doubtful) < 0.8 * len(texts)
+    assert len(engine.fast.encode(texts, engine._encode_by_reference).fallbacks) < 0.8 * len(texts)
     assert [len(part) for part in engine.encode([])] == [0, 0]
     assert rows_of(*engine.encode(["", " ", ""])) == expected(["", " ", ""])
 
@@ -123,13 +123,13 @@ def test_workers_need_no_transformers_for_unigram(name):
 
 
 def test_the_word_cache_forgets_when_it_is_full(monkeypatch):
-    monkeypatch.setattr("shardmill.jobs.tokenizer.word_cache._MOST_WORDS", 50)
+    monkeypatch.setattr("shardmill.jobs.tokenizer.word_cache._MAX_WORDS", 50)
     engine = LoadedTokenizer(downloaded(families.WORDPIECE[0])).choose_engine("auto", [])
     for batch in range(20):
         texts = [f"the mill{batch}x{number} turns {'long' * 20}" for number in range(20)]
         assert rows_of(*engine.encode(texts)) == engine.reference_ids(texts)
-        assert len(engine.fast._words._known) <= 50 + 23
-        assert max(map(len, engine.fast._words._known)) < 80
+        assert len(engine.fast._words._cache) <= 50 + 23
+        assert max(map(len, engine.fast._words._cache)) < 80
 
 
 def with_a_phrase(backend):
