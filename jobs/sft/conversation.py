@@ -1,6 +1,6 @@
-"""The one form that every fine-tuning row takes, whichever tool's dialect it came in.
+"""The types into which every fine-tuning row is read, whichever tool's format it came in.
 
-`dialects.py` and `turns.py` read rows into it, and `forms.py` writes it as a template expects it.
+`dialects.py` and `turns.py` read rows into them, and `message_format.py` writes them as a template expects them.
 """
 
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 
 Json = Any
-Message = dict[str, Any]  # as a template sees it
+Message = dict[str, Any]  # in OpenAI's shape, as a template sees it
 Part = str | dict[str, Any]  # text, or something else such as an image, as it was given
-canonical = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
-# By the marker that opens a reasoning block. Templates cut an answer at these to find its reasoning.
+canonical = msgspec.json.Encoder(order="sorted", enc_hook=str).encode  # equal values give equal JSON
+# The markers that open and close a reasoning block. Templates split an answer at these to find its reasoning.
 REASONING_CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
 
 
 class Call(msgspec.Struct):
-    """A call of a tool."""
+    """A tool call."""
 
     name: str
     arguments: Json  # parsed, where they were JSON text
@@ -25,7 +25,7 @@ class Call(msgspec.Struct):
 
     @property
     def has_invalid_json(self) -> bool:
-        """The arguments are then that text itself."""
+        """Whether the arguments came as text that is not JSON. `arguments` is then that text itself."""
         return self.arguments_text is not None and self.arguments == self.arguments_text
 
 
@@ -36,6 +36,8 @@ class ToolData(msgspec.Struct):
 
 
 class Turn(msgspec.Struct):
+    """One message of a chat. `trained` says whether the loss mask covers it."""
+
     role: str
     content: str | list[Part] | ToolData | None  # None only beside calls
     trained: bool = False
@@ -45,20 +47,34 @@ class Turn(msgspec.Struct):
 
     @property
     def texts(self) -> list[str]:
+        """The content's text, or the texts among its parts."""
         if isinstance(self.content, list):
             return [part for part in self.content if isinstance(part, str)]
         return [self.content] if isinstance(self.content, str) else []
 
+    @property
+    def answer_opening(self) -> str:
+        """The text that an answer begins with, where inline reasoning would stand. Empty for any other turn."""
+        first = self.content[0] if isinstance(self.content, list) and self.content else self.content
+        return first if self.role == "assistant" and isinstance(first, str) else ""
+
+    def with_opening(self, text: str) -> "Turn":
+        """A copy in which `text` replaces `answer_opening`."""
+        content = [text, *self.content[1:]] if isinstance(self.content, list) else text
+        return msgspec.structs.replace(self, content=content)
+
 
 class Chat(msgspec.Struct):
+    """A conversation, with the tool definitions and template arguments that its row gives."""
+
     turns: list[Turn]
     tools: list[Json] | None = None
     template_args: dict[str, Json] | None = None
-    is_plain: bool = False  # every turn is just a role and some text
+    is_plain: bool = False  # every turn is just a role and some text, which allows a faster way to the mask
 
 
 class Pair(msgspec.Struct):
-    """A prompt and its completion, which no template touches."""
+    """A prompt and its completion as plain text, which no template touches."""
 
     prompt: str
     completion: str

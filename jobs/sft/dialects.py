@@ -1,4 +1,9 @@
-"""Which fields of a row hold its example: the layouts of OpenAI, ShareGPT, Alpaca, ms-swift, Axolotl and TRL."""
+"""Finding the chat, or the prompt and completion, among a row's fields.
+
+Each fine-tuning tool has its own dataset format, or *dialect*: OpenAI, ShareGPT, Alpaca, ms-swift, Axolotl and TRL. The
+names of a row's fields tell which one it is in. Each field is either used or counted in the ledger, and a row that
+could be trained wrongly, such as preference data, is refused.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,14 +17,14 @@ from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
 from shardmill.jobs.sft.turns import (
     MEDIA_FIELDS,
+    as_function,
     as_json_list,
     as_object,
     from_json,
     is_plain,
     messages_in,
-    typed_turn,
-    with_openai_names,
-    wrapped,
+    normalize_messages,
+    parse_turn,
 )
 
 FIELD_FLAGS = "--messages-field, or --prompt-field and --completion-field"
@@ -41,16 +46,16 @@ _VERDICTS = {"1": True, "1.0": True, "good": True, "0": False, "0.0": False, "-1
 
 
 @dataclass
-class Item:
-    """One row, read."""
+class ParsedRow:
+    """The chat or pair that a row holds, with the ledger's notes on that row."""
 
     example: Chat | Pair
-    content: Json  # what its hash is taken of
+    content: Json  # what the row's hash is taken of
     notes: set[str] = field(default_factory=set)
 
 
 class _Fields:
-    """A row that remembers which of its fields have been used."""
+    """A row's fields by normalized name, with a record of which are still unused."""
 
     def __init__(self, row: dict[str, Any]) -> None:
         self.row = row
@@ -58,16 +63,18 @@ class _Fields:
         self._names = set(self.unused)
 
     def peek(self, name: str) -> Any:
+        """A field's value, or None, without counting it as used."""
         if "." not in name and folded(name) not in self._names:
             return None
         value = find_field(self.row, name)
         return None if value is MISSING else as_text(value)
 
     def first_of(self, names: tuple[str, ...]) -> str | None:
-        """The names are our own, so they are folded already."""
+        """The first of these lower-case names that the row has a value for."""
         return None if self._names.isdisjoint(names) else next(name for name in names if name in self._names)
 
     def take(self, name: str | None) -> Any:
+        """A field's value, or None. The field then counts as used."""
         if name is None or (value := self.peek(name)) is None:
             return None
         self.unused.pop(folded(name), None)
@@ -77,16 +84,18 @@ class _Fields:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialects(Lazy):
+    """Reads a row of any dialect, under the command's options for field names and labels."""
+
     messages_field: str | None = None
     prompt_field: str | None = None
     completion_field: str | None = None
     labelled: Labelled = "refuse"
     has_template: bool = False
-    read_elsewhere: frozenset[str] = frozenset()  # by --keep or --where, folded
+    read_elsewhere: frozenset[str] = frozenset()  # the normalized names of the fields that --keep or --where reads
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        """Those that can hold the example. A table without any of them is the wrong one.
+        """The fields that can hold the example. A table without any of them is the wrong one.
 
         The usual name of each kind comes first, since an error lists only a few.
         """
@@ -99,9 +108,11 @@ class Dialects(Lazy):
 
     @property
     def other_fields(self) -> tuple[str, ...]:
+        """The fields that are read if a table has them, but hold no example alone."""
         return *_INPUTS, "history", *_CONTEXT, *_CHOSEN, *_REJECTED, *LABELS
 
-    def read(self, row: dict[str, Any]) -> Item | Rejected:
+    def read(self, row: dict[str, Any]) -> ParsedRow | Rejected:
+        """Parse a row. Raises `Unreadable` if it holds no example, or one that must not be trained as it is."""
         fields = _Fields(row)
         self._refuse_preferences(fields)
         if self._is_labelled_bad(fields):
@@ -111,16 +122,20 @@ class Dialects(Lazy):
             raise Unreadable(self._preference_advice(fields))
         if not fields.unused:
             return item
-        if self.labelled == "refuse" and "label" in fields.unused and _spelled(fields.peek("label")) in _VERDICTS:
+        if (
+            self.labelled == "refuse"
+            and "label" in fields.unused
+            and _normalized_label(fields.peek("label")) in _VERDICTS
+        ):
             item.notes.add(notes.UNCLEAR_LABEL)
         if any(_has_content(fields.peek(name)) for name in fields.unused if name in _MEDIA_FIELDS):
             item.notes.add(notes.MEDIA)
         item.notes.update(
-            notes.unread_field(name) for key, name in fields.unused.items() if key not in self.read_elsewhere
+            notes.unread("field", name) for key, name in fields.unused.items() if key not in self.read_elsewhere
         )
         return item
 
-    def _read_example(self, fields: _Fields) -> Item:
+    def _read_example(self, fields: _Fields) -> ParsedRow:
         names_a_pair = self.prompt_field or self.completion_field
         if self.messages_field or not names_a_pair:
             name = self.messages_field or fields.first_of(_MESSAGES)
@@ -162,7 +177,8 @@ class Dialects(Lazy):
             return "instruction"
         return fields.first_of(("prompt", *_REQUESTS, *_MESSAGES))
 
-    def _alpaca(self, fields: _Fields, instruction: str, answer: str) -> Item:
+    def _alpaca(self, fields: _Fields, instruction: str, answer: str) -> ParsedRow:
+        """Read an instruction row: as a chat, or as a text pair if there is no template and nothing needs one."""
         input_name = fields.first_of(_INPUTS) or "input"
         request = "\n\n".join(filter(None, [instruction, _text(fields.take(input_name) or "", input_name)]))
         history = as_json_list(fields.take("history") or [], "history")
@@ -181,7 +197,7 @@ class Dialects(Lazy):
         return Unreadable(no_such_field(self.fields, present, FIELD_FLAGS))
 
     def _refuse_preferences(self, fields: _Fields) -> None:
-        """Naming the field to train on says that the user knows."""
+        """Refuse a row with a rejected answer, unless the user has named the field to train on."""
         if not (self.messages_field or self.completion_field) and fields.peek(fields.first_of(_REJECTED) or "rejected"):
             raise Unreadable(self._preference_advice(fields))
 
@@ -204,17 +220,18 @@ class Dialects(Lazy):
         )
 
     def _is_labelled_bad(self, fields: _Fields) -> bool:
+        """Whether `--labelled good` drops this row. Without that flag, a row with a KTO label is refused."""
         name = fields.first_of(LABELS)
         if name is None or self.labelled == "all" or name in (self.completion_field, self.prompt_field):
             return False
-        spelled = _spelled(fields.peek(name))
-        is_good = (_TRUTH | _VERDICTS).get(spelled)
+        label = _normalized_label(fields.peek(name))
+        is_good = (_TRUTH | _VERDICTS).get(label)
         if self.labelled == "good":
             if is_good is None:
                 raise Unreadable(f"the field {name!r} is {fields.peek(name)!r:.60}, neither true nor false")
             fields.take(name)
             return not is_good
-        if spelled in _TRUTH or (name == "kto_tag" and is_good is not None):
+        if label in _TRUTH or (name == "kto_tag" and is_good is not None):
             raise Unreadable(
                 f"the field {name!r} labels this answer {'good' if is_good else 'bad'}, as in KTO data. Pass "
                 "--labelled good to train on the good ones only, or --labelled all if the field means something else"
@@ -222,12 +239,12 @@ class Dialects(Lazy):
         return False
 
 
-def _spelled(label: Any) -> str:
+def _normalized_label(label: Any) -> str:
     return str(label).strip().lower()
 
 
 def _has_content(value: Any) -> bool:
-    """A CSV file's empty list is JSON text."""
+    """Whether a field holds anything. In a CSV file, an empty list is the text `[]`."""
     return bool(value) and value != "[]"
 
 
@@ -240,7 +257,7 @@ def _has_tools(fields: _Fields) -> bool:
 
 
 def _role_of(message: Any) -> str:
-    return str(with_openai_names([message])[0]["role"])
+    return str(normalize_messages([message])[0]["role"])
 
 
 def _text(value: Any, name: str) -> str:
@@ -256,27 +273,28 @@ def _as_messages(value: Any, role: str) -> list[Any]:
     return [value if isinstance(value, dict) else {"role": role, "content": value}]
 
 
-def _pair(prompt: str, completion: str) -> Item:
+def _pair(prompt: str, completion: str) -> ParsedRow:
     # After a prompt that is text, it may be just what the model should write.
-    found = {notes.MESSAGES_AS_TEXT} if messages_in(completion) else set()
-    return Item(Pair(prompt, completion), [prompt, completion], found)
+    noted = {notes.MESSAGES_AS_TEXT} if messages_in(completion) else set()
+    return ParsedRow(Pair(prompt, completion), [prompt, completion], noted)
 
 
-def _continued_chat(fields: _Fields, prompt: Any, answer: Any) -> Item:
+def _continued_chat(fields: _Fields, prompt: Any, answer: Any) -> ParsedRow:
+    """The chat of a prompt and a completion that are messages. Only the completion is trained."""
     before, after = _as_messages(prompt, "user"), _as_messages(answer, "assistant")
-    if len(after) > len(before) and with_openai_names(after[: len(before)]) == with_openai_names(before):
+    if len(after) > len(before) and normalize_messages(after[: len(before)]) == normalize_messages(before):
         after = after[len(before) :]  # UltraFeedback's answers are whole chats, which repeat the prompt
     return _chat(fields, before + after, untrained=before)
 
 
-def _chat(fields: _Fields, given: list[Any], untrained: list[Any] | None = None) -> Item:
-    """`untrained` is the beginning of `given` that is a prompt."""
-    found: set[str] = set()
-    first_trained = len(with_openai_names(untrained)) if untrained else 0
+def _chat(fields: _Fields, given: list[Any], untrained: list[Any] | None = None) -> ParsedRow:
+    """The chat of the messages `given`, with the row's system text and tools. `untrained` is its prompt, if any."""
+    noted: set[str] = set()
+    first_trained = len(normalize_messages(untrained)) if untrained else 0
     plain = all(map(is_plain, given)) and all(message["content"].strip() for message in given)
-    messages = given if plain else with_openai_names(given)
+    messages = given if plain else normalize_messages(given)
     if not messages:
-        return Item(Chat([]), [[], None])
+        return ParsedRow(Chat([]), [[], None])
     if system := _system_message(fields, messages[0]):
         messages, first_trained = [system, *messages], first_trained + 1
     if plain:
@@ -285,19 +303,19 @@ def _chat(fields: _Fields, given: list[Any], untrained: list[Any] | None = None)
             for number, m in enumerate(messages)
         ]
     else:
-        turns = [typed_turn(message, number >= first_trained, found) for number, message in enumerate(messages)]
+        turns = [parse_turn(message, number >= first_trained, noted) for number, message in enumerate(messages)]
     chat = Chat(turns, is_plain=plain)
     if not fields.unused:
-        return Item(chat, [messages, None], found)
+        return ParsedRow(chat, [messages, None], noted)
     tools = _given_tools(fields)
     chat.tools = [_schema(tool) for tool in tools] if tools else None
     if arguments := fields.take("chat_template_kwargs"):
         chat.template_args = check_arguments(as_object(arguments, "chat_template_kwargs"), Unreadable)
-    return Item(chat, [messages, tools], found)
+    return ParsedRow(chat, [messages, tools], noted)
 
 
 def _system_message(fields: _Fields, first: dict[str, Any]) -> dict[str, str] | None:
-    """The row's own system text, unless its messages begin with one. If that is another, the field goes unread."""
+    """A message for the row's system field, unless the chat begins with one. A field that differs stays unused."""
     name = fields.first_of(_SYSTEM)
     if name is None:
         return None
@@ -313,11 +331,11 @@ def _given_tools(fields: _Fields) -> list[Any] | None:
     if tools := as_json_list(fields.take("tools") or [], "tools"):
         return [as_object(tool, "a tool") for tool in tools]
     functions = as_json_list(fields.take("functions") or [], "functions")
-    return [wrapped(as_object(function, "a function")) for function in functions] or None
+    return [as_function(as_object(function, "a function")) for function in functions] or None
 
 
 def _schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """In OpenAI's wrapping. A built-in tool, such as `{"type": "web_search"}`, has none."""
+    """A tool definition in OpenAI's shape. A built-in tool, such as `{"type": "web_search"}`, stays as it is."""
     if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
         return tool
-    return wrapped({_SCHEMA_KEYS.get(key, key): value for key, value in tool.items() if key != "type"})
+    return as_function({_SCHEMA_KEYS.get(key, key): value for key, value in tool.items() if key != "type"})

@@ -17,7 +17,7 @@ from shardmill.jobs.options import TooLong
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Pair, canonical
-from shardmill.jobs.sft.dialects import Dialects, Item
+from shardmill.jobs.sft.dialects import Dialects, ParsedRow
 from shardmill.jobs.sft.edges import common_length
 from shardmill.jobs.sft.literal_text import LiteralText
 from shardmill.jobs.sft.rendering import Rendered, Renderer
@@ -32,12 +32,16 @@ _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
 
 @dataclass(frozen=True, kw_only=True)
 class LengthPolicy:
+    """The most tokens of an example, and what becomes of one that has more."""
+
     max_length: int
     too_long: TooLong
 
 
 class _Example(msgspec.Struct):
-    item: int
+    """One example on its way to the output. `ids` and `mask` are filled in once its batch is tokenized."""
+
+    item: int  # the index of its row in the batch
     source: Rendered | Pair | Rejected
     notes: set[str]
     ids: Array = _NO_IDS
@@ -45,11 +49,15 @@ class _Example(msgspec.Struct):
 
 
 def _prompt_of(example: Chat | Pair) -> bytes:
-    """All before the last answer but answers and tools' replies. It is the same in any dialect and template."""
+    """The prompt whose hash decides a row's split, so that rows with one prompt stay together.
+
+    That is the tools and all messages before the last answer, except answers and tools' results. It is the same in any
+    dialect and with any template.
+    """
     if isinstance(example, Pair):
         text = example.prompt
     else:
-        last = max((place for place, turn in enumerate(example.turns) if turn.role == "assistant"), default=None)
+        last = max((index for index, turn in enumerate(example.turns) if turn.role == "assistant"), default=None)
         given = (turn.content for turn in example.turns[:last] if turn.role not in ("assistant", *RESULT_ROLES))
         parts = [part for content in given for part in (content if isinstance(content, list) else [content])]
         parts += example.tools or []
@@ -58,6 +66,7 @@ def _prompt_of(example: Chat | Pair) -> bytes:
 
 
 def _encode_chats(engine: Engine, examples: list[_Example], hashes: Array) -> None:
+    """Fill in the ids and the mask of each example that is a rendered chat."""
     if not examples:
         return
     rendered = [example.source for example in examples if isinstance(example.source, Rendered)]
@@ -69,7 +78,7 @@ def _encode_chats(engine: Engine, examples: list[_Example], hashes: Array) -> No
 
 
 def _encode_joined(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tuple[Array, int]]:
-    """The ids of each prompt and completion as one text, and how many come before the completion's first."""
+    """The ids of each prompt and completion as one text, and how many of them come before the completion's first."""
     texts = [pair.prompt + pair.completion for pair in pairs]
     ids, lengths = engine.encode(texts, hashes)
     rows = split_rows(ids, lengths)
@@ -89,6 +98,8 @@ def _encode_apart(engine: Engine, pairs: list[Pair], hashes: Array) -> list[tupl
 
 @dataclass
 class ExampleRecipe:
+    """The work of `sft` on a batch of rows: `parse` reads them, and `encode` renders and tokenizes them."""
+
     schema: Schema
     engine: Engine
     dialects: Dialects
@@ -96,8 +107,8 @@ class ExampleRecipe:
     renderers: dict[str, Renderer | str]  # by the template's name; a string says why chats cannot be taken
     literal_text: LiteralText
     special_as_text: bool
-    encodes_apart: bool  # a text prompt and its completion
-    accepted: frozenset[str]  # the losses that are only counted
+    encodes_apart: bool  # whether a text prompt and its completion are tokenized separately
+    accepted: frozenset[str]  # the data losses that refuse no row, and are only counted
     bos_id: int | None
     refusal_of_pairs: str | None  # why text pairs cannot be taken
     eos_id: int | None
@@ -117,12 +128,13 @@ class ExampleRecipe:
                 engine = self.engine.aliased if needs_aliases else self.engine
                 _encode_chats(engine, [each for each in chosen if isinstance(each.source, Rendered)], parsed.hashes)
                 self._encode_pairs(engine, [each for each in chosen if isinstance(each.source, Pair)], parsed.hashes)
-        return self._fit(examples)
+        return self._to_columns(examples)
 
     def renderer_for(self, chat: Chat) -> Renderer | str:
+        """The renderer of the template that transformers would choose for this chat, or why there is none."""
         return self.renderers["tool_use" if chat.tools and "tool_use" in self.renderers else "default"]
 
-    def _parse_row(self, row: dict[str, Any]) -> tuple[Item, bytes] | Rejected:
+    def _parse_row(self, row: dict[str, Any]) -> tuple[ParsedRow, bytes] | Rejected:
         item = self.dialects.read(row)
         if isinstance(item, Rejected):
             return item
@@ -149,26 +161,26 @@ class ExampleRecipe:
     def _holds_special_text(self, example: Chat | Pair) -> bool:
         if isinstance(example, Pair):
             return self.literal_text.finder.holds(example.prompt + example.completion)
-        return self.literal_text.is_in(example)
+        return self.literal_text.finds_special_text(example)
 
-    def _needs_aliases(self, found: set[str]) -> bool:
+    def _needs_aliases(self, noted: set[str]) -> bool:
         """Whether an example with these notes has text that the usual engine would take for special tokens."""
-        return SPECIAL_TEXT in found and self.special_as_text and not self.engine.special_as_text
+        return SPECIAL_TEXT in noted and self.special_as_text and not self.engine.special_as_text
 
-    def _examples(self, number: int, item: Item) -> list[_Example]:
+    def _examples(self, number: int, item: ParsedRow) -> list[_Example]:
         try:
             notes.refuse_losses(item.notes, self.accepted)
             if self.refuses_special_text and SPECIAL_TEXT in item.notes:
                 raise Unreadable(CANNOT_STAY_TEXT)
             if isinstance(item.example, Pair):
                 return [_Example(number, item.example, item.notes)]
-            rendered, found = self._render(item.example, self._needs_aliases(item.notes))
-            notes.refuse_losses(found, self.accepted)
+            rendered, noted = self._render(item.example, self._needs_aliases(item.notes))
+            notes.refuse_losses(noted, self.accepted)
         except Unreadable as error:
             return [_Example(number, bad_row(str(error)), set())]
-        found |= item.notes
-        further = [_Example(number, each, found | {notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
-        return [_Example(number, rendered[0], found), *further]
+        noted |= item.notes
+        further = [_Example(number, each, noted | {notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
+        return [_Example(number, rendered[0], noted), *further]
 
     def _render(self, chat: Chat, with_aliases: bool) -> tuple[list[Rendered], set[str]]:
         heartbeat.beat()
@@ -176,14 +188,14 @@ class ExampleRecipe:
             raise Unreadable(renderer)
         if not with_aliases:
             return renderer.for_chat(chat).examples(chat)
-        chat, aliases = self.literal_text.guarded(chat), self.engine.aliased.aliases
-        rendered, found = renderer.for_chat(chat).examples(chat)
-        return [self.literal_text.with_aliases(each, aliases) for each in rendered], found
+        chat, aliases = self.literal_text.escaped(chat), self.engine.aliased.aliases
+        rendered, noted = renderer.for_chat(chat).examples(chat)
+        return [self.literal_text.with_aliases(each, aliases) for each in rendered], noted
 
     def _encode_pairs(self, engine: Engine, examples: list[_Example], hashes: Array) -> None:
-        """Each becomes BOS, the prompt, the completion and EOS. The last two are trained.
+        """Fill in each pair's ids as BOS, the prompt, the completion and EOS, of which the last two are trained.
 
-        A formatted pair may have its own BOS and EOS, and then gets no second.
+        A pair that is formatted for the model may have its own BOS and EOS, and then gets no second.
         """
         if not examples:
             return
@@ -198,32 +210,33 @@ class ExampleRecipe:
             example.ids = np.concatenate([opening, ids, closing])
             example.mask = np.arange(len(example.ids)) >= len(opening) + prompt_length
 
-    def _fit(self, examples: list[_Example]) -> Encoded:
-        most = self.lengths.max_length
-        rejected, trained, noted = {}, [], defaultdict(list)
+    def _to_columns(self, examples: list[_Example]) -> Encoded:
+        """Apply the length limit, and lay the examples end to end as the dataset's columns."""
+        max_length = self.lengths.max_length
+        rejected, trained, by_note = {}, [], defaultdict(list)
         for number, example in enumerate(examples):
-            trained.append(int(np.count_nonzero(example.mask[1:most])))  # nothing predicts the first token
+            trained.append(int(np.count_nonzero(example.mask[1:max_length])))  # nothing predicts the first token
             if why := self._why_rejected(example, trained[-1]):
                 rejected[number] = why
-            if len(example.ids) > most:
-                example.ids, example.mask = example.ids[:most], example.mask[:most]
-                noted[notes.TRUNCATED].append(number)
+            if len(example.ids) > max_length:
+                example.ids, example.mask = example.ids[:max_length], example.mask[:max_length]
+                by_note[notes.TRUNCATED].append(number)
             for note in example.notes:
-                noted[note].append(number)
+                by_note[note].append(number)
         columns = {
             "ids": np.concatenate([example.ids for example in examples]).astype(self.schema["ids"].dtype),
             "mask": np.concatenate([example.mask for example in examples]).view(np.uint8),
             "ends": np.array([len(example.ids) for example in examples]),
             "trained": np.array(trained),
         }
-        return Encoded(columns, rejected, noted, items=np.array([example.item for example in examples]))
+        return Encoded(columns, rejected, by_note, items=np.array([example.item for example in examples]))
 
     def _why_rejected(self, example: _Example, trained: int) -> Rejected | None:
-        most, length = self.lengths.max_length, len(example.ids)
+        max_length, length = self.lengths.max_length, len(example.ids)
         if isinstance(example.source, Rejected):
             return example.source
-        if length > most and self.lengths.too_long == "error":
-            return bad_row(f"the example has {length:,} tokens, and --max-length is {most:,}. See --too-long")
-        if length > most and self.lengths.too_long == "drop":
+        if length > max_length and self.lengths.too_long == "error":
+            return bad_row(f"the example has {length:,} tokens, and --max-length is {max_length:,}. See --too-long")
+        if length > max_length and self.lengths.too_long == "drop":
             return Rejected("too long")
         return None if trained else _NOTHING_TO_TRAIN

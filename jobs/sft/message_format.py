@@ -1,44 +1,51 @@
-"""Writing a conversation in the form that one template expects.
+"""Writing turns as messages in the format that one chat template expects.
 
 Templates disagree. One wants content as a string and drops a list of parts in silence; the next wants only parts. One
 quotes arguments that are JSON text a second time; the next fails on anything else. None says which it is, so each is
-asked: a small chat is rendered both ways, and the one that comes out right is taken. Where both do, a message stays as
+probed: a small chat is rendered both ways, and the way that comes out right is taken. Where both do, a message stays as
 it was given.
 """
 
 import json
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn
 from shardmill.jobs.sft.sentinels import probe_word
 from shardmill.jobs.sft.template import Template
-from shardmill.jobs.sft.turns import wrapped
+from shardmill.jobs.sft.turns import as_function
 
 _NEAREST_ROLE = {"developer": "system", "ipython": "tool"}
 _WORD, _OTHER_WORD, _UNWRITTEN, _KEY, _FILLER = map(probe_word, range(5))
 _CALL_ID = "call12345"  # Mistral's templates want nine characters
+probe_cache = lru_cache(1024)  # for a method that renders a probe, whose result depends on the template alone
 
 
-class Forms(Lazy):
+class MessageFormatter(Lazy):
+    """Turns `Turn`s into the messages that one template renders rightly, and makes probe chats for that template."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._answers: dict[tuple[str, str], bool] = {}
 
     def messages(self, turns: list[Turn]) -> list[Message]:
         return [self._message(turn) for turn in turns]
 
     def probe(self, *roles: str) -> list[Message]:
-        """A chat whose n-th message is the n-th probe word."""
+        """A probe chat with these roles, in which the text of message `n` is `probe_word(n)`."""
         return self.messages([Turn(role, probe_word(number)) for number, role in enumerate(roles)])
 
     def call_probe(self) -> list[Message]:
-        """A question, a call and its result."""
+        """A probe chat of a question, a tool call and its result, whose text is `probe_word(2)`."""
         return self._chat_around("tool", self._content(Turn("tool", probe_word(2))))[:3]
 
+    def render_answer(self, answer: Turn) -> str:
+        """Render a probe of one question and this answer. The result is empty if the template fails on it."""
+        return self._template.try_render(self.messages([Turn("user", "a"), answer]))
+
     def refuse_unwritable_calls(self, turns: list[Turn]) -> None:
+        """Raise if the template has no way to write the tool calls of these turns."""
         most = max(len(turn.calls or ()) for turn in turns)
         if most and not (self._writes_call("") or self._writes_call(None)):
             raise Unreadable("the template does not write this chat's tool calls, or any. Use one that has tools")
@@ -47,6 +54,7 @@ class Forms(Lazy):
 
     @cached_property
     def takes_plain_messages(self) -> bool:
+        """Whether the template takes a string as the content of a system, user and assistant message."""
         return not any(map(self._needs_parts, ("system", "user", "assistant")))
 
     def _message(self, turn: Turn) -> Message:
@@ -60,6 +68,7 @@ class Forms(Lazy):
         return message | (turn.extras or {})
 
     def _role(self, role: str) -> str:
+        """The role itself, or the nearest usual one if the template does not know it."""
         if role not in _NEAREST_ROLE or self._writes(role, "text") or self._writes(role, "parts"):
             return role
         return _NEAREST_ROLE[role]
@@ -82,7 +91,7 @@ class Forms(Lazy):
         return "".join(turn.texts)
 
     def _nothing_beside_calls(self, given: str | list[Part] | None) -> str | None:
-        """Some templates write calls only if there is no content at all, and others fail without it."""
+        """The empty content of a message with calls. Some templates want no content key, and others need one."""
         preferred, other = (None, "") if given is None else ("", None)
         return other if not self._writes_call(preferred) and self._writes_call(other) else preferred
 
@@ -97,18 +106,14 @@ class Forms(Lazy):
             arguments = json.dumps(call.arguments, ensure_ascii=False)
         return call.given | {"function": call.given["function"] | {"name": call.name, "arguments": arguments}}
 
-    # Asking the template
+    # Probing the template
 
     def _needs_parts(self, role: str) -> bool:
         return not self._writes(role, "text") and self._writes(role, "parts")
 
-    def _writes(self, role: str, form: str) -> bool:
-        """Whether a message of this role comes out right with its content as `text`, `parts` or `data`."""
-        if (role, form) not in self._answers:
-            self._answers[role, form] = self._ask(role, form)
-        return self._answers[role, form]
-
-    def _ask(self, role: str, form: str) -> bool:
+    @probe_cache
+    def _writes(self, role: str, form: Literal["text", "parts", "data"]) -> bool:
+        """Whether a message of this role comes out right with its content as a string, parts or a JSON value."""
         if form == "text":
             return _WORD in self._render_around(role, _WORD)
         if form == "data":
@@ -155,13 +160,13 @@ class Forms(Lazy):
     @cached_property
     def _writes_parallel_calls(self) -> bool:
         calls = [probe_call({_KEY: word}) for word in (_WORD, _OTHER_WORD)]
-        text = self._template.try_render(self.messages([Turn("user", _FILLER), Turn("assistant", "", calls=calls)]))
+        text = self.render_answer(Turn("assistant", "", calls=calls))
         return _WORD in text and _OTHER_WORD in text
 
+    @probe_cache
     def _writes_call(self, content: str | None) -> bool:
-        if (key := ("call", repr(content))) not in self._answers:
-            self._answers[key] = any(_WORD in text for text in self._call_both_ways(content))
-        return self._answers[key]
+        """Whether the template writes a tool call in a message with this content. None leaves out the key."""
+        return any(_WORD in text for text in self._call_both_ways(content))
 
     def _call_both_ways(self, content: str | None) -> list[str]:
         """The renderings of a call whose arguments are an object, and of one whose arguments are JSON text."""
@@ -172,7 +177,7 @@ class Forms(Lazy):
 
 
 def probe_call(arguments: Json) -> Call:
-    return Call("probe", arguments, None, wrapped({}) | {"id": _CALL_ID})
+    return Call("probe", arguments, None, as_function({}) | {"id": _CALL_ID})
 
 
 def unwritten_part(part: dict[str, Any]) -> Unreadable:
@@ -186,6 +191,6 @@ def _as_part(part: Part) -> dict[str, Any]:
 def _calling(arguments: Json, content: str | None) -> Message:
     message = {
         "role": "assistant",
-        "tool_calls": [wrapped({"name": "probe", "arguments": arguments}) | {"id": _CALL_ID}],
+        "tool_calls": [as_function({"name": "probe", "arguments": arguments}) | {"id": _CALL_ID}],
     }
     return message if content is None else message | {"content": content}

@@ -1,8 +1,11 @@
-"""What `sft` notes of an example, and which of those notes refuse it.
+"""The notes under which a dataset's ledger counts examples, and which of them refuse a row.
 
-The ledger counts every note. Most are of something that the model would not see at inference either. A *loss* is a note
-that the example would teach something else than its row says, so it refuses the row unless the loss is accepted.
+A note completes "N examples ..." in a job's summary. Most are about something that the model would not see at inference
+either. A *data loss* is a note that the example would teach something else than its row says, so it refuses the row
+unless `--accept-loss` names it. The texts are stored in manifests, and an append compares them.
 """
+
+from typing import Literal
 
 from shardmill.formats.dataset.ledger import UNREAD_ENDING
 from shardmill.jobs.inputs.rows import Unreadable
@@ -15,7 +18,7 @@ EMPTY_ANSWER = "with an empty answer, which is not trained"
 TRAILING_MESSAGES = "with messages after the last trained answer, which are left out"
 UNTRAINED_REASONING = "with reasoning that the template drops from an untrained answer"
 
-# Losses
+# Data losses
 IGNORED_TOOLS = "with tools that the template ignores"
 DROPPED_REASONING = "with reasoning that the template drops"
 EARLIER_REASONING = "with reasoning that the template drops from earlier turns"
@@ -33,7 +36,8 @@ ACCEPTED_BY: dict[Loss, tuple[str, ...]] = {
     "media": (MEDIA,),
     "end-token": (UNCLOSED_ANSWER,),
 }
-# The two other losses are avoided instead: by training turn by turn, and by adding the token.
+# EARLIER_REASONING and UNCLOSED_ANSWER refuse nothing. Unless they are accepted, they are avoided: by training turn
+# by turn, and by adding the end token.
 _REFUSALS = {
     MEDIA: "the row has an image, a video or a sound, and an example holds only text, so the model would learn to "
     "answer without it. Store such rows with `records` for the model's processor, or pass --accept-loss media",
@@ -53,20 +57,13 @@ _REFUSALS = {
 LOSSES = frozenset({*_REFUSALS, EARLIER_REASONING, UNCLOSED_ANSWER})
 
 
-def refuse_losses(found: set[str], accepted: frozenset[str]) -> None:
-    """Raises for the first loss among an example's notes that is not accepted."""
+def refuse_losses(noted: set[str], accepted: frozenset[str]) -> None:
+    """Raise for the first data loss among an example's notes that is not accepted."""
     for note, refusal in _REFUSALS.items():
-        if note in found and note not in accepted:
+        if note in noted and note not in accepted:
             raise Unreadable(refusal)
 
 
-def unread_key(name: str) -> str:
-    return f"with the message key {name[:60]!r}{UNREAD_ENDING}"
-
-
-def unread_field(name: str) -> str:
-    return f"with the field {name[:60]!r}{UNREAD_ENDING}"
-
-
-def unread_argument(name: str) -> str:
-    return f"with the template argument {name[:60]!r}{UNREAD_ENDING}"
+def unread(what: Literal["field", "message key", "template argument"], name: str) -> str:
+    """The note for something in a row that neither shardmill nor the template reads."""
+    return f"with the {what} {name[:60]!r}{UNREAD_ENDING}"

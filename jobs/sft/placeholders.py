@@ -1,4 +1,4 @@
-"""A chat with a stand-in for each text, and the way from places in its rendering to places in the real one."""
+"""A chat with a placeholder for each text, and the way from offsets in its rendering to those in the real one."""
 
 import json
 import re
@@ -7,32 +7,38 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.jobs.sft.conversation import Message
-from shardmill.jobs.sft.sentinels import STAND_IN, stand_in
+from shardmill.jobs.sft.sentinels import SENTINEL, sentinel
 
 Span = tuple[int, int]
-Spans = list[list[Span]]  # for each answer; a template may write one in two stretches
+Spans = list[list[Span]]  # each answer's spans of characters; a template may write one answer in two places
 
 
 @dataclass
-class Skeleton:
+class PlaceholderChat:
+    """A chat's messages, in which placeholder `n` has taken the place of `texts[n]`."""
+
     messages: list[Message] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)  # by stand-in
-    owners: list[int] = field(default_factory=list)  # each stand-in's message
+    texts: list[str] = field(default_factory=list)  # the text that each placeholder stands for
+    owners: list[int] = field(default_factory=list)  # the index of each placeholder's message
 
     @classmethod
-    def of(cls, messages: list[Message], keep_answers: bool, mark_empty: bool = False) -> "Skeleton":
-        """Templates look into answers, for their reasoning. Those can be left as they are."""
-        skeleton = cls()
+    def of(cls, messages: list[Message], keep_answers: bool, mark_empty: bool = False) -> "PlaceholderChat":
+        """Replace the texts of these messages.
+
+        `keep_answers` leaves the answers as they are, since templates look into those for reasoning. `mark_empty` gives
+        a placeholder also to an empty message that is no answer.
+        """
+        chat = cls()
         for message in messages:
             is_answer, content = message["role"] == "assistant", message.get("content")
             has_text = content or (mark_empty and content == "" and not is_answer)
             if has_text and not (keep_answers and is_answer):
-                message = message | {"content": skeleton._replace_in(message["content"])}
-            skeleton.messages.append(message)
-        return skeleton
+                message = message | {"content": chat._replace_in(message["content"])}
+            chat.messages.append(message)
+        return chat
 
     def owner_of(self, found: re.Match[str]) -> int:
-        """The message of a match of `STAND_IN`."""
+        """The index of the message that a match of `SENTINEL` stands in."""
         return self.owners[int(found[1])]
 
     def _replace_in(self, content: Any) -> Any:
@@ -45,26 +51,26 @@ class Skeleton:
     def _replace(self, text: str) -> str:
         self.texts.append(text)
         self.owners.append(len(self.messages))
-        return stand_in(len(self.texts) - 1)
+        return sentinel(len(self.texts) - 1)
 
 
-class Layout:
-    """A rendered skeleton: the template's own text around each stand-in, and the spans within it."""
+class ChatLayout:
+    """A rendered `PlaceholderChat`: the template's literal text around each placeholder, and the answers' spans."""
 
     def __init__(self, text: str, spans: Spans) -> None:
-        self._first, *rest = STAND_IN.split(text)
+        self._first, *rest = SENTINEL.split(text)
         self._slots = list(zip(map(int, rest[0::2]), rest[1::2], strict=True))
-        literal_starts = [0, *(found.end() for found in STAND_IN.finditer(text))]
+        literal_starts = [0, *(found.end() for found in SENTINEL.finditer(text))]
 
-        def anchored(place: int) -> tuple[int, int]:
-            """The number of the literal text that holds a place, and how far into it that is."""
-            literal = bisect_right(literal_starts, place) - 1
-            return literal, place - literal_starts[literal]
+        def anchored(offset: int) -> tuple[int, int]:
+            """The index of the literal text that holds an offset, and how far into that text it lies."""
+            literal = bisect_right(literal_starts, offset) - 1
+            return literal, offset - literal_starts[literal]
 
         self._spans = [[(*anchored(start), *anchored(stop)) for start, stop in own] for own in spans]
 
     def spans_in(self, text: str, texts: list[str]) -> Spans | None:
-        """The spans in the real rendering, if that is this layout filled with these texts."""
+        """The answers' spans in the real rendering `text`, or None if that is not this layout filled with `texts`."""
         if not text.startswith(self._first):
             return None
         starts, at = [0], len(self._first)
@@ -72,7 +78,12 @@ class Layout:
             written: str | None = texts[number]
             if not (text.startswith(texts[number], at) and text.startswith(literal, at + len(texts[number]))):
                 written = next(
-                    (form for form in _spellings(texts[number]) if text.startswith(form + literal, at)), None
+                    (
+                        variant
+                        for variant in _lossless_variants(texts[number])
+                        if text.startswith(variant + literal, at)
+                    ),
+                    None,
                 )
             if written is None:
                 return None
@@ -85,7 +96,7 @@ class Layout:
         ]
 
 
-def _spellings(text: str) -> list[str]:
-    """What templates do to a text without losing any of it: they trim it, or write it as a JSON string."""
+def _lossless_variants(text: str) -> list[str]:
+    """What templates make of a text without losing any of it: they trim it, or escape it as a JSON string."""
     escaped = [json.dumps(text, ensure_ascii=only_ascii)[1:-1] for only_ascii in (False, True)]
     return [text.strip(), text.lstrip(), text.rstrip(), text.strip("\n"), text.lstrip("\n"), *escaped]

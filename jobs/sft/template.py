@@ -1,4 +1,8 @@
-"""Chat templates, rendered as transformers renders them but without importing it. Planning compares the two."""
+"""Chat templates, rendered as `apply_chat_template` renders them.
+
+Importing transformers would cost each worker seconds, so its Jinja environment is set up again here. While planning,
+the job renders the first chats both ways and refuses a template on which the two differ.
+"""
 
 import dataclasses
 import datetime
@@ -21,7 +25,7 @@ from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Json, Message
 
 Tools = list[Json] | None
-TAG_OPENS, TAG_CLOSES = "\ufdd0", "\ufdd1"  # noncharacters
+TAG_OPENS, TAG_CLOSES = "\ufdd0", "\ufdd1"  # Unicode noncharacters, which show where `{% generation %}` tags stand
 _SHOW_TAGS = "shardmill_shows_tags"
 # These are the job's to set, or are options of `apply_chat_template` that never reach a template.
 _RESERVED = {
@@ -31,6 +35,7 @@ _RESERVED = {
 
 
 def check_arguments(arguments: Mapping[str, Json], error: type[Exception]) -> dict[str, Json]:
+    """The template arguments as a dict. Raises `error` if one has a reserved name."""
     if reserved := sorted(_RESERVED.intersection(arguments)):
         raise error(f"{reserved[0]!r} cannot be a template argument: it is shardmill's to set")
     return dict(arguments)
@@ -38,6 +43,8 @@ def check_arguments(arguments: Mapping[str, Json], error: type[Exception]) -> di
 
 @dataclass
 class Template(Lazy):
+    """A chat template with its arguments, ready to render messages."""
+
     source: str
     special_tokens: dict[str, Any]  # as `eos_token` and so on
     today: datetime.date  # fixed by the driver, so that all workers print one date
@@ -47,17 +54,18 @@ class Template(Lazy):
         return dataclasses.replace(self, arguments=self.arguments | arguments)
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False, tags: bool = False) -> str:
+        """Render a chat. `prompt` adds the generation prompt, and `tags` shows where `{% generation %}` tags stand."""
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _SHOW_TAGS: tags}
         try:
+            compiled = _compile(self.source)
             # Sharing skips a copy of the globals, which is a third of a short render.
-            context = self._compiled.new_context(self._globals | given, shared=True)
-            return "".join(self._compiled.root_render_func(context))
+            return "".join(compiled.root_render_func(compiled.new_context(self._globals | given, shared=True)))
         except Exception as error:  # a template can raise anything
             raise_if_machine_fault(error)
             raise Unreadable(f"the chat template fails on it: {error}") from None
 
     def try_render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """For probes, to which a failure is an answer: it writes nothing."""
+        """Render a probe. A failure is a finding about the template, so it gives an empty string."""
         try:
             return self.render(messages, tools, prompt)
         except Unreadable:
@@ -68,17 +76,13 @@ class Template(Lazy):
 
     @property
     def argument_names(self) -> set[str]:
-        """The variables that it reads and nothing sets."""
+        """The variables that the template reads and that only the user can set."""
         return _variables_in(self.source) - _RESERVED - {"strftime_now", *self.special_tokens}
-
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        return _compile(self.source)
 
     @cached_property
     def _globals(self) -> dict[str, Any]:
         helpers = {"strftime_now": lambda form: self.today.strftime(form), "documents": None}
-        return {**self._compiled.globals, **helpers, **self.special_tokens, **self.arguments}
+        return {**_compile(self.source).globals, **helpers, **self.special_tokens, **self.arguments}
 
 
 @functools.lru_cache(8)
@@ -95,7 +99,7 @@ def _variables_in(source: str) -> set[str]:
 
 
 def _sandbox() -> jinja2.Environment:
-    extensions = [_Generation, jinja2.ext.loopcontrols]
+    extensions = [_GenerationTags, jinja2.ext.loopcontrols]
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, namespace=_PublicNamespace, dict=_DictMaker())
@@ -103,7 +107,7 @@ def _sandbox() -> jinja2.Environment:
 
 
 class _PublicNamespace(jinja2.utils.Namespace):
-    """The sandbox guards the reading of private attributes. A namespace would let a template plant them."""
+    """A `namespace()` without private attributes. The sandbox guards reading those, but not setting them."""
 
     def __init__(self, /, *given: Any, **named: Any) -> None:
         super().__init__()
@@ -117,7 +121,7 @@ class _PublicNamespace(jinja2.utils.Namespace):
 
 
 class _DictMaker:
-    """Makes dicts, without handing out the class, whose unbound methods would change any dict."""
+    """Stands for `dict` in a template. The class itself has unbound methods that could change any dict."""
 
     def __call__(self, /, *given: Any, **named: Any) -> dict[Any, Any]:
         return dict(*given, **named)
@@ -126,7 +130,9 @@ class _DictMaker:
         return dict.fromkeys(keys, value)
 
 
-class _Generation(jinja2.ext.Extension):
+class _GenerationTags(jinja2.ext.Extension):
+    """The `{% generation %}` block of transformers, with which a template marks what the assistant writes."""
+
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
@@ -146,4 +152,5 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    """The `tojson` filter of transformers. Jinja's own escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -1,8 +1,8 @@
-"""A list of messages, as any tool spells them, into turns.
+"""Reading a list of messages, in any tool's dialect, into `Turn`s.
 
-The first step gives each message OpenAI's names and changes nothing else. Its result is what a row's hash is taken of,
-and so decides the row's split: it must stay as it is for every message that it has ever taken. The second step gives
-the types.
+There are two steps. `normalize_messages` gives each message OpenAI's keys and roles, and changes nothing else. A row's
+hash is taken of that result and can decide the row's split, so the result must never change for a message that some
+release accepted. `parse_turn` then takes each message apart into text, reasoning, tool calls and a loss flag.
 """
 
 import json
@@ -26,12 +26,12 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # OpenAI's; ms-swift's two; LLaMA-Factory's; Axolotl's two. Each switches the loss off when it is false or 0.
 _LOSS_FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
-_LOSS_RANGES = ("train_detail", "training_detail")  # Axolotl's, for stretches of a message
+_LOSS_RANGES = ("train_detail", "training_detail")  # Axolotl's, for spans of a message
 _FLAG_WORDS = {"true": 1.0, "false": 0.0}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _PART_TEXT_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
-# Of a row, or of a message.
+# The names under which a row or a message holds media.
 MEDIA_FIELDS = tuple(
     f"{medium}{ending}"
     for medium in ("image", "img", "video", "audio")
@@ -43,7 +43,7 @@ _WRAPPED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def from_json(value: Any, name: str) -> Any:
-    """Tables often hold nested values as JSON text."""
+    """The value of the field `name`, parsed if it is text, since tables often hold nested values as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -57,7 +57,7 @@ def as_json_list(value: Any, name: str) -> list[Any]:
 
 
 def as_object(value: Any, what: str) -> dict[str, Any]:
-    """`datasets` stores a list of its `Json()` feature as a list of JSON texts."""
+    """A value that must be an object, or JSON text for one, as the `Json()` feature of `datasets` stores it."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = from_json(value, what)
     if not isinstance(value, dict):
@@ -77,11 +77,13 @@ def messages_in(value: Any) -> list[Any] | None:
     return entries if are_messages else None
 
 
-def wrapped(function: Any) -> dict[str, Any]:
+def as_function(function: Any) -> dict[str, Any]:
+    """A tool definition or a call in OpenAI's wrapping."""
     return {"type": "function", "function": function}
 
 
 def is_plain(message: Any) -> bool:
+    """Whether a message is just a usual role and a string."""
     return (
         type(message) is dict
         and len(message) == 2
@@ -90,16 +92,17 @@ def is_plain(message: Any) -> bool:
     )
 
 
-# The first step: names
+# The first step: normalizing
 
 
-def with_openai_names(given: list[Any]) -> list[Message]:
+def normalize_messages(given: list[Any]) -> list[Message]:
+    """The messages under OpenAI's keys and roles, with each tool call inside an answer."""
     messages: list[Message] = []
     for entry in given:
         if is_plain(entry):
             messages.append(entry)
             continue
-        for message in map(_renamed, _unpaired(as_object(entry, "a message"))):
+        for message in map(_normalized, _unpaired(as_object(entry, "a message"))):
             if message["role"] == _CALL_ROLE:
                 _add_calls(messages, message)
             else:
@@ -108,7 +111,7 @@ def with_openai_names(given: list[Any]) -> list[Message]:
 
 
 def _unpaired(entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """ms-swift's ShareGPT has both sides of an exchange in one object, under their roles."""
+    """The messages in one entry. ms-swift's ShareGPT has both sides of an exchange in one, under their roles."""
     if entry and not entry.keys() & {"role", "from"} and entry.keys() <= _ROLES.keys():
         # The system's text comes first, and the answer last.
         in_order = sorted(entry, key=lambda name: (_ROLES[name] != "system", _ROLES[name] == "assistant"))
@@ -116,8 +119,8 @@ def _unpaired(entry: dict[str, Any]) -> list[dict[str, Any]]:
     return [entry]
 
 
-def _renamed(entry: dict[str, Any]) -> Message:
-    """As `apply_chat_template` shows it to a template: without nulls, and with its reasoning under both names."""
+def _normalized(entry: dict[str, Any]) -> Message:
+    """A message under OpenAI's keys, without nulls, and with its reasoning under both names that templates read."""
     message = {key: value for key, value in entry.items() if value is not None}
     speaker = str(message.pop("role" if "role" in message else "from", None)).lower().replace("-", "_")
     if speaker not in _ROLES:
@@ -126,16 +129,16 @@ def _renamed(entry: dict[str, Any]) -> Message:
         message["content"] = message.pop("value")
     if speaker in ("function_call", _CALL_ROLE):
         text, calls = _text_and_calls(message.get("content"), speaker)
-        message |= {"content": text, "tool_calls": list(map(wrapped, calls))}
+        message |= {"content": text, "tool_calls": list(map(as_function, calls))}
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's older form
-        message["tool_calls"] = [wrapped(message.pop("function_call"))]
+        message["tool_calls"] = [as_function(message.pop("function_call"))]
     if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return {"role": _ROLES[speaker], **message}
 
 
 def _text_and_calls(content: Any, role: str) -> tuple[str, list[Any]]:
-    """LLaMA-Factory lets reasoning come before the JSON, and any text around calls that stand in tags."""
+    """Split the content of a call message. LLaMA-Factory allows reasoning before the JSON, and text around tags."""
     text, sources = "", [content]
     if isinstance(content, str) and not content.lstrip().startswith(("{", "[")):
         if tagged := _WRAPPED_CALLS.findall(content):
@@ -148,7 +151,7 @@ def _text_and_calls(content: Any, role: str) -> tuple[str, list[Any]]:
 
 
 def _add_calls(messages: list[Message], calls: Message) -> None:
-    """They join the answer before them, unless the two disagree on something such as the loss."""
+    """Merge a message of calls into the answer before it, unless the two disagree on a key such as the loss flag."""
     calls["role"] = "assistant"
     answer = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     others = calls.keys() - {"role", "content", "tool_calls"}
@@ -164,13 +167,13 @@ def _add_calls(messages: list[Message], calls: Message) -> None:
         messages.append(calls)
 
 
-# The second step: types
+# The second step: parsing
 
 
-def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
-    """`found` takes notes for the ledger."""
+def parse_turn(message: Message, may_train: bool, noted: set[str]) -> Turn:
+    """The turn of a normalized message. Notes for the ledger are added to `noted`."""
     role, extras = message["role"], {k: v for k, v in message.items() if k not in ("role", "content", "tool_calls")}
-    calls = [_call(call, found) for call in as_json_list(message.get("tool_calls") or [], "tool_calls")]
+    calls = [_call(call, noted) for call in as_json_list(message.get("tool_calls") or [], "tool_calls")]
     turn = Turn(role, message.get("content"), calls=calls, reasoning=_take_reasoning(extras))
     if not turn.content and role == "assistant" and isinstance(extras.get("refusal"), str) and extras["refusal"]:
         turn.content = extras.pop("refusal")  # where OpenAI puts the text of an answer that declines
@@ -178,12 +181,12 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
     if role in RESULT_ROLES and _is_data(turn.content):
         turn.content = ToolData(turn.content)
     elif isinstance(turn.content, list):
-        weight = _take_parts(turn, turn.content, weight, found)
+        weight = _take_parts(turn, turn.content, weight, noted)
     elif not isinstance(turn.content, str) and not (turn.content is None and turn.calls):
         raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
     parts = turn.content if isinstance(turn.content, list) else []
     if any(value and key in MEDIA_FIELDS for key, value in extras.items()) or any(map(_is_media, parts)):
-        found.add(notes.MEDIA)
+        noted.add(notes.MEDIA)
     turn.calls = turn.calls or None  # SDKs dump an empty list, which templates take for a call
     if turn.reasoning == "" and any("</think>" in text for text in turn.texts):
         turn.reasoning = None  # or a template would not look for it in the text
@@ -191,18 +194,18 @@ def typed_turn(message: Message, may_train: bool, found: set[str]) -> Turn:
     if role == "assistant":
         turn.trained = may_train and weight != 0
         if turn.trained and weight not in (None, 1):
-            found.add(notes.ODD_WEIGHT)
+            noted.add(notes.ODD_WEIGHT)
         if turn.trained and not _says_something(turn):
             turn.trained = False
-            found.add(notes.EMPTY_ANSWER)
+            noted.add(notes.EMPTY_ANSWER)
     elif weight:
-        found.add(notes.TRAINS_OTHER_ROLE)
+        noted.add(notes.TRAINS_OTHER_ROLE)
     turn.extras = {key: value for key, value in extras.items() if key not in (*_LOSS_FLAGS, *_LOSS_RANGES)}
     return turn
 
 
 def _take_reasoning(extras: dict[str, Json]) -> str | None:
-    """A second name that holds something else stays among the extras."""
+    """Remove the reasoning from a message's extra keys and give it. A second key with another text stays."""
     reasoning = next(filter(None, map(extras.get, _REASONING)), extras.get("reasoning_content"))
     if not isinstance(reasoning, str | None):
         raise Unreadable(f"a message's reasoning is {reasoning!r:.60}, not text")
@@ -213,7 +216,7 @@ def _take_reasoning(extras: dict[str, Json]) -> str | None:
 
 
 def _weight_of(holder: dict[str, Any]) -> float | None:
-    """Of a message or a part, if it says. Of several flags, one that switches the loss off wins."""
+    """The loss weight of a message or a part, if it has one. Of several flags, one that switches the loss off wins."""
     weights = [_as_weight(name, holder[name]) for name in _LOSS_FLAGS if holder.get(name) is not None]
     for name in _LOSS_RANGES:
         if ranges := [as_object(entry, name) for entry in as_json_list(holder.get(name) or [], name)]:
@@ -241,20 +244,21 @@ def _partly_trained(by: str) -> Unreadable:
 
 
 def _is_data(content: Any) -> bool:
+    """Whether a tool's result is a JSON value, and neither text nor a list of content parts."""
     if isinstance(content, list):
         return not all(isinstance(part, dict) and _kind_of(part) and _looks_like_a_part(part) for part in content)
     return isinstance(content, dict | int | float)
 
 
 def _looks_like_a_part(part: dict[str, Any]) -> bool:
-    """A tool's own objects may have a `type` too."""
+    """Whether an object is a content part. A `type` is not enough, since a tool's own objects may have one."""
     kind = _kind_of(part)
     is_text = kind in _TEXT_PARTS and any(isinstance(part.get(key), str) for key in _PART_TEXT_KEYS)
     return ("type" in part and is_text) or bool(_MEDIUM.search(kind))
 
 
 def _is_media(part: Part) -> bool:
-    """Qwen's templates know such a part by its type or by a key."""
+    """Whether a part is an image, a sound or a video: by its type or by a key, as Qwen's templates tell."""
     return not isinstance(part, str) and any(_MEDIUM.search(str(name)) for name in (_kind_of(part), *part))
 
 
@@ -262,8 +266,8 @@ def _kind_of(part: dict[str, Any]) -> str:
     return str(part.get("type") or ("text" if "text" in part else ""))
 
 
-def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[str]) -> float | None:
-    """Sort them into the turn's content, reasoning and calls. Gives the weight that they and the message agree on."""
+def _take_parts(turn: Turn, given: list[Any], weight: float | None, noted: set[str]) -> float | None:
+    """Sort a message's parts into the turn's content, reasoning and calls, and give their common loss weight."""
     parts: list[Part] = []
     weights = set()
     for part in given:
@@ -278,11 +282,13 @@ def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[s
         elif key and kind in _REASONING_PARTS:
             turn.reasoning = (turn.reasoning or "") + part[key]
         elif key and kind == _CALL_ROLE:  # LLaMA-Factory's
-            turn.calls = [*(turn.calls or []), _call(part[key], found)]
+            turn.calls = [*(turn.calls or []), _call(part[key], noted)]
         else:
             parts.append(part)
             continue
-        found.update(notes.unread_key(f"content.{name}") for name in part.keys() - {"type", key, *_LOSS_FLAGS})
+        noted.update(
+            notes.unread("message key", f"content.{name}") for name in part.keys() - {"type", key, *_LOSS_FLAGS}
+        )
     turn.content = parts
     if 0 in weights and len(weights) > 1 and turn.role == "assistant":
         raise _partly_trained("content")
@@ -291,18 +297,18 @@ def _take_parts(turn: Turn, given: list[Any], weight: float | None, found: set[s
     return max((own for own in weights if own is not None), default=weight)
 
 
-def _call(entry: Any, found: set[str]) -> Call:
+def _call(entry: Any, noted: set[str]) -> Call:
     given = as_object(entry, "a tool call")
     if "function" not in given:
         outer = {key: value for key, value in given.items() if key in ("id", "type")}
-        given = wrapped({key: value for key, value in given.items() if key not in outer}) | outer
+        given = as_function({key: value for key, value in given.items() if key not in outer}) | outer
     function = as_object(given["function"], "a tool call's function")
     if not isinstance(name := function.get("name"), str):
         raise Unreadable(f"a tool call has no name: {entry!r:.100}")
     if "parameters" in function and "arguments" not in function:  # as Llama writes it
         function = {("arguments" if key == "parameters" else key): value for key, value in function.items()}
     unread = (given.keys() - {"id", "type", "function", "index"}) | (function.keys() - {"name", "arguments"})
-    found.update(notes.unread_key(f"tool_calls.{key}") for key in unread)
+    noted.update(notes.unread("message key", f"tool_calls.{key}") for key in unread)
     return Call(name, *_arguments(function.get("arguments")), given | {"function": function})
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import require
 from shardmill.jobs.sql.expression import CannotEvaluate, Node, Path, RowExpression, nodes_in, paths_in
 
 FALSE, NULL = "false under --where", "null under --where"  # the reasons under which dropped rows are counted
@@ -26,10 +25,10 @@ class Condition(RowExpression):
     """A `--where` condition. Give `evaluate` a column for each of its `paths`."""
 
     flag = "--where"
+    usage = '--where takes a SQL condition, such as "score >= 3".'
 
     def __init__(self, text: str, types_are_fixed: bool = False) -> None:
         """`types_are_fixed` holds for attributes. An input's field has no type in a batch where it is all null."""
-        require(isinstance(text, str) and text.strip(), '--where takes a SQL condition, such as "score >= 3".')
         super().__init__(text)
         self.types_are_fixed = types_are_fixed
 

@@ -43,8 +43,10 @@ class RowExpression(Lazy):
     """The SQL that a user gave to a flag, parsed and checked. `paths` lists the columns that it reads."""
 
     flag: str
+    usage: str  # the message for a text that is not what the flag takes
 
     def __init__(self, text: str) -> None:
+        require(isinstance(text, str) and text.strip(), self.usage)
         self.text = text
         self._casts_text_by_types: dict[str, bool] = {}  # a cache, since finding out takes a millisecond
         self._query = f"SELECT (\n{self._expression()}\n)"  # on a line of its own, so that a comment ends with it

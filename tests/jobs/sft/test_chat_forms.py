@@ -72,7 +72,8 @@ def test_an_empty_result_leaves_the_same_text_trained(tmp_path, name):
     template = Stock(name, tmp_path)
     rows = [chat(ASK, ONE_CALL, RESULTS[0] | {"content": content}, ANSWER) for content in ("Low", "")]
     filled, empty = template.trained(template.sft(rows))
-    assert filled == empty and "High." in empty[-1]
+    assert filled == empty
+    assert "High." in empty[-1]
 
 
 def test_a_greeting_may_come_before_the_first_question(tmp_path):

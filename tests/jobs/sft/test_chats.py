@@ -35,7 +35,8 @@ def test_a_part_that_the_template_does_not_write_is_refused_even_where_media_may
 def test_arguments_as_text_are_not_quoted_twice(stock, name, written):
     template = stock(name)
     [[trained]] = template.trained(template.sft(FAILING / "string-arguments.jsonl"))
-    assert written in trained and "\\" not in trained
+    assert written in trained
+    assert "\\" not in trained
 
 
 def test_what_a_template_took_rightly_before_stays_as_it_was_given(stock):

@@ -39,7 +39,8 @@ def test_preference_data_is_refused_with_flags_that_train_the_chosen_answer(stoc
         [row], **{flag[2:].replace("-", "_"): name for flag, name in zip(words[::2], words[1::2], strict=True)}
     )
     assert qwen.trained(summary)[0] in (["Four.<|im_end|>"], ["Four.</s>"])
-    assert "Five" not in qwen.texts(summary)[0] and "2" in qwen.texts(summary)[0]
+    assert "Five" not in qwen.texts(summary)[0]
+    assert "2" in qwen.texts(summary)[0]
 
 
 def test_naming_only_the_prompt_of_preference_data_is_refused_too(stock):

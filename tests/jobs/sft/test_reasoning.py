@@ -58,7 +58,8 @@ class TestReasoning:
         assert not {DROPPED, EARLIER} & each.ledger["notes"].keys()
         for ids, [trained], stop in zip(stored(each), template.trained(each), (1, 3), strict=True):
             prompt = template.decode(template.applied(list(chat[:stop]), add_generation_prompt=True))
-            assert template.decode(ids).startswith(prompt + trained) and f"Thought{stop}" in trained
+            assert template.decode(ids).startswith(prompt + trained)
+            assert f"Thought{stop}" in trained
 
     def test_a_chats_examples_share_a_split_and_the_ledger_balances(self, stock, small_units):
         def chat(n):
@@ -75,7 +76,9 @@ class TestReasoning:
         train, val = (
             {text.split("<|im_start|>user\n")[1] for text in qwen.texts(summary, split)} for split in ("train", "val")
         )
-        assert train and val and not train & val
+        assert train
+        assert val
+        assert not train & val
         assert (summary.ledger["read"], summary.ledger["written"]) == (161, 130)
         assert summary.ledger["dropped"] == {"error": 1, "too long": 30}
         assert "line 61" in summary.losses[0]

@@ -75,7 +75,8 @@ def rightly_called(stock):
 
 
 def test_there_are_templates_to_test():
-    assert {"glm4moe", "nemotron_3_nano", "gptoss", "qwen3"} < set(NAMES) and len(NAMES) > 100
+    assert {"glm4moe", "nemotron_3_nano", "gptoss", "qwen3"} < set(NAMES)
+    assert len(NAMES) > 100
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -108,6 +109,8 @@ def test_the_answers_are_trained_with_the_token_that_ends_them(tmp_path, name):
         return
     assert ids[4:] == [closed(stock, wanted)] * 2
     called, answered = trained[4]
-    assert "East" in called and called.endswith((middle, *CALL_ENDS))
-    assert "Result" not in called and "Question1" not in called
+    assert "East" in called
+    assert called.endswith((middle, *CALL_ENDS))
+    assert "Result" not in called
+    assert "Question1" not in called
     assert SCAFFOLD.sub("", answered) == f"Answer2{last}"

@@ -1,13 +1,14 @@
 """How a chat template is run: its arguments, its end token, its stored copy and its sandbox."""
 
 import datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import shardmill
 from shardmill import DataError, UsageError
-from tests.helpers import HERE, SAMPLES, reference, stored, write_rows
+from tests.helpers import HERE, reference, stored, write_rows
 from tests.jobs.sft.chats import CHAT, FAILING, call_of, say
 
 
@@ -84,7 +85,7 @@ class TestATemplateThatPrintsTheDate:
 
 def test_the_stored_tokenizer_has_the_template_that_built_the_data(smol, tmp_path):
     options = {"tokenizer": smol, "max_length": 99, "val_ratio": 0, "out": tmp_path / "out", **HERE}
-    template = SAMPLES.parent / "jobs/templates/qwen3.jinja"
+    template = Path(__file__).parent / "templates/qwen3.jinja"
     summary = shardmill.sft(write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}]), chat_template=template, **options)
     assert stored(summary) == [reference(summary.tokenizer["folder"]).apply_chat_template(CHAT)["input_ids"]]
     assert reference(summary.tokenizer["folder"]).chat_template == template.read_text()

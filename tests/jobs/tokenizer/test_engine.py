@@ -98,7 +98,8 @@ def test_a_sample_of_code_points_is_split_alike(family, tmp_path):
     folder = downloaded(family) if "/" in family else save_tokenizer(families.revealing(family), tmp_path / "t")
     texts = families.in_contexts([*range(0x300), *random.Random(0).sample(range(0x300, 0x20000), 1500)])
     engine = LoadedTokenizer(folder).choose_engine("auto", [])
-    assert engine.fast and rows_of(*engine.encode(texts)) == expected_ids(folder, texts, eos=False)
+    assert engine.fast
+    assert rows_of(*engine.encode(texts)) == expected_ids(folder, texts, eos=False)
 
 
 def test_the_revealing_vocabulary_tells_near_patterns_apart():
@@ -157,7 +158,8 @@ def with_whole_words(backend):
 def test_other_pipelines_use_the_reference_and_say_why(tokenize, tmp_path, name, change, reason):
     change(backend := Tokenizer.from_file(str(Path(downloaded(name), "tokenizer.json"))))
     summary = tokenize(["the mill turns"], tokenizer=(folder := save_tokenizer(backend, tmp_path / "t")), eos=False)
-    assert summary.engine == "reference" and reason in str(summary)
+    assert summary.engine == "reference"
+    assert reason in str(summary)
     assert stored(summary) == expected_ids(folder, ["the mill turns"], eos=False)
 
 
