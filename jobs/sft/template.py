@@ -85,12 +85,12 @@ class Template(Lazy):
         return {**_compile(self.source).globals, **helpers, **self.special_tokens, **self.arguments}
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(32)
 def _compile(source: str) -> jinja2.Template:
     return _sandbox().from_string(source)
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(32)
 def _variables_in(source: str) -> set[str]:
     try:
         return jinja2.meta.find_undeclared_variables(_sandbox().parse(source))

@@ -29,17 +29,21 @@ def call_of(arguments, name="tide"):
     return {"id": "call12345", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class Stock:
-    """One template, with a small tokenizer in which its markers are single tokens, as in its model's."""
+def save_tokenizer_for(name, folder):
+    """A small tokenizer in which a template's markers are single tokens, as in its model's."""
+    backend, source = train_bpe(), (FOLDER / f"{name}.jinja").read_text()
+    markers = sorted(set(re.findall(r"<[^<>\s'\"{}%]+>|\[/?[A-Z_]{3,}\]", source)))
+    backend.add_special_tokens([marker for marker in markers if "think" not in marker])
+    backend.add_tokens([marker for marker in markers if "think" in marker])
+    return save_tokenizer(backend, folder, eos_token="</s>")
 
-    def __init__(self, name, folder):
+
+class Stock:
+    """One template with its tokenizer. The fixture `stock` makes one, whose datasets go into `folder`."""
+
+    def __init__(self, name, tokenizer, folder):
         self.name, self.source, self._folder, self._runs = name, (FOLDER / f"{name}.jinja").read_text(), folder, 0
-        backend = train_bpe()
-        markers = sorted(set(re.findall(r"<[^<>\s'\"{}%]+>|\[/?[A-Z_]{3,}\]", self.source)))
-        backend.add_special_tokens([marker for marker in markers if "think" not in marker])
-        backend.add_tokens([marker for marker in markers if "think" in marker])
-        self.tokenizer = save_tokenizer(backend, folder / "tokenizer", eos_token="</s>")
-        self.reference = reference(str(self.tokenizer))
+        self.tokenizer, self.reference = tokenizer, reference(str(tokenizer))
 
     def sft(self, rows, **options):
         """Of rows, or of a file."""

@@ -6,7 +6,7 @@ import pytest
 
 from shardmill import DataError
 from tests.helpers import stored
-from tests.jobs.sft.chats import SCHEMA, TOOLS, Stock, call_of, say
+from tests.jobs.sft.chats import SCHEMA, TOOLS, call_of, say
 
 ASK, ANSWER = say("user", "Tide?"), say("assistant", "High.")
 CALLS = [call_of({"bay": bay}) | {"id": f"call{bay}0"} for bay in ("East", "West")]
@@ -62,22 +62,22 @@ def chat(*messages, **fields):
         ),
     ],
 )
-def test_the_ids_are_those_of_what_the_row_means(tmp_path, name, row, meant):
-    template = Stock(name, tmp_path)
+def test_the_ids_are_those_of_what_the_row_means(stock, name, row, meant):
+    template = stock(name)
     assert stored(template.sft([row])) == [template.applied(meant["messages"], tools=meant.get("tools"))]
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "nemotron_3_nano", "deepseekv3", "gptoss"])
-def test_an_empty_result_leaves_the_same_text_trained(tmp_path, name):
-    template = Stock(name, tmp_path)
+def test_an_empty_result_leaves_the_same_text_trained(stock, name):
+    template = stock(name)
     rows = [chat(ASK, ONE_CALL, RESULTS[0] | {"content": content}, ANSWER) for content in ("Low", "")]
     filled, empty = template.trained(template.sft(rows))
     assert filled == empty
     assert "High." in empty[-1]
 
 
-def test_a_greeting_may_come_before_the_first_question(tmp_path):
-    template = Stock("qwen3_5_think", tmp_path)
+def test_a_greeting_may_come_before_the_first_question(stock):
+    template = stock("qwen3_5_think")
     [[greeting, answer]] = template.trained(
         template.sft([chat(say("system", "Be brief"), say("assistant", "Hi"), ASK, ANSWER)])
     )
@@ -93,13 +93,13 @@ def test_a_greeting_may_come_before_the_first_question(tmp_path):
         ("qwen3", chat(ASK, ANSWER, kto_tag=0), "labels this answer bad"),
     ],
 )
-def test_a_refusal_names_its_cause(tmp_path, name, row, message):
+def test_a_refusal_names_its_cause(stock, name, row, message):
     with pytest.raises(DataError, match=message):
-        Stock(name, tmp_path).sft([row])
+        stock(name).sft([row])
 
 
-def test_a_tools_parameters_that_the_template_leaves_out_are_a_loss(tmp_path):
-    template = Stock("qwen3", tmp_path)
+def test_a_tools_parameters_that_the_template_leaves_out_are_a_loss(stock, tmp_path):
+    template = stock("qwen3")
     (terse := tmp_path / "terse.jinja").write_text(
         template.source.replace("tool | tojson", "tool.function.name ~ tool.function.description")
     )

@@ -2,11 +2,12 @@
 
 import json
 import random
+import re
 
 import pytest
 
 import shardmill
-from tests.jobs.sft.chats import SCHEMA, Stock, call_of, say
+from tests.jobs.sft.chats import SCHEMA, call_of, say
 
 
 class Planter:
@@ -79,8 +80,8 @@ class Planter:
         "phi4",
     ],
 )
-def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, name, train_on, accepted):
-    template, rng = Stock(name, tmp_path), random.Random(name)
+def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(stock, name, train_on, accepted):
+    template, rng = stock(name), random.Random(name)
     planters = [Planter(rng) for _ in range(40)]
     rows = [planter.row() for planter in planters]
     summary = template.sft(rows, train_on=train_on, accept_loss=accepted, skip_errors=True)
@@ -88,8 +89,9 @@ def test_every_word_of_a_random_chat_is_in_the_ids_or_in_the_ledger(tmp_path, na
         int(loss.split("line ")[1].split(":")[0]) - 1 for loss in shardmill.info(summary.path, losses=True).losses
     }
     seen, trained, examples = ({number: kind() for number in range(len(rows))} for kind in (str, str, int))
-    for example, (text, runs) in enumerate(zip(template.texts(summary), template.trained(summary), strict=True)):
-        number = int(shardmill.show(summary.path, example).split("line ")[1].split(";")[0]) - 1
+    lines = re.findall(r"line (\d+);", shardmill.show(summary.path, slice(None)))
+    for line, text, runs in zip(lines, template.texts(summary), template.trained(summary), strict=True):
+        number = int(line) - 1
         seen[number], trained[number] = seen[number] + text, trained[number] + "".join(runs)
         examples[number] += 1
 

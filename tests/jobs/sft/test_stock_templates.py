@@ -8,7 +8,7 @@ import pytest
 
 from shardmill import DataError
 from tests.helpers import stored
-from tests.jobs.sft.chats import FOLDER, TOOLS, Stock, call_of, say
+from tests.jobs.sft.chats import FOLDER, TOOLS, call_of, say
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 # What stops generation, by each family's published settings. The first pattern that begins a template's name counts.
@@ -45,16 +45,16 @@ def ends_of(name):
     return (ends, ends) if isinstance(ends, str) else ends
 
 
-def as_it_wants(stock, messages):
-    if not stock.name.startswith(FOR_IMAGES):
+def as_it_wants(template, messages):
+    if not template.name.startswith(FOR_IMAGES):
         return messages
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
-def closed(stock, ids):
+def closed(template, ids):
     """GLM's own templates write nothing after the last answer."""
-    is_left_open = stock.name.startswith("glm") and "training" not in stock.name
-    return ids + [stock.reference.convert_tokens_to_ids("<|user|>")] * is_left_open
+    is_left_open = template.name.startswith("glm") and "training" not in template.name
+    return ids + [template.reference.convert_tokens_to_ids("<|user|>")] * is_left_open
 
 
 def calling(arguments):
@@ -62,13 +62,13 @@ def calling(arguments):
     return [say("user", "Question1"), say("assistant", "", tool_calls=[call_of(arguments)]), result, PLAIN[3]]
 
 
-def rightly_called(stock):
+def rightly_called(template):
     """The ids that transformers gives, with arguments and empty content in the form that the template takes."""
     forms = [calling(arguments) for arguments in ({"bay": "East"}, '{"bay": "East"}')]
     forms += [[{key: value for key, value in message.items() if value} for message in form] for form in forms]
     for messages in forms:
         with contextlib.suppress(TypeError, KeyError, jinja2.TemplateError):
-            text = stock.decode(ids := stock.applied(as_it_wants(stock, messages), tools=TOOLS))
+            text = template.decode(ids := template.applied(as_it_wants(template, messages), tools=TOOLS))
             if "East" in text and "Result" in text and "{'bay'" not in text:
                 return ids
     return None
@@ -80,34 +80,36 @@ def test_there_are_templates_to_test():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_answers_are_trained_with_the_token_that_ends_them(tmp_path, name):
-    stock, thinking = Stock(name, tmp_path), [*PLAIN[:3], PLAIN[3] | {"reasoning_content": "Thought"}]
+def test_the_answers_are_trained_with_the_token_that_ends_them(stock, name):
+    template, thinking = stock(name), [*PLAIN[:3], PLAIN[3] | {"reasoning_content": "Thought"}]
     in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in PLAIN]
     rows = [{"messages": messages} for messages in (PLAIN, PLAIN[2:], in_parts, thinking)]
     rows += [{"messages": calling(arguments), "tools": TOOLS} for arguments in ({"bay": "East"}, '{"bay": "East"}')]
     if name.startswith("llava"):  # it is for images, and nothing in it ends an answer
         with pytest.raises(DataError, match="is refused"):
-            stock.sft(rows)
+            template.sft(rows)
         return
-    summary = stock.sft(rows, skip_errors=True, engine="reference", accept_loss=["tools", "reasoning"])
-    ids, trained, (middle, last) = stored(summary), stock.trained(summary), ends_of(name)
+    summary = template.sft(rows, skip_errors=True, engine="reference", accept_loss=["tools", "reasoning"])
+    ids, trained, (middle, last) = stored(summary), template.trained(summary), ends_of(name)
 
-    assert ids[:3] == [closed(stock, stock.applied(as_it_wants(stock, chat))) for chat in (PLAIN, PLAIN[2:], PLAIN)]
+    assert ids[:3] == [
+        closed(template, template.applied(as_it_wants(template, chat))) for chat in (PLAIN, PLAIN[2:], PLAIN)
+    ]
     both = [f"Answer1{middle}", f"Answer2{last}"]
     assert [[SCAFFOLD.sub("", text) for text in own] for own in trained[:3]] == [both, both[1:], both]
 
-    prompt = stock.decode(stock.applied(as_it_wants(stock, PLAIN[2:3]), add_generation_prompt=True))
-    untrained = stock.decode(ids[1]).rpartition(trained[1][0])[0]
-    assert len(untrained.rstrip()) >= len(prompt.rstrip()) or not stock.decode(ids[1]).startswith(prompt)
+    prompt = template.decode(template.applied(as_it_wants(template, PLAIN[2:3]), add_generation_prompt=True))
+    untrained = template.decode(ids[1]).rpartition(trained[1][0])[0]
+    assert len(untrained.rstrip()) >= len(prompt.rstrip()) or not template.decode(ids[1]).startswith(prompt)
 
-    thought_is_written = "Thought" in stock.decode(ids[3])
+    thought_is_written = "Thought" in template.decode(ids[3])
     assert ("Thought" in trained[3][-1]) == thought_is_written
     assert ("with reasoning that the template drops" in summary.ledger["notes"]) != thought_is_written
 
-    if not (wanted := rightly_called(stock)):  # then it must not lose the call in silence
+    if not (wanted := rightly_called(template)):  # then it must not lose the call in silence
         assert [re.search(r"line (\d)", loss)[1] for loss in summary.losses] == ["5", "6"]
         return
-    assert ids[4:] == [closed(stock, wanted)] * 2
+    assert ids[4:] == [closed(template, wanted)] * 2
     called, answered = trained[4]
     assert "East" in called
     assert called.endswith((middle, *CALL_ENDS))

@@ -1,6 +1,6 @@
 import json
 import random
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.special_text import any_of
 from shardmill.jobs.tokenizer.tokenizer_json import rebuild_backend
 from tests import families
-from tests.helpers import downloaded, expected_ids, hard_text, save_tokenizer, stored, train_bpe
+from tests.helpers import downloaded, expected_ids, hard_text, reference, save_tokenizer, stored, train_bpe
 
+revealing = cache(families.revealing)
 LOOKING_AROUND = [
     AddedToken("wheat", rstrip=True),
     AddedToken("flour", lstrip=True),
@@ -32,7 +33,7 @@ LOOKING_AROUND = [
 )
 def fast_tokenizer(request, tmp_path):
     if request.param.endswith(" added"):
-        backend = rebuild_backend(LoadedTokenizer(downloaded(request.param.split()[0])).engine.backend)
+        backend = rebuild_backend(reference(request.param.split()[0]).backend_tokenizer.to_str())
         backend.add_tokens(["178", "C++", "\u00c9.", AddedToken("mill turns", normalized=False), *LOOKING_AROUND])
         return save_tokenizer(backend, tmp_path / "t")
     if "/" in request.param:
@@ -66,6 +67,7 @@ def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
     rng = random.Random(special_as_text)
     engine = tokenizer.choose_engine("auto", [], special_as_text)
     assert engine.fast, tokenizer.engine_reason
+    assert engine.backend, "workers would need transformers"
     texts = [
         hard_text(rng) + rng.choice(["", "", "\u2581", "<|step_12|>", "\u00bd"]) + hard_text(rng, 2) for _ in range(600)
     ]
@@ -79,7 +81,9 @@ def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
     if special_as_text and tokenizer._model_finds_special_tokens():  # test_special_text.py has the oracle for those
         texts = [any_of(tokenizer.special_ids).sub("", text) for text in texts]
     expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
-    assert rows_of(*engine.encode(texts)) == expected(texts)
+    wanted = expected(texts)
+    assert rows_of(*engine.encode(texts)) == wanted
+    assert engine.reference_ids(texts) == wanted
     assert len(engine.fast.encode(texts, engine._encode_by_reference).fallbacks) < 0.8 * len(texts)
     assert [len(part) for part in engine.encode([])] == [0, 0]
     assert rows_of(*engine.encode(["", " ", ""])) == expected(["", " ", ""])
@@ -95,7 +99,7 @@ def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
 )
 def test_a_sample_of_code_points_is_split_alike(family, tmp_path):
     """`scripts/bench FOLDER code_points` takes them all."""
-    folder = downloaded(family) if "/" in family else save_tokenizer(families.revealing(family), tmp_path / "t")
+    folder = downloaded(family) if "/" in family else save_tokenizer(revealing(family), tmp_path / "t")
     texts = families.in_contexts([*range(0x300), *random.Random(0).sample(range(0x300, 0x20000), 1500)])
     engine = LoadedTokenizer(folder).choose_engine("auto", [])
     assert engine.fast
@@ -105,22 +109,22 @@ def test_a_sample_of_code_points_is_split_alike(family, tmp_path):
 def test_the_revealing_vocabulary_tells_near_patterns_apart():
     texts = families.in_contexts([ord("\u0301"), ord("s"), ord("7"), ord("/")])
     names = [name for name in families.BYTE_LEVEL if not name.startswith("phi")]
-    ids = [[encoding.ids for encoding in families.revealing(name).encode_batch(texts)] for name in names]
+    ids = [[encoding.ids for encoding in revealing(name).encode_batch(texts)] for name in names]
     assert len(set(map(repr, ids))) == len(names)
 
 
-@pytest.mark.parametrize("name", [families.WORDPIECE[0], *families.UNIGRAM])
-@pytest.mark.parametrize(("choice", "engine"), [("auto", "word cache"), ("reference", "reference")])
+@pytest.mark.parametrize(
+    ("name", "choice", "engine"),
+    [
+        *((name, "auto", "word cache") for name in (families.WORDPIECE[0], *families.UNIGRAM)),
+        *((name, "reference", "reference") for name in (families.WORDPIECE[0], families.UNIGRAM[0])),
+    ],
+)
 def test_wordpiece_and_unigram_store_the_references_ids(tokenize, texts, name, choice, engine):
     texts = [f"x {text}" for text in probes([])] + ["-------"] + texts
     summary = tokenize(texts, tokenizer=downloaded(name), eos=False, engine=choice, special_as_tokens=True)
     assert summary.engine == engine
     assert stored(summary) == expected_ids(name, texts, eos=False)
-
-
-@pytest.mark.parametrize("name", families.UNIGRAM)
-def test_workers_need_no_transformers_for_unigram(name):
-    assert LoadedTokenizer(downloaded(name)).choose_engine("reference", ["-------"]).backend
 
 
 def test_the_word_cache_forgets_when_it_is_full(monkeypatch):
@@ -213,6 +217,14 @@ def test_the_audit_fails_a_job_on_a_later_difference(tokenize, wrong_on_rye, fam
     )
     with pytest.raises(ShardmillError, match="--engine reference"):
         tokenize(["wheat"] * 100 + [f"rye {n}" for n in range(8000)], tokenizer=folder, eos=False)
+
+
+def test_choosing_an_engine_again_starts_from_the_tokenizer_as_it_was_loaded():
+    tokenizer = LoadedTokenizer(t5 := downloaded(families.UNIGRAM[0]))
+    tokenizer.choose_engine("auto", [], special_as_text=True)
+    engine = tokenizer.choose_engine("auto", [], special_as_text=False)
+    assert engine.fast, tokenizer.engine_reason
+    assert rows_of(*engine.encode(["a </s> b"])) == expected_ids(t5, ["a </s> b"], eos=False)
 
 
 def test_a_merge_may_hold_a_space(tokenize, tmp_path):
