@@ -105,7 +105,6 @@ class LoadedTokenizer:
         self, choice: EngineChoice, first_texts: list[str], special_as_text: bool = False, for_masks: bool = False
     ) -> Engine:
         """Set `engine` to the fastest that gives the reference's ids on the probes and on the first real texts."""
-        require(choice in ("auto", "reference"), "--engine is auto or reference.")
         texts = [text[:4000] for text in first_texts] + probes(list(self.added_tokens))
         aliased = None
         if self._config and special_as_text and self._model_finds_special_tokens():
