@@ -22,11 +22,13 @@ from shardmill.formats.rows.records import RECORDS, encode_record, record_column
 from shardmill.formats.rows.tokens import check_ids, schema_with_ids
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.formats.table.column import Segment
-from shardmill.jobs.export.job import read_record
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.export_record import read_record
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.inputs.listing import natural_key
 from shardmill.jobs.options import ImportOptions
 from shardmill.jobs.rows.estimate import describe_sources
@@ -66,7 +68,7 @@ class ForeignData:
     depends_on: list[object] = field(default_factory=list)  # whatever is read beyond the parts' own sources
 
     def add_ids(self, split: str, ids: Segment, check: Callable[[], None] | None = None) -> None:
-        """With no boundaries known, each unit's ids are stored as one row."""
+        """Add a flat array of ids. It shows no boundaries of documents, so each unit's ids are stored as one row."""
         self.id_bytes = max(self.id_bytes, ids.dtype.itemsize)
         self.depends_on.append(ids.offset)
         for low, high in ranges(0, ids.count, _UNIT_BYTES // ids.dtype.itemsize):
@@ -83,7 +85,7 @@ def _id_blocks(ids: Segment, offsets: Array, check: Callable[[], None] | None = 
 
 
 def _named_files(url: str, ending: str) -> list[tuple[str, Source]]:
-    """A folder's files become splits by their stems; a single file is `train`."""
+    """The files with this ending, each with its split: its stem in a folder, or `train` for a single file."""
     if url.endswith(ending) or (is_local(url) and kind_of(url) == "file"):
         return [("train", Source.at(url))]
     names = sorted((name for name in Folder(url).sizes() if name.endswith(ending) and name[0] != "."), key=natural_key)
@@ -142,7 +144,7 @@ def _megatron(url: str) -> ForeignData:
 
 
 def _split_named_in(stem: str) -> str:
-    """As in `wiki_valid_text_document`."""
+    """The split that a file's name tells, as `wiki_valid_text_document` does."""
     words = set(re.findall("[a-z]+", stem.lower()))
     if words & {"val", "valid", "validation", "dev"}:
         return "val"
@@ -214,6 +216,8 @@ def _records(file: swift.DataFile) -> Blocks:
 
 @dataclass
 class ImportWork:
+    """What a worker runs for each part of a foreign file: it checks the ids, and writes them as shards."""
+
     folder: Folder
     schema: Schema
     id_limit: int
@@ -252,17 +256,12 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
     build.expect_work()
     tokenizer = None if options.tokenizer is None else LoadedTokenizer(options.tokenizer, options.trust_remote_code)
     vocabulary = _vocabulary(url, found, tokenizer, vocab_size, format_) if KINDS[found.kind].has_ids else None
-    parts = [(part.split, part.source, part.rows, part.size) for part in found.parts]
-    settings = ["import", format_, vocabulary, parts, found.depends_on]
-    request = Request(
-        title="import",
-        kind=found.kind,
-        identity=settings,
-        sources=list(dict.fromkeys(part.source for part in found.parts)),
-        options={"format": format_, "vocab_size": vocab_size},
-        vocabulary=vocabulary,
-    )
-    if not build.begin(request):
+    layout = hash_json([[(part.split, part.source, part.rows, part.size) for part in found.parts], found.depends_on])
+    sources = list(dict.fromkeys(part.source for part in found.parts))
+    named = options.shaping() | {"layout": layout}
+    request = Request(title="import", kind=found.kind, options=named, sources=sources, vocabulary=vocabulary)
+    update = DatasetUpdate(build, request)
+    if not update.begin():
         return
     if build.mode.dry_run:
         return build.planned(len(found.parts), _estimate(found, vocabulary))
@@ -271,7 +270,7 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
     work = ImportWork(build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.parts)
     units = [NumberedUnit(number, part.size, str(part)) for number, part in enumerate(found.parts)]
     merge, largest = Merge(build, schema, [part.split for part in found.parts]), 0
-    with contextlib.closing(build.receipts("import", work, units, settings)) as receipts:
+    with contextlib.closing(build.receipts("import", work, units, [named, vocabulary])) as receipts:
         for part, receipt in zip(found.parts, receipts, strict=True):
             merge.add([part.source], receipt)
             largest = max(largest, receipt.facts["largest"])
@@ -282,7 +281,7 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
     manifest = Manifest(
         kind=found.kind, options=found.options, tokenizer=vocabulary, boundaries=found.boundaries, **merge.tables()
     )
-    build.commit_rows(manifest)
+    update.commit(manifest)
 
 
 def _estimate(found: ForeignData, vocabulary: Vocabulary | None) -> dict[str, Any]:

@@ -6,13 +6,12 @@ from typing import Any
 from shardmill.base.errors import DataError
 from shardmill.formats.rows.records import RECORDS, encode_record, record_columns
 from shardmill.formats.table import Schema
-from shardmill.jobs.frame.request import NO_FUNCTION
 from shardmill.jobs.functions.user_code import UserFunction
-from shardmill.jobs.inputs.named import NamedInputs
-from shardmill.jobs.inputs.rows import Reading, Rejected, Row, bad_row
+from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RecordsOptions
-from shardmill.jobs.rows.filters import RowChoices, call_on_row
-from shardmill.jobs.rows.job import Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.filters import call_on_row
+from shardmill.jobs.rows.job import RowJob
+from shardmill.jobs.rows.preparing import Prepared
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 
 REVISION = 2
@@ -20,6 +19,8 @@ REVISION = 2
 
 @dataclass
 class RecordRecipe:
+    """Encodes each row as a record, after the user's function if there is one."""
+
     function: UserFunction | None
     schema: Schema = field(default_factory=lambda: RECORDS)
 
@@ -43,26 +44,8 @@ def _encode(record: Any) -> tuple[bytes, int] | Rejected:
 
 
 def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob:
-    """`function` is the one that `options.map` is or names."""
-    return RowJob(
-        title="records",
-        kind="records",
-        inputs=NamedInputs.of(options),
-        reading=Reading.of(options),
-        taking=SplitAndLimits(val_ratio=0, max_samples=options.max_samples),
-        prepare=lambda _first_rows: _prepare(function),
-        choices=RowChoices.of(options),  # the recipe calls the function, since stored hashes are of the rows before it
-    )
-
-
-def _prepare(function: MapFunction | None) -> Prepared:
+    """The job for these options. `function` is the one that `options.map` is or names."""
     shipped = None if function is None else UserFunction(function)
-    identity = shipped.identity if shipped else NO_FUNCTION
-    return Prepared(
-        recipe=RecordRecipe(shipped),
-        content_options={},
-        run_identity=identity,
-        run_options={"map": identity},
-        revision=REVISION,
-        runs_user_code=shipped is not None,
-    )
+    # The recipe calls the function, and not `RowChoices`, because an append knows a source by its rows before that.
+    prepared = Prepared(RecordRecipe(shipped), resolved={"map": shipped and shipped.identity}, revision=REVISION)
+    return RowJob(options, "records", "records", lambda _: prepared)

@@ -14,7 +14,6 @@ from shardmill.base.arrays import Array, offsets_of
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_each
-from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import (
     MISSING,
     LongText,
@@ -31,24 +30,21 @@ from shardmill.jobs.inputs.rows import (
 )
 from shardmill.jobs.options import MapFunction, TokenizeOptions
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.job import RowJob
+from shardmill.jobs.rows.preparing import Planning, Prepared
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.settings import TokenizerSettings
-from shardmill.jobs.tokenizer.special_text import (
-    CANNOT_STAY_TEXT,
-    ENOUGH_ROWS,
-    SPECIAL_TEXT,
-    SpecialTextFinder,
-    refuse_formatted_rows,
-)
+from shardmill.jobs.tokenizer.special_text import CANNOT_STAY_TEXT, SPECIAL_TEXT, SpecialTextFinder
 
 _BLANK = Rejected("blank")
 
 
 @dataclass
 class DocumentRecipe:
+    """Tokenizes each row's text, between BOS and EOS. A text file too long to hold is streamed through in pieces."""
+
     schema: Schema
     engine: Engine
     text_field: str
@@ -83,7 +79,7 @@ class DocumentRecipe:
         return Encoded({"ids": marked, "ends": lengths + len(before) + len(after)}, rejected, notes)
 
     def _without_own_bos(self, ids: Array, lengths: Array) -> tuple[Array, Array]:
-        """A formatted text may begin with BOS, and must not get a second."""
+        """Drop the BOS that a formatted text begins with, so that it does not get a second."""
         if self.bos_id is None or self.engine.special_as_text or not len(ids):
             return ids, lengths
         starts = offsets_of(lengths)[:-1]
@@ -121,7 +117,7 @@ class DocumentRecipe:
         yield text
 
     def _parse_long(self, text: LongText) -> Parsed:
-        """A first pass: the hash decides the split, and an error must show before any id is written."""
+        """Read a long text through once, since its split and any error must be known before an id is written."""
         content, lines, is_blank, has_special_text = xxh3_64(), 0, True, False
         try:
             for piece in self._pieces(text.chunks()):
@@ -161,23 +157,12 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
 
 
 def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJob:
+    """The job for these options. `function` is the one that `options.map` is or names."""
+    reading = Reading.of(options, fields=(options.text_field,), stream_text=True)
     if options.files:
-        options = dataclasses.replace(options, input_format="text")
-    return RowJob(
-        title="tokenize",
-        kind="tokens",
-        inputs=NamedInputs.of(options, inputs=options.files or options.inputs),
-        reading=dataclasses.replace(Reading.of(options), fields=(options.text_field,), stream_text=True),
-        taking=SplitAndLimits(
-            val_ratio=options.val_ratio,
-            seed=options.seed,
-            max_samples=options.max_samples,
-            max_tokens=options.max_tokens,
-            split_by_stem=bool(options.files),
-        ),
-        prepare=partial(_prepare, options),
-        choices=RowChoices.of(options, function),
-    )
+        reading = dataclasses.replace(reading, input_format="text")
+    prepare, choices = partial(_prepare, options), RowChoices.of(options, function)
+    return RowJob(options, "tokenize", "tokens", prepare, reading=reading, choices=choices)
 
 
 def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
@@ -188,17 +173,12 @@ def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
     schema, special_text = token_schema(tokenizer.vocabulary), SpecialTextFinder(tokenizer.special_ids)
     recipe = DocumentRecipe(schema, tokenizer.engine, options.text_field, bos_id, eos_id, special_text)
     first_texts = recipe.parse(planning.first_rows()).items
-    doubts_special_text = settings.doubts_special_text(tokenizer)
-    if doubts_special_text and len(first_texts) >= ENOUGH_ROWS:
-        refuse_formatted_rows(len(special_text.among(first_texts)), len(first_texts), [planning.first_source])
     recipe.engine = tokenizer.choose_engine(options.engine, first_texts, settings.special_as_text())
     recipe.refuses_special_text = settings.special_as_text() and tokenizer.plants_special_tokens
     return Prepared(
-        recipe=recipe,
+        recipe,
         tokenizer=tokenizer,
-        doubts_special_text=doubts_special_text,
-        content_options={"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text},
-        # The engine counts for resuming: after a failed audit, the fast engine's units must not be reused.
-        run_options={"text_field": options.text_field, "engine": options.engine},
-        run_identity=[options.text_field, options.engine],
+        fixed={"bos_id": bos_id, "eos_id": eos_id, "special_as_text": recipe.engine.special_as_text},
+        resolved={"files": bool(options.files)},
+        has_special_text=list(map(special_text.holds, first_texts)),
     )

@@ -1,8 +1,12 @@
-"""`export`: files are written out of sight, then moved into place."""
+"""`export`: write a dataset in another tool's format.
+
+A trainer reads whatever files it finds, so it must never find half an export, or parts of two. Files are therefore
+staged under hidden names and moved into place at the end. An export inside its dataset's folder is renewed after each
+job that changes the dataset.
+"""
 
 import os
-import re
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -12,9 +16,10 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export import staging
 from shardmill.jobs.export.contents import count_contents, describe_contents
 from shardmill.jobs.export.layouts import lay_out, splits_to_export
-from shardmill.jobs.export.parts import DATASET_CARD, Layout
+from shardmill.jobs.export.parts import Layout
 from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.export_record import EXPORT_RECORD, ExportRecord, read_record
 from shardmill.jobs.frame.mode import Mode, Outcome
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
@@ -24,32 +29,10 @@ from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
 
 JOB = "export"
-_RECORD = ".shardmill-export.json"
-_NAME_OF_A_FILE = rf"\A([^./][^/]*|{re.escape(DATASET_CARD)})\Z"
-
-
-class ExportRecord(msgspec.Struct):
-    """Lies beside an export, to tell its files from the user's."""
-
-    content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
-    options: ExportSettings
-    sizes: dict[Annotated[str, msgspec.Meta(pattern=_NAME_OF_A_FILE)], int]
-
-    def untouched(self, present: dict[str, int]) -> list[str]:
-        """A file that has another size by now is someone else's."""
-        if not self.content:  # the move was cut short, so each may be the old file or the new
-            return [name for name in self.sizes if name in present]
-        return [name for name, size in self.sizes.items() if present.get(name) == size]
-
-
-def read_record(folder: Folder) -> ExportRecord | None:
-    try:
-        return msgspec.json.decode(folder.read(_RECORD) or b"", type=ExportRecord)
-    except (msgspec.DecodeError, ValueError):
-        return None
 
 
 def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, mode: Mode) -> Outcome:
+    """Write the export into `out`, unless it is there already."""
     layout = lay_out(dataset, options)
     size = sum(part.size for part in layout.parts)
     if mode.dry_run:
@@ -68,6 +51,7 @@ def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runne
 
 
 def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings) -> None:
+    """Add to an export's outcome what each of its splits holds."""
     splits = splits_to_export(dataset, options)
     contents = {name: count_contents(split, splits) for name, split in splits.items()}
     outcome.findings = {"splits": contents}
@@ -75,7 +59,7 @@ def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings)
 
 
 def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
-    """Of all in the dataset that shapes this export. Stored records hold it, so its spelling must stay."""
+    """A hash of all in the dataset that shapes this export. Records hold it, to know the export again."""
     manifest = dataset.manifest
     tars: Any = False
     if manifest.traits.is_index:
@@ -89,6 +73,8 @@ def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
 
 
 class _Export:
+    """One export's way into its folder: the checks of what is there, the staging, and the move."""
+
     def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
         self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
         part_names = [part.name for part in layout.parts]
@@ -131,17 +117,17 @@ class _Export:
     def _move_into_place(self, files: dict[str, StagedFile], old_names: list[str]) -> None:
         folder, sizes = self._build.folder, {name: file.size for name, file in files.items()}
         while_moving = ExportRecord("", self._options, dict.fromkeys(old_names, 0) | sizes)
-        folder.write(_RECORD, msgspec.json.encode(while_moving))
+        folder.write(EXPORT_RECORD, msgspec.json.encode(while_moving))
         folder.remove(reversed(old_names))
         for name, file in files.items():
             folder.join(file.names, name)
-        folder.write(_RECORD, msgspec.json.encode(ExportRecord(self._content, self._options, sizes)))
+        folder.write(EXPORT_RECORD, msgspec.json.encode(ExportRecord(self._content, self._options, sizes)))
         if folder.is_local:
             sync(folder.url)
 
 
 def check_export_in_place(build: Build, options: ExportSettings | None) -> None:
-    """Before a job that changes the rows, which the export in the dataset's folder must then follow."""
+    """Before a job changes a dataset's rows, raise if the export in the dataset's folder could not follow them."""
     if not (build.existing and (record := read_record(build.folder))):
         return
     present = build.folder.sizes()
@@ -162,7 +148,7 @@ def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int]
 
 
 def export_in_place(build: Build, options: ExportSettings | None) -> None:
-    """After a job. An export that lies in a dataset follows it, or a trainer would go on reading the old content."""
+    """After a job, renew the export in the dataset's folder, or a trainer would go on reading the old content."""
     if build.mode.dry_run:
         return
     if options:
@@ -188,7 +174,7 @@ def _lost_selections(dataset: Dataset, options: ExportSettings) -> list[str]:
 
 
 def _remove_stale_export(build: Build, record: ExportRecord, cause: DataError) -> None:
-    """The record stays, so that a later job makes the export again if it can."""
+    """Delete the export's files. Its record stays, so that a later job makes the export again if it can."""
     stale = record.untouched(build.folder.sizes())
     build.folder.remove(stale)
     removed = f"Its old files, {listing(stale, 3)}, are deleted. " if stale else ""

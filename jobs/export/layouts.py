@@ -42,13 +42,13 @@ def _ids_part(
 
 
 def _stream_part(name: str, head: bytes, stream: Stream, dtype: str) -> Part:
-    """All of a split's ids in one file."""
+    """A file with all of a split's ids, which several workers can write together."""
     whole = _ids_part(name, head, stream, dtype, (0, 0), stream.tokens)
     return replace(whole, cut=partial(_cut_stream, name, head, stream, dtype))
 
 
 def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, piece_bytes: int) -> list[Piece]:
-    """Pieces begin at round offsets, so that no two machines write to one page of the file."""
+    """Cut such a file at round offsets, so that no two machines write to one page of it."""
     width = np.dtype(dtype).itemsize
     starts = [0, *range((piece_bytes - len(head)) // width, stream.tokens, piece_bytes // width)]
     pieces, offset = [], 0
@@ -61,7 +61,7 @@ def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, piece_bytes:
 
 
 def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Split]:
-    """By their names in the export. A selection takes that of its split, which is what trainers look for."""
+    """The chosen splits by their names in the export. A selection gets its split's name, as trainers expect."""
     if not options.split:
         return {name: Split(dataset, name) for name, table in dataset.manifest.splits.items() if table.rows}
     chosen: dict[str, Split] = {}
@@ -90,6 +90,7 @@ def _refuse_a_leak(splits: dict[str, Split]) -> None:
 
 
 def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
+    """Plan an export's files. Raises if the format cannot hold the dataset."""
     splits = splits_to_export(dataset, options)
     _refuse_a_leak(splits)
     if options.format == "parquet":
@@ -225,7 +226,7 @@ def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
 
 
 def _steps_array(stream: Stream, name: str, width: int) -> Blocks:
-    """`ids` has each example padded to `width`. The others have where its trained tokens start, or end."""
+    """One array of `steps`: each example's ids padded to `width`, or where its trained tokens start, or end."""
     yield npy_header(np.dtype(("<u2", (width,)) if name == "ids" else "<i8"), len(stream.documents))
     for row, start, stop in _trained_ranges(stream, width):
         if name == "ids":

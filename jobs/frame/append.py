@@ -1,30 +1,28 @@
-"""What an append may add. Sources are known by their content, not by their names or times."""
+"""What an append may add.
+
+A user who adds files to a folder appends the whole folder, so most inputs are held already. Their names and times
+cannot tell which: files get moved, copied and touched. So a source is known by a digest of its rows. Computing that
+means reading the file, and is done only for inputs that resemble a held source in URL, size or first row.
+"""
 
 import os
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.kinds import Kind
-from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.formats.dataset.provenance import SourceEntry, Tally
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.request import differing_option
+from shardmill.jobs.frame.earlier_versions import fixed_options
+from shardmill.jobs.frame.request import Request, differing_option
+from shardmill.jobs.frame.update import refuse_old_losses
 from shardmill.storage.files import Source
 
 Survey = Callable[[list[Source]], dict[str, Tally]]  # reads sources, and gives what each holds by its URL
-# What it means that a dataset lacks an option.
-_UNSET: dict[str, Any] = {
-    "tokenizer_as_saved": False,
-    "special_as_text": False,
-    "template_arg": {},
-    "split_by": None,
-}
 
 
-def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabulary: Vocabulary | None) -> None:
-    url, stored = base.expect(kind).folder.url, base.manifest.tokenizer
+def check_appendable(base: Dataset, request: Request) -> None:
+    """Raise unless the request makes rows of the dataset's kind, with its tokenizer and its fixed options."""
+    url, stored, vocabulary = base.expect(request.kind).folder.url, base.manifest.tokenizer, request.vocabulary
     if stored and stored.identity is None:
         raise DataError(f"{url} was imported without --tokenizer, so its ids are unknown. Import it again with one.")
     if stored and vocabulary and stored.identity != vocabulary.identity:
@@ -32,24 +30,14 @@ def check_appendable(base: Dataset, kind: Kind, options: dict[str, Any], vocabul
             f"{url} was made with the tokenizer {stored.name}, and {vocabulary.name} is another tokenizer. "
             "One dataset cannot hold the ids of both."
         )
-    # An import has no options at all, and its ids may be of either kind. The first append settles them.
-    last_command = base.manifest.command
-    unset = {name: last_command.get(name, value) for name, value in _UNSET.items()} if base.manifest.engine else {}
-    if difference := differing_option(unset | base.manifest.options, _UNSET | options):
+    if difference := differing_option(fixed_options(base.manifest), request.options):
         raise DataError(f"{url} {difference}. An append must repeat the dataset's options.")
 
 
-def new_sources(
-    build: Build,
-    sources: list[Source],
-    read_whole: Survey,
-    read_start: Survey | None = None,
-    read_as: Collection[str] = ("",),
-) -> list[Source]:
-    """Leave out what the dataset already holds. Only sources that might be copies are read beyond their start."""
-    if build.base is None:
-        return sources
-    held = _HeldSources(build.base, read_as)
+def new_sources(build: Build, read_whole: Survey, read_start: Survey | None = None, read_as: str = "") -> list[Source]:
+    """The request's sources, without those that the dataset holds already. With none left, the job has ended."""
+    assert build.base
+    held, sources = _HeldSources(build.base, read_as), build.request.sources
     if read_start and (unknown := [source for source in sources if not held.has_the_url_of(source)]):
         held.recognise_by_first_rows(read_start(unknown))
     suspects = [source for source in sources if held.must_compare(source)]
@@ -64,15 +52,15 @@ def new_sources(
     if repeated:
         build.outcome.remarks.append(f"Already in the dataset, and not added again: {listing(repeated, 5)}.")
     if not fresh:
-        build.refuse_old_losses(build.base, sources)
+        refuse_old_losses(build, build.base, sources)
         build.nothing_to_do("There is no new input.")
     return fresh
 
 
 class _HeldSources:
-    """A dataset's sources, by each sign that could give a new input away as one of them."""
+    """A dataset's sources, indexed by each sign that an input may be one of them."""
 
-    def __init__(self, dataset: Dataset, read_as: Collection[str]) -> None:
+    def __init__(self, dataset: Dataset, read_as: str) -> None:
         # A source that failed outright gave nothing, so a mended copy may come again.
         entries = [entry for entry in dataset.provenance if entry.taken.rows or not entry.taken.lost]
         self._dataset_url = dataset.folder.url
@@ -82,7 +70,7 @@ class _HeldSources:
         self._first_rows = {first for _, first in self._by_name_and_start}
         self._begin_alike: set[str] = set()  # the URLs of new inputs that begin as a source does
         self._sizes = {entry.size for entry in entries}
-        self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as in read_as}
+        self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as == read_as}
         self._whole_contents = {e.taken.digest for e in entries if e.taken.complete and e.taken.digest.rows}
 
     def has_the_url_of(self, source: Source) -> bool:
@@ -101,7 +89,7 @@ class _HeldSources:
         return looks_known and source not in self._untouched
 
     def holds(self, source: Source, content: Tally | None) -> bool:
-        """`content` is given if it had to be compared. Raises where only some of its rows are held."""
+        """Whether the dataset has the source's rows. `content` is None unless it was read. Raises if it has some."""
         if entry := self._by_url.get(source.url):
             if not entry.taken.complete:
                 raise _partly_taken(source, entry)

@@ -1,4 +1,4 @@
-"""How many rows of some sort a stage has met, with the first few to show. Units send these in their receipts."""
+"""Counts of noteworthy rows, which units send in their receipts for the driver to add up and report."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,8 @@ _SHOWN = 3
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """A count of rows, with the lowest few of their numbers as examples for a message. `+` combines two."""
+
     count: int = 0
     first_rows: list[int] = []
 

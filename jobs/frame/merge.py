@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -9,18 +10,31 @@ from shardmill.base.errors import DataError
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.table import Schema, Table, TableBuilder, write_table
-from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.build import Build, NothingToStore, UserCodeDataError
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
-from shardmill.jobs.inputs.hub import Copy
 from shardmill.storage.files import Source
 
 # All the files of a job share these, so a cause that names one would come again in the next file.
 _NAMES_AN_OPTION = re.compile(r" --([a-z]+-field|delimiter|encoding|chat-template|eos-token)")
 
 
+@dataclass(frozen=True)
+class StagedCopy:
+    """Where a source came from that is only a temporary copy of part of an in-memory input."""
+
+    label: str  # the input, as users know it
+    rows_before: int  # in the input's earlier copies
+
+
 class Merge:
+    """Gathers a stage's shards, sources, losses and ledger on the driver, after those of the dataset appended to.
+
+    Call `add` with each unit's receipt in order, and then `tables`. A lost row fails the job here, where its file and
+    line are known, unless --skip-errors allows it.
+    """
+
     def __init__(
-        self, build: Build, schema: Schema, splits: list[str], read_as: str = "", copies: Mapping[str, Copy] = {}
+        self, build: Build, schema: Schema, splits: list[str], read_as: str = "", copies: Mapping[str, StagedCopy] = {}
     ) -> None:
         self._build, self._read_as, self._copies = build, read_as, copies
         self._before = build.base.manifest if build.base else None
@@ -28,13 +42,14 @@ class Merge:
         self._splits = {name: TableBuilder(build.folder, schema, tables.get(name)) for name in splits}
         self._losses = TableBuilder(build.folder, LOSSES, self._before.losses if self._before else None)
         self._origin = int(build.base.provenance.offsets[-1]) if build.base else 0
-        self._first_loss = ""
+        self._first_loss = ""  # its place and cause
+        self._is_first_loss_in_user_code = False
         self._last_unit: list[tuple[SourceEntry, int, int]] = []  # each piece's source, first position and span
         self.sources: dict[str, SourceEntry] = {}
         self.ledger = Ledger()
 
     def add(self, sources: list[Source], receipt: Receipt) -> None:
-        """Take the next unit, with the source of each of its pieces."""
+        """Take the next unit's receipt, with the source of each of the unit's pieces."""
         for shard in chain(*receipt.shards.values(), receipt.losses):
             shard.first_row = self._origin
         for split, shards in receipt.shards.items():
@@ -49,11 +64,14 @@ class Merge:
             self._origin += tally.span
             if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
                 self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
+                self._is_first_loss_in_user_code = loss.in_user_code
                 if not self._build.mode.skip_errors:
-                    raise DataError(self._first_loss + self._advice(loss))
+                    error = UserCodeDataError if loss.in_user_code else DataError
+                    raise error(self._first_loss + self._advice(loss))
         self.ledger += receipt.ledger
 
     def place_in_last_unit(self, origin: int) -> str:
+        """The file and line of a row, by its position in the unit that was added last."""
         for entry, first, span in self._last_unit:
             if origin < span:
                 return entry.place(first + origin)
@@ -65,9 +83,8 @@ class Merge:
         before, folder = self._before, self._build.folder
         if not self.ledger.written and not before:
             dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.ledger.dropped.items())
-            raise NothingToStore(
-                f"The inputs give nothing to store (dropped: {dropped or 'none'}). {self._first_loss}".strip()
-            )
+            error = UserCodeDataError if self._is_first_loss_in_user_code else NothingToStore
+            raise error(f"The inputs give nothing to store (dropped: {dropped or 'none'}). {self._first_loss}".strip())
         splits: dict[str, Table] = dict(before.splits) if before else {}
         splits |= {name: builder.write() for name, builder in self._splits.items()}
         ledger = before.ledger + self.ledger if before else self.ledger
@@ -89,7 +106,7 @@ class Merge:
         return self.sources[source.url]
 
     def _advice(self, loss: FirstLoss) -> str:
-        """Where no row has been sound, an option is more likely wrong than the data, and skipping would leave none."""
+        """Suggest --skip-errors, unless no row has been sound: then an option is more likely wrong than the data."""
         has_sound_rows = loss.beside_sound_rows or self.ledger.written
         may_have_sound_files = len(self._build.request.sources) > 1 and not _NAMES_AN_OPTION.search(loss.cause)
         if has_sound_rows or may_have_sound_files:

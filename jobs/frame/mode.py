@@ -17,7 +17,7 @@ class Mode:
 
 @dataclass
 class Outcome:
-    """What a command did, beyond what the dataset says of itself."""
+    """What a command did, beyond what the dataset says of itself. These fields become those of its `Summary`."""
 
     status: str = "written"  # or appended, unchanged, planned, pruned
     units: int = 0  # of the first stage

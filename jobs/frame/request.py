@@ -1,7 +1,12 @@
-"""What a command asks for, and how that differs from what a folder holds."""
+"""What a command asks for, and whether a stored dataset is its result.
+
+Two commands are the same if they have the same inputs, the same tokenizer and the same named options. Comparing one
+hash of all that would fail as soon as a release adds an option. So a manifest stores the options by name, and they are
+compared one by one. A name that the manifest lacks has its default, or the one that `earlier_versions.py` gives.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,87 +15,83 @@ from shardmill.formats.dataset.kinds import Kind
 from shardmill.formats.dataset.manifest import Manifest, Vocabulary
 from shardmill.formats.dataset.provenance import SourceEntry
 from shardmill.formats.table.digest import hash_json
+from shardmill.jobs.frame.earlier_versions import completed_command, is_made_from
 from shardmill.storage.files import Source
 
-USER_CODE = "the map function"  # as every message names it where it has failed
-KNOWN_BY_SOURCE = "source:"  # begins a function's hash. Earlier releases stored one that cannot be computed again
-EARLIER_HASH = "earlier_map"  # in a stored command
-NO_FUNCTION = hash_json("None")  # as stored requests of `records` have it
-_UNSET: dict[str, Any] = {"keep": {}, "where": None, "split_by": None}  # in datasets from before these options
+_INPUTS = "inputs"  # the name under which a stored command has the hash of its sources
+# What to say of the options whose values are hashes.
 _HASHED = {
     "map": "another --map function, or before its code or values changed",
     "chat_template": "another chat_template",
     "tokenizer_files": "other tokenizer files",
+    "layout": "files that have changed since, or were described in another way",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    title: str  # the command's name
+    """All that decides a command's result. A job gives one to `Build.name`, or to a `DatasetUpdate`."""
+
+    title: str  # the command, as people would call it
     kind: Kind
-    # All that shapes the result. Stored datasets hold its hash, so a new option may join only where it is set.
     identity: object = None
+    options: dict[str, Any] = field(default_factory=dict)  # `Options.shaping()`, with what the job has resolved
+    defaults: dict[str, Any] = field(default_factory=dict)  # of those options, for a dataset that is older than one
     sources: Sequence[Source] = ()
-    options: dict[str, Any] = field(default_factory=dict)  # by the names that users know
     vocabulary: Vocabulary | None = None
     revision: int = 1  # raise it when a release makes other rows from the same command
-    runs_user_code: bool = False
-    keeps: Sequence[str] = ()  # the attributes that it makes along with the rows
+    keeps: Sequence[str] = ()  # the attributes that the command makes along with the rows
 
     @cached_property
     def digest(self) -> str:
-        return hash_json(self.options if self.identity is None else self.identity)
+        """A hash that names this request's unfinished work."""
+        return hash_json(self.identity or [self.title, self.kind, self.options, self.sources, self.tokenizer])
+
+    @cached_property
+    def command(self) -> dict[str, Any]:
+        """The options as a manifest stores them, with a hash of the sources among them."""
+        return self.options | {_INPUTS: hash_json(self.sources)}
 
     @property
     def tokenizer(self) -> str | None:
         return self.vocabulary.identity if self.vocabulary else None
 
-    def difference(self, manifest: Manifest, entries: list[SourceEntry], appending: bool) -> str | None:
-        """Why a dataset with these sources is not the result of this request, as part of a sentence."""
+    def stored_command(self, manifest: Manifest) -> dict[str, Any]:
+        """The options of the last command that wrote a dataset. An option that nothing tells of is left out."""
+        return completed_command(manifest, self.options, self.defaults)
+
+    def can_be_compared_with(self, manifest: Manifest) -> bool:
+        """Whether the manifest tells of each option. If not, only making the rows again shows the commands equal."""
+        return self.options.keys() <= self.stored_command(manifest).keys()
+
+    def difference(self, manifest: Manifest, entries: list[SourceEntry] | None, appending: bool) -> str | None:
+        """Why a dataset is not this request's result, as a clause. `entries` are its sources, unless they are lost."""
         if manifest.kind != self.kind:
             return f"it is a {manifest.kind} dataset"
         if manifest.tokenizer and manifest.tokenizer.identity != self.tokenizer:
             return f"it was made with another tokenizer, {manifest.tokenizer.name or 'an unknown one'}"
-        stored = _UNSET | manifest.options | manifest.command
-        if has_another_kind_of_hash := self.cannot_tell_its_function_in(manifest):
-            del stored["map"]
-        if option := differing_option(stored, self.options):
+        if option := differing_option(self.stored_command(manifest), self.options):
             return f"it {option}"
-        if not appending and (source := self._extra_source(entries)):
-            return source
-        # An earlier revision hashed its request in its own way.
-        if (manifest.revision != self.revision or has_another_kind_of_hash) and not appending:
-            has_limit = self.options.get("max_samples") or self.options.get("max_tokens")
-            return None if has_limit else self._new_source(entries)
-        if manifest.request != self.digest:
-            return self._new_source(entries) or "its inputs came in another order, or were read in another way"
-        return None
-
-    def cannot_tell_its_function_in(self, manifest: Manifest) -> bool:
-        """Whether both have a function, and only making the rows again can show that it is the same."""
-        stored, given = (options.get("map") or NO_FUNCTION for options in (manifest.command, self.options))
-        return NO_FUNCTION not in (stored, given) and not stored.startswith(KNOWN_BY_SOURCE)
-
-    def earlier_hash_of_its_function(self, manifest: Manifest) -> str | None:
-        """The one that an earlier release stored. Sources that were read under it still hold it after an append."""
-        return manifest.command.get("map" if self.cannot_tell_its_function_in(manifest) else EARLIER_HASH)
-
-    def _extra_source(self, entries: list[SourceEntry]) -> str | None:
         by_url = {source.url: source for source in self.sources}
-        for entry in entries:
+        own_entries = [entry for entry in entries or () if entry.url in by_url or not appending]
+        for entry in own_entries:
             if entry.url not in by_url:
                 return f"it holds {entry.name}, which is not among this command's inputs"
             if by_url[entry.url] != Source(entry.url, entry.size, entry.stamp):
                 return f"{entry.name} has changed since"
-        return None
+        if _INPUTS in manifest.command:
+            has_these_inputs = manifest.command[_INPUTS] == self.command[_INPUTS]
+        else:
+            has_these_inputs = entries is None or is_made_from(own_entries, self.sources, self.options, appending)
+        if has_these_inputs:
+            return None
+        held = {entry.url for entry in own_entries}
+        lacking = (f"it does not hold {url}" for url in by_url if url not in held)
+        return next(lacking, "its inputs came in another order, or were read in another way")
 
-    def _new_source(self, entries: list[SourceEntry]) -> str | None:
-        held = {entry.url for entry in entries}
-        return next((f"it does not hold {source.url}" for source in self.sources if source.url not in held), None)
 
-
-def differing_option(stored: dict[str, Any], given: dict[str, Any]) -> str | None:
-    """Options that only one side knows are left to the request's hash."""
+def differing_option(stored: Mapping[str, Any], given: dict[str, Any]) -> str | None:
+    """Describe the first option to which the two give different values, as a clause about the dataset."""
     for name, value in json.loads(json.dumps(given)).items():
         if stored.get(name, value) != value:
             if name in _HASHED:

@@ -25,21 +25,24 @@ from shardmill.storage.folder import WORK, Folder
 
 
 class FirstLoss(msgspec.Struct):
+    """A unit's first bad row. Only the driver can turn its position into a line of a file."""
+
     piece: int
     position: int
     cause: str
     beside_sound_rows: bool = False  # whether the unit has seen any row that it could take
+    in_user_code: bool = False
 
 
 class Receipt(msgspec.Struct):
-    """All that a unit sends back."""
+    """All that a unit sends back to the driver: the names of its files, and its counts."""
 
     shards: dict[str, list[Shard]] = {}  # by split, or by whatever the job calls them
     ledger: Ledger = msgspec.field(default_factory=Ledger)
     tallies: list[Tally] = []  # one for each piece of the unit
     losses: list[Shard] = []
     first_loss: FirstLoss | None = None
-    halted: bool = False  # at that loss, so this is no finished unit
+    halted: bool = False  # whether the unit stopped at that loss, and so is not finished
     facts: dict[str, Any] = {}  # whatever else its merge needs
     beside: dict[str, list[Shard]] = {}  # extra columns for the rows of `shards`
     staged: dict[str, int] = {}  # the sizes of the files that it has written, if they are no arrays
@@ -52,12 +55,13 @@ class Receipt(msgspec.Struct):
 
 
 def shards_in(receipts: Iterable[Receipt], name: str) -> Iterator[Shard]:
+    """The shards that the receipts list under this name, in order."""
     return (shard for receipt in receipts for shard in receipt.shards[name])
 
 
 @dataclass(frozen=True)
 class NumberedUnit:
-    """One that its work knows by number, because it is no plain data. The stage's settings must then describe it."""
+    """A stand-in for a unit that is no plain data. The work holds the real ones, which the settings must describe."""
 
     number: int
     size: int
@@ -82,7 +86,7 @@ class _NamedUnit:
 
 @dataclass
 class _StoringReceipts:
-    """The worker stores the receipt, so that work finished after the driver's death counts too."""
+    """Work that stores its own receipt, so that a unit which finishes after the driver's death counts too."""
 
     work: Callable[[Any], Receipt]
     folder: Folder
@@ -96,6 +100,8 @@ class _StoringReceipts:
 
 
 class Stage:
+    """A stage's units, each with the name of its receipt. Jobs use this through `Build.receipts`."""
+
     def __init__(
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, files: JobFiles
     ) -> None:
@@ -112,7 +118,7 @@ class Stage:
     def finished(self, accept_losses: bool) -> dict[int, bytes]:
         """The receipts that earlier runs have left and that still stand, by their units' numbers.
 
-        They stay encoded, which takes a fifth of the memory. One that has lost its files is deleted.
+        The receipts stay encoded, which takes a fifth of the memory. A receipt that has lost its files is deleted.
         """
         folder, stored = self._files.folder, set(self._files.receipts())
         names = {number: name for number, name in enumerate(self.receipt_names) if name in stored}
@@ -131,7 +137,7 @@ class Stage:
         return finished
 
     def receipts(self, workers: Workers, finished: dict[int, bytes], gpu: bool) -> Generator[Receipt]:
-        """Run the other units, and give every receipt in order. Each leaves `finished` as it is given."""
+        """Run the units that are not in `finished`, and give every receipt in order, removing it from there."""
         missing = [number for number in range(len(self._units)) if number not in finished]
         done_bytes = sum(self._units[number].size for number in finished)
         results = workers.run(self._label, self._work, [self._units[number] for number in missing], done_bytes, gpu)

@@ -4,8 +4,8 @@ A function is known by the source files of the user's own modules that it could 
 that this imports. Those sources travel with it, and a worker imports them, whatever its own disk holds. So a module may
 keep a lock or a loaded model, and a worker still runs the code that was hashed.
 
-What no source file tells is hashed and pickled beside them: see `functions/contents.py` and `functions/settings.py`.
-Installed packages, and files that the function reads when it runs, are no part of it.
+The values that no source file shows are hashed and pickled too: see `contents.py` and `settings.py`. Installed
+packages, and files that the function reads when it runs, are no part of its identity.
 """
 
 import contextlib
@@ -19,16 +19,21 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.base.errors import MachineError, UsageError, require
+from shardmill.base.errors import UsageError, require
 from shardmill.base.faults import explain, raise_if_machine_fault
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.frame.request import KNOWN_BY_SOURCE, USER_CODE
+from shardmill.jobs.frame.build import UserCodeMachineError
+from shardmill.jobs.frame.earlier_versions import SOURCE_HASH
 from shardmill.jobs.functions.contents import Contents, Named, is_importable, pickled
 from shardmill.jobs.functions.settings import settings_of
 from shardmill.jobs.functions.sources import ShippedModules, own_sources, refuse_edits_since_import
 
+USER_CODE = "the map function"  # in messages
+
 
 class UserFunction:
+    """A user's function that can be pickled for the workers. `identity` is a hash of all that it could run or read."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._job_id, contents = function, uuid.uuid4().hex, Contents()
         held = contents.hash_callable(function)
@@ -39,7 +44,7 @@ class UserFunction:
         for source in self._sources.values():
             refuse_edits_since_import(source)
         files = {name: xxh3_128_hexdigest(source.text) for name, source in self._sources.items()}
-        self.identity = KNOWN_BY_SOURCE + hash_json([held, settings, files])
+        self.identity = SOURCE_HASH + hash_json([held, settings, files])
 
     def __call__(self, row: dict[str, Any]) -> Any:
         return self._function(row)
@@ -55,7 +60,7 @@ class UserFunction:
             self._function = pickle.loads(function)
         except Exception as error:
             raise_if_machine_fault(error)
-            raise MachineError(
+            raise UserCodeMachineError(
                 f"Importing {USER_CODE} failed on {os.uname().nodename}: {explain(error)}\nEach worker imports its "
                 "module, so every node needs the files that the module reads."
             ) from error
@@ -63,7 +68,10 @@ class UserFunction:
 
 @contextlib.contextmanager
 def function_given(name: str | Callable[..., Any] | None) -> Iterator[Callable[..., Any] | None]:
-    """As it is, or by `module:function`. The current folder then stays importable, for the imports in its body."""
+    """The function that `--map` is, or names as `module:function`.
+
+    For a name, the current folder is on `sys.path` inside the block, since the function's body may import from it.
+    """
     if not isinstance(name, str):
         yield name
         return

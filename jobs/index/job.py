@@ -23,6 +23,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
+from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.index.grouping import MAX_FIELDS, group_samples, samples_with_several_images
 from shardmill.jobs.index.lookup import write_lookup
 from shardmill.jobs.index.scanner import ReadAt, Scan, reading_at, scan
@@ -38,7 +39,7 @@ _SEVERAL_IMAGES = "samples have several images"
 
 
 def content_digest(found: Scan, read: ReadAt) -> Digest:
-    """Every header, and some bytes of the first and last members, since headers alone can be alike."""
+    """A tar's digest: of every header, and since those can be alike, of some bytes of its first and last members."""
     header_hashes = np.array([header_hash for _, _, _, header_hash in found.places], np.uint64)
     beginnings = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
     return Digest.of(header_hashes) + Digest.of(hash_each(beginnings))
@@ -58,6 +59,8 @@ class TarUnit:
 
 @dataclass
 class IndexWork:
+    """What a worker runs for each tar: it scans the headers, groups the members into samples and writes one shard."""
+
     folder: Folder
     skip_errors: bool
 
@@ -98,11 +101,12 @@ def index_tars(build: Build, options: IndexOptions) -> None:
     sources = found.collect(as_list(options.tars))
     build.outcome.passed_over = found.passed_over
     build.expect_work()
-    if not build.begin(Request(title="index", kind="tars", identity=["tars", sources], sources=sources)):
+    update = DatasetUpdate(build, Request(title="index", kind="tars", sources=sources))
+    if not update.begin():
         return
     if build.base:
-        check_appendable(build.base, "tars", {}, None)
-        sources = new_sources(build, sources, lambda suspects: _survey(build, suspects))
+        check_appendable(build.base, build.request)
+        sources = new_sources(build, lambda suspects: _survey(build, suspects))
         if not sources:
             return
     if build.mode.dry_run:
@@ -113,10 +117,10 @@ def index_tars(build: Build, options: IndexOptions) -> None:
         for source, receipt in zip(sources, receipts, strict=True):
             merge.add([source], receipt)
             fields.update(receipt.facts)
-    _finish(build, merge, fields)
+    update.commit(_manifest(build, merge, fields))
 
 
-def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
+def _manifest(build: Build, merge: Merge, fields: dict[str, int]) -> Manifest:
     if len(fields) > MAX_FIELDS:
         raise DataError(f"The tars' members have more than {MAX_FIELDS:,} different extensions, the limit.")
     for entry in merge.sources.values():
@@ -130,11 +134,8 @@ def _finish(build: Build, merge: Merge, fields: dict[str, int]) -> None:
             "rename them to have no dot but the extension's."
         )
     lookup, duplicate_keys = write_lookup(build, tables["splits"]["train"])
-    build.commit_rows(
-        Manifest(
-            kind="tars", fields=dict(sorted(fields.items())), lookup=lookup, duplicate_keys=duplicate_keys, **tables
-        )
-    )
+    by_name = dict(sorted(fields.items()))
+    return Manifest(kind="tars", fields=by_name, lookup=lookup, duplicate_keys=duplicate_keys, **tables)
 
 
 def tally_tar(unit: TarUnit) -> Tally:

@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from shardmill.base.errors import DataError, ShardmillError, listing
+from shardmill.jobs.frame.merge import StagedCopy
 from shardmill.storage.files import Source
 from shardmill.storage.folder import WORK, Folder
 from shardmill.storage.remote import filesystem, is_hub_bucket, request, retried, stamp_of
@@ -20,14 +20,6 @@ _NOT_FOLLOWED = {
     "header": (None, "infer"),
     "quotechar": (None, '"'),
 }
-
-
-@dataclass(frozen=True)
-class Copy:
-    """What a staged file is a part of."""
-
-    label: str
-    rows_before: int
 
 
 def pin(url: str) -> str:
@@ -108,7 +100,7 @@ def saved_files(folder: Folder, split: str | None) -> tuple[list[str], list[str]
         raise DataError(f"{folder.url} is a damaged save_to_disk folder: {error!r}") from None
 
 
-def stage(dataset: Any, folder: Folder, temporary: list[str]) -> Iterator[tuple[Source, Copy]]:
+def stage(dataset: Any, folder: Folder, temporary: list[str]) -> Iterator[tuple[Source, StagedCopy]]:
     """Write a `datasets.Dataset` where workers can read it, as selected, shuffled and filtered.
 
     The files' names are added to `temporary`, for the caller to remove.
@@ -119,7 +111,7 @@ def stage(dataset: Any, folder: Folder, temporary: list[str]) -> Iterator[tuple[
         raise DataError(f"A {type(dataset).__name__} has several splits. Pass one, such as dataset['train'].")
     rows, tables = 0, dataset.with_format("arrow").iter(batch_size=256)
     for first in tables:
-        copy = Copy(_label_of(dataset), rows_before=rows)
+        copy = StagedCopy(_label_of(dataset), rows_before=rows)
         with folder.scratch() as scratch:
             with pa.OSFile(scratch.path, "wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
                 for table in chain([first], tables):

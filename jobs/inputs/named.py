@@ -10,8 +10,9 @@ from typing import Any
 from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.output import Output
+from shardmill.jobs.frame.merge import StagedCopy
 from shardmill.jobs.inputs.hive import Partitioning
-from shardmill.jobs.inputs.hub import Copy, hub_files, saved_files, stage
+from shardmill.jobs.inputs.hub import hub_files, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.splits import (
@@ -33,10 +34,12 @@ _EVERY_FOLDER = Partitioning(roots=("",))
 
 @dataclass(frozen=True)
 class Inputs:
+    """A job's input files, once they have been found, and how to read them."""
+
     sources: list[Source]
     reading: Reading  # a dataset card adds to the user's options
     passed_over: list[str] = field(default_factory=list)
-    copies: dict[str, Copy] = field(default_factory=dict)  # by URL, for sources that were staged
+    copies: dict[str, StagedCopy] = field(default_factory=dict)  # by URL, for sources that were staged
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class NamedInputs(InputOptions):
         require(self.dataset or not self.subset, "--subset goes with --dataset.")
 
     def resolve(self, reading: Reading, output: str, staging: Output) -> Inputs:
+        """List the files, leaving out the job's own `output`. An in-memory input is first written to `staging`."""
         inputs = self._find(reading, output, staging)
         given = [*as_list(self.inputs), self.dataset]
         named = (locate(each) for each in given if isinstance(each, str | os.PathLike))
@@ -58,7 +62,7 @@ class NamedInputs(InputOptions):
         return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, partitioning=partitioning))
 
     def refuse_doubtful_files(self, sources: list[Source], existing: Dataset | None) -> None:
-        """For a job whose rows are trained on. The files that its dataset holds already have been accepted."""
+        """Raise if files would repeat rows or leak held-out ones into training, unless the dataset has them already."""
         urls, accepted = [source.url for source in sources], set(_files_of(existing))
         refuse_unpacked_copies(urls, accepted)
         if self.split == ALL or self._hub_name:  # on the Hub, the dataset's card says which files a split has
@@ -109,7 +113,7 @@ class NamedInputs(InputOptions):
 
     @staticmethod
     def _keep_split(found: Listing, keys: list[str], root: str, split: str) -> None:
-        """In a plain folder, a split's files or subfolders are named after it."""
+        """Pass over a plain folder's files that are not named after the split, nor in a subfolder that is."""
         names = {key: found.sources[key].url[len(root) :] for key in keys}
         if own := named_after(split, list(names.values())):
             found.passed_over += [found.sources.pop(key).url for key in keys if names[key] not in own]
@@ -120,7 +124,7 @@ class NamedInputs(InputOptions):
 
 
 def as_it_was_read(reading: Reading, existing: Dataset | None) -> Reading:
-    """A dataset goes on with `as_written`. One that is older than the option has it, where that makes a difference."""
+    """The reading, with `as_written` if the dataset has it. Before version 3, all files were read in that way."""
     if not existing:
         return reading
     command = existing.manifest.command
@@ -140,14 +144,14 @@ def _files_of(dataset: Dataset | None) -> list[str]:
 
 
 def _with_card_options(reading: Reading, card: dict[str, Any]) -> Reading:
-    """They count where the user has left the default."""
+    """The reading, with a dataset card's options wherever the user has left the default."""
     defaults = Reading()
     taken = {name: value for name, value in card.items() if getattr(reading, name) == getattr(defaults, name)}
     return dataclasses.replace(reading, **taken)
 
 
 def _may_be_a_folder(url: str) -> bool:
-    """A remote name is not looked up. A pattern, or a name with an extension, is taken to be none."""
+    """Whether a URL may be a folder. To save a request, a remote pattern or name with an extension is none."""
     if is_local(url):
         return kind_of(url) == "folder"
     return not re.search(r"[*?\[{]|\.[a-z]+$", url)

@@ -53,10 +53,11 @@ class Rejected:
 
     reason: str
     cause: str = ""
+    in_user_code: bool = False  # whether the error is that of the --map function
 
 
-def bad_row(cause: str) -> Rejected:
-    return Rejected(ERROR, cause[:2000])
+def bad_row(cause: str, in_user_code: bool = False) -> Rejected:
+    return Rejected(ERROR, cause[:2000], in_user_code)
 
 
 class Unreadable(DataError):
@@ -71,7 +72,7 @@ class LongText:
 
 
 class Cells(dict[str, Any]):
-    """A row of a CSV file. Its values are text, whatever they spell."""
+    """A row of a CSV file. Its values are all text, even those that would parse as numbers."""
 
 
 class NarrowFloats(dict[str, Any]):
@@ -83,7 +84,7 @@ class NarrowFloats(dict[str, Any]):
     to_decimals: dict[str, Callable[[Any], Any]]  # for each column that has such floats, at any depth
 
     def with_decimals(self, rows: Sequence[dict[str, Any]], field: str) -> Sequence[dict[str, Any]]:
-        """Rows of this one's table, with decimals in the column that holds the field."""
+        """Copies of rows from this row's table, with decimals in the column that holds the field."""
         for name in _holding(list(self.to_decimals), (field,)):
             rows = [row | {name: self.to_decimals[name](row[name])} if name in row else row for row in rows]
         return rows
@@ -94,13 +95,15 @@ Row = dict[str, Any] | Rejected
 
 @dataclass
 class Batch:
+    """About a megabyte of consecutive rows of one piece."""
+
     rows: list[Row]
     positions: Sequence[int]  # of each row within the piece
     end: int  # positions passed so far
 
 
 def batched(rows: Iterable[tuple[int, Row, int]]) -> Iterator[Batch]:
-    """Group (position, row, size). The rows before a failure still come out."""
+    """Group rows, each given as (position, row, size), into batches. The rows before a failure still come out."""
     held: list[Row] = []
     positions: list[int] = []
     total = 0
@@ -124,6 +127,7 @@ UNREAD = object()  # stands in a row for a column that was not fetched, so that 
 
 
 def folded(name: object) -> str:
+    """A field's name, normalized so that names match in any case."""
     return str(name).strip().casefold()
 
 
@@ -151,15 +155,14 @@ def has_a_field(columns: list[str], reading: Reading) -> bool:
 
 
 def wanted_among(names: list[str], reading: Reading) -> list[str]:
-    return (
-        names
-        if reading.fields is None
-        else _holding(names, (*reading.fields, *reading.other_fields, *reading.checked_fields))
-    )
+    """Those of a table's columns that the job reads."""
+    if reading.fields is None:
+        return names
+    return _holding(names, (*reading.fields, *reading.other_fields, *reading.checked_fields))
 
 
 def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list[str]:
-    """The columns of a table that can hold the job's fields."""
+    """The columns of a table that the job reads. Raises if none has its fields, or if a name is repeated."""
     if not has_a_field(columns, reading):
         raise Unreadable(no_such_field(reading.fields or (), columns, reading.flag_for_fields) + hint)
     wanted = wanted_among(columns, reading)
@@ -173,12 +176,12 @@ def _holding(columns: list[str], fields: tuple[str, ...]) -> list[str]:
 
 
 def unread_columns(columns: list[str], wanted: list[str], reading: Reading) -> dict[str, object]:
-    """To add to each row, for a job that wants its rows as they would be in JSON."""
+    """Placeholders for the columns that were not read, for a job that wants its rows as they would be in JSON."""
     return {name: UNREAD for name in columns if name and name not in wanted} if reading.as_json else {}
 
 
 def no_such_field(fields: Sequence[str], present: Iterable[str], flag: str = _TEXT_FLAG) -> str:
-    """`present` is a table's columns, or a row."""
+    """The message for a missing field. `present` is a table's columns, or a row."""
     advice = f"Name it with {flag}"
     if holder := _holder_of_rows(present, fields):
         advice = f"The rows seem to be the list under {holder!r}: pass --rows-field {shlex.quote(holder)}"
@@ -198,12 +201,12 @@ def _holder_of_rows(value: object, fields: Sequence[str], depth: int = 3) -> str
 
 
 def as_text(value: Any) -> Any:
-    """Tables often hold text in a binary column. Bytes that are no UTF-8 fail later, like any others."""
+    """Decode bytes, since tables often hold text in a binary column. Invalid UTF-8 fails later, in `utf8`."""
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def utf8(text: str) -> bytes:
-    """Readers let undecodable bytes through as surrogates, so that they cost one row. They stop here."""
+    """Encode text, or raise. Readers pass undecodable bytes on as surrogates, so that they cost one row, here."""
     try:
         return text.encode()
     except UnicodeEncodeError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from shardmill.base.errors import DataError
+from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.inputs.hive import Fields
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import InputFormat
@@ -41,6 +42,7 @@ def name_parts(url: str) -> tuple[str, InputFormat | None, str | None]:
 
 
 def is_data(url: str, reading: Reading) -> bool:
+    """Whether a file that was found in a folder is an input, and no README, licence or metadata."""
     return bool(reading.input_format or name_parts(url)[1]) and not _NOT_DATA.fullmatch(os.path.basename(url).lower())
 
 
@@ -63,6 +65,8 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class RowUnit:
+    """A unit of a row job: one piece of a large file, or several small files."""
+
     pieces: tuple[Piece, ...]
     split: str | None = None  # where all its rows go; None lets their hashes decide
     max_rows: int = 0
@@ -83,7 +87,7 @@ class RowUnit:
 
 
 def unit_bytes(total: int) -> int:
-    """Both the size and the number of units grow with the input: 16 MiB for 1 GB, 256 MiB from 140 GB."""
+    """The size of a unit. It grows with the input, as their number does: 16 MiB for 1 GB, 256 MiB from 140 GB."""
     geometric_mean = math.isqrt(max(total, 1) * (512 << 10))
     power_of_two = 1 << (geometric_mean.bit_length() - 1)
     return min(max(power_of_two, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
@@ -99,6 +103,7 @@ def _pieces_in(source: Source, format_: InputFormat, reading: Reading, target: i
 
 
 def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
+    """Divide the sources into units of about one size, in order. A compressed file counts four times its bytes."""
     target = unit_bytes(sum(source.size for source in sources))
     bundles: list[list[Piece]] = []
     room = 0
@@ -116,3 +121,15 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
             bundles[-1].append(Piece(source, format_, compression, start, stop, fields, reading.as_written))
             room -= weight
     return [RowUnit(tuple(pieces)) for pieces in bundles]
+
+
+def cut_by_stem(sources: list[Source], reading: Reading) -> list[RowUnit]:
+    """One unit for each file, whose rows go to the split that the file's stem names."""
+    by_stem: dict[str, Source] = {}
+    for source in sources:
+        stem = name_parts(source.url)[0]
+        if not re.match(PLAIN_NAME, stem):
+            raise DataError(f"{source.url}: {stem!r} cannot be the name of a split. Rename the file.")
+        if by_stem.setdefault(stem, source) is not source:
+            raise DataError(f"{by_stem[stem].url} and {source.url} would both become the split {stem!r}. Rename one.")
+    return [RowUnit(cut([source], reading)[0].pieces, stem) for stem, source in by_stem.items()]

@@ -169,8 +169,9 @@ class TokenizerOptions(RowOptions):
     """The options of a row job that stores token ids. `jobs/tokenizer/settings.py` resolves those left unset."""
 
     tokenizer: Annotated[Location, Flag(TOKENIZER, "The tokenizer's Hub name or folder.", "NAME", RESOLVED)]
-    val_ratio: Annotated[float, Flag(OUTPUT, "The share of rows to hold out for validation.", role=FIXED)] = 0.02
-    seed: Annotated[int, Flag(OUTPUT, "Decides which rows are held out.", role=FIXED)] = 1234
+    # `jobs/rows/splitting.py` makes a rule of these three, which an append must repeat.
+    val_ratio: Annotated[float, Flag(OUTPUT, "The share of rows to hold out for validation.", role=RESOLVED)] = 0.02
+    seed: Annotated[int, Flag(OUTPUT, "Decides which rows are held out.", role=RESOLVED)] = 1234
     split_by: Annotated[str | None, Flag(OUTPUT, "Keep rows with one value of this field together.", "FIELD")] = None
     bos: Annotated[
         bool | None,

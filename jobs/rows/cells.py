@@ -1,8 +1,8 @@
-"""Whether a CSV column whose cells all spell numbers is a column of numbers.
+"""Whether a CSV column whose cells all parse as numbers should be stored as numbers.
 
-It is not if reading it so would lose something. The paper 2301.10000 is not the number 2301.1, and version 3.10 is not
-version 3.1. A column therefore stays text if two of its spellings are one number, or if it holds identifiers that a
-number would not give back as they were written.
+Parsing can lose something: the paper 2301.10000 is not the number 2301.1, and version 3.10 is not version 3.1. So a
+column stays text if two of its spellings are the same number, or if it holds identifiers that a number would not give
+back as they were written. Spellings are compared in a shuffle, and only where some cell is not in its shortest form.
 """
 
 import re
@@ -21,7 +21,7 @@ from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, Partition, Shuffled, shuffle
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
-from shardmill.jobs.rows.values import read_cell
+from shardmill.jobs.rows.values import parse_cell
 from shardmill.storage.folder import Folder
 
 _NAMES_AN_IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|key|code|version|doi)|[a-z](Id|ID|Key|Code|Version))$").search
@@ -30,14 +30,14 @@ _SPELLING = np.dtype([("number", "<u8"), ("hash", "<u8"), ("beginning", "S24")])
 
 
 class Spellings(msgspec.Struct, frozen=True):
-    """How the cells that spell numbers do so."""
+    """What holds for the way that all the numbers among some cells are written. `&` combines two."""
 
     are_shortest: bool = True  # as in 3 and 0.5, and not 3.0 or 0.50. No two such spellings are one number
     are_arxiv_ids: bool = True
 
     @classmethod
     def of(cls, cells: Sequence[Any], values: Sequence[Any]) -> "Spellings":
-        """`values` is what each cell spells."""
+        """Judge some cells, given the `values` that they parse as."""
         numbers = {
             cell.strip(): value for cell, value in zip(cells, values, strict=True) if type(value) in (int, float)
         }
@@ -48,13 +48,13 @@ class Spellings(msgspec.Struct, frozen=True):
         return Spellings(self.are_shortest and other.are_shortest, self.are_arxiv_ids and other.are_arxiv_ids)
 
     def are_identifiers(self, field: str, type_: ValueType) -> bool:
-        """Integers that are written in the usual way come back as they were, so they may stay numbers."""
+        """Whether the cells are identifiers that would change as numbers. Integers in their usual form would not."""
         is_changed_as_a_number = type_ == "float" or not self.are_shortest
         return self.are_arxiv_ids or (is_changed_as_a_number and bool(_NAMES_AN_IDENTIFIER(field)))
 
 
 def two_spellings_of_a_number(build: Build, name: str, shards: list[Shard], type_: ValueType) -> list[str]:
-    """Of the cells in some shards of text, two that differ and are the same integer or float. Empty if none are."""
+    """Find two cells in these shards of text that differ and parse as the same number. Gives both, or none."""
     by_number = ByHash.fitting(_SPELLING, sum(shard.rows for shard in shards))
     units = [NumberedUnit(number, shard.size, f"chunk {number:,} of {name}") for number, shard in enumerate(shards)]
     work = _ListSpellings(build.folder, shards, type_, by_number)
@@ -75,7 +75,7 @@ class _ListSpellings:
     def __call__(self, unit: NumberedUnit) -> Receipt:
         cells = Values.in_shard("string", read_shard(self.folder, VALUE_COLUMNS["string"], self.shards[unit.number]))
         distinct = sorted({cell.strip() for cell in cells.to_list() if cell is not None})
-        numbers = {cell.encode(): value for cell in distinct if (value := read_cell(cell)) is not None}
+        numbers = {cell.encode(): value for cell in distinct if (value := parse_cell(cell)) is not None}
         bits = np.array(list(numbers.values()), VALUE_COLUMNS[self.type]["value"].type).view(np.uint64)
         records = self.by_number.records(
             number=mix(bits, np.uint64(0)), hash=hash_each(numbers), beginning=np.array(list(numbers), "S24")

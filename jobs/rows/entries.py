@@ -17,6 +17,8 @@ from shardmill.jobs.rows.recipe import Encoded, Parsed
 
 @dataclass(frozen=True)
 class Entries:
+    """A batch's entries, in order, and how its rows, items and outputs map to them."""
+
     count: int
     rows: Array  # of each entry
     rejected: dict[int, Rejected]  # by entry, in order
@@ -42,7 +44,7 @@ class Entries:
         return cls(len(rows), rows, dict(sorted(rejected.items())), outputs, items, encoded.columns["ends"], is_stored)
 
     def first(self, count: int) -> "Entries":
-        """As if the batch ended after so many entries."""
+        """The same batch, cut off after `count` entries."""
         rejected = {entry: why for entry, why in self.rejected.items() if entry < count}
         return dataclasses.replace(
             self, count=count, rejected=rejected, is_stored=self.is_stored & (self.outputs < count)

@@ -19,6 +19,7 @@ def describe_sources(sizes: dict[str, int]) -> dict[str, Any]:
 
 
 def estimate(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str, Any]:
+    """The plan that a dry run prints: the sources, and the output's size scaled up from a few samples."""
     pieces = [piece for unit in units for piece in unit.pieces]
     plan = describe_sources({piece.source.url: piece.source.size for piece in pieces})
     step = math.ceil(len(pieces) / _PIECES)
@@ -35,7 +36,7 @@ def estimate(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str
 
 
 def _sample(piece: Piece, recipe: Recipe, reading: Reading) -> tuple[float, int, int, int]:
-    """Input bytes covered, and the rows, values and output bytes that they give."""
+    """Encode the start of a piece. Gives the input bytes covered, and their rows, values and output bytes."""
     if piece.format == "text" and reading.separator is None and piece.source.size > 1 << 20:
         reading = dataclasses.replace(reading, separator="\n\n")
     reader = PieceReader(piece, reading, only_start=True)

@@ -12,14 +12,14 @@ from shardmill.base.faults import lacks_a_file, raise_if_machine_fault
 from shardmill.base.heartbeat import heartbeat
 from shardmill.base.retries import lasting_failure
 from shardmill.formats.table import Schema
-from shardmill.jobs.frame.request import USER_CODE
-from shardmill.jobs.functions.user_code import UserFunction
+from shardmill.jobs.frame.build import UserCodeMachineError
+from shardmill.jobs.functions.user_code import USER_CODE, UserFunction
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
 from shardmill.jobs.options import MapFunction, RowOptions, TokenizerOptions
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 from shardmill.jobs.rows.splitting import group_named_by
-from shardmill.jobs.rows.values import as_plain, read_cell, type_of, values_after_map, values_of
+from shardmill.jobs.rows.values import as_plain, parse_cell, type_of, values_after_map, values_of
 from shardmill.jobs.sql.condition import FALSE, NULL, Condition
 from shardmill.jobs.sql.expression import CannotEvaluate
 
@@ -28,7 +28,7 @@ FILTERED = Rejected("filtered")
 
 @dataclass(frozen=True, kw_only=True)
 class RowChoices:
-    """Which rows and fields a job takes, beyond what its own options say."""
+    """Which rows and fields a job takes: --where, --map, --keep and --split-by, parsed."""
 
     keep: dict[str, str] = field(default_factory=dict)  # each attribute's field
     as_text: list[str] = field(default_factory=list)  # the attributes that are text whatever their values
@@ -49,24 +49,23 @@ class RowChoices:
 
     @property
     def fields(self) -> dict[str, str]:
-        """Those that are named, each with the flag that names it."""
+        """The fields that the options name, each with its flag."""
         in_where = {".".join(path): "--where" for path in self.where.paths} if self.where else {}
         of_groups = {self.split_by: "--split-by"} if self.split_by else {}
         return self.required | in_where | of_groups | dict.fromkeys(self.keep.values(), "--keep")
 
     @property
     def keep_identity(self) -> dict[str, str]:
+        """Each kept attribute's field, in one canonical form."""
         return {name: f"{path}:text" if name in self.as_text else path for name, path in self.keep.items()}
 
     @property
-    def filter_identity(self) -> list[object]:
-        """Empty where all rows pass as they are, since stored hashes knew no filters."""
-        if not (self.where or self.function):
-            return []
-        return [self.where and self.where.text, self.function and self.function.identity]
+    def resolved(self) -> dict[str, Any]:
+        """The options that these choices resolve, as a dataset stores them."""
+        return {"keep": self.keep_identity, "map": self.function and self.function.identity, "split_by": self.split_by}
 
     def widen(self, reading: Reading) -> Reading:
-        """So that a table's other columns are read too."""
+        """The reading, with the further columns of a table that these choices need."""
         if self.function:
             return replace(reading, fields=None, other_fields=(), stream_text=False)
         streams = reading.stream_text and not self.where
@@ -80,7 +79,8 @@ class RowChoices:
         return rows
 
     def around(self, recipe: Recipe) -> Recipe:
-        return _FilteredRecipe(self, recipe) if self.filter_identity or self.split_by else recipe
+        """A recipe that applies these choices to the rows before the given one sees them."""
+        return _FilteredRecipe(self, recipe) if self.where or self.function or self.split_by else recipe
 
 
 @dataclass
@@ -107,7 +107,7 @@ class _FilteredRecipe:
         return parsed
 
     def _groups(self, field: str, rows: list[Any], passed: list[Any]) -> dict[int, bytes | Rejected]:
-        """By the number of each row that has passed."""
+        """The group of each row that has passed, by the row's number."""
         numbers = [number for number, row in enumerate(passed) if not isinstance(row, Rejected)]
         mapped = [passed[number] for number in numbers] if self.choices.function else None
         values = values_after_map([rows[number] for number in numbers], mapped, field)
@@ -118,7 +118,7 @@ class _FilteredRecipe:
 
 
 def call_on_row(function: UserFunction, row: dict[str, Any]) -> Any:
-    """What the function gives, or why the row is rejected."""
+    """Call the user's function, and give its result or why the row is rejected."""
     heartbeat.beat()
     try:
         result = function(dict(row))  # a copy, so that a field which it removes can still be kept
@@ -130,28 +130,33 @@ def call_on_row(function: UserFunction, row: dict[str, Any]) -> Any:
 def _as_row(result: Any) -> Row:
     if isinstance(result, dict | Rejected):
         return result
-    return bad_row(f"{USER_CODE} must give a dict or None, not {type(result).__name__}")
+    return bad_row(f"{USER_CODE} must give a dict or None, not {type(result).__name__}", in_user_code=True)
 
 
 def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
-    """The row, unless the function failed for a reason that any row could have met."""
+    """Reject the row, or raise if the function failed for a reason that any row could have met."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"at {frame.filename}, line {frame.lineno}"
     error.add_note(f"in {USER_CODE} {where}")
+    vars(error)["ends_job_as"] = UserCodeMachineError  # if it is the machine's fault, and retries do not help
     raise_if_machine_fault(error)
     if lacks_a_file(error, row):
-        raise lasting_failure("The job", error) from error
-    return bad_row(f"{USER_CODE} raised {error!r} {where}")
+        raise UserCodeMachineError(str(lasting_failure("The job", error))) from error
+    return bad_row(f"{USER_CODE} raised {error!r} {where}", in_user_code=True)
 
 
 def _where(condition: Condition, rows: list[Row]) -> list[Row]:
-    """Rows are evaluated with others whose values have the same types, so that no answer depends on its neighbours."""
+    """Reject the rows that fail a condition.
+
+    SQL gives a column one type, so a row's answer could depend on its batch. Rows are therefore evaluated in groups
+    whose values have the same types.
+    """
     numbers = [number for number, row in enumerate(rows) if not isinstance(row, Rejected)]
     sound = [row for row in rows if not isinstance(row, Rejected)]
     columns = [as_plain(values_of(sound, ".".join(path))) for path in condition.paths]
     as_written = values = list(zip(*columns, strict=True)) if columns else [()] * len(sound)
     if columns and sound and isinstance(sound[0], Cells):
-        values = list(zip(*_read_cells(condition, columns), strict=True))
+        values = list(zip(*_parse_cells(condition, columns), strict=True))
 
     by_types: dict[tuple[object, ...], list[int]] = {}
     for place, row in enumerate(values):
@@ -165,17 +170,17 @@ def _where(condition: Condition, rows: list[Row]) -> list[Row]:
     return passed
 
 
-def _read_cells(condition: Condition, columns: list[list[Any]]) -> Iterator[list[Any]]:
-    """A cell is what it spells. Where the condition uses it as text, it is text: `NA` is Namibia there."""
+def _parse_cells(condition: Condition, columns: list[list[Any]]) -> Iterator[list[Any]]:
+    """Parse each column's cells, unless the condition uses the column as text: `NA` is Namibia there."""
     texts = condition.paths_used_as_text
     for path, cells in zip(condition.paths, columns, strict=True):
-        yield [None if cell == "" else cell for cell in cells] if path in texts else list(map(read_cell, cells))
+        yield [None if cell == "" else cell for cell in cells] if path in texts else list(map(parse_cell, cells))
 
 
 def _verdicts(
     condition: Condition, values: list[tuple[Any, ...]], as_written: list[tuple[Any, ...]]
 ) -> list[Rejected | None]:
-    """None for a row that passes. A failure is narrowed down to its rows; a cell that spelled a number may be text."""
+    """For each row, None if it passes. A failure is bisected to its rows, whose cells are then tried as text."""
     try:
         return _evaluate(condition, values)
     except CannotEvaluate as error:

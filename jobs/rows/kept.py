@@ -1,7 +1,8 @@
 """`--keep`: input fields that become attributes.
 
-A unit writes each field in chunks, each in the type that its own values need. The driver then settles the field's
-type, and a small further stage writes again the chunks that have another.
+An attribute has one type, and no unit sees enough of a field to know it: one may meet only integers, and the next a
+float. A first pass to infer it would read the input twice. So a unit writes each field in chunks, each in the type that
+its own values need. The driver then settles the field's type, and a small further stage converts the other chunks.
 """
 
 import re
@@ -21,14 +22,13 @@ from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.options import as_list
 from shardmill.jobs.rows.cells import Spellings, two_spellings_of_a_number
 from shardmill.jobs.rows.values import (
-    IN_A_CELL,
-    SORT_OF_TYPE,
-    STRING,
-    TOO_LONG_INTEGER,
-    can_be_spelled,
-    read_cell,
-    sort_of,
-    sorts_among,
+    KINDS_OF_TYPE,
+    SeenKind,
+    ValueKind,
+    are_scalars,
+    kind_of_value,
+    kinds_among,
+    parse_cell,
     spelled,
     type_holding,
     value_columns,
@@ -68,7 +68,7 @@ def kept_as_text(given: str | Sequence[str]) -> list[str]:
 class _FieldFacts(msgspec.Struct):
     """What a unit tells of one field."""
 
-    first_of_sort: dict[str, int] = {}  # the origin of the first row of each sort
+    firsts: list[tuple[SeenKind, int]] = []  # each kind of value, with the origin of its first row, in that order
     types: dict[str, list[ValueType]] = {}  # of each split's chunks
     spellings: Spellings = Spellings()
     first_undecodable: int | None = None  # the origin of a value with a byte that the file's encoding lacks
@@ -78,28 +78,29 @@ class _FieldFacts(msgspec.Struct):
 class _Chunk:
     are_cells: bool
     values: list[Any] = field(default_factory=list)
-    sorts: set[str] = field(default_factory=set)
+    kinds: set[ValueKind] = field(default_factory=set)
     characters: int = 0
 
 
 class FieldWriter:
-    """Takes one field's values in a unit."""
+    """Writes one field's values in a unit, and adds the chunks and what it has seen to the unit's receipt."""
 
     def __init__(self, folder: Folder, name: str, receipt: Receipt) -> None:
         self._folder, self._name, self._receipt = folder, name, receipt
         self._chunks: dict[str, _Chunk] = {}
         self._facts = _FieldFacts()
+        self._first_origins: dict[SeenKind, int] = {}
 
     def append(self, split: str, values: list[Any], origins: Array, are_cells: bool) -> None:
         if split in self._chunks and self._chunks[split].are_cells != are_cells:
             self._write(split)
         if are_cells:
             values = [None if value == "" else value for value in values]
-        chunk, sorts = self._chunks.setdefault(split, _Chunk(are_cells)), sorts_among(values)
-        self._note_sorts(values, sorts, origins, are_cells)
+        chunk, kinds = self._chunks.setdefault(split, _Chunk(are_cells)), kinds_among(values)
+        self._note_kinds(values, kinds, origins, are_cells)
         chunk.values += values
-        chunk.sorts |= sorts
-        if sorts == {STRING}:
+        chunk.kinds |= kinds
+        if kinds == {ValueKind.STRING}:
             text = "".join(filter(None, values))
             chunk.characters += len(text)
             if not text.isascii() and self._facts.first_undecodable is None and _UNDECODED_BYTE(text):
@@ -111,24 +112,25 @@ class FieldWriter:
     def finish(self) -> None:
         for split in list(self._chunks):
             self._write(split)
+        self._facts.firsts = sorted(self._first_origins.items(), key=lambda first: first[1])
         self._receipt.facts.setdefault("kept", {})[self._name] = self._facts
 
-    def _note_sorts(self, values: list[Any], sorts: set[str], origins: Array, are_cells: bool) -> None:
-        ending, firsts = "", self._facts.first_of_sort
-        if are_cells and sorts == {STRING}:
-            cells, values, ending = values, list(map(read_cell, values)), IN_A_CELL
+    def _note_kinds(self, values: list[Any], kinds: set[ValueKind], origins: Array, are_cells: bool) -> None:
+        if in_cell := are_cells and kinds == {ValueKind.STRING}:
+            cells, values = values, list(map(parse_cell, values))
             self._facts.spellings &= Spellings.of(cells, values)
-            sorts = sorts_among(values)
-        for sort in sorted(sorts):
-            known = firsts.get(sort + ending)
+            kinds = kinds_among(values)
+        for kind in kinds:
+            known = self._first_origins.get(seen := SeenKind(kind, in_cell))
             if known is None or known > origins[0]:  # another split's values may have come first, with later rows
-                at = next(at for at, value in enumerate(values) if value is not None and sort_of(value) == sort)
-                firsts[sort + ending] = int(origins[at]) if known is None else min(int(origins[at]), known)
+                at = next(at for at, value in enumerate(values) if value is not None and kind_of_value(value) is kind)
+                self._first_origins[seen] = int(origins[at]) if known is None else min(int(origins[at]), known)
 
     def _write(self, split: str) -> None:
         chunk = self._chunks.pop(split)
-        type_, values = type_holding(chunk.sorts), chunk.values
-        if not type_ and can_be_spelled(chunk.sorts):  # for `:text`. Without that, the sorts make the driver refuse
+        seen = list(map(SeenKind, chunk.kinds))
+        type_, values = type_holding(seen), chunk.values
+        if not type_ and are_scalars(seen):  # for `:text`. Without that, the driver refuses these kinds
             type_, values = "string", list(map(spelled, values))
         if type_:
             shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(values, type_))
@@ -138,6 +140,8 @@ class FieldWriter:
 
 @dataclass
 class _Retype:
+    """The work that converts one chunk to its field's type."""
+
     folder: Folder
     chunks: list[tuple[ValueType, bytes]]
     wanted: ValueType
@@ -145,7 +149,7 @@ class _Retype:
     def __call__(self, unit: NumberedUnit) -> Receipt:
         type_, shard = self.chunks[unit.number]
         columns = read_shard(self.folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
-        convert = spelled if self.wanted == "string" else read_cell
+        convert = spelled if self.wanted == "string" else parse_cell
         values = list(map(convert, Values.in_shard(type_, columns).to_list()))
         return Receipt(
             {"values": write_shards(self.folder, VALUE_COLUMNS[self.wanted], value_columns(values, self.wanted))}
@@ -153,7 +157,7 @@ class _Retype:
 
 
 class FieldMerge:
-    """Takes one field's chunks on the driver, in the order of the units."""
+    """Gathers one field's chunks on the driver. Call `add` with each receipt in order, and then `attribute`."""
 
     def __init__(
         self,
@@ -164,23 +168,24 @@ class FieldMerge:
         before: Attribute | None,
         as_text: bool = False,
     ) -> None:
+        """`before` is the attribute of the rows that are appended to."""
         self._build, self._name, self._field, self._before = build, name, field_, before
         # Stored numbers stay numbers, in an append and where the same command makes its dataset again.
         stored = build.existing.manifest.attributes.get(name) if build.existing and not build.mode.overwrite else None
         self._as_text = as_text and not (stored and stored.is_kept and stored.type != "string")
-        self._places: dict[str, str] = {}  # of the first row of each sort
+        self._places: dict[SeenKind, str] = {}  # the file and line of the first row of each kind
         self._spellings = Spellings()
         # They stay encoded, since a driver holds hundreds of thousands.
         self._chunks: dict[str, list[tuple[ValueType, bytes]]] = {split: [] for split in splits}
         if before and not before.facts.get(_IS_UNTYPED):
-            self._places[SORT_OF_TYPE[before.type]] = "the rows that the dataset holds"
+            self._places[SeenKind(KINDS_OF_TYPE[before.type][0])] = "the rows that the dataset holds"
 
     def add(self, receipt: Receipt, place_of: Callable[[int], str]) -> None:
         facts = msgspec.convert(receipt.facts["kept"][self._name], _FieldFacts)
-        for sort, origin in sorted(facts.first_of_sort.items(), key=lambda first: first[1]):
-            if sort not in self._places:
-                self._places[sort] = place_of(origin)
-                self._refuse_varying_sorts(sort)
+        for seen, origin in facts.firsts:
+            if seen not in self._places:
+                self._places[seen] = place_of(origin)
+                self._refuse_mixed_kinds(seen)
         if facts.first_undecodable is not None and not self._as_text:
             raise DataError(
                 f"{place_of(facts.first_undecodable)}: the field {self._field!r} has a byte that is no text in the "
@@ -210,7 +215,7 @@ class FieldMerge:
     def _settle_type(self) -> ValueType:
         if self._as_text:
             return "string"
-        type_, in_cells = type_holding(self._places), [sort.endswith(IN_A_CELL) for sort in self._places]
+        type_, in_cells = type_holding(self._places), [seen.in_cell for seen in self._places]
         assert type_
         if type_ == "string" and not (self._before and self._before.type == "string"):
             self._warn_of_numbers_as_text()
@@ -223,7 +228,7 @@ class FieldMerge:
             return type_
         found = f"The field {self._field!r} has both {clash[0]} and {clash[1]}, which would become one number"
         if not all(in_cells):
-            raise DataError(f"{found}, and other rows have numbers. Spell them alike, or keep all as text.")
+            raise DataError(f"{found}, and other rows have numbers. Write them alike, or keep all as text.")
         self._build.warn(f"{found}, so it is stored as text. To compare it as a number, write {self._name}::double.")
         return "string"
 
@@ -235,14 +240,13 @@ class FieldMerge:
         return two_spellings_of_a_number(self._build, self._name, shards, type_)
 
     def _warn_of_numbers_as_text(self) -> None:
-        texts = [place for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) == STRING]
-        others = [(sort, place) for sort, place in self._places.items() if sort.removesuffix(IN_A_CELL) != STRING]
+        texts = [place for seen, place in self._places.items() if seen.kind is ValueKind.STRING]
+        others = [(seen.kind, place) for seen, place in self._places.items() if seen.kind is not ValueKind.STRING]
         if others:
-            sort, place = others[0]
-            _, place_of_last_sort = others[-1]
-            other_place = texts[0] if texts else place_of_last_sort
+            (kind, place), (_, place_of_last_kind) = others[0], others[-1]
+            other_place = texts[0] if texts else place_of_last_kind
             self._build.warn(
-                f"Warning: the field {self._field!r} is stored as text. It is {sort.removesuffix(IN_A_CELL)} in "
+                f"Warning: the field {self._field!r} is stored as text. It is {kind.value} in "
                 f"{place}, but not in {other_place}. Mend that, or say --keep {self._field}:text."
             )
 
@@ -260,22 +264,22 @@ class FieldMerge:
         receipts = self._build.receipts(f"make {self._name} {wanted}", work, units, others)
         return [receipt.shards["values"] for receipt in receipts]
 
-    def _refuse_varying_sorts(self, new: str) -> None:
-        if type_holding(self._places) or (self._as_text and can_be_spelled(self._places)):
+    def _refuse_mixed_kinds(self, new: SeenKind) -> None:
+        if type_holding(self._places) or (self._as_text and are_scalars(self._places)):
             return
-        found = f"{self._places[new]}: the field {self._field!r} is {new.removesuffix(IN_A_CELL)}"
-        if new == TOO_LONG_INTEGER:
+        found = f"{self._places[new]}: the field {self._field!r} is {new.kind.value}"
+        if new.kind is ValueKind.TOO_LONG_INTEGER:
             raise DataError(f"{found}. {self._how_to_keep_text}")
         if not type_holding([new]):
             raise DataError(
                 f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "
                 f"--keep {self._field}.NAME, or convert it first."
             )
-        earlier = [sort for sort in self._places if sort != new]
-        clashing = [sort for sort in earlier if not type_holding([sort, new])]
-        # It may go with each of the earlier ones alone, and only not with all.
+        earlier = [seen for seen in self._places if seen != new]
+        clashing = [seen for seen in earlier if not type_holding([seen, new])]
+        # The new kind may go with each of the earlier ones alone, and only not with all.
         blamed = clashing[:1] if clashing else earlier
-        others = " and ".join(f"{sort.removesuffix(IN_A_CELL)} in {self._places[sort]}" for sort in blamed)
+        others = " and ".join(f"{seen.kind.value} in {self._places[seen]}" for seen in blamed)
         raise DataError(f"{found}, and it is {others}. An attribute has one type. {self._how_to_keep_text}")
 
     @property

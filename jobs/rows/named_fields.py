@@ -1,11 +1,11 @@
-"""The fields that `--keep` and `--where` name, on the driver: that some row has each, and what is kept of them."""
+"""The fields that `--keep`, `--where` and `--split-by` name, as the driver follows them through a job."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import listing
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.merge import Merge
@@ -18,11 +18,14 @@ from shardmill.jobs.rows.kept import FieldMerge
 
 
 def fields_among(rows: Iterable[Any], fields: Iterable[str]) -> set[str]:
+    """Those of the fields that at least one of the rows has."""
     sound = [row for row in rows if isinstance(row, dict)]
     return {field for field in fields if any(find_field(row, field) is not MISSING for row in sound)}
 
 
 class NamedFields:
+    """Checks that some row has each named field, and makes attributes of the kept ones. `add` takes each receipt."""
+
     def __init__(
         self, build: Build, choices: RowChoices, splits: list[str], first_piece: Piece, reading: Reading
     ) -> None:
@@ -36,19 +39,19 @@ class NamedFields:
         self._unseen = set(choices.fields)
 
     def warn_of_misspellings(self) -> None:
-        """A field can be rare, so the first rows give only a warning. It comes while Ctrl-C still helps."""
-        rows = self._first_rows() if self._unseen and not self._build.request.runs_user_code else []
+        """Warn, before the work, of fields that the first rows lack. A field may be rare, so this is no error yet."""
+        rows = self._first_rows() if self._unseen and not self._build.request.options.get("map") else []
         if rows and (lacking := self._unseen - fields_among(rows, self._unseen)):
             self._build.tell(f"None of the first rows has {self._describe(lacking)}. {_fields_of(rows)}")
 
     def add(self, receipt: Receipt, merge: Merge) -> None:
-        """Just after the merge has taken this receipt."""
+        """Take a unit's receipt, just after `merge` has, so that it can name the unit's rows."""
         self._unseen.difference_update(receipt.facts.get("fields seen", ()))
         for kept in self._kept.values():
             kept.add(receipt, merge.place_in_last_unit)
 
     def refuse_unseen(self) -> None:
-        """An append may lack a field that the older rows have kept."""
+        """Raise if no row had some field. An append alone may lack a kept field, which the older rows have."""
         lacking = {field for field in self._unseen if not self._build.base or self._choices.fields[field] != "--keep"}
         if lacking:
             raise NothingToStore(f"No row has {self._describe(lacking)}. {_fields_of(self._first_rows())}")
@@ -68,19 +71,3 @@ class NamedFields:
 def _fields_of(rows: list[Row]) -> str:
     names = dict.fromkeys(str(name) for row in rows if isinstance(row, dict) for name in row)
     return f"The first rows have {listing(list(names), 30)}."
-
-
-def check_same_fields(build: Build, keep: dict[str, str]) -> None:
-    """For an append. Nothing could give the other rows their values later."""
-    assert build.base
-    kept = {name for name, attribute in build.base.manifest.attributes.items() if attribute.is_kept}
-    if lacking := kept - keep.keys():
-        raise DataError(
-            f"{build.folder.url} keeps {listing(sorted(lacking))} for each row. An append must repeat --keep, unless "
-            "you first drop the attribute with `shardmill prune DIR NAME`."
-        )
-    if new := keep.keys() - kept:
-        raise DataError(
-            f"The rows of {build.folder.url} were stored without --keep for {listing(sorted(new))}, so an append "
-            "cannot begin to keep it. Build the dataset again with --overwrite, or use `annotate`."
-        )

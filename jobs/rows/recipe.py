@@ -13,6 +13,8 @@ from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 
 @dataclass
 class Parsed:
+    """A batch of rows after `Recipe.parse`. Each row has become an item, or been rejected."""
+
     items: list[Any]  # the rows that were not rejected
     hashes: Array  # of each item's content: it tells a source from its copies, and by default decides the split
     rejected: dict[int, Rejected]  # by row
@@ -34,6 +36,8 @@ class Encoded:
 
 
 class Recipe(Protocol):
+    """Turns batches of input rows into the columns of `schema`. It is pickled, and runs on the workers."""
+
     @property
     def schema(self) -> Schema: ...
 

@@ -1,15 +1,17 @@
 """From the values of an input field to an attribute's: a boolean, an integer, a float, a string or null.
 
-A field's type shows only when all of it has been read, so each value has a *sort*, and the sorts that occur decide.
-A CSV cell is text that may spell another sort. It counts as that only if all the field's cells do.
+A field's type shows only when all of it has been read. So units report the kinds of value that they have seen, and the
+driver infers the type from those. A CSV cell is text that may parse as another kind. It counts as that kind only if
+all the field's cells fit one type.
 """
 
 import datetime
 import decimal
+import enum
 import re
 import uuid
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,26 +19,46 @@ from shardmill.base.arrays import Array, pack_bytes
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
 from shardmill.jobs.inputs.rows import MISSING, LongText, NarrowFloats, as_text, find_field
 
-BOOLEAN, INTEGER, FLOAT, STRING = "a boolean", "an integer", "a float", "text"
-LONG_INTEGER = "an integer too long for a float"
-TOO_LONG_INTEGER = "an integer too long for int64"
-IN_A_CELL = " in a cell"
-SORT_OF_TYPE: dict[ValueType, str] = {"boolean": BOOLEAN, "integer": INTEGER, "float": FLOAT, "string": STRING}
-_SORTS = {
-    bool: BOOLEAN,
-    int: INTEGER,
-    float: FLOAT,
-    str: STRING,
-    list: "a list",
-    dict: "an object",
-    LongText: "too long",
+
+class ValueKind(enum.Enum):
+    """What a value is, as far as that decides which types can hold it. A member's value describes it in messages."""
+
+    BOOLEAN = "a boolean"
+    INTEGER = "an integer"
+    LONG_INTEGER = "an integer too long for a float"
+    TOO_LONG_INTEGER = "an integer too long for int64"
+    FLOAT = "a float"
+    STRING = "text"
+    LIST = "a list"
+    OBJECT = "an object"
+    LONG_TEXT = "too long"
+    OTHER = "a value of another type"
+
+
+class SeenKind(NamedTuple):
+    """A kind of value that a field has."""
+
+    kind: ValueKind
+    in_cell: bool = False  # whether it is the text of a CSV cell that parses as this kind
+
+
+_KIND_OF_CLASS = {
+    bool: ValueKind.BOOLEAN,
+    int: ValueKind.INTEGER,
+    float: ValueKind.FLOAT,
+    str: ValueKind.STRING,
+    list: ValueKind.LIST,
+    dict: ValueKind.OBJECT,
+    LongText: ValueKind.LONG_TEXT,
 }
-_FITTING: dict[ValueType, set[str]] = {
-    "boolean": {BOOLEAN},
-    "integer": {INTEGER, LONG_INTEGER},
-    "float": {INTEGER, FLOAT},
-    "string": {STRING},
+# The kinds that each type can hold, with its own first.
+KINDS_OF_TYPE: dict[ValueType, tuple[ValueKind, ...]] = {
+    "boolean": (ValueKind.BOOLEAN,),
+    "integer": (ValueKind.INTEGER, ValueKind.LONG_INTEGER),
+    "float": (ValueKind.FLOAT, ValueKind.INTEGER),
+    "string": (ValueKind.STRING,),
 }
+_NO_SCALARS = {ValueKind.LIST, ValueKind.OBJECT, ValueKind.LONG_TEXT, ValueKind.OTHER}
 _PLAIN_TYPES = {type(None), bool, int, str}
 _NULL_CELLS = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _INTEGER_CELL = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})").fullmatch
@@ -44,7 +66,7 @@ _FLOAT_CELL = re.compile(r"[-+]?(inf|((0|[1-9][0-9]*)?\.[0-9]+|(0|[1-9][0-9]*)(?
 
 
 def values_of(rows: Sequence[dict[str, Any]], field: str) -> list[Any]:
-    """A field of each row, or `MISSING`. The rows are of one file."""
+    """Each row's value of a field, or `MISSING`. The rows must come from one file."""
     if rows and isinstance(first := rows[0], NarrowFloats):
         rows = first.with_decimals(rows, field)
     try:
@@ -66,6 +88,7 @@ def values_after_map(rows: Sequence[dict[str, Any]], mapped: Sequence[dict[str, 
 
 
 def as_plain(values: list[Any]) -> list[Any]:
+    """The values as JSON's types: NumPy's scalars and decimals become numbers, times text, and NaN null."""
     return values if set(map(type, values)) <= _PLAIN_TYPES else list(map(_plain, values))
 
 
@@ -88,12 +111,12 @@ def _plain(value: Any) -> Any:
 
 
 def whole_if_it_is(value: Any) -> Any:
-    """pandas writes a column of integers as floats, once one is missing."""
+    """A whole float as an integer, since pandas writes a column of integers as floats once one is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def type_of(value: Any) -> object:
-    """Equal for plain values to which Arrow gives the same type, down to the members of their lists and objects."""
+    """A key that is equal for plain values to which Arrow gives the same type, down to their nested members."""
     if isinstance(value, dict):
         return tuple((name, type_of(member)) for name, member in value.items())
     if isinstance(value, list | tuple):
@@ -101,8 +124,8 @@ def type_of(value: Any) -> object:
     return type(value)
 
 
-def read_cell(cell: Any) -> Any:
-    """What a cell spells. A number with a leading zero is a code, and stays text."""
+def parse_cell(cell: Any) -> Any:
+    """The value that a CSV cell's text stands for. A number with a leading zero is a code, and stays text."""
     if not isinstance(cell, str):
         return cell
     word = cell.strip().lower()
@@ -115,44 +138,45 @@ def read_cell(cell: Any) -> Any:
     return float(word) if _FLOAT_CELL(word) else cell
 
 
-def sort_of(value: Any) -> str:
+def kind_of_value(value: Any) -> ValueKind:
     if type(value) is int and abs(value) > 2**53:
-        return LONG_INTEGER if -(2**63) <= value < 2**63 else TOO_LONG_INTEGER
-    return _SORTS.get(type(value), f"a {type(value).__name__}")
+        return ValueKind.LONG_INTEGER if -(2**63) <= value < 2**63 else ValueKind.TOO_LONG_INTEGER
+    return _KIND_OF_CLASS.get(type(value), ValueKind.OTHER)
 
 
-def sorts_among(values: list[Any]) -> set[str]:
-    """Null is of no sort."""
+def kinds_among(values: list[Any]) -> set[ValueKind]:
+    """The kinds of the values that are not null."""
     by_type = {type(value): value for value in values if value is not None}
     examples = list(by_type.values())
     if int in by_type:
         integers = [value for value in values if type(value) is int]
         examples += [min(integers), max(integers)]
-    return set(map(sort_of, examples))
+    return set(map(kind_of_value, examples))
 
 
-def type_holding(sorts: Collection[str]) -> ValueType | None:
-    """The type that holds values of all these sorts, if there is one."""
-    spelled = {sort.removesuffix(IN_A_CELL) for sort in sorts}
-    fitting = next((type_ for type_, allowed in _FITTING.items() if spelled and spelled <= allowed), None)
-    if fitting is None and all(sort == STRING or sort.endswith(IN_A_CELL) for sort in sorts):
+def type_holding(seen: Collection[SeenKind]) -> ValueType | None:
+    """The type that holds values of all these kinds, if there is one. Cells that fit no other type stay text."""
+    kinds = {each.kind for each in seen}
+    fitting = next((type_ for type_, held in KINDS_OF_TYPE.items() if kinds and kinds.issubset(held)), None)
+    if fitting is None and all(each.kind is ValueKind.STRING or each.in_cell for each in seen):
         return "string"
     return fitting
 
 
 def spelled(value: Any) -> Any:
-    """A number or a boolean as text. A whole float is spelled as an integer, whatever its neighbours made of it."""
+    """A number or a boolean as text. A whole float is written as an integer, since its column may have made it one."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(whole_if_it_is(value)) if isinstance(value, int | float) else value
 
 
-def can_be_spelled(sorts: Collection[str]) -> bool:
-    scalars = (BOOLEAN, INTEGER, LONG_INTEGER, TOO_LONG_INTEGER, FLOAT, STRING)
-    return all(sort.removesuffix(IN_A_CELL) in scalars for sort in sorts)
+def are_scalars(seen: Collection[SeenKind]) -> bool:
+    """Whether values of these kinds can all be kept as text."""
+    return _NO_SCALARS.isdisjoint(each.kind for each in seen)
 
 
 def value_columns(values: list[Any], type_: ValueType) -> dict[str, Array]:
+    """The arrays that store these values as an attribute of this type."""
     known = np.array([value is not None for value in values], bool)
     if type_ == "string":
         data, lengths = pack_bytes([(value or "").encode(errors="backslashreplace") for value in values])

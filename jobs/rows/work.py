@@ -30,6 +30,8 @@ from shardmill.storage.folder import Folder
 
 @dataclass
 class RowWork:
+    """What a worker runs for each unit of a row job. It writes the unit's shards, and gives its receipt."""
+
     recipe: Recipe
     reading: Reading
     folder: Folder
@@ -42,31 +44,14 @@ class RowWork:
             return _UnitRun(self, unit, writers).run()
 
 
-@dataclass
-class TallyWork:
-    """Reads a unit only to learn its sources' digests, or just their first rows' hashes."""
-
-    recipe: Recipe
-    reading: Reading
-    only_first: bool
-
-    def __call__(self, unit: RowUnit) -> list[Tally]:
-        return [self._tally(piece) for piece in unit.pieces]
-
-    def _tally(self, piece: Piece) -> Tally:
-        tally = Tally()
-        for batch in PieceReader(piece, self.reading, self.only_first):
-            tally += _tally_of(self.recipe.parse(batch.rows).hashes)
-            if self.only_first and tally.first:
-                break
-        return tally
-
-
-def _tally_of(hashes: Array) -> Tally:
+def tally_of(hashes: Array) -> Tally:
+    """The digest of some rows, and the first one's hash, by which an append recognises their source."""
     return Tally(digest=Digest.of(hashes), first=int(hashes[0]) if len(hashes) else 0)
 
 
 class _UnitRun:
+    """The writers and counts of one unit while it runs."""
+
     def __init__(self, work: RowWork, unit: RowUnit, stack: contextlib.ExitStack) -> None:
         self._work, self._unit = work, unit
         self._schema = work.recipe.schema | work.splitting.columns
@@ -143,7 +128,7 @@ class _UnitRun:
         ledger = _ledger_of(taken, encoded)
         self._receipt.ledger += ledger
 
-        tally = _tally_of(parsed.hashes[: taken.item_count])
+        tally = tally_of(parsed.hashes[: taken.item_count])
         tally.rows, tally.lost, tally.complete = ledger.written, len(errors), taken.count == entries.count
         if "ids" in self._schema:
             tally.tokens = int(entries.lengths[taken.is_stored].sum())
@@ -178,7 +163,7 @@ class _UnitRun:
         return length
 
     def _entries_to_take(self, entries: Entries) -> int:
-        """Up to the one that reaches a limit, or to the first error if that ends the job."""
+        """How many entries count: up to the one that reaches a limit, or to the first error if that ends the job."""
         unit, stored = self._unit, entries.outputs[entries.is_stored]
         needed = len(stored) + 1
         if unit.max_rows:
@@ -199,7 +184,8 @@ class _UnitRun:
         causes, places = [printable(why.cause) for why in losses.values()], origins[list(losses)]
         if self._receipt.first_loss is None:
             piece, position = len(self._receipt.tallies), int(places[0]) - self._origin
-            self._receipt.first_loss = FirstLoss(piece=piece, position=position, cause=causes[0])
+            in_user_code = next(iter(losses.values())).in_user_code
+            self._receipt.first_loss = FirstLoss(piece, position, causes[0], in_user_code=in_user_code)
         messages, lengths = pack_bytes([cause.encode() for cause in causes])
         self._losses.append({"message": messages, "ends": lengths, "origin": places})
 
@@ -214,12 +200,16 @@ def _ledger_of(taken: Entries, encoded: Encoded) -> Ledger:
 
 
 def _select(schema: Schema, columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
+    """The rows that a mask chooses. Each ragged column is cut by its own lengths."""
     if chosen.all():
         return columns
     # Chosen rows mostly stand together, so ragged values are copied a run at a time.
-    changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-    runs = offsets_of(columns["ends"])[changes].reshape(-1, 2)
-    return {
-        name: np.concatenate([values[low:high] for low, high in runs.tolist()]) if schema[name].ends else values[chosen]
-        for name, values in columns.items()
-    }
+    run_bounds = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+    selected = {}
+    for name, values in columns.items():
+        if lengths := schema[name].ends:
+            runs = offsets_of(columns[lengths])[run_bounds].reshape(-1, 2)
+            selected[name] = np.concatenate([values[low:high] for low, high in runs.tolist()])
+        else:
+            selected[name] = values[chosen]
+    return selected

@@ -11,11 +11,11 @@ from shardmill.base.errors import DataError, UsageError, listing, require
 from shardmill.base.faults import raise_if_machine_fault
 from shardmill.formats.rows.tokens import sft_schema
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.inputs.named import NamedInputs
 from shardmill.jobs.inputs.rows import Reading, Unreadable, folded, utf8
 from shardmill.jobs.options import Labelled, MapFunction, SftOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.job import Planning, Prepared, RowJob, SplitAndLimits
+from shardmill.jobs.rows.job import RowJob
+from shardmill.jobs.rows.preparing import Planning, Prepared
 from shardmill.jobs.sft import notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
@@ -27,7 +27,7 @@ from shardmill.jobs.sft.template import Template, check_arguments
 from shardmill.jobs.sft.turns import MEDIA_FIELDS
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.settings import SeveralLeadingTokens, TokenizerSettings
-from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
+from shardmill.jobs.tokenizer.special_text import SPECIAL_TEXT
 
 REVISION = 2
 TemplateArguments = Mapping[str, Json] | Sequence[str]
@@ -37,7 +37,7 @@ _PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("
 
 
 def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
-    """From a mapping, or from `NAME=VALUE` texts. A value that is no JSON is text."""
+    """The template's variables, from a mapping or from `NAME=VALUE` texts. A value that is no JSON is text."""
     if isinstance(given, Mapping):
         try:
             return check_arguments(json.loads(json.dumps(dict(given))), UsageError)
@@ -55,35 +55,28 @@ def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
 
 
 def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
+    """The job for these options. `function` is the one that `options.map` is or names."""
     choices = RowChoices.of(options, function)
     preparation = _Preparation(options, choices)
-    reading = dataclasses.replace(
-        Reading.of(options),
+    reading = Reading.of(
+        options,
         fields=preparation.dialects.fields,
         other_fields=preparation.dialects.other_fields,
         checked_fields=MEDIA_FIELDS,
         as_json=True,
         flag_for_fields=FIELD_FLAGS,
     )
-    return RowJob(
-        title="sft",
-        kind="sft",
-        inputs=NamedInputs.of(options),
-        reading=reading,
-        taking=SplitAndLimits(val_ratio=options.val_ratio, seed=options.seed, max_samples=options.max_samples),
-        prepare=preparation,
-        choices=choices,
-    )
+    return RowJob(options, "sft", "sft", preparation, reading=reading, choices=choices)
 
 
 def _labelled(options: SftOptions, choices: RowChoices) -> Labelled:
-    """A condition on the label has already said which rows to take."""
+    """The policy for labelled rows. A condition on the label has already said which of them to take."""
     in_the_condition = {folded(path[0]) for path in choices.where.paths} if choices.where else set()
     return "all" if options.labelled == "refuse" and in_the_condition.intersection(LABELS) else options.labelled
 
 
 def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozenset[str]:
-    """Those that the command names, and those that the followed dataset's examples have already."""
+    """The losses that the command accepts, and those that the followed dataset's examples have already."""
     accepted = {note for loss in as_list(options.accept_loss) for note in notes.ACCEPTED_BY[loss]}
     if options.completion_field:
         accepted.add(notes.MESSAGES_AS_TEXT)
@@ -91,12 +84,9 @@ def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozen
     return frozenset(accepted) | notes.LOSSES.intersection(held)
 
 
-def _is_before_version_3(settings: TokenizerSettings) -> bool:
-    """Whether the followed dataset was begun then, when special tokens and pairs had no options."""
-    return settings.follows_own_rows and "encode_apart" not in settings.stored
-
-
 class _Preparation:
+    """Checks the options at once, and when called loads the tokenizer and its templates and gives the recipe."""
+
     def __init__(self, options: SftOptions, choices: RowChoices) -> None:
         self.options = options
         self.template_arguments = parse_template_arguments(options.template_arg)
@@ -124,10 +114,6 @@ class _Preparation:
 
         recipe = self._recipe(tokenizer, templates, settings)
         first_items = recipe.parse(planning.first_rows()).items
-        doubts_special_text = settings.doubts_special_text(tokenizer)
-        if doubts_special_text and len(first_items) >= ENOUGH_ROWS:
-            holding = sum(SPECIAL_TEXT in item.notes for item in first_items)
-            refuse_formatted_rows(holding, len(first_items), [planning.first_source])
         first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
         splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
         recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
@@ -136,39 +122,31 @@ class _Preparation:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)
 
-        content_options: dict[str, Json] = {
-            "max_length": self.lengths.max_length,
-            "too_long": self.lengths.too_long,
-            "train_on": self.options.train_on,
+        fixed: dict[str, Json] = {
             "eos_id": recipe.eos_id,
             "chat_template": hash_json([sources, special_tokens]),
+            "special_as_text": recipe.special_as_text,
+            "encode_apart": recipe.encodes_apart,
         }
         if not recipe.refusal_of_pairs:  # else it stays open, for an append of text pairs to decide
-            content_options["bos_id"] = recipe.bos_id
-        if not _is_before_version_3(settings) or recipe.special_as_text:
-            content_options |= {"special_as_text": recipe.special_as_text, "encode_apart": recipe.encodes_apart}
+            fixed["bos_id"] = recipe.bos_id
         if self.template_arguments:
-            content_options["template_arg"] = self.template_arguments
+            fixed["template_arg"] = self.template_arguments
         is_dated = any("strftime_now" in source for source in sources.values())
-        run_options: dict[str, Json] = {
-            "messages_field": self.dialects.messages_field,
-            "prompt_field": self.dialects.prompt_field,
-            "completion_field": self.dialects.completion_field,
-            "labelled": self.options.labelled,
+        resolved: dict[str, Json] = {
             "template_arg": self.template_arguments,
             "eos_token": self.options.eos_token,
+            "accept_loss": sorted(set(as_list(self.options.accept_loss))),
             _DATE: str(today) if is_dated else None,
-            "engine": self.options.engine,
         }
+        has_special_text = [SPECIAL_TEXT in item.notes for item in first_items]
         return Prepared(
-            recipe=recipe,
+            recipe,
             tokenizer=tokenizer,
-            doubts_special_text=doubts_special_text,
-            content_options=content_options,
-            run_options=run_options | {"accept_loss": sorted(set(as_list(self.options.accept_loss)))},
-            run_identity=run_options,
-            unit_identity=sorted(recipe.accepted),
+            fixed=fixed,
+            resolved=resolved,
             revision=REVISION,
+            has_special_text=has_special_text,
         )
 
     @property
@@ -217,7 +195,7 @@ class _Preparation:
             renderers=renderers,
             literal_text=LiteralText(tokenizer.special_ids),
             special_as_text=settings.special_as_text(),
-            encodes_apart=options.encode_apart or settings.stored.get("encode_apart", settings.follows_own_rows),
+            encodes_apart=options.encode_apart or settings.stored.get("encode_apart", False),
             accepted=accepted,
             bos_id=bos_id,
             refusal_of_pairs=refusal_of_pairs,
@@ -237,7 +215,7 @@ class _Preparation:
             )
 
     def _first_texts(self, tokenizer: LoadedTokenizer, recipe: ExampleRecipe, examples: list[Chat | Pair]) -> list[str]:
-        """The first examples as they will be tokenized."""
+        """The first examples as rendered text, on which the engine is chosen."""
         texts = [pair.prompt + pair.completion for pair in examples if isinstance(pair, Pair)]
         if chats := [chat for chat in examples if isinstance(chat, Chat)]:
             if getattr(tokenizer.reference, "sanitize_control_tokens", False):
@@ -250,7 +228,7 @@ class _Preparation:
         return texts
 
     def _render_both_ways(self, reference: Any, recipe: ExampleRecipe, chat: Chat) -> list[str]:
-        """A chat as text, once it is shown that `apply_chat_template` gives the same."""
+        """Render a chat, and raise unless `apply_chat_template` gives the same text. A bad chat gives none."""
         if isinstance(renderer := recipe.renderer_for(chat), str):
             raise DataError(f"The input has chats, and {renderer}.")
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from shardmill.base.errors import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.jobs.frame.earlier_versions import fixed_options
 from shardmill.jobs.options import TokenizerOptions
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 
@@ -20,13 +21,15 @@ class SeveralLeadingTokens(UsageError):
 
 @dataclass(frozen=True)
 class TokenizerSettings:
+    """Resolves a command's options about the tokenizer, given the dataset whose settings it follows, if any."""
+
     options: TokenizerOptions
     followed: Dataset | None
 
     @property
     def stored(self) -> dict[str, Any]:
         """The options of the dataset that is followed. An import has none until something is appended to it."""
-        return self.followed.manifest.command | self.followed.manifest.options if self.followed else {}
+        return self.followed.manifest.command | fixed_options(self.followed.manifest) if self.followed else {}
 
     @property
     def follows_own_rows(self) -> bool:
@@ -34,13 +37,14 @@ class TokenizerSettings:
         return bool(self.followed and self.followed.manifest.engine)
 
     def load(self) -> LoadedTokenizer:
+        """Load the tokenizer as the command or the followed dataset says. Raises if an append cannot use it."""
         name, trusted, as_saved = (
             self.options.tokenizer,
             self.options.trust_remote_code,
             self.options.tokenizer_as_saved,
         )
-        if as_saved is None and self.follows_own_rows:
-            as_saved = self.stored.get("tokenizer_as_saved", False)
+        if as_saved is None:
+            as_saved = self.stored.get("tokenizer_as_saved")
         tokenizer = LoadedTokenizer(name, trusted, as_saved)
         if self.followed is None:
             return tokenizer
@@ -52,9 +56,9 @@ class TokenizerSettings:
         return tokenizer
 
     def _refuse_other_steps(self, tokenizer: LoadedTokenizer, dataset: Dataset) -> None:
-        """A tokenizer's identity is its ids on a few strings, and other files might differ on others."""
+        """Compare the tokenizer's steps with the stored ones. Its identity covers only its ids on a few strings."""
         has_other_files = self.stored.get("tokenizer_files", tokenizer.files_hash) != tokenizer.files_hash
-        is_run_alike = self.stored.get("tokenizer_as_saved", False) == tokenizer.as_saved
+        is_run_alike = self.stored["tokenizer_as_saved"] == tokenizer.as_saved
         if not (has_other_files and is_run_alike and AS_RUN in dataset.vocabulary.files):
             return
         if tokenizer.differs_from(dataset.folder.read(f"{dataset.vocabulary.folder}/{AS_RUN}") or b""):
@@ -85,7 +89,7 @@ class TokenizerSettings:
     def special_as_text(self) -> bool:
         if self.options.special_as_text or self.options.special_as_tokens:
             return self.options.special_as_text
-        return bool(self.stored.get("special_as_text", not self.follows_own_rows))
+        return bool(self.stored.get("special_as_text", True))
 
     def doubts_special_text(self, tokenizer: LoadedTokenizer) -> bool:
         """Whether special tokens' text stays text by default alone, so that rows full of it must be refused."""

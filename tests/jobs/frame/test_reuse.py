@@ -1,7 +1,7 @@
 """Work is reused only where it is the same work, and nothing expensive is destroyed unannounced."""
 
-import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -9,8 +9,10 @@ import pytest
 
 import shardmill
 from shardmill import DataError
+from shardmill.formats.dataset import Dataset
 from shardmill.jobs.bank.job import ConvertWork
 from shardmill.jobs.frame import stage
+from shardmill.jobs.frame.build import UserCodeMachineError
 from shardmill.loaders import Records, RecordWriter, TarImages
 from tests.helpers import (
     HERE,
@@ -110,16 +112,109 @@ def test_a_dataset_of_an_earlier_computation_is_checked_and_not_trusted(tmp_path
     assert (file_hashes(tmp_path / "out"), shardmill.records(**job).status) == (before, "unchanged")
 
 
-def test_a_command_has_the_hash_that_version_1_gave_it(tmp_path, monkeypatch):
-    """So that repeating it after an upgrade does not tokenize everything again."""
-    monkeypatch.chdir(tmp_path)
-    os.utime(write_texts(tmp_path / "a.jsonl", ["rye"]), ns=(1, 1))
-    [tokenizer] = (ROOT / "tests/stored/v1/tokens").glob("tokenizer-*")
-    job = {"inputs": "/proc/self/cwd/a.jsonl", "tokenizer": tokenizer, "out": "out", **HERE}
-    shardmill.tokenize(**job, special_as_tokens=True)  # which was the default
-    request = json.loads((tmp_path / "out/manifest.json").read_text())["request"]
-    assert request == "12549d6512b418fc28e8a10d5e4e8ff2bc64cdccd1240d3421d2292388138906"
-    assert shardmill.tokenize(**job).status == "unchanged"
+def as_version(version, path):
+    """Leave in a manifest only what that version stored about its command."""
+
+    def change(manifest):
+        manifest["request"] = "0" * 64
+        for name in ("inputs", "header", "as_written", "split_by", "accept_loss"):
+            manifest["command"].pop(name, None)
+        if version == 1:
+            del manifest["command"]
+
+    resign(Path(path, "manifest.json"), change)
+
+
+class TestTheSameCommand:
+    @pytest.fixture
+    def files(self, tmp_path):
+        return [
+            write_rows(tmp_path / f"{name}.jsonl", [{"text": name * n, "body": "x"} for n in (1, 2)]) for name in "abc"
+        ]
+
+    @pytest.fixture
+    def records(self, tmp_path):
+        return lambda inputs, **options: shardmill.records(inputs, out=tmp_path / "out", **options, **HERE)
+
+    @pytest.mark.parametrize("version", [2, 3])
+    @pytest.mark.parametrize("limit", [0, 2, 3, 99])
+    def test_is_known_without_any_work_and_no_other_is_taken_for_it(self, records, files, worked, version, limit):
+        path = records(files[:2], max_samples=limit).path
+        if version == 2:
+            as_version(2, path)
+        worked.clear()
+        assert records(files[:2], max_samples=limit).status == "unchanged"
+        for inputs, other in [
+            (files[1::-1], {}),
+            (files[1:], {}),
+            (files[:2], {"max_samples": 1}),
+            (files[:2], {"header": False}),
+            (files[:2], {"where": "true"}),
+            (files[:2], {"map": lambda row: row}),
+        ]:
+            with pytest.raises(DataError, match="made from other inputs or options"):
+                records(inputs, **{"max_samples": limit} | other)
+        assert not worked
+
+    def test_has_the_default_of_an_option_that_the_dataset_does_not_know(self, records, files):
+        resign(Path(records(files).path, "manifest.json"), lambda manifest: manifest["command"].pop("skip_lines"))
+        assert records(files).status == "unchanged"
+        with pytest.raises(DataError, match="was made with skip_lines = 0, and this command has 1"):
+            records(files, skip_lines=1)
+
+    def test_of_version_1_is_checked_by_its_content(self, tokenize, files):
+        first = tokenize(files[0])
+        as_version(1, first.path)
+        with pytest.raises(DataError, match="too little to recognise its command. Making it again gave other content"):
+            tokenize(files[0], text_field="body")
+        again = tokenize(files[0])
+        assert (again.fingerprint, again.remarks[-1]) == (first.fingerprint, "The content is the same as before.")
+        assert tokenize(files[0]).status == "unchanged"
+
+    @pytest.mark.parametrize("version", [1, 2])
+    def test_appends_each_source_once(self, records, files, version):
+        as_version(version, records(files[:1], append=True, max_samples=99).path)
+        for count in (1, 2, 2, 3, 3):
+            assert records(files[:count], append=True, max_samples=99).ledger["written"] == 2 * count
+
+    def test_is_no_error_as_an_append_that_stopped_inside_a_file(self, records, files):
+        as_version(2, records(files, append=True, max_samples=3).path)
+        assert records(files, append=True, max_samples=3).status == "unchanged"
+
+    def test_takes_the_key_that_version_1_stored_for_its_reading(self, tmp_path):
+        path = shutil.copytree(ROOT / "tests/stored/v1/tokens", tmp_path / "tokens")
+        options = {"tokenizer": shardmill.info(path).tokenizer["folder"], "val_ratio": 0.3, "append": True, **HERE}
+        for name in ("spelt", "millet"):
+            shardmill.tokenize(write_texts(tmp_path / f"{name}.jsonl", [name]), out=path, **options)
+        assert len({entry.read_as for entry in Dataset.open(path).provenance}) == 1
+
+    def test_does_not_take_a_new_file_for_one_beyond_the_limit(self, records, files):
+        as_version(2, records(files[:1], append=True, max_samples=2).path)
+        assert records(files[:2], append=True, max_samples=2).ledger["written"] == 4
+
+    def test_reads_no_source_again_that_an_earlier_release_knew_by_another_key(self, records, files, monkeypatch):
+        with monkeypatch.context() as patch:
+            patch.setattr("shardmill.jobs.rows.job.reading_key", lambda *_, **__: "of version 2")
+            as_version(2, records(files[:1]).path)
+        status = files[0].stat()
+        files[0].write_text(files[0].read_text().replace("x", "y"))  # which only reading it again would show
+        os.utime(files[0], ns=(status.st_atime_ns, status.st_mtime_ns))
+        for count in (2, 3):
+            write_rows(files[count - 1], [{"text": "longer" * count}])
+            assert records(files[:count], append=True).ledger["written"] == 1 + count
+        with pytest.raises(DataError, match="a.jsonl has changed"):
+            records(files, append=True, where="true")
+
+
+def test_a_failure_is_not_the_functions_because_its_message_says_so(tokenize, tmp_path, small_units):
+    rows = [{"text": "a" * 99}] * 99 + [{"text": ["the map function"]}]
+    with pytest.raises(DataError, match="the map function.*\n.*\nFinished work is kept") as error:
+        tokenize(write_rows(tmp_path / "a.jsonl", rows), map=lambda row: row, overwrite=True)
+    assert "the function reads" not in str(error.value)
+
+
+def test_the_functions_fault_of_the_machine_is_still_that_after_pickling():
+    assert type(pickle.loads(pickle.dumps(UserCodeMachineError("no file")))) is UserCodeMachineError
 
 
 @pytest.mark.parametrize("harm", ["delete", "cut", "delete the tokenizer", "delete all"])
@@ -209,7 +304,7 @@ class TestBanks:
 
     def test_a_damaged_one_is_made_again(self, index, tmp_path):
         before = file_hashes(index)
-        vectors = shardmill.formats.dataset.Dataset.open(index).manifest.banks["teacher"].vectors
+        vectors = Dataset.open(index).manifest.banks["teacher"].vectors
         Path(index, vectors.list_name).unlink()
         assert "The bank 'teacher' is damaged" in str(shardmill.index(tmp_path / "tars/a.tar", out=index, **HERE))
         assert "being made again" in str(shardmill.bank(index, tmp_path / "b.pt", name="teacher", **HERE))

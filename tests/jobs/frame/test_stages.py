@@ -93,7 +93,8 @@ def test_a_kill_in_each_stage_resumes_to_the_same_bytes(tmp_path, tokenize, text
         assert file_hashes(resumed.path) == file_hashes(calm.path)
         units = [counts["units"] for counts in calm.stages.values()]
         assert [counts["resumed_units"] for counts in resumed.stages.values()][: number + 1] == [*units[:number], 1]
-        assert units[number] > 1 and "not used" not in str(resumed)
+        assert units[number] > 1
+        assert "not used" not in str(resumed)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -125,7 +126,8 @@ def test_a_loader_that_was_open_through_several_appends_still_finds_its_keys(tmp
     manifest = Dataset.open(tmp_path / "index").manifest
     kept = [np.load(file) for file in arrays_in(tmp_path / "index") if file.stem in manifest.outgrown]
     assert not manifest.superseded
-    assert len(kept) == 3 and all("first_row" in array.dtype.names for array in kept)
+    assert len(kept) == 3
+    assert all("first_row" in array.dtype.names for array in kept)
 
 
 def test_the_disk_grows_linearly_with_the_appends_and_open_loaders_keep_their_rows(tmp_path):

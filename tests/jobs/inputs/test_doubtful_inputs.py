@@ -133,7 +133,7 @@ def test_appends_do_not_map_the_files_again_that_an_earlier_kind_of_hash_covers(
 
     write_files(tmp_path / "in", ["a.jsonl"])
     with monkeypatch.context() as patch:
-        patch.setattr("shardmill.jobs.functions.user_code.KNOWN_BY_SOURCE", "")
+        patch.setattr("shardmill.jobs.functions.user_code.SOURCE_HASH", "")
         tokenize(tmp_path / "in", map=augment)
     for count, name in enumerate(["b.jsonl", "c.jsonl"], 2):
         write_files(tmp_path / "in", [name])

@@ -54,7 +54,8 @@ def test_a_prompt_is_on_one_side_whatever_its_answers_dialect_or_tokenizer(sft, 
         for make in [list(DIALECTS.values())[(n + answer) % len(DIALECTS)]]
     ]
     train, val = sides(sft(rows))
-    assert not train & val and 25 < len(val) < 55
+    assert not train & val
+    assert 25 < len(val) < 55
     alpaca = [DIALECTS["alpaca"](f"Question {n}?", "No template.") | {"n": n} for n in range(200)]
     assert sides(sft(alpaca, "other", tokenizer=tiny)) == [train, val]
 
@@ -76,7 +77,8 @@ def test_an_append_to_examples_of_version_2_keeps_their_rule(tmp_path):
     options |= {"tokenizer": before.tokenizer["folder"], "val_ratio": 0.5, "append": True, **HERE}
     summary = shardmill.sft(write_rows(tmp_path / "more.jsonl", rows), out=path, **options)
     held_out = in_validation(hash_each(canonical(list(row.values())) for row in rows), options["seed"], 0.5)
-    assert summary.splits["val"]["rows"] == held_out.sum() and 15 < held_out.sum() < 45
+    assert summary.splits["val"]["rows"] == held_out.sum()
+    assert 15 < held_out.sum() < 45
     assert "split_by_prompt" not in summary.options
     shardmill.verify(path, quiet=True)
 
@@ -93,7 +95,10 @@ def test_split_by_keeps_a_group_on_one_side_in_any_format_and_through_an_append(
     )
     summary = tokenize(tmp_path / "b.csv", append=True, **options | {"split_by": None})
     train, val = sides(summary, "repo", TokenDocuments)
-    assert not train & val and 10 < len(val) < 30 and first[0] <= train and first[1] <= val
+    assert not train & val
+    assert 10 < len(val) < 30
+    assert first[0] <= train
+    assert first[1] <= val
 
     examples = [{"prompt": row["text"], "completion": "Fine.", "repo": row["meta"]["repo"]} for row in rows]
     by_map = {"map": lambda row: row | {"n": row["repo"]}, "split_by": "n"}
@@ -167,7 +172,8 @@ def test_a_turn_after_the_last_answer_does_not_move_a_chat(sft):
     endings = ([], [say("user", "Thanks.")])
     summary = sft([{"n": n, "messages": chat + ending} for n, chat in enumerate(chats) for ending in endings])
     train, val = (set(SftExamples(summary.path, split).attribute("n").tolist()) for split in ("train", "val"))
-    assert val and train.isdisjoint(val)
+    assert val
+    assert train.isdisjoint(val)
 
 
 def test_a_name_that_datasets_cannot_load_is_refused_and_megatron_files_keep_theirs(divided, tmp_path):
@@ -195,7 +201,9 @@ def test_an_export_says_what_it_wrote_and_what_that_includes_or_lacks(divided, t
         f"from rest. It includes {marked['rest']} marked as duplicate. It shares {shared} with train. It lacks the "
         f"{added} documents that were appended after the selection was made."
     )
-    assert summary.findings["splits"]["chosen"]["marked"] == {"duplicate": marked["rest"]} and marked["rest"] and added
+    assert summary.findings["splits"]["chosen"]["marked"] == {"duplicate": marked["rest"]}
+    assert marked["rest"]
+    assert added
 
 
 def test_an_append_is_refused_whole_while_the_export_in_the_folder_is_of_a_dropped_selection(divided, tokenize):
@@ -214,7 +222,8 @@ def test_an_export_in_the_folder_that_cannot_follow_an_append_is_deleted_until_i
     shardmill.dedup(divided, **HERE)
     [file, _] = shardmill.export(divided, format="parquet", split="train", out=divided, **HERE).files
     summary = tokenize(["oats", "rye", "spelt"], val_ratio=0.1, append=True)
-    assert summary.status == "appended" and "cannot be renewed. Its old files" in str(summary)
+    assert summary.status == "appended"
+    assert "cannot be renewed. Its old files" in str(summary)
     assert not [name for name in file_hashes(divided) if name.endswith(".parquet")]
     shardmill.dedup(divided, **HERE)
     assert len(pq.read_table(file)) == len(Dataset.open(divided).split("train"))

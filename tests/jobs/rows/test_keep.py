@@ -50,7 +50,8 @@ def test_each_row_of_each_split_has_its_own_values(tokenize, rows, tiny, tmp_pat
 )
 def test_the_type_is_that_of_all_the_units(tokenize, tmp_path, given, type_):
     summary = tokenize(write_rows(tmp_path / "in.jsonl", padded(given)), keep="x")
-    assert (summary.attributes["x"]["type"], values(summary.path, "x")) == (type_, given) and summary.units > 2
+    assert (summary.attributes["x"]["type"], values(summary.path, "x")) == (type_, given)
+    assert summary.units > 2
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,8 @@ def test_an_append_repeats_keep_and_may_widen_the_type(tokenize, tmp_path):
     with pytest.raises(DataError, match="cannot begin to keep it"):
         tokenize(second, append=True, keep=["x", "y"])
     summary = tokenize(second, append=True, keep="x", where="true")
-    assert summary.attributes["x"]["type"] == "float" and values(path, "x") == [1, 2.5]
+    assert summary.attributes["x"]["type"] == "float"
+    assert values(path, "x") == [1, 2.5]
     assert "The rows before were chosen by --where 'y = 0'." in summary.remarks
 
 

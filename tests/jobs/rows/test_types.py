@@ -89,7 +89,8 @@ def test_a_rows_answer_does_not_depend_on_its_neighbours(records, where):
     for _ in range(3):
         rows = [{"l": values[n], "n": n} for n in rng.sample(range(len(values)), len(values))]
         assert sorted(column(records(rows, where=where), "n")) == alone
-    assert 0 in alone and 1 not in alone
+    assert 0 in alone
+    assert 1 not in alone
 
 
 @pytest.mark.parametrize("type_", [np.float32, np.float16])
@@ -102,7 +103,8 @@ def test_a_narrow_float_is_the_decimal_that_it_stands_for(records, tmp_path, typ
     kept = records(table, keep=["n", "score", "meta.deep", "new"], map=lambda row: row | {"new": type_(row["score"])})
     shardmill.annotate(kept.path, from_=f"{kept.path}.parquet", on="n", keep="joined=score", **HERE)
     for name in ("score", "deep", "new", "joined"):
-        assert chosen(kept, f"{name} >= 0.7", "n") == [1, 2] and chosen(kept, f"{name} = 0.7", "n") == [1]
+        assert chosen(kept, f"{name} >= 0.7", "n") == [1, 2]
+        assert chosen(kept, f"{name} = 0.7", "n") == [1]
     assert chosen(kept, "score::float >= 0.7", "n") == [1, 2]
     assert column(kept, "score") == scores.to_pylist(), "the records themselves stay exact"
 
@@ -125,7 +127,8 @@ def test_a_double_is_never_taken_for_a_narrow_float(records):
 )
 def test_cells_that_a_number_would_change_stay_text_through_an_export(records, tmp_path, small_units, name, cells):
     summary = records(f"{name},pad\n" + "".join(f"{cell},{'x' * 4000}\n" for cell in cells), keep=f"kept={name}")
-    assert summary.attributes["kept"]["type"] == "string" and "stored as text" in str(summary)
+    assert summary.attributes["kept"]["type"] == "string"
+    assert "stored as text" in str(summary)
     [file] = shardmill.export(summary.path, format="parquet", out=tmp_path / "export", **HERE).files[:1]
     assert pq.read_table(file)["kept"].to_pylist() == cells
 
@@ -168,7 +171,8 @@ def test_units_of_another_release_of_duckdb_are_not_resumed(records, rows, small
     assert workers.versions()["duckdb"] == duckdb.__version__
     monkeypatch.setitem(workers.versions(), "duckdb", "0.1")
     summary = shardmill.records(source, where="id > 1", out=tmp_path / "out", **HERE)
-    assert summary.resumed_units == 0 and "2 units with other inputs, options or code" in str(summary)
+    assert summary.resumed_units == 0
+    assert "2 units with other inputs, options or code" in str(summary)
 
 
 @pytest.mark.parametrize(

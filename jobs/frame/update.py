@@ -1,0 +1,142 @@
+"""Making or extending a dataset's rows: what a command means for the dataset that is there, and the commit.
+
+A command may meet no dataset, its own result, a damaged or outdated result of its own, or another command's. Its own
+result stands, and another command's is replaced only under --overwrite. In doubt the rows are made again, and replace
+the stored ones only if they are the same, so that repeating a command never changes what a trainer reads.
+"""
+
+from collections.abc import Sequence
+
+from shardmill.base.errors import DataError
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import describe_by_role
+from shardmill.formats.dataset.manifest import Manifest
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.request import Request
+from shardmill.storage.files import Source
+
+
+class DatasetUpdate:
+    """One command's change to a dataset's rows. Call `begin`; if that gives true, run the stages and call `commit`."""
+
+    def __init__(self, build: Build, request: Request) -> None:
+        self._build, self._request = build, request
+        self._why_rebuilt: str | None = None  # set if the dataset seems to be this request's, and is made again
+        self._is_damaged = False
+
+    def begin(self) -> bool:
+        """Whether there is work to do. Raises if the folder holds something that this command must not replace."""
+        build = self._build
+        build.name(self._request)
+        if build.existing is None:
+            build.refuse_work_of_another_tokenizer()
+            return True
+        if build.mode.overwrite:
+            self._warn_of_attachments(build.existing.manifest)
+            return True
+        return self._begin_on(build.existing)
+
+    def commit(self, manifest: Manifest) -> None:
+        """Store the command in the manifest, carry the attachments over, and swap the manifest in."""
+        build, request, base = self._build, self._request, self._build.base
+        manifest.request, manifest.command = request.digest, request.command
+        manifest.revision = min(request.revision, base.manifest.revision) if base else request.revision
+        if self._why_rebuilt and build.existing:
+            self._require_the_same_content(manifest, build.existing.manifest)
+        if base:
+            if outgrown := {name: a for name, a in base.manifest.attachments.items() if name not in request.keeps}:
+                build.outcome.remarks.append(
+                    f"The new rows are not in {describe_by_role(outgrown)}. Run the same commands again to add them."
+                )
+            manifest = manifest.with_attachments(outgrown | manifest.attachments)
+        else:
+            manifest = build.output.with_attachments_kept(manifest)
+        keeps_old_files = bool(base or self._why_rebuilt) and not self._is_damaged
+        build.commit(build.with_fresh_selections(manifest), keep_existing=keeps_old_files)
+
+    def _begin_on(self, existing: Dataset) -> bool:
+        build, request, manifest = self._build, self._request, existing.manifest
+        kept = [attribute for attribute in manifest.attributes.values() if attribute.is_kept]
+        damage = existing.damage(manifest.own_tables() + [table for each in kept for table in each.tables()])
+        if damage and build.mode.append:
+            raise DataError(f"{damage} Restore it from a copy, or build the dataset again with --overwrite.")
+        has_lost_its_sources = damage and existing.damage([manifest.sources])
+        entries = None if has_lost_its_sources else list(existing.provenance)
+        difference, doubt = request.difference(manifest, entries, build.mode.append), self._doubt_about(existing)
+        if dropped := [name for name in request.keeps if name not in manifest.attachments]:
+            damage = damage or f"The attribute {dropped[0]!r} has been dropped."
+        if build.mode.append and (difference or doubt or damage):
+            if manifest.revision != request.revision:
+                build.warn(
+                    "The rows that the dataset holds were made by an earlier release, which got some inputs wrong. "
+                    "They stay as they are: build it again with --overwrite to have all rows made alike."
+                )
+            return True
+        if difference:
+            raise DataError(
+                f"{build.folder.url} already holds a dataset, made from other inputs or options: {difference}. "
+                "Pass --append to add to it, or --overwrite to replace it."
+            )
+        if not damage:
+            refuse_old_losses(build, existing, request.sources)
+        if not (damage or doubt):
+            self._report_damaged_attachments(existing)
+            build.already_done()
+            return False
+        self._is_damaged, self._why_rebuilt = bool(damage), damage or doubt
+        build.warn(f"{self._why_rebuilt} It is being made again, and is replaced only by the same content.")
+        return True
+
+    def _doubt_about(self, existing: Dataset) -> str | None:
+        """Why a dataset may not be this request's result, even though no difference shows."""
+        if existing.manifest.revision != self._request.revision:
+            return f"{existing.folder.url} was made by a release that computed its rows in another way."
+        if not self._request.can_be_compared_with(existing.manifest):
+            return f"{existing.folder.url} was made by a release that stored too little to recognise its command."
+        return None
+
+    def _require_the_same_content(self, new: Manifest, old: Manifest) -> None:
+        """The rows must be the same, and so must the attributes that are made along with them."""
+        kept = [name for name in self._request.keeps if name in old.attributes]
+        has_its_values = all(new.attributes[name].content == old.attributes[name].content for name in kept)
+        if not has_its_values or new.content_fingerprint() != old.fingerprint:
+            raise DataError(
+                f"{self._why_rebuilt} Making it again gave other content, so it was left as it is. "
+                "Pass --overwrite to replace it."
+            )
+        self._build.outcome.remarks.append("The content is the same as before.")
+
+    def _warn_of_attachments(self, present: Manifest) -> None:
+        """A replacement keeps the attachments if it has the same rows, which shows only when the work is done."""
+        build, keeps = self._build, self._request.keeps
+        made_again = [name for name, each in present.attributes.items() if each.is_kept and name in keeps]
+        others = {name: each for name, each in present.attachments.items() if name not in made_again}
+        if present.kind != self._request.kind or others.keys() & set(keeps):
+            build.output.refuse_to_lose_attachments(kept=made_again)
+        if others:
+            build.tell(
+                f"{build.folder.url} has {describe_by_role(others)}. If the rows turn out to be others, the job stops "
+                "before it replaces them, and keeps its work."
+            )
+
+    def _report_damaged_attachments(self, dataset: Dataset) -> None:
+        if not (dataset.manifest.attachments and dataset.damage()):  # one listing clears them all
+            return
+        for name, attachment in dataset.manifest.attachments.items():
+            if damage := dataset.damage(attachment.tables()):
+                advice = "Run its command again to mend it."
+                self._build.outcome.remarks.append(f"The {attachment.role} {name!r} is damaged: {damage} {advice}")
+
+
+def refuse_old_losses(build: Build, dataset: Dataset, sources: Sequence[Source]) -> None:
+    """Raise if an earlier run skipped rows of these sources. Without --skip-errors, success means that none is lost."""
+    urls = {source.url for source in sources}
+    latest_entries = {entry.url: entry for entry in dataset.provenance if entry.url in urls}
+    with_losses = [entry for entry in latest_entries.values() if entry.taken.lost]
+    if with_losses and not build.mode.skip_errors:
+        count, first = sum(entry.taken.lost for entry in with_losses), with_losses[0]
+        raise DataError(
+            f"{build.folder.url} was made with --skip-errors, and lost {count:,} rows or files of these inputs, "
+            f"the first in {first.name}. `shardmill info --losses` lists them. Pass --skip-errors to accept "
+            "that, or build it again with --overwrite to try them again."
+        )
