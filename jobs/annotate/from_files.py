@@ -1,144 +1,192 @@
 """`annotate --from`: fields of other files become attributes of the rows that have the same key.
 
-The files are read into a table of keys and values. Both sides' keys are shuffled by their hashes and joined. Each
-value then travels to the rows that asked for it, in fragments of a fixed size, since a shuffle's records have one.
+The files are read into a table of keys, with a table of values for each kept field. They are the build side of a join,
+the dataset's rows are its probe side, and each field is a payload. After an append all the rows are joined again.
 """
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from shardmill.base.arrays import Array, ranges, spread
-from shardmill.base.errors import require
-from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
-from shardmill.formats.rows.attributes import Values, read_stored
-from shardmill.formats.table import TableReader, write_shards, write_table
-from shardmill.formats.table.digest import hash_json
+from shardmill.base.arrays import pack_bytes
+from shardmill.base.errors import DataError, require
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Attribute
+from shardmill.formats.rows.attributes import attribute_named, attribute_types, require_attribute
+from shardmill.formats.table import INT64, Field, Schema
+from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
-from shardmill.jobs.attach.key_join import DatasetKeys, KeyJoin, KeyRecipe
+from shardmill.jobs.attach.join import PAYLOAD_HASH, Matches, Side, hash_join
+from shardmill.jobs.attach.join.by_folder import BY_FOLDER, qualifiers_by_folder
+from shardmill.jobs.attach.join.payloads import partition_rows_for, send_payloads
+from shardmill.jobs.attach.join.sides import AttributeKeys, KeyColumn, SampleKeys, encode_optional_key
 from shardmill.jobs.attach.side_rows import SideFiles, SideRows
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.shuffle import ByPosition, Shuffled, shuffle
-from shardmill.jobs.frame.stage import Receipt, shards_in
-from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.inputs.rows import MISSING, Reading, Rejected, Row, Unreadable, find_field, no_such_field
 from shardmill.jobs.options import AnnotateOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
-from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
-from shardmill.storage.folder import Folder
+from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
+from shardmill.jobs.rows.values import as_plain, whole_if_it_is
+from shardmill.jobs.stored.units import Positions
 
-_FRAGMENT_BYTES = 23
-_FRAGMENT = np.dtype([("position", "<i8"), ("size", "u1"), ("bytes", "u1", _FRAGMENT_BYTES)])
-_PARTITION_BYTES = 16 << 20  # of one attribute's values, about
+_KEYS: Schema = {"keys": Field("|u1", ends="ends"), "ends": INT64, PAYLOAD_HASH: Field("<u8"), "origin": INT64}
 
 
 def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
-    dataset, keep = dataset_to_attach_to(build), parse_keep(options.keep)
+    dataset, keep, as_text = dataset_to_attach_to(build), parse_keep(options.keep), kept_as_text(options.keep)
     require(options.on or dataset.manifest.traits.is_index, "Name the files' key with --on.")
     on = options.on or "key"
-    keys, key_field = DatasetKeys.named_by(dataset, on, options.root)
-    require(keys.index or not options.by_folder, "--by-folder is for a join by the keys of an index's samples.")
+    key_attribute, key_field = _parse_on(dataset, on)
+    index = None if key_attribute else TarIndex(dataset, options.root)
+    require(index or not options.by_folder, "--by-folder is for a join by the keys of an index's samples.")
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
-    files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=kept_as_text(options.keep)))
-    pending = {
-        name: PendingAttachment(
+    files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=as_text))
+    shaping = files.identity | {"on": on, "by_folder": options.by_folder}
+    pending = [
+        PendingAttachment(
             build=build,
             dataset=dataset,
             name=name,
             kind=Attribute,
             command="annotate --from",
-            options={"from": hash_json(files.identity), "on": on, "by_folder": options.by_folder},
-            inputs=keys.identity,
+            options=shaping | {"field": field, "as_text": name in as_text},
+            inputs=[key_attribute, dataset.manifest.attributes.get(key_attribute or "")],
         )
-        for name in keep
-    }
-    if not claim(list(pending.values())):
+        for name, field in keep.items()
+    ]
+    if not (pending := claim(pending)):
         return
     if build.mode.dry_run:
         return build.planned(0, files.plan)
 
-    side = files.read("read", KeyRecipe(key_field, list(keep.values())), key_field)
-    step = _partition_rows_for(side)
-    positions = Positions([table.rows for table in dataset.manifest.splits.values()], step)
-    side_positions = Positions([len(side.rows)], step)
-    requests = KeyJoin(build, keys, positions, side, side_positions, options.by_folder).run()
+    rows = files.read("read", _KeyRecipe(key_field, list(keep.values())), key_field)
+    payloads = {each: rows.kept[each.name].splits["train"] for each in pending}
+    splits = dataset.manifest.splits
+    positions = Positions([table.rows for table in splits.values()], partition_rows_for(payloads.values()))
+    build_side = _FileKeys(build, rows, index, options.by_folder)
+    probe_side = _OneKeyPerSample(index) if index else AttributeKeys(dataset, str(key_attribute), positions)
+    matches = hash_join(build, build_side, probe_side, positions.step)
+    _refuse_unclear_matches(dataset, build_side, probe_side, matches)
+    _report(build, dataset, build_side, probe_side, matches)
 
-    attributes = {}
     made_from = f"annotate --from {files} --on {on} --keep {' --keep '.join(as_list(options.keep))}"
-    if options.by_folder:
-        made_from += " --by-folder"
-    units = positions.units()
-    for name, kept in side.kept.items():
-        send = _Send(TableReader(build.folder, kept.splits["train"]), kept, requests, positions.partitioning(_FRAGMENT))
-        sent = build.receipts(f"send {name}", send, side_positions.units(), [kept, requests.identity, positions])
-        fragments = shuffle(build, name, send.by_position, sent)
-        write = _Write(build.folder, kept, fragments)
-        written = list(build.receipts(f"write {name}", write, units, [kept.type, fragments.identity]))
-        splits = {}
-        for part, split in enumerate(dataset.manifest.splits):
-            own = (receipt for unit, receipt in zip(units, written, strict=True) if unit.part == part)
-            splits[split] = write_table(build.folder, VALUE_COLUMNS[kept.type], shards_in(own, "values"))
-        attributes[pending[name]] = Attribute(
-            type=kept.type, splits=splits, made_from=made_from, **pending[name].record
-        )
+    made_from += " --by-folder" if options.by_folder else ""
+    attributes = {}
+    for each, payload in payloads.items():
+        tables = dict(zip(splits, send_payloads(build, each.name, matches, payload, positions), strict=True))
+        attributes[each] = Attribute(type=rows.kept[each.name].type, splits=tables, made_from=made_from, **each.record)
     commit(attributes)
 
 
-def _partition_rows_for(side: SideRows) -> int:
-    """Fewer where the strings are long."""
-    most_values = max(attribute.splits["train"].counts["value"] for attribute in side.kept.values())
-    return max(min(partition_rows(), _PARTITION_BYTES * len(side.rows) // max(most_values, 1)), 1)
+def _parse_on(dataset: Dataset, on: str) -> tuple[str | None, str]:
+    """From `FIELD` or `ATTRIBUTE=FIELD`, the attribute and the files' field. None stands for an index's own keys."""
+    name, equals, field = on.partition("=")
+    if not equals:
+        name, field = on.rpartition(".")[2], on
+    require(name and field, f"--on takes FIELD or ATTRIBUTE=FIELD, not {on!r}.")
+    types = attribute_types(dataset)
+    if dataset.manifest.traits.is_index and not equals and name not in types:
+        return None, field
+    advice = "A key must be stored with the rows, by --keep. If it has another name here, pass --on NAME=FIELD."
+    name = attribute_named(dataset, name, advice)
+    require(types[name] in ("integer", "string"), f"A key is text or an integer, and {name!r} is a {types[name]}.")
+    for split, table in dataset.manifest.splits.items():
+        require_attribute(dataset, name, split, table.rows)
+    return name, field
 
 
 @dataclass
-class _Send:
-    table: TableReader
-    kept: Attribute
-    requests: Shuffled
-    by_position: ByPosition
+class _KeyRecipe:
+    """Stores each row's key, and a hash of its kept values."""
 
-    def __call__(self, unit: PositionRange) -> Receipt:
-        values, runs = read_stored(self.table, self.kept.type, unit.start, unit.stop), []
-        for block in self.requests.blocks(unit):  # one key can be that of very many rows
-            requests = block[values.known[block["side_row"] - unit.start]]
-            for low, high in ranges(0, len(requests), self.by_position.step):
-                rows, positions = requests["side_row"][low:high] - unit.start, requests["position"][low:high]
-                runs += self.by_position.write_run(self.table.folder, _fragments(values, rows, positions))
-        return Receipt({"runs": runs})
+    key_field: str
+    value_fields: list[str]
+    schema = _KEYS
 
+    def parse(self, rows: list[Row]) -> Parsed:
+        return parse_each(rows, self._parse_row)
 
-def _fragments(values: Values, rows: Array, positions: Array) -> Array:
-    """At least one for each value, since none at all means null."""
-    offsets = values.offsets
-    if offsets is None:  # numbers, which are all of one size
-        offsets = np.arange(len(values.known) + 1) * values.data.itemsize
-    counts = np.maximum(-(-(offsets[rows + 1] - offsets[rows]) // _FRAGMENT_BYTES), 1)
-    starts = np.repeat(offsets[rows], counts) + _FRAGMENT_BYTES * spread(np.zeros_like(counts), counts)
-    padded = np.concatenate([values.data.view(np.uint8), np.zeros(_FRAGMENT_BYTES, np.uint8)])
-    fragments = np.empty(len(starts), _FRAGMENT)
-    fragments["position"] = np.repeat(positions, counts)
-    fragments["size"] = np.minimum(np.repeat(offsets[rows + 1], counts) - starts, _FRAGMENT_BYTES)
-    fragments["bytes"] = np.lib.stride_tricks.sliding_window_view(padded, _FRAGMENT_BYTES)[starts]
-    return fragments
+    def encode(self, parsed: Parsed) -> Encoded:
+        keys, lengths = pack_bytes(parsed.items)
+        return Encoded({"keys": keys, "ends": lengths, PAYLOAD_HASH: parsed.hashes})
+
+    def _parse_row(self, row: dict[str, Any]) -> tuple[bytes, bytes] | Rejected:
+        if (found := find_field(row, self.key_field)) is MISSING:
+            raise Unreadable(no_such_field([self.key_field], row, "--on"))
+        value_of_key, *values = as_plain([found, *(find_field(row, name) for name in self.value_fields)])
+        if (key := encode_optional_key(value_of_key)) is None:
+            return Rejected("no key")
+        return key, repr(list(map(whole_if_it_is, values))).encode()
 
 
-@dataclass
-class _Write:
-    folder: Folder
-    kept: Attribute
-    fragments: Shuffled
+class _FileKeys(KeyColumn):
+    """The keys of the files. With `--by-folder`, each is qualified by the folder of tars that its file is for."""
 
-    def __call__(self, unit: PositionRange) -> Receipt:
-        fragments, schema = self.fragments.read(unit), VALUE_COLUMNS[self.kept.type]
-        fragments = fragments[np.argsort(fragments["position"], kind="stable")]
-        rows = fragments["position"] - unit.first_position
-        is_filled = np.arange(_FRAGMENT_BYTES) < fragments["size"][:, None]
-        data = fragments["bytes"][is_filled]
-        columns: dict[str, Any] = {"known": np.bincount(rows, minlength=len(unit)) > 0}
-        if self.kept.type == "string":
-            columns |= {"value": data, "ends": np.bincount(rows, weights=fragments["size"], minlength=len(unit))}
-        else:
-            columns["value"] = np.zeros(len(unit), schema["value"].type)
-            columns["value"][rows] = data.view(schema["value"].type)
-        return Receipt({"values": write_shards(self.folder, schema, columns)})
+    def __init__(self, build: Build, rows: SideRows, index: TarIndex | None, by_folder: bool) -> None:
+        self.file_rows, self._qualifier_of_file = rows, list[str]()
+        if index and by_folder:
+            self._qualifier_of_file = qualifiers_by_folder(build, index, [entry.url for entry in rows.provenance])
+        super().__init__("the files' keys", rows.rows, index, self._qualifier_of_file)
+
+    def qualify(self, keys: list[bytes], first_row: int) -> tuple[list[str], list[bytes]]:
+        if not self._qualifier_of_file:
+            return super().qualify(keys, first_row)
+        files = self.file_rows.provenance.sources_of(self.table, first_row, first_row + len(keys))
+        return [self._qualifier_of_file[file] for file in files.tolist()], keys
+
+
+class _OneKeyPerSample(SampleKeys):
+    """An index's own keys. A sample takes one value, so the files must not have two ways to spell its key."""
+
+    def use_qualifiers(self, qualifiers: list[str]) -> None:
+        if "" in qualifiers and len(qualifiers) > 1:
+            raise DataError(
+                f"Some keys of the files name a folder or tar of the index, as {max(qualifiers)!r}, and some name "
+                "none. Qualify all of them."
+            )
+        super().use_qualifiers(qualifiers)
+        for shard, own in self.qualifiers_of_shard.items():
+            if len(own) > 1:
+                raise DataError(f"The files' keys call {self.index.tar(shard).url} both {own[0]!r} and {own[1]!r}.")
+
+
+def _refuse_unclear_matches(dataset: Dataset, files: _FileKeys, rows: Side, matches: Matches) -> None:
+    if matches.conflict:
+        first, second = map(files.file_rows.place, matches.conflict)
+        advice = f" {BY_FOLDER}" if files.index and dataset.manifest.duplicate_keys else ""
+        raise DataError(
+            f"{second}: the key {files.examples(matches.conflict[:1])} has other values than in {first}. A key may be "
+            f"repeated only with the same values.{advice}"
+        )
+    if isinstance(rows, SampleKeys):
+        rows.refuse_ambiguous_keys(files, matches)
+    if not matches.pairs.count:
+        rows_name = dataset.manifest.traits.rows_name
+        raise DataError(
+            f"No key of the files matches one of the {rows_name}. The files have "
+            f"{files.examples(matches.unmatched_build.first_rows)}; the {rows_name} have "
+            f"{rows.examples(matches.unmatched_probe.first_rows)}. Is --on right?"
+        )
+
+
+def _report(build: Build, dataset: Dataset, files: _FileKeys, rows: Side, matches: Matches) -> None:
+    rows_name, remarks = dataset.manifest.traits.rows_name, build.outcome.remarks
+    remarks.append(f"Matched {matches.pairs.count:,} of {rows.rows:,} {rows_name}.")
+    if unmatched := matches.unmatched_probe:
+        some = rows.examples(unmatched.first_rows)
+        remarks.append(f"Null, since the files lack their keys: {unmatched.count:,} {rows_name}, such as {some}.")
+    if keyless := rows.rows - matches.probe_keys:
+        remarks.append(f"Null, since they have no key: {keyless:,} {rows_name}.")
+    if unused := matches.unmatched_build:
+        some = files.examples(unused.first_rows)
+        usual_cause = " Downloads that failed leave such keys." if files.index else ""
+        remarks.append(f"Keys that only the files have: {unused.count:,}, such as {some}.{usual_cause}")
+    if matches.duplicates:
+        remarks.append(f"Rows of the files that repeat a key and its values: {matches.duplicates.count:,}.")
+    build.outcome.findings = {
+        "matched": matches.pairs.count,
+        "unmatched": unmatched.count,
+        "without_key": keyless,
+        "unused_keys": unused.count,
+        "repeated_keys": matches.duplicates.count,
+    }

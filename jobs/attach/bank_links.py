@@ -1,4 +1,8 @@
-"""From vectors that know their images to a bank in which each image also knows its vector: for `bank` and `embed`."""
+"""The last stages of `bank` and `embed`: inverting the links from vectors to images, and committing the bank.
+
+Both jobs know each vector's sample and image member. A loader also needs each member's vector. The vectors may be in
+any order, and are too many for one process, so the links are shuffled into the order of the samples.
+"""
 
 from dataclasses import dataclass
 
@@ -14,12 +18,13 @@ from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import ByPosition, Partition, RowRange, Shuffled, row_ranges, shuffle
 from shardmill.jobs.frame.stage import Receipt, shards_in
 
-LINKS: Schema = {"sample": INT64, "member": INT64}
+LINKS: Schema = {"sample": INT64, "member": INT64}  # each vector's sample and image member, or NONE
 _ROWS: Schema = {"row": INT64}
 _LINK = np.dtype([("sample", "<i8"), ("member", "<i8"), ("row", "<i8")])
 
 
 def vector_schema(dtype: str, width: int) -> Schema:
+    """The columns of a bank's table of vectors. NumPy has no bfloat16, so that is stored as uint16."""
     return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
 
 
@@ -38,6 +43,8 @@ class LinkedVectors:
 
 @dataclass
 class _SortLinks:
+    """Runs on a worker: sends some vectors' links to their samples, and lists the vectors that have an image."""
+
     links: TableReader
     by_sample: ByPosition
 
@@ -55,6 +62,8 @@ class _SortLinks:
 
 @dataclass
 class _WriteRows:
+    """Runs on a worker: writes the bank row of each member of a partition of samples, or NONE."""
+
     index: TarIndex
     links: Shuffled
     by_sample: ByPosition
@@ -70,7 +79,8 @@ class _WriteRows:
         members = links["member"]
         if self.are_of_samples:
             members = self.index.image_members_between(start, stop)[links["sample"] - start]
-        members = np.where(members == NONE, offsets[links["sample"] - start], members)
+        first_members = offsets[links["sample"] - start]  # these stand for the samples that have no image
+        members = np.where(members == NONE, first_members, members)
         rows, places = np.full(offsets[-1] - offsets[0], NONE), members - offsets[0]
         rows[places] = links["row"]
         clash = []  # two vectors that name one image

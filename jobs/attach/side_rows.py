@@ -1,20 +1,20 @@
-"""Files that a job reads beside its dataset, such as scores or test items. They are read as any input is."""
+"""Files that a job reads besides its dataset, such as scores or test items, in any input format."""
 
 import contextlib
 from dataclasses import dataclass
 from itertools import islice
 
 from shardmill.formats.dataset.attachments import Attribute
-from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.provenance import Provenance
 from shardmill.formats.table import Table, TableReader
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.inputs.named import Inputs, NamedInputs
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import cut
 from shardmill.jobs.options import Inputs as Given
-from shardmill.jobs.options import as_list
+from shardmill.jobs.options import ReadingOptions, as_list
 from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.named_fields import NamedFields
@@ -27,22 +27,26 @@ _LISTED_LOSSES = 5
 
 @dataclass(frozen=True, kw_only=True)
 class SideRows:
+    """The rows of some files as tables in the job's folder, with where each row came from."""
+
     rows: TableReader
     sources: Table
     losses: Table
-    ledger: Ledger
-    kept: dict[str, Attribute]
+    kept: dict[str, Attribute]  # the fields of `--keep`, by name. Each has the one split `train`
 
     @property
     def provenance(self) -> Provenance:
         return Provenance(TableReader(self.rows.folder, self.sources), TableReader(self.rows.folder, self.losses))
 
     def place(self, row: int) -> str:
+        """A row's file and line, for a message."""
         return self.provenance.describe(self.rows, row)
 
 
 @dataclass(frozen=True)
 class SideFiles:
+    """Files that `find` has listed. A job names its command by their `identity`, and then calls `read`."""
+
     build: Build
     inputs: Inputs
     choices: RowChoices
@@ -55,12 +59,13 @@ class SideFiles:
         return cls(build, inputs, choices)
 
     @property
-    def identity(self) -> object:
-        identity = [self.inputs.sources, self.inputs.reading.identity, self.choices.keep_identity]
-        return [*identity, "as written"] if self.inputs.reading.as_written else identity
+    def identity(self) -> dict[str, object]:
+        """The files and how they are read, as named options of the command."""
+        return {"files": hash_json(self.inputs.sources), **ReadingOptions.of(self.inputs.reading).shaping()}
 
     @property
     def plan(self) -> dict[str, object]:
+        """What a dry run says of the files."""
         return describe_sources({source.url: source.size for source in self.inputs.sources})
 
     def __str__(self) -> str:
@@ -69,13 +74,14 @@ class SideFiles:
         return f"{name} and {len(others):,} more" if others else name
 
     def read(self, label: str, recipe: Recipe, settings: object) -> SideRows:
+        """Run a stage that turns the files' rows into a table. `settings` is all that shapes the recipe's output."""
         build, reading = self.build, self.inputs.reading
         units = cut(self.inputs.sources, reading)
         fields = NamedFields(build, self.choices, ["train"], units[0].pieces[0], reading)
         fields.warn_of_misspellings()
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
         work = RowWork(recipe, reading, build.folder, Splitting(), build.mode.skip_errors, self.choices)
-        settings = [settings, reading.identity, self.choices.keep_identity]
+        settings = [settings, reading, self.choices.keep_identity]
         with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
                 merge.add(unit.sources, receipt)
@@ -86,15 +92,9 @@ class SideFiles:
             rows=TableReader(build.folder, tables["splits"]["train"]),
             sources=tables["sources"],
             losses=tables["losses"],
-            ledger=tables["ledger"],
             kept=fields.attributes({"request": build.request.digest}),
         )
-        self._report_dropped(rows)
+        if dropped := ", ".join(f"{count:,} ({reason})" for reason, count in tables["ledger"].dropped.items()):
+            build.outcome.remarks.append(f"Left out of {self}: {dropped}.")
+        build.outcome.remarks += [f"Lost: {loss}" for loss in islice(rows.provenance.losses(), _LISTED_LOSSES)]
         return rows
-
-    def _report_dropped(self, rows: SideRows) -> None:
-        remarks = self.build.outcome.remarks
-        if dropped := ", ".join(f"{count:,} ({reason})" for reason, count in rows.ledger.dropped.items()):
-            remarks.append(f"Left out of {self}: {dropped}.")
-        for loss in islice(rows.provenance.losses(), _LISTED_LOSSES):
-            remarks.append(f"Lost: {loss}")

@@ -1,4 +1,7 @@
-"""Finding a bank's feature files, and the files that hold their keys."""
+"""Finding a bank's feature files, and the files that hold their keys.
+
+The files' order is the order of the bank's rows, so a file that is missing from a numbered series is an error.
+"""
 
 import contextlib
 import re
@@ -12,7 +15,9 @@ from shardmill.storage.files import Source, locate
 from shardmill.storage.folder import Folder
 from shardmill.storage.location import Location
 
+# The endings of a file of keys, in place of the extension of the array file that it lies beside.
 KEY_FILES = (".parquet", ".keys.txt", "_keys.txt", ".txt", ".keys.npy", "_keys.npy")
+# The kinds of feature file. Only the first kind that a folder has is read, since a later one may hold its keys.
 _IN_A_FOLDER = (r"features_.*\.pt", r"(?!.*[._]keys\.npy$|jpg_offset_index).*\.np[yz]", r".*\.parquet")
 _PATTERN_OR_FILE = re.compile(r"[*?\[{]|\.(pt|np[yz]|parquet)$")
 _NUMBERED = re.compile(r"(?P<stem>.*/(?:.*[_.-])?)(?P<number>[0-9]+)\.\w+")
@@ -22,8 +27,10 @@ CLIP_RETRIEVAL = re.compile(r"(?P<folder>.*)/(img|text)_emb/\2_emb_(?P<number>[0
 
 @dataclass(frozen=True)
 class FeatureFile:
+    """A file of vectors, which is one unit of the conversion."""
+
     source: Source
-    keys: Source | None  # the file beside it
+    keys: Source | None  # a file beside it that may hold its keys
 
     @property
     def size(self) -> int:
@@ -34,7 +41,7 @@ class FeatureFile:
 
 
 def find_feature_files(locations: Sequence[Location], expected: int | None) -> list[FeatureFile]:
-    """In name order, which is the bank's row order."""
+    """The feature files that some files, folders and patterns name, in the natural order of their names."""
     found = Listing(lambda url: url.endswith((".pt", ".npy", ".npz", ".parquet")))
     whole_folder = False
     for location in locations:
@@ -57,7 +64,7 @@ def find_feature_files(locations: Sequence[Location], expected: int | None) -> l
 
 
 def _names_in(folder: Folder) -> list[str]:
-    """Or, if it has no feature file, those in clip-retrieval's subfolder."""
+    """The names of a folder's files or, if none is a feature file, of those in clip-retrieval's subfolder."""
     names = list(folder.sizes())
     if _of_the_first_kind(names):
         return names
@@ -72,7 +79,7 @@ def _of_the_first_kind(names: list[str]) -> list[str]:
 
 
 def _refuse_gaps(urls: list[str], from_zero: bool) -> None:
-    """A missing part would shift every later row."""
+    """Raise if a number is missing among the files' names, since that would shift every later row of the bank."""
     numbered = [found for url in urls if (found := _NUMBERED.fullmatch(url))]
     if from_zero and numbered and numbered[0]["stem"].endswith("/features_") and int(numbered[0]["number"]):
         raise DataError(
@@ -90,6 +97,7 @@ def _refuse_gaps(urls: list[str], from_zero: bool) -> None:
 
 
 def _keys_beside(url: str) -> Source | None:
+    """The first file that exists of those that could hold the keys of a `.npy` or `.npz` file."""
     if not url.endswith((".npy", ".npz")):
         return None
     stem, _, _ = url.rpartition(".")

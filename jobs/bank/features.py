@@ -1,4 +1,8 @@
-"""Feature files as users have them: `.pt`, Parquet, and `.npz` or `.npy` with their keys beside them."""
+"""Reading feature files: `.pt`, Parquet, and `.npz` or `.npy`, whose keys may lie in a file beside them.
+
+No file can run code. PyTorch loads with `weights_only`, widened just for NumPy's arrays of keys, and NumPy without
+pickle.
+"""
 
 import contextlib
 import os
@@ -21,15 +25,18 @@ from shardmill.storage.folder import Scratch
 _KEY_NAMES = ("keys", "key", "__key__", "uid", "id")
 _BLOCK_ROWS = 8192
 
-Block = tuple[list[Any], Array, str]  # keys, vectors, and the name of their dtype
+Block = tuple[list[Any], Array, str]  # keys, their vectors, and the name of the dtype. bfloat16 comes as uint16
 
 
 @dataclass(frozen=True)
 class FeatureReader:
+    """Reads keys and vectors from the named columns or arrays. A name of None means the usual or the only one."""
+
     key_column: str | None
     vector_column: str | None
 
     def blocks(self, file: FeatureFile) -> Iterator[Block]:
+        """A file's rows, some thousands at a time. Raises `DataError` for a file that cannot be read."""
         readers = {
             ".pt": self._torch,
             ".pth": self._torch,
@@ -54,14 +61,14 @@ class FeatureReader:
             import torch
         except ImportError:
             raise UsageError("Reading .pt files needs PyTorch. Install shardmill's `torch` extra.") from None
-        # A pickled array or scalar calls these. NumPy keeps them private, but gives them to pickle.
+        # Unpickling a NumPy scalar or array calls these two functions. They are private, but `__reduce__` gives them.
         scalar, rebuild = np.str_("").__reduce__()[0], np.empty(0).__reduce__()[0]
         allowed: list[Any] = [np.dtype, np.ndarray, np.dtypes.StrDType, np.dtypes.BytesDType, np.dtypes.Int64DType]
         for package in ("numpy.core", "numpy._core"):  # as NumPy 1 and 2 spell it
             allowed += [(scalar, f"{package}.multiarray.scalar"), (rebuild, f"{package}.multiarray._reconstruct")]
         with _local_path(file.source) as path, torch.serialization.safe_globals(allowed):
             with open(path, "rb") as stream:
-                is_zip = stream.read(2) == b"PK"  # the older format cannot be mapped
+                is_zip = stream.read(2) == b"PK"  # the older format cannot be memory-mapped
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
             if not isinstance(content, dict):
                 raise DataError(f"{file} holds a {type(content).__name__}, not a dict with `keys` and `emb`.")
@@ -130,7 +137,7 @@ class FeatureReader:
         )
 
     def _candidates(self, dimensions: dict[str, int]) -> list[str]:
-        """Tensors of more than two dimensions, such as latents, count if they are named or there is no matrix."""
+        """The tensors that could be the vectors. Latents and the like count if they are named or no matrix is there."""
         matrices = [name for name, count in dimensions.items() if count == 2]
         if matrices and not self.vector_column:
             return matrices
@@ -144,7 +151,7 @@ class FeatureReader:
 
 
 def _as_array(file: FeatureFile, column: Any) -> Array:
-    """From Arrow's lists, or lists of lists."""
+    """An Arrow column of equally long lists, which may be nested, as one NumPy array."""
     import pyarrow.compute as pc
 
     shape = [len(column)]
@@ -173,6 +180,7 @@ def _in_blocks(file: FeatureFile, keys: Any, vectors: Array, dtype: str) -> Iter
 
 @contextlib.contextmanager
 def _local_path(source: Source) -> Iterator[str]:
+    """A path that PyTorch can memory-map: the file's own, or that of a temporary copy of a remote one."""
     with source.open() as stream:
         if is_local(source.url):
             yield source.url

@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,7 +8,8 @@ import pytest
 import shardmill
 from shardmill import DataError, UsageError
 from shardmill.loaders import TarSamples, TokenDocuments
-from tests.helpers import HERE, write_rows, write_samples
+from shardmill.formats.dataset import Dataset
+from tests.helpers import HERE, ROOT, file_hashes, write_rows, write_samples
 
 pytestmark = pytest.mark.usefixtures("small_stages")
 
@@ -43,7 +45,8 @@ def test_the_join_is_that_of_a_dictionary(tokenize, tmp_path, small_units, seed)
         "unused_keys": len(scores.keys() - set(keys)),
         "repeated_keys": 1,
     }
-    assert "1 (no key)" in str(summary) and shardmill.annotate(path, **options).status == "unchanged"
+    assert "1 (no key)" in str(summary)
+    assert shardmill.annotate(path, **options).status == "unchanged"
     shardmill.verify(path, quiet=True)
 
 
@@ -52,10 +55,32 @@ def test_an_index_joins_by_its_own_keys_and_again_after_an_append(tmp_path):
     (tmp_path / "scores.csv").write_text("\ufeffKey,score\r\n003,0.25\r\n001,1\r\n")
     options = {"from_": tmp_path / "scores.csv", "on": "key", "keep": "score", **HERE}
     printed = str(shardmill.annotate(index, **options))
-    assert "lack their keys: 1 samples, such as '002'" in printed and "only the files have: 1, such as '003'" in printed
+    assert "lack their keys: 1 samples, such as '002'" in printed
+    assert "only the files have: 1, such as '003'" in printed
     shardmill.index(write_samples(tmp_path / "b.tar", [3]), out=index, append=True, **HERE)
     shardmill.annotate(index, **options)
     assert TarSamples(index).attribute("score").tolist() == [1, None, 0.25]
+
+
+def test_an_empty_key_is_no_key_on_either_side(tokenize, tmp_path):
+    rows = write_rows(tmp_path / "in.jsonl", [{"text": f"a {n}", "url": url} for n, url in enumerate(["", "u", None])])
+    path = tokenize(rows, keep="url", val_ratio=0).path
+    scores = write_rows(tmp_path / "s.jsonl", [{"url": "", "x": 1}, {"url": "u", "x": 2}])
+    summary = shardmill.annotate(path, from_=scores, on="url", keep="x", **HERE)
+    assert TokenDocuments(path).attribute("x").tolist() == [None, 2, None]
+    assert (summary.findings["unmatched"], summary.findings["without_key"]) == (0, 2)
+
+
+def test_a_command_computes_only_its_missing_fields_and_takes_no_other_options_for_the_rest(web, tmp_path):
+    scores = write_rows(tmp_path / "s.jsonl", [{"id": 1, "other": 0, "x": 2, "y": 3}])
+    shardmill.annotate(web, from_=scores, on="id", keep="x", **HERE)
+    summary = shardmill.annotate(web, from_=scores, on="id", keep=["x", "y"], **HERE)
+    assert [stage for stage in summary.stages if stage.startswith("send")] == ["send y"]
+    assert [TokenDocuments(web).attribute(name).tolist()[:2] for name in "xy"] == [[None, 2], [None, 3]]
+    copy = write_rows(tmp_path / "copy.jsonl", [{"id": 1, "x": 2}])
+    for other in ({"keep": "x=y"}, {"keep": "x:text"}, {"on": "id=other"}, {"encoding": "latin-1"}, {"from_": copy}):
+        with pytest.raises(DataError, match="already has another attribute named 'x'"):
+            shardmill.annotate(web, **{"from_": scores, "on": "id", "keep": "x"} | other, **HERE)
 
 
 def test_an_integer_key_is_the_same_in_any_spelling(web, tmp_path):
@@ -92,3 +117,39 @@ def test_a_key_with_half_a_character_costs_only_its_row(web, tmp_path):
         shardmill.annotate(web, **options)
     shardmill.annotate(web, skip_errors=True, **options)
     assert TokenDocuments(web).attribute("x").tolist()[:2] == [5, None]
+
+
+class TestAnAttributeFromVersion2:
+    """`chain` has 40 texts numbered `n`, a `rank` from `annotate --from` that equals `n`, and selections by that."""
+
+    @pytest.fixture
+    def chain(self, tmp_path):
+        return shutil.copytree(ROOT / "tests/stored/v2/chain", tmp_path / "chain")
+
+    def annotate(self, path, ranks, **options):
+        file = path.with_name("ranks.jsonl")
+        if not file.exists():
+            write_rows(file, [{"n": n, "rank": rank} for n, rank in enumerate(ranks)])
+        return shardmill.annotate(path, from_=file, on="n", keep="rank", **options, **HERE)
+
+    def test_a_repeat_keeps_the_values_and_a_second_one_does_nothing(self, chain):
+        top = Dataset.open(chain).manifest.selections["top"]
+        assert "Its values have not changed" in str(self.annotate(chain, range(40)))
+        assert TokenDocuments(chain).attribute("rank").tolist() == list(range(40))
+        assert Dataset.open(chain).manifest.selections["top"] == top
+        assert self.annotate(chain, range(40)).status == "unchanged"
+
+    def test_it_is_extended_after_an_append(self, chain, tmp_path):
+        more = write_rows(tmp_path / "more.jsonl", [{"text": f"sack {n}", "n": n} for n in (40, 41)])
+        tokenizer = shardmill.info(chain).tokenizer["folder"]
+        shardmill.tokenize(more, tokenizer=tokenizer, out=chain, val_ratio=0, keep="n", append=True, **HERE)
+        self.annotate(chain, range(41))
+        assert TokenDocuments(chain).attribute("rank").tolist() == [*range(41), None]
+        assert self.annotate(chain, range(41)).status == "unchanged"
+
+    @pytest.mark.parametrize("ranks", [[*range(39), 0], range(1, 41), range(39), [None, *range(1, 40)], "a" * 40])
+    def test_other_values_are_refused_and_change_nothing(self, chain, ranks):
+        before = file_hashes(chain)
+        with pytest.raises(DataError, match="does not give the same values. Pass --overwrite"):
+            self.annotate(chain, ranks)
+        assert before.items() <= file_hashes(chain).items()

@@ -17,7 +17,7 @@ from shardmill.formats.table import write_shards, write_table
 from shardmill.formats.tars import index as tars
 from shardmill.loaders import Mixture, ResumableLoader, Schedule, TarImages, TarSamples
 from tests.downloads import write_download, write_vectors
-from tests.helpers import HERE, number_of, write_bank, write_samples, write_tar
+from tests.helpers import HERE, number_of, picture, write_bank, write_samples, write_tar
 from tests.small_stages import SMALL
 
 
@@ -46,7 +46,8 @@ def test_a_bank_grows_by_its_new_files_and_tars(tmp_path, monkeypatch, seed, key
             write_bank(tmp_path / f"f/features_{'dcba'[step]}.pt", new, "u{}" if key_field else "{:03d}")
         reads.clear()
         summary = shardmill.bank(index, tmp_path / "f", name="b", key_field=key_field, **HERE)
-        assert summary.units == has_file and len(reads) == (len(samples) - old_samples if key_field else 0)
+        assert summary.units == has_file
+        assert len(reads) == (len(samples) - old_samples if key_field else 0)
         assert vectors_by_key(index) == [(n, n) for n in vectors if n in samples]
         assert summary.banks["b"]["samples_without_vector"] == len(set(samples) - set(vectors))
     assert "all is whole" in shardmill.verify(index)
@@ -123,16 +124,34 @@ def test_latents_keep_their_shape(tmp_path, form):
         datasets.Dataset.from_dict({"key": keys, "z": latents}, features).to_parquet(file)
     assert "3 x 4 x 8 x 8 float" in str(shardmill.bank(index, file, name="b", **HERE))
     targets = TarImages(index, banks=["b"]).targets["b"]
-    assert (
-        targets.shape == (3, 4, 8, 8) and np.array_equal(targets[:], latents) and np.array_equal(targets[1], latents[1])
-    )
+    assert targets.shape == (3, 4, 8, 8)
+    assert np.array_equal(targets[:], latents)
+    assert np.array_equal(targets[1], latents[1])
 
 
 def test_a_key_with_half_a_character_is_named_with_its_file(tmp_path):
     index = shardmill.index(write_samples(tmp_path / "a.tar", [1]), out=tmp_path / "index", **HERE).path
     np.savez(tmp_path / "b.npz", keys=["001", "\ud83d"], emb=np.ones((2, 3)))
-    with pytest.raises(DataError, match=r"b\.npz has the key .*ud83d', with a lone surrogate"):
+    with pytest.raises(DataError, match=r"b\.npz: the key '.ud83d' has the lone surrogate U\+D83D"):
         shardmill.bank(index, tmp_path / "b.npz", name="b", **HERE)
+
+
+@pytest.mark.parametrize("keys", [[True, False], [1.0, 0.0], ["0", None]])
+def test_a_key_is_text_or_an_integer(index_of, tmp_path, keys):
+    index = index_of([("0.jpg", picture(0)), ("True.jpg", picture(1))])
+    pq.write_table(pa.table({"key": keys, "emb": [[1.0], [0.0]]}), tmp_path / "b.parquet")
+    with pytest.raises(DataError, match=r"b\.parquet: the key \S+ is neither text nor an integer"):
+        shardmill.bank(index, tmp_path / "b.parquet", name="b", **HERE)
+
+
+def test_a_key_field_is_read_as_annotate_reads_a_key_and_the_samples_without_one_are_counted(index_of, tmp_path):
+    uids = [b"10", b'"11"', b"12.0", b'""', b'""', b"null", b"true", b"{"]
+    members = [(("jpg", picture(n)), ("json", b'{"uid": %b}' % uid)) for n, uid in enumerate(uids)]
+    index = index_of([(f"{n}.{field}", data) for n, own in enumerate(members) for field, data in own])
+    file = write_vectors(tmp_path / "b.npz", ["12", "11", "10", "", "True"], [2, 1, 0, 3, 6])
+    summary = shardmill.bank(index, file, name="b", key_field="json.uid", **HERE)
+    assert vectors_by_key(index) == [(2, 2), (1, 1), (0, 0)]
+    assert "Samples without a key in json.uid: 5, such as '3' in" in str(summary)
 
 
 def test_clip_retrievals_folders(tmp_path):
@@ -175,7 +194,8 @@ def test_samples_without_images_meet_their_vectors(tmp_path, is_old):
         samples = TarSamples(index, split=split, banks=["b"], missing="drop", decode=True)
         [batch] = ResumableLoader(samples, 5, shuffle=False, num_workers=1)
         assert batch["b"][:, 0].tolist() == list(map(int, batch["txt"])) == [0, 1, 3, 4, 5]
-        assert samples.targets["b"][:][:, 0].tolist() == [0, 1, 3, 4, 5] and samples["004"]["flac"] == b"4"
+        assert samples.targets["b"][:][:, 0].tolist() == [0, 1, 3, 4, 5]
+        assert samples["004"]["flac"] == b"4"
         with pytest.raises(KeyError, match="dropped"):
             samples.row("002")
 

@@ -28,7 +28,8 @@ def test_the_error_gives_a_key_that_works_wherever_keys_are_taken(index, tmp_pat
         samples.row(KEYS[1])
     for qualifier in ("dogs/tars", "dogs/tars/00000.tar", tmp_path / "dogs/tars"):
         key = f"{qualifier}::{KEYS[1]}"
-        assert samples[key]["txt"].decode() == "n° 12" and "n° 12" in shardmill.show(index, key=key)
+        assert samples[key]["txt"].decode() == "n° 12"
+        assert "n° 12" in shardmill.show(index, key=key)
         assert [number for number, _ in TarImages(index, number_of, keys=[key, f"cats/tars::{KEYS[0]}"])] == [12, 1]
     for key, message in ((f"tars::{KEYS[0]}", "ambiguous"), (f"ogs/tars::{KEYS[0]}", "no "), ("dogs/tars::7", "no ")):
         with pytest.raises(KeyError, match=message):
@@ -80,6 +81,28 @@ def test_so_are_those_of_annotate(index, tmp_path):
     for other, message in ((KEYS[0], "Qualify all"), (f"dogs/tars/00000.tar::{KEYS[1]}", "both")):
         with pytest.raises(DataError, match=message):
             annotate(f"dogs/tars::{KEYS[1]}", other)
+
+
+def test_samples_that_no_qualifier_names_count_as_unmatched(index, tmp_path):
+    summary = shardmill.annotate(index, from_=tmp_path / "dogs", keep="similarity", by_folder=True, **HERE)
+    assert TarSamples(index).attribute("similarity").tolist() == [None, None, 0.11, 0.12]
+    assert (summary.findings["unmatched"], summary.findings["without_key"]) == (2, 0)
+
+
+def test_a_bank_may_mix_plain_and_qualified_keys(tmp_path):
+    tars = [write_download(tmp_path / "cats", [1]), write_download(tmp_path / "dogs", [11, 12])]
+    index = shardmill.index(tars, out=tmp_path / "index", **HERE).path
+    keys = [KEYS[1], f"dogs::{KEYS[0]}", f"cats/00000.tar::{KEYS[0]}"]
+    shardmill.bank(index, write_vectors(tmp_path / "b.npz", keys, [12, 11, 1]), name="b", **HERE)
+    assert pairs(index) == [(12, 12), (11, 11), (1, 1)]
+
+
+def test_an_ambiguous_key_is_blamed_only_on_the_tars_that_its_file_is_for(tmp_path):
+    tars = [write_tar(tmp_path / name, [("k.txt", b"1")]) for name in ("cats/0.tar", "dogs/0.tar", "dogs/1.tar")]
+    index = shardmill.index(tars, out=tmp_path / "index", **HERE).path
+    rows = write_rows(tmp_path / "dogs/rows.jsonl", [{"key": "k", "n": 1}])
+    with pytest.raises(DataError, match=r"samples in '\S+dogs/0.tar', '\S+dogs/1.tar' have it"):
+        shardmill.annotate(index, from_=rows, keep="n", by_folder=True, **HERE)
 
 
 def test_the_files_of_a_download_that_is_not_indexed_are_refused(tmp_path):
