@@ -7,8 +7,8 @@ import pytest
 
 import shardmill
 from shardmill import DataError, UsageError
-from shardmill.loaders import TarSamples, TokenDocuments
 from shardmill.formats.dataset import Dataset
+from shardmill.loaders import TarSamples, TokenDocuments
 from tests.helpers import HERE, ROOT, file_hashes, write_rows, write_samples
 
 pytestmark = pytest.mark.usefixtures("small_stages")

@@ -64,7 +64,10 @@ def test_it_grows_after_an_append_and_its_old_rows_stay_first(bank, tmp_path):
 @pytest.mark.parametrize("change", ["values", "order", "fewer"])
 def test_other_files_are_refused_and_change_nothing(bank, change):
     numbers = {"order": bank.numbers[::-1], "fewer": bank.numbers[:-1]}.get(change, bank.numbers)
-    file, before = bank.file("other", numbers, [*numbers[:-1], 9] if change == "values" else None), file_hashes(bank.index)
+    file, before = (
+        bank.file("other", numbers, [*numbers[:-1], 9] if change == "values" else None),
+        file_hashes(bank.index),
+    )
     with pytest.raises(DataError, match="does not give the same values. Pass --overwrite"):
         bank.run(file)
     assert before.items() <= file_hashes(bank.index).items()
