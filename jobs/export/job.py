@@ -1,6 +1,6 @@
 """`export`: write a dataset in another tool's format.
 
-A trainer reads whatever files it finds, so it must never find half an export, or parts of two. Files are therefore
+A trainer reads whatever files it finds, so it must never find half an export, or a mix of two. Files are therefore
 staged under hidden names and moved into place at the end. An export inside its dataset's folder is renewed after each
 job that changes the dataset.
 """
@@ -12,6 +12,7 @@ import msgspec
 
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.table import Table
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export import staging
 from shardmill.jobs.export.contents import count_contents, describe_contents
@@ -61,15 +62,21 @@ def report_contents(outcome: Outcome, dataset: Dataset, options: ExportSettings)
 def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
     """A hash of all in the dataset that shapes this export. Records hold it, to know the export again."""
     manifest = dataset.manifest
-    tars: Any = False
-    if manifest.traits.is_index:
-        tars = msgspec.to_builtins(manifest.sources)
-        del tars["flat_shards"]  # which version 1 did not have
+    # An index's export names its tars. Version 1 knew no `flat_shards`.
+    tars = manifest.traits.is_index and _table_fields(manifest.sources, "flat_shards")
     content = [manifest.fingerprint, manifest.options, manifest.tokenizer, tars]
     content += [split.content for split in splits_to_export(dataset, options).values() if split.selection]
     if options.format == "parquet":
-        content.append({name: attribute.splits for name, attribute in manifest.attributes.items()})
+        attributes = manifest.attributes.items()
+        content.append(
+            {name: {s: _table_fields(table) for s, table in each.splits.items()} for name, each in attributes}
+        )
     return hash_json(content)
+
+
+def _table_fields(table: Table, *left_out: str) -> dict[str, Any]:
+    """A table's description without its checksums, since adding those to a dataset changes no export."""
+    return {name: value for name, value in msgspec.to_builtins(table).items() if name not in ("extras", *left_out)}
 
 
 class _Export:

@@ -4,8 +4,8 @@ A function is known by the source files of the user's own modules that it could 
 that this imports. Those sources travel with it, and a worker imports them, whatever its own disk holds. So a module may
 keep a lock or a loaded model, and a worker still runs the code that was hashed.
 
-The values that no source file shows are hashed and pickled too: see `contents.py` and `settings.py`. Installed
-packages, and files that the function reads when it runs, are no part of its identity.
+The values that no source file shows are hashed and pickled too: see `functions/contents.py` and
+`functions/settings.py`. Installed packages, and files that the function reads when it runs, do not count.
 """
 
 import contextlib
