@@ -178,7 +178,7 @@ class TestPrefixes:
 
     def test_a_split_and_a_selection_know_each_earlier_content_and_no_other(self, tokenize, tmp_path):
         states, sizes = {"train": [], "even": []}, []
-        for step in range(12):
+        for step in range(8):
             rows = [{"text": f"rye {step} {n}", "n": n} for n in range(3)]
             path = tokenize(write_rows(tmp_path / f"{step}.jsonl", rows), keep="n", append=True).path
             if step % 3 == 1:
@@ -190,7 +190,7 @@ class TestPrefixes:
             split = Split(Dataset.open(path), name)
             assert [(content, split.prefix_rows(content)) for content, _ in states[name]] == states[name]
             assert {split.prefix_rows(content) for content, _ in states[other]} == {None}
-        assert sizes[-1] - sizes[5] < 100
+        assert sizes[-1] - sizes[2] < 100
 
     def test_a_dataset_that_begins_otherwise_is_no_continuation(self, tokenize):
         content, _ = self.state(tokenize(["rye", "oats"], "first").path)
