@@ -137,7 +137,9 @@ def append_documents(path, root):
 
 JOBS = {
     "tokens": {
-        "select": lambda path, root: shardmill.select(path, name="new", split="some", where="lang = 'en' and not duplicate", fraction=0.9, **HERE),
+        "select": lambda path, root: shardmill.select(
+            path, name="new", split="some", where="lang = 'en' and not duplicate", fraction=0.9, **HERE
+        ),
         "dedup": lambda path, root: shardmill.dedup(path, **HERE),
         "decontaminate": lambda path, root: shardmill.decontaminate(
             path, against=root / "unseen.jsonl", name="c", **HERE

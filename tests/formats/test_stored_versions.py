@@ -152,7 +152,8 @@ def test_attributes_selections_and_evidence_of_version_2():
         "duplicate": [False, True, False, False],
         "contaminated": [False, False, True, False],
     }
-    assert "of train document 0" in shardmill.show(path, 1) and "tests.jsonl, line 1" in shardmill.show(path, 2)
+    assert "of train document 0" in shardmill.show(path, 1)
+    assert "tests.jsonl, line 1" in shardmill.show(path, 2)
     saved, loader = (
         json.loads((STORED / "v2/chosen-state.json").read_text()),
         ResumableLoader(TokenWindows(path, 2, "clean"), 1),
@@ -165,7 +166,8 @@ def test_marks_groups_and_a_selections_rule_of_version_3(tmp_path):
     path = shutil.copytree(STORED / "v3/chosen", tmp_path / "chosen")
     shardmill.verify(path, quiet=True)
     assert TokenDocuments(path).attribute("copies").tolist() == [2, 2, 1, 1]
-    assert "of train document 0" in shardmill.show(path, 1) and "tests.jsonl, line 1" in shardmill.show(path, 2)
+    assert "of train document 0" in shardmill.show(path, 1)
+    assert "tests.jsonl, line 1" in shardmill.show(path, 2)
     assert TokenDocuments(path, "clean").attribute("duplicate").tolist() == [True, False], "the first is a stand-in"
     shardmill.dedup(path, exact=True, overwrite=True, **HERE)
     assert TokenDocuments(path, "clean").attribute("score").tolist() == [5, 3]
@@ -181,7 +183,8 @@ def stored_schedule():
 def test_a_schedules_state_of_version_2():
     loader, saved = stored_schedule()
     loader.load_state_dict(saved["state"])
-    assert loader.step == 2 and [batch.tolist() for batch in loader] == saved["rest"]
+    assert loader.step == 2
+    assert [batch.tolist() for batch in loader] == saved["rest"]
 
 
 def test_a_schedule_of_version_2_keeps_the_rounding_of_its_stages():

@@ -254,9 +254,11 @@ def test_a_damaged_shard_between_two_stages_stops_the_job_and_is_made_again_once
     assert file_hashes(tmp_path / "index") == file_hashes(shardmill.index(**job, out=tmp_path / "calm").path)
 
 
-def test_a_function_that_reads_a_damaged_dataset_is_not_skipped(tokens, tmp_path):
+@pytest.mark.parametrize("harm", [flipped, lambda data: data[:-2]], ids=["flipped", "cut"])
+def test_a_function_that_reads_a_damaged_dataset_is_not_skipped(tokens, tmp_path, harm):
     rows, path = write_rows(tmp_path / "rows.jsonl", [{"n": 0}, {"n": 1}]), str(tokens)
-    with damaged(file := file_of(tokens)), pytest.raises(shardmill.ShardmillError, match=file.name):
+    replace(file := file_of(tokens), harm(file.read_bytes()))
+    with pytest.raises(shardmill.ShardmillError, match=file.name):
         shardmill.records(
             rows,
             map=lambda row: {"size": row["n"] and len(TokenDocuments(path)[0])},

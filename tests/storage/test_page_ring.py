@@ -103,7 +103,8 @@ def test_a_new_limit_frees_the_old_file_once_it_is_idle_and_nothing_else(tmp_pat
         finally:
             user.kill()
     PageRing(str(tmp_path), 2 * LIMIT)
-    assert not old.exists() and len(os.listdir(tmp_path)) == 5
+    assert not old.exists()
+    assert len(os.listdir(tmp_path)) == 5
     assert [path.read_text() for path in others] == ["mine"] * 3
     with pytest.raises(MachineError, match="cannot be written.*SHARDMILL_CACHE"):
         PageRing(str(tmp_path), 7)

@@ -233,4 +233,5 @@ def test_a_worker_without_the_token_is_told_to_log_in(hub, tmp_path):
     refusal = Response(status=401, headers={"X-Error-Code": "RepoNotFound"})
     hub.fault = lambda request: refusal if "/resolve/" in request.path else None
     message = records_from(hub, "hf://datasets/mill/grain/a.jsonl", tmp_path / "out", status=1).stderr
-    assert "hf auth login" in message and "removed" not in message
+    assert "hf auth login" in message
+    assert "removed" not in message

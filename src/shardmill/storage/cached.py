@@ -18,11 +18,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from shardmill.base.arrays import ranges
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DamagedData
 from shardmill.base.threads import MOST_THREADS, Background
 from shardmill.storage.array_files import hash_in
 from shardmill.storage.checksums import CheckedSource, Checksums
-from shardmill.storage.files import Source, is_local, missing_file, read_range
+from shardmill.storage.files import Source, is_local, read_range
 from shardmill.storage.folder import Folder
 from shardmill.storage.page_ring import PAGE, CacheSettings, Key, Page
 from shardmill.storage.ranges import coalesce
@@ -49,6 +49,7 @@ class CachedSource(Source):
     key: Key
     sha256_in_name: str | None = None
     checksums: Checksums | None = None
+    fault = DamagedData
 
     @classmethod
     def of(cls, source: Source, opening: Opening, sha256_in_name: str | None = None) -> Source:
@@ -76,7 +77,7 @@ class CachedSource(Source):
     def read(self, offset: int, size: int) -> bytes:
         offset, size = int(offset), int(size)  # NumPy's integers would overflow beside a key
         if offset + size > self.size:
-            raise DataError(f"{self.url} is cut short: it has no {size:,} bytes at {offset:,}.")
+            raise DamagedData(f"{self.url} is cut short: it has no {size:,} bytes at {offset:,}.")
         if not size:
             return b""
         if _process.noting.spans is not None:
@@ -95,13 +96,10 @@ class CachedSource(Source):
         if not is_s3(self.url):
             with _process.requests, self.open(block_size=1) as file:
                 return read_range(file, start, stop)
-        try:
-            with _process.requests:
-                answer = read_s3_range(self.url, start, stop)
-        except FileNotFoundError:
-            raise missing_file(self.url) from None
+        with self._reporting_absence(), _process.requests:
+            answer = read_s3_range(self.url, start, stop)
         if answer is None or answer.object_size != self.size:
-            raise DataError(f"{self.url} no longer has {self.size:,} bytes: it was cut or replaced.")
+            raise DamagedData(f"{self.url} no longer has {self.size:,} bytes: it was cut or replaced.")
         self._refuse_a_replacement(answer.etag, answer.modified)
         return answer.data
 
@@ -114,7 +112,7 @@ class CachedSource(Source):
         with _process.lock_of(self):
             if etags.get(self) != etag:
                 if not self.sha256_in_name or Source(self.url, self.size, etag).sha256() != self.sha256_in_name:
-                    raise DataError(f"{self.url} was replaced after it was first seen.")
+                    raise DamagedData(f"{self.url} was replaced after it was first seen.")
                 etags[self] = etag
 
 

@@ -144,6 +144,7 @@ class CheckedSource(Source):
     """An array file whose `read` and `view` give only bytes that have passed their checksums."""
 
     checksums: Checksums
+    fault = DamagedData  # so that no job takes a missing or cut array for a bad row
 
     def read(self, offset: int, size: int) -> bytes:
         return self.view(offset, size).tobytes()

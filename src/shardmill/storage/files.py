@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, ClassVar, Literal, cast
 
 from shardmill.base.errors import DataError, UsageError
 from shardmill.base.heartbeat import heartbeat
@@ -81,6 +81,7 @@ class Source:
     url: str
     size: int
     stamp: str = ""  # mtime, ETag or generation; empty where a hash or the reader checks the content
+    fault: ClassVar[type[DataError]] = DataError  # what is raised if the file is missing, cut or changed
 
     @classmethod
     def at(cls, url: str) -> "Source":
@@ -138,7 +139,7 @@ class Source:
             with self._reporting_absence():
                 data = request("Reading", self.url, lambda: store.cat_file(self.url, start=start, end=stop))
         if len(data) != size:
-            raise DataError(f"{self.url} is cut short: {size:,} bytes at {start:,} gave only {len(data):,}.")
+            raise self.fault(f"{self.url} is cut short: {size:,} bytes at {start:,} gave only {len(data):,}.")
         return data
 
     def chunks(self) -> Iterator[bytes]:
@@ -191,7 +192,10 @@ class Source:
         try:
             yield
         except FileNotFoundError:
-            raise missing_file(self.url) from None
+            raise self.fault(
+                f"{self.url} is missing on {os.uname().nodename}: it was removed or overwritten after it was first "
+                "seen, or is not on storage that this machine shares."
+            ) from None
 
     def _require_unchanged_local(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
@@ -199,16 +203,9 @@ class Source:
 
     def _require_unchanged(self, size: int, stamps: list[str]) -> None:
         if size != self.size:
-            raise DataError(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
+            raise self.fault(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
         if self.stamp and stamps and self.stamp not in stamps:
-            raise DataError(f"{self.url} has changed since it was first seen. Run the command again.")
-
-
-def missing_file(url: str) -> DataError:
-    return DataError(
-        f"{url} is missing on {os.uname().nodename}: it was removed or overwritten after it was first seen, or is not "
-        "on storage that this machine shares."
-    )
+            raise self.fault(f"{self.url} has changed since it was first seen. Run the command again.")
 
 
 def read_range(file: BinaryIO, start: int, stop: int) -> bytes:
