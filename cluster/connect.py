@@ -3,7 +3,7 @@
 import sys
 
 from shardmill.base.errors import require
-from shardmill.cluster.surroundings import inside_ray_job
+from shardmill.cluster.runtime_env import inside_ray_job
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 
 

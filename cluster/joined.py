@@ -12,9 +12,9 @@ from queue import Empty, Queue
 
 from shardmill.base.errors import MachineError, NoAnswer
 from shardmill.base.threads import Background
-from shardmill.cluster.answers import answer_of, await_answer
 from shardmill.cluster.payload import Event, WorkOrder, results_among
-from shardmill.cluster.surroundings import inside_ray_job, with_our_code
+from shardmill.cluster.runtime_env import inside_ray_job, with_our_code
+from shardmill.cluster.timeouts import answer_of, await_answer
 from shardmill.jobs.frame.runner import R, U
 
 

@@ -15,11 +15,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing import Pipe
 
 from shardmill.base.errors import MachineError
-from shardmill.cluster.answers import await_answer
 from shardmill.cluster.payload import Event, WorkOrder, results_among
+from shardmill.cluster.posix_session import end_session
 from shardmill.cluster.quota import default_workers
-from shardmill.cluster.session import end_session
-from shardmill.cluster.surroundings import PACKAGE
+from shardmill.cluster.runtime_env import PACKAGE
+from shardmill.cluster.timeouts import await_answer
 from shardmill.jobs.frame.runner import R, U
 
 _QUIET_AND_PRIVATE = {

@@ -9,9 +9,9 @@ import threading
 from multiprocessing.connection import Connection
 
 from shardmill.base.errors import ShardmillError
+from shardmill.cluster.posix_session import end_session
 from shardmill.cluster.quiet_ray import start_quiet_ray
 from shardmill.cluster.scheduler import Scheduler
-from shardmill.cluster.session import end_session
 
 
 def end_with_the_job(pipe: Connection, folder: str) -> None:

@@ -17,10 +17,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardmill.base.errors import MachineError
 from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure
-from shardmill.cluster.gpus import WantsAGpu, attempt_unit_of_a_model, retire_workers
 from shardmill.cluster.payload import ALIVE, Event, WorkOrder
+from shardmill.cluster.retiring import WantsAGpu, attempt_unit_of_a_model, retire_workers
+from shardmill.cluster.stalls import Report, Watch
 from shardmill.cluster.unit_queue import UnitQueue
-from shardmill.cluster.watch import Report, Watch
 from shardmill.cluster.worker import REPORTS_IN_A_PATIENCE, Run, attempt_unit, end_workers
 
 _QUEUE_PATIENCES = 360  # a shared cluster can be busy for hours

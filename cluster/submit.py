@@ -18,8 +18,8 @@ from shardmill.base.errors import MachineError, NoAnswer, ShardmillError, UsageE
 from shardmill.base.heartbeat import say
 from shardmill.base.retries import timeout_seconds, with_retries
 from shardmill.base.threads import Background
-from shardmill.cluster.answers import answer_of
-from shardmill.cluster.surroundings import with_our_code
+from shardmill.cluster.runtime_env import with_our_code
+from shardmill.cluster.timeouts import answer_of
 from shardmill.storage.files import refuse_credentials
 from shardmill.storage.location import Location
 

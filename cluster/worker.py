@@ -25,7 +25,7 @@ from shardmill.base.heartbeat import heartbeat
 from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure, lasting_failure
 from shardmill.cluster.heap import Heap
 from shardmill.cluster.payload import Raised, use_one_core
-from shardmill.cluster.watch import Report
+from shardmill.cluster.stalls import Report
 
 REPORTS_IN_A_PATIENCE = 12
 _NAMESPACE = b"shardmill"

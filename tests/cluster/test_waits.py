@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from shardmill.cluster.quota import default_workers
-from shardmill.cluster.watch import Report, Watch
+from shardmill.cluster.stalls import Report, Watch
 from tests.cluster.servers import Cluster, each, family
 from tests.cluster.test_faults import assert_as_if_undisturbed
 from tests.cluster.test_private_ray import running

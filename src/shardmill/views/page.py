@@ -6,8 +6,8 @@ from pathlib import Path
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import KINDS
 from shardmill.storage.location import Location
+from shardmill.views.images import image_sections
 from shardmill.views.markup import escaped, evenly_among
-from shardmill.views.pictures import image_sections
 from shardmill.views.rows import Viewer, default_split
 from shardmill.views.summary import Summary
 

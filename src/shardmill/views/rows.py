@@ -87,7 +87,7 @@ class Viewer:
         return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
 
     def _sample(self, row: int, opening: str) -> Shown:
-        from shardmill.views.pictures import images_of  # only an index needs Pillow
+        from shardmill.views.images import images_of  # only an index needs Pillow
 
         lines, images = [], images_of(self.index, row)
         for member in self.index.members[row].tolist():

@@ -56,7 +56,7 @@ def show_rows(
 
 def _save_image(viewer: Viewer, number: int, file: Location) -> str:
     """Of several images, the one whose field the file's name ends in, or else the one that has no name of its own."""
-    from shardmill.views.pictures import images_of  # only an index needs Pillow
+    from shardmill.views.images import images_of  # only an index needs Pillow
 
     index, row = viewer.index, viewer.rows.stored_row(number % len(viewer.rows))
     if not (images := images_of(index, row)):
