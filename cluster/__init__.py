@@ -1,1 +1,1 @@
-"""Ray alone: start or join it, run units on it, submit to it."""
+"""All that knows Ray: starting or joining it, sharing it among jobs, scheduling units on it, and submitting to it."""

@@ -13,14 +13,14 @@ _LIBC = ctypes.CDLL(None)
 
 class Heap:
     def __init__(self) -> None:
-        self._size_after_trim = 0
+        self.size = self._size_after_trim = 0  # private bytes, as last measured
 
     def trim_if_grown(self) -> None:
-        """After a trim, the next unit faults its pages in again, which slows small units by several percent."""
-        trim = getattr(_LIBC, "malloc_trim", None)
-        if trim and private_bytes() > self._size_after_trim + _GROWTH_ALLOWED:
-            trim(0)
-            self._size_after_trim = private_bytes()
+        """Trim only after some growth. The next unit faults its pages in again, which slows small units."""
+        self.size = private_bytes()
+        if self.size > self._size_after_trim + _GROWTH_ALLOWED and hasattr(_LIBC, "malloc_trim"):
+            _LIBC.malloc_trim(0)
+            self.size = self._size_after_trim = private_bytes()
 
 
 def private_bytes() -> int:

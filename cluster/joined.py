@@ -2,110 +2,106 @@
 
 import atexit
 import contextlib
+import ipaddress
 import logging
 import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from queue import Empty, Queue
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
 
-from shardmill.base.errors import MachineError, NoAnswer
+from shardmill.base.errors import MachineError, NoAnswer, require
 from shardmill.base.threads import Background
-from shardmill.cluster.payload import Event, WorkOrder, results_among
+from shardmill.cluster.connection import RayConnection
 from shardmill.cluster.runtime_env import inside_ray_job, with_our_code
-from shardmill.cluster.timeouts import answer_of, await_answer
-from shardmill.jobs.frame.runner import R, U
+from shardmill.cluster.timeouts import call_with_timeout
+
+# A process has one Ray client. If shardmill connected it, these are its users, each with the id of its process, and
+# the last of them disconnects it. A client that the calling program connected is left alone.
+_client_users: dict["JoinedRay", int] = {}
+_client_lock = threading.Lock()
 
 
-class JoinedRay:
+class JoinedRay(RayConnection):
     def __init__(self, address: str, workers: int | None) -> None:
-        self._address, self._workers = address, workers
-        self._who = f"The Ray cluster at {address}"
-        self._connected_here = False
+        super().__init__()
+        self._address, self._workers, self.name = address, workers, f"The Ray cluster at {address}"
+        self._served: Future[None] | None = None
 
-    def warm(self) -> None:
+    def _start(self) -> Connection:
+        require(
+            set(_client_users.values()) <= {os.getpid()},
+            "This process was forked from one that has joined a Ray cluster, and Ray does not survive a fork. Start "
+            "it with multiprocessing's spawn method, or pass workers=0.",
+        )
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        import ray
+        import ray  # noqa: F401  (not on another thread, where it could deadlock with this one's imports)
 
-        if not ray.is_initialized():
-            self._connected_here = True
-            with self._abandoning_a_silent_ray():
-                answer_of(self._who, self._connect)
-
-    def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
-        self.warm()
-        with (
-            self._abandoning_a_silent_ray(),
-            contextlib.closing(self._events(WorkOrder.pack(work, units, gpu))) as events,
-        ):
-            yield from results_among(events)
-
-    def close(self) -> None:
-        if self._connected_here:
-            self._connected_here = False
-            with contextlib.suppress(NoAnswer), self._abandoning_a_silent_ray():
-                answer_of(self._who, sys.modules["ray"].shutdown)
+        try:
+            call_with_timeout(self.name, self._connect)
+        except BaseException as error:
+            self._leave(is_unresponsive=isinstance(error, NoAnswer))
+            raise
+        ours, theirs = Pipe()
+        self._served = Background().submit(lambda: self._serve(theirs))
+        return ours
 
     def _connect(self) -> None:
         import ray
 
-        try:
-            host, _, port = self._address.rpartition(":")
-            if port.isdecimal():  # Ray itself tries a closed port for many minutes
-                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            # A submitted job already has the code, and Ray refuses to ship it twice.
-            shipped = None if inside_ray_job() else with_our_code({})
-            ray.init(self._address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
-        except Exception as error:
-            raise MachineError(f"{self._who} cannot be joined: {error}") from None
-
-    def _events(self, order: WorkOrder) -> Generator[Event]:
-        """The scheduler runs on a thread of its own, so that this one can tell when Ray has stopped answering it."""
-        from shardmill.cluster.scheduler import Scheduler
-
-        events: Queue[Event | None] = Queue()
-        stop = threading.Event()
-
-        def schedule() -> None:
+        host, _, port = self._address.rpartition(":")
+        with _client_lock:
+            if _client_users or not ray.is_initialized():
+                _client_users[self] = os.getpid()
             try:
-                with contextlib.closing(Scheduler(order, self._workers).events()) as scheduled:
-                    for event in scheduled:
-                        if stop.is_set():
-                            break
-                        events.put(event)
-            finally:
-                events.put(None)
+                ip = None
+                if port.isdecimal():  # Ray itself tries a closed port for many minutes
+                    with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as probe:
+                        ip = probe.getpeername()[0]
+                if not ray.is_initialized():
+                    # A submitted job already has the code, and Ray refuses to ship it twice.
+                    shipped = None if inside_ray_job() else with_our_code({})
+                    ray.init(self._address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
+                    return
+            except Exception as error:
+                raise MachineError(f"{self.name} cannot be joined: {error}") from None
+        joined = ray.get_runtime_context().gcs_address
+        joined_ip, _, joined_port = joined.rpartition(":")
+        is_same_host = ip and (ip == joined_ip.strip("[]") or ipaddress.ip_address(ip).is_loopback)
+        require(
+            self._address == "auto" or (is_same_host and port == joined_port),
+            f"This process has joined the Ray cluster at {joined}, so it cannot also join {self._address}. Leave out "
+            "the address, or run this job in another process.",
+        )
 
-        ended = Background().submit(schedule)
-        try:
-            while (event := self._next_of(events)) is not None:
-                yield event
-        except (GeneratorExit, KeyboardInterrupt):
-            stop.set()
-            answer_of(self._who, ended.exception)  # it ends the running tasks first
-            raise
-        finally:
-            stop.set()
-        ended.result()
+    def _serve(self, pipe: Connection) -> None:
+        with pipe:
+            from shardmill.cluster.retiring import UsedWorkers
+            from shardmill.cluster.server import serve
 
-    def _next_of(self, events: Queue[Event | None]) -> Event | None:
-        taken = []
+            serve(pipe, self._workers, used := UsedWorkers())
+        if self not in _client_users:  # the calling program stays connected, and so keeps its workers
+            used.retire_if_spent()
 
-        def take(seconds: float) -> bool:
-            with contextlib.suppress(Empty):
-                taken.append(events.get(timeout=seconds))
-            return bool(taken)
+    def _is_reusable(self) -> bool:
+        return bool(sys.modules["ray"].is_initialized())
 
-        await_answer(self._who, take)
-        return taken[0]
+    def _stop(self, pipe: Connection, is_unresponsive: bool) -> None:
+        pipe.close()  # at which the scheduler ends its tasks
+        self._leave(is_unresponsive)
 
-    @contextlib.contextmanager
-    def _abandoning_a_silent_ray(self) -> Iterator[None]:
-        """Saying goodbye to it, now or when the program exits, would hang too."""
-        try:
-            yield
-        except NoAnswer:
-            self._connected_here = False
-            atexit.unregister(sys.modules["ray"].shutdown)
-            raise
+    def _leave(self, is_unresponsive: bool) -> None:
+        """Disconnect, unless Ray is unresponsive: that would hang, now or when the program exits."""
+        if not is_unresponsive:
+            with contextlib.suppress(NoAnswer):
+                return call_with_timeout(self.name, self._disconnect)
+        _client_users.pop(self, None)
+        atexit.unregister(sys.modules["ray"].shutdown)
+
+    def _disconnect(self) -> None:
+        if self._served:
+            self._served.exception()  # waits for the scheduler's end
+        with _client_lock:
+            if _client_users.pop(self, None) and not _client_users:
+                sys.modules["ray"].shutdown()

@@ -1,4 +1,7 @@
-"""Work and units travel as bytes that only the worker opens, so Ray's processes need none of their imports."""
+"""The messages between a job and the scheduler.
+
+A stage's function and units travel as bytes that only a worker unpickles, so the scheduler needs none of their imports.
+"""
 
 import contextlib
 import os
@@ -14,33 +17,40 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.heartbeat import say
 from shardmill.base.retries import timeout_seconds
 
-# What a scheduler gives: a unit's number with its pickled result, or something to tell the user.
+# What a job sends, besides a `SerializedStage`.
+CANCEL, END_OF_JOB = None, "end of job"
+# What the scheduler sends: a unit's number with its pickled result, or a notice for the user.
 Event = tuple[int, bytes] | str
-ALIVE = ""  # there is nothing to tell, but the scheduler still hears from Ray
+KEEPALIVE = ""  # an empty notice, which shows that the scheduler still hears from Ray
 
 
 @dataclass
-class WorkOrder:
+class SerializedStage:
+    """A request to run one function on some units."""
+
+    job_id: str
     work: bytes
     units: list[bytes]
-    names: list[str]
+    names: list[str]  # of the units, for messages
     gpu: bool
-    patience: float
+    timeout: float
+    import_path: list[str]  # folders to put first in the workers' `sys.path`
 
     @classmethod
-    def pack(cls, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool) -> "WorkOrder":
+    def of(
+        cls, job_id: str, work: Callable[[Any], Any], units: Sequence[Any], gpu: bool, import_path: list[str]
+    ) -> "SerializedStage":
         try:
-            packed = cloudpickle.dumps(work)
+            pickled = cloudpickle.dumps(work)
         except (pickle.PicklingError, TypeError) as error:
             raise ShardmillError(f"The job cannot be sent to Ray's workers: {error}. Try --workers 0.") from None
-        return cls(
-            packed, [pickle.dumps(unit) for unit in units], [str(unit) for unit in units], gpu, timeout_seconds()
-        )
+        names = [str(unit) for unit in units]
+        return cls(job_id, pickled, list(map(pickle.dumps, units)), names, gpu, timeout_seconds(), import_path)
 
 
 @dataclass(frozen=True)
 class Raised:
-    """In place of a unit's result: an exception that no further attempt would avoid, for the driver to raise."""
+    """An exception that no retry would avoid. A worker returns it in place of a result, and the driver raises it."""
 
     pickled: bytes
     traceback: str
@@ -63,15 +73,16 @@ class Raised:
 
 
 def results_among(events: Iterator[Event]) -> Generator[tuple[int, Any]]:
+    """Give each unit's number and result. Notices are printed, and a unit's exception is raised."""
     for event in events:
         if isinstance(event, tuple):
             if isinstance(result := pickle.loads(event[1]), Raised):
                 raise result.error()
             yield event[0], result
-        elif event != ALIVE:
+        elif event != KEEPALIVE:
             say(event)
 
 
 def use_one_core() -> None:
-    """Ray gives each task one core. The tokenizers would each start a thread for every core of the machine."""
+    """Keep the tokenizers to the one core that Ray gives a task. Each would start a thread for every core."""
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")

@@ -1,4 +1,4 @@
-"""Ending a private Ray. Each of its workers leads a process group of its own, but all share the host's session."""
+"""Killing a private Ray. Each worker leads a process group of its own, but all share the host's POSIX session."""
 
 import contextlib
 import os
@@ -9,8 +9,8 @@ import psutil
 _MOST_SECONDS = 10  # a process that waits for a dead disk cannot be killed
 
 
-def end_session(leader: int) -> None:
-    """Returns once all its processes but the caller are dead. One may fork while the others die, hence the rounds."""
+def kill_posix_session(leader: int) -> None:
+    """Kill all its processes but the caller, and wait for their end. One may fork meanwhile, hence the rounds."""
     deadline = time.monotonic() + _MOST_SECONDS
     while _kill_members(leader) and time.monotonic() < deadline:
         time.sleep(0.005)

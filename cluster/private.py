@@ -1,26 +1,22 @@
-"""A Ray for one job on one machine, held by a child process.
+"""A Ray on this machine for this program alone, held by a child process: the host.
 
-The child starts while the job plans, keeps Ray's settings out of the calling program, and leads a session that ends
-with the job: when the job closes it, and when the job is killed.
+The host starts while the job plans, and keeps Ray's settings and imports out of the calling program. It leads a POSIX
+session, all of whose processes are killed when the connection closes, and also when the program is killed.
 """
 
-import contextlib
 import os
 import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
-from shardmill.base.errors import MachineError
-from shardmill.cluster.payload import Event, WorkOrder, results_among
-from shardmill.cluster.posix_session import end_session
+from shardmill.cluster.connection import RayConnection
+from shardmill.cluster.posix_session import kill_posix_session
 from shardmill.cluster.quota import default_workers
 from shardmill.cluster.runtime_env import PACKAGE
-from shardmill.cluster.timeouts import await_answer
-from shardmill.jobs.frame.runner import R, U
 
 _QUIET_AND_PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
@@ -35,18 +31,18 @@ _QUIET_AND_PRIVATE = {
 _FOR_OTHER_RAYS = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_RUNTIME_ENV_HOOK")
 
 
-class PrivateRay:
-    def __init__(self, workers: int | None) -> None:
-        self._workers = workers
-        self._host: subprocess.Popen[bytes] | None = None
+class PrivateRay(RayConnection):
+    name, is_private = "The local Ray", True
 
-    def warm(self) -> None:
-        if self._host:
-            return
+    def __init__(self, workers: int | None) -> None:
+        super().__init__()
+        self._workers = workers
+
+    def _start(self) -> Connection:
         # Ray's sockets go here, and a socket's path may have 107 bytes at most.
         self._folder = tempfile.mkdtemp(prefix="shardmill-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
-        self._pipe, theirs = Pipe()
-        self._is_ready = False
+        self._inherited = os.getcwd(), dict(os.environ)
+        ours, theirs = Pipe()
         environment = {name: value for name, value in os.environ.items() if name not in _FOR_OTHER_RAYS}
         environment |= _QUIET_AND_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         environment["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path), os.path.dirname(PACKAGE)])
@@ -61,68 +57,17 @@ class PrivateRay:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        return ours
 
-    def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
-        self.warm()
-        order = WorkOrder.pack(work, units, gpu)
-        with self._closing_if_broken():
-            if not self._is_ready:
-                self._await_the_end()
-                self._is_ready = True
-            self._pipe.send(order)
-            del order  # the host has it now, and with many units it is large
-            try:
-                yield from results_among(self._events())
-            except GeneratorExit:
-                self._pipe.send(None)
-                with contextlib.suppress(_Failure):  # of a unit that is no longer wanted
-                    self._await_the_end()
-                raise
+    def _is_reusable(self) -> bool:
+        """Libraries read the environment once, and clients keep their credentials, so a change needs new processes."""
+        return self._host.poll() is None and self._inherited == (os.getcwd(), dict(os.environ))
 
-    def close(self) -> None:
-        if self._host:
-            end_session(self._host.pid)  # everything of value is on disk, so nothing needs a graceful end
-            self._host.wait()
-            self._host = None
-            self._pipe.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
+    def _stop(self, pipe: Connection, is_unresponsive: bool) -> None:
+        kill_posix_session(self._host.pid)  # everything of value is on disk, so nothing needs a graceful end
+        self._host.wait()
+        pipe.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _events(self) -> Iterator[Event]:
-        """What the host sends, up to the end of its start or of an order."""
-        while True:
-            await_answer("The local Ray", self._pipe.poll)
-            message = self._pipe.recv()
-            if message is None:
-                return
-            if isinstance(message, Exception):
-                raise _Failure from message
-            yield message
-
-    def _await_the_end(self) -> None:
-        """Of the host's start, or of an order whose events are no longer wanted."""
-        for _ in self._events():
-            pass
-
-    @contextlib.contextmanager
-    def _closing_if_broken(self) -> Iterator[None]:
-        try:
-            yield
-        except GeneratorExit:
-            raise
-        except _Failure as failure:
-            assert failure.__cause__
-            if not self._is_ready:
-                self.close()
-            raise failure.__cause__ from None
-        except (EOFError, ConnectionError):
-            with open(os.path.join(self._folder, "host.log"), errors="replace") as log:
-                last_words = log.read()[-1500:].strip()
-            self.close()
-            raise MachineError(f"The local Ray stopped. --workers 0 needs no Ray.\n{last_words}".strip()) from None
-        except BaseException:
-            self.close()
-            raise
-
-
-class _Failure(Exception):
-    """The host reports an error, which is this one's cause, and is itself still well."""
+    def _last_log(self) -> str:
+        return Path(self._folder, "host.log").read_text(errors="replace")[-1500:].strip()

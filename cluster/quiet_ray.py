@@ -15,8 +15,8 @@ import ray
 
 from shardmill.base.errors import ShardmillError
 
-TRIED = (2, 52), (2, 61)  # the first and last releases whose system calls were traced
-_OBJECT_STORE_BYTES = 512 << 20  # it holds one order's work, and no data
+FIRST_TRACED, LAST_TRACED = (2, 52), (2, 61)  # the releases whose system calls were traced
+_OBJECT_STORE_BYTES = 512 << 20  # it holds one stage's pickled function, and no data
 _QUIET_PROCESSES = ("gcs_server", "raylet", "reaper")
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
@@ -35,9 +35,10 @@ def start_quiet_ray(folder: str, workers: int) -> None:
 
 
 def silence() -> None:
+    """Patch Ray so that it starts only the processes that contact nothing, or raise."""
     release = tuple(map(int, re.findall(r"\d+", ray.__version__)[:2]))
-    if not TRIED[0] <= release <= TRIED[1]:
-        raise _refusal("only {}.{} to {}.{} have been checked".format(*TRIED[0], *TRIED[1]))
+    if not FIRST_TRACED <= release <= LAST_TRACED:
+        raise _refusal("only {}.{} to {}.{} have been checked".format(*FIRST_TRACED, *LAST_TRACED))
     if _private("ray_constants", "ENABLE_RAY_CLUSTER"):
         raise _refusal("it would listen beyond loopback")
     if not _private("authentication.authentication_utils", "is_token_auth_enabled")():
@@ -77,6 +78,7 @@ def _flags_for_idle_agents() -> list[str]:
 
 
 def _private(module: str, name: str) -> Any:
+    """Look up a dotted name in one of Ray's private modules."""
     try:
         found = importlib.import_module(f"ray._private.{module}")
         for part in filter(None, name.split(".")):

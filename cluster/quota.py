@@ -25,7 +25,7 @@ def default_workers(root: Path = Path("/")) -> int:
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """This process's groups and all above them, since any may set the limit, as Slurm's job does for its steps."""
+    """This process's cgroups and their ancestors. Any may set the limit, as Slurm's job does for its steps."""
     listed = root / "proc/self/cgroup"
     if not listed.exists():
         return
@@ -36,5 +36,5 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    """No limit is spelled `max` or -1."""
+    """The numbers in a cgroup file. It has none where there is no limit, which is spelled `max` or -1."""
     return [int(word) for word in file.read_text().split() if word.isdecimal()] if os.access(file, os.R_OK) else []

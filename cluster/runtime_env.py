@@ -1,4 +1,4 @@
-"""Where this process stands: the package that workers must import, and whether Ray's Jobs server started it."""
+"""Shipping this package to a cluster in Ray's `runtime_env`, unless the Jobs server has done so already."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ PACKAGE = str(Path(__file__).parents[1])
 
 
 def with_our_code(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """A copy that also ships this package to the cluster."""
+    """A copy of a `runtime_env` that also ships this package."""
     return runtime_env | {
         "py_modules": [*runtime_env.get("py_modules", []), PACKAGE],
         "excludes": [*runtime_env.get("excludes", []), "__pycache__"],
@@ -16,4 +16,5 @@ def with_our_code(runtime_env: dict[str, Any]) -> dict[str, Any]:
 
 
 def inside_ray_job() -> bool:
+    """Whether the Ray Jobs server started this process."""
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

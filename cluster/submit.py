@@ -19,7 +19,7 @@ from shardmill.base.heartbeat import say
 from shardmill.base.retries import timeout_seconds, with_retries
 from shardmill.base.threads import Background
 from shardmill.cluster.runtime_env import with_our_code
-from shardmill.cluster.timeouts import answer_of
+from shardmill.cluster.timeouts import call_with_timeout
 from shardmill.storage.files import refuse_credentials
 from shardmill.storage.location import Location
 
@@ -27,6 +27,7 @@ _SECRET_NAME = re.compile(r"SECRET|PASSWORD|PASSWD|(^|_)TOKEN$|(ACCESS|API|ACCOU
 
 
 def read_runtime_env(path: Location | None) -> dict[str, Any]:
+    """Read a `runtime_env` from YAML or JSON, and refuse one that holds secrets."""
     if path is None:
         return {}
     try:
@@ -48,6 +49,8 @@ def read_runtime_env(path: Location | None) -> dict[str, Any]:
 
 
 class Submission:
+    """A command line that the Jobs server has accepted. Making one sends it, and `follow` waits for it."""
+
     def __init__(self, address: str, arguments: Sequence[str], runtime_env: dict[str, Any]) -> None:
         require(address.startswith(("http://", "https://")), "--address is the Jobs server's URL, as http://HOST:8265.")
         for argument in (address, *arguments):
@@ -62,7 +65,7 @@ class Submission:
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         shipped = with_our_code(runtime_env)
         self.job_id = f"shardmill-{uuid.uuid4().hex[:16]}"  # known before the server answers, if it ever does
-        self._address, self._who = address, f"The Jobs server at {address}"
+        self._address, self._server = address, f"The Jobs server at {address}"
 
         def send() -> Any:
             client = JobSubmissionClient(address)
@@ -71,19 +74,19 @@ class Submission:
             return client
 
         try:
-            self._client = answer_of(self._who, send)
+            self._client = call_with_timeout(self._server, send)
         except NoAnswer as error:
             raise NoAnswer(f"{error} If it has taken the job, its id is {self.job_id}.") from None
         except Exception as error:
             raise ShardmillError(
-                f"{self._who} did not take the job: {error}\nIf it wants a token, set RAY_AUTH_TOKEN."
+                f"{self._server} did not take the job: {error}\nIf it wants a token, set RAY_AUTH_TOKEN."
             ) from None
 
     def follow(self) -> int:
         """Print the job's log until it ends, and give its exit status."""
         reach = f"`ray job logs` and `ray job stop` reach it with: --address {self._address} {self.job_id}"
         try:
-            job = self._watch_to_the_end()
+            job = self._wait_for_the_end()
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"The job goes on. {reach}")
             raise
@@ -98,28 +101,28 @@ class Submission:
         code = int(job.driver_exit_code or 1)
         return code if code > 0 else 128 - code  # as a shell reports a signal, which Ray gives as a negative number
 
-    def _watch_to_the_end(self) -> Any:
+    def _wait_for_the_end(self) -> Any:
         """A silent log may be a quiet job or a frozen head, so the job's status is asked for beside it.
 
         Ray itself fails a job that stays pending for too long.
         """
         log: Future[None] | None = Background().submit(lambda: asyncio.run(self._print_log()))
-        next_word = time.monotonic() + timeout_seconds() / 2
+        next_notice = time.monotonic() + timeout_seconds() / 2
         while not (job := self._status()).status.is_terminal():
-            if job.status == "PENDING" and time.monotonic() >= next_word:
+            if job.status == "PENDING" and time.monotonic() >= next_notice:
                 say(f"Waiting for job {self.job_id} to start: {job.message}")
-                next_word += timeout_seconds()
+                next_notice += timeout_seconds()
             if log and log.done() and log.exception():
                 say(f"The log of job {self.job_id} broke off ({log.exception()}). Still waiting for the job to end.")
                 log = None
             time.sleep(1)
         if log:
-            answer_of(self._who, log.exception)
+            call_with_timeout(self._server, log.exception)
         return job
 
     def _status(self) -> Any:
         ask = partial(self._client.get_job_info, self.job_id)
-        return with_retries(f"Asking {self._address}", lambda: answer_of(self._who, ask))
+        return with_retries(f"Asking {self._address}", lambda: call_with_timeout(self._server, ask))
 
     async def _print_log(self) -> None:
         async for text in self._client.tail_job_logs(self.job_id):

@@ -1,4 +1,4 @@
-"""Waiting for a Ray that may never answer. Its own calls have no time limit, so they are made on another thread."""
+"""Timeouts for a Ray that may never answer. Ray's own calls have none, so they are made on another thread."""
 
 import concurrent.futures
 from collections.abc import Callable
@@ -10,20 +10,21 @@ from shardmill.base.retries import timeout_seconds
 from shardmill.base.threads import Background
 
 T = TypeVar("T")
-PATIENCES = 5
+_TIMEOUTS_UNTIL_GIVING_UP = 5
 
 
-def await_answer(who: str, comes_within: Callable[[float], bool]) -> None:
-    half, limit = timeout_seconds() / 2, PATIENCES * timeout_seconds()
-    for halves in range(1, 2 * PATIENCES + 1):
-        if comes_within(half):
+def wait_with_timeout(server: str, poll: Callable[[float], bool]) -> None:
+    """Call `poll(seconds)` until it is true. Tells the user of a long wait, and in the end raises `NoAnswer`."""
+    half, limit = timeout_seconds() / 2, _TIMEOUTS_UNTIL_GIVING_UP * timeout_seconds()
+    for halves in range(1, 2 * _TIMEOUTS_UNTIL_GIVING_UP + 1):
+        if poll(half):
             return
         if halves % 2:
-            say(f"{who} has not answered for {halves * half:,.0f} s. Waiting for up to {limit:,.0f} s.")
-    raise NoAnswer(f"{who} has not answered for {limit:,.0f} s.")
+            say(f"{server} has not answered for {halves * half:,.0f} s. Waiting for up to {limit:,.0f} s.")
+    raise NoAnswer(f"{server} has not answered for {limit:,.0f} s.")
 
 
-def answer_of(who: str, call: Callable[[], T]) -> T:
+def call_with_timeout(server: str, call: Callable[[], T]) -> T:
     future = Background().submit(call)
-    await_answer(who, lambda seconds: bool(concurrent.futures.wait([future], seconds).done))
+    wait_with_timeout(server, lambda seconds: bool(concurrent.futures.wait([future], seconds).done))
     return future.result()

@@ -13,6 +13,8 @@ _BRIEF_SECONDS = 2
 
 
 class Progress:
+    """The progress of one stage, in bytes of input. Enter it, and call `advance` as each unit finishes."""
+
     def __init__(
         self, label: str, total_bytes: int, done_bytes: int = 0, quiet: bool = False, is_first: bool = True
     ) -> None:

@@ -12,18 +12,20 @@ R = TypeVar("R")
 
 
 class Runner(Protocol):
+    """Runs the units of one job: on Ray, or in this process. `cluster/session.py` gives each job its runner."""
+
     def warm(self) -> None:
-        """Start up in the background: work is coming."""
+        """Start up in the background, because work is coming."""
 
     def run(self, work: Callable[[U], R], units: Sequence[U], gpu: bool = False) -> Generator[tuple[int, R]]:
         """Yield each unit's number and result as it finishes. Closing the generator stops the work.
 
         A worker keeps one copy of `work` for all its units, so `work` may cache what is slow to load.
-        A unit that meets a passing fault of the machine runs again, after a pause.
+        A unit that meets a retryable failure runs again, after a backoff.
         """
 
     def close(self) -> None:
-        """When this returns, no worker writes any more. It may be called twice."""
+        """Stop after a failure: when this returns, no worker writes any more. Calling it twice does no harm."""
 
 
 class InlineRunner:

@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import os
 import uuid
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ class Unit(Protocol):
 
     @property
     def size(self) -> int:
-        """Its input in bytes."""
+        """The size of the unit's input, in bytes."""
 
 
 U = TypeVar("U", bound=Unit)
@@ -45,7 +46,7 @@ R = TypeVar("R")
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of all that computes a unit. Nodes must agree on these, and so must a run and the one that it resumes."""
+    """The versions of all code that computes a unit. Nodes must agree on them, and so must a run and its resume."""
     package, code = Path(__file__).parents[2], hashlib.sha256()
     for part in ("base", "storage", "formats", "jobs"):
         for path in sorted((package / part).rglob("*.py")):
@@ -88,12 +89,13 @@ class _Checked:
 
 
 class Workers:
-    """A runner that works for one output."""
+    """A job's runner, with progress, and with the check that each worker has the driver's versions and output."""
 
     def __init__(self, runner: Runner, output: Output, quiet: bool) -> None:
         self.runner, self._output, self._quiet = runner, output, quiet
         self.run_name = "job"  # the same for a rerun of the same command
         self._has_run = False
+        self._stages: weakref.WeakSet[Generator[Any]] = weakref.WeakSet()  # the generators that `run` has given
 
     def __enter__(self) -> Self:
         """Enter this inside the output, so that no worker writes once the output's lock is released."""
@@ -102,11 +104,19 @@ class Workers:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error:
             self.runner.close()
+        for stage in list(self._stages):  # a traceback can keep one suspended, with its threads and its progress
+            stage.close()
 
     def run(
         self, label: str, work: Callable[[U], R], units: Sequence[U], done_bytes: int = 0, gpu: bool = False
     ) -> Generator[tuple[int, R]]:
-        """Run units, with progress. Results come as they finish."""
+        """Run units, with progress. Yields each one's number and result as it finishes."""
+        self._stages.add(stage := self._run(label, work, units, done_bytes, gpu))
+        return stage
+
+    def _run(
+        self, label: str, work: Callable[[U], R], units: Sequence[U], done_bytes: int, gpu: bool
+    ) -> Generator[tuple[int, R]]:
         if not units:
             return
         checked: Callable[[U], R] = work
@@ -133,10 +143,13 @@ class Workers:
         return name
 
     def run_unchecked(self, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
-        """For work that only reads, as in a dry run. It leaves no marker in the output."""
-        results = dict(self.runner.run(work, units))
-        return [results[number] for number in range(len(units))]
+        """Run work that only reads, as in a dry run, without a marker in the output. Gives the results in order."""
+        return _in_order(self.runner.run(work, units))
 
     def run_all(self, label: str, work: Callable[[U], R], units: Sequence[U]) -> list[R]:
-        results = dict(self.run(label, work, units))
-        return [results[number] for number in range(len(units))]
+        """Run units, with progress, and give their results in order."""
+        return _in_order(self.run(label, work, units))
+
+
+def _in_order(results: Generator[tuple[int, R]]) -> list[R]:
+    return [result for _, result in sorted(results, key=lambda numbered: numbered[0])]

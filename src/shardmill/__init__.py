@@ -21,12 +21,14 @@ from shardmill.api import (
     verify,
 )
 from shardmill.base.errors import DataError, MachineError, ShardmillError, UsageError
+from shardmill.cluster.session import Session
 from shardmill.views.summary import Summary
 
 __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "MachineError",
+    "Session",
     "ShardmillError",
     "Summary",
     "UsageError",

@@ -12,8 +12,23 @@ import click
 from shardmill.base.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable
 from shardmill.commands import cli
 
+_ONLY_TOKENIZE = ("tokenize", "sft", "import")
+_MAY_NEED_TORCH = ("--map", "--dataset", "--trust-remote-code")
+
+
+def hide_torch_if_unneeded(words: list[str]) -> None:
+    """Keep transformers from importing torch, which takes two seconds and serves no tokenizer.
+
+    transformers remembers that torch is missing, so this is only for a process that runs this one command and exits.
+    """
+    has_other_code = any(word.replace("_", "-").startswith(_MAY_NEED_TORCH) for word in words)
+    if words and words[0] in _ONLY_TOKENIZE and not has_other_code:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
 
 def main() -> None:
+    hide_torch_if_unneeded(sys.argv[1:])
     gc.set_threshold(100_000)  # a vocabulary is a million small objects, which the default would scan again and again
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -1,10 +1,11 @@
-"""From a call of a public function to its `Summary`: the options, a runner, and a build around the job."""
+"""From a call of a public function to its `Summary`: a runner from the session, and a `Build` around the job."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from shardmill.base.errors import require
+from shardmill.cluster.session import job_runner
 from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import JobOptions
 from shardmill.storage.location import Location
@@ -15,81 +16,65 @@ if TYPE_CHECKING:
     from shardmill.jobs.frame.build import Build
     from shardmill.jobs.frame.runner import Runner
 
-Job = Callable[["Build"], None]
-
-
-def runner_for(options: JobOptions) -> "contextlib.closing[Runner]":
-    from shardmill.cluster.connect import open_runner
-
-    return contextlib.closing(open_runner(options.address, options.workers))
-
 
 def run_job(
-    job: Job, out: Location, options: JobOptions, export: "ExportSettings | None" = None, job_name: str | None = None
+    job: Callable[["Build"], None],
+    out: Location,
+    options: JobOptions,
+    export: "ExportSettings | None" = None,
+    job_name: str | None = None,
+    threads: int = 1,
 ) -> Summary:
-    """`job_name` is for a job whose unfinished work is its own, and not that on the dataset's rows."""
-    from shardmill.jobs.export.job import check_export_in_place, export_in_place
-
-    def checked_job(build: "Build") -> None:
-        if job_name is None:
-            check_export_in_place(build, export)
-        job(build)
-
-    with runner_for(options) as runner:
-        build = _build(checked_job, out, options.mode, runner, job_name)
-        export_in_place(build, export)
-    return _summary(build)
+    """Run a job on one dataset. `run_job_on_several` explains the arguments."""
+    return run_job_on_several(lambda builds: job(*builds), [out], options, job_name, export, threads)
 
 
 def run_job_on_several(
-    job: Callable[[list["Build"]], None], outs: Sequence[Location], options: JobOptions, job_name: str
+    job: Callable[[list["Build"]], None],
+    outs: Sequence[Location],
+    options: JobOptions,
+    job_name: str | None,
+    export: "ExportSettings | None" = None,
+    threads: int = 1,
 ) -> Summary:
-    """The job gets a build for each. The summary is that of the first."""
-    from shardmill.jobs.export.job import export_in_place
+    """Call a job with a `Build` for each dataset, under their locks, and give the summary of the first.
 
-    with runner_for(options) as runner:
-        builds = [_new_build(out, options.mode, runner, job_name) for out in outs]
-        urls = [build.folder.url for build in builds]
-        require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
-        with contextlib.ExitStack() as running:
-            for build in builds:
-                running.enter_context(build.running())
-            job(builds)
-        for build in builds:
-            export_in_place(build, None)
-    for build in builds[1:]:
-        builds[0].outcome.remarks += [f"{build.folder.url}: {remark}" for remark in build.outcome.remarks]
-    return _summary(builds[0])
-
-
-def run_here(job: Job, out: Location, mode: Mode, threads: int = 1, job_name: str | None = None) -> Summary:
-    from shardmill.jobs.frame.runner import InlineRunner
-
-    return _summary(_build(job, out, mode, InlineRunner(threads), job_name))
-
-
-def _build(job: Job, out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
-    build = _new_build(out, mode, runner, job_name)
-    with build.running():
-        job(build)
-    return build
-
-
-def _new_build(out: Location, mode: Mode, runner: "Runner", job_name: str | None) -> "Build":
+    A job that leaves the rows as they are has a `job_name`, under which its unfinished work is kept. `export` is
+    written into the dataset's folder afterwards. With 0 workers, the units run on `threads` threads.
+    """
     from shardmill.formats.dataset.work import DATASET_JOB
+    from shardmill.jobs import prune
+    from shardmill.jobs.export.job import check_export_in_place, export_in_place
     from shardmill.jobs.frame.build import Build
     from shardmill.jobs.select.refreshing import refresh_selections
     from shardmill.storage.files import locate
     from shardmill.storage.folder import Folder
+    from shardmill.views.describe import summarize_job
 
-    return Build(Folder(locate(out)), runner, mode, job_name or DATASET_JOB, refresh_selections)
+    urls = [locate(out) for out in outs]
+    require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
+    with job_runner(options.address, options.workers, threads) as runner:
+        builds = [Build(Folder(url), runner, options.mode, job_name or DATASET_JOB, refresh_selections) for url in urls]
+        with contextlib.ExitStack() as running:
+            for build in builds:
+                running.enter_context(build.running())
+                if job_name is None:
+                    check_export_in_place(build, export)
+            job(builds)
+        if job_name != prune.JOB:  # which changes no row, and must not start an export whose work it has just dropped
+            for build in builds:
+                export_in_place(build, export)
+    for build in builds[1:]:
+        builds[0].outcome.remarks += [f"{build.folder.url}: {remark}" for remark in build.outcome.remarks]
+    return summarize_job(builds[0], makes_rows=job_name is None)
 
 
-def _summary(build: "Build") -> Summary:
-    from shardmill.formats.dataset import Dataset
-    from shardmill.views.describe import describe
+def runner_for(options: JobOptions) -> "contextlib.AbstractContextManager[Runner]":
+    return job_runner(options.address, options.workers)
 
-    if build.outcome.status == "planned":
-        return Summary(build.folder.url, **vars(build.outcome))
-    facts = describe(Dataset.open(build.folder.url))
-    return Summary(build.folder.url, **vars(build.outcome), **facts)
+
+def run_here(
+    job: Callable[["Build"], None], out: Location, mode: Mode, threads: int = 1, job_name: str | None = None
+) -> Summary:
+    options = JobOptions(workers=0, overwrite=mode.overwrite, quiet=mode.quiet)
+    return run_job(job, out, options, job_name=job_name, threads=threads)

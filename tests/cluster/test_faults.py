@@ -18,7 +18,8 @@ strikes_a_node = pytest.mark.skipif(
 def assert_as_if_undisturbed(job, driver, says=""):
     job.gate.unlink(missing_ok=True)
     output, errors = driver.communicate(timeout=120)
-    assert driver.returncode == 0 and says in errors, errors
+    assert driver.returncode == 0, errors
+    assert says in errors
     run(*job.arguments, "--out", "calm", "--workers", 0, cwd=job.folder)
     assert file_hashes(job.folder / "out") == file_hashes(job.folder / "calm")
     return json.loads(output)

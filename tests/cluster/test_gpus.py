@@ -16,7 +16,7 @@ GPUS, UNITS = 2, 40
 DRIVER = """
 import json, os, pathlib, sys, time
 import ray
-from shardmill.cluster.joined import JoinedRay
+from shardmill.cluster.session import job_runner
 
 folder = pathlib.Path.cwd()
 
@@ -27,11 +27,10 @@ def work(unit):
     time.sleep(0.02)
     return {"pid": os.getpid(), "gpus": ray.get_gpu_ids(), "is_on_the_gpu_node": "IS_THE_GPU_NODE" in os.environ}
 
-runner = JoinedRay(sys.argv[1], None)
-for _ in range(2):
-    print(json.dumps(list(runner.run(work, range(int(sys.argv[2])), gpu=True))), flush=True)
-    sys.stdin.readline()
-runner.close()
+with job_runner(sys.argv[1], None) as runner:
+    for _ in range(2):
+        print(json.dumps(list(runner.run(work, range(int(sys.argv[2])), gpu=True))), flush=True)
+        sys.stdin.readline()
 """
 
 

@@ -203,5 +203,6 @@ def test_a_run_that_has_stalled_for_too_long_neither_commits_nor_deletes(race, m
         with monkeypatch.context() as patch, race.holding(command, place(race.requests_of(command)) - 1) as future:
             before = {name: data for name, data in objects(race.url).items() if ".shardmill" not in name}
             patch.setattr(intents, "_USABLE_SECONDS", 0)
-        assert not future.result() and "This run stalled" in race.refusal
+        assert not future.result()
+        assert "This run stalled" in race.refusal
         assert before.items() <= objects(race.url).items()

@@ -76,17 +76,15 @@ def test_a_killed_run_resumes_to_the_bytes_of_a_run_without_ray(tokenize, tiny, 
 def test_workers_stay_light_limits_hold_and_data_errors_are_not_retried(tiny, tmp_path):
     code = f"""
 import contextlib, pathlib, sys
-import shardmill.cluster.connect
-from shardmill.cluster.private import PrivateRay
+import shardmill
+from shardmill.cluster.session import job_runner
 
 def refuse(path):
     with open(path, "a") as file:
         file.write("tried")
     raise shardmill.DataError("bad row")
 
-runner = PrivateRay(1)
-shardmill.cluster.connect.open_runner = lambda *_: type("Kept", (), dict(warm=runner.warm, run=runner.run, close=int))
-with contextlib.closing(runner):
+with shardmill.Session(workers=1), job_runner(None, None) as runner:
     print(shardmill.tokenize("a.jsonl", tokenizer={str(tiny)!r}, out="ray", max_tokens=900_000).fingerprint)
     shardmill.tokenize("a.jsonl", tokenizer={str(tiny)!r}, out="whole")
     print(dict(runner.run(lambda _: {{"torch", "transformers", "fastokens"}} & set(sys.modules), [0]))[0])
@@ -127,7 +125,7 @@ services.start_ray_process(["true"], "dashboard", fate_share=False)
 
 
 def test_the_allowed_releases_are_those_that_were_checked():
-    from shardmill.cluster.quiet_ray import TRIED
+    from shardmill.cluster.quiet_ray import FIRST_TRACED, LAST_TRACED
 
-    (_, first), (_, last) = TRIED
+    (_, first), (_, last) = FIRST_TRACED, LAST_TRACED
     assert f'"ray[default]>=2.{first},<2.{last + 1}"' in (ROOT / "pyproject.toml").read_text()

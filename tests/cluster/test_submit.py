@@ -67,7 +67,8 @@ def test_no_wait_ships_the_code_and_the_runtime_env_but_no_credentials(cluster, 
     assert (record["code"].startswith(str(cluster.home)), record["grain"]) == (True, "rye")
     settings.write_text("env_vars: {AWS_SECRET_ACCESS_KEY: hush}")
     refused = submit(cluster, *job, status=2).stderr
-    assert "Anyone who can list jobs" in refused and "hush" not in refused
+    assert "Anyone who can list jobs" in refused
+    assert "hush" not in refused
 
 
 def test_each_variable_is_searched_for_credentials_by_itself(tmp_path):
@@ -101,4 +102,5 @@ print(ray.is_initialized(), shardmill.show("out"))
 """
     write_texts(tmp_path / "a.jsonl", ["a"])
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=cluster.client, text=True)
-    assert "True" in printed and cluster.address in printed
+    assert "True" in printed
+    assert cluster.address in printed

@@ -9,8 +9,8 @@ from tests.helpers import run, write_rows
 from tests.jobs.functions.test_imported_functions import STATEFUL
 
 ON_A_PRIVATE_RAY = """
-import contextlib, json, os, shardmill, stateful
-from shardmill.cluster.private import PrivateRay
+import json, os, shardmill, stateful
+from shardmill.cluster.session import job_runner
 
 def work(unit):
     print(unit, file=open("attempts", "a"), flush=True)
@@ -18,7 +18,7 @@ def work(unit):
 
 stateful.convert({"n": 0})
 statuses = [shardmill.records("a.jsonl", map=stateful.convert, out="out", workers=1).status for _ in range(2)]
-with contextlib.closing(PrivateRay(1)) as runner:
+with job_runner(None, 1) as runner:
     try:
         list(runner.run(work, ["rye"]))
     except KeyError as error:

@@ -1,4 +1,4 @@
-"""Every wait has an end and a voice."""
+"""Every wait has a timeout, and tells the user of itself."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from shardmill.cluster.quota import default_workers
-from shardmill.cluster.stalls import Report, Watch
+from shardmill.cluster.stalls import Attempt, WorkerReport
 from tests.cluster.servers import Cluster, each, family
 from tests.cluster.test_faults import assert_as_if_undisturbed
 from tests.cluster.test_private_ray import running
@@ -26,8 +26,8 @@ def test_the_unit_of_a_stopped_worker_runs_elsewhere_even_on_one_core(job):
 
 def test_a_worker_that_is_stopped_between_units_does_not_keep_its_core(tmp_path):
     code = """
-import contextlib, os, signal, time
-from shardmill.cluster.private import PrivateRay
+import os
+from shardmill.cluster.session import job_runner
 
 def work(unit):
     if unit == "stop" and not os.path.exists("stopped"):
@@ -36,7 +36,7 @@ def work(unit):
         raise type("Busy", (TimeoutError,), {"headers": {"Retry-After": "1"}})
     return unit
 
-with contextlib.closing(PrivateRay(1)) as runner:
+with job_runner(None, 1) as runner:
     print(list(runner.run(work, ["stop"])))
 """
     environment = os.environ | {"SHARDMILL_PATIENCE": "4"}
@@ -57,10 +57,10 @@ def test_a_slow_unit_that_makes_progress_is_left_alone(cluster, tmp_path):
 
 
 def seconds_until_stalled(beats_a_second, cores):
-    watch = Watch(unit=0, attempt=1)
+    attempt = Attempt(unit=0, number=1)
     for now in range(0, 2000, 5):
-        watch.update(Report(1, "node", "host", 7, 0, now, now * cores, int(now * beats_a_second), ""), 5, 1)
-        if watch.stalled_for(patience=60):
+        attempt.update(WorkerReport(1, "node", "host", 7, 0, now, now * cores, int(now * beats_a_second), ""), 5, 1)
+        if attempt.stalled_for(timeout=60):
             return now
     return None
 

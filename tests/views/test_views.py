@@ -76,9 +76,11 @@ def test_users_text_stays_text(hostile):
         printed = str(shardmill.info(hostile / kind, html=hostile / "page.html")) + shardmill.show(hostile / kind)
         page = (hostile / "page.html").read_text()
         Page().feed(page)
-        assert "onerror" in printed and "&lt;img src=x" in page
+        assert "onerror" in printed
+        assert "&lt;img src=x" in page
         assert not re.search("[\x1b\x07\x9b\u202e]", printed + page)
-    assert "data:image/jpeg" in page and "Samples with a vector" in page
+    assert "data:image/jpeg" in page
+    assert "Samples with a vector" in page
     assert re.findall("⟦(.*?)⟧", shardmill.show(hostile / "sft")) == ["trained", "fine<end_of_turn>"]
     assert "txt: " in shardmill.show(hostile / "tars", key=HOSTILE)
     assert (
@@ -115,7 +117,9 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(tmp_path):
         tmp_path / "out",
     )
     logged = run(*job)
-    assert "MB/s" in logged.stderr and "\r" not in logged.stderr and "records, written" in logged.stdout
+    assert "MB/s" in logged.stderr
+    assert "\r" not in logged.stderr
+    assert "records, written" in logged.stdout
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=theirs, check=True)
     subprocess.run(command(*job), stderr=theirs, stdout=subprocess.DEVNULL, check=True)
@@ -144,7 +148,8 @@ def test_dry_runs_of_the_other_jobs_change_nothing(hostile, tiny):
         shardmill.export(hostile / "tokens", format="npy", **new),
         shardmill.import_(SAMPLES / "freqtok", format="freqtok", **new),
     ):
-        assert summary.plan["estimated_output_bytes"] > 0 and "estimate" in str(summary)
+        assert summary.plan["estimated_output_bytes"] > 0
+        assert "estimate" in str(summary)
     assert file_hashes(hostile) == before
 
 

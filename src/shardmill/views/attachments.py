@@ -14,7 +14,7 @@ from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 
 _MOST_NUMBERS, _MOST_STRINGS = 1 << 22, 1 << 18  # read for a distribution. Of more rows, a sample is taken
-_SAMPLED_STRETCHES = 64
+_SAMPLED_RANGES = 64
 _DECODED_TOKENS = 8000  # enough to get past a prompt
 _BARS = 16
 _SHOWN_CHARACTERS = 60
@@ -68,14 +68,14 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 
 def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
-    """Over all splits. `counts` has the commonest values, or a histogram."""
+    """An attribute's distribution over all splits. Its `counts` are of the commonest values, or a histogram."""
     attribute = dataset.manifest.attributes[name]
     covered = sum(table.rows for table in attribute.splits.values())
     share = min((_MOST_STRINGS if attribute.type == "string" else _MOST_NUMBERS) / max(covered, 1), 1)
     read = [
         read_values(dataset, name, split, start, stop)
         for split, table in attribute.splits.items()
-        for start, stop in _stretches(table.rows, share)
+        for start, stop in _sampled_ranges(table.rows, share)
     ]
     found = {
         "rows": sum(len(values.known) for values in read),
@@ -90,10 +90,11 @@ def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
     return found | _of_numbers(numbers)
 
 
-def _stretches(rows: int, share: float) -> list[tuple[int, int]]:
-    offsets = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_STRETCHES + 1, dtype=np.int64).tolist()
-    stretches = [(start, start + round((stop - start) * share)) for start, stop in pairwise(offsets)]
-    return [(start, stop) for start, stop in stretches if start < stop]
+def _sampled_ranges(rows: int, share: float) -> list[tuple[int, int]]:
+    """Evenly spaced ranges that together cover this share of the rows."""
+    offsets = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_RANGES + 1, dtype=np.int64).tolist()
+    ranges = [(start, start + round((stop - start) * share)) for start, stop in pairwise(offsets)]
+    return [(start, stop) for start, stop in ranges if start < stop]
 
 
 def _of_strings(read: list[Values]) -> dict[str, Any]:
@@ -135,7 +136,7 @@ def _histogram(finite: Array) -> dict[str, int]:
 
 
 def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
-    """Those of `duplicate`, or else of the first attribute that `dedup` has made."""
+    """The largest groups of duplicates, by the attribute `duplicate` or else the first that `dedup` has made."""
     marks = marks_in(dataset, DuplicateFacts)
     facts = marks.get(DUPLICATE) or next(iter(marks.values()), None)
     if facts is None:
@@ -144,7 +145,7 @@ def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
     groups = []
     for group in facts.largest_groups:
         shown = viewers[group.split].row(group.row)
-        trained = "".join(text for text, is_marked in shown.runs if is_marked)
+        trained = "".join(text for text, is_marked in shown.spans if is_marked)
         begins = " ".join((trained or shown.text).split())[:_SHOWN_CHARACTERS]
         groups.append({"split": group.split, "row": group.row, "duplicates": group.duplicates, "begins": begins})
     return groups

@@ -1,16 +1,16 @@
-"""From a dataset to the facts of a `Summary`."""
+"""Making a `Summary`: of a job from the manifests before and after it, and for `info` from the whole dataset."""
 
+from collections import Counter
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.manifest import MANIFEST
+from shardmill.formats.dataset.manifest import MANIFEST, Manifest
 from shardmill.formats.dataset.work import Plan, unfinished_jobs
 from shardmill.formats.rows.evidence import changed_partners, faulty_marks
-from shardmill.formats.table import Table
 from shardmill.storage.files import locate
 from shardmill.storage.folder import Folder
 from shardmill.storage.location import Location
@@ -23,13 +23,62 @@ from shardmill.views.attachments import (
 )
 from shardmill.views.summary import Summary
 
+if TYPE_CHECKING:
+    from shardmill.jobs.frame.build import Build
+
 _RESUME = "Run its command again to resume, unless it is still running."
 _LISTED_LOSSES = 5
 _HISTOGRAM_SHARDS = 64  # about so many are read, where there are too many to read all
 _MOST_LOCAL_SHARDS = 1024
 
 
+def summarize_job(build: "Build", makes_rows: bool) -> Summary:
+    """The summary of a job that has ended. No job reports its own changes, so a new one needs no code here."""
+    outcome = vars(build.outcome)
+    if build.outcome.status == "planned":
+        return Summary(build.folder.url, **outcome)
+    dataset = Dataset.open(build.folder.url)
+    summary = Summary(build.folder.url, **outcome, **describe(dataset))
+    summary.changes = {"splits": {}, "ledger": {}, "losses": [], "attachments": []}
+    if summary.status == "written":
+        summary.changes["attachments"] = _attachments_made(build, dataset.manifest)
+    if makes_rows and summary.status != "unchanged":
+        summary.changes |= _rows_added(dataset, build.base.manifest if build.base else None)
+    return summary
+
+
+def _attachments_made(build: "Build", manifest: Manifest) -> list[str]:
+    """The names of the attachments that a job has made. Selections that merely followed them have their own remark."""
+    before, after = build.existing.manifest.attachments if build.existing else {}, manifest.attachments
+    request = build.request.digest if hasattr(build, "request") else None
+    commands = {each.made_from for each in after.values() if each.request == request}
+    own = [name for name, each in after.items() if name not in before or each.made_from in commands]
+    remade = [name for name, each in manifest.attributes.items() if each.request != before.get(name, each).request]
+    changed = [name for name, each in after.items() if name in own + remade and each != before.get(name)]
+    return changed or own  # --overwrite can make them again exactly as they were
+
+
+def _rows_added(dataset: Dataset, base: Manifest | None) -> dict[str, Any]:
+    """The counts and the first losses of a dataset's rows, less those of the manifest that was appended to."""
+    splits, ledger = _split_counts(dataset.manifest), msgspec.to_builtins(dataset.manifest.ledger)
+    old_losses = base.losses.rows if base else 0
+    if base:
+        splits, ledger = _minus(splits, _split_counts(base)), _minus(ledger, msgspec.to_builtins(base.ledger))
+        ledger |= {part: dict(+Counter(ledger[part])) for part in ("dropped", "notes")}  # without the zeros
+    losses = islice(dataset.provenance.losses(), old_losses, old_losses + _LISTED_LOSSES)
+    return {"splits": splits, "ledger": ledger, "losses": list(losses)}
+
+
+def _minus(after: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """Subtract nested counts."""
+    return {
+        key: _minus(value, before.get(key, {})) if isinstance(value, dict) else value - before.get(key, 0)
+        for key, value in after.items()
+    }
+
+
 def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
+    """The fields of a `Summary` that the manifest holds."""
     manifest = dataset.manifest
     return {
         "kind": manifest.kind,
@@ -40,7 +89,7 @@ def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
         "engine": manifest.engine,
         "engine_reason": manifest.engine_reason,
         "boundaries": manifest.boundaries,
-        "splits": {name: _counts(table) for name, table in manifest.splits.items()},
+        "splits": _split_counts(manifest),
         "ledger": msgspec.to_builtins(manifest.ledger),
         "losses": list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES)),
         "fields": manifest.fields,
@@ -66,14 +115,15 @@ def _describe_tokenizer(dataset: Dataset) -> dict[str, Any] | None:
     }
 
 
-def _counts(table: Table) -> dict[str, int]:
-    counts = {"rows": table.rows}
-    if "ids" in table.counts:
-        counts["tokens"] = table.counts["ids"]
-    return counts
+def _split_counts(manifest: Manifest) -> dict[str, dict[str, int]]:
+    return {
+        name: {"rows": table.rows} | ({"tokens": table.counts["ids"]} if manifest.traits.has_ids else {})
+        for name, table in manifest.splits.items()
+    }
 
 
 def inspect(path: Location, all_losses: bool) -> Summary:
+    """The summary for `info`: of a whole dataset, a damaged one, or a folder with only unfinished work."""
     folder = Folder(locate(path))
     plans = [(job, plan) for job in unfinished_jobs(folder) if (plan := job.read_plan())]
     if plans and folder.read(MANIFEST, 1) is None:
@@ -115,12 +165,12 @@ def inspect(path: Location, all_losses: bool) -> Summary:
 
 
 def _later_stage(plan: Plan) -> str:
-    """A stage's units are known only once it has begun."""
+    """A sentence that names the stage reached. The counts are of the stages begun, since later units are unknown."""
     return f"It has reached the stage {list(plan.stages)[-1]!r}. " if len(plan.stages) > 1 else ""
 
 
 def _add_histogram(dataset: Dataset, summary: Summary) -> None:
-    """Lengths by powers of two: in tokens, or a record's in bytes."""
+    """Count the rows' lengths by powers of two: in tokens, or for records in bytes."""
     shards = [(table, n) for table in map(dataset.split, dataset.manifest.splits) for n in range(len(table.shards))]
     most = _MOST_LOCAL_SHARDS if dataset.folder.is_local else _HISTOGRAM_SHARDS
     step = 1 if len(shards) <= most else len(shards) // _HISTOGRAM_SHARDS

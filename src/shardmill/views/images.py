@@ -1,4 +1,4 @@
-"""An index's images for people: all that a sample has, and the page's plot of sizes and thumbnails with captions."""
+"""Finding a sample's images, and the page's sections on an index: a plot of sizes, and thumbnails with captions."""
 
 import base64
 import contextlib
@@ -21,7 +21,7 @@ from shardmill.views.markup import escaped, evenly_among, shortened
 _THUMBNAILS, _THUMBNAIL_SIDE, _CAPTION_CHARACTERS = 48, 128, 200
 _MOST_OF_A_SAMPLE = 6  # thumbnails
 _MOST_BYTES_TO_TRY = 8 << 20  # of a member whose ending does not say that it is an image
-_PLOTTED_STRETCHES, _PLOTTED_IN_EACH = 40, 50
+_PLOTTED_RANGES, _PLOTTED_IN_EACH = 40, 50
 _PLOT_SIDE, _MARGIN = 340, 50
 
 
@@ -60,7 +60,7 @@ def image_sections(index: TarIndex) -> Iterator[str]:
 
 
 def _thumbnails(index: TarIndex, row: int) -> list[_Thumbnail]:
-    """One for each of a sample's images, or one that says why there is none."""
+    """A thumbnail for each of a sample's images, or a placeholder that says why there is none."""
     key = index.key(row)
     try:
         caption, images = _caption(index, row), images_of(index, row)
@@ -87,7 +87,7 @@ def _thumbnail(index: TarIndex, row: int, member: int, label: str) -> _Thumbnail
 
 
 def _caption(index: TarIndex, row: int) -> str:
-    """Its text, or else the `caption` in its JSON, or else its class."""
+    """A sample's text, or else the `caption` in its JSON, or else its class."""
     for field, data in index.fields(row, (*CAPTION_EXTENSIONS, "json", "cls")).items():
         with contextlib.suppress(DataError, KeyError, TypeError):
             content = decode_member(field, data)
@@ -98,19 +98,19 @@ def _caption(index: TarIndex, row: int) -> str:
 
 
 def _annotated_sizes(index: TarIndex) -> list[Size]:
-    """From stretches of rows, since each stretch of a remote index is a request."""
+    """A sample of the stored image sizes. It takes ranges of rows, since each range of a remote index is a request."""
     attributes = index.dataset.manifest.attributes
     if not has_sizes(index.dataset):
         return []
     covered = min(attributes[name].splits["train"].rows for name in (WIDTH, HEIGHT))
-    rows = np.unique(np.add.outer(evenly_among(covered, _PLOTTED_STRETCHES), np.arange(_PLOTTED_IN_EACH)))
+    rows = np.unique(np.add.outer(evenly_among(covered, _PLOTTED_RANGES), np.arange(_PLOTTED_IN_EACH)))
     sizes = ImageSizes(index, upright=True)
     pairs = zip(*(sides.tolist() for sides in sizes.at(rows[rows < covered])), strict=True)
     return [(round(width), round(height)) for width, height in pairs if 1 <= width < 2**31 and 1 <= height < 2**31]
 
 
 def _plot(counts: Counter[Size]) -> Iterator[str]:
-    """Width against height, both by powers of two. A dot's area grows with its count."""
+    """A scatter plot of width against height, on logarithmic axes. A dot's area grows with its count."""
     sides = [side for size in counts for side in size]
     low, high = min(sides).bit_length() - 1, max(sides).bit_length()  # the powers of two at the axes' ends
     far = _MARGIN + _PLOT_SIDE

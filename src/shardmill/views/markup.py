@@ -1,4 +1,4 @@
-"""What the parts of the page, and the facts that it shows, share."""
+"""Small helpers for the HTML page and its facts: escaping, shortening and sampling."""
 
 import html
 
@@ -14,4 +14,5 @@ def shortened(text: str, most: int) -> str:
 
 
 def evenly_among(size: int, most: int) -> list[int]:
+    """Up to `most` row numbers, evenly spaced among `size` rows."""
     return [size * number // min(size, most) for number in range(min(size, most))]

@@ -48,8 +48,8 @@ def _sample_rows(viewer: Viewer, title: str) -> Iterator[str]:
     for number in evenly_among(len(viewer.rows), _SAMPLE_ROWS):
         shown = viewer.row(number)
         legend = f" (<mark>{shown.marks}</mark>)" if shown.marks else ""
-        runs = (f"<mark>{escaped(text)}</mark>" if marked else escaped(text[:8000]) for text, marked in shown.runs)
-        yield f"<h3>{escaped(shown.heading)}{legend}</h3><pre>\n{''.join(runs)}</pre>"
+        spans = (f"<mark>{escaped(text)}</mark>" if marked else escaped(text[:8000]) for text, marked in shown.spans)
+        yield f"<h3>{escaped(shown.heading)}{legend}</h3><pre>\n{''.join(spans)}</pre>"
 
 
 def _sections(summary: Summary) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""One row, as a person reads it."""
+"""Rendering one row for a person: decoded tokens, a record, or a tar sample's members."""
 
 import pprint
 from dataclasses import dataclass
@@ -23,24 +23,28 @@ _MOST_BYTES = 64
 
 
 @dataclass
-class Shown:
+class RenderedRow:
+    """A row as text, in spans of which some are highlighted. The terminal and the page each style it their way."""
+
     heading: str
-    runs: list[tuple[str, bool]]  # text, and whether it is marked
+    spans: list[tuple[str, bool]]  # text, and whether it is marked
     marks: str = ""  # what the marks mean
 
     @property
     def text(self) -> str:
-        return "".join(text for text, _ in self.runs)
+        return "".join(text for text, _ in self.spans)
 
 
 @dataclass
 class Viewer:
+    """Renders the rows of one split or selection, by `row(number)`."""
+
     dataset: Dataset
     split: str
     root: Location | None = None
     most_tokens: int = _MOST_TOKENS
 
-    def row(self, number: int, token: int | None = None) -> Shown:
+    def row(self, number: int, token: int | None = None) -> RenderedRow:
         table, traits = self.rows, self.dataset.manifest.traits
         if not -len(table) <= number < len(table):
             raise DataError(
@@ -48,7 +52,7 @@ class Viewer:
             )
         number %= len(table)
         stored_row = table.stored_row(number)
-        name = traits.row_name if self.dataset.manifest.boundaries else "stretch"
+        name = traits.row_name if self.dataset.manifest.boundaries else "chunk"
         heading = f"{self.split} {name} {number:,}"
         if traits.is_index:
             return self._sample(stored_row, f"{heading}, which is " if table.selection else "")
@@ -65,12 +69,12 @@ class Viewer:
     def index(self) -> TarIndex:
         return TarIndex(self.dataset, self.root)
 
-    def _record(self, number: int, heading: str) -> Shown:
+    def _record(self, number: int, heading: str) -> RenderedRow:
         record = decode_record(self.rows.ragged("data")[number].data)
-        return Shown(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
+        return RenderedRow(heading, [(pprint.pformat(_abridged(record), compact=True, sort_dicts=False), False)])
 
-    def _tokens(self, number: int, token: int | None, heading: str) -> Shown:
-        """Of a long row, the beginning, or what lies around `token`."""
+    def _tokens(self, number: int, token: int | None, heading: str) -> RenderedRow:
+        """Render a row of tokens. Of a long row only the beginning is decoded, or what lies around `token`."""
         ids = self.rows.ragged("ids")
         start, stop = (int(bound[0]) for bound in ids.bounds(np.array([number])))
         low = start if token is None else max(start, token - self.most_tokens // 2)
@@ -84,9 +88,9 @@ class Viewer:
             marked, marks = self.rows.column("mask").read(low, high) > 0, "trained"
         else:
             marked, marks = np.zeros(high - low, bool), ""
-        return Shown(heading, self._runs(ids.values.read(low, high), marked), marks)
+        return RenderedRow(heading, self._decode_spans(ids.values.read(low, high), marked), marks)
 
-    def _sample(self, row: int, opening: str) -> Shown:
+    def _sample(self, row: int, opening: str) -> RenderedRow:
         from shardmill.views.images import images_of  # only an index needs Pillow
 
         lines, images = [], images_of(self.index, row)
@@ -98,7 +102,7 @@ class Viewer:
             elif field in images:
                 lines.append(f"  {self._describe_image(row, member)}")
         heading = f"{opening}sample {row:,}, key {self.index.key(row)!r}, in {self.index.tar_of(row).url}"
-        return Shown(heading, [("\n".join(lines), False)])
+        return RenderedRow(heading, [("\n".join(lines), False)])
 
     def _describe_image(self, row: int, member: list[int]) -> str:
         from shardmill.formats.images.decoding import BadImage, describe_image, measure_image
@@ -121,19 +125,19 @@ class Viewer:
         except ValueError as error:
             raise DataError(f"{self.dataset.folder / vocabulary.folder} is damaged: {error}") from None
 
-    def _runs(self, ids: Array, marked: Array) -> list[tuple[str, bool]]:
-        """Runs are cut from the whole text, since a token decoded alone can lose its space or half a character."""
+    def _decode_spans(self, ids: Array, marked: Array) -> list[tuple[str, bool]]:
+        """Decode the whole text and cut it, since a token decoded alone can lose its space or half a character."""
         if self._decoder is None:
             pairs = groupby(zip(ids.tolist(), marked.tolist(), strict=True), key=lambda pair: pair[1])
-            return [("".join(f"{id_} " for id_, _ in run), flag) for flag, run in pairs]
+            return [("".join(f"{id_} " for id_, _ in span), flag) for flag, span in pairs]
         text = self._decoder.decode(ids.tolist(), skip_special_tokens=False)
         changes = np.flatnonzero(marked[1:] != marked[:-1]) + 1
-        runs, at = [], 0
+        spans, at = [], 0
         for stop in [*changes.tolist(), len(ids)]:
             end = max(at, len(self._decoder.decode(ids[:stop].tolist(), skip_special_tokens=False)))
-            runs.append((text[at:end], bool(marked[stop - 1])))
+            spans.append((text[at:end], bool(marked[stop - 1])))
             at = end
-        return runs
+        return spans
 
 
 @dataclass(repr=False)
@@ -148,7 +152,7 @@ class _Blob:
 
 
 def _abridged(value: Any) -> Any:
-    """A record with its images and other long runs of bytes as their sizes."""
+    """A record with its images and other long byte strings replaced by their sizes."""
     if isinstance(value, dict):
         return {name: _abridged(member) for name, member in value.items()}
     if isinstance(value, list | tuple):

@@ -12,7 +12,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
 from shardmill.storage.location import Location
-from shardmill.views.rows import Shown, Viewer, default_split
+from shardmill.views.rows import RenderedRow, Viewer, default_split
 
 _MOST_ROWS = 10_000
 _MOST_COMPARED_TOKENS = 4000
@@ -55,7 +55,7 @@ def show_rows(
 
 
 def _save_image(viewer: Viewer, number: int, file: Location) -> str:
-    """Of several images, the one whose field the file's name ends in, or else the one that has no name of its own."""
+    """Save a sample's image. Of several, take the one whose field ends the file's name, or else a bare extension."""
     from shardmill.views.images import images_of  # only an index needs Pillow
 
     index, row = viewer.index, viewer.rows.stored_row(number % len(viewer.rows))
@@ -73,7 +73,7 @@ def _save_image(viewer: Viewer, number: int, file: Location) -> str:
 
 
 def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
-    """A slice is cut to the split's length, as in Python."""
+    """The row numbers of a range or a slice. A slice is cut to the split's length, as in Python."""
     size = len(viewer.rows)
     rows = range(size)[wanted] if isinstance(wanted, slice) else wanted
     if not rows:
@@ -83,6 +83,7 @@ def _rows_in(wanted: range | slice, viewer: Viewer) -> range:
 
 
 def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> str:
+    """One row with its attributes, and with the duplicate or the test item that it was marked for."""
     shown = viewer.row(number, token)
     dataset, split = viewer.dataset, viewer.rows.stored_name
     row = viewer.rows.stored_row(number % len(viewer.rows))
@@ -105,7 +106,7 @@ def _attributes(dataset: Dataset, split: str, row: int) -> Iterator[str]:
             yield f"{name} = {'null' if value is None else repr(value):.300}"
 
 
-def _beside_its_kept_row(marked: Shown, dataset: Dataset, part: Part, row: int, similarity: float) -> str:
+def _beside_its_kept_row(marked: RenderedRow, dataset: Dataset, part: Part, row: int, similarity: float) -> str:
     opening = f"It is a duplicate, with a similarity of {similarity:.2f}, of"
     try:
         other = part.open(dataset)
@@ -117,7 +118,7 @@ def _beside_its_kept_row(marked: Shown, dataset: Dataset, part: Part, row: int, 
 
 
 def _side_by_side(marked: str, kept: str) -> Iterator[str]:
-    """Lines that differ have a ! between them. Both sides break their lines where they begin to agree again."""
+    """A diff by words in two columns, with a ! between the lines that differ."""
     width = max((shutil.get_terminal_size((120, 0)).columns - 3) // 2, 20)
     left, right = _plain(marked).split(), _plain(kept).split()
     yield f"{'this row':<{width}} | the kept row"
@@ -129,14 +130,14 @@ def _side_by_side(marked: str, kept: str) -> Iterator[str]:
             yield f"{own:<{width}} {'|' if kind == 'equal' else '!'} {other}".rstrip()
 
 
-def _as_text(shown: Shown, attributes: str, colour: bool) -> str:
+def _as_text(shown: RenderedRow, attributes: str, colour: bool) -> str:
     opening, closing = ("\x1b[1;32m\u27e6", "\u27e7\x1b[0m") if colour else ("\u27e6", "\u27e7")
-    body = "".join(opening + _plain(text) + closing if marked else _plain(text) for text, marked in shown.runs)
+    body = "".join(opening + _plain(text) + closing if marked else _plain(text) for text, marked in shown.spans)
     legend = f" (\u27e6{shown.marks}\u27e7)" if shown.marks else ""
     head = filter(None, [printable(shown.heading) + legend, printable(attributes)])
     return "\n".join([*head, "", body])
 
 
 def _plain(text: str) -> str:
-    """A text must not be able to fake the brackets either."""
+    """Escape control characters, and also the brackets that mark tokens, so that a text cannot fake them."""
     return printable(text).replace("\u27e6", "\\u27e6").replace("\u27e7", "\\u27e7")

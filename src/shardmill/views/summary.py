@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardmill.base.errors import listing, printable
-from shardmill.formats.dataset.kinds import KINDS, Traits
+
+if TYPE_CHECKING:
+    from shardmill.formats.dataset.kinds import Traits
 
 _MOST_SOURCES, _MOST_FIELDS, _MOST_VALUES = 20, 30, 3
 _LONGEST_BAR = 40
@@ -15,6 +17,12 @@ Line = tuple[str, str]
 
 @dataclass
 class Summary:
+    """The result of a command: what the command did, and what the dataset holds now.
+
+    The fields always describe the whole dataset, and so does the text from `info`. The text from a job gives only the
+    job's `changes`.
+    """
+
     path: str
     status: str  # written, appended, unchanged, planned or pruned; from `info`, complete, unfinished or damaged
 
@@ -51,71 +59,89 @@ class Summary:
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # `info` adds their distributions
     selections: dict[str, dict[str, Any]] = field(default_factory=dict)
     duplicate_groups: list[dict[str, Any]] = field(default_factory=list)  # the largest, from `info` alone
+    # From a job alone: the `splits`, `ledger` and `losses` of the rows that it wrote, and its `attachments` by name
+    changes: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        heading = f"{self.path}: {self.kind}, {self.status}" if self.kind else f"{self.path}: {self.status}"
+        tells_of_rows = self.changes["splits"] if self.changes else self.kind
+        heading = f"{self.path}: {self.kind}, {self.status}" if tells_of_rows else f"{self.path}: {self.status}"
         body = [f"  {name:<12} {text}" for name, text in (*self.lines(), *self._plot_lines())]
         return "\n".join(printable(line).replace("\n", "\\n") for line in (heading, *body, *self.remarks))
 
     def lines(self) -> Iterator[Line]:
-        """The facts, each with its label."""
-        for name, counts in self.splits.items():
-            labels = {
-                "rows": self._traits.rows_name if self.boundaries else "stretches",
-                "trained": "of them trained",
-            }
-            yield name, ", ".join(f"{count:,} {labels.get(what, what)}" for what, count in counts.items())
+        """The facts of the text, each with its label."""
+        if self.changes:
+            yield from self._job_lines(**self.changes)
+        elif self.kind:
+            yield from self._dataset_lines()
+        yield from self._run_lines()
+
+    @property
+    def _traits(self) -> "Traits":
+        from shardmill.formats.dataset.kinds import KINDS  # its package imports NumPy, which --help must not wait for
+
+        return KINDS[self.kind or ""]
+
+    def _dataset_lines(self) -> Iterator[Line]:
+        yield from ((name, self._counts(counts)) for name, counts in self.splits.items())
+        yield from self._content_lines()
+        yield from _engine_line(self.engine, self.engine_reason)
+        yield from self._attachment_lines([*self.banks, *self.attributes, *self.selections])
+        yield from _ledger_lines(self.ledger, self.losses)
+        yield "fingerprint", self.fingerprint or ""
+
+    def _job_lines(
+        self, splits: dict[str, Any], ledger: Any, losses: list[str], attachments: list[str]
+    ) -> Iterator[Line]:
+        for name, added in splits.items():
+            total = f" added; now {self._counts(self.splits[name])}" if self.status == "appended" else ""
+            yield name, self._counts(added) + total
+        if splits:
+            yield from self._duplicate_keys_line() if self.status == "appended" else self._content_lines()
+            yield from _engine_line(self.engine, self.engine_reason)
+            yield from _ledger_lines(ledger, losses)
+        yield from self._attachment_lines(attachments)
+
+    def _counts(self, counts: dict[str, int]) -> str:
+        labels = {"rows": self._traits.rows_name if self.boundaries else "chunks", "trained": "of them trained"}
+        return ", ".join(f"{count:,} {labels.get(what, what)}" for what, count in counts.items())
+
+    def _content_lines(self) -> Iterator[Line]:
         if not self.boundaries:
             yield "boundaries", "unknown: imported from a format that has none"
         if self.tokenizer:
             name = self.tokenizer["name"] or "unknown"
             yield "tokenizer", f"{name}, {self.tokenizer['size']:,} ids, stored as {self.tokenizer['dtype']}"
-        if engine := self.engine or self.plan.get("engine"):
-            reason = self.engine_reason or self.plan.get("engine_reason")
-            yield "engine", f"{engine}, because {reason}" if reason else engine
-        yield from self._tar_lines()
-        yield from self._attachment_lines()
-        if self.ledger:
-            yield "ledger", _ledger(self.ledger)
-            yield from (("note", f"{count:,} {note}") for note, count in self.ledger["notes"].items())
-        yield from (("lost", loss) for loss in self.losses)
-        if (unlisted := self.ledger.get("dropped", {}).get("error", 0) - len(self.losses)) > 0:
-            yield "lost", f"{unlisted:,} more: see `shardmill info --losses`"
-        if self.fingerprint:
-            yield "fingerprint", self.fingerprint
-        yield from self._run_lines()
+        if self._traits.is_index:
+            shares = [f"{name} {_share(count, self.splits['train']['rows'])}" for name, count in self.fields.items()]
+            yield "fields", ", ".join(shares[:_MOST_FIELDS])
+        yield from self._duplicate_keys_line()
 
-    @property
-    def _traits(self) -> Traits:
-        return KINDS[self.kind or ""]
+    def _duplicate_keys_line(self) -> Iterator[Line]:
+        if self.duplicate_keys or (self._traits.is_index and not self.changes):
+            yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
 
-    def _tar_lines(self) -> Iterator[Line]:
-        if not (self.kind and self._traits.is_index):
-            return
-        samples = max(self.splits["train"]["rows"], 1)
-        shares = [f"{name} {_share(count, samples)}" for name, count in self.fields.items()]
-        yield "fields", ", ".join(shares[:_MOST_FIELDS])
-        yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
-        for name, bank in self.banks.items():
-            dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
-            shape = " x ".join(f"{size:,}" for size in (bank["rows"], *bank["shape"])) + f" {bank['dtype']}"
-            lacking = f"{bank['samples_without_vector']:,} samples without a vector{dropped}"
-            yield "bank", f"{name}: {shape}; {lacking}; {bank['vectors_without_sample']:,} vectors without a sample"
+    def _attachment_lines(self, names: list[str]) -> Iterator[Line]:
+        for name in names:
+            if bank := self.banks.get(name):
+                yield "bank", f"{name}: {_bank(bank)}"
+            elif attribute := self.attributes.get(name):
+                yield "attribute", f"{name}: {attribute['type']}, from {attribute['made_from']}{_staleness(attribute)}"
+                if "distribution" in attribute:
+                    yield "", _distribution(attribute["distribution"])
+            else:
+                yield from self._selection_lines(name, self.selections[name])
 
-    def _attachment_lines(self) -> Iterator[Line]:
-        for name, attribute in self.attributes.items():
-            yield "attribute", f"{name}: {attribute['type']}, from {attribute['made_from']}{_outgrown(attribute)}"
-            if "distribution" in attribute:
-                yield "", _distribution(attribute["distribution"])
-        for name, selection in self.selections.items():
-            tokens = f", {selection['tokens']:,} tokens" if "tokens" in selection else ""
-            kept = f"{selection['rows']:,} {self._traits.rows_name} ({selection['rows'] / selection['of']:.1%}){tokens}"
-            yield "selection", f"{name}: {kept}, from {selection['made_from']}{_outgrown(selection)}"
-            if selection["dropped"]:
-                yield "", "dropped: " + ", ".join(f"{count:,} {why}" for why, count in selection["dropped"].items())
+    def _selection_lines(self, name: str, selection: dict[str, Any]) -> Iterator[Line]:
+        tokens = f", {selection['tokens']:,} tokens" if "tokens" in selection else ""
+        kept = f"{selection['rows']:,} {self._traits.rows_name} ({selection['rows'] / selection['of']:.1%}){tokens}"
+        yield "selection", f"{name}: {kept}, from {selection['made_from']}{_staleness(selection)}"
+        if selection["dropped"] and not self.changes:  # `select` has a remark on them
+            yield "", "dropped: " + ", ".join(f"{count:,} {why}" for why, count in selection["dropped"].items())
 
     def _run_lines(self) -> Iterator[Line]:
         if self.plan:
+            yield from _engine_line(self.plan.get("engine"), self.plan.get("engine_reason"))
             yield "sources", f"{len(self.plan['sources']):,}, {self.plan['input_bytes'] / 1e6:,.1f} MB"
             yield from (("", url) for url in self.plan["sources"][:_MOST_SOURCES])
             labels = {"estimated_tokens": "tokens", "estimated_samples": "samples"}
@@ -127,7 +153,7 @@ class Summary:
                 yield "", f"{size / 1e6:,.1f} MB more of working disk while it runs, and {most}"
         if self.status == "unfinished" and self.units:
             yield "units", f"{self.resumed_units:,} of {self.units:,} done"
-        elif self.units:
+        elif self.resumed_units or (self.plan and self.units):
             yield "units", f"{self.units:,}" + (f", {self.resumed_units:,} done before" if self.resumed_units else "")
         if len(self.stages) > 1 and self.resumed_units:
             later = list(self.stages.values())[1:]
@@ -139,11 +165,13 @@ class Summary:
             yield "passed over", listing(self.passed_over, _MOST_SOURCES)
 
     def largest_sources(self) -> dict[str, int]:
+        """The tokens, or else the rows, of each of the largest sources, by its URL."""
         measure = "tokens" if self.tokenizer else "rows"
         by_size = sorted(self.sources, key=lambda source: source[measure], reverse=True)
         return {source["url"]: source[measure] for source in by_size[:_MOST_SOURCES]}
 
     def duplicates_by_row(self) -> dict[str, int]:
+        """The sizes of the largest groups of duplicates, by a label for the row that each group keeps."""
         return {f"{g['split']} {g['row']:,}: {g['begins']!r}": g["duplicates"] for g in self.duplicate_groups}
 
     def _plot_lines(self) -> Iterator[Line]:
@@ -167,7 +195,7 @@ def _under_one_label(label: str, texts: list[str]) -> Iterator[Line]:
         yield label if number == 0 else "", text
 
 
-def _outgrown(attachment: dict[str, Any]) -> str:
+def _staleness(attachment: dict[str, Any]) -> str:
     if count := attachment["newer_rows"]:
         return f"; made before the last {count:,} rows came"
     if changed := attachment.get("changed_since"):
@@ -194,6 +222,22 @@ def _share(count: int, total: int) -> str:
     return "100%" if count == total else f"{count:,} of {total:,}"
 
 
-def _ledger(ledger: dict[str, Any]) -> str:
+def _bank(bank: dict[str, Any]) -> str:
+    shape = " x ".join(f"{size:,}" for size in (bank["rows"], *bank["shape"]))
+    dropped = "".join(f", {count:,} with {reason}" for reason, count in bank["dropped"].items())
+    lacking = f"{bank['samples_without_vector']:,} samples without a vector{dropped}"
+    return f"{shape} {bank['dtype']}; {lacking}; {bank['vectors_without_sample']:,} vectors without a sample"
+
+
+def _engine_line(engine: str | None, reason: str | None) -> Iterator[Line]:
+    if engine:
+        yield "engine", f"{engine}, because {reason}" if reason else engine
+
+
+def _ledger_lines(ledger: dict[str, Any], losses: list[str]) -> Iterator[Line]:
     dropped = "".join(f" + {count:,} dropped ({reason})" for reason, count in ledger["dropped"].items())
-    return f"{ledger['read']:,} read = {ledger['written']:,} written{dropped}"
+    yield "ledger", f"{ledger['read']:,} read = {ledger['written']:,} written{dropped}"
+    yield from (("note", f"{count:,} {note}") for note, count in ledger["notes"].items())
+    yield from (("lost", loss) for loss in losses)
+    if (unlisted := ledger["dropped"].get("error", 0) - len(losses)) > 0:
+        yield "lost", f"{unlisted:,} more: see `shardmill info --losses`"
