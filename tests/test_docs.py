@@ -1,44 +1,100 @@
+"""The manual's examples run, and its links lead somewhere. `sh` and `python` blocks run; `bash` blocks are parsed."""
+
+import contextlib
+import functools
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch  # noqa: F401  (a command hides torch from transformers unless it is loaded already)
 
+import shardmill
 from shardmill.commands import cli
-from shardmill.jobs.frame.runner import InlineRunner
 from tests.helpers import ROOT, trainers_can_run
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
+# A page starts in the folder that the README's examples leave, unless it needs what a later page makes.
+STARTS_AFTER = {"README.md": None} | dict.fromkeys(("loaders.md", "other-tools.md", "steering.md"), "choosing.md")
+
+
+def examples_in(page):
+    """Each block's language, the line on which its code begins, and the code."""
+    text = page.read_text()
+    blocks = re.finditer(r"^```(python|sh|bash)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [(block[1], text.count("\n", 0, block.start(2)) + 1, block[2]) for block in blocks]
+
+
+def run_commands(language, code):
+    for line in code.splitlines():
+        program, *words = shlex.split(line, comments=True)
+        if language == "sh":
+            assert program == "shardmill"
+            cli.main(words, standalone_mode=False)
+        elif program == "shardmill":
+            cli.commands[words[0]].make_context(words[0], words[1:])
 
 
 def run_examples(page):
-    names, count = {}, 0
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        if language == "python":
-            exec(compile(code, str(page), "exec"), names)
-        for line in code.splitlines() if language in ("sh", "bash") else ():
-            program, *words = shlex.split(line, comments=True)
-            if language == "sh":
-                assert program == "shardmill"
-                cli.main(words, standalone_mode=False)
-            elif program == "shardmill":
-                cli.commands[words[0]].make_context(words[0], words[1:])
-        count += 1
-    return count
+    names = {}
+    for language, line, code in examples_in(page):
+        try:
+            if language == "python":
+                exec(compile("\n" * (line - 1) + code, str(page), "exec"), names)  # so tracebacks give the page's lines
+            else:
+                run_commands(language, code)
+        except (Exception, SystemExit) as error:
+            raise AssertionError(f"{page}:{line}: this example failed: {error!r}") from error
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
-    subprocess.run([sys.executable, ROOT / "scripts/make_samples.py", tmp_path], check=True)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardmill.cluster.connect.open_runner", lambda *_: InlineRunner())
-    pages = [page for page in PAGES if page.name != "trainers.md" or trainers_can_run()]
-    assert sum(map(run_examples, pages)) > 25
+@pytest.fixture(scope="module")
+def folder_after(tmp_path_factory):
+    """Runs a page, once, and gives a snapshot of its folder. All run at one path, since datasets record paths."""
+    root = tmp_path_factory.mktemp("manual")
+    here = root / "quickstart"
+
+    @functools.cache
+    def run(name):
+        earlier = STARTS_AFTER.get(name, "README.md")
+        snapshot = earlier and run(earlier)
+        shutil.rmtree(here, ignore_errors=True)
+        if snapshot:
+            shutil.copytree(snapshot, here, symlinks=True)
+        else:
+            subprocess.run([sys.executable, ROOT / "scripts/make_samples.py", here], check=True)
+        with contextlib.chdir(here), shardmill.Session(workers=0):
+            run_examples(PAGES[name])
+        return here.rename(root / name)
+
+    return run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_paths_lead_somewhere(page):
+@pytest.mark.xdist_group("manual")  # or each pytest worker would run the README
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples_in(page)])
+def test_the_examples_run(folder_after, name):
+    if name == "trainers.md" and not trainers_can_run():
+        pytest.skip("the trainers need a newer transformers")
+    folder_after(name)
+
+
+def test_the_manual_has_its_examples():
+    assert sum(len(examples_in(page)) for page in PAGES.values()) > 25
+
+
+@pytest.mark.parametrize(
+    ("language", "code"), [("python", "1 / 0"), ("sh", "shardmill info"), ("bash", "shardmill info")]
+)
+def test_a_failing_example_is_named_by_its_page_and_line(tmp_path, language, code):
+    (page := tmp_path / "page.md").write_text(f"# Title\n\n```python\nx = 1\n```\n\n```{language}\n{code}\n```\n")
+    with pytest.raises(AssertionError, match=r"page\.md:8: "):
+        run_examples(page)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_and_paths_lead_somewhere(name):
+    page = PAGES[name]
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
