@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    checksums,
     choosing,
     fine_tuning,
     images,
@@ -14,16 +15,17 @@ from benchmarks import (
     many_rows,
     model_families,
     scale,
+    sessions,
     steering,
     streaming,
     text,
     true_marks,
 )
-from benchmarks.measure import CORES, Bench
+from benchmarks.measure import CORES, ROOT, Bench
 
 ALL = [
     *(text.datatrove, text.against_first_release, text.keeping, text.steady),
-    *(text.growth, text.long_file, text.start_up),
+    *(text.growth, text.long_file, text.start_up, sessions.session, checksums.checksums),
     *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units, scale.many_appends),
@@ -37,15 +39,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/bench")
     parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, and tars/*.tar")
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
-    parser.add_argument(
-        "--peers", type=Path, default=Path(__file__).parents[2] / ".venv-peers", help="their environment"
-    )
+    parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="their environment")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no benchmark {min(unknown)}")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     for part in ("cluster", "jobs", "loaders", "src"):  # as an install does
-        compileall.compile_dir(Path(__file__).parents[2] / part, quiet=1)
+        compileall.compile_dir(ROOT / part, quiet=1)
     print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in arguments.names or known:
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:

@@ -13,7 +13,7 @@ import numpy as np
 import shardmill
 from benchmarks.measure import GPT2, HERE, Bench, alternating, cli, in_child, quietly, report
 
-_BATCH, _WINDOW, _STEPS = 32, 2049, 2000
+BATCH, WINDOW, _STEPS = 32, 2049, 2000
 
 
 def tokenized(bench: Bench, name: str, shards: int) -> Path:
@@ -23,34 +23,36 @@ def tokenized(bench: Bench, name: str, shards: int) -> Path:
     return bench.scratch / name
 
 
-def _batch_seconds(dataset: Path, flat: Path, open_files: int, workers: int) -> list[float]:
+def memmap_loop(ids: np.ndarray, steps: int) -> None:
+    """The usual hand-written loader: it slices, checks and stacks windows, in order."""
     import torch
 
+    def window(number: int) -> torch.Tensor:
+        values = np.array(ids[number * WINDOW : (number + 1) * WINDOW], np.int64)
+        if values.min() < 0 or values.max() >= 50257:
+            raise ValueError("outside the vocabulary")
+        return torch.from_numpy(values)
+
+    for step in range(steps):
+        torch.stack([window(step * BATCH + row) for row in range(BATCH)])
+
+
+def _batch_seconds(dataset: Path, flat: Path, open_files: int, workers: int) -> list[float]:
     from shardmill.loaders import ResumableLoader, TokenWindows
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     ids, loader = (
         np.load(flat, mmap_mode="r"),
         ResumableLoader(
-            TokenWindows(dataset, _WINDOW - 1),
-            _BATCH,
+            TokenWindows(dataset, WINDOW - 1),
+            BATCH,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
         ),
     )
     steps = min(_STEPS, len(loader))
 
-    def window(number: int) -> torch.Tensor:
-        values = np.array(ids[number * _WINDOW : (number + 1) * _WINDOW], np.int64)
-        if values.min() < 0 or values.max() >= 50257:
-            raise ValueError("outside the vocabulary")
-        return torch.from_numpy(values)
-
-    def loop() -> None:
-        for step in range(steps):
-            torch.stack([window(step * _BATCH + row) for row in range(_BATCH)])
-
-    times = alternating(lambda: sum(1 for _ in islice(loader, steps)), loop, rounds=7)
+    times = alternating(lambda: sum(1 for _ in islice(loader, steps)), lambda: memmap_loop(ids, steps), rounds=7)
     return [taken / steps for taken in times]
 
 
@@ -63,7 +65,7 @@ def windows(bench: Bench) -> None:
         ("  with 2 worker processes", few, 1024, 2, None),
     ):
         ours, loop = in_child(_batch_seconds, dataset, flat, open_files, workers)
-        report(name, loop / ours, "times", f"{_BATCH * _WINDOW / ours / 1e6:,.0f} million tokens/s", least)
+        report(name, loop / ours, "times", f"{BATCH * WINDOW / ours / 1e6:,.0f} million tokens/s", least)
 
 
 def export(bench: Bench) -> None:

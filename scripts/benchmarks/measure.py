@@ -1,5 +1,6 @@
 """Timing, memory and reporting."""
 
+import compileall
 import contextlib
 import multiprocessing
 import multiprocessing.connection
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+ROOT = Path(__file__).parents[2]
 CORES = len(os.sched_getaffinity(0))
 GPT2 = "openai-community/gpt2"
 HERE = {"workers": 0, "quiet": True}
@@ -31,11 +33,19 @@ class Bench:
     peers: Path
 
     def files(self, kind: str) -> list[Path]:
-        """`jsonl` or `tars`, read once so that both sides find them in the page cache."""
+        """The corpus's `jsonl` or `tars` files, read once so that both sides find them in the page cache."""
         if not (files := sorted(self.corpus.glob("jsonl/*.jsonl" if kind == "jsonl" else "tars/*.tar"))):
             sys.exit(f"{self.corpus / kind} has no files to measure on.")
         subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
         return files
+
+    def checkout(self, commit: str) -> Path:
+        """The folder of an earlier commit of this repository, compiled as an install would be."""
+        archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True, check=True).stdout
+        (folder := self.scratch / commit).mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        compileall.compile_dir(folder, quiet=1)
+        return folder
 
     def peer(self, *arguments: object) -> list[str]:
         """The command that runs a function of peers.py."""
@@ -48,6 +58,11 @@ class Bench:
 
 def cli(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "shardmill", *map(str, arguments)]
+
+
+def with_code_of(root: Path, command: list[str]) -> list[str]:
+    """The same command, with the shardmill of that checkout."""
+    return ["env", f"PYTHONPATH={root / 'src'}:{ROOT / 'scripts'}", *command]
 
 
 def report(
@@ -86,7 +101,7 @@ def peak_megabytes(pid: int | str = "self") -> float:
 
 
 def private_megabytes(_batch: object = None) -> float:
-    """It can stand in for a `collate_fn`, to measure a loader's worker."""
+    """This process's private memory. It can stand in for a `collate_fn`, to measure a loader's worker."""
     memory = psutil.Process().memory_info()
     return (memory.rss - memory.shared) / 1e6
 
@@ -98,7 +113,7 @@ class Usage(NamedTuple):
     driver_cpu_seconds: float
 
 
-def _watch(process: psutil.Process, has_ended: Callable[[float], bool]) -> Usage:
+def _sample_usage(process: psutil.Process, has_ended: Callable[[float], bool]) -> Usage:
     start, worker = time.perf_counter(), 0.0
     peaks: dict[int, float] = {}
     cpu_seconds: dict[int, float] = {}
@@ -113,10 +128,10 @@ def _watch(process: psutil.Process, has_ended: Callable[[float], bool]) -> Usage
 
 
 def usage_of(function: Callable[..., object], *arguments: Any) -> Usage:
-    """Of a job that runs in a new process."""
+    """The time and memory of a job that runs in a new process."""
     child = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
     child.start()
-    usage = _watch(
+    usage = _sample_usage(
         psutil.Process(child.pid), lambda wait: bool(multiprocessing.connection.wait([child.sentinel], wait))
     )
     child.join()
@@ -127,14 +142,14 @@ def usage_of(function: Callable[..., object], *arguments: Any) -> Usage:
 
 def watched(command: list[str]) -> Usage:
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    usage = _watch(process, lambda wait: not psutil.wait_procs([process], wait)[1])
+    usage = _sample_usage(process, lambda wait: not psutil.wait_procs([process], wait)[1])
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed.")
     return usage
 
 
 def in_children(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
-    """Each call at once, in a new process, so that none finds another's caches or memory."""
+    """Make all the calls at once, each in a new process, so that none finds another's caches or memory."""
     with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
         return [future.result() for future in [pool.submit(function, *call) for call in calls]]
 

@@ -1,12 +1,10 @@
 """`tokenize`."""
 
-import compileall
 import json
 import os
 import re
 import shutil
 import statistics
-import subprocess
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,6 +16,7 @@ import shardmill
 from benchmarks.measure import (
     CORES,
     GPT2,
+    ROOT,
     Bench,
     alternating,
     cli,
@@ -27,9 +26,10 @@ from benchmarks.measure import (
     report,
     seconds,
     watched,
+    with_code_of,
 )
 
-_ROOT, _FIRST_RELEASE = Path(__file__).parents[2], "c823ade"
+_FIRST_RELEASE = "c823ade"
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
 _LEAST_BYTES_OF_IDS = 1 << 20  # a unit's other arrays are far smaller
 
@@ -78,20 +78,16 @@ def datatrove(bench: Bench) -> None:
 
 
 def against_first_release(bench: Bench) -> None:
-    files, released = bench.files("jsonl"), bench.scratch / "released"
-    archive = subprocess.run(["git", "-C", _ROOT, "archive", _FIRST_RELEASE], capture_output=True, check=True).stdout
-    released.mkdir()
-    subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
-    compileall.compile_dir(released, quiet=1)
+    files, released = bench.files("jsonl"), bench.checkout(_FIRST_RELEASE)
 
     def timed(root: Path) -> tuple[float, float]:
         """The whole and the steady time. Both releases show their progress in the times of their files."""
-        whole = seconds(partial(quietly, ["env", f"PYTHONPATH={root / 'src'}", *_tokenize(bench, files[0].parent)]))
+        whole = seconds(partial(quietly, with_code_of(root, _tokenize(bench, files[0].parent))))
         arrays = [path.stat() for path in (bench.scratch / "out").rglob("*.npy")]
         of_ids = [(array.st_mtime, array.st_size) for array in arrays if array.st_size > _LEAST_BYTES_OF_IDS]
         return whole, _steady_seconds(sorted(of_ids))
 
-    rounds = [(*timed(_ROOT), *timed(released)) for _ in range(9)]
+    rounds = [(*timed(ROOT), *timed(released)) for _ in range(9)]
     own, own_steady, old, old_steady = map(statistics.median, zip(*rounds, strict=True))
     size = sum(len(text.encode()) for text in texts_of(files)) / 1e6
     rates = f"{size / own_steady:.0f} MB/s, {size / old_steady:.0f} MB/s"

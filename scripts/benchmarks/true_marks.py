@@ -44,7 +44,7 @@ def _first_distinct(texts: Iterator[str], count: int) -> set[str]:
 
 
 def _short_rows(bench: Bench, rng: random.Random) -> Iterator[str]:
-    """Stretches of the corpus that overlap, so that many differ in one word."""
+    """Excerpts of the corpus that overlap, so that many differ in one word."""
     for text in texts_of(bench.files("jsonl")):
         words = re.findall("[a-z]+", text.lower())
         yield from (" ".join(words[start : start + rng.randint(1, 12)]) for start in range(len(words)))
