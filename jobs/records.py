@@ -8,10 +8,10 @@ from shardmill.formats.rows.records import RECORDS, encode_record, record_column
 from shardmill.formats.table import Schema
 from shardmill.jobs.functions.user_code import UserFunction
 from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
-from shardmill.jobs.options import MapFunction, RecordsOptions
+from shardmill.jobs.options import RecordsOptions
 from shardmill.jobs.rows.filters import call_on_row
 from shardmill.jobs.rows.job import RowJob
-from shardmill.jobs.rows.preparing import Prepared
+from shardmill.jobs.rows.preparing import Planning, Prepared
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 
 REVISION = 2
@@ -19,7 +19,10 @@ REVISION = 2
 
 @dataclass
 class RecordRecipe:
-    """Encodes each row as a record, after the user's function if there is one."""
+    """Encodes each row as a record, after the user's function if there is one.
+
+    The function is called in `encode`, so that an append can recognise a source without running it.
+    """
 
     function: UserFunction | None
     schema: Schema = field(default_factory=lambda: RECORDS)
@@ -43,9 +46,9 @@ def _encode(record: Any) -> tuple[bytes, int] | Rejected:
         return bad_row(str(error))
 
 
-def records_job(options: RecordsOptions, function: MapFunction | None) -> RowJob:
-    """The job for these options. `function` is the one that `options.map` is or names."""
-    shipped = None if function is None else UserFunction(function)
-    # The recipe calls the function, and not `RowChoices`, because an append knows a source by its rows before that.
-    prepared = Prepared(RecordRecipe(shipped), resolved={"map": shipped and shipped.identity}, revision=REVISION)
-    return RowJob(options, "records", "records", lambda _: prepared)
+def records_job(options: RecordsOptions) -> RowJob:
+    return RowJob(options, "records", "records", _prepare, recipe_maps=True)
+
+
+def _prepare(planning: Planning) -> Prepared:
+    return Prepared(RecordRecipe(planning.function), revision=REVISION)

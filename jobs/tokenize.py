@@ -1,6 +1,5 @@
 """`tokenize`: each row's text becomes one document of ids."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,6 @@ from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import (
     MISSING,
     LongText,
-    Reading,
     Rejected,
     Row,
     Unreadable,
@@ -28,8 +26,7 @@ from shardmill.jobs.inputs.rows import (
     not_text,
     utf8,
 )
-from shardmill.jobs.options import MapFunction, TokenizeOptions
-from shardmill.jobs.rows.filters import RowChoices
+from shardmill.jobs.options import TokenizeOptions
 from shardmill.jobs.rows.job import RowJob
 from shardmill.jobs.rows.preparing import Planning, Prepared
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
@@ -156,13 +153,10 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
     return np.frombuffer((after.tobytes() + before.tobytes()).join(documents), ids.dtype)
 
 
-def tokenize_job(options: TokenizeOptions, function: MapFunction | None) -> RowJob:
-    """The job for these options. `function` is the one that `options.map` is or names."""
-    reading = Reading.of(options, fields=(options.text_field,), stream_text=True)
-    if options.files:
-        reading = dataclasses.replace(reading, input_format="text")
-    prepare, choices = partial(_prepare, options), RowChoices.of(options, function)
-    return RowJob(options, "tokenize", "tokens", prepare, reading=reading, choices=choices)
+def tokenize_job(options: TokenizeOptions) -> RowJob:
+    input_format = "text" if options.files else options.input_format
+    reading = {"input_format": input_format, "fields": (options.text_field,), "stream_text": True}
+    return RowJob(options, "tokenize", "tokens", partial(_prepare, options), reading)
 
 
 def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:

@@ -15,7 +15,7 @@ from shardmill.formats.table import Schema
 from shardmill.jobs.frame.build import UserCodeMachineError
 from shardmill.jobs.functions.user_code import USER_CODE, UserFunction
 from shardmill.jobs.inputs.rows import Cells, Reading, Rejected, Row, bad_row
-from shardmill.jobs.options import MapFunction, RowOptions, TokenizerOptions
+from shardmill.jobs.options import RowOptions, TokenizerOptions
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, Recipe
 from shardmill.jobs.rows.splitting import group_named_by
@@ -38,12 +38,12 @@ class RowChoices:
     required: dict[str, str] = field(default_factory=dict)  # other fields that some row must have, each with its flag
 
     @classmethod
-    def of(cls, options: RowOptions, function: MapFunction | None = None) -> "RowChoices":
+    def of(cls, options: RowOptions) -> "RowChoices":
+        """The choices of these options, without the function of --map, which `RowJob` imports."""
         return cls(
             keep=parse_keep(options.keep),
             as_text=kept_as_text(options.keep),
             where=None if options.where is None else Condition(options.where),
-            function=None if function is None else UserFunction(function),
             split_by=options.split_by if isinstance(options, TokenizerOptions) else None,
         )
 
@@ -58,11 +58,6 @@ class RowChoices:
     def keep_identity(self) -> dict[str, str]:
         """Each kept attribute's field, in one canonical form."""
         return {name: f"{path}:text" if name in self.as_text else path for name, path in self.keep.items()}
-
-    @property
-    def resolved(self) -> dict[str, Any]:
-        """The options that these choices resolve, as a dataset stores them."""
-        return {"keep": self.keep_identity, "map": self.function and self.function.identity, "split_by": self.split_by}
 
     def widen(self, reading: Reading) -> Reading:
         """The reading, with the further columns of a table that these choices need."""

@@ -15,6 +15,7 @@ from shardmill.jobs.frame.merge import Merge
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.frame.update import DatasetUpdate
+from shardmill.jobs.functions.user_code import UserFunction, function_given
 from shardmill.jobs.inputs.named import NamedInputs, as_it_was_read
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import RowUnit, cut, cut_by_stem
@@ -32,6 +33,7 @@ from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, ref
 from shardmill.storage.files import Source
 
 
+@dataclasses.dataclass
 class RowJob:
     """A job that turns input rows into stored rows by a `Recipe`. Pass its `run` to `run_job`.
 
@@ -39,30 +41,31 @@ class RowJob:
     limits, resuming, appending and the ledger.
     """
 
-    def __init__(
-        self,
-        options: RowOptions,
-        title: str,
-        kind: Kind,
-        prepare: Callable[[Planning], Prepared],
-        *,
-        reading: Reading | None = None,
-        choices: RowChoices | None = None,
-    ) -> None:
-        self._options, self._title, self._kind, self._prepare = options, title, kind, prepare
-        self._reading, self._choices = reading or Reading.of(options), choices or RowChoices.of(options)
+    options: RowOptions
+    title: str
+    kind: Kind
+    prepare: Callable[[Planning], Prepared]
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # fields of `Reading`, beyond the user's options
+    recipe_maps: bool = False  # whether the recipe calls the --map function itself, after it has parsed a row
+
+    def __post_init__(self) -> None:
+        options = self.options
         # Only `tokenize` has these two options.
         self._files, self._max_tokens = getattr(options, "files", ()), getattr(options, "max_tokens", 0)
         self._inputs = NamedInputs.of(options, inputs=self._files or options.inputs)
+        self._reading, self._choices = Reading.of(options, **self.reading), RowChoices.of(options)
 
     def run(self, build: Build) -> None:
-        is_of_this_kind = build.existing and build.existing.manifest.kind == self._kind
+        is_of_this_kind = build.existing and build.existing.manifest.kind == self.kind
         # Where the command is silent, the settings of this dataset hold.
         self._followed = build.existing if is_of_this_kind and not build.mode.overwrite else None
         if build.base and not (self._choices.split_by or self._files):
             self._choices = dataclasses.replace(self._choices, split_by=build.base.manifest.options.get("split_by"))
-        self._splitting = Splitting.following(self._followed, self._kind, self._options, self._choices.split_by)
-        with build.staging() as staging:
+        self._splitting = Splitting.following(self._followed, self.kind, self.options, self._choices.split_by)
+        with function_given(self.options.map) as function, build.staging() as staging:
+            self._function = None if function is None else UserFunction(function)
+            if not self.recipe_maps:
+                self._choices = dataclasses.replace(self._choices, function=self._function)
             reading = as_it_was_read(self._choices.widen(self._reading), self._followed)
             self._found = self._inputs.resolve(reading, build.folder.url, staging)
             self._reading, build.outcome.passed_over = self._found.reading, self._found.passed_over
@@ -74,16 +77,14 @@ class RowJob:
         units = self._cut(self._found.sources)
         build.expect_work()
         read_first_rows = partial(first_rows, build, units[0].pieces[0], self._reading, self._choices)
-        prepared = self._prepare(Planning(read_first_rows, self._followed, build.unfinished_options))
+        prepared = self.prepare(Planning(read_first_rows, self._followed, build.unfinished_options, self._function))
         prepared.recipe = self._choices.around(prepared.recipe)
         if len(flags := prepared.has_special_text) >= ENOUGH_ROWS:
             self._refuse_formatted_rows(prepared, sum(flags), len(flags), units[0].sources[:1])
         update = DatasetUpdate(build, self._request(prepared))
         if not update.begin():
             return
-        read_as = reading_key(
-            build, self._reading, maps_after_parsing=self._options.map is not None and not self._choices.function
-        )
+        read_as = reading_key(build, self._reading, self.recipe_maps)
         if build.base:
             units = self._cut(sources_to_append(build, build.base, prepared.recipe, self._reading, read_as))
             if not units:
@@ -114,21 +115,23 @@ class RowJob:
     def _fixed_options(self, prepared: Prepared) -> dict[str, Any]:
         """The options that a new dataset stores for every append to repeat."""
         of_the_tokenizer = prepared.tokenizer.options if prepared.tokenizer else {}
-        return self._options.shaping([FIXED]) | prepared.fixed | of_the_tokenizer | self._split_options
+        return self.options.shaping([FIXED]) | prepared.fixed | of_the_tokenizer | self._split_options
 
     @property
     def _split_options(self) -> dict[str, Any]:
-        return self._splitting.options if isinstance(self._options, TokenizerOptions) and not self._files else {}
+        return self._splitting.options if isinstance(self.options, TokenizerOptions) and not self._files else {}
 
     def _request(self, prepared: Prepared) -> Request:
-        named = self._options.shaping() | ReadingOptions.of(self._reading).shaping() | self._choices.resolved
+        named = self.options.shaping() | ReadingOptions.of(self._reading).shaping()
+        function = self._function and self._function.identity
+        named |= {"keep": self._choices.keep_identity, "map": function, "split_by": self._choices.split_by}
         if tokenizer := prepared.tokenizer:
             named |= {"tokenizer_as_saved": tokenizer.as_saved, "tokenizer_files": tokenizer.files_hash}
         return Request(
-            title=self._title,
-            kind=self._kind,
+            title=self.title,
+            kind=self.kind,
             options=named | prepared.resolved | self._fixed_options(prepared),
-            defaults=self._options.shaping_defaults(),
+            defaults=self.options.shaping_defaults(),
             sources=self._found.sources,
             vocabulary=tokenizer.vocabulary if tokenizer else None,
             revision=prepared.revision,
@@ -137,7 +140,7 @@ class RowJob:
 
     def _cut(self, sources: list[Source]) -> list[RowUnit]:
         units = (cut_by_stem if self._files else cut)(sources, self._reading)
-        max_rows = self._options.max_samples
+        max_rows = self.options.max_samples
         return [dataclasses.replace(unit, max_rows=max_rows, max_tokens=self._max_tokens) for unit in units]
 
     def _receipts_within_limits(
@@ -150,8 +153,8 @@ class RowJob:
         # A recipe may follow more of a dataset than its options, such as the losses that its ledger has accepted.
         followed = self._followed and self._followed.manifest.fingerprint
         settings = [build.request.options, build.request.tokenizer, self._splitting, followed]
-        rows_left, tokens_left = self._options.max_samples, self._max_tokens  # 0 is no limit
-        with contextlib.closing(build.receipts(self._title, work, units, settings)) as receipts:
+        rows_left, tokens_left = self.options.max_samples, self._max_tokens  # 0 is no limit
+        with contextlib.closing(build.receipts(self.title, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):
                 rows, tokens = receipt.ledger.written, sum(tally.tokens for tally in receipt.tallies)
                 if 0 < rows_left <= rows or 0 < tokens_left <= tokens:
@@ -165,7 +168,7 @@ class RowJob:
 
     def _refuse_formatted_rows(self, prepared: Prepared, holding: int, rows: int, sources: list[Source]) -> None:
         """Raise if most of some rows hold a special token's text, and the user has not said what that text means."""
-        options, tokenizer = self._options, prepared.tokenizer
+        options, tokenizer = self.options, prepared.tokenizer
         if not (holding and tokenizer and isinstance(options, TokenizerOptions)):
             return
         if TokenizerSettings(options, self._followed).doubts_special_text(tokenizer):
@@ -178,7 +181,7 @@ class RowJob:
             # What was asked of the new rows need not hold for the old ones, as after an import.
             options, vocabulary, boundaries = base.options | self._split_options, base.tokenizer, base.boundaries
         described = merge.tables() | _engine_of(prepared)
-        manifest = Manifest(kind=self._kind, options=options, tokenizer=vocabulary, boundaries=boundaries, **described)
+        manifest = Manifest(kind=self.kind, options=options, tokenizer=vocabulary, boundaries=boundaries, **described)
         build.outcome.remarks += self._splitting.remarks_on(manifest)
         for name, attribute in fields.attributes({"request": build.request.digest}).items():
             manifest.attributes[name] = msgspec.structs.replace(attribute, is_kept=True)

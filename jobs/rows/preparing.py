@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from shardmill.formats.dataset import Dataset
+from shardmill.jobs.functions.user_code import UserFunction
 from shardmill.jobs.inputs.rows import Row
 from shardmill.jobs.rows.recipe import Recipe
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
@@ -17,6 +18,7 @@ class Planning:
     first_rows: Callable[[], list[Row]]  # as the recipe will get them, after --where and --map
     followed: Dataset | None  # the dataset that is appended to, or whose command may be repeated
     unfinished_options: dict[str, Any]  # of a run that may be resumed
+    function: UserFunction | None  # of --map
 
 
 @dataclass

@@ -11,8 +11,8 @@ from shardmill.base.errors import DataError, UsageError, listing, require
 from shardmill.base.faults import raise_if_machine_fault
 from shardmill.formats.rows.tokens import sft_schema
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.inputs.rows import Reading, Unreadable, folded, utf8
-from shardmill.jobs.options import Labelled, MapFunction, SftOptions, as_list
+from shardmill.jobs.inputs.rows import Unreadable, folded, utf8
+from shardmill.jobs.options import Labelled, SftOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import RowJob
 from shardmill.jobs.rows.preparing import Planning, Prepared
@@ -54,19 +54,16 @@ def parse_template_arguments(given: TemplateArguments) -> dict[str, Json]:
     return check_arguments(arguments, UsageError)
 
 
-def sft_job(options: SftOptions, function: MapFunction | None) -> RowJob:
-    """The job for these options. `function` is the one that `options.map` is or names."""
-    choices = RowChoices.of(options, function)
-    preparation = _Preparation(options, choices)
-    reading = Reading.of(
-        options,
-        fields=preparation.dialects.fields,
-        other_fields=preparation.dialects.other_fields,
-        checked_fields=MEDIA_FIELDS,
-        as_json=True,
-        flag_for_fields=FIELD_FLAGS,
-    )
-    return RowJob(options, "sft", "sft", preparation, reading=reading, choices=choices)
+def sft_job(options: SftOptions) -> RowJob:
+    preparation = _Preparation(options, RowChoices.of(options))
+    reading = {
+        "fields": preparation.dialects.fields,
+        "other_fields": preparation.dialects.other_fields,
+        "checked_fields": MEDIA_FIELDS,
+        "as_json": True,
+        "flag_for_fields": FIELD_FLAGS,
+    }
+    return RowJob(options, "sft", "sft", preparation, reading)
 
 
 def _labelled(options: SftOptions, choices: RowChoices) -> Labelled:

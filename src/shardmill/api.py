@@ -66,32 +66,26 @@ def takes(
 @takes(TokenizeOptions)
 def tokenize(options: TokenizeOptions) -> Summary:
     """Tokenize text into a dataset of documents. With `files`, each file is one text and its own split."""
-    from shardmill.jobs.functions.user_code import function_given
     from shardmill.jobs.tokenize import tokenize_job
 
     export = ExportSettings.of(options, format=options.export, split=()) if options.export else None
-    with function_given(options.map) as function:
-        return run_job(tokenize_job(options, function).run, options.out, options, export)
+    return run_job(tokenize_job(options).run, options.out, options, export)
 
 
 @takes(SftOptions)
 def sft(options: SftOptions) -> Summary:
     """Turn chats, or prompts and completions, into examples with loss masks."""
-    from shardmill.jobs.functions.user_code import function_given
     from shardmill.jobs.sft.job import sft_job
 
-    with function_given(options.map) as function:
-        return run_job(sft_job(options, function).run, options.out, options)
+    return run_job(sft_job(options).run, options.out, options)
 
 
 @takes(RecordsOptions)
 def records(options: RecordsOptions) -> Summary:
     """Store each row, or what `map` makes of it, as a record. A row for which it gives None is dropped."""
-    from shardmill.jobs.functions.user_code import function_given
     from shardmill.jobs.records import records_job
 
-    with function_given(options.map) as function:
-        return run_job(records_job(options, function).run, options.out, options)
+    return run_job(records_job(options).run, options.out, options)
 
 
 @takes(IndexOptions)
