@@ -105,7 +105,8 @@ READERS = {
         "attributes": lambda path: [plain(loaders.TokenDocuments(path, "some").attribute(a)) for a in ("n", "lang")],
         "show": lambda path: shardmill.show(path, slice(11, 14)),
         "info": lambda path: str(shardmill.info(path)),
-        **{format: exported(format) for format in ("freqtok", "int32", "megatron", "llmc", "parquet")},
+        **{format: exported(format) for format in ("freqtok", "int32", "megatron", "llmc")},
+        "parquet of a selection": exported("parquet", split="some"),
         "shuffled npy of a selection": exported("npy", split="some", shuffle=1),
     },
     "sft": {
