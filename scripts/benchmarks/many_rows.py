@@ -1,7 +1,6 @@
 """`select` and `dedup` on Ray at 100 million rows. The rows are one token each, and their signatures are made up."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +9,6 @@ import numpy as np
 import shardmill
 from benchmarks.measure import Bench, cli, in_child, report, usage_of, watched
 from shardmill.base.permutation import derive_keys, mix
-from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.manifest import Manifest, Vocabulary
@@ -18,10 +16,11 @@ from shardmill.formats.dataset.output import Output
 from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import write_shards, write_table
+from shardmill.jobs.attach.columns import Result
 from shardmill.jobs.dedup.minhash import BINS
-from shardmill.jobs.dedup.signatures import signature_columns, signature_type
-from shardmill.jobs.frame.shuffle import RowRange
-from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.dedup.signatures import SIGNATURES, WITH_UNKNOWN_TOKENS, ComputeSignatures, signature_type
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.stored.tokens import TokenRows
 from shardmill.storage.folder import Folder
 
 _ROWS, _SHARD_ROWS = 100_000_000, 1_000_000
@@ -53,12 +52,9 @@ def _prepare(path: Path) -> None:
         output.commit(manifest, keep_existing=False)
 
 
-@dataclass
-class _MadeUpSignatures:
-    dataset: Dataset
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        rows = np.arange(unit.start, unit.stop)
+class _MadeUpSignatures(ComputeSignatures):
+    def __call__(self, batch: TokenRows) -> Result:
+        rows = batch.numbers
         earlier = (mix(rows, np.uint64(0)) % (rows // _CYCLE + 1).astype(np.uint64)).astype(np.int64) * _CYCLE
         is_copy, is_near = rows % _CYCLE == 1, rows % _CYCLE == 2
         texts = np.where(is_copy, earlier, rows)
@@ -67,14 +63,13 @@ class _MadeUpSignatures:
         signatures["words"] = 100
         signatures["bins"] = mix(np.where(is_near, earlier, texts)[:, None], derive_keys(BINS // 8, "bins")).view("u1")
         signatures["bins"][is_near, :16] += 1
-        hashes = mix(texts[:, None], derive_keys(2, "content")).view("S16")
+        hashes = mix(texts[:, None], derive_keys(2, "content")).view("S16").ravel()
         columns = {"content_hash": hashes, "minhash": signatures.view("u1")}
-        shards = write_shards(self.dataset.folder, signature_columns(self.dataset, exact=False), columns)
-        return Receipt({"signatures": shards}, facts={"with unknown tokens": 0})
+        return Result(tables={SIGNATURES: columns}, findings={WITH_UNKNOWN_TOKENS: Finding()})
 
 
 def _dedup(path: Path) -> None:
-    with mock.patch("shardmill.jobs.dedup.job.Sign", lambda dataset, *_: _MadeUpSignatures(dataset)):
+    with mock.patch("shardmill.jobs.dedup.participants.ComputeSignatures", _MadeUpSignatures):
         found = shardmill.dedup(path, quiet=True).findings
     assert (found["exact"], found["near"]) == (_ROWS // _CYCLE + _COPIES_OF_ONE, _ROWS // _CYCLE), found
 
