@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-import torch  # noqa: F401  (a command hides torch from transformers unless it is loaded already)
 
 import shardmill
 from shardmill.commands import cli

@@ -3,7 +3,6 @@
 Imports wait inside the functions, so that `import shardmill` and `--help` stay quick.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar, get_type_hints
 
 from shardmill.base.errors import require
-from shardmill.jobs.frame.mode import Mode
+from shardmill.cluster.session import job_runner, session_address
 from shardmill.jobs.options import (
     AnnotateOptions,
     BankOptions,
@@ -23,6 +22,7 @@ from shardmill.jobs.options import (
     ImportOptions,
     IndexOptions,
     InfoOptions,
+    JobOptions,
     PruneOptions,
     PullOptions,
     RecordsOptions,
@@ -35,7 +35,7 @@ from shardmill.jobs.options import (
     as_list,
 )
 from shardmill.jobs.options.declaration import Options
-from shardmill.running import run_here, run_job, run_job_on_several, runner_for
+from shardmill.running import run_job, run_job_on_several
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
@@ -166,7 +166,7 @@ def export(options: ExportOptions) -> Summary:
     from shardmill.storage.folder import Folder
 
     settings, folder, dataset = ExportSettings.of(options), Folder(locate(options.out)), Dataset.open(options.path)
-    with runner_for(options) as runner:
+    with job_runner(options.address, options.workers) as runner:
         outcome = export_dataset(dataset, folder, settings, runner, options.mode)
     report_contents(outcome, dataset, settings)
     return Summary(folder.url, **vars(outcome))
@@ -201,22 +201,20 @@ def show(options: ShowOptions) -> str:
     """
     from shardmill.views.show import show_rows
 
-    others = dict(vars(options))
-    return show_rows(others.pop("path"), others.pop("number"), **others)
+    return show_rows(options)
 
 
 @takes(VerifyOptions)
 def verify(options: VerifyOptions) -> str:
     """Check every hash, size, boundary and id, on threads here or on the cluster at `address`. Raises `DataError`."""
-    from shardmill.cluster.connect import open_runner
     from shardmill.formats.dataset import Dataset
-    from shardmill.jobs.frame.runner import InlineRunner
     from shardmill.jobs.verify import verify_dataset
 
     address, workers = options.address, options.workers
+    if workers != 0:
+        address = address or session_address()
     threads = _THREADS if workers is None else max(workers, 1)
-    runner = open_runner(address, workers) if address else InlineRunner(threads)
-    with contextlib.closing(runner):
+    with job_runner(address, workers if address else 0, threads) as runner:
         return verify_dataset(Dataset.open(options.path), runner, options.root, options.quiet)
 
 
@@ -229,7 +227,9 @@ def pull(options: PullOptions) -> Summary:
 
     require(is_local(locate(options.out)), "pull copies into a local folder.")
     job = partial(pull_dataset, remote=Dataset.open(options.url))
-    return run_here(job, options.out, Mode(overwrite=options.overwrite, quiet=options.quiet), _THREADS)
+    return run_job(
+        job, options.out, JobOptions(workers=0, overwrite=options.overwrite, quiet=options.quiet), threads=_THREADS
+    )
 
 
 @takes(PruneOptions)
@@ -238,7 +238,7 @@ def prune(options: PruneOptions) -> Summary:
     from shardmill.jobs.prune import JOB, prune_dataset
 
     job = partial(prune_dataset, names=as_list(options.names))
-    return run_here(job, options.path, Mode(quiet=options.quiet), job_name=JOB)
+    return run_job(job, options.path, JobOptions(workers=0, quiet=options.quiet), job_name=JOB)
 
 
 @takes(SubmitOptions)

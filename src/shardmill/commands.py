@@ -54,11 +54,6 @@ def cli() -> None:
 
 def _report(function: Callable[..., shardmill.Summary | str], **arguments: Any) -> None:
     as_json = arguments.pop("json", False)
-    may_need_torch = any(arguments.get(name) for name in ("trust_remote_code", "dataset", "map"))
-    if function in (api.tokenize, api.sft, api.import_) and not may_need_torch:
-        # transformers imports torch if it can, which takes two seconds and serves no tokenizer.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with contextlib.redirect_stdout(sys.stderr):  # where Ray reports lost nodes, and a --map function may print
         result = function(**arguments)
     if isinstance(result, str):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from shardmill.base.errors import require
 from shardmill.cluster.session import job_runner
-from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options import JobOptions
 from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
@@ -14,7 +13,6 @@ from shardmill.views.summary import Summary
 if TYPE_CHECKING:
     from shardmill.jobs.export.layouts import ExportSettings
     from shardmill.jobs.frame.build import Build
-    from shardmill.jobs.frame.runner import Runner
 
 
 def run_job(
@@ -67,14 +65,3 @@ def run_job_on_several(
     for build in builds[1:]:
         builds[0].outcome.remarks += [f"{build.folder.url}: {remark}" for remark in build.outcome.remarks]
     return summarize_job(builds[0], makes_rows=job_name is None)
-
-
-def runner_for(options: JobOptions) -> "contextlib.AbstractContextManager[Runner]":
-    return job_runner(options.address, options.workers)
-
-
-def run_here(
-    job: Callable[["Build"], None], out: Location, mode: Mode, threads: int = 1, job_name: str | None = None
-) -> Summary:
-    options = JobOptions(workers=0, overwrite=mode.overwrite, quiet=mode.quiet)
-    return run_job(job, out, options, job_name=job_name, threads=threads)

@@ -279,3 +279,24 @@ def test_torch_is_hidden_only_from_a_process_that_runs_one_command_without_it(mo
         patch.setattr(sys, "modules", modules)
         hide_torch_if_unneeded(words.split())
     assert modules == ({"torch": None} if is_hidden else {})
+
+
+def test_a_command_that_a_program_runs_leaves_torch_to_the_next_one(tiny, tmp_path):
+    code = """
+import json, sys
+from shardmill.commands import cli
+
+cli.main(["tokenize", "a.jsonl", "--tokenizer", sys.argv[1], "--out", "out", "--workers", "0"], standalone_mode=False)
+import torch, transformers
+print(json.dumps(transformers.is_torch_available()))
+"""
+    write_texts(tmp_path / "a.jsonl", ["a"])
+    assert run_program(code, tmp_path, tiny)
+
+
+def test_verify_runs_on_the_cluster_of_the_session(tokenize):
+    path = tokenize(["a"]).path
+    with Session(address=f"127.0.0.1:{free_port()}"):
+        shardmill.verify(path, workers=0, quiet=True)
+        with pytest.raises(shardmill.MachineError, match="cannot be joined"):
+            shardmill.verify(path, quiet=True)

@@ -11,6 +11,7 @@ from shardmill.base.errors import DataError, listing, printable, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
+from shardmill.jobs.options import ShowOptions
 from shardmill.storage.location import Location
 from shardmill.views.rows import RenderedRow, Viewer, default_split
 
@@ -18,21 +19,12 @@ _MOST_ROWS = 10_000
 _MOST_COMPARED_TOKENS = 4000
 
 
-def show_rows(
-    path: Location,
-    number: int | range | slice | None,
-    *,
-    token: int | None,
-    key: str | None,
-    split: str | None,
-    root: Location | None,
-    colour: bool,
-    save: Location | None,
-) -> str:
+def show_rows(options: ShowOptions) -> str:
+    number, token, key, save = options.number, options.token, options.key, options.save
     require(save is None or not isinstance(number, range | slice), "--save takes one sample, not a range.")
     require(sum(given is not None for given in (number, token, key)) < 2, "Give one of a number, --token and --key.")
-    dataset = Dataset.open(path)
-    viewer = Viewer(dataset, split or default_split(dataset), root)
+    dataset = Dataset.open(options.path)
+    viewer = Viewer(dataset, options.split or default_split(dataset), options.root)
     if key is not None:
         try:
             number = viewer.rows.number_of(viewer.index.row(key))
@@ -49,8 +41,8 @@ def show_rows(
             )
         number = ids.row_at(token)
     if isinstance(number, range | slice):
-        return "\n\n".join(_explained(viewer, row, None, colour) for row in _rows_in(number, viewer))
-    text = _explained(viewer, number or 0, token, colour)
+        return "\n\n".join(_explained(viewer, row, None, options.colour) for row in _rows_in(number, viewer))
+    text = _explained(viewer, number or 0, token, options.colour)
     return text if save is None else f"{text}\n\n{printable(_save_image(viewer, number or 0, save))}"
 
 
