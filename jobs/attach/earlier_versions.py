@@ -14,7 +14,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection, SelectionRule
 from shardmill.formats.images.settings import settings_of_sizes
 from shardmill.formats.table import Table
-from shardmill.formats.table.column import BLOCK_BYTES
+from shardmill.formats.table.column import READ_BYTES
 from shardmill.formats.table.digest import hash_json
 
 _OF_A_MEMBER = "annotate --keep "
@@ -92,5 +92,5 @@ def _begins_with(dataset: Dataset, table: Table, start: Table) -> bool:
 
 def _are_equal(read_new: Any, read_old: Any, count: int, value_bytes: int) -> bool:
     """Compares the bytes, so that NaN equals itself."""
-    blocks = ranges(0, count, BLOCK_BYTES // value_bytes + 1)
+    blocks = ranges(0, count, READ_BYTES // value_bytes + 1)
     return all(np.array_equal(read_new(*block).view("u1"), read_old(*block).view("u1")) for block in blocks)

@@ -91,7 +91,7 @@ class ItemWords(Lazy):
     def _tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_buffer(self.dataset.folder.read(f"{self.dataset.vocabulary.folder}/{AS_RUN}"))
+        tokenizer = Tokenizer.from_buffer(self.dataset.vocabulary.read_file(self.dataset.folder, AS_RUN))
         tokenizer.encode_special_tokens = bool(self.dataset.manifest.options.get("special_as_text"))
         return tokenizer
 

@@ -51,7 +51,7 @@ class Merge:
     def add(self, sources: list[Source], receipt: Receipt) -> None:
         """Take the next unit's receipt, with the source of each of the unit's pieces."""
         for shard in chain(*receipt.shards.values(), receipt.losses):
-            shard.first_row = self._origin
+            shard.first_origin = self._origin
         for split, shards in receipt.shards.items():
             self._splits[split].add(shards)
         self._losses.add(receipt.losses)

@@ -31,7 +31,7 @@ def _sort_partition(keys: Shuffled, first_new_row: int, unit: Partition) -> Rece
     new = records[records["row"] >= first_new_row]
     shards = write_shards(keys.folder, LOOKUP, {"key_hash": new["key_hash"], "row": new["row"]})
     for shard in shards:
-        shard.first_row = first_new_row
+        shard.run_start = first_new_row
     return Receipt({"lookup": shards}, facts={"repeated": _count_repeated(records["key_hash"])})
 
 

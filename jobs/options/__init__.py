@@ -528,6 +528,18 @@ class VerifyOptions(Options):
 
 
 @dataclass(frozen=True)
+class ChecksumOptions(Options):
+    """Add checksums to a dataset from an earlier release, without copying it."""
+
+    EXAMPLE = "tokens"
+    path: Annotated[Location, _DIR]
+    _: KW_ONLY
+    address: Annotated[str | None, Flag(RUNNING, "Join this Ray cluster.  [default: a private Ray]", "RAY")] = None
+    workers: Annotated[int | None, Flag(RUNNING, "Run N units at once; 0 uses no Ray.", "N")] = None
+    quiet: Annotated[bool, _QUIET] = False
+
+
+@dataclass(frozen=True)
 class PullOptions(Options):
     """Make a verified local copy of a dataset."""
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SELECTED, Selection
-from shardmill.formats.rows.splits import Split
+from shardmill.formats.rows.splits import Split, selection_fingerprint
 from shardmill.formats.table import TableBuilder, write_shards
-from shardmill.formats.table.digest import Digest, hash_json
+from shardmill.formats.table.digest import Digest
 from shardmill.jobs.attach.attaching import PendingAttachment
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.mode import Mode
@@ -181,11 +181,11 @@ class Evaluation:
         values = extended.values if extended else 0
         for receipt in receipts:
             for shard in receipt.shards["rows"]:
-                shard.first_row = values
+                shard.first_value = values
                 listed.add([shard])
             values += receipt.facts["values"]
         rows = listed.write()
-        fingerprint = hash_json([Split(dataset, self.criteria.split).content, rows.digests])
+        fingerprint = selection_fingerprint(Split(dataset, self.criteria.split).content, rows.digests)
         facts: dict[str, Any] = {"of": self.criteria.among.rows_before(self._covers), "dropped": totals.dropped}
         return Selection(
             split=self.criteria.split,

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DataError, UsageError
+from shardmill.base.errors import DamagedData, DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import DuplicateFacts, Part, matches_of, read_matches
@@ -238,6 +238,8 @@ def _same_criteria_in(partner: Dataset, criteria: Criteria, name: str) -> Criter
     try:
         theirs = Criteria.of(partner, msgspec.structs.replace(criteria.rule, among=among))
         theirs.try_on_one_row()
+    except DamagedData:
+        raise
     except (DataError, UsageError):
         return None
     has_the_marks = (

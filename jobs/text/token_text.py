@@ -6,14 +6,12 @@ decoding is a gather. It knows byte-level BPE, SentencePiece with or without byt
 BPE with an end-of-word suffix.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.base.errors import DamagedData
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.jobs.text.byte_strings import ByteStrings
@@ -45,11 +43,7 @@ class TokenText:
         vocabulary = dataset.vocabulary
         if AS_RUN not in vocabulary.files:
             return cls(ByteStrings.of([*(b" id%x " % id_ for id_ in range(vocabulary.id_limit)), b""]), special_ids=[])
-        name = f"{vocabulary.folder}/{AS_RUN}"
-        data = dataset.folder.read(name) or b""
-        if hashlib.sha256(data).hexdigest() != vocabulary.files[AS_RUN].sha256:
-            raise DamagedData(f"{dataset.folder / name} is missing or damaged. Restore it from a copy.")
-        config = json.loads(data)
+        config = json.loads(vocabulary.read_file(dataset.folder, AS_RUN))
         before_the_model = json.dumps([config["normalizer"], config["pre_tokenizer"]])
         return cls(
             ByteStrings.of([*token_bytes(config, vocabulary.id_limit), b""]),

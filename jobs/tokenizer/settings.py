@@ -61,7 +61,7 @@ class TokenizerSettings:
         is_run_alike = self.stored["tokenizer_as_saved"] == tokenizer.as_saved
         if not (has_other_files and is_run_alike and AS_RUN in dataset.vocabulary.files):
             return
-        if tokenizer.differs_from(dataset.folder.read(f"{dataset.vocabulary.folder}/{AS_RUN}") or b""):
+        if tokenizer.differs_from(dataset.vocabulary.read_file(dataset.folder, AS_RUN)):
             raise DataError(
                 f"{tokenizer.vocabulary.name} normalizes or splits text in another way than the tokenizer that made "
                 f"{dataset.folder.url}. Append with that one, of which {dataset.vocabulary.folder} in the dataset is "

@@ -1,7 +1,6 @@
 """How a stored dataset's text became ids: its tokenizer, its BOS and EOS, and its chat template."""
 
 import contextlib
-import hashlib
 import json
 import weakref
 from collections.abc import Mapping, Sequence
@@ -49,9 +48,9 @@ class Tokenization:
     def chat_templates(self) -> ChatTemplates:
         """The stored chat templates, with the arguments that rendered the data as their defaults."""
         if "chat_template.jinja" in self.vocabulary.files:
-            stored: Any = self._read("chat_template.jinja").decode().replace("\r\n", "\n")
+            stored: Any = self.vocabulary.read_file(self.folder, "chat_template.jinja").decode().replace("\r\n", "\n")
         elif "tokenizer_config.json" in self.vocabulary.files:
-            stored = json.loads(self._read("tokenizer_config.json")).get("chat_template")
+            stored = json.loads(self.vocabulary.read_file(self.folder, "tokenizer_config.json")).get("chat_template")
         else:
             stored = None
         defaults = "".join(_default_in_jinja(*each) for each in (self.format.get("template_arg") or {}).items())
@@ -66,7 +65,7 @@ class Tokenization:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="shardmill-tokenizer-", ignore_cleanup_errors=True))
             for name in self.vocabulary.files:
-                Path(folder, name).write_bytes(self._read(name))
+                Path(folder, name).write_bytes(self.vocabulary.read_file(self.folder, name))
             tokenizer = self._load_from(folder, trust_remote_code)
             # A tokenizer copies some of its files when it is saved, so they must last as long as it does.
             weakref.finalize(tokenizer, stack.pop_all().close)
@@ -96,13 +95,6 @@ class Tokenization:
         if type(tokenizer).__name__ == "MistralCommonBackend":
             return transformers.TokenizersBackend.from_pretrained(folder)
         return tokenizer
-
-    def _read(self, name: str) -> bytes:
-        path, file = f"{self.vocabulary.folder}/{name}", self.vocabulary.files[name]
-        data = self.folder.read(path, file.size + 1)
-        if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
-            raise DataError(f"{self.folder / path} is missing or damaged. Restore it from a copy, or build it again.")
-        return data
 
 
 def templates_by_name(chat_template: Any) -> ChatTemplates:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.base.arrays import Array, runs_in
+from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import derive_keys, mix
 from shardmill.base.threads import in_parallel
@@ -25,6 +25,7 @@ from shardmill.loaders.orders.order import Settings
 from shardmill.storage.cached import CachedSource, Opening, Span
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.location import Location
+from shardmill.storage.ranges import coalesce
 
 
 class TokenDocuments(RowDataset[Array]):
@@ -151,7 +152,7 @@ class _Windows(MapDataset[Any]):
         stops = starts + self.sequence_length + 1
         spans = self._ids.spans(starts, stops)
         if self.is_packed:
-            for start, stop in runs_in(starts, stops):
+            for start, stop, _ in coalesce(starts, stops):
                 first, last = self._documents.row_at(start), self._documents.row_at(stop - 1)
                 spans += self._documents.ends.spans(np.array([max(first - 1, 0)]), np.array([last + 1]))
         return spans

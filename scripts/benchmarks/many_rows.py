@@ -36,7 +36,7 @@ def _prepare(path: Path) -> None:
         for first in range(0, _ROWS, _SHARD_ROWS):
             columns = {"ids": rng.integers(50257, size=_SHARD_ROWS), "ends": ones, "origin": ones.cumsum() - 1}
             shards += write_shards(folder, token_schema(vocabulary), columns)
-            shards[-1].first_row = first
+            shards[-1].first_origin = first
             scores += write_shards(folder, VALUE_COLUMNS["float"], {"value": rng.random(_SHARD_ROWS), "known": ones})
         source = SourceEntry("synthetic", 0, "", Tally(span=_ROWS, rows=_ROWS))
         score = {"train": write_table(folder, VALUE_COLUMNS["float"], scores)}

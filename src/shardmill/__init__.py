@@ -3,6 +3,7 @@
 from shardmill.api import (
     annotate,
     bank,
+    checksum,
     decontaminate,
     dedup,
     embed,
@@ -34,6 +35,7 @@ __all__ = [
     "UsageError",
     "annotate",
     "bank",
+    "checksum",
     "decontaminate",
     "dedup",
     "embed",

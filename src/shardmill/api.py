@@ -14,6 +14,7 @@ from shardmill.cluster.session import job_runner, session_address
 from shardmill.jobs.options import (
     AnnotateOptions,
     BankOptions,
+    ChecksumOptions,
     DecontaminateOptions,
     DedupOptions,
     EmbedOptions,
@@ -216,6 +217,15 @@ def verify(options: VerifyOptions) -> str:
     threads = _THREADS if workers is None else max(workers, 1)
     with job_runner(address, workers if address else 0, threads) as runner:
         return verify_dataset(Dataset.open(options.path), runner, options.root, options.quiet)
+
+
+@takes(ChecksumOptions)
+def checksum(options: ChecksumOptions) -> Summary:
+    """Add block checksums to the arrays of a dataset and its attachments that lack them, or have lost them."""
+    from shardmill.jobs.checksum import JOB, add_checksums
+
+    running = JobOptions(address=options.address, workers=options.workers, quiet=options.quiet)
+    return run_job(add_checksums, options.path, running, job_name=JOB)
 
 
 @takes(PullOptions)

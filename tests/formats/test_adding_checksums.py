@@ -11,9 +11,7 @@ from shardmill import DataError
 from shardmill.base.errors import DamagedData
 from shardmill.formats.dataset import Dataset
 from shardmill.jobs import checksum as job
-from shardmill.jobs.options import JobOptions
 from shardmill.loaders import TokenDocuments
-from shardmill.running import run_job
 from shardmill.storage.remote import filesystem
 from tests.formats.flips import damaged, file_of
 from tests.formats.test_stored_versions import STORED, loaders
@@ -21,7 +19,7 @@ from tests.helpers import HERE, array_file, file_hashes, write_texts
 
 
 def checksum(path):
-    return run_job(job.add_checksums, path, JobOptions(**HERE), job_name=job.JOB)
+    return shardmill.checksum(path, **HERE)
 
 
 def copy_of(name, tmp_path):
@@ -41,6 +39,7 @@ def test_it_changes_no_array_no_fingerprint_and_no_batch(version, tmp_path):
         path, fingerprint = copy / kind, shardmill.info(copy / kind).fingerprint
         inodes = {path / name: (path / name).stat().st_ino for name in Dataset.open(path).files()}
         assert "shardmill checksum" in shardmill.verify(path, quiet=True)
+        assert "shardmill checksum" in str(shardmill.info(path))
         assert checksum(path).status == "written"
         assert {file: file.stat().st_ino for file in inodes} == inodes
         assert (shardmill.info(path).version, shardmill.info(path).fingerprint) == (3, fingerprint)
@@ -127,3 +126,11 @@ def test_it_works_on_a_bucket(s3, tmp_path):
     checksum(local := copy_of("v1/tokens", tmp_path))
     assert Dataset.open(s3.url).manifest == Dataset.open(local).manifest
     assert shardmill.verify(s3.url, quiet=True).endswith("all is whole.")
+
+
+@pytest.mark.parametrize(("name", "format"), [("chosen", "parquet"), ("tars", "npz")])
+def test_an_export_is_still_known_as_that_of_the_same_content(tmp_path, name, format):
+    job = {"path": copy_of("v2", tmp_path) / name, "format": format, "out": tmp_path / "export", **HERE}
+    shardmill.export(**job)
+    checksum(job["path"])
+    assert shardmill.export(**job).status == "unchanged"

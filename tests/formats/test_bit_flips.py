@@ -27,7 +27,6 @@ ROWS = [
     {"text": text, "prompt": text, "completion": text[::-1], "length": len(text), "n": n, "lang": ["en", "fr"][n % 2]}
     for n, text in enumerate([*TEXTS, TEXTS[3], "the mill turns all night long"])
 ]
-FLIPS_THE_TOKENIZER = False
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -171,7 +170,7 @@ def watched(run, path):
     def watching(real_open):
         return lambda file, *arguments, **options: opened.add(str(file)) or real_open(file, *arguments, **options)
 
-    names = [name for name in Dataset.open(path).files() if FLIPS_THE_TOKENIZER or name.startswith("arrays")]
+    names = Dataset.open(path).files()
     checksums._page_of.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "open", watching(os.open))

@@ -27,16 +27,6 @@ def spread(starts: Array, stops: Array) -> Array:
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths))
 
 
-def runs_in(starts: Array, stops: Array, max_gap: int = 0) -> list[tuple[int, int]]:
-    """Sort ranges, and merge those that overlap or lie at most `max_gap` apart. Gives (start, stop) pairs."""
-    if not len(starts):
-        return []
-    order = np.argsort(starts)
-    starts, stops = starts[order], np.maximum.accumulate(stops[order])
-    is_apart = starts[1:] - stops[:-1] > max_gap
-    return list(zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist(), strict=True))
-
-
 def pack_bytes(items: list[bytes]) -> tuple[Array, Array]:
     """Join byte strings into a ragged array: all their bytes end to end, and the length of each."""
     return np.frombuffer(b"".join(items), np.uint8), np.fromiter(map(len, items), np.int64, len(items))

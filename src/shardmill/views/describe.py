@@ -159,6 +159,7 @@ def inspect(path: Location, all_losses: bool) -> Summary:
     for name, attribute in summary.attributes.items():
         attribute["distribution"] = distribution(dataset, name)
     summary.remarks += changed_partners(dataset)
+    summary.remarks += filter(None, [dataset.remark_on_checksums()])
     summary.remarks += filter(None, (faulty_marks(dataset, name) for name in dataset.manifest.attributes))
     summary.duplicate_groups = largest_groups(dataset)
     return summary

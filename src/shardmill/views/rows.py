@@ -120,10 +120,7 @@ class Viewer:
         vocabulary = self.dataset.vocabulary
         if AS_RUN not in vocabulary.files:
             return None
-        try:
-            return Tokenizer.from_buffer(self.dataset.folder.read(f"{vocabulary.folder}/{AS_RUN}") or b"")
-        except ValueError as error:
-            raise DataError(f"{self.dataset.folder / vocabulary.folder} is damaged: {error}") from None
+        return Tokenizer.from_buffer(vocabulary.read_file(self.dataset.folder, AS_RUN))
 
     def _decode_spans(self, ids: Array, marked: Array) -> list[tuple[str, bool]]:
         """Decode the whole text and cut it, since a token decoded alone can lose its space or half a character."""

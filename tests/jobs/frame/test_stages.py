@@ -126,8 +126,7 @@ def test_a_loader_that_was_open_through_several_appends_still_finds_its_keys(tmp
     manifest = Dataset.open(tmp_path / "index").manifest
     kept = [np.load(file) for file in arrays_in(tmp_path / "index") if file.stem in manifest.outgrown]
     assert not manifest.superseded
-    assert len(kept) == 3
-    assert all("first_row" in array.dtype.names for array in kept)
+    assert sorted(array.dtype.names[0] for array in kept) == ["checksums"] * 3 + ["rows"] * 3  # lists, and no data
 
 
 def test_the_disk_grows_linearly_with_the_appends_and_open_loaders_keep_their_rows(tmp_path):

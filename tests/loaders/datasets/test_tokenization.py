@@ -119,7 +119,7 @@ def test_a_damaged_tokenizer_file_is_named(chats, tmp_path):
     examples = SftExamples(shutil.copytree(chats["plain"], tmp_path / "copy"))
     path = tmp_path / "copy" / examples.vocabulary.folder / "tokenizer_config.json"
     path.write_text(path.read_text().replace("im_end", "im_END"))
-    with pytest.raises(DataError, match="tokenizer_config.json is missing or damaged"):
+    with pytest.raises(DataError, match="tokenizer_config.json is damaged"):
         examples.tokenizer()
 
 

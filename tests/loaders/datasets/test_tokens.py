@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from shardmill import DataError
 from shardmill.loaders import Mixture, RandomWindows, TokenDocuments, TokenWindows
 from shardmill.storage import mapping
-from tests.helpers import EOS, arrays_in, save_tokenizer, stored, train_bpe
+from tests.helpers import EOS, arrays_in, resign, save_tokenizer, stored, train_bpe
 
 
 @pytest.fixture(params=["mmap", "ENODEV", "past the cap"])
@@ -75,6 +75,7 @@ def test_positions_restart_where_the_index_says(tokenize, texts, small_units):
 
 def test_an_id_outside_the_vocabulary_is_refused(tokenize):
     path = Path(tokenize(["wheat " * 999]).path)
+    resign(path / "manifest.json", lambda body: body["splits"]["train"].update(extras=None))  # as before checksums
     file = max(arrays_in(path), key=lambda file: file.stat().st_size)
     file.write_bytes(file.read_bytes()[:-2] + b"\xff\xff")
     for read in (lambda: TokenDocuments(path)[0], lambda: TokenWindows(path, 1, stride=1)[-1]):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DamagedData, DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import MATCHES, Selection
 from shardmill.formats.dataset.provenance import Provenance
@@ -149,6 +149,8 @@ def open_partner(dataset: Dataset, url: str) -> Dataset | None:
     """Another dataset of a `dedup` run, or None if it is gone. A pulled copy never looks in a bucket for it."""
     try:
         return Dataset.open(url) if is_local(url) or not dataset.folder.is_local else None
+    except DamagedData:
+        raise
     except DataError:
         return None
 

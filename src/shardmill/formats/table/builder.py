@@ -33,7 +33,7 @@ class TableBuilder:
     def add(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
             files = (part for name in sorted(self._schema) for part in shard.files[name][:2])
-            base = shard.first_row or shard.first_value or shard.run_start
+            base = shard.first_origin or shard.first_value or shard.run_start
             self._entries += np.array((shard.rows, base, *files), self._entry_type).tobytes()
             self._new_checksums += shard.checksums.encode().ljust(64, b"\0")
             self._digests = {name: digest + shard.digests[name] for name, digest in self._digests.items()}

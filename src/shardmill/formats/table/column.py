@@ -24,7 +24,7 @@ from shardmill.storage.ranges import coalesce
 
 T = TypeVar("T")
 Viewer = Callable[[int, int], memoryview]  # gives the values from a start to a stop
-BLOCK_BYTES = 4 << 20  # about the most that a pass over a column reads at once
+READ_BYTES = 4 << 20  # about the most that a pass over a column reads at once
 _WORTH_SKIPPING = 256 << 10  # bytes between two ranges, above which each gets a read of its own
 _NEAR = 4096  # bytes around a value that cost nothing more to read
 
@@ -68,8 +68,8 @@ class Segment:
         return np.frombuffer(self.source.view(self.offset + start * size, (stop - start) * size), self.dtype)
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        """Fetch a range in blocks of about `BLOCK_BYTES`."""
-        for low, high in ranges(start, self.count if stop is None else stop, BLOCK_BYTES // self.dtype.itemsize + 1):
+        """Fetch a range in blocks of about `READ_BYTES`."""
+        for low, high in ranges(start, self.count if stop is None else stop, READ_BYTES // self.dtype.itemsize + 1):
             yield self.fetch(low, high)
 
     def take(self, indices: Array) -> Array:
@@ -82,7 +82,7 @@ class Segment:
             return np.asarray(values[indices])
         is_a_request_each = not (is_local(self.source.url) or isinstance(self.source, CachedSource))
         max_gap, size = _WORTH_SKIPPING if is_a_request_each else _NEAR, self.dtype.itemsize
-        reads = list(coalesce(indices, indices + 1, max_gap // size, BLOCK_BYTES // size))
+        reads = list(coalesce(indices, indices + 1, max_gap // size, READ_BYTES // size))
         if len(reads) > 1:  # what the cache lacks is fetched concurrently
             load(joined(span for start, stop, _ in reads for span in self.spans(start, stop)))
         taken = np.empty(len(indices), self.dtype)
@@ -195,7 +195,7 @@ class Column:
         """Copy many ranges into memory, end to end in the given order. Ranges that lie close share a read."""
         size, lows, highs = self.dtype.itemsize, starts.tolist(), stops.tolist()
         parts = [np.empty(0, self.dtype)] * (len(starts) + 1)
-        for start, stop, members in coalesce(starts, stops, _WORTH_SKIPPING // size, BLOCK_BYTES // size):
+        for start, stop, members in coalesce(starts, stops, _WORTH_SKIPPING // size, READ_BYTES // size):
             fetched = self.fetch(start, stop)
             for member in members.tolist():
                 parts[member] = fetched[lows[member] - start : highs[member] - start]

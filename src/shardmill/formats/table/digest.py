@@ -17,7 +17,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardmill.base.arrays import Array
-from shardmill.formats.table.column import BLOCK_BYTES, Segment
+from shardmill.formats.table.column import READ_BYTES, Segment
 
 _PRIME = 2**128 - 15449
 
@@ -47,7 +47,7 @@ def digest_rows(values: Segment, ends: Segment) -> Digest:
     digest, start, size = Digest(), 0, values.dtype.itemsize
     for stops in ends.blocks():
         while len(stops):
-            count = int(stops.searchsorted(start + BLOCK_BYTES // size, "right"))
+            count = int(stops.searchsorted(start + READ_BYTES // size, "right"))
             if count:
                 offsets = [0, *((stops[:count] - start) * size).tolist()]
                 data = values.source.view(values.offset + start * size, offsets[-1])

@@ -37,7 +37,7 @@ class Shard(msgspec.Struct, array_like=True, omit_defaults=True):
     digests: dict[str, Digest]
     checksums: str = ""  # the SHA-256 of its checksum file. Shards from before version 3 may have none
     # Where the shard begins in something outside its table. A job sets at most one of these four.
-    first_row: int = 0  # of rows or losses: the position in the sources from which its `origin` column counts
+    first_origin: int = 0  # of rows or losses: the position in the sources from which its `origin` column counts
     first_partition: int = 0  # of a shuffle's run: the partition that its first row holds
     first_value: int = 0  # of a selection: how many values of content the shards before it select
     run_start: int = 0  # of an index's look-up: the row at which its sorted run begins

@@ -26,6 +26,7 @@ from shardmill.formats.tars.lookup import KEY_HASH, Lookup
 from shardmill.formats.tars.qualifiers import SEPARATOR, Qualifiers
 from shardmill.storage.files import Source, is_local, locate
 from shardmill.storage.location import Location
+from shardmill.storage.ranges import coalesce
 from shardmill.storage.remote import LARGEST_REQUEST, WORTH_A_REQUEST
 
 # A member's five numbers: the offsets of its headers and of its content, its size, its field's id, its headers' hash.
@@ -116,7 +117,7 @@ class TarIndex(Lazy):
 
     @cached_property
     def qualifiers(self) -> Qualifiers:
-        sources = self.table.shards["first_row"].tolist()
+        sources = self.table.bases.tolist()
         return Qualifiers([self.dataset.provenance.source(number).url for number in sources])
 
     @property
@@ -246,7 +247,7 @@ class TarIndex(Lazy):
     def tar(self, shard: int) -> Source:
         """The tar with that number, at the place where it is now."""
         if shard not in self._tars:
-            entry = self.dataset.provenance.source(int(self.table.shards["first_row"][shard]))
+            entry = self.dataset.provenance.source(int(self.table.bases[shard]))
             if self._root:
                 url = url_under_root(entry, self._root, self._depths_under_root)
             else:
@@ -277,12 +278,12 @@ class TarIndex(Lazy):
         """The contents of many members, given by their rows and rising numbers. Remote neighbours share a request."""
         for shard, indices in groups(self.shards_of(rows)):
             tar, numbers = self.tar(shard), members[indices]
-            listed = self.members.values.gather(numbers, numbers + 1).tolist()
-            batches = ([member] for member in listed) if is_local(tar.url) else _group_into_requests(listed)
-            for batch in batches:
-                first = batch[0][START]
-                data = _read(tar, first, batch[-1][OFFSET] + batch[-1][SIZE])
-                for member in batch:
+            listed = self.members.values.gather(numbers, numbers + 1)
+            starts, stops = listed[:, START], listed[:, OFFSET] + listed[:, SIZE]
+            max_size = 0 if is_local(tar.url) else LARGEST_REQUEST  # on a disk, each member has a read of its own
+            for first, stop, within in coalesce(starts, stops, WORTH_A_REQUEST, max_size):
+                data = _read(tar, first, stop)
+                for member in listed[within].tolist():
                     yield _content(tar, member, data[member[START] - first : member[OFFSET] + member[SIZE] - first])
 
 
@@ -299,16 +300,3 @@ def _content(tar: Source, member: list[int], with_headers: bytes) -> bytes:
     if short_hash(with_headers[:header_size]) != member[HEADER_HASH]:
         raise DamagedData(f"{tar.url} has another header at byte {member[START]:,} than when indexed. {IF_MOVED}")
     return with_headers[header_size:]
-
-
-def _group_into_requests(members: list[list[int]]) -> Iterator[list[list[int]]]:
-    """Group the members of a remote tar that lie so close that one request should fetch them, gaps included."""
-    batch = members[:1]
-    for member in members[1:]:
-        gap = member[START] - (batch[-1][OFFSET] + batch[-1][SIZE])
-        span = member[OFFSET] + member[SIZE] - batch[0][START]
-        if not 0 <= gap <= WORTH_A_REQUEST or span > LARGEST_REQUEST:
-            yield batch
-            batch = []
-        batch.append(member)
-    yield batch

@@ -29,7 +29,7 @@ class Lookup:
 
     def __init__(self, table: TableReader) -> None:
         self._hashes, self._rows = table.column("key_hash"), table.column("row")
-        self._run_offsets = [*np.unique(table.shards["first_row"]).tolist(), len(table)]
+        self._run_offsets = [*np.unique(table.bases).tolist(), len(table)]
 
     def rows_with(self, key_hash: bytes, limit: int) -> list[int]:
         """Up to `limit` rows whose key has this hash. Only a few values are read, which suits a remote index."""
