@@ -15,11 +15,11 @@ from shardmill.formats.rows.attributes import attribute_named, attribute_types, 
 from shardmill.formats.table import INT64, Field, Schema
 from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
+from shardmill.jobs.attach.auxiliary_files import AuxiliaryFiles, AuxiliaryRows
 from shardmill.jobs.attach.join import PAYLOAD_HASH, Matches, Side, hash_join
 from shardmill.jobs.attach.join.by_folder import BY_FOLDER, qualifiers_by_folder
 from shardmill.jobs.attach.join.payloads import partition_rows_for, send_payloads
 from shardmill.jobs.attach.join.sides import AttributeKeys, KeyColumn, SampleKeys, encode_optional_key
-from shardmill.jobs.attach.side_rows import SideFiles, SideRows
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.inputs.rows import MISSING, Reading, Rejected, Row, Unreadable, find_field, no_such_field
 from shardmill.jobs.options import AnnotateOptions, as_list
@@ -40,7 +40,7 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     index = None if key_attribute else TarIndex(dataset, options.root)
     require(index or not options.by_folder, "--by-folder is for a join by the keys of an index's samples.")
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
-    files = SideFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=as_text))
+    files = AuxiliaryFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=as_text))
     shaping = files.identity | {"on": on, "by_folder": options.by_folder}
     pending = [
         PendingAttachment(
@@ -122,7 +122,7 @@ class _KeyRecipe:
 class _FileKeys(KeyColumn):
     """The keys of the files. With `--by-folder`, each is qualified by the folder of tars that its file is for."""
 
-    def __init__(self, build: Build, rows: SideRows, index: TarIndex | None, by_folder: bool) -> None:
+    def __init__(self, build: Build, rows: AuxiliaryRows, index: TarIndex | None, by_folder: bool) -> None:
         self.file_rows, self._qualifier_of_file = rows, list[str]()
         if index and by_folder:
             self._qualifier_of_file = qualifiers_by_folder(build, index, [entry.url for entry in rows.provenance])

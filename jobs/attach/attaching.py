@@ -97,7 +97,8 @@ class PendingAttachment(Generic[A]):
     def _request(self) -> Request:
         manifest = self.dataset.manifest
         read = {"rows": manifest.fingerprint, "inputs": hash_json(self.inputs)}
-        return Request(title=self.command, kind=manifest.kind, options=self._named_options | read)
+        title = f"{self.command} --name {self.name}" if self.kind is Bank else self.command
+        return Request(title=title, kind=manifest.kind, options=self._named_options | read)
 
     @cached_property
     def _stored_options(self) -> dict[str, Any]:

@@ -5,12 +5,12 @@ any order, and are too many for one process, so the links are shuffled into the 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from shardmill.base.errors import DataError
-from shardmill.formats.dataset.attachments import Bank, Embedding
-from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.attachments import Bank
 from shardmill.formats.table import INT64, Field, Schema, Table, TableReader, write_shards, write_table
 from shardmill.formats.tars.index import KEYS, NONE, TarIndex
 from shardmill.jobs.attach.attaching import PendingAttachment
@@ -26,19 +26,6 @@ _LINK = np.dtype([("sample", "<i8"), ("member", "<i8"), ("row", "<i8")])
 def vector_schema(dtype: str, width: int) -> Schema:
     """The columns of a bank's table of vectors. NumPy has no bfloat16, so that is stored as uint16."""
     return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
-
-
-@dataclass(frozen=True, kw_only=True)
-class LinkedVectors:
-    vectors: Table
-    links: Table  # each vector's sample and image member, or NONE
-    dtype: str
-    made_from: str
-    ledger: Ledger
-    shape: tuple[int, ...] = ()
-    files: Table | None = None
-    sample_keys: Table | None = None
-    embedding: Embedding | None = None
 
 
 @dataclass
@@ -91,42 +78,38 @@ class _WriteRows:
         return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
 
 
-def attach(pending: PendingAttachment[Bank], index: TarIndex, linked: LinkedVectors) -> Finding:
-    """Commit the bank. Gives the samples that have no vector."""
+def commit_bank(
+    pending: PendingAttachment[Bank], index: TarIndex, vectors: Table, links: Table, **fields: Any
+) -> Finding:
+    """Commit a bank with those `fields` of `Bank` that its links do not give. Gives the samples that have no vector."""
     build, folder = pending.build, pending.build.folder
-    linked.ledger.check(linked.vectors.rows)
+    fields["ledger"].check(vectors.rows)
     by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
-    sort = _SortLinks(TableReader(folder, linked.links), by_sample)
-    units = row_ranges(linked.links.rows, _LINK.itemsize)
-    receipts = list(build.receipts("sort links", sort, units, [linked.links, by_sample.identity]))
+    sort = _SortLinks(TableReader(folder, links), by_sample)
+    units = row_ranges(links.rows, _LINK.itemsize)
+    receipts = list(build.receipts("sort links", sort, units, [links, by_sample.identity]))
     with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
-    links = shuffle(build, "links", by_sample, receipts)
+    shuffled = shuffle(build, "links", by_sample, receipts)
 
-    write = _WriteRows(index, links, by_sample, are_of_samples=linked.embedding is not None)
-    settings = [links.identity, index.table.table, write.are_of_samples]
-    written = list(build.receipts("write rows", write, links.units(), settings))
+    write = _WriteRows(index, shuffled, by_sample, are_of_samples="embedding" in fields)
+    settings = [shuffled.identity, index.table.table, write.are_of_samples]
+    written = list(build.receipts("write rows", write, shuffled.units(), settings))
     if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
-        keys = index.dataset.read(linked.vectors).ragged("keys")
+        keys = index.dataset.read(vectors).ragged("keys")
         first, second = (keys[row].tobytes().decode(errors="replace") for row in sorted(clashes[0]))
         raise DataError(f"The bank's keys {first!r} and {second!r} are duplicates: they name one image.")
 
     without_vector = Finding.among(written, "without vector")
-    all_have_images = with_image.rows == linked.vectors.rows
+    all_have_images = with_image.rows == vectors.rows
     bank = Bank(
-        dtype=linked.dtype,
-        shape=list(linked.shape) if len(linked.shape) > 1 else [],
-        files=linked.files,
-        sample_keys=linked.sample_keys,
-        vectors=linked.vectors,
-        links=linked.links,
+        vectors=vectors,
+        links=links,
         rows=write_table(folder, _ROWS, shards_in(written, "rows")),
         with_image=None if all_have_images else with_image,
         all_have_images=all_have_images,
-        embedding=linked.embedding,
-        matched=links.count,
+        matched=shuffled.count,
         samples_with_vector=len(index) - without_vector.count,
-        made_from=linked.made_from,
-        ledger=linked.ledger,
+        **fields,
         **pending.record,
     )
     pending.commit(bank)

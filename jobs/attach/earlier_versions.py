@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import ranges
+from shardmill.base.arrays import Array, ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection, SelectionRule
 from shardmill.formats.images.settings import settings_of_sizes
 from shardmill.formats.table import Table
 from shardmill.formats.table.column import READ_BYTES
 from shardmill.formats.table.digest import hash_json
+from shardmill.formats.tars.index import NONE
 
 _OF_A_MEMBER = "annotate --keep "
 _DESCRIBED_RULE = re.compile(
@@ -71,8 +72,19 @@ def keeps_old_values(dataset: Dataset, old: Attachment, new: Attachment) -> bool
     if isinstance(old, Attribute) and isinstance(new, Attribute):
         return all(_begins_with(dataset, new.splits[split], table) for split, table in old.splits.items())
     if isinstance(old, Bank) and isinstance(new, Bank):
-        return _begins_with(dataset, new.rows, old.rows) and _begins_with(dataset, new.vectors, old.vectors)
+        return _begins_with(dataset, new.vectors, old.vectors) and _members_keep_their_vectors(dataset, old, new)
     return isinstance(new, Selection)  # `select` has compared the old rows itself
+
+
+def _members_keep_their_vectors(dataset: Dataset, old: Bank, new: Bank) -> bool:
+    """Whether each old member has its old bank row. One that had none may have got one of the new vectors."""
+    before, after = (dataset.read(bank.rows).column("row") for bank in (old, new))
+
+    def without_new_vectors(start: int, stop: int) -> Array:
+        rows = after.fetch(start, stop)
+        return np.where(rows < old.vectors.rows, rows, NONE)
+
+    return _are_equal(without_new_vectors, before.fetch, old.rows.rows, 8)
 
 
 def _begins_with(dataset: Dataset, table: Table, start: Table) -> bool:

@@ -19,7 +19,7 @@ from shardmill.formats.tars.index import encode_name, hash_keys
 from shardmill.formats.tars.lookup import KEY_HASH
 from shardmill.formats.tars.qualifiers import SEPARATOR
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, dataset_to_attach_to
-from shardmill.jobs.attach.bank_links import LinkedVectors, attach, vector_schema
+from shardmill.jobs.attach.bank_links import commit_bank, vector_schema
 from shardmill.jobs.attach.join.by_folder import qualifiers_by_folder
 from shardmill.jobs.attach.join.sides import encode_key
 from shardmill.jobs.bank.earlier_versions import rows_of_first_keys
@@ -68,17 +68,19 @@ def attach_bank(build: Build, options: BankOptions) -> None:
         links, remarks = link_by_field(build, key_field, sample_keys, vectors)
     else:
         sample_keys, (links, remarks) = None, link_by_name(build, index, vectors)
-    linked = LinkedVectors(
-        vectors=vectors,
-        links=links,
+    without_vector = commit_bank(
+        pending,
+        index,
+        vectors,
+        links,
         dtype=dtype,
-        shape=shape,
+        shape=list(shape) if len(shape) > 1 else [],
         files=write_table(build.folder, _FILES, write_shards(build.folder, _FILES, {"hash": _hashes_of(files)})),
         sample_keys=sample_keys,
         made_from=str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more",
         ledger=ledger,
     )
-    if without_vector := attach(pending, index, linked):
+    if without_vector:
         some = listing(list(map(index.key, without_vector.first_rows)))
         build.outcome.remarks.append(f"Samples without a vector: {without_vector.count:,}, such as {some}.")
     build.outcome.remarks += remarks

@@ -14,11 +14,10 @@ from shardmill.formats.dataset.attachments import Attribute
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.rows.evidence import ITEM_MATCHES, REVISION, ContaminationFacts, TestFile, matches_of
 from shardmill.formats.table import Schema
-from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
+from shardmill.jobs.attach.auxiliary_files import AuxiliaryFiles, AuxiliaryRows
 from shardmill.jobs.attach.columns import BatchProcessor, Findings, PendingAttribute, Result, compute_attributes
 from shardmill.jobs.attach.marks import count_marked, describe_marked, refuse_faulty_marks
-from shardmill.jobs.attach.side_rows import SideFiles, SideRows
 from shardmill.jobs.decontaminate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, ItemRecipe
 from shardmill.jobs.decontaminate.patterns import IndexItems, ItemWords, Patterns
 from shardmill.jobs.frame.build import Build
@@ -91,7 +90,7 @@ def decontaminate_datasets(builds: Sequence[Build], options: DecontaminateOption
         }
 
 
-def _plan(build: Build, options: DecontaminateOptions) -> tuple[PendingAttribute, SideFiles]:
+def _plan(build: Build, options: DecontaminateOptions) -> tuple[PendingAttribute, AuxiliaryFiles]:
     dataset, fields = dataset_to_attach_to(build, "tokens", "sft"), as_list(options.field)
     dataset.need_boundaries("decontaminate")
     if AS_RUN not in dataset.vocabulary.files:
@@ -102,19 +101,19 @@ def _plan(build: Build, options: DecontaminateOptions) -> tuple[PendingAttribute
     reading = replace(Reading.of(options), fields=tuple(fields) or None, flag_for_fields="--field")
     if not fields:  # nothing shows that a CSV file's first line is a header then, and it may be the first item
         reading = replace(reading, header=False)
-    files = SideFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
+    files = AuxiliaryFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
     pending = PendingAttachment(
         build=build,
         dataset=dataset,
         name=options.name,
         kind=Attribute,
         command="decontaminate",
-        options=options.shaping() | {"against": hash_json(files.identity)},
+        options=options.shaping() | files.identity,
     )
     return pending, files
 
 
-def _search(pending: PendingAttribute, files: SideFiles, options: DecontaminateOptions) -> Attribute:
+def _search(pending: PendingAttribute, files: AuxiliaryFiles, options: DecontaminateOptions) -> Attribute:
     """Read the test items, index their n-grams, and scan the rows that are not marked either way yet."""
     build, dataset, fields = pending.build, pending.dataset, as_list(options.field)
     items = files.read("read items", ItemRecipe(fields), fields)
@@ -142,7 +141,7 @@ def _search(pending: PendingAttribute, files: SideFiles, options: DecontaminateO
     return attribute
 
 
-def _facts_before_the_scan(items: SideRows, indexed: Receipt, before: Attribute | None) -> ContaminationFacts:
+def _facts_before_the_scan(items: AuxiliaryRows, indexed: Receipt, before: Attribute | None) -> ContaminationFacts:
     if before:
         return msgspec.convert(before.facts, ContaminationFacts)
     counts = zip(items.provenance, indexed.facts["items"], indexed.facts["too short"], strict=True)
@@ -161,7 +160,7 @@ def _report(build: Build, dataset: Dataset, name: str, attribute: Attribute, fac
     build.outcome.findings = {"marked": count_marked(attribute), "files": msgspec.to_builtins(facts.files)}
 
 
-def _report_short_items(build: Build, items: SideRows, indexed: Receipt, min_words: int) -> None:
+def _report_short_items(build: Build, items: AuxiliaryRows, indexed: Receipt, min_words: int) -> None:
     if first := indexed.facts["first too short"]:
         some = listing([items.rows.ragged("text")[item].tobytes().decode() for item in first])
         build.outcome.remarks.append(

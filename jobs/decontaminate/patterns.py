@@ -25,7 +25,7 @@ from shardmill.base.permutation import derive_keys, mix
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
-from shardmill.jobs.attach.side_rows import SideRows
+from shardmill.jobs.attach.auxiliary_files import AuxiliaryRows
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.stored.tokens import LONGEST_NGRAM, TokenReader
 from shardmill.jobs.text.compiled import compiled, inlined
@@ -133,7 +133,7 @@ class _Ngrams:
 class IndexItems:
     """The one unit that writes the sorted table of all items' patterns, and their Bloom filter."""
 
-    items: SideRows
+    items: AuxiliaryRows
     min_words: int
     words_of: ItemWords
 

@@ -30,7 +30,7 @@ from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_json
 from shardmill.formats.tars.index import NONE
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, dataset_to_attach_to
-from shardmill.jobs.attach.bank_links import LINKS, LinkedVectors, attach, vector_schema
+from shardmill.jobs.attach.bank_links import LINKS, commit_bank, vector_schema
 from shardmill.jobs.attach.columns import BatchProcessor, Result, compute_tables, plan_reading
 from shardmill.jobs.embed.encoder import Encoder, Inputs
 from shardmill.jobs.embed.version_2 import settings_in_version_2
@@ -170,15 +170,16 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     if not ledger.written:
         fields = listing(list(index.dataset.manifest.fields))
         raise DataError(f"{build.folder.url} has no readable image among the fields {fields}. {IF_NO_IMAGE}")
-    linked = LinkedVectors(
-        vectors=tables["vectors"],
-        links=tables["links"],
+    commit_bank(
+        pending,
+        index,
+        tables["vectors"],
+        tables["links"],
         dtype=options.dtype,
         made_from=f"{encoder} {settings.flags}",
         ledger=ledger,
         embedding=record_of_bank(str(encoder), settings),
     )
-    attach(pending, index, linked)
     if unreadable := findings[_UNREADABLE]:
         build.outcome.remarks.append(
             f"Images that could not be read, and have no vector: {name_samples(index, unreadable)}. "

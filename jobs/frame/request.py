@@ -21,6 +21,7 @@ from shardmill.storage.files import Source
 _INPUTS = "inputs"  # the name under which a stored command has the hash of its sources
 # What to say of the options whose values are hashes.
 _HASHED = {
+    "files": "other files, or with files that have changed since",
     "map": "another --map function, or before its code or values changed",
     "chat_template": "another chat_template",
     "tokenizer_files": "other tokenizer files",

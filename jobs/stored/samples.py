@@ -90,15 +90,6 @@ class SampleRange(RowRange):
         return f"samples {self.start:,} to {self.stop:,}"
 
 
-def sample_ranges(index: TarIndex, most: int) -> list[SampleRange]:
-    """None crosses from one tar into the next."""
-    return [
-        SampleRange(low, high, index.tar(shard).size * (high - low) // (stop - first))
-        for shard, (first, stop) in enumerate(pairwise(index.members.ends.offset_list))
-        for low, high in ranges(first, stop, most)
-    ]
-
-
 def name_samples(index: TarIndex, found: Finding) -> str:
     """For a message: how many samples were found, and the first few with their tars."""
     some = ", ".join(f"{index.key(row)!r:.200} in {index.tar_of(row).url}" for row in found.first_rows)

@@ -89,3 +89,14 @@ def test_one_that_grew_against_the_order_of_its_files_names_keeps_its_order(tmp_
     forget_the_options(index)
     assert "Its values have not changed" in str(shardmill.bank(index, tmp_path / "f", name="b", **HERE))
     assert pairs(index, "b") == [(n, n) for n in (4, 0, 2, 3, 1)]
+
+
+def test_an_old_sample_may_get_a_new_files_vector_but_not_an_old_one(tmp_path):
+    shardmill.index(write_samples(tmp_path / "a.tar", range(3)), out=(index := tmp_path / "index"), **HERE)
+    np.savez(old := tmp_path / "old.npz", keys=["002", "u1"], emb=np.float16([[2] * 4, [1] * 4]))
+    shardmill.bank(index, old, name="b", **HERE)
+    forget_the_options(index)
+    with pytest.raises(DataError, match="does not give the same values"):
+        shardmill.bank(index, old, name="b", key_field="json.uid", **HERE)
+    shardmill.bank(index, [old, write_bank(tmp_path / "new.pt", [0])], name="b", **HERE)
+    assert pairs(index, "b") == [(2, 2), (0, 0)]

@@ -26,7 +26,7 @@ _LISTED_LOSSES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class SideRows:
+class AuxiliaryRows:
     """The rows of some files as tables in the job's folder, with where each row came from."""
 
     rows: TableReader
@@ -44,7 +44,7 @@ class SideRows:
 
 
 @dataclass(frozen=True)
-class SideFiles:
+class AuxiliaryFiles:
     """Files that `find` has listed. A job names its command by their `identity`, and then calls `read`."""
 
     build: Build
@@ -52,7 +52,7 @@ class SideFiles:
     choices: RowChoices
 
     @classmethod
-    def find(cls, build: Build, given: Given, reading: Reading, choices: RowChoices) -> "SideFiles":
+    def find(cls, build: Build, given: Given, reading: Reading, choices: RowChoices) -> "AuxiliaryFiles":
         with build.staging() as staging:
             inputs = NamedInputs(inputs=as_list(given)).resolve(choices.widen(reading), build.folder.url, staging)
         build.outcome.passed_over = inputs.passed_over
@@ -73,7 +73,7 @@ class SideFiles:
         name = copy.label if (copy := self.inputs.copies.get(first.url)) else first.url
         return f"{name} and {len(others):,} more" if others else name
 
-    def read(self, label: str, recipe: Recipe, settings: object) -> SideRows:
+    def read(self, label: str, recipe: Recipe, settings: object) -> AuxiliaryRows:
         """Run a stage that turns the files' rows into a table. `settings` is all that shapes the recipe's output."""
         build, reading = self.build, self.inputs.reading
         units = cut(self.inputs.sources, reading)
@@ -88,7 +88,7 @@ class SideFiles:
                 fields.add(receipt, merge)
         tables = merge.tables()
         fields.refuse_unseen()
-        rows = SideRows(
+        rows = AuxiliaryRows(
             rows=TableReader(build.folder, tables["splits"]["train"]),
             sources=tables["sources"],
             losses=tables["losses"],
