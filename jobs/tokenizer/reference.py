@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardmill.base.auto_tokenizer import load_auto_tokenizer
 from shardmill.base.errors import DataError, ShardmillError
 from shardmill.base.retries import with_retries
 from shardmill.storage.files import kind_of
@@ -28,18 +29,10 @@ _COMMON_FILES = (
 
 def open_reference(name: str, trust_remote_code: bool) -> Any:
     """Load a tokenizer from a Hub name or a folder, as AutoTokenizer does."""
-    from transformers import AutoTokenizer, TokenizersBackend
-
-    def load() -> Any:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        # Where mistral-common is installed, AutoTokenizer hands Mistral's models to it. That class has no added tokens
-        # and no template, and a dataset must not depend on what else is installed.
-        return TokenizersBackend.from_pretrained(name) if type(loaded).__name__ == "MistralCommonBackend" else loaded
-
     if name.startswith((".", "/")) and kind_of(name) != "folder":
         raise DataError(f"The tokenizer {name} is no folder. Give a Hub name, or the folder of a tokenizer.json.")
     try:
-        reference = with_retries(f"Loading the tokenizer {name}", load)
+        reference = with_retries(f"Loading the tokenizer {name}", lambda: load_auto_tokenizer(name, trust_remote_code))
     except ShardmillError:
         raise
     except Exception as error:  # transformers has no error type of its own

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+from shardmill.base.auto_tokenizer import load_auto_tokenizer
 from shardmill.base.errors import DataError, UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Vocabulary
@@ -79,10 +80,8 @@ class Tokenization:
         return tokenizer
 
     def _load_from(self, folder: str, trust_remote_code: bool) -> Any:
-        import transformers  # nothing else in the loaders needs it
-
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=bool(trust_remote_code))
+            return load_auto_tokenizer(folder, bool(trust_remote_code))
         except ValueError as error:
             cause = str(error).strip()
             if "trust_remote_code" in cause:
@@ -91,10 +90,6 @@ class Tokenization:
                     "trainer takes the result as processing_class."
                 )
             raise DataError(f"The tokenizer of {self.folder.url} cannot be loaded: {cause}") from None
-        # As in the jobs: the class that AutoTokenizer takes where mistral-common is installed has no chat template.
-        if type(tokenizer).__name__ == "MistralCommonBackend":
-            return transformers.TokenizersBackend.from_pretrained(folder)
-        return tokenizer
 
 
 def templates_by_name(chat_template: Any) -> ChatTemplates:
