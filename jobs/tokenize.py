@@ -168,7 +168,7 @@ def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:
     recipe = DocumentRecipe(schema, tokenizer.engine, options.text_field, bos_id, eos_id, special_text)
     first_texts = recipe.parse(planning.first_rows()).items
     recipe.engine = tokenizer.choose_engine(options.engine, first_texts, settings.special_as_text())
-    recipe.refuses_special_text = settings.special_as_text() and tokenizer.plants_special_tokens
+    recipe.refuses_special_text = settings.special_as_text() and tokenizer.injects_special_tokens
     return Prepared(
         recipe,
         tokenizer=tokenizer,

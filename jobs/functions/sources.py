@@ -1,16 +1,14 @@
-"""The source files of the user's own modules: finding them on the driver, and importing from them on a worker.
+"""The source files of the user's own modules: finding them, and checking that they are what was imported.
 
 A module is the user's own if it is neither installed nor part of Python.
 """
 
 import ast
 import contextlib
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import inspect
 import os
-import pickle
 import re
 import sys
 import sysconfig
@@ -18,7 +16,6 @@ import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from shardmill.base.errors import require
 
@@ -137,49 +134,3 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested_code(constant)
-
-
-@dataclass(eq=False)
-class ShippedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """In a worker, imports the user's modules from the sources that the driver read."""
-
-    job_id: str
-    sources: dict[str, ModuleSource]
-    settings: dict[str, bytes]  # by module: the pickled values to give its variables once it is imported
-
-    def install(self) -> None:
-        """Put this finder first, and forget the modules of an earlier job, which a worker may have imported."""
-        earlier = [finder for finder in sys.meta_path if isinstance(finder, ShippedModules)]
-        if any(finder.job_id == self.job_id for finder in earlier):
-            return
-        for finder in (*earlier, self):
-            for name in finder.sources:
-                sys.modules.pop(name, None)
-        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, ShippedModules))]
-
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if not (source := self.sources.get(name)):
-            return None
-        return importlib.util.spec_from_file_location(
-            name, source.path, loader=self, submodule_search_locations=source.folders
-        )
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        name = module.__name__
-        exec(self.sources[name].compile(), vars(module))
-        settings = pickle.loads(self.settings[name]) if name in self.settings else {}
-        for path, value in settings.items():
-            _put(module, path, value)
-
-
-def _put(holder: Any, path: tuple[Any, ...], value: object) -> None:
-    """Set the value at a `ValuePath` (see `reach.py`) within a module."""
-    *leading, last = path
-    for step in leading:
-        holder = getattr(holder, step) if isinstance(step, str) else holder[step[0]]
-    if not isinstance(last, str):
-        holder[last[0]] = value
-    elif isinstance(holder, type):
-        setattr(holder, last, value)
-    else:
-        vars(holder)[last] = value  # also of a frozen dataclass

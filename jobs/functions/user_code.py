@@ -4,7 +4,7 @@ A function is known by the source files of the user's own modules that it could 
 that this imports. Those sources travel with it, and a worker imports them, whatever its own disk holds. So a module may
 keep a lock or a loaded model, and a worker still runs the code that was hashed.
 
-The values that no source file shows are hashed and pickled too: see `functions/contents.py` and
+The values that no source file shows are hashed and pickled too: see `functions/hashing.py` and
 `functions/settings.py`. Installed packages, and files that the function reads when it runs, do not count.
 """
 
@@ -24,9 +24,10 @@ from shardmill.base.faults import explain, raise_if_machine_fault
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import UserCodeMachineError
 from shardmill.jobs.frame.earlier_versions import SOURCE_HASH
-from shardmill.jobs.functions.contents import Contents, Named, is_importable, pickled
+from shardmill.jobs.functions.hashing import NamedFunction, ValueHasher, is_importable
 from shardmill.jobs.functions.settings import settings_of
-from shardmill.jobs.functions.sources import ShippedModules, own_sources, refuse_edits_since_import
+from shardmill.jobs.functions.shipping import ShippedModules, pickled
+from shardmill.jobs.functions.sources import own_sources, refuse_edits_since_import
 
 USER_CODE = "the map function"  # in messages
 
@@ -35,12 +36,12 @@ class UserFunction:
     """A user's function that can be pickled for the workers. `identity` is a hash of all that it could run or read."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._job_id, contents = function, uuid.uuid4().hex, Contents()
-        held = contents.hash_callable(function)
-        self._sources = own_sources(contents.modules)
-        self._settings = settings_of(self._sources, contents.names)
-        settings = contents.hash(sorted(self._settings.items()))
-        self._sources |= own_sources(contents.modules - self._sources.keys())  # a setting may need further ones
+        self._function, self._job_id, hasher = function, uuid.uuid4().hex, ValueHasher()
+        held = hasher.hash_callable(function)
+        self._sources = own_sources(hasher.modules)
+        self._settings = settings_of(self._sources, hasher.names)
+        settings = hasher.hash(sorted(self._settings.items()))
+        self._sources |= own_sources(hasher.modules - self._sources.keys())  # a setting may need further ones
         for source in self._sources.values():
             refuse_edits_since_import(source)
         files = {name: xxh3_128_hexdigest(source.text) for name, source in self._sources.items()}
@@ -84,6 +85,6 @@ def function_given(name: str | Callable[..., Any] | None) -> Iterator[Callable[.
         except Exception as error:
             raise UsageError(f"--map {name} cannot be imported: {error!r}") from None
         require(callable(function), f"--map {name} is {function!r:.60}, not a function.")
-        yield Named(module, attribute, function) if is_importable(module) else function
+        yield NamedFunction(module, attribute, function) if is_importable(module) else function
     finally:
         sys.path.remove(here)

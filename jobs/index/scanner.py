@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.inputs.streams import compressed_as, refuse_stand_ins
+from shardmill.jobs.inputs.streams import compressed_as, refuse_failed_download
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.remote import LARGEST_REQUEST, WORTH_A_REQUEST
 
@@ -113,7 +113,7 @@ class _Scanner:
     def run(self) -> None:
         head = self._read(_BLOCK, 0)
         if head[257:262] != b"ustar":
-            refuse_stand_ins(head)
+            refuse_failed_download(head)
             if extension := compressed_as(head):
                 command = _DECOMPRESSORS[extension]
                 raise Unreadable(f"it is compressed, so offsets into it are useless. Decompress it with `{command}`")

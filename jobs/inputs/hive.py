@@ -12,14 +12,14 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
-class Partitioning:
+class HivePartitioning:
     """The Hive partitioning of one job's inputs: which folders give fields, and the type of each field."""
 
     roots: tuple[str, ...] = ()  # the folders that the user named
     text_fields: tuple[str, ...] = ()  # any other field is an integer in every file
 
     @classmethod
-    def of(cls, urls: Iterable[str], roots: Iterable[str]) -> "Partitioning":
+    def of(cls, urls: Iterable[str], roots: Iterable[str]) -> "HivePartitioning":
         """Infer the partitioning of these files, which were found under the folders `roots`."""
         untyped = cls(tuple(f"{root.rstrip('/')}/" for root in roots))
         fields = (field for url in urls for field in untyped._texts_in(url).items())

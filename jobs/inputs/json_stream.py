@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmill.base.errors import listing
-from shardmill.jobs.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Unreadable, folded
+from shardmill.jobs.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Unreadable, normalized_name
 
 TOO_DEEP = "the JSON is nested too deeply; 500 levels is the limit that always holds"
 JSON_TOO_LARGE = f"{TOO_LARGE}. If it is an object that holds the list of rows, name that list with --rows-field"
@@ -112,12 +112,12 @@ def _items_at(cursor: _Cursor, path: str) -> Iterator[tuple[Any, int]]:
         if not (isinstance(name, str) and cursor.accept(":")):
             raise Unreadable("the JSON object is cut or damaged here, and the rest of the file is lost")
         names.append(name)
-        if folded(name) == folded(path):
+        if normalized_name(name) == normalized_name(path):
             if cursor.peek() != "[":
                 raise Unreadable(f"the field {name!r} is no list of rows. Is --rows-field right?")
             yield from (cursor.value() for _ in _each_member(cursor, "[]"))
             found = True
-        elif folded(path).startswith(f"{folded(name)}."):
+        elif normalized_name(path).startswith(f"{normalized_name(name)}."):
             yield from _items_at(cursor, path[len(name) + 1 :])
             found = True
         else:

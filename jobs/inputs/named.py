@@ -11,7 +11,7 @@ from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.output import Output
 from shardmill.jobs.frame.merge import StagedCopy
-from shardmill.jobs.inputs.hive import Partitioning
+from shardmill.jobs.inputs.hive import HivePartitioning
 from shardmill.jobs.inputs.hub import hub_files, saved_files, stage
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import Reading
@@ -29,7 +29,7 @@ from shardmill.jobs.options.declaration import is_hub_object
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.folder import Folder
 
-_EVERY_FOLDER = Partitioning(roots=("",))
+_EVERY_FOLDER = HivePartitioning(roots=("",))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class NamedInputs(InputOptions):
         given = [*as_list(self.inputs), self.dataset]
         named = (locate(each) for each in given if isinstance(each, str | os.PathLike))
         roots = [fixed_part(url) if glob.has_magic(url) else url for url in named]
-        partitioning = Partitioning.of((source.url for source in inputs.sources), roots)
+        partitioning = HivePartitioning.of((source.url for source in inputs.sources), roots)
         return dataclasses.replace(inputs, reading=dataclasses.replace(inputs.reading, partitioning=partitioning))
 
     def refuse_doubtful_files(self, sources: list[Source], existing: Dataset | None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.base.errors import DataError, listing
-from shardmill.jobs.inputs.hive import Partitioning
+from shardmill.jobs.inputs.hive import HivePartitioning
 from shardmill.jobs.options import ReadingOptions
 
 BATCH_BYTES = 1 << 20
@@ -22,7 +22,7 @@ _TEXT_FLAG = "--text-field"
 class Reading(ReadingOptions):
     """How a job reads its files: the user's options, and what the job adds to them with `Reading.of(options, ...)`."""
 
-    partitioning: Partitioning = dataclasses.field(default_factory=Partitioning)
+    partitioning: HivePartitioning = dataclasses.field(default_factory=HivePartitioning)
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
     checked_fields: tuple[str, ...] = ()  # likewise, but only to refuse rows, so they shape none
@@ -126,7 +126,7 @@ MISSING = object()
 UNREAD = object()  # stands in a row for a column that was not fetched, so that the job can say so
 
 
-def folded(name: object) -> str:
+def normalized_name(name: object) -> str:
     """A field's name, normalized so that names match in any case."""
     return str(name).strip().casefold()
 
@@ -136,7 +136,7 @@ def find_field(row: Any, name: str) -> Any:
     if isinstance(row, dict):
         if name in row:
             return row[name]
-        alike = [key for key in row if folded(key) == folded(name)]
+        alike = [key for key in row if normalized_name(key) == normalized_name(name)]
         if len(alike) > 1:
             raise Unreadable(f"{name!r} could be any of the fields {listing(alike)}")
         if alike:
@@ -172,7 +172,11 @@ def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list
 
 
 def _holding(columns: list[str], fields: tuple[str, ...]) -> list[str]:
-    return [name for name in columns if any(f"{folded(field)}.".startswith(f"{folded(name)}.") for field in fields)]
+    return [
+        name
+        for name in columns
+        if any(f"{normalized_name(field)}.".startswith(f"{normalized_name(name)}.") for field in fields)
+    ]
 
 
 def unread_columns(columns: list[str], wanted: list[str], reading: Reading) -> dict[str, object]:

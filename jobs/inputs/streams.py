@@ -23,7 +23,7 @@ else:
 _MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz", b"BZh91AY": ".bz2"}
 
 
-def refuse_stand_ins(head: bytes, html: bool = True) -> None:
+def refuse_failed_download(head: bytes, html: bool = True) -> None:
     """Refuse what a failed download leaves in a file's place: a Git LFS pointer, or an error page."""
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable("this is a Git LFS pointer, not the data. Run `git lfs pull`")
@@ -41,7 +41,7 @@ def compressed_as(head: bytes) -> str | None:
 
 def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
     """Refuse a file whose first bytes contradict its format and compression."""
-    refuse_stand_ins(head, html=reading.input_format != "text")
+    refuse_failed_download(head, html=reading.input_format != "text")
     if piece.format in ("parquet", "arrow"):
         if compressed_as(head):
             raise Unreadable(f"this {piece.format.title()} file is compressed as a whole. Decompress it first")

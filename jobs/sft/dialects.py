@@ -10,9 +10,17 @@ from functools import cached_property
 from typing import Any
 
 from shardmill.base.arrays import Lazy
-from shardmill.jobs.inputs.rows import MISSING, Rejected, Unreadable, as_text, find_field, folded, no_such_field
+from shardmill.jobs.inputs.rows import (
+    MISSING,
+    Rejected,
+    Unreadable,
+    as_text,
+    find_field,
+    no_such_field,
+    normalized_name,
+)
 from shardmill.jobs.options import Labelled
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.template import check_arguments
 from shardmill.jobs.sft.turns import (
@@ -59,12 +67,12 @@ class _Fields:
 
     def __init__(self, row: dict[str, Any]) -> None:
         self.row = row
-        self.unused = {folded(name): name for name, value in row.items() if value is not None}
+        self.unused = {normalized_name(name): name for name, value in row.items() if value is not None}
         self._names = set(self.unused)
 
     def peek(self, name: str) -> Any:
         """A field's value, or None, without counting it as used."""
-        if "." not in name and folded(name) not in self._names:
+        if "." not in name and normalized_name(name) not in self._names:
             return None
         value = find_field(self.row, name)
         return None if value is MISSING else as_text(value)
@@ -77,8 +85,8 @@ class _Fields:
         """A field's value, or None. The field then counts as used."""
         if name is None or (value := self.peek(name)) is None:
             return None
-        self.unused.pop(folded(name), None)
-        self.unused.pop(folded(name).partition(".")[0], None)
+        self.unused.pop(normalized_name(name), None)
+        self.unused.pop(normalized_name(name).partition(".")[0], None)
         return value
 
 
@@ -127,11 +135,11 @@ class Dialects(Lazy):
             and "label" in fields.unused
             and _normalized_label(fields.peek("label")) in _VERDICTS
         ):
-            item.notes.add(notes.UNCLEAR_LABEL)
+            item.notes.add(ledger_notes.UNCLEAR_LABEL)
         if any(_has_content(fields.peek(name)) for name in fields.unused if name in _MEDIA_FIELDS):
-            item.notes.add(notes.MEDIA)
+            item.notes.add(ledger_notes.MEDIA)
         item.notes.update(
-            notes.unread("field", name) for key, name in fields.unused.items() if key not in self.read_elsewhere
+            ledger_notes.unread("field", name) for key, name in fields.unused.items() if key not in self.read_elsewhere
         )
         return item
 
@@ -275,7 +283,7 @@ def _as_messages(value: Any, role: str) -> list[Any]:
 
 def _pair(prompt: str, completion: str) -> ParsedRow:
     # After a prompt that is text, it may be just what the model should write.
-    noted = {notes.MESSAGES_AS_TEXT} if messages_in(completion) else set()
+    noted = {ledger_notes.MESSAGES_AS_TEXT} if messages_in(completion) else set()
     return ParsedRow(Pair(prompt, completion), [prompt, completion], noted)
 
 

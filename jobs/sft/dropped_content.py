@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from shardmill.base.arrays import Lazy
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import REASONING_CLOSERS, Call, Chat, Json, ToolData, Turn
 from shardmill.jobs.sft.message_format import MessageFormatter, probe_cache, probe_call, unwritten_part
 from shardmill.jobs.sft.sentinels import SENTINEL, probe_word, sentinel
@@ -65,15 +65,15 @@ class DropDetector(Lazy):
     def _note_of(self, chat: Chat, stops: list[int], lost: _TaggedText) -> str:
         """The ledger's note on a dropped text. Raises where no note is enough."""
         if lost.kind == "tool":
-            return notes.IGNORED_TOOLS
+            return ledger_notes.IGNORED_TOOLS
         turn, is_earlier = chat.turns[lost.turn], lost.turn + 1 not in stops
         splitting_would_help = (
             is_earlier and turn.trained and self._is_written_in_a_last_turn(lost.kind, bool(turn.calls))
         )
         if lost.kind in ("reasoning", "inline reasoning"):
             if not turn.trained:
-                return notes.UNTRAINED_REASONING
-            return notes.EARLIER_REASONING if splitting_would_help else notes.DROPPED_REASONING
+                return ledger_notes.UNTRAINED_REASONING
+            return ledger_notes.EARLIER_REASONING if splitting_would_help else ledger_notes.DROPPED_REASONING
         if lost.kind == "call":
             self._formatter.refuse_unwritable_calls(chat.turns)
         text = f"the text of message {lost.turn + 1}, the {turn.role}'s"
@@ -112,7 +112,7 @@ class DropDetector(Lazy):
             without = [_without_key(turn, key) if turn.role == role else turn for turn in turns]
             could_be_read = key in self._template.source or self._writes_any_key
             if not could_be_read or self._renders_alike(chat, turns, without, stops):
-                yield notes.unread("message key", key)
+                yield ledger_notes.unread("message key", key)
 
     def _renders_alike(self, chat: Chat, turns: list[Turn], others: list[Turn], stops: list[int]) -> bool:
         first, second = self._formatter.messages(turns), self._formatter.messages(others)

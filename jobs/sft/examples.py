@@ -15,12 +15,12 @@ from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, Row, Unreadable, bad_row, not_text
 from shardmill.jobs.options import TooLong
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Chat, Pair, canonical
 from shardmill.jobs.sft.dialects import Dialects, ParsedRow
-from shardmill.jobs.sft.edges import common_length
-from shardmill.jobs.sft.literal_text import LiteralText
+from shardmill.jobs.sft.escaping import SpecialTokenEscaper
 from shardmill.jobs.sft.rendering import Rendered, Renderer
+from shardmill.jobs.sft.turn_boundaries import common_length
 from shardmill.jobs.sft.turns import RESULT_ROLES
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine, split_rows
@@ -105,7 +105,7 @@ class ExampleRecipe:
     dialects: Dialects
     lengths: LengthPolicy
     renderers: dict[str, Renderer | str]  # by the template's name; a string says why chats cannot be taken
-    literal_text: LiteralText
+    escaper: SpecialTokenEscaper
     special_as_text: bool
     encodes_apart: bool  # whether a text prompt and its completion are tokenized separately
     accepted: frozenset[str]  # the data losses that refuse no row, and are only counted
@@ -160,8 +160,8 @@ class ExampleRecipe:
 
     def _holds_special_text(self, example: Chat | Pair) -> bool:
         if isinstance(example, Pair):
-            return self.literal_text.finder.holds(example.prompt + example.completion)
-        return self.literal_text.finds_special_text(example)
+            return self.escaper.finder.holds(example.prompt + example.completion)
+        return self.escaper.finds_special_text(example)
 
     def _needs_aliases(self, noted: set[str]) -> bool:
         """Whether an example with these notes has text that the usual engine would take for special tokens."""
@@ -169,17 +169,17 @@ class ExampleRecipe:
 
     def _examples(self, number: int, item: ParsedRow) -> list[_Example]:
         try:
-            notes.refuse_losses(item.notes, self.accepted)
+            ledger_notes.refuse_losses(item.notes, self.accepted)
             if self.refuses_special_text and SPECIAL_TEXT in item.notes:
                 raise Unreadable(CANNOT_STAY_TEXT)
             if isinstance(item.example, Pair):
                 return [_Example(number, item.example, item.notes)]
             rendered, noted = self._render(item.example, self._needs_aliases(item.notes))
-            notes.refuse_losses(noted, self.accepted)
+            ledger_notes.refuse_losses(noted, self.accepted)
         except Unreadable as error:
             return [_Example(number, bad_row(str(error)), set())]
         noted |= item.notes
-        further = [_Example(number, each, noted | {notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
+        further = [_Example(number, each, noted | {ledger_notes.FURTHER_EXAMPLE}) for each in rendered[1:]]
         return [_Example(number, rendered[0], noted), *further]
 
     def _render(self, chat: Chat, with_aliases: bool) -> tuple[list[Rendered], set[str]]:
@@ -188,9 +188,9 @@ class ExampleRecipe:
             raise Unreadable(renderer)
         if not with_aliases:
             return renderer.for_chat(chat).examples(chat)
-        chat, aliases = self.literal_text.escaped(chat), self.engine.aliased.aliases
+        chat, aliases = self.escaper.escaped(chat), self.engine.aliased.aliases
         rendered, noted = renderer.for_chat(chat).examples(chat)
-        return [self.literal_text.with_aliases(each, aliases) for each in rendered], noted
+        return [self.escaper.with_aliases(each, aliases) for each in rendered], noted
 
     def _encode_pairs(self, engine: Engine, examples: list[_Example], hashes: Array) -> None:
         """Fill in each pair's ids as BOS, the prompt, the completion and EOS, of which the last two are trained.
@@ -220,7 +220,7 @@ class ExampleRecipe:
                 rejected[number] = why
             if len(example.ids) > max_length:
                 example.ids, example.mask = example.ids[:max_length], example.mask[:max_length]
-                by_note[notes.TRUNCATED].append(number)
+                by_note[ledger_notes.TRUNCATED].append(number)
             for note in example.notes:
                 by_note[note].append(number)
         columns = {

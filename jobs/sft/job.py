@@ -11,19 +11,19 @@ from shardmill.base.errors import DataError, UsageError, listing, require
 from shardmill.base.faults import raise_if_machine_fault
 from shardmill.formats.rows.tokens import sft_schema
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.inputs.rows import Unreadable, folded, utf8
+from shardmill.jobs.inputs.rows import Unreadable, normalized_name, utf8
 from shardmill.jobs.options import Labelled, SftOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.job import RowJob
 from shardmill.jobs.rows.preparing import Planning, Prepared
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
-from shardmill.jobs.sft.edges import UnknownMask
+from shardmill.jobs.sft.escaping import SpecialTokenEscaper
 from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy
-from shardmill.jobs.sft.literal_text import LiteralText
 from shardmill.jobs.sft.rendering import Renderer, Training
 from shardmill.jobs.sft.template import Template, check_arguments
+from shardmill.jobs.sft.turn_boundaries import UnknownMask
 from shardmill.jobs.sft.turns import MEDIA_FIELDS
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.settings import SeveralLeadingTokens, TokenizerSettings
@@ -68,17 +68,17 @@ def sft_job(options: SftOptions) -> RowJob:
 
 def _labelled(options: SftOptions, choices: RowChoices) -> Labelled:
     """The policy for labelled rows. A condition on the label has already said which of them to take."""
-    in_the_condition = {folded(path[0]) for path in choices.where.paths} if choices.where else set()
+    in_the_condition = {normalized_name(path[0]) for path in choices.where.paths} if choices.where else set()
     return "all" if options.labelled == "refuse" and in_the_condition.intersection(LABELS) else options.labelled
 
 
 def _accepted_losses(options: SftOptions, settings: TokenizerSettings) -> frozenset[str]:
     """The losses that the command accepts, and those that the followed dataset's examples have already."""
-    accepted = {note for loss in as_list(options.accept_loss) for note in notes.ACCEPTED_BY[loss]}
+    accepted = {note for loss in as_list(options.accept_loss) for note in ledger_notes.ACCEPTED_BY[loss]}
     if options.completion_field:
-        accepted.add(notes.MESSAGES_AS_TEXT)
+        accepted.add(ledger_notes.MESSAGES_AS_TEXT)
     held = settings.followed.manifest.ledger.notes.keys() if settings.followed else set()
-    return frozenset(accepted) | notes.LOSSES.intersection(held)
+    return frozenset(accepted) | ledger_notes.LOSSES.intersection(held)
 
 
 class _Preparation:
@@ -93,7 +93,7 @@ class _Preparation:
             prompt_field=options.prompt_field,
             completion_field=options.completion_field,
             labelled=_labelled(options, choices),
-            read_elsewhere=frozenset(folded(field).partition(".")[0] for field in choices.fields),
+            read_elsewhere=frozenset(normalized_name(field).partition(".")[0] for field in choices.fields),
         )
 
     def __call__(self, planning: Planning) -> Prepared:
@@ -114,7 +114,7 @@ class _Preparation:
         first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
         splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
         recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
-        recipe.refuses_special_text = recipe.special_as_text and tokenizer.plants_special_tokens
+        recipe.refuses_special_text = recipe.special_as_text and tokenizer.injects_special_tokens
         if recipe.engine.backend is None:
             why = f"{self.options.tokenizer} gives no token offsets, so chats cannot be masked"
             recipe.renderers = dict.fromkeys(recipe.renderers, why)
@@ -190,7 +190,7 @@ class _Preparation:
             dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
             lengths=self.lengths,
             renderers=renderers,
-            literal_text=LiteralText(tokenizer.special_ids),
+            escaper=SpecialTokenEscaper(tokenizer.special_ids),
             special_as_text=settings.special_as_text(),
             encodes_apart=options.encode_apart or settings.stored.get("encode_apart", False),
             accepted=accepted,

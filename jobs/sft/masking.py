@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.sft.conversation import Message
-from shardmill.jobs.sft.edges import TurnBoundaries, unknown_mask
 from shardmill.jobs.sft.message_format import MessageFormatter
 from shardmill.jobs.sft.placeholders import ChatLayout, PlaceholderChat, Spans
 from shardmill.jobs.sft.template import TAG_CLOSES, TAG_OPENS, Template, Tools
+from shardmill.jobs.sft.turn_boundaries import TurnBoundaries, unknown_mask
 
 _TAG = re.compile(f"[{TAG_OPENS}{TAG_CLOSES}]")
 

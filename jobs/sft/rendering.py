@@ -14,16 +14,16 @@ from msgspec.structs import replace
 
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.options import TrainOn
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.adapting import ChatAdapter
 from shardmill.jobs.sft.conversation import Chat, Message, Turn
 from shardmill.jobs.sft.dropped_content import DropDetector, LostFromEarlierTurn
-from shardmill.jobs.sft.edges import unknown_mask
 from shardmill.jobs.sft.masking import PlaceholderMasker, masker_for
 from shardmill.jobs.sft.message_format import MessageFormatter
 from shardmill.jobs.sft.placeholders import ChatLayout, PlaceholderChat, Span, Spans
 from shardmill.jobs.sft.sentinels import holds_sentinel
 from shardmill.jobs.sft.template import Template
+from shardmill.jobs.sft.turn_boundaries import unknown_mask
 
 _MAX_CACHED = 4096
 _MAX_CHARACTERS = 256 << 20  # in all the examples of one chat
@@ -91,10 +91,10 @@ class Renderer:
             return self._examples(_with_only_the_last_answer_trained(chat), turn_by_turn=False)
         with contextlib.suppress(LostFromEarlierTurn):
             examples, noted = self._examples(chat, turn_by_turn=False)
-            if notes.EARLIER_REASONING not in noted or notes.EARLIER_REASONING in self._training.accepted:
+            if ledger_notes.EARLIER_REASONING not in noted or ledger_notes.EARLIER_REASONING in self._training.accepted:
                 return examples, noted
         examples, noted = self._examples(chat, turn_by_turn=True)
-        return examples, noted | {notes.TURN_BY_TURN}
+        return examples, noted | {ledger_notes.TURN_BY_TURN}
 
     def _examples(self, chat: Chat, turn_by_turn: bool) -> tuple[list[Rendered], set[str]]:
         messages = self.messages(chat)
@@ -102,12 +102,12 @@ class Renderer:
         stops = [n + 1 for n, turn in enumerate(chat.turns) if turn.trained] if turn_by_turn else [len(chat.turns)]
         texts = self._render_prefixes(messages, chat, stops)
         noted = {
-            notes.unread("template argument", name)
+            ledger_notes.unread("template argument", name)
             for name in chat.template_args or ()
             if not self.template.reads(name)
         }
         if stops[-1] < len(messages):
-            noted.add(notes.TRAILING_MESSAGES)
+            noted.add(ledger_notes.TRAILING_MESSAGES)
 
         spans = [
             self._spans_by_shape(chat, messages[:stop], text, noted) for stop, text in zip(stops, texts, strict=True)
@@ -178,8 +178,8 @@ class Renderer:
         boundaries, training = self._boundaries, self._training
         if not (boundaries and boundaries.ends_by_next_header and last.trained):
             return
-        if training.end_token is None and notes.UNCLOSED_ANSWER in training.accepted:
-            noted.add(notes.UNCLOSED_ANSWER)
+        if training.end_token is None and ledger_notes.UNCLOSED_ANSWER in training.accepted:
+            noted.add(ledger_notes.UNCLOSED_ANSWER)
             return
         example.text += (
             boundaries.before_result.end_token if last.calls else training.end_token or boundaries.middle.end_token

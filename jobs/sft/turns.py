@@ -11,7 +11,7 @@ from typing import Any
 
 from shardmill.base.errors import listing
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.sft import notes
+from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Call, Json, Message, Part, ToolData, Turn
 
 _CALL_ROLE = "tool_call"  # ms-swift's: one message for each call, after the text of the same answer
@@ -186,7 +186,7 @@ def parse_turn(message: Message, may_train: bool, noted: set[str]) -> Turn:
         raise Unreadable(f"a message's content is {turn.content!r:.60}, not text")
     parts = turn.content if isinstance(turn.content, list) else []
     if any(value and key in MEDIA_FIELDS for key, value in extras.items()) or any(map(_is_media, parts)):
-        noted.add(notes.MEDIA)
+        noted.add(ledger_notes.MEDIA)
     turn.calls = turn.calls or None  # SDKs dump an empty list, which templates take for a call
     if turn.reasoning == "" and any("</think>" in text for text in turn.texts):
         turn.reasoning = None  # or a template would not look for it in the text
@@ -194,12 +194,12 @@ def parse_turn(message: Message, may_train: bool, noted: set[str]) -> Turn:
     if role == "assistant":
         turn.trained = may_train and weight != 0
         if turn.trained and weight not in (None, 1):
-            noted.add(notes.ODD_WEIGHT)
+            noted.add(ledger_notes.ODD_WEIGHT)
         if turn.trained and not _says_something(turn):
             turn.trained = False
-            noted.add(notes.EMPTY_ANSWER)
+            noted.add(ledger_notes.EMPTY_ANSWER)
     elif weight:
-        noted.add(notes.TRAINS_OTHER_ROLE)
+        noted.add(ledger_notes.TRAINS_OTHER_ROLE)
     turn.extras = {key: value for key, value in extras.items() if key not in (*_LOSS_FLAGS, *_LOSS_RANGES)}
     return turn
 
@@ -287,7 +287,7 @@ def _take_parts(turn: Turn, given: list[Any], weight: float | None, noted: set[s
             parts.append(part)
             continue
         noted.update(
-            notes.unread("message key", f"content.{name}") for name in part.keys() - {"type", key, *_LOSS_FLAGS}
+            ledger_notes.unread("message key", f"content.{name}") for name in part.keys() - {"type", key, *_LOSS_FLAGS}
         )
     turn.content = parts
     if 0 in weights and len(weights) > 1 and turn.role == "assistant":
@@ -308,7 +308,7 @@ def _call(entry: Any, noted: set[str]) -> Call:
     if "parameters" in function and "arguments" not in function:  # as Llama writes it
         function = {("arguments" if key == "parameters" else key): value for key, value in function.items()}
     unread = (given.keys() - {"id", "type", "function", "index"}) | (function.keys() - {"name", "arguments"})
-    noted.update(notes.unread("message key", f"tool_calls.{key}") for key in unread)
+    noted.update(ledger_notes.unread("message key", f"tool_calls.{key}") for key in unread)
     return Call(name, *_arguments(function.get("arguments")), given | {"function": function})
 
 

@@ -136,7 +136,7 @@ class LoadedTokenizer:
         )
 
     @property
-    def plants_special_tokens(self) -> bool:
+    def injects_special_tokens(self) -> bool:
         """Whether the chosen engine is Python code that makes special tokens of their text, whatever it is told."""
         return self.engine.backend is None and self._model_finds_special_tokens()
 

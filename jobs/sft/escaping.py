@@ -28,7 +28,7 @@ _REASONING_BLOCK = re.compile(
 )
 
 
-class LiteralText:
+class SpecialTokenEscaper:
     """If `finds_special_text` in a chat, render the `escaped` chat and pass the result through `with_aliases`."""
 
     def __init__(self, special_tokens: Iterable[str]) -> None:

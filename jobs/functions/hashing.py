@@ -12,9 +12,7 @@ import contextlib
 import copyreg
 import dis
 import functools
-import importlib
 import inspect
-import io
 import sys
 import types
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
@@ -25,15 +23,15 @@ import cloudpickle
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.faults import raise_if_machine_fault
-from shardmill.jobs.functions.sources import modules_meant, nested_code, own_source
+from shardmill.jobs.functions.sources import modules_meant, nested_code
 
 _PLAIN_TYPES = (str, int, bool, float, complex, types.NoneType, types.EllipsisType)
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 _PROTOCOL = 4
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedFunction:
     """The callable that `module:name` stands for. It pickles as that name, so each process imports its own."""
 
     module: str
@@ -53,7 +51,7 @@ def is_importable(module: object) -> bool:
     return module in sys.modules and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
-class Contents:
+class ValueHasher:
     """Hashes values so that another run of the same program gets the same hash, and records the modules they need."""
 
     def __init__(self) -> None:
@@ -75,7 +73,7 @@ class Contents:
 
     def hash_callable(self, function: Callable[..., Any]) -> str:
         """Hash a callable. A module's function has the same hash whether it is given itself or as `module:name`."""
-        name = (function.module, function.name) if isinstance(function, Named) else _importable_name(function)
+        name = (function.module, function.name) if isinstance(function, NamedFunction) else importable_name(function)
         return self.hash(self._by_name(*name) if name else function)
 
     def _by_name(self, module: str, name: str) -> list[str]:
@@ -90,7 +88,7 @@ class Contents:
             return list(value)
         if type(value) is dict:
             return [*value, *value.values()]
-        if name := _importable_name(value):
+        if name := importable_name(value):
             return self._by_name(*name)
         match value:
             case types.ModuleType() if is_importable(value.__name__):
@@ -103,7 +101,7 @@ class Contents:
                 return [value.co_code, value.co_names, value.co_consts]
             case types.MethodType():
                 return [value.__func__, value.__self__]
-            case staticmethod() | classmethod() | _CACHED_FUNCTION():
+            case staticmethod() | classmethod() | CACHED_FUNCTION():
                 return [value.__wrapped__]
             case property():
                 return [value.fget]
@@ -115,14 +113,14 @@ class Contents:
     def _parts_of_function(self, function: types.FunctionType) -> list[Any]:
         names = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
         self.names.update(names)
-        parts = [function.__code__, function.__defaults__, function.__kwdefaults__, _closure_of(function)]
-        if module := _defining_module(function):
+        parts = [function.__code__, function.__defaults__, function.__kwdefaults__, closure_of(function)]
+        if module := defining_module(function):
             return [*parts, self._by_name(module, "")]
         self.modules.update(_imports_in(function))
         return [*parts, {name: function.__globals__[name] for name in names if name in function.__globals__}]
 
 
-def _importable_name(value: Any) -> tuple[str, str] | None:
+def importable_name(value: Any) -> tuple[str, str] | None:
     """The module and the name by which another process finds a function or a class."""
     if not callable(value):
         return None
@@ -135,13 +133,13 @@ def _importable_name(value: Any) -> tuple[str, str] | None:
     return (module, name) if found is value else None
 
 
-def _defining_module(function: types.FunctionType) -> str | None:
+def defining_module(function: types.FunctionType) -> str | None:
     """The importable module whose variables are a function's globals."""
     name = function.__globals__.get("__name__", "")
     return name if is_importable(name) and vars(sys.modules[name]) is function.__globals__ else None
 
 
-def _closure_of(function: types.FunctionType) -> dict[int, Any]:
+def closure_of(function: types.FunctionType) -> dict[int, Any]:
     """The values in a function's closure, by the index of their cell."""
     values = {}
     for number, cell in enumerate(function.__closure__ or ()):
@@ -175,43 +173,3 @@ def _parts_as_pickled(value: Any) -> list[Any]:
     if isinstance(value, KeysView | ValuesView | ItemsView):
         return list(value)
     return [type(value), getattr(value, "__dict__", None)]
-
-
-def pickled(value: object) -> bytes:
-    """Pickle a function, or the values that it needs, for a worker."""
-    if script := sys.modules.get("__mp_main__"):  # as a script is named in a process that `multiprocessing` has spawned
-        cloudpickle.register_pickle_by_value(script)
-    _Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends a lambda or an inner function without a copy of its globals, so that it shares its module's on a worker."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _CACHED_FUNCTION) and not _importable_name(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        is_unnamed = isinstance(value, types.FunctionType) and not _importable_name(value)
-        if not (is_unnamed and (module := _defining_module(value)) and own_source(module)):
-            return super().reducer_override(value)
-        attributes = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__", "__dict__")}
-        return _new_function, (module, value.__code__), (attributes, _closure_of(value)), None, None, _fill_function
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _new_function(module: str, code: types.CodeType) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
-
-
-def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    """Set a function's attributes and closure. This follows its creation, since a closure may hold its own function."""
-    attributes, closure = state
-    for name, value in attributes.items():
-        setattr(function, name, value)
-    for number, cell in enumerate(function.__closure__ or ()):
-        if number in closure:
-            cell.cell_contents = closure[number]
