@@ -18,6 +18,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import VERSION
 from shardmill.formats.table import Table, TableReader
 from shardmill.formats.table.builder import write_extras
+from shardmill.formats.table.digest import hash_json
 from shardmill.formats.table.shard import store_array
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
@@ -62,7 +63,7 @@ def add_checksums(build: Build) -> None:
     readers = [_open(build.folder, table, present) for table in tables]
     units = [unit for number, reader in enumerate(readers) for unit in _units_of(number, reader, present)]
     lists = [table.shards for table in tables]
-    build.name(Request(title="checksum", kind=manifest.kind, identity=lists))
+    build.name(Request(title="checksum", kind=manifest.kind, options={"content": hash_json(lists)}))
     if not units:
         return build.already_done("Every array has checksums.")
     if damage := Dataset(build.folder, manifest).damage(map(_without_extras, tables), present):

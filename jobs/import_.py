@@ -26,12 +26,12 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import read_record
 from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.inputs.listing import natural_key
 from shardmill.jobs.options import ImportOptions
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.folder import Folder
@@ -263,7 +263,7 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
     update = DatasetUpdate(build, request)
     if not update.begin():
         return
-    if build.mode.dry_run:
+    if build.options.dry_run:
         return build.planned(len(found.parts), _estimate(found, vocabulary))
 
     schema = RECORDS if vocabulary is None else schema_with_ids(found.kind, vocabulary)

@@ -10,6 +10,7 @@ from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, describe_by_role
 from shardmill.formats.dataset.manifest import Manifest
+from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
 from shardmill.storage.checksums import require_sha256, with_refetches
@@ -47,7 +48,7 @@ def _download(source: Source, local: Folder, copy: _Copy) -> None:
 
 def pull_dataset(build: Build, remote: Dataset) -> None:
     present = build.existing.manifest if build.existing else None
-    if present and present != remote.manifest and not build.mode.overwrite:
+    if present and present != remote.manifest and not build.options.overwrite:
         raise DataError(f"{build.folder.url} holds another dataset, or an older copy. Pass --overwrite to replace it.")
     manifest = build.output.with_attachments_kept(msgspec.structs.replace(remote.manifest))
     if present and manifest.attachments != remote.manifest.attachments:
@@ -55,7 +56,14 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     if present and (replaced := _replaced_attachments(present, manifest)):
         build.warn(f"The copy from {remote.folder.url} replaces {describe_by_role(replaced)}.")
 
-    build.name(Request(title="pull", kind=manifest.kind, identity=remote.manifest, vocabulary=manifest.tokenizer))
+    build.name(
+        Request(
+            title="pull",
+            kind=manifest.kind,
+            options={"content": hash_json(remote.manifest)},
+            vocabulary=manifest.tokenizer,
+        )
+    )
     copies = [_Copy(name, file.size, file.sha256) for name, file in remote.files().items()]
     build.output.refuse_links(*{os.path.dirname(copy.name) for copy in copies})
     has_this_manifest = present == manifest

@@ -95,9 +95,8 @@ def test_underscores_escapes_and_ranges_are_understood():
     assert numbers == [None, -1, slice(3, None), slice(1, 5)]
 
 
-def test_the_options_import_nothing_heavy():
-    code = "import sys, importlib.util as u; sys.modules['shardmill'] = u.module_from_spec(u.find_spec('shardmill'));"
-    code += "import shardmill.flags; print(*sys.modules)"
+def test_help_imports_nothing_heavy():
+    code = "import sys, shardmill.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"numpy", "msgspec", "pyarrow", "fsspec"}.isdisjoint(loaded)
 

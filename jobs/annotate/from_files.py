@@ -26,7 +26,7 @@ from shardmill.jobs.options import AnnotateOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
-from shardmill.jobs.rows.values import as_plain, whole_if_it_is
+from shardmill.jobs.rows.values import as_plain, int_if_whole
 from shardmill.jobs.stored.units import Positions
 
 _KEYS: Schema = {"keys": Field("|u1", ends="ends"), "ends": INT64, PAYLOAD_HASH: Field("<u8"), "origin": INT64}
@@ -56,7 +56,7 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     ]
     if not (pending := claim(pending)):
         return
-    if build.mode.dry_run:
+    if build.options.dry_run:
         return build.planned(0, files.plan)
 
     rows = files.read("read", _KeyRecipe(key_field, list(keep.values())), key_field)
@@ -116,7 +116,7 @@ class _KeyRecipe:
         value_of_key, *values = as_plain([found, *(find_field(row, name) for name in self.value_fields)])
         if (key := encode_optional_key(value_of_key)) is None:
             return Rejected("no key")
-        return key, repr(list(map(whole_if_it_is, values))).encode()
+        return key, repr(list(map(int_if_whole, values))).encode()
 
 
 class _FileKeys(KeyColumn):

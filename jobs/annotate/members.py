@@ -38,7 +38,7 @@ from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field
 from shardmill.jobs.options import AnnotateOptions, ReadingOptions
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
-from shardmill.jobs.rows.values import as_plain, spelled
+from shardmill.jobs.rows.values import as_plain, scalar_as_text
 from shardmill.jobs.stored.samples import Member, SampleReader, SampleRows, name_samples
 from shardmill.storage.location import Location
 
@@ -132,7 +132,7 @@ class _ReadMembers(BatchProcessor):
             "without image": Finding.of(rows.numbers[images == NONE]),
         }
         for name, own in kept.items():
-            values[name] = list(map(spelled, as_plain(own))) if self._kept[name].as_text else as_plain(own)
+            values[name] = list(map(scalar_as_text, as_plain(own))) if self._kept[name].as_text else as_plain(own)
             findings[f"lacking {name}"] = Finding(sum(value is MISSING for value in own))
         return Result(values, {SIDEWAYS: Values.of("boolean", sizes[:, 2] > 0).columns}, findings)
 
@@ -183,7 +183,7 @@ class _ReadMembers(BatchProcessor):
 def _image_settings(build: Build, dataset: Dataset, options: AnnotateOptions) -> ImageSettings:
     """Flags that are left out mean what the sizes that are there were made with, or else today's defaults."""
     present = [dataset.manifest.attributes[name] for name in _OF_IMAGES if name in dataset.manifest.attributes]
-    stored = None if build.mode.overwrite else next(filter(None, map(settings_of_sizes, present)), None)
+    stored = None if build.options.overwrite else next(filter(None, map(settings_of_sizes, present)), None)
     return (stored or ImageSettings()).but(upright=options.upright, image_field=options.image_field)
 
 

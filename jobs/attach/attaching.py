@@ -68,7 +68,7 @@ class PendingAttachment(Generic[A]):
     def previous(self) -> A | None:
         """The attachment that the same command has made before, if it is whole and the job may extend it."""
         stored = self.stored
-        if not isinstance(stored, self.kind) or self.build.mode.overwrite or not self._stored_options:
+        if not isinstance(stored, self.kind) or self.build.options.overwrite or not self._stored_options:
             return None
         return None if self._difference or self.dataset.damage(stored.tables()) else stored
 
@@ -116,7 +116,7 @@ class PendingAttachment(Generic[A]):
         build, stored = self.build, self.stored
         build.name(self._request)
         self._refuse_a_name_of_another_kind()
-        if stored is None or build.mode.overwrite:
+        if stored is None or build.options.overwrite:
             return True
         if self._difference:
             self.refuse(self._difference)
@@ -144,7 +144,7 @@ class PendingAttachment(Generic[A]):
     def _refuse_to_change_unknown_values(self, attachment: Attachment) -> None:
         """Where the stored options are unknown, only equal values show that the command is the same."""
         stored = self.stored
-        if stored is None or self._stored_options or self.build.mode.overwrite:
+        if stored is None or self._stored_options or self.build.options.overwrite:
             return
         if self.dataset.damage(stored.tables()) or not keeps_old_values(self.dataset, stored, attachment):
             raise NothingToStore(
@@ -181,5 +181,5 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
     for url, build in builds.items():
         datasets[url] = Dataset(build.folder, build.with_fresh_selections(datasets[url].manifest, datasets))
     for url, build in reversed(builds.items()):
-        replaces = build.mode.overwrite and any(pending.stored for pending in made if pending.build is build)
+        replaces = build.options.overwrite and any(pending.stored for pending in made if pending.build is build)
         build.commit(datasets[url].manifest, keep_existing=not replaces)

@@ -10,12 +10,12 @@ from shardmill.formats.table import Table, TableReader
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.inputs.named import Inputs, NamedInputs
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import cut
 from shardmill.jobs.options import Inputs as Given
 from shardmill.jobs.options import ReadingOptions, as_list
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.named_fields import NamedFields
 from shardmill.jobs.rows.recipe import Recipe
@@ -80,7 +80,7 @@ class AuxiliaryFiles:
         fields = NamedFields(build, self.choices, ["train"], units[0].pieces[0], reading)
         fields.warn_of_misspellings()
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
-        work = RowWork(recipe, reading, build.folder, Splitting(), build.mode.skip_errors, self.choices)
+        work = RowWork(recipe, reading, build.folder, Splitting(), build.options.skip_errors, self.choices)
         settings = [settings, reading, self.choices.keep_identity]
         with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
             for unit, receipt in zip(units, receipts, strict=True):

@@ -25,9 +25,9 @@ from shardmill.formats.table import Schema, ShardWriter, Table, TableBuilder
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.rows.kept import FieldMerge, FieldWriter
 from shardmill.jobs.stored.reader import open_reader
 from shardmill.jobs.stored.rows import RowReader
@@ -89,7 +89,7 @@ def attach_attributes(label: str, pending: Sequence[PendingAttribute], processor
     if not (pending := claim(pending)):
         return
     build, dataset = pending[0].build, pending[0].dataset
-    if not build.mode.dry_run:
+    if not build.options.dry_run:
         return commit(compute_attributes(label, pending, processor))
     first_rows = {split: min(_rows_covered(each, split) for each in pending) for split in dataset.manifest.splits}
     build.planned(*plan_reading([(processor.reader(dataset, split), row) for split, row in first_rows.items()]))

@@ -9,7 +9,7 @@ from shardmill.jobs.frame.build import Build
 
 def refuse_faulty_marks(build: Build, dataset: Dataset, name: str) -> None:
     """Raise for marks of version 2. They must not be extended, and to correct them changes the old rows."""
-    if not build.mode.overwrite and (fault := faulty_marks(dataset, name)):
+    if not build.options.overwrite and (fault := faulty_marks(dataset, name)):
         raise DataError(fault)
 
 

@@ -11,7 +11,7 @@ from shardmill.jobs.attach.attaching import PendingAttachment
 def rows_of_first_keys(pending: PendingAttachment[Bank]) -> dict[bytes, int]:
     """The key and the row that begin each shard of such a bank. Empty for any other, or if files are missing."""
     stored = pending.stored
-    if not isinstance(stored, Bank) or stored.options or pending.build.mode.overwrite:
+    if not isinstance(stored, Bank) or stored.options or pending.build.options.overwrite:
         return {}
     if not pending.dataset.damage([stored.vectors]):
         keys = pending.dataset.read(stored.vectors).ragged("keys")

@@ -27,10 +27,10 @@ from shardmill.jobs.bank.feature_files import FeatureFile, find_feature_files
 from shardmill.jobs.bank.features import FeatureReader
 from shardmill.jobs.bank.linking import KeyField, link_by_field, link_by_name
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.options import BankOptions, as_list
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.jobs.stored.samples import SampleReader
 from shardmill.storage.folder import Folder
 
@@ -57,7 +57,7 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     new_files = _new_files(pending, files)
     urls = list(map(str, new_files))
     qualifiers = dict(zip(urls, qualifiers_by_folder(build, index, urls), strict=True)) if options.by_folder else {}
-    if build.mode.dry_run:
+    if build.options.dry_run:
         plan = describe_sources({file.source.url: file.size for file in new_files})
         return build.planned(len(new_files), plan | {"estimated_output_bytes": plan["input_bytes"]})
 

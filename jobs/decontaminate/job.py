@@ -79,7 +79,7 @@ def decontaminate_datasets(builds: Sequence[Build], options: DecontaminateOption
     unfinished, lead = [pending for pending in files_for if claim([pending])], builds[0]
     if not unfinished:
         return
-    if lead.mode.dry_run:
+    if lead.options.dry_run:
         return lead.planned(0, files_for[unfinished[0]].plan)
 
     commit({pending: _search(pending, files_for[pending], options) for pending in unfinished})

@@ -149,7 +149,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     index, before = reader.index, pending.previous
     choice, ledger = ImageChoice.of(index, settings.image_field), before.ledger if before else Ledger()
     samples = len(index) - ledger.read
-    if build.mode.dry_run:
+    if build.options.dry_run:
         units, plan = plan_reading([(reader, ledger.read)])
         output_bytes = samples * encoder.trial_vector.astype(options.dtype).nbytes
         estimate = {"engine": encoder.name, "estimated_samples": samples, "estimated_output_bytes": output_bytes}
@@ -192,7 +192,7 @@ def _resolve_command(
 ) -> tuple[PendingAttachment[Bank], Encoder, ImageSettings]:
     """Flags that are left out mean what the bank of that name was made with, or else today's defaults."""
     encoder = Encoder.pinned(os.fspath(options.model), options.trust_remote_code, options.precision)
-    bank = None if build.mode.overwrite else dataset.manifest.banks.get(options.name)
+    bank = None if build.options.overwrite else dataset.manifest.banks.get(options.name)
     earlier = bank and not bank.options and settings_in_version_2(bank, dataset, encoder, options)
     settings = earlier or (bank and settings_of_bank(bank)) or ImageSettings()
     settings = settings.but(options.upright, options.background, options.image_field)

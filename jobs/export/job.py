@@ -21,29 +21,30 @@ from shardmill.jobs.export.parts import Layout
 from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_parts
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import EXPORT_RECORD, ExportRecord, read_record
-from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.outcome import Outcome, describe_sources
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
-from shardmill.jobs.options import ExportSettings, as_list
-from shardmill.jobs.rows.estimate import describe_sources
+from shardmill.jobs.options import ExportSettings, JobOptions, as_list
 from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
 
 JOB = "export"
 
 
-def export_dataset(dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, mode: Mode) -> Outcome:
+def export_dataset(
+    dataset: Dataset, out: Folder, options: ExportSettings, runner: Runner, running: JobOptions
+) -> Outcome:
     """Write the export into `out`, unless it is there already."""
     layout = lay_out(dataset, options)
     size = sum(part.size for part in layout.parts)
-    if mode.dry_run:
+    if running.dry_run:
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
         return Outcome(status="planned", units=len(layout.parts), plan=plan | {"estimated_output_bytes": size})
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
     is_worth_a_ray = layout.sharded or size > staging.PIECE_BYTES
-    build = Build(folder, runner if is_worth_a_ray else InlineRunner(), mode, JOB)
+    build = Build(folder, runner if is_worth_a_ray else InlineRunner(), running, JOB)
     with build.running(on_a_dataset=False):
         _Export(build, dataset, layout, options, out).run()
     if is_new:
@@ -98,7 +99,7 @@ class _Export:
         build.outcome.files = [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
         _refuse_foreign_files(self._out, self._names, present, old)
-        if old and not build.mode.overwrite and build.folder == self._out:
+        if old and not build.options.overwrite and build.folder == self._out:
             is_the_same = (old.content, old.options.shaping()) == (self._content, self._options.shaping())
             if is_the_same and set(ours) == set(self._names):
                 build.discard_work()
@@ -156,7 +157,7 @@ def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int]
 
 def export_in_place(build: Build, options: ExportSettings | None) -> None:
     """After a job, renew the export in the dataset's folder, or a trainer would go on reading the old content."""
-    if build.mode.dry_run:
+    if build.options.dry_run:
         return
     if options:
         _renew(build, options)
@@ -169,7 +170,9 @@ def export_in_place(build: Build, options: ExportSettings | None) -> None:
 
 
 def _renew(build: Build, options: ExportSettings) -> None:
-    exported = export_dataset(Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.mode)
+    exported = export_dataset(
+        Dataset.open(build.folder.url), build.folder, options, build.workers.runner, build.options
+    )
     build.outcome.files = exported.files
     if build.outcome.status == "unchanged" and exported.status != "unchanged":
         build.outcome.status, build.outcome.remarks = "written", ["Only the export was missing."]

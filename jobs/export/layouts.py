@@ -21,8 +21,7 @@ from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.export.contents import count_shared
 from shardmill.jobs.export.parts import Blocks, Layout, Part, Piece, write_blocks
 from shardmill.jobs.export.stream import Point, Stream
-from shardmill.jobs.options import ExportSettings as ExportSettings
-from shardmill.jobs.options import as_list
+from shardmill.jobs.options import ExportSettings, as_list
 
 
 def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:

@@ -21,9 +21,10 @@ from shardmill.formats.rows.records import decode_record
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import IGNORED, check_ids
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.export.parts import DATASET_CARD, Layout, Part
+from shardmill.jobs.export.parts import Layout, Part
 from shardmill.jobs.export.record_types import NO_ARROW_TYPE, ONE_TYPE, array_of, as_plain, first_misfit, unified
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.export_record import DATASET_CARD
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 
 _GROUP_VALUES, _GROUP_ROWS = 1 << 22, 1 << 16  # the most in a row group

@@ -10,7 +10,6 @@ from shardmill.base.arrays import Array
 from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.frame.build import Build
 
-DATASET_CARD = ".huggingface.yaml"  # hidden, so that readers of a whole folder of Parquet files pass over it
 Blocks = Iterable[bytes | Array]
 
 

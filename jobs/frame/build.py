@@ -17,11 +17,12 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.dataset.output import Output
 from shardmill.formats.dataset.work import DATASET_JOB, Plan
-from shardmill.jobs.frame.mode import Mode, Outcome
+from shardmill.jobs.frame.outcome import Outcome
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
+from shardmill.jobs.options import JobOptions
 from shardmill.storage.folder import Folder
 
 ALREADY_RUN = "This command has already been run."
@@ -58,12 +59,17 @@ class Build:
     request: Request  # set by `name`
 
     def __init__(
-        self, folder: Folder, runner: Runner, mode: Mode, job: str = DATASET_JOB, refresh: Refresh | None = None
+        self,
+        folder: Folder,
+        runner: Runner,
+        options: JobOptions,
+        job: str = DATASET_JOB,
+        refresh: Refresh | None = None,
     ) -> None:
         """`job` names the unfinished work in the folder. A job that can outdate a selection needs `refresh`."""
-        self.folder, self.mode, self.outcome, self._refresh = folder, mode, Outcome(), refresh
-        self.output = Output(folder, job, takes_lock=not mode.dry_run)
-        self.workers = Workers(runner, self.output, mode.quiet)
+        self.folder, self.options, self.outcome, self._refresh = folder, options, Outcome(), refresh
+        self.output = Output(folder, job, takes_lock=not options.dry_run)
+        self.workers = Workers(runner, self.output, options.quiet)
         self._work = self.output.work
         self._earlier_plan: Plan | None = None  # of an unfinished run
         self._plan: Plan | None = None  # this run's, from when it is stored until the commit begins
@@ -73,8 +79,8 @@ class Build:
         """Hold the output's lock, and add to an error what the next run will do."""
         with self.output, self.workers:
             if on_a_dataset:
-                existing = self.output.open_existing(self.mode.overwrite)
-                if self.mode.append and not existing:
+                existing = self.output.open_existing(self.options.overwrite)
+                if self.options.append and not existing:
                     self._refuse_foreign_files()
             self._earlier_plan = self._work.read_plan()
             try:
@@ -92,17 +98,19 @@ class Build:
     @property
     def base(self) -> Dataset | None:
         """The dataset that is being appended to."""
-        return self.existing if self.mode.append else None
+        return self.existing if self.options.append else None
 
     @property
     def unfinished_options(self) -> dict[str, Any]:
         """The options of an unfinished run whose units this one may resume."""
         plan = self._earlier_plan
-        return plan.options if plan and (plan.overwriting or not self.mode.overwrite) else {}
+        return plan.options if plan and (plan.overwriting or not self.options.overwrite) else {}
 
     def expect_work(self, always: bool = False) -> None:
         """Start the runner in the background while the job plans, unless the command looks like a repetition."""
-        if not self.mode.dry_run and (always or self.existing is None or self.mode.append or self.mode.overwrite):
+        if not self.options.dry_run and (
+            always or self.existing is None or self.options.append or self.options.overwrite
+        ):
             self.workers.runner.warm()
 
     def work_here(self) -> None:
@@ -112,7 +120,7 @@ class Build:
     @contextlib.contextmanager
     def staging(self) -> Iterator[Output]:
         """The place to write in-memory inputs for the workers: the output, or in a dry run a temporary folder."""
-        if not self.mode.dry_run:
+        if not self.options.dry_run:
             yield self.output
             return
         with tempfile.TemporaryDirectory() as folder, Output(Folder(folder)) as output:
@@ -124,7 +132,7 @@ class Build:
 
     def refuse_work_of_another_tokenizer(self) -> None:
         """Raise if the folder's unfinished work has another tokenizer, which more likely is a slip than meant."""
-        plan = None if self.mode.overwrite else self._earlier_plan
+        plan = None if self.options.overwrite else self._earlier_plan
         if plan and plan.tokenizer != self.request.tokenizer and self._work.units_done(plan):
             raise DataError(
                 f"{self.folder.url} holds unfinished work made with another tokenizer. "
@@ -134,7 +142,7 @@ class Build:
     def already_done(self, why: str = ALREADY_RUN) -> None:
         """End a job whose result is there. If the run that made it was killed after its commit, tidy up for it."""
         was_cut_short = self._earlier_plan and self._earlier_plan.request == self.request.digest
-        if self.existing and was_cut_short and not self.mode.dry_run:
+        if self.existing and was_cut_short and not self.options.dry_run:
             self.output.tidy(self.existing)
         self.nothing_to_do(why)
 
@@ -149,7 +157,7 @@ class Build:
 
     def tell(self, message: str) -> None:
         """Say something now that will no longer matter when the job has ended."""
-        if not self.mode.quiet:
+        if not self.options.quiet:
             say(message)
 
     def planned(self, units: int, plan: dict[str, Any]) -> None:
@@ -160,9 +168,9 @@ class Build:
         """Record the run in its folder, before its first array. The first call of `receipts` does this by itself."""
         earlier, request = self._earlier_plan, self.request
         self._plan = Plan(
-            request.digest, request.title, request.tokenizer, self.mode.overwrite, first_stage or {}, request.options
+            request.digest, request.title, request.tokenizer, self.options.overwrite, first_stage or {}, request.options
         )
-        if self.mode.overwrite and not (earlier and earlier.overwriting):
+        if self.options.overwrite and not (earlier and earlier.overwriting):
             if finished := self._work.receipts():
                 self.warn(
                     f"--overwrite starts afresh, without the {len(finished):,} units that an earlier run finished."
@@ -192,7 +200,7 @@ class Build:
         else:
             self._plan.stages[label] = stage.receipt_names
             self._work.write_plan(self._plan)
-        finished = stage.finished(accept_losses=self.mode.skip_errors)
+        finished = stage.finished(accept_losses=self.options.skip_errors)
         if not self.outcome.stages:
             self.outcome.units, self.outcome.resumed_units = len(units), len(finished)
         self.outcome.stages[label] = {"units": len(units), "resumed_units": len(finished)}

@@ -65,7 +65,7 @@ class Merge:
             if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
                 self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
                 self._is_first_loss_in_user_code = loss.in_user_code
-                if not self._build.mode.skip_errors:
+                if not self._build.options.skip_errors:
                     error = UserCodeDataError if loss.in_user_code else DataError
                     raise error(self._first_loss + self._advice(loss))
         self.ledger += receipt.ledger

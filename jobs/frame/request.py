@@ -35,7 +35,6 @@ class Request:
 
     title: str  # the command, as people would call it
     kind: Kind
-    identity: object = None
     options: dict[str, Any] = field(default_factory=dict)  # `Options.shaping()`, with what the job has resolved
     defaults: dict[str, Any] = field(default_factory=dict)  # of those options, for a dataset that is older than one
     sources: Sequence[Source] = ()
@@ -46,7 +45,7 @@ class Request:
     @cached_property
     def digest(self) -> str:
         """A hash that names this request's unfinished work."""
-        return hash_json(self.identity or [self.title, self.kind, self.options, self.sources, self.tokenizer])
+        return hash_json([self.title, self.kind, self.options, self.sources, self.tokenizer])
 
     @cached_property
     def command(self) -> dict[str, Any]:

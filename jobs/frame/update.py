@@ -31,7 +31,7 @@ class DatasetUpdate:
         if build.existing is None:
             build.refuse_work_of_another_tokenizer()
             return True
-        if build.mode.overwrite:
+        if build.options.overwrite:
             self._warn_of_attachments(build.existing.manifest)
             return True
         return self._begin_on(build.existing)
@@ -58,14 +58,14 @@ class DatasetUpdate:
         build, request, manifest = self._build, self._request, existing.manifest
         kept = [attribute for attribute in manifest.attributes.values() if attribute.is_kept]
         damage = existing.damage(manifest.own_tables() + [table for each in kept for table in each.tables()])
-        if damage and build.mode.append:
+        if damage and build.options.append:
             raise DataError(f"{damage} Restore it from a copy, or build the dataset again with --overwrite.")
         has_lost_its_sources = damage and existing.damage([manifest.sources])
         entries = None if has_lost_its_sources else list(existing.provenance)
-        difference, doubt = request.difference(manifest, entries, build.mode.append), self._doubt_about(existing)
+        difference, doubt = request.difference(manifest, entries, build.options.append), self._doubt_about(existing)
         if dropped := [name for name in request.keeps if name not in manifest.attachments]:
             damage = damage or f"The attribute {dropped[0]!r} has been dropped."
-        if build.mode.append and (difference or doubt or damage):
+        if build.options.append and (difference or doubt or damage):
             if manifest.revision != request.revision:
                 build.warn(
                     "The rows that the dataset holds were made by an earlier release, which got some inputs wrong. "
@@ -133,7 +133,7 @@ def refuse_old_losses(build: Build, dataset: Dataset, sources: Sequence[Source])
     urls = {source.url for source in sources}
     latest_entries = {entry.url: entry for entry in dataset.provenance if entry.url in urls}
     with_losses = [entry for entry in latest_entries.values() if entry.taken.lost]
-    if with_losses and not build.mode.skip_errors:
+    if with_losses and not build.options.skip_errors:
         count, first = sum(entry.taken.lost for entry in with_losses), with_losses[0]
         raise DataError(
             f"{build.folder.url} was made with --skip-errors, and lost {count:,} rows or files of these inputs, "

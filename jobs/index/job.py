@@ -21,6 +21,7 @@ from shardmill.formats.tars.lookup import LOOKUP
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.merge import Merge
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.frame.update import DatasetUpdate
@@ -30,7 +31,6 @@ from shardmill.jobs.index.scanner import ReadAt, Scan, reading_at, scan
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
 from shardmill.jobs.options import IndexOptions, as_list
-from shardmill.jobs.rows.estimate import describe_sources
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.folder import Folder
 
@@ -109,9 +109,9 @@ def index_tars(build: Build, options: IndexOptions) -> None:
         sources = new_sources(build, lambda suspects: _survey(build, suspects))
         if not sources:
             return
-    if build.mode.dry_run:
+    if build.options.dry_run:
         return build.planned(len(sources), _estimate(sources))
-    work, merge = IndexWork(build.folder, build.mode.skip_errors), Merge(build, SAMPLES, ["train"])
+    work, merge = IndexWork(build.folder, build.options.skip_errors), Merge(build, SAMPLES, ["train"])
     fields = Counter(build.base.manifest.fields if build.base else {})
     with contextlib.closing(build.receipts("index", work, list(map(TarUnit, sources)), "tars")) as receipts:
         for source, receipt in zip(sources, receipts, strict=True):

@@ -31,18 +31,6 @@ class Reading(ReadingOptions):
     flag_for_fields: str = _TEXT_FLAG  # which an error tells the user to name a missing field with
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """Stored datasets hold a hash of this, so an option that they did not know counts only where it is set.
-
-        `as_written` is no part of it, since they were made with that. A unit's key has it through its pieces.
-        """
-        known = {"drop_nulls" if name == "as_json" else name: value for name, value in vars(self).items()}
-        for name in ("flag_for_fields", "checked_fields", "as_written", "partitioning", "header"):
-            del known[name]
-        known |= {} if self.header else {"header": False}
-        return {name: value for name, value in known.items() if value or name not in ("rows_field", "other_fields")}
-
-    @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
 

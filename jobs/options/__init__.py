@@ -8,7 +8,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal, get_args
 
 from shardmill.base.errors import UsageError, listing, require
-from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.options.declaration import Flag, Options, Role, argument
 from shardmill.jobs.options.declaration import as_list as as_list
 from shardmill.storage.location import Location
@@ -77,16 +76,6 @@ class JobOptions(Options):
     dry_run: Annotated[bool, Flag(RUNNING, "Print the plan and an estimate, and write nothing.", role=RUN)] = False
     quiet: Annotated[bool, _QUIET] = False
     append = False  # an option only of the jobs that can append
-
-    @property
-    def mode(self) -> Mode:
-        return Mode(
-            append=self.append,
-            overwrite=self.overwrite,
-            skip_errors=self.skip_errors,
-            dry_run=self.dry_run,
-            quiet=self.quiet,
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from shardmill.base.errors import DataError
+from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import Piece, RowUnit
@@ -12,10 +13,6 @@ from shardmill.jobs.rows.recipe import Encoded, Recipe
 
 _PIECES = 6
 _BATCHES = 2
-
-
-def describe_sources(sizes: dict[str, int]) -> dict[str, Any]:
-    return {"sources": list(sizes), "input_bytes": sum(sizes.values())}
 
 
 def estimate(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str, Any]:

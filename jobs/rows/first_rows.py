@@ -16,7 +16,7 @@ _SAMPLE_ROWS = 64
 def first_rows(build: Build, piece: Piece, reading: Reading, choices: RowChoices | None = None) -> list[Row]:
     """A piece's first few rows, after `choices` if given. The user's function runs on a worker, except in a dry run."""
     read = partial(_read, reading, choices)
-    if build.mode.dry_run or (is_local(piece.source.url) and not (choices and choices.function)):
+    if build.options.dry_run or (is_local(piece.source.url) and not (choices and choices.function)):
         return read(piece)
     return dict(build.workers.runner.run(read, [piece]))[0]  # the driver downloads no data
 

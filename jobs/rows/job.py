@@ -58,7 +58,7 @@ class RowJob:
     def run(self, build: Build) -> None:
         is_of_this_kind = build.existing and build.existing.manifest.kind == self.kind
         # Where the command is silent, the settings of this dataset hold.
-        self._followed = build.existing if is_of_this_kind and not build.mode.overwrite else None
+        self._followed = build.existing if is_of_this_kind and not build.options.overwrite else None
         if build.base and not (self._choices.split_by or self._files):
             self._choices = dataclasses.replace(self._choices, split_by=build.base.manifest.options.get("split_by"))
         self._splitting = Splitting.following(self._followed, self.kind, self.options, self._choices.split_by)
@@ -92,7 +92,7 @@ class RowJob:
         splits = [unit.split for unit in units if unit.split] or self._splitting.names
         fields = NamedFields(build, self._choices, splits, units[0].pieces[0], self._reading)
         fields.warn_of_misspellings()
-        if build.mode.dry_run:
+        if build.options.dry_run:
             return build.planned(len(units), estimate(units, prepared.recipe, self._reading) | _engine_of(prepared))
 
         merge = Merge(build, prepared.recipe.schema | self._splitting.columns, splits, read_as, self._found.copies)
@@ -148,7 +148,7 @@ class RowJob:
     ) -> Generator[tuple[RowUnit, Receipt]]:
         """Every unit runs under the whole limit. The one in which the limit falls runs again, under what is left."""
         work = RowWork(
-            prepared.recipe, self._reading, build.folder, self._splitting, build.mode.skip_errors, self._choices
+            prepared.recipe, self._reading, build.folder, self._splitting, build.options.skip_errors, self._choices
         )
         # A recipe may follow more of a dataset than its options, such as the losses that its ledger has accepted.
         followed = self._followed and self._followed.manifest.fingerprint

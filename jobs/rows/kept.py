@@ -29,7 +29,7 @@ from shardmill.jobs.rows.values import (
     kind_of_value,
     kinds_among,
     parse_cell,
-    spelled,
+    scalar_as_text,
     type_holding,
     value_columns,
 )
@@ -131,7 +131,7 @@ class FieldWriter:
         seen = list(map(SeenKind, chunk.kinds))
         type_, values = type_holding(seen), chunk.values
         if not type_ and are_scalars(seen):  # for `:text`. Without that, the driver refuses these kinds
-            type_, values = "string", list(map(spelled, values))
+            type_, values = "string", list(map(scalar_as_text, values))
         if type_:
             shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(values, type_))
             self._receipt.beside.setdefault(f"{self._name}/{split}", []).extend(shards)
@@ -149,7 +149,7 @@ class _Retype:
     def __call__(self, unit: NumberedUnit) -> Receipt:
         type_, shard = self.chunks[unit.number]
         columns = read_shard(self.folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
-        convert = spelled if self.wanted == "string" else parse_cell
+        convert = scalar_as_text if self.wanted == "string" else parse_cell
         values = list(map(convert, Values.in_shard(type_, columns).to_list()))
         return Receipt(
             {"values": write_shards(self.folder, VALUE_COLUMNS[self.wanted], value_columns(values, self.wanted))}
@@ -171,7 +171,9 @@ class FieldMerge:
         """`before` is the attribute of the rows that are appended to."""
         self._build, self._name, self._field, self._before = build, name, field_, before
         # Stored numbers stay numbers, in an append and where the same command makes its dataset again.
-        stored = build.existing.manifest.attributes.get(name) if build.existing and not build.mode.overwrite else None
+        stored = (
+            build.existing.manifest.attributes.get(name) if build.existing and not build.options.overwrite else None
+        )
         self._as_text = as_text and not (stored and stored.is_kept and stored.type != "string")
         self._places: dict[SeenKind, str] = {}  # the file and line of the first row of each kind
         self._spellings = Spellings()

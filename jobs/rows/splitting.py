@@ -17,7 +17,7 @@ from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.inputs.rows import Rejected, bad_row
 from shardmill.jobs.options import RowOptions, TokenizerOptions
 from shardmill.jobs.rows.recipe import Parsed
-from shardmill.jobs.rows.values import whole_if_it_is
+from shardmill.jobs.rows.values import int_if_whole
 
 _BY_PROMPT = "split_by_prompt"  # among a dataset's options. Before version 3, an example went by all its content
 _ENOUGH_TO_JUDGE = 20  # rows that `val` should have; fewer can be off by half through chance
@@ -87,7 +87,7 @@ class Splitting:
 
 def group_named_by(field: str, value: Any) -> bytes | Rejected:
     """The name of a row's group, from its value of the --split-by field. As in `annotate`, 7 and "7" are the same."""
-    value = whole_if_it_is(value)
+    value = int_if_whole(value)
     if type(value) in (str, int) and (name := str(value).strip()):
         return name.encode(errors="surrogatepass")
     found = "missing or empty" if value is None or isinstance(value, str) else f"{value!r:.60}"

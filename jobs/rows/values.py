@@ -110,7 +110,7 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, uuid.UUID) else as_text(value)
 
 
-def whole_if_it_is(value: Any) -> Any:
+def int_if_whole(value: Any) -> Any:
     """A whole float as an integer, since pandas writes a column of integers as floats once one is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
@@ -163,11 +163,11 @@ def type_holding(seen: Collection[SeenKind]) -> ValueType | None:
     return fitting
 
 
-def spelled(value: Any) -> Any:
+def scalar_as_text(value: Any) -> Any:
     """A number or a boolean as text. A whole float is written as an integer, since its column may have made it one."""
     if isinstance(value, bool):
         return str(value).lower()
-    return str(whole_if_it_is(value)) if isinstance(value, int | float) else value
+    return str(int_if_whole(value)) if isinstance(value, int | float) else value
 
 
 def are_scalars(seen: Collection[SeenKind]) -> bool:

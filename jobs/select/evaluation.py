@@ -19,11 +19,11 @@ from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.table.digest import Digest
 from shardmill.jobs.attach.attaching import PendingAttachment
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
 from shardmill.jobs.frame.shuffle import RowRange, row_ranges
 from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.options import JobOptions
 from shardmill.jobs.select.criteria import Criteria, describe_rule
 from shardmill.jobs.select.stand_ins import StandIns, StandInSearch
 from shardmill.jobs.sql.condition import FALSE, NULL
@@ -208,7 +208,7 @@ class Evaluation:
     @contextlib.contextmanager
     def _temporary_build(self) -> Iterator[Build]:
         with tempfile.TemporaryDirectory() as folder:
-            build = Build(Folder(folder), InlineRunner(), Mode(quiet=True))
+            build = Build(Folder(folder), InlineRunner(), JobOptions(quiet=True))
             with build.running(on_a_dataset=False):
                 build.name(
                     Request(title="select", kind=self.criteria.dataset.manifest.kind, options={"name": self._name})

@@ -85,7 +85,7 @@ def _refuse_a_bad_result(build: Build, name: str, selected: Selected, criteria: 
         raise NothingToStore(
             f"The selection would have {selected.totals.describe(criteria.among)}. Nothing was stored."
         )
-    if selected.stored and selected.changes_old_rows and not build.mode.overwrite:
+    if selected.stored and selected.changes_old_rows and not build.options.overwrite:
         build.discard_work()
         raise NothingToStore(
             f"The selection {name!r} of {build.folder.url} may only grow, and this would change which of the old rows "

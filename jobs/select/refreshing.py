@@ -27,7 +27,7 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
     assert build.existing
     old, replaced = build.existing.manifest, {}
     # A condition can also read `source`, and a fraction is drawn by a column of the rows.
-    has_other_files = build.mode.overwrite and manifest.own_tables() != old.own_tables()
+    has_other_files = build.options.overwrite and manifest.own_tables() != old.own_tables()
     for name in _in_order_of_use(manifest):
         selection, dataset = manifest.selections[name], Dataset(build.folder, manifest)
         if selection != old.selections.get(name):  # this job has made it
@@ -45,8 +45,8 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
         if fresh != selection:
             manifest = manifest.with_attachments(manifest.attachments | {name: fresh})
             manifest.version = VERSION
-    if replaced and not build.mode.overwrite:
-        advice = "Drop them with `prune` first" if build.mode.append else "Pass --overwrite to make them again"
+    if replaced and not build.options.overwrite:
+        advice = "Drop them with `prune` first" if build.options.append else "Pass --overwrite to make them again"
         raise DataError(
             f"This would change the selections {', '.join(replaced.values())} of {build.folder.url}, and end the "
             f"loader states that were saved on them. Nothing was changed. {advice}."
@@ -56,7 +56,7 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
             f"The selections {', '.join(replaced.values())} were made again. Loader states that were saved on them no "
             "longer load."
         )
-    if build.mode.overwrite:
+    if build.options.overwrite:
         build.outcome.remarks += _stale_in_other_datasets(Dataset(build.folder, manifest), old, pending)
     return manifest
 

@@ -168,7 +168,7 @@ def export(options: ExportOptions) -> Summary:
 
     settings, folder, dataset = ExportSettings.of(options), Folder(locate(options.out)), Dataset.open(options.path)
     with job_runner(options.address, options.workers) as runner:
-        outcome = export_dataset(dataset, folder, settings, runner, options.mode)
+        outcome = export_dataset(dataset, folder, settings, runner, options)
     report_contents(outcome, dataset, settings)
     return Summary(folder.url, **vars(outcome))
 

@@ -11,8 +11,8 @@ from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 if TYPE_CHECKING:
-    from shardmill.jobs.export.layouts import ExportSettings
     from shardmill.jobs.frame.build import Build
+    from shardmill.jobs.options import ExportSettings
 
 
 def run_job(
@@ -52,7 +52,7 @@ def run_job_on_several(
     urls = [locate(out) for out in outs]
     require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
     with job_runner(options.address, options.workers, threads) as runner:
-        builds = [Build(Folder(url), runner, options.mode, job_name or DATASET_JOB, refresh_selections) for url in urls]
+        builds = [Build(Folder(url), runner, options, job_name or DATASET_JOB, refresh_selections) for url in urls]
         with contextlib.ExitStack() as running:
             for build in builds:
                 running.enter_context(build.running())

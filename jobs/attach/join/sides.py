@@ -19,7 +19,7 @@ from shardmill.jobs.attach.join import PAYLOAD_HASH, KeyBatch, Matches, Side
 from shardmill.jobs.attach.join.by_folder import BY_FOLDER
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.inputs.rows import Unreadable
-from shardmill.jobs.rows.values import whole_if_it_is
+from shardmill.jobs.rows.values import int_if_whole
 from shardmill.jobs.stored.units import PositionRange, Positions
 
 _BATCH_ROWS = 1 << 16
@@ -41,7 +41,7 @@ def encode_key(key: object) -> bytes:
 
 def encode_optional_key(value: object) -> bytes | None:
     """As `encode_key`, for a field that a row may lack: null and "" give None. With gaps, pandas writes 7 as 7.0."""
-    return None if value is None else encode_key(whole_if_it_is(value)) or None
+    return None if value is None else encode_key(int_if_whole(value)) or None
 
 
 class KeyColumn(Side):

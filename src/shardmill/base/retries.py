@@ -46,13 +46,14 @@ class RetryableFailure:
 
     cause: str
     retry_after: float | None = None  # the seconds to wait, if the failure is a rate limit
+    ends_job_as: type[MachineError] = MachineError  # what to raise if no retry helps
 
     @classmethod
     def of(cls, error: BaseException) -> "RetryableFailure":
         asked = seconds_asked(error)
         if asked is None and http_status(error) == TOO_MANY_REQUESTS:
             asked = timeout_seconds() / 2
-        return cls(explain(error), asked)
+        return cls(explain(error), asked, _error_class_for(error))
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Backoff:
         if failure.retry_after is None:
             self.failures += 1
             if self.failures >= MAX_FAILURES:
-                raise MachineError(f"{self.what} failed {self.failures} times. The last time: {failure.cause}")
+                raise failure.ends_job_as(f"{self.what} failed {self.failures} times. The last time: {failure.cause}")
             return timeout_seconds() / 60 * 4.0 ** (self.failures - 1)
         seconds = failure.retry_after + timeout_seconds() / 60  # servers round down
         self.waited += seconds
@@ -111,6 +112,11 @@ def lasting_failure(what: str, error: BaseException) -> MachineError:
     advice = ""
     if isinstance(error, ImportError):
         advice = "\nInstall the package there. On a cluster, see --runtime-env."
-    failure = MachineError(f"{what} failed on {os.uname().nodename}: {explain(error)}{advice}")
+    failure = _error_class_for(error)(f"{what} failed on {os.uname().nodename}: {explain(error)}{advice}")
     failure.errno = getattr(error, "errno", None)
     return failure
+
+
+def _error_class_for(error: BaseException) -> type[MachineError]:
+    """The class that a fault ends a job with. Code on its way up may have set a subclass as `ends_job_as`."""
+    return getattr(error, "ends_job_as", MachineError)

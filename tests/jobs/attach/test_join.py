@@ -13,9 +13,9 @@ from shardmill.formats.tars.index import hash_keys
 from shardmill.jobs.attach.join import PAYLOAD_HASH, KeyBatch, Side, hash_join, payloads
 from shardmill.jobs.frame import shuffle
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
+from shardmill.jobs.options import JobOptions
 from shardmill.jobs.stored.units import Positions
 from shardmill.storage.folder import Folder
 
@@ -35,7 +35,7 @@ class Numbers(Side):
 
 @pytest.fixture
 def build(tmp_path):
-    build = Build(Folder(str(tmp_path / "work")), InlineRunner(), Mode(quiet=True))
+    build = Build(Folder(str(tmp_path / "work")), InlineRunner(), JobOptions(quiet=True))
     with build.running():
         build.name(Request(title="join", kind="records"))
         yield build

@@ -1,5 +1,6 @@
 """Work is reused only where it is the same work, and nothing expensive is destroyed unannounced."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -43,13 +44,21 @@ def test_a_repetition_without_skip_errors_reports_the_losses(tokenize, tmp_path,
     assert tokenize(source, append=append, skip_errors=True).status == "unchanged"
 
 
+FAILURES = {
+    "old": KeyError(290),
+    "old, and another file is missing": FileNotFoundError("late.txt"),
+    "old, and a package is missing": ImportError("late"),
+    "old, and too large": MemoryError(),
+}
+
+
 class TestAFunctionThatReadsAFile:
     @pytest.fixture
-    def job(self, tmp_path, small_units):
+    def job(self, tmp_path, small_units, short_timeouts):
         def convert(row):
             value = (tmp_path / "value").read_text()
             if value.startswith("old") and row["n"] == 290:
-                raise KeyError(row["n"]) if value == "old" else FileNotFoundError("late.txt")
+                raise copy.copy(FAILURES[value])
             return {"value": value}
 
         source = write_rows(tmp_path / "a.jsonl", [{"n": n, "padding": "x" * 50} for n in range(300)])
@@ -60,7 +69,7 @@ class TestAFunctionThatReadsAFile:
 
         return run_with
 
-    @pytest.mark.parametrize("value", ["old", "old, and another file is missing"])
+    @pytest.mark.parametrize("value", FAILURES)
     @pytest.mark.parametrize(("overwrite", "outlook"), [(False, "reads, pass --overwrite"), (True, "starts afresh")])
     def test_overwrite_after_a_failure_starts_afresh(self, job, value, overwrite, outlook):
         with pytest.raises(shardmill.ShardmillError, match=outlook) as error:
@@ -106,8 +115,8 @@ def test_a_dataset_of_an_earlier_computation_is_checked_and_not_trusted(tmp_path
     more = {"inputs": [job["inputs"], write_rows(tmp_path / "b.jsonl", [{"n": 2}])]}
     with pytest.raises(DataError, match="does not hold .*b.jsonl. Pass --append"):
         shardmill.records(**job | more)
-    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy")
-    assert "made by an earlier release" in str(shardmill.records(**job | more | {"out": copy}, append=True))
+    twin = shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    assert "made by an earlier release" in str(shardmill.records(**job | more | {"out": twin}, append=True))
     assert "The content is the same" in str(shardmill.records(**job))
     assert (file_hashes(tmp_path / "out"), shardmill.records(**job).status) == (before, "unchanged")
 

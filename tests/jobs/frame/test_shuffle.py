@@ -5,20 +5,20 @@ import pytest
 
 from shardmill.jobs.frame import shuffle
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.mode import Mode
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
 from shardmill.jobs.frame.shuffle import ByHash, ByPosition
 from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.options import JobOptions
 from shardmill.storage.folder import Folder
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     monkeypatch.setattr("shardmill.storage.folder.sync", lambda path: None)
-    build = Build(Folder(str(tmp_path)), InlineRunner(), Mode(quiet=True))
+    build = Build(Folder(str(tmp_path)), InlineRunner(), JobOptions(quiet=True))
     with build.running():
-        build.name(Request(title="test", kind="records", identity=""))
+        build.name(Request(title="test", kind="records"))
         yield build
 
 

@@ -2,8 +2,6 @@
 
 import struct
 
-MAX_TOKENS = 2**31 - 1
-
 
 def header(tokens: int, dtype: str) -> bytes:
     """The magic number and version tell llm.c the width of the ids: GPT-2's for 16 bits, and Llama 3's for 32."""

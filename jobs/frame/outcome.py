@@ -1,18 +1,7 @@
-"""What every job is told about its output, and what it tells of its run."""
+"""What a job tells of its run."""
 
 from dataclasses import dataclass, field
 from typing import Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mode:
-    """How a job treats its output and its errors."""
-
-    append: bool = False
-    overwrite: bool = False
-    skip_errors: bool = False
-    dry_run: bool = False
-    quiet: bool = False
 
 
 @dataclass
@@ -28,3 +17,8 @@ class Outcome:
     plan: dict[str, Any] = field(default_factory=dict)  # a dry run's findings
     files: list[str] = field(default_factory=list)  # an export's
     findings: dict[str, Any] = field(default_factory=dict)  # the counts behind the remarks of a job that chooses rows
+
+
+def describe_sources(sizes: dict[str, int]) -> dict[str, Any]:
+    """The part of a dry run's plan that lists the inputs, given each one's size by its URL."""
+    return {"sources": list(sizes), "input_bytes": sum(sizes.values())}
