@@ -23,11 +23,11 @@ from ray.experimental import internal_kv
 from shardmill.base.errors import ShardmillError
 from shardmill.base.faults import Fault, machine_fault
 from shardmill.base.heartbeat import heartbeat
-from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure, lasting_failure
+from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure, permanent_failure
 from shardmill.cluster.heap import Heap
 from shardmill.cluster.payload import Raised, use_one_core
 from shardmill.cluster.stalls import WorkerReport
-from shardmill.jobs.functions.sources import ShippedModules
+from shardmill.jobs.functions.shipping import ShippedModules
 
 REPORTS_PER_TIMEOUT = 12
 _MOST_BYTES_KEPT = 256 << 20  # by a worker that goes on to another job
@@ -76,9 +76,9 @@ def attempt_unit(
         except ShardmillError as error:
             return error
         except Exception as error:
-            fault = Fault.PASSING if isinstance(error, ray.exceptions.RayError) else machine_fault(error)
-            if fault is Fault.LASTING:
-                return lasting_failure(f"The unit {unit_name}", error)
+            fault = Fault.TRANSIENT if isinstance(error, ray.exceptions.RayError) else machine_fault(error)
+            if fault is Fault.PERMANENT:
+                return permanent_failure(f"The unit {unit_name}", error)
             return RetryableFailure.of(error) if fault else pickle.dumps(Raised.of(error))
         finally:
             _heap.trim_if_grown()

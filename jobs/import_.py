@@ -175,7 +175,7 @@ def _steps(url: str) -> ForeignData:
     return found
 
 
-def _examples(data: steps.Steps, start: int, stop: int) -> Blocks:
+def _examples(data: steps.StepsArrays, start: int, stop: int) -> Blocks:
     for low, high in ranges(start, stop, (4 << 20) // data.ids.dtype.itemsize + 1):
         ids, starts, lengths = data.read(low, high)
         trained = lengths - np.maximum(starts, 1)  # nothing predicts the first token

@@ -16,7 +16,7 @@ from shardmill.formats.table.digest import Digest
 from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.frame.progress import Progress
 from shardmill.jobs.frame.runner import Runner
-from shardmill.jobs.index.job import TarUnit, tally_tar
+from shardmill.jobs.inputs.tar_scanner import digest_of_tar
 from shardmill.storage.array_files import array_name
 from shardmill.storage.checksums import check_file, read_verified
 from shardmill.storage.files import Source
@@ -89,7 +89,7 @@ class _CheckShard:
 
     def _check_tar(self, index: TarIndex, shard: int) -> None:
         entry, tar = index.dataset.provenance.source(int(index.table.bases[shard])), index.tar(shard)
-        if tally_tar(TarUnit(tar)).digest != entry.taken.digest:
+        if digest_of_tar(tar) != entry.taken.digest:
             raise DataError(f"{tar.url} is damaged, or is not the tar that was indexed: the index is stale.")
 
 

@@ -4,7 +4,7 @@ SMALL = {
     "shardmill.jobs.frame.shuffle.UNIT_RECORDS": 8,
     "shardmill.jobs.frame.shuffle.MOST_RUNS": 2,
     "shardmill.jobs.frame.shuffle.RUNS_COMBINED": 2,
-    "shardmill.jobs.export.staging.PIECE_BYTES": 4096,
+    "shardmill.jobs.export.staging.CHUNK_BYTES": 4096,
 }
 
 

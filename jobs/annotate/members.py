@@ -184,7 +184,7 @@ def _image_settings(build: Build, dataset: Dataset, options: AnnotateOptions) ->
     """Flags that are left out mean what the sizes that are there were made with, or else today's defaults."""
     present = [dataset.manifest.attributes[name] for name in _OF_IMAGES if name in dataset.manifest.attributes]
     stored = None if build.options.overwrite else next(filter(None, map(settings_of_sizes, present)), None)
-    return (stored or ImageSettings()).but(upright=options.upright, image_field=options.image_field)
+    return (stored or ImageSettings()).with_arguments(upright=options.upright, image_field=options.image_field)
 
 
 def _refuse_options_for_files(options: AnnotateOptions) -> None:

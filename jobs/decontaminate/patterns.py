@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, offsets_of, spread
+from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
 from shardmill.base.errors import DataError, listing
 from shardmill.base.heartbeat import heartbeat
 from shardmill.base.permutation import derive_keys, mix
@@ -30,7 +30,7 @@ from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.stored.tokens import LONGEST_NGRAM, TokenReader
 from shardmill.jobs.text.compiled import compiled, inlined
 from shardmill.jobs.text.normalizing import normalize
-from shardmill.jobs.text.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
+from shardmill.jobs.text.segmentation import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.text.words import Words
 from shardmill.storage.folder import Folder
 
@@ -189,7 +189,7 @@ class IndexItems:
         length = np.minimum(words.counts, np.where(has_a_word, NGRAM_WORDS * scale, LONGEST_NGRAM))
         counts = np.where(has_a_word, words.counts + 1 - length, 1) * (words.counts >= self.min_words * scale)
         rows = np.repeat(np.arange(len(counts)), counts)
-        ngrams = _Ngrams(words, rows, spread(words.offsets[:-1], words.offsets[:-1] + counts), length[rows])
+        ngrams = _Ngrams(words, rows, expand_ranges(words.offsets[:-1], words.offsets[:-1] + counts), length[rows])
 
         _, symbols_start, symbols_stop, _ = ngrams.outer_gaps()
         holds_a_word = words_before[ngrams.lasts + 1] > words_before[ngrams.starts]
@@ -297,7 +297,7 @@ class Patterns(Lazy):
         ngrams, table = self._candidates(words), self._table
         hashes = ngrams.hashes()
         first, stop = (table["hash"].searchsorted(hashes, side) for side in ("left", "right"))
-        ngrams, patterns = ngrams[np.repeat(np.arange(len(hashes)), stop - first)], spread(first, stop)
+        ngrams, patterns = ngrams[np.repeat(np.arange(len(hashes)), stop - first)], expand_ranges(first, stop)
         before, after = table["before"][patterns], table["after"][patterns]
         is_a_hit = ngrams.checks(self.min_words, before, after) == table["check"][patterns]
         for place in np.flatnonzero(is_a_hit & ((before != _OPEN_END) | (after != _OPEN_END))).tolist():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.base.arrays import firsts_of_runs
-from shardmill.formats.tars.lookup import KEY_HASH, order_of_hashes
+from shardmill.formats.tars.lookup import KEY_HASH, argsort_hashes
 from shardmill.jobs.dedup.near_duplicates import NearDuplicates
 from shardmill.jobs.dedup.order import MARK, ComparisonOrder
 from shardmill.jobs.dedup.signatures import NO_HASH
@@ -55,7 +55,7 @@ class _FindCopies:
         originals = np.empty(0, HASHED)
         for block in self.hashes.blocks(unit):  # in rising positions. Only one of each text is carried along
             records = np.concatenate([originals, block])
-            records = records[order_of_hashes(records["hash"])]
+            records = records[argsort_hashes(records["hash"])]
             firsts = firsts_of_runs(records["hash"])
             is_first = firsts == np.arange(len(records))
             is_a_new_copy = ~is_first & (records["position"] >= self.first_new)

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.base.arrays import Array, spread
+from shardmill.base.arrays import Array, expand_ranges
 from shardmill.base.permutation import derive_keys, mix
 from shardmill.jobs.text.compiled import compiled, inlined
-from shardmill.jobs.text.scanning import hash_ranges
+from shardmill.jobs.text.segmentation import hash_ranges
 from shardmill.jobs.text.words import Words
 
 SHINGLE_WORDS, BINS = 5, 256
@@ -76,7 +76,7 @@ def _pieces_of_long_runs(words: Words) -> tuple[Array, Array]:
     for data, starts, stops, row_offsets in (of_words, of_gaps):
         long = np.flatnonzero(stops - starts > _LONG_RUN_BYTES)
         counts = (stops[long] - starts[long]) // _PIECE_BYTES
-        firsts = np.repeat(starts[long], counts) + _PIECE_BYTES * spread(np.zeros_like(counts), counts)
+        firsts = np.repeat(starts[long], counts) + _PIECE_BYTES * expand_ranges(np.zeros_like(counts), counts)
         hashes.append(hash_ranges(data, firsts, firsts + _PIECE_BYTES))
         rows.append(np.repeat(row_offsets.searchsorted(long, "right") - 1, counts))
     order = np.argsort(owners := np.concatenate(rows))

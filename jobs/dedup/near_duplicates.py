@@ -18,7 +18,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, firsts_of_runs, ranges, spread
+from shardmill.base.arrays import Array, Lazy, expand_ranges, firsts_of_runs, ranges
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table import Field, Schema, Shard, read_shard, write_shards
 from shardmill.jobs.dedup.minhash import Banding
@@ -130,13 +130,13 @@ class _FindCandidates:
         buckets = buckets[sizes[buckets] <= _SMALL_BUCKET]
         buckets = buckets[np.argsort(sizes[buckets], kind="stable")]
         buckets = buckets[(sizes[buckets] * (sizes[buckets] - 1) // 2).cumsum() <= self.most_pairs_in_full]
-        places, firsts = spread(buckets, buckets + sizes[buckets]), np.repeat(buckets, sizes[buckets])
+        places, firsts = expand_ranges(buckets, buckets + sizes[buckets]), np.repeat(buckets, sizes[buckets])
         is_new = positions[places] >= self.first_new
         places, firsts, runs = places[is_new], firsts[is_new], []
         for low, high in ranges(0, len(places), _BATCH):
             own, first = places[low:high], firsts[low:high]
             later = np.repeat(positions[own], own - first)
-            pairs, _ = _distinct(self.by_later.records(later=later, earlier=positions[spread(first, own)]))
+            pairs, _ = _distinct(self.by_later.records(later=later, earlier=positions[expand_ranges(first, own)]))
             runs += self.by_later.write_run(self.marked.folder, pairs)
         return runs
 

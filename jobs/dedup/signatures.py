@@ -26,7 +26,7 @@ from shardmill.jobs.dedup import minhash
 from shardmill.jobs.dedup.minhash import BINS, LONG_BINS, MinHashes
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.stored.tokens import METHOD, Chunk, RowPart, TokenRows
-from shardmill.jobs.text.scanning import NUMBER, SINGLE_LETTER, UNSPACED, WORD
+from shardmill.jobs.text.segmentation import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.text.words import Words
 
 SIGNATURES, WITH_UNKNOWN_TOKENS = "signatures", "with unknown tokens"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, spread
+from shardmill.base.arrays import Array, expand_ranges
 from shardmill.base.errors import DataError
 from shardmill.base.permutation import mix
 from shardmill.formats.rows.attributes import attribute_types
@@ -68,7 +68,7 @@ class SortKeys:
         keys = np.zeros((len(unit), 1 + width + 8), np.uint8)
         keys[:, 0] = self.parts[unit.part].split == "train"
         firsts = np.arange(len(unit)) * keys.shape[1] + 1
-        keys.reshape(-1)[spread(firsts, firsts + np.diff(offsets))] = data[offsets[0] : offsets[-1]]
+        keys.reshape(-1)[expand_ranges(firsts, firsts + np.diff(offsets))] = data[offsets[0] : offsets[-1]]
         keys[:, -8:] = self.origins(unit).astype(">u8").view(np.uint8).reshape(-1, 8)
         return keys.view(f"S{keys.shape[1]}").ravel()
 

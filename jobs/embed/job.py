@@ -195,7 +195,7 @@ def _resolve_command(
     bank = None if build.options.overwrite else dataset.manifest.banks.get(options.name)
     earlier = bank and not bank.options and settings_in_version_2(bank, dataset, encoder, options)
     settings = earlier or (bank and settings_of_bank(bank)) or ImageSettings()
-    settings = settings.but(options.upright, options.background, options.image_field)
+    settings = settings.with_arguments(options.upright, options.background, options.image_field)
     encoder.is_as_version_2 = bool(earlier or (bank and bank.options.get("as_version_2")))
     shaping = options.shaping() | {
         "model": encoder.name,

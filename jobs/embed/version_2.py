@@ -23,7 +23,7 @@ def settings_in_version_2(
     model, rows = [encoder.name, encoder.version, options.dtype], dataset.manifest.fingerprint
     for upright, colour in product((False, True), (None, WHITE)):
         possible = ImageSettings(upright=upright, background=colour, image_field=ANY)
-        settings = possible.but(options.upright, options.background, options.image_field)
+        settings = possible.with_arguments(options.upright, options.background, options.image_field)
         flags = {
             "unmasked": encoder.is_unmasked,
             "upright": settings.upright,

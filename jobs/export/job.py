@@ -17,8 +17,8 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export import staging
 from shardmill.jobs.export.contents import count_contents, describe_contents
 from shardmill.jobs.export.layouts import lay_out, splits_to_export
-from shardmill.jobs.export.parts import Layout
-from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_parts
+from shardmill.jobs.export.outputs import ExportLayout
+from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_outputs
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import EXPORT_RECORD, ExportRecord, read_record
 from shardmill.jobs.frame.outcome import Outcome, describe_sources
@@ -36,14 +36,14 @@ def export_dataset(
 ) -> Outcome:
     """Write the export into `out`, unless it is there already."""
     layout = lay_out(dataset, options)
-    size = sum(part.size for part in layout.parts)
+    size = sum(output.size for output in layout.outputs)
     if running.dry_run:
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
-        return Outcome(status="planned", units=len(layout.parts), plan=plan | {"estimated_output_bytes": size})
+        return Outcome(status="planned", units=len(layout.outputs), plan=plan | {"estimated_output_bytes": size})
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
-    is_worth_a_ray = layout.sharded or size > staging.PIECE_BYTES
+    is_worth_a_ray = layout.sharded or size > staging.CHUNK_BYTES
     build = Build(folder, runner if is_worth_a_ray else InlineRunner(), running, JOB)
     with build.running(on_a_dataset=False):
         _Export(build, dataset, layout, options, out).run()
@@ -83,10 +83,12 @@ def _table_fields(table: Table, *left_out: str) -> dict[str, Any]:
 class _Export:
     """One export's way into its folder: the checks of what is there, the staging, and the move."""
 
-    def __init__(self, build: Build, dataset: Dataset, layout: Layout, options: ExportSettings, out: Folder) -> None:
+    def __init__(
+        self, build: Build, dataset: Dataset, layout: ExportLayout, options: ExportSettings, out: Folder
+    ) -> None:
         self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
-        part_names = [part.name for part in layout.parts]
-        self._names = [*part_names, *layout.describe(dict.fromkeys(part_names, ""))]
+        output_names = [output.name for output in layout.outputs]
+        self._names = [*output_names, *layout.describe(dict.fromkeys(output_names, ""))]
         self._content = _content_hash(dataset, options)
 
     def run(self) -> None:
@@ -95,7 +97,7 @@ class _Export:
         named = self._options.shaping() | {"content": self._content, "files": self._names}
         title = f"export --format {self._options.format}"
         build.name(Request(title=title, kind=self._dataset.manifest.kind, options=named))
-        build.outcome.units = len(self._layout.parts)
+        build.outcome.units = len(self._layout.outputs)
         build.outcome.files = [self._out / name for name in self._names]
         ours = old.untouched(present) if old else []
         _refuse_foreign_files(self._out, self._names, present, old)
@@ -114,7 +116,7 @@ class _Export:
         try:
             if self._layout.survey:
                 self._layout.survey(self._build)
-            files = stage_parts(self._build, self._layout.parts)
+            files = stage_outputs(self._build, self._layout.outputs)
         except DataError:  # the format cannot hold this dataset, so there is nothing to resume
             self._build.workers.runner.close()
             self._build.discard_work()

@@ -19,13 +19,15 @@ from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import PLAIN_NAME, npy_header
 from shardmill.formats.tars.index import TarIndex
 from shardmill.jobs.export.contents import count_shared
-from shardmill.jobs.export.parts import Blocks, Layout, Part, Piece, write_blocks
+from shardmill.jobs.export.outputs import Blocks, ExportLayout, FileChunk, OutputFile, write_blocks
 from shardmill.jobs.export.stream import Point, Stream
 from shardmill.jobs.options import ExportSettings, as_list
 
 
-def _part(name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False) -> Part:
-    return Part(name, size, partial(write_blocks, partial(blocks, *arguments)), hashed)
+def _file_of_blocks(
+    name: str, size: int, blocks: Callable[..., Blocks], *arguments: Any, hashed: bool = False
+) -> OutputFile:
+    return OutputFile(name, size, partial(write_blocks, partial(blocks, *arguments)), hashed)
 
 
 def _ids(head: bytes, stream: Stream, point: Point, count: int, dtype: str) -> Blocks:
@@ -33,30 +35,30 @@ def _ids(head: bytes, stream: Stream, point: Point, count: int, dtype: str) -> B
     yield from stream.blocks(point, count, dtype)
 
 
-def _ids_part(
+def _ids_file(
     name: str, head: bytes, stream: Stream, dtype: str, point: Point, count: int, hashed: bool = False
-) -> Part:
+) -> OutputFile:
     size = len(head) + count * np.dtype(dtype).itemsize
-    return _part(name, size, _ids, head, stream, point, count, dtype, hashed=hashed)
+    return _file_of_blocks(name, size, _ids, head, stream, point, count, dtype, hashed=hashed)
 
 
-def _stream_part(name: str, head: bytes, stream: Stream, dtype: str) -> Part:
+def _stream_file(name: str, head: bytes, stream: Stream, dtype: str) -> OutputFile:
     """A file with all of a split's ids, which several workers can write together."""
-    whole = _ids_part(name, head, stream, dtype, (0, 0), stream.tokens)
+    whole = _ids_file(name, head, stream, dtype, (0, 0), stream.tokens)
     return replace(whole, cut=partial(_cut_stream, name, head, stream, dtype))
 
 
-def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, piece_bytes: int) -> list[Piece]:
+def _cut_stream(name: str, head: bytes, stream: Stream, dtype: str, chunk_bytes: int) -> list[FileChunk]:
     """Cut such a file at round offsets, so that no two machines write to one page of it."""
     width = np.dtype(dtype).itemsize
-    starts = [0, *range((piece_bytes - len(head)) // width, stream.tokens, piece_bytes // width)]
-    pieces, offset = [], 0
+    starts = [0, *range((chunk_bytes - len(head)) // width, stream.tokens, chunk_bytes // width)]
+    chunks, offset = [], 0
     for (start, stop), point in zip(pairwise([*starts, stream.tokens]), stream.points(starts), strict=True):
         opening = b"" if start else head
         size = len(opening) + (stop - start) * width
-        pieces.append(Piece(name, offset, size, partial(_ids, opening, stream, point, stop - start, dtype)))
+        chunks.append(FileChunk(name, offset, size, partial(_ids, opening, stream, point, stop - start, dtype)))
         offset += size
-    return pieces
+    return chunks
 
 
 def splits_to_export(dataset: Dataset, options: ExportSettings) -> dict[str, Split]:
@@ -88,7 +90,7 @@ def _refuse_a_leak(splits: dict[str, Split]) -> None:
             )
 
 
-def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
+def lay_out(dataset: Dataset, options: ExportSettings) -> ExportLayout:
     """Plan an export's files. Raises if the format cannot hold the dataset."""
     splits = splits_to_export(dataset, options)
     _refuse_a_leak(splits)
@@ -100,7 +102,7 @@ def lay_out(dataset: Dataset, options: ExportSettings) -> Layout:
         require(len(splits) == 1, "npz holds one split.")
         [split] = splits.values()
         index = TarIndex(dataset)
-        return Layout([Part(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))])
+        return ExportLayout([OutputFile(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))])
     dataset.expect("sft" if options.format == "steps" else "tokens")
     if options.shuffle is not None:
         dataset.need_boundaries("--shuffle")
@@ -116,35 +118,37 @@ def _need_ids_below(dataset: Dataset, limit: int, format_: str) -> None:
         )
 
 
-def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
+def _freqtok(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> ExportLayout:
     size = dataset.vocabulary.size
     _need_ids_below(dataset, size, "freqtok, for this tokenizer,")
-    parts = []
+    outputs = []
     for stream in streams:
         head = freqtok.header(stream.tokens, size)
-        parts.append(_stream_part(f"{stream.split}.bin", head, stream, freqtok.id_type(size)))
-    return Layout(parts)
+        outputs.append(_stream_file(f"{stream.split}.bin", head, stream, freqtok.id_type(size)))
+    return ExportLayout(outputs)
 
 
-def _npy(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
-    dtype, parts = dataset.vocabulary.dtype, []
+def _npy(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> ExportLayout:
+    dtype, outputs = dataset.vocabulary.dtype, []
     for stream in streams:
         head = npy_header(np.dtype(dtype), stream.tokens)
-        parts.append(_stream_part(f"{stream.split}.npy", head, stream, dtype))
-    return Layout(parts)
+        outputs.append(_stream_file(f"{stream.split}.npy", head, stream, dtype))
+    return ExportLayout(outputs)
 
 
-def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> Layout:
+def _megatron(dataset: Dataset, streams: list[Stream], _: ExportSettings) -> ExportLayout:
     dataset.need_boundaries("megatron")
     _need_ids_below(dataset, 2**31, "megatron")
-    dtype, parts = megatron.id_type(dataset.vocabulary.id_limit), []
+    dtype, outputs = megatron.id_type(dataset.vocabulary.id_limit), []
     for stream in streams:
         count = len(stream.documents)
-        parts.append(_stream_part(f"{stream.split}.bin", b"", stream, dtype))
-        parts.append(
-            _part(f"{stream.split}.idx", 20 * count, megatron.index_blocks, count, dtype, stream.length_blocks)
+        outputs.append(_stream_file(f"{stream.split}.bin", b"", stream, dtype))
+        outputs.append(
+            _file_of_blocks(
+                f"{stream.split}.idx", 20 * count, megatron.index_blocks, count, dtype, stream.length_blocks
+            )
         )
-    return Layout(parts)
+    return ExportLayout(outputs)
 
 
 def _need_train_and_val(dataset: Dataset, streams: list[Stream], format_: str) -> None:
@@ -154,13 +158,13 @@ def _need_train_and_val(dataset: Dataset, streams: list[Stream], format_: str) -
         )
 
 
-def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
+def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> ExportLayout:
     _need_train_and_val(dataset, streams, "int32")
     vocab_size = options.vocab_size or dataset.vocabulary.id_limit
     _need_ids_below(dataset, min(vocab_size, 2**31), "this int32 export")
     window = (options.context_length or 0) + 1  # whole windows in each shard, since none may cross into the next
     shard_tokens = max(options.shard_tokens // window, 1) * window
-    parts, entries = [], {}
+    outputs, entries = [], {}
     for stream in streams:
         if stream.tokens < window:
             raise DataError(f"The {stream.split} split has {stream.tokens:,} tokens: no complete window of {window:,}.")
@@ -169,7 +173,7 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
         names = [f"{stream.split}-{number:05d}.bin" for number in range(len(starts))]
         entries["train" if stream.split == "train" else "validation"] = list(zip(names, counts, strict=True))
         for name, point, count in zip(names, stream.points(starts), counts, strict=True):
-            parts.append(_ids_part(name, b"", stream, "<i4", point, count, hashed=True))
+            outputs.append(_ids_file(name, b"", stream, "<i4", point, count, hashed=True))
 
     def describe(hashes: dict[str, str]) -> dict[str, bytes]:
         settings: dict[str, Any] = {"vocab_size": vocab_size}
@@ -185,10 +189,10 @@ def _int32(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> 
             settings, preparation | {"tokenizer": vocabulary.name, "tokenizer_identity": vocabulary.identity}
         )
 
-    return Layout(parts, sharded=len(parts) > len(streams), describe=describe)
+    return ExportLayout(outputs, sharded=len(outputs) > len(streams), describe=describe)
 
 
-def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
+def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> ExportLayout:
     require(options.name is None or re.match(PLAIN_NAME, options.name), "--name must be a plain file name.")
     _need_train_and_val(dataset, streams, "llmc")
     bos, eos = (dataset.manifest.options.get(name) for name in ("bos_id", "eos_id"))
@@ -198,7 +202,7 @@ def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> L
     # With no BOS, moving the last EOS to the front puts one before each document instead of after it.
     opening = np.array([eos] if bos is None else [], dtype)
     prefix = options.name or os.path.basename(dataset.folder.url)
-    parts: list[Part] = []
+    outputs: list[OutputFile] = []
     for stream in sorted(streams, key=lambda stream: stream.split == "train"):
         split = "train" if stream.split == "train" else "val"
         cuts = list(ranges(0, stream.tokens, options.shard_tokens))
@@ -208,20 +212,20 @@ def _llmc(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> L
             if low == 0:
                 head += opening.tobytes()
                 count -= len(opening)
-            parts.append(_ids_part(f"{prefix}_{split}_{len(parts):06d}.bin", head, stream, dtype, point, count))
-    return Layout(parts, sharded=len(parts) > len(streams))
+            outputs.append(_ids_file(f"{prefix}_{split}_{len(outputs):06d}.bin", head, stream, dtype, point, count))
+    return ExportLayout(outputs, sharded=len(outputs) > len(streams))
 
 
-def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> Layout:
+def _steps(dataset: Dataset, streams: list[Stream], options: ExportSettings) -> ExportLayout:
     _need_ids_below(dataset, 1 << 16, "steps")
     width = options.context_length or int(dataset.manifest.options["max_length"])
-    parts = []
+    outputs = []
     for stream in streams:
         for name in steps.ARRAYS:
             size = len(stream.documents) * (2 * width if name == "ids" else 8)
-            parts.append(_part(f"{stream.split}_{name}.npy", size, _steps_array, stream, name, width))
+            outputs.append(_file_of_blocks(f"{stream.split}_{name}.npy", size, _steps_array, stream, name, width))
     special = json.dumps(dataset.vocabulary.special_tokens, indent=1).encode() + b"\n"
-    return Layout(parts, describe=lambda _: {steps.SPECIAL_TOKENS: special})
+    return ExportLayout(outputs, describe=lambda _: {steps.SPECIAL_TOKENS: special})
 
 
 def _steps_array(stream: Stream, name: str, width: int) -> Blocks:

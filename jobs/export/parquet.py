@@ -21,7 +21,7 @@ from shardmill.formats.rows.records import decode_record
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import IGNORED, check_ids
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.export.parts import Layout, Part
+from shardmill.jobs.export.outputs import ExportLayout, OutputFile
 from shardmill.jobs.export.record_types import NO_ARROW_TYPE, ONE_TYPE, array_of, as_plain, first_misfit, unified
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import DATASET_CARD
@@ -82,10 +82,10 @@ class _RecordSchema:
         return Receipt(facts={"schema": schema.serialize().to_pybytes().hex()})
 
 
-def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> Layout:
+def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int) -> ExportLayout:
     """Cut each split into Parquet files with about `file_values` tokens, bytes of records or members."""
     dataset.need_boundaries("parquet")
-    fields, parts = _RecordSchema([]), []
+    fields, outputs = _RecordSchema([]), []
     data_files = _data_files(list(splits))
     for name, split in splits.items():
         for attribute in dataset.manifest.attributes:
@@ -97,10 +97,10 @@ def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int)
             fields.files.append(rows)
             size = 2 * split.value_count * (stop - start) // len(split)
             file_name = f"{name}-{number:05d}-of-{len(cuts):05d}.parquet"
-            parts.append(Part(file_name, size, partial(_write, rows, fields), hashed=True))
-    layout = Layout(parts, sharded=len(parts) > len(splits), describe=partial(_dataset_card, data_files))
+            outputs.append(OutputFile(file_name, size, partial(_write, rows, fields), hashed=True))
+    layout = ExportLayout(outputs, sharded=len(outputs) > len(splits), describe=partial(_dataset_card, data_files))
     if dataset.manifest.traits.content_column == "data":
-        units = [NumberedUnit(number, part.size, part.name) for number, part in enumerate(parts)]
+        units = [NumberedUnit(number, output.size, output.name) for number, output in enumerate(outputs)]
         layout.survey = partial(fields.survey, units=units)
     return layout
 

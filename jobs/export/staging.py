@@ -14,7 +14,7 @@ from shardmill.base.arrays import ranges
 from shardmill.base.errors import MachineError
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.export.parts import Part, Piece, as_bytes
+from shardmill.jobs.export.outputs import FileChunk, OutputFile, as_bytes
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 from shardmill.jobs.frame.workers import versions
@@ -22,7 +22,7 @@ from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
 from shardmill.storage.remote import is_s3
 
-PIECE_BYTES = 1 << 30  # S3 joins up to 10,000 chunks, and holds no object above 5 TB
+CHUNK_BYTES = 1 << 30  # S3 joins up to 10,000 chunks, and holds no object above 5 TB
 _CHECKED_BYTES = 4 << 20  # read at once
 
 
@@ -40,7 +40,7 @@ class _InOwnFile:
     """Writes a whole file, or a chunk that is an object of its own."""
 
     name: str  # in the work folder
-    content: Part | Piece
+    content: OutputFile | FileChunk
     hashed: bool = False
 
     def write(self, folder: Folder) -> Receipt:
@@ -56,7 +56,7 @@ class _InSharedFile:
     """Writes a chunk into a local file that other units write too."""
 
     name: str  # in the work folder
-    content: Piece
+    content: FileChunk
     file_size: int
 
     def write(self, folder: Folder) -> Receipt:
@@ -80,9 +80,9 @@ class _InSharedFile:
         return checksum.hexdigest()
 
 
-def stage_parts(build: Build, parts: list[Part]) -> dict[str, StagedFile]:
+def stage_outputs(build: Build, outputs: list[OutputFile]) -> dict[str, StagedFile]:
     """Write an export's files into the work folder. Gives them by their final names."""
-    named = [(part.name, task) for part in parts for task in _tasks_of(build, part)]
+    named = [(output.name, task) for output in outputs for task in _tasks_of(build, output)]
     folder, tasks = build.folder, [task for _, task in named]
     units = [NumberedUnit(number, task.content.size, str(task.content)) for number, task in enumerate(tasks)]
     staged_names = [task.name for task in tasks]
@@ -90,7 +90,7 @@ def stage_parts(build: Build, parts: list[Part]) -> dict[str, StagedFile]:
     shared = {unit: task for unit, task in zip(units, tasks, strict=True) if isinstance(task, _InSharedFile)}
     _read_back(build, shared, receipts)
 
-    files = {part.name: StagedFile([]) for part in parts}
+    files = {output.name: StagedFile([]) for output in outputs}
     for (name, task), receipt in zip(named, receipts, strict=True):
         file = files[name]
         if task.name not in file.names[-1:]:  # the chunks in a shared file have one name
@@ -106,14 +106,14 @@ def stage_bytes(build: Build, name: str, data: bytes) -> StagedFile:
     return StagedFile([staged_name], len(data))
 
 
-def _tasks_of(build: Build, part: Part) -> list[_InOwnFile | _InSharedFile]:
-    name, folder = _staged_name(build, part.name), build.folder
-    if not (part.cut and part.size > PIECE_BYTES and (folder.is_local or is_s3(folder.url))):
-        return [_InOwnFile(name, part, part.hashed)]
-    chunks = part.cut(PIECE_BYTES)
+def _tasks_of(build: Build, output: OutputFile) -> list[_InOwnFile | _InSharedFile]:
+    name, folder = _staged_name(build, output.name), build.folder
+    if not (output.cut and output.size > CHUNK_BYTES and (folder.is_local or is_s3(folder.url))):
+        return [_InOwnFile(name, output, output.hashed)]
+    chunks = output.cut(CHUNK_BYTES)
     if folder.is_local:
-        return [_InSharedFile(name, chunk, part.size) for chunk in chunks]
-    return [_InOwnFile(_staged_name(build, part.name, chunk.offset), chunk) for chunk in chunks]
+        return [_InSharedFile(name, chunk, output.size) for chunk in chunks]
+    return [_InOwnFile(_staged_name(build, output.name, chunk.offset), chunk) for chunk in chunks]
 
 
 def _staged_name(build: Build, *identity: object) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.formats.images.choice import image_fields
 from shardmill.formats.tars.index import FIELD, NONE, field_ids, hash_keys, image_rank, split_name
-from shardmill.jobs.index.scanner import Scan
 from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.inputs.tar_scanner import TarScan
 
 MAX_FIELDS = 10_000  # the manifest lists them all
 _NOT_AN_IMAGE = 1 << 20  # a rank above any image's
@@ -31,7 +31,7 @@ class _Samples:
     field_of: list[int]  # indices in `fields`
 
 
-def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
+def group_samples(found: TarScan) -> tuple[dict[str, Array], dict[str, int]]:
     """Make the index's columns for one tar, and count the samples that have each field.
 
     A file that belongs to no sample, such as a README, is counted in `found.skipped`.
@@ -55,7 +55,7 @@ def group_samples(found: Scan) -> tuple[dict[str, Array], dict[str, int]]:
     return columns, dict(zip(samples.fields, np.bincount(field_of).tolist(), strict=True))
 
 
-def _assign_members(found: Scan) -> _Samples:
+def _assign_members(found: TarScan) -> _Samples:
     """Give each member its sample and field. This loop is most of indexing's time, so it uses local names alone."""
     keys: list[bytes] = []
     row_of_key: dict[bytes, int] = {}

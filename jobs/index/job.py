@@ -6,8 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from shardmill.base.arrays import pack_bytes
 from shardmill.base.errors import DataError, listing, printable
 from shardmill.formats.dataset.ledger import Ledger
@@ -15,7 +13,6 @@ from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.dataset.provenance import LOSSES, Tally
 from shardmill.formats.images.choice import image_fields
 from shardmill.formats.table import write_shards
-from shardmill.formats.table.digest import Digest, hash_each
 from shardmill.formats.tars.index import SAMPLES
 from shardmill.formats.tars.lookup import LOOKUP
 from shardmill.jobs.frame.append import check_appendable, new_sources
@@ -27,22 +24,15 @@ from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.index.grouping import MAX_FIELDS, group_samples, samples_with_several_images
 from shardmill.jobs.index.lookup import write_lookup
-from shardmill.jobs.index.scanner import ReadAt, Scan, reading_at, scan
 from shardmill.jobs.inputs.listing import Listing
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
+from shardmill.jobs.inputs.tar_scanner import content_digest, digest_of_tar, reading_at, scan
 from shardmill.jobs.options import IndexOptions, as_list
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.folder import Folder
 
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
 _SEVERAL_IMAGES = "samples have several images"
-
-
-def content_digest(found: Scan, read: ReadAt) -> Digest:
-    """A tar's digest: of every header, and since those can be alike, of some bytes of its first and last members."""
-    header_hashes = np.array([header_hash for _, _, _, header_hash in found.places], np.uint64)
-    beginnings = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
-    return Digest.of(header_hashes) + Digest.of(hash_each(beginnings))
 
 
 @dataclass(frozen=True)
@@ -138,14 +128,12 @@ def _manifest(build: Build, merge: Merge, fields: dict[str, int]) -> Manifest:
     return Manifest(kind="tars", fields=by_name, lookup=lookup, duplicate_keys=duplicate_keys, **tables)
 
 
-def tally_tar(unit: TarUnit) -> Tally:
-    with contextlib.suppress(Unreadable), reading_at(unit.source) as read:
-        return Tally(digest=content_digest(scan(read, unit.size), read))
-    return Tally()
+def _tally_tar(unit: TarUnit) -> Tally:
+    return Tally(digest=digest_of_tar(unit.source))
 
 
 def _survey(build: Build, sources: list[Source]) -> dict[str, Tally]:
-    tallies = build.workers.run_all("compare", tally_tar, list(map(TarUnit, sources)))
+    tallies = build.workers.run_all("compare", _tally_tar, list(map(TarUnit, sources)))
     return {source.url: tally for source, tally in zip(sources, tallies, strict=True)}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.formats.table import Table, TableBuilder, TableReader, write_shards
-from shardmill.formats.tars.lookup import KEY_HASH, LOOKUP, order_of_hashes
+from shardmill.formats.tars.lookup import KEY_HASH, LOOKUP, argsort_hashes
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByHash, Partition, RowRange, Shuffled, row_ranges, shuffle
 from shardmill.jobs.frame.stage import Receipt
@@ -27,7 +27,7 @@ def _partition_keys(samples: TableReader, by_hash: ByHash, unit: RowRange) -> Re
 def _sort_partition(keys: Shuffled, first_new_row: int, unit: Partition) -> Receipt:
     """Rows before `first_new_row` are in the look-up already. They are sorted too, since a new key may repeat one."""
     records = keys.read(unit)
-    records = records[order_of_hashes(records["key_hash"])]
+    records = records[argsort_hashes(records["key_hash"])]
     new = records[records["row"] >= first_new_row]
     shards = write_shards(keys.folder, LOOKUP, {"key_hash": new["key_hash"], "row": new["row"]})
     for shard in shards:

@@ -10,7 +10,7 @@ import numpy as np
 from shardmill.base.arrays import Array
 from shardmill.base.faults import lacks_a_file, raise_if_machine_fault
 from shardmill.base.heartbeat import heartbeat
-from shardmill.base.retries import lasting_failure
+from shardmill.base.retries import permanent_failure
 from shardmill.formats.table import Schema
 from shardmill.jobs.frame.build import UserCodeMachineError
 from shardmill.jobs.functions.user_code import USER_CODE, UserFunction
@@ -136,7 +136,7 @@ def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
     vars(error)["ends_job_as"] = UserCodeMachineError  # if it is the machine's fault, and retries do not help
     raise_if_machine_fault(error)
     if lacks_a_file(error, row):
-        raise UserCodeMachineError(str(lasting_failure("The job", error))) from error
+        raise UserCodeMachineError(str(permanent_failure("The job", error))) from error
     return bad_row(f"{USER_CODE} raised {error!r} {where}", in_user_code=True)
 
 

@@ -2,7 +2,7 @@
 
 Letters are case-folded and decomposed (NFKD), and digits become ASCII. Quotes, dashes and the punctuation of other
 scripts become their ASCII equivalents. Any other symbol becomes a few control bytes. So one byte of normalized text is
-enough to tell whether it belongs to a word, which is what word segmentation in `scanning.py` relies on.
+enough to tell whether it belongs to a word, which is what word segmentation in `segmentation.py` relies on.
 
 Decoding a corpus and then normalizing it in Python would be far slower than the rest of a job. But these rules take
 each character by itself, so each token of the vocabulary can be normalized once, and the normalized text of a row is

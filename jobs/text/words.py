@@ -1,4 +1,4 @@
-"""Rows as sequences of words, and the 64-bit hash of any n-gram of them. `scanning.py` defines words and gaps.
+"""Rows as sequences of words, and the 64-bit hash of any n-gram of them. `segmentation.py` defines words and gaps.
 
 An n-gram is n consecutive words and the n - 1 gaps between them. The symbols in a gap do not count towards its length,
 so an n-gram covers about as much of a program as of a sentence.
@@ -16,7 +16,7 @@ import numpy as np
 from shardmill.base.arrays import Array, offsets_of, pack_bytes
 from shardmill.jobs.text.compiled import compiled, read_only
 from shardmill.jobs.text.normalizing import normalize
-from shardmill.jobs.text.scanning import hash_ranges, scan, without_markup
+from shardmill.jobs.text.segmentation import hash_ranges, scan, without_markup
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, offsets_of, spread
+from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.tokenizer_json import Config, as_json
 from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
@@ -123,7 +123,7 @@ class SingleDigits(ByteLevel):
         spares = attempt.ids[positions] - self._first_spare
         starts, stops = self._expansion_offsets[spares], self._expansion_offsets[spares + 1]
         before = np.repeat(positions - np.arange(len(positions)), stops - starts)
-        ids = np.insert(np.delete(attempt.ids, positions), before, self._expansion_ids[spread(starts, stops)])
+        ids = np.insert(np.delete(attempt.ids, positions), before, self._expansion_ids[expand_ranges(starts, stops)])
         gained = np.bincount(_texts_at(positions, attempt.lengths), stops - starts - 1, len(texts))
         return Attempt(ids, attempt.lengths + gained.astype(np.int64), attempt.fallbacks)
 

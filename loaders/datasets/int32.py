@@ -12,7 +12,7 @@ import torch
 from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset.manifest import Vocabulary
-from shardmill.formats.foreign.int32 import Entry, open_description, open_entry
+from shardmill.formats.foreign.int32 import TokenRange, open_description, open_entry
 from shardmill.formats.rows.tokens import check_ids
 from shardmill.formats.table.column import Column, Segment
 from shardmill.formats.table.digest import hash_json
@@ -35,7 +35,7 @@ class TokenStream(MapDataset[torch.Tensor]):
     def __init__(self, entries: Sequence[Any], root: Location, sequence_length: int, vocab_size: int) -> None:
         sequence_length = whole_number("sequence_length", sequence_length)
         folder = locate(root)
-        self._entries = [entry if isinstance(entry, Entry) else open_entry(entry, folder) for entry in entries]
+        self._entries = [entry if isinstance(entry, TokenRange) else open_entry(entry, folder) for entry in entries]
         self._opening = None if all(is_local(entry.ids.source.url) for entry in self._entries) else Opening()
         self.cache = self._opening.cache if self._opening else None
         self.sequence_length, self.vocab_size = sequence_length, vocab_size

@@ -32,11 +32,11 @@ def settings_for(
     """The arguments that are given, and for each None the setting with which `embed` has computed the banks."""
     computed = {bank.name: bank.settings or EARLIER_DEFAULTS for bank in banks if bank.model}
     if not computed:
-        return defaults.but(upright, background, image_field)
+        return defaults.with_arguments(upright, background, image_field)
     first = next(iter(computed.values()))
     fields = (each.image_field for each in computed.values() if each.image_field not in (None, ANY))
     settings = ImageSettings(upright=first.upright, background=first.background, image_field=next(fields, None))
-    settings = settings.but(upright, background, image_field)
+    settings = settings.with_arguments(upright, background, image_field)
 
     all_are_recorded = all(bank.settings for bank in banks if bank.model)
     for argument, given, wanted, used in (

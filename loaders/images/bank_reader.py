@@ -18,7 +18,7 @@ _BLOCK_ROWS = 1 << 16
 class BankReader(Lazy):
     """One bank of an index: its vectors, and the links between those and the samples.
 
-    A bank lists each vector under a member of a tar: the one that its key names, or else its sample's chief member.
+    A bank lists each vector under a member of a tar: the one that its key names, or else its sample's primary member.
     """
 
     def __init__(self, index: TarIndex, name: str) -> None:
@@ -110,5 +110,5 @@ class BankReader(Lazy):
         rows = stored.fetch(0, len(stored))
         samples, members = (column.fetch(0, self.bank.vectors.rows) for column in self.links)
         unlisted = np.flatnonzero((samples != NONE) & (members == NONE))
-        rows[self._index.chief_members(samples[unlisted])] = unlisted
+        rows[self._index.primary_members(samples[unlisted])] = unlisted
         return Column.of([Segment.holding(rows)])

@@ -131,7 +131,7 @@ class ImageRows(SharesArrays):
         if any(self._have_named_rows) and not self._leading_banks:
             listed[known] = images[known]
         else:
-            listed[known] = self._index.chief_members(samples[known])
+            listed[known] = self._index.primary_members(samples[known])
         named = self._are_named(numbers)
         listed[named] = members[named]
         if self.choice.image_field is None:
@@ -216,7 +216,7 @@ class SampleRows(SplitRows):
 
     def _links(self, numbers: Array) -> tuple[Array, Array]:
         samples = self._split.stored_rows(numbers)
-        return samples, self._index.chief_members(samples)
+        return samples, self._index.primary_members(samples)
 
     def _size_by_the_manifest(self) -> int | None:
         return self._candidates

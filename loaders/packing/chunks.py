@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, offsets_of, spread
+from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
 from shardmill.base.threads import in_parallel
 from shardmill.loaders.datasets.tokens import TokenDocuments
 
@@ -37,7 +37,7 @@ class Pieces(NamedTuple):
     @classmethod
     def of(cls, rows: Array, lengths: Array, first_pieces: Array, stop_pieces: Array, capacity: int) -> "Pieces":
         """Some of the pieces of each row, which is cut after every `capacity` tokens."""
-        counts, starts = stop_pieces - first_pieces, spread(first_pieces, stop_pieces) * capacity
+        counts, starts = stop_pieces - first_pieces, expand_ranges(first_pieces, stop_pieces) * capacity
         return cls(np.repeat(rows, counts), starts, np.minimum(np.repeat(lengths, counts) - starts, capacity))
 
     def take(self, places: Array | slice | list[int]) -> "Pieces":
@@ -86,7 +86,7 @@ class Chunks(Lazy):
         cuts = [(self._tokens * part // parts, self._tokens * (part + 1) // parts) for part in own_parts]
         cuts = [(low, high) for low, high in cuts if low < high]
         firsts, lasts = np.array([[ids.row_at(low), ids.row_at(high - 1)] for low, high in cuts]).T
-        rows = spread(firsts, lasts + 1)
+        rows = expand_ranges(firsts, lasts + 1)
         lows, highs = np.repeat(cuts, lasts + 1 - firsts, axis=0).T  # of each row's part
         starts, stops = ids.bounds(rows)
         first_pieces = -(-np.maximum(lows - starts, 0) // self._capacity)

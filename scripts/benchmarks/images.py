@@ -16,8 +16,8 @@ from PIL import Image
 import shardmill
 from benchmarks.measure import CORES, HERE, Bench, alternating, quietly, report, seconds
 from shardmill.jobs.embed.encoder import Encoder
-from shardmill.jobs.index import scanner
 from shardmill.jobs.index.grouping import group_samples
+from shardmill.jobs.inputs import tar_scanner as scanner
 from shardmill.storage.files import Source
 
 

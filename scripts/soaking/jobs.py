@@ -122,7 +122,7 @@ def _in_small_units(command: Command) -> Command:
     def run(out: str) -> None:
         with (
             mock.patch.multiple(shuffle, UNIT_RECORDS=3, MOST_RUNS=2, RUNS_COMBINED=2),
-            mock.patch.object(staging, "PIECE_BYTES", 1024),
+            mock.patch.object(staging, "CHUNK_BYTES", 1024),
         ):
             command(out)
 

@@ -17,7 +17,7 @@ from s3fs.errors import translate_boto_error
 
 from shardmill import DataError, MachineError, UsageError
 from shardmill.base.errors import DamagedData
-from shardmill.base.faults import Fault, machine_fault, seconds_asked
+from shardmill.base.faults import Fault, machine_fault, retry_after_seconds
 from shardmill.base.retries import Backoff, RetryableFailure, timeout_seconds
 from shardmill.storage import remote
 
@@ -46,39 +46,39 @@ def from_s3(code, status):
 @pytest.mark.parametrize(
     ("error", "fault"),
     [
-        (MemoryError(), Fault.PASSING),
-        (pa.ArrowMemoryError("malloc of size 9 failed"), Fault.PASSING),
-        (OSError("ZSTD decompression failed: Allocation error : not enough memory"), Fault.PASSING),
-        (zlib.error("Error -4 while decompressing data"), Fault.PASSING),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), Fault.PASSING),
-        (TimeoutError(), Fault.PASSING),
-        (ConnectionResetError(), Fault.PASSING),
-        (socket.gaierror(-3, "Temporary failure"), Fault.PASSING),
-        (ssl.SSLEOFError(), Fault.PASSING),
-        (requests.ReadTimeout(), Fault.PASSING),
-        (botocore.exceptions.EndpointConnectionError(endpoint_url="x"), Fault.PASSING),
-        (OSError(errno.EIO, "I/O"), Fault.PASSING),
-        (OSError(errno.ESTALE, "NFS"), Fault.PASSING),
-        (OSError(errno.EMFILE, "files"), Fault.PASSING),
-        (answered(429), Fault.PASSING),
-        (answered(503), Fault.PASSING),
-        (ExceptionGroup("two", [ValueError(), TimeoutError()]), Fault.PASSING),
-        (subprocess.CalledProcessError(-9, "ffmpeg"), Fault.PASSING),
-        (sqlite3.OperationalError("database is locked"), Fault.PASSING),
-        (OSError("libx.so: cannot open shared object file"), Fault.LASTING),
+        (MemoryError(), Fault.TRANSIENT),
+        (pa.ArrowMemoryError("malloc of size 9 failed"), Fault.TRANSIENT),
+        (OSError("ZSTD decompression failed: Allocation error : not enough memory"), Fault.TRANSIENT),
+        (zlib.error("Error -4 while decompressing data"), Fault.TRANSIENT),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), Fault.TRANSIENT),
+        (TimeoutError(), Fault.TRANSIENT),
+        (ConnectionResetError(), Fault.TRANSIENT),
+        (socket.gaierror(-3, "Temporary failure"), Fault.TRANSIENT),
+        (ssl.SSLEOFError(), Fault.TRANSIENT),
+        (requests.ReadTimeout(), Fault.TRANSIENT),
+        (botocore.exceptions.EndpointConnectionError(endpoint_url="x"), Fault.TRANSIENT),
+        (OSError(errno.EIO, "I/O"), Fault.TRANSIENT),
+        (OSError(errno.ESTALE, "NFS"), Fault.TRANSIENT),
+        (OSError(errno.EMFILE, "files"), Fault.TRANSIENT),
+        (answered(429), Fault.TRANSIENT),
+        (answered(503), Fault.TRANSIENT),
+        (ExceptionGroup("two", [ValueError(), TimeoutError()]), Fault.TRANSIENT),
+        (subprocess.CalledProcessError(-9, "ffmpeg"), Fault.TRANSIENT),
+        (sqlite3.OperationalError("database is locked"), Fault.TRANSIENT),
+        (OSError("libx.so: cannot open shared object file"), Fault.PERMANENT),
         (subprocess.CalledProcessError(1, "ffmpeg"), None),
-        (answered(401), Fault.LASTING),
-        (botocore.exceptions.NoCredentialsError(), Fault.LASTING),
-        (PermissionError(), Fault.LASTING),
-        (ModuleNotFoundError("x"), Fault.LASTING),
-        (OSError(errno.ENOSPC, "full"), Fault.LASTING),
-        (HttpError(401), Fault.LASTING),
-        (OSError("Forbidden: bucket/a.jsonl\nThe caller has no access"), Fault.LASTING),
-        *((HttpError(code), Fault.PASSING) for code in (429, 500, 503)),
-        (from_s3("400", 400), Fault.LASTING),
-        (from_s3("ExpiredToken", 400), Fault.LASTING),
-        (from_s3("TokenRefreshRequired", 400), Fault.LASTING),
-        (from_s3("RequestTimeout", 400), Fault.PASSING),
+        (answered(401), Fault.PERMANENT),
+        (botocore.exceptions.NoCredentialsError(), Fault.PERMANENT),
+        (PermissionError(), Fault.PERMANENT),
+        (ModuleNotFoundError("x"), Fault.PERMANENT),
+        (OSError(errno.ENOSPC, "full"), Fault.PERMANENT),
+        (HttpError(401), Fault.PERMANENT),
+        (OSError("Forbidden: bucket/a.jsonl\nThe caller has no access"), Fault.PERMANENT),
+        *((HttpError(code), Fault.TRANSIENT) for code in (429, 500, 503)),
+        (from_s3("400", 400), Fault.PERMANENT),
+        (from_s3("ExpiredToken", 400), Fault.PERMANENT),
+        (from_s3("TokenRefreshRequired", 400), Fault.PERMANENT),
+        (from_s3("RequestTimeout", 400), Fault.TRANSIENT),
         (from_s3("KeyTooLongError", 400), None),
         (HttpError(410), None),
         (answered(400), None),
@@ -90,8 +90,8 @@ def from_s3(code, status):
         (ValueError("invalid literal for int(): 'out of memory'"), None),
         (KeyError("timeout"), None),
         (DataError("the row is bad"), None),
-        (DamagedData("ids.npy is damaged"), Fault.LASTING),
-        (ExceptionGroup("wrapped", [DamagedData("ids.npy is damaged")]), Fault.LASTING),
+        (DamagedData("ids.npy is damaged"), Fault.PERMANENT),
+        (ExceptionGroup("wrapped", [DamagedData("ids.npy is damaged")]), Fault.PERMANENT),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -104,9 +104,12 @@ def test_whose_fault(error, fault):
     [
         ("NetworkXError NetworkXNoPath NeuralNetworkError ConnectedComponentsError TransportModeError", None),
         ("ProxyLabelError VideoUnavailable ForbiddenWordError CredentialInTextError InvalidURLError", None),
-        ("NetworkError APIConnectionError APITimeoutError ReadTimeout TimeoutExpired RateLimitError", Fault.PASSING),
-        ("ThrottlingException ServiceUnavailable ConnectionClosed RemoteProtocolError AioRpcError", Fault.PASSING),
-        ("AuthenticationError Unauthenticated PermissionDeniedError Forbidden DefaultCredentialsError", Fault.LASTING),
+        ("NetworkError APIConnectionError APITimeoutError ReadTimeout TimeoutExpired RateLimitError", Fault.TRANSIENT),
+        ("ThrottlingException ServiceUnavailable ConnectionClosed RemoteProtocolError AioRpcError", Fault.TRANSIENT),
+        (
+            "AuthenticationError Unauthenticated PermissionDeniedError Forbidden DefaultCredentialsError",
+            Fault.PERMANENT,
+        ),
     ],
 )
 def test_a_class_is_judged_by_what_its_name_is_about(names, fault):
@@ -135,8 +138,8 @@ def test_a_wrapped_fault_counts_and_one_that_a_caller_was_handling_does_not():
                 raise RuntimeError("install it") from None
             return 1 / divisor
 
-    assert fault_of(wrapping) is Fault.PASSING
-    assert [fault_of(lambda d=d: without_the_package(d)) for d in (None, 0)] == [Fault.LASTING, None]
+    assert fault_of(wrapping) is Fault.TRANSIENT
+    assert [fault_of(lambda d=d: without_the_package(d)) for d in (None, 0)] == [Fault.PERMANENT, None]
     try:
         raise TimeoutError
     except TimeoutError:
@@ -151,8 +154,8 @@ def test_pauses_grow_and_end():
 
 
 def test_a_rate_limit_is_waited_out_as_asked_for_up_to_an_hour():
-    assert seconds_asked(answered(429, Retry_After="7")) == 7
-    assert seconds_asked(answered(503, RateLimit='"api";r=12;t=55')) is None
+    assert retry_after_seconds(answered(429, Retry_After="7")) == 7
+    assert retry_after_seconds(answered(503, RateLimit='"api";r=12;t=55')) is None
     backoff, failure = Backoff("Reading x"), RetryableFailure.of(answered(429, RateLimit='"resolvers";r=0;t=299'))
     assert [backoff.after(failure) for _ in range(12)] == [300] * 12
     with pytest.raises(MachineError, match="rate limit"):

@@ -26,11 +26,11 @@ def test_two_nodes_and_s3_give_the_bytes_of_one_process(cluster, s3, tmp_path):
     assert shardmill.info(f"{s3.url}/cluster").banks["b"]["samples_without_vector"] == 2
 
 
-def test_s3_joins_the_pieces_that_two_nodes_export(cluster, s3, tmp_path):
+def test_s3_joins_the_chunks_that_two_nodes_export(cluster, s3, tmp_path):
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(999, size=3 << 20, dtype="u2"))
     tokens = shardmill.import_(tmp_path / "ids.npy", format="npy", out=tmp_path / "tokens", **HERE).path
     job = {"path": tokens, "format": "freqtok", "out": f"{s3.url}/out", "address": cluster.address}
-    least_that_s3_joins = SMALL | {"shardmill.jobs.export.staging.PIECE_BYTES": 5 << 20}
+    least_that_s3_joins = SMALL | {"shardmill.jobs.export.staging.CHUNK_BYTES": 5 << 20}
     copies = []
     s3.fault = lambda request: copies.append(request.args["partNumber"]) if "partNumber" in request.args else None
     export = script("export", job, limits=least_that_s3_joins)

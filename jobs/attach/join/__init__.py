@@ -27,7 +27,7 @@ import numpy as np
 from shardmill.base.arrays import Array
 from shardmill.base.errors import listing
 from shardmill.formats.tars.index import encode_name, hash_keys
-from shardmill.formats.tars.lookup import KEY_HASH, order_of_hashes
+from shardmill.formats.tars.lookup import KEY_HASH, argsort_hashes
 from shardmill.formats.tars.qualifiers import SEPARATOR
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
@@ -194,7 +194,7 @@ class _JoinPartition:
 
 
 def _sorted_by_hash(records: Array) -> Array:
-    return np.asarray(records[order_of_hashes(records["hash"])])
+    return np.asarray(records[argsort_hashes(records["hash"])])
 
 
 def _distinct_keys(records: Array) -> tuple[Array, Array, dict[str, Any]]:

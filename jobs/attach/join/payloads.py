@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.base.arrays import Array, groups, spread
+from shardmill.base.arrays import Array, expand_ranges, groups
 from shardmill.formats.table import Schema, ShardWriter, Table, TableReader, write_table
 from shardmill.jobs.attach.join import Matches
 from shardmill.jobs.frame.build import Build
@@ -89,7 +89,7 @@ class _SendFragments:
 
 def _cut(padded: Array, starts: Array, stops: Array, counts: Array, probe_rows: Array) -> Array:
     """Cut each of some ranges of bytes into its count of fragments, addressed to its probe row."""
-    number_in_payload = spread(np.zeros_like(counts), counts)
+    number_in_payload = expand_ranges(np.zeros_like(counts), counts)
     firsts = np.repeat(starts, counts) + _FRAGMENT_BYTES * number_in_payload
     fragments = np.empty(len(firsts), _FRAGMENT)
     fragments["probe_row"] = np.repeat(probe_rows, counts)

@@ -21,7 +21,7 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
         yield first, min(first + step, stop)
 
 
-def spread(starts: Array, stops: Array) -> Array:
+def expand_ranges(starts: Array, stops: Array) -> Array:
     """Concatenate the numbers of many ranges: starts [1, 7] and stops [3, 8] give [1, 2, 7]."""
     lengths = stops - starts
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets_of(lengths)[:-1], lengths))

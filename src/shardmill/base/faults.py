@@ -54,16 +54,16 @@ _FORBIDDEN, TOO_MANY_REQUESTS = 403, 429
 class Fault(enum.Enum):
     """Whether a fault of the machine is worth a retry."""
 
-    PASSING = "another attempt may succeed"
-    LASTING = "someone must mend the machine first"
+    TRANSIENT = "another attempt may succeed"
+    PERMANENT = "someone must mend the machine first"
 
 
 # AWS gives these a status that blames the request. An answer to a HEAD has no body, so an expired token is just "400".
 _AWS_CODES = {
-    **dict.fromkeys(("400", "ExpiredToken", "ExpiredTokenException", "InvalidToken"), Fault.LASTING),
-    **dict.fromkeys(("TokenRefreshRequired", "AuthorizationHeaderMalformed"), Fault.LASTING),
-    **dict.fromkeys(("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict"), Fault.PASSING),
-    **dict.fromkeys(("Throttling", "ThrottlingException"), Fault.PASSING),
+    **dict.fromkeys(("400", "ExpiredToken", "ExpiredTokenException", "InvalidToken"), Fault.PERMANENT),
+    **dict.fromkeys(("TokenRefreshRequired", "AuthorizationHeaderMalformed"), Fault.PERMANENT),
+    **dict.fromkeys(("RequestTimeout", "IncompleteBody", "ConditionalRequestConflict"), Fault.TRANSIENT),
+    **dict.fromkeys(("Throttling", "ThrottlingException"), Fault.TRANSIENT),
 }
 
 
@@ -71,7 +71,7 @@ def machine_fault(error: BaseException) -> Fault | None:
     """The kind of machine fault that an error shows, or that one of its causes shows. None if there is no sign."""
     for link in _chain(error):
         if isinstance(link, ShardmillError):  # our own errors say by their class whose fault they are
-            return Fault.LASTING if isinstance(link, MachineError | DamagedData) else None
+            return Fault.PERMANENT if isinstance(link, MachineError | DamagedData) else None
         if status := _status_of(link):
             return _fault_in_status(status) or _AWS_CODES.get(_aws_code_of(link))
         if fault := _fault_in_type(link):
@@ -126,7 +126,7 @@ def http_status(error: BaseException) -> int | None:
     return next(filter(None, map(_status_of, _chain(error))), None)
 
 
-def seconds_asked(error: BaseException) -> float | None:
+def retry_after_seconds(error: BaseException) -> float | None:
     """The seconds that a server has asked us to wait, in a `Retry-After` header or in the Hub's `RateLimit`."""
     for link in _chain(error):
         headers = getattr(getattr(link, "response", link), "headers", None) or {}
@@ -197,24 +197,24 @@ def _aws_code_of(error: BaseException) -> str:
 
 def _fault_in_status(status: int) -> Fault | None:
     if status in (401, 402, _FORBIDDEN, 407, 501):
-        return Fault.LASTING
+        return Fault.PERMANENT
     if status in (408, 425, TOO_MANY_REQUESTS) or status >= 500:
-        return Fault.PASSING
+        return Fault.TRANSIENT
     return None  # the server is well, and what was asked for is bad or gone
 
 
 def _fault_in_type(error: BaseException) -> Fault | None:
     type_names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(error, ImportError | PermissionError) or _CREDENTIALS_TYPE.search(type_names):
-        return Fault.LASTING
+        return Fault.PERMANENT
     exit_status = error.returncode if isinstance(error, subprocess.CalledProcessError) else None
     if exit_status == _NO_SUCH_PROGRAM or (isinstance(error, OSError) and "cannot open shared object" in str(error)):
-        return Fault.LASTING
+        return Fault.PERMANENT
     if exit_status in _KILLED or "OperationalError" in type_names:  # a database that is locked, or gone
-        return Fault.PASSING
+        return Fault.TRANSIENT
     if is_out_of_memory(error) or _NETWORK_TYPE.search(type_names):
-        return Fault.PASSING
+        return Fault.TRANSIENT
     # A failed system call has a number. A decoder's OSError has none.
     if isinstance(error, OSError) and error.errno and error.errno not in _BAD_ARGUMENT:
-        return Fault.LASTING if error.errno in _REFUSED else Fault.PASSING
+        return Fault.PERMANENT if error.errno in _REFUSED else Fault.TRANSIENT
     return None

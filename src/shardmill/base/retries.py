@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardmill.base.errors import MachineError, ShardmillError, UsageError
-from shardmill.base.faults import TOO_MANY_REQUESTS, Fault, explain, http_status, machine_fault, seconds_asked
+from shardmill.base.faults import TOO_MANY_REQUESTS, Fault, explain, http_status, machine_fault, retry_after_seconds
 from shardmill.base.heartbeat import heartbeat, say
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class RetryableFailure:
 
     @classmethod
     def of(cls, error: BaseException) -> "RetryableFailure":
-        asked = seconds_asked(error)
+        asked = retry_after_seconds(error)
         if asked is None and http_status(error) == TOO_MANY_REQUESTS:
             asked = timeout_seconds() / 2
         return cls(explain(error), asked, _error_class_for(error))
@@ -99,15 +99,15 @@ def with_retries(what: str, call: Callable[[], T]) -> T:
             fault = machine_fault(error)
             if fault is None:
                 raise
-            if fault is Fault.LASTING:
-                raise lasting_failure(what, error) from error
+            if fault is Fault.PERMANENT:
+                raise permanent_failure(what, error) from error
             failure = RetryableFailure.of(error)
         seconds = backoff.after(failure)
         say(backoff.announcement(failure, seconds))
         pause(seconds)
 
 
-def lasting_failure(what: str, error: BaseException) -> MachineError:
+def permanent_failure(what: str, error: BaseException) -> MachineError:
     """The error for a fault that no retry can mend. It names this machine, and keeps the errno."""
     advice = ""
     if isinstance(error, ImportError):

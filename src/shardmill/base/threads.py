@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-MOST_THREADS = 32
+MAX_THREADS = 32
 
 
 class Background:
@@ -36,7 +36,7 @@ class Background:
         future: Future[R] = Future()
         with self._lock:
             self._calls.append((future, call))
-            if self._threads >= MOST_THREADS:
+            if self._threads >= MAX_THREADS:
                 return future
             self._threads += 1
         threading.Thread(target=self._work, name="shardmill-background", daemon=True).start()

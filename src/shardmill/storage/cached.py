@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from shardmill.base.arrays import ranges
 from shardmill.base.errors import DamagedData
-from shardmill.base.threads import MOST_THREADS, Background
+from shardmill.base.threads import MAX_THREADS, Background
 from shardmill.storage.array_files import hash_in
 from shardmill.storage.checksums import CheckedSource, Checksums
 from shardmill.storage.files import Source, is_local, read_range
@@ -241,7 +241,7 @@ class _Process:
         self.renew_locks()
 
     def renew_locks(self) -> None:
-        self.requests, self.fetchers = threading.Semaphore(MOST_THREADS), Background()
+        self.requests, self.fetchers = threading.Semaphore(MAX_THREADS), Background()
         self._locks = weakref.WeakValueDictionary[Hashable, threading.Lock]()
 
     def lock_of(self, subject: Hashable) -> threading.Lock:

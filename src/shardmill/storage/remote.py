@@ -14,8 +14,8 @@ from shardmill.base.arrays import ranges
 from shardmill.base.errors import MachineError, ShardmillError, UsageError
 from shardmill.base.faults import http_status
 from shardmill.base.heartbeat import heartbeat
-from shardmill.base.retries import lasting_failure, timeout_seconds, with_retries
-from shardmill.base.threads import MOST_THREADS
+from shardmill.base.retries import permanent_failure, timeout_seconds, with_retries
+from shardmill.base.threads import MAX_THREADS
 from shardmill.storage.ranges import coalesce
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def filesystem(url: str) -> Any:
         options = {"skip_instance_cache": is_hub_bucket(url)}
     elif is_s3(url):
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": MOST_THREADS} | configured
+        options["config_kwargs"] = {"max_pool_connections": MAX_THREADS} | configured
     try:
         store = fsspec.core.url_to_fs(url, **options)[0]
     except (ImportError, ValueError) as error:
@@ -107,7 +107,7 @@ def request(verb: str, url: str, call: Callable[[], T]) -> T:
     except (FileNotFoundError, NotADirectoryError, ShardmillError):
         raise
     except Exception as error:
-        raise lasting_failure(f"{verb} {url}", error) from error
+        raise permanent_failure(f"{verb} {url}", error) from error
 
 
 class S3Range(NamedTuple):

@@ -171,15 +171,15 @@ def test_named_images_are_joined_in_every_unit(tmp_path):
 
 @pytest.mark.parametrize("shuffle", [None, 3])
 @pytest.mark.parametrize("format", ["freqtok", "npy", "megatron"])
-def test_a_file_written_in_pieces_is_the_one_written_whole(tokenize, texts, tmp_path, monkeypatch, format, shuffle):
+def test_a_file_written_in_chunks_is_the_one_written_whole(tokenize, texts, tmp_path, monkeypatch, format, shuffle):
     job = {"path": tokenize(texts).path, "format": format, "shuffle": shuffle, **HERE}
     assert shardmill.export(**job, out=tmp_path / "cut").units > 3
-    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 30)
+    monkeypatch.setattr(staging, "CHUNK_BYTES", 1 << 30)
     assert shardmill.export(**job, out=tmp_path / "whole").units < 3
     assert file_hashes(tmp_path / "cut") == file_hashes(tmp_path / "whole")
 
 
-def test_a_disk_that_loses_a_piece_fails_the_export(tokenize, texts, tmp_path, monkeypatch):
+def test_a_disk_that_loses_a_chunk_fails_the_export(tokenize, texts, tmp_path, monkeypatch):
     write = staging._InSharedFile.write
 
     def last_writer_wins(self, folder):

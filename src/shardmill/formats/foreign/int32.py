@@ -21,7 +21,7 @@ _DESCRIPTION, _PREPARATION, _READY = "dataset.json", "preparation.json", "READY"
 
 
 @dataclass(frozen=True)
-class Entry:
+class TokenRange:
     """The range of one file's ids that an entry of `dataset.json` names."""
 
     ids: Segment
@@ -48,7 +48,7 @@ def _resolve(root: str, path: str) -> str:
     return locate(os.path.join(root, path) if is_local(path) else path)
 
 
-def open_entry(given: Any, root: str) -> Entry:
+def open_entry(given: Any, root: str) -> TokenRange:
     """Check one entry of `dataset.json` against its file's size. A relative path starts from the folder `root`."""
     entry = {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
     path = entry.get("path", entry.get("bin")) if isinstance(entry, dict) else None
@@ -65,7 +65,7 @@ def open_entry(given: Any, root: str) -> Entry:
         )
     if "offset_tokens" not in entry and tokens != held:
         raise DataError(f"{source.url} holds {held:,} tokens, and its entry says {tokens:,} with no offset_tokens.")
-    return Entry(Segment(source, "<i4", 4 * offset, tokens), entry.get("sha256") and str(entry["sha256"]))
+    return TokenRange(Segment(source, "<i4", 4 * offset, tokens), entry.get("sha256") and str(entry["sha256"]))
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Description:
 
     root: str  # its folder
     settings: dict[str, Any]  # its whole content
-    splits: dict[str, list[Entry]]  # train, and validation if there is one
+    splits: dict[str, list[TokenRange]]  # train, and validation if there is one
 
 
 def open_description(url: str) -> Description:
@@ -116,17 +116,17 @@ def _check_ready(url: str, data: bytes, settings: dict[str, Any]) -> None:
         raise DataError(f"The preparation manifest {manifest} is missing or does not match manifest_sha256.")
 
 
-def _check_disjoint(train: list[Entry], validation: list[Entry]) -> None:
+def _check_disjoint(train: list[TokenRange], validation: list[TokenRange]) -> None:
     """Raise if any token is in both a train entry and a validation entry."""
 
-    def file_of(entry: Entry) -> object:
+    def file_of(entry: TokenRange) -> object:
         url = entry.ids.source.url
         if not is_local(url):
             return url
         status = os.stat(url)
         return status.st_dev, status.st_ino  # so that links count as one file
 
-    held_out: dict[object, list[Entry]] = {}
+    held_out: dict[object, list[TokenRange]] = {}
     for entry in validation:
         held_out.setdefault(file_of(entry), []).append(entry)
     for entry in train:

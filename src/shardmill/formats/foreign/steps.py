@@ -44,7 +44,7 @@ def trained_range(mask: Array) -> tuple[int, int] | None:
 
 
 @dataclass
-class Steps:
+class StepsArrays:
     """The three arrays of one split, opened by `open_split`."""
 
     ids: Segment
@@ -62,7 +62,7 @@ class Steps:
         return ids, starts, lengths
 
 
-def open_split(folder: Folder, split: str) -> Steps:
+def open_split(folder: Folder, split: str) -> StepsArrays:
     """Open the three `.npy` files of a split, which must have the same number of rows."""
     ids, mask_starts, lengths = (
         open_array(Source.at(folder / f"{split}_{name}.npy"), dimensions=2 if name == "ids" else 1) for name in ARRAYS
@@ -70,4 +70,4 @@ def open_split(folder: Folder, split: str) -> Steps:
     for array in (mask_starts, lengths):
         if array.count != ids.count:
             raise DataError(f"{array.source.url} has {array.count:,} rows, and {ids.source.url} has {ids.count:,}.")
-    return Steps(ids, mask_starts, lengths)
+    return StepsArrays(ids, mask_starts, lengths)

@@ -17,14 +17,14 @@ _OF_SIZES = "annotate --images"
 class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The options that decide which pixels a sample gives: which member, in which orientation, on which background.
 
-    Start from the defaults or from what a job has recorded, and put the user's arguments over them with `but`.
+    Start from the defaults or from what a job has recorded, and put the user's arguments over them: `with_arguments`.
     """
 
     upright: bool = True
     background: tuple[int, ...] | None = WHITE
     image_field: str | None = None
 
-    def but(
+    def with_arguments(
         self,
         upright: bool | None = None,
         background: Colour | None = None,
@@ -65,7 +65,7 @@ def model_of(bank: Bank) -> str | None:
 def settings_of_bank(bank: Bank) -> ImageSettings | None:
     """The settings with which `embed` has computed a bank. None for a bank from files, or from before version 3."""
     record = bank.embedding
-    return ImageSettings().but(record.upright, record.background, record.image_field) if record else None
+    return ImageSettings().with_arguments(record.upright, record.background, record.image_field) if record else None
 
 
 def record_of_bank(model: str, settings: ImageSettings) -> Embedding:

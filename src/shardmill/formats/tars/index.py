@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from shardmill.base.arrays import Array, Lazy, groups, spread
+from shardmill.base.arrays import Array, Lazy, expand_ranges, groups
 from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.provenance import SourceEntry
@@ -197,7 +197,7 @@ class TarIndex(Lazy):
         Gives two arrays with an entry for each member: its sample's index in `rows`, and its number.
         """
         starts, stops = self.members.bounds(rows)
-        owners, members = np.repeat(np.arange(len(rows)), stops - starts), spread(starts, stops)
+        owners, members = np.repeat(np.arange(len(rows)), stops - starts), expand_ranges(starts, stops)
         if names is None:
             return owners, members
         is_wanted = np.isin(self.members.values.take(members)[:, FIELD], field_ids(names))
@@ -234,7 +234,7 @@ class TarIndex(Lazy):
         first = self.members.values.offsets[self.shards_of(rows)]
         return np.where(in_shard == NONE, NONE, first + in_shard)
 
-    def chief_members(self, rows: Array) -> Array:
+    def primary_members(self, rows: Array) -> Array:
         """The member under which a bank lists each sample's vector: that of the column `image`, or else its first."""
         members = self.image_members(rows)
         members[members == NONE] = self.members.bounds(rows[members == NONE])[0]

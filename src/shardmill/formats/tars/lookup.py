@@ -10,14 +10,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardmill.base.arrays import Array, spread
+from shardmill.base.arrays import Array, expand_ranges
 from shardmill.formats.table import INT64, Field, Schema, TableReader
 
 KEY_HASH = Field("|S16")
 LOOKUP: Schema = {"key_hash": KEY_HASH, "row": INT64}
 
 
-def order_of_hashes(hashes: Array) -> Array:
+def argsort_hashes(hashes: Array) -> Array:
     """A stable argsort of 16-byte hashes. Presorting them by their first 8 bytes makes it several times faster."""
     hashes = np.ascontiguousarray(hashes)
     order = np.argsort(hashes.view(">u8")[::2].astype(np.uint64), kind="stable")
@@ -43,7 +43,7 @@ class Lookup:
 
     def matches(self, wanted: Array) -> tuple[Array, Array]:
         """Join many hashes with the table, shard by shard. Gives each match's index in `wanted`, and its row."""
-        order = order_of_hashes(wanted)
+        order = argsort_hashes(wanted)
         in_order = wanted[order]
         indices, rows = [], []
         for start, stop in pairwise(self._hashes.offset_list):
@@ -51,5 +51,5 @@ class Lookup:
             low, high = in_order.searchsorted(known[0], "left"), in_order.searchsorted(known[-1], "right")
             first, after = (known.searchsorted(in_order[low:high], side) for side in ("left", "right"))
             indices.append(np.repeat(order[low:high], after - first))
-            rows.append(self._rows.read(start, stop)[spread(first, after)])
+            rows.append(self._rows.read(start, stop)[expand_ranges(first, after)])
         return np.concatenate(indices), np.concatenate(rows)

@@ -14,7 +14,7 @@ Blocks = Iterable[bytes | Array]
 
 
 @dataclass(frozen=True)
-class Piece:
+class FileChunk:
     """A chunk of a long file, which one unit writes while others write the rest."""
 
     name: str  # of the file
@@ -30,24 +30,24 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Part:
+class OutputFile:
     """One file of an export. `write` fills it, unless it is long and `cut` lets it be written in chunks."""
 
     name: str
     size: int  # in bytes. An estimate will do, unless the file has a `cut`
     write: Callable[[BinaryIO], None]
     hashed: bool = False  # whether the format lists its SHA-256
-    cut: Callable[[int], list[Piece]] | None = None  # gives its chunks, of about so many bytes each
+    cut: Callable[[int], list[FileChunk]] | None = None  # gives its chunks, of about so many bytes each
 
     def __str__(self) -> str:
         return self.name
 
 
 @dataclass
-class Layout:
+class ExportLayout:
     """All the files of one export, as its format lays them out."""
 
-    parts: list[Part]
+    outputs: list[OutputFile]
     sharded: bool = False  # whether its splits are cut into several files
     # Takes the files' SHA-256 by name, and gives the small files that describe them and are written last.
     describe: Callable[[dict[str, str]], dict[str, bytes]] = lambda hashes: {}

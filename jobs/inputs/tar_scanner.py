@@ -21,6 +21,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardmill.base.heartbeat import heartbeat
+from shardmill.formats.table.digest import Digest, hash_each
 from shardmill.jobs.inputs.rows import Unreadable
 from shardmill.jobs.inputs.streams import compressed_as, refuse_failed_download
 from shardmill.storage.files import Source, is_local
@@ -53,7 +54,7 @@ ReadAt = Callable[[int, int], bytes]  # takes a size and an offset, as `os.pread
 
 
 @dataclass
-class Scan:
+class TarScan:
     """The regular files of one tar, and a count of its other members."""
 
     names: list[bytes] = field(default_factory=list)
@@ -92,7 +93,7 @@ class _RemoteReader:
         return min(max(64 * len(self._data), _AROUND_A_HEADER), LARGEST_REQUEST)
 
 
-def scan(read: ReadAt, size: int) -> Scan:
+def scan(read: ReadAt, size: int) -> TarScan:
     """List the members of a tar of `size` bytes, or of several concatenated ones. Raises `Unreadable` for any flaw."""
     scanner = _Scanner(read, size)
     try:
@@ -103,12 +104,26 @@ def scan(read: ReadAt, size: int) -> Scan:
     return scanner.found
 
 
+def content_digest(found: TarScan, read: ReadAt) -> Digest:
+    """A digest of every header, and of some bytes of the first and last members, since headers alone can be alike."""
+    header_hashes = np.array([header_hash for _, _, _, header_hash in found.places], np.uint64)
+    beginnings = [read(min(size, 1 << 16), offset) for _, offset, size, _ in found.places[:2] + found.places[-2:]]
+    return Digest.of(header_hashes) + Digest.of(hash_each(beginnings))
+
+
+def digest_of_tar(source: Source) -> Digest:
+    """Scan a tar for its `content_digest`, to compare it with an indexed one. A flawed tar gives the empty one."""
+    with contextlib.suppress(Unreadable), reading_at(source) as read:
+        return content_digest(scan(read, source.size), read)
+    return Digest()
+
+
 class _Scanner:
     def __init__(self, read: ReadAt, size: int) -> None:
         self._read, self._size = read, size
         self._headers: list[bytes] = []  # those whose checksums are still to be verified
         self._offsets: list[int] = []
-        self.found = Scan()
+        self.found = TarScan()
 
     def run(self) -> None:
         head = self._read(_BLOCK, 0)

@@ -7,8 +7,8 @@ import tarfile
 import pytest
 import webdataset
 
-from shardmill.jobs.index.scanner import scan
 from shardmill.jobs.inputs.rows import Unreadable
+from shardmill.jobs.inputs.tar_scanner import scan
 from tests.helpers import write_tar
 
 LONG = ["d" * 100 + f"/{letter * 25}.jpg" for letter in "ab"]
