@@ -15,7 +15,7 @@ import msgspec
 
 from shardmill.base.errors import DataError, require
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.attachments import Attachment, Bank, Selection
+from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import Kind
 from shardmill.formats.dataset.manifest import VERSION
 from shardmill.formats.rows.attributes import attribute_types
@@ -97,7 +97,7 @@ class PendingAttachment(Generic[A]):
     def _request(self) -> Request:
         manifest = self.dataset.manifest
         read = {"rows": manifest.fingerprint, "inputs": hash_json(self.inputs)}
-        title = f"{self.command} --name {self.name}" if self.kind is Bank else self.command
+        title = self.command if self.kind is Attribute else f"{self.command} --name {self.name}"
         return Request(title=title, kind=manifest.kind, options=self._named_options | read)
 
     @cached_property

@@ -124,19 +124,21 @@ def compute_tables(
     label: str,
     processor: BatchProcessor,
     reader: RowReader[Any],
+    options: object,
     first_row: int = 0,
     previous: Mapping[str, Table | None] | None = None,
     on_receipt: Callable[[Receipt], None] = lambda receipt: None,
 ) -> tuple[dict[str, Table], Findings]:
     """Run a processor on a reader's rows from `first_row` on. `previous` has the tables of the rows before that.
 
-    Gives the processor's tables and those of its attributes of a fixed type, each by its name.
+    `options` are those of the command that shape the results. Gives the processor's tables and those of its
+    attributes of a fixed type, each by its name.
     """
     before = {name: table for name, table in (previous or {}).items() if table}
     builders = {name: TableBuilder(build.folder, table.columns, table) for name, table in before.items()}
     findings, work = Findings(Finding), _ProcessUnit(processor, reader)
     if units := reader.units(first_row):
-        settings = [build.request.digest, processor.attributes, processor.settings(), reader.identity]
+        settings = [options, processor.attributes, processor.settings(), reader.identity]
         for receipt in build.receipts(label, work, units, settings, gpu=processor.needs_gpu):
             for name, schema in msgspec.convert(receipt.facts["schemas"], dict[str, Schema]).items():
                 if name not in builders:
@@ -185,8 +187,8 @@ def _compute_in_one_pass(
                 merge.add(receipt, reader.place_of)
 
         stage = label if dataset.manifest.traits.is_index else f"{label} {split}"
-        first_row = _rows_covered(pending[0], split)
-        tables, found = compute_tables(build, stage, processor, reader, first_row, previous, merge_inferred)
+        options, first_row = [each.record for each in pending], _rows_covered(pending[0], split)
+        tables, found = compute_tables(build, stage, processor, reader, options, first_row, previous, merge_inferred)
         for name, attribute in attributes.items():
             attribute.splits[split] = tables[_key_of(name)]
             attribute.evidence |= {each.format(split=split): tables[each] for each in processor.evidence_of(name)}

@@ -59,7 +59,8 @@ class KeyField(BatchProcessor):
     def read_hashes(self, build: Build, previous: Table | None) -> Table:
         """The table of all the samples' hashes. No tar is read for the samples that `previous` covers."""
         first_row = previous.rows if previous else 0
-        tables, findings = compute_tables(build, "read keys", self, self.samples, first_row, {"keys": previous})
+        field = [self.member, self.path]
+        tables, findings = compute_tables(build, "read keys", self, self.samples, field, first_row, {"keys": previous})
         if keyless := findings["keyless"]:
             some = name_samples(self.samples.index, keyless)
             build.outcome.remarks.append(f"Samples without a key in {self.member}.{self.path}: {some}.")

@@ -65,7 +65,9 @@ class Participant:
             before = self.present.evidence.get(signatures_of(split))
         processor, reader = ComputeSignatures(dataset=self.dataset, exact=self.exact), TokenReader(self.dataset, split)
         first_row, previous = before.rows if before else 0, {SIGNATURES: before}
-        tables, findings = compute_tables(self.build, f"hash {split}", processor, reader, first_row, previous)
+        tables, findings = compute_tables(
+            self.build, f"hash {split}", processor, reader, self.method, first_row, previous
+        )
         self.signatures[split] = tables[SIGNATURES]
         self.with_unknown_tokens += findings[WITH_UNKNOWN_TOKENS].count
 

@@ -25,7 +25,7 @@ from shardmill.jobs.attach.columns import BatchProcessor, Result
 from shardmill.jobs.dedup import minhash
 from shardmill.jobs.dedup.minhash import BINS, LONG_BINS, MinHashes
 from shardmill.jobs.frame.findings import Finding
-from shardmill.jobs.stored.tokens import METHOD, Chunk, RowPart, TokenRows
+from shardmill.jobs.stored.tokens import Chunk, RowPart, TokenRows
 from shardmill.jobs.text.segmentation import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.text.words import Words
 
@@ -60,9 +60,6 @@ class ComputeSignatures(BatchProcessor):
 
     def tables(self) -> dict[str, Schema]:
         return {SIGNATURES: signature_columns(self.dataset, self.exact)}
-
-    def settings(self) -> object:
-        return METHOD
 
     def __call__(self, rows: TokenRows) -> Result:
         unknown, columns = rows.count_unknown_tokens(), {}

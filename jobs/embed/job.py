@@ -164,7 +164,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
         decoders=options.decoders,
     )
     previous = {"vectors": before.vectors, "links": before.links} if before else {}
-    tables, findings = compute_tables(build, "embed", processor, reader, ledger.read, previous)
+    tables, findings = compute_tables(build, "embed", processor, reader, pending.options, ledger.read, previous)
     dropped = {reason: finding.count for reason, finding in findings.items()}
     ledger += Ledger(read=samples, written=samples - sum(dropped.values()), dropped=dropped)
     if not ledger.written:

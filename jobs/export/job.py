@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import Table
 from shardmill.formats.table.digest import hash_json
@@ -117,6 +117,8 @@ class _Export:
             if self._layout.survey:
                 self._layout.survey(self._build)
             files = stage_outputs(self._build, self._layout.outputs)
+        except DamagedData:
+            raise
         except DataError:  # the format cannot hold this dataset, so there is nothing to resume
             self._build.workers.runner.close()
             self._build.discard_work()
@@ -169,6 +171,8 @@ def export_in_place(build: Build, options: ExportSettings | None) -> None:
                 _renew(build, record.options)
         except DataError as error:  # the job itself has succeeded
             _remove_stale_export(build, record, error)
+            if isinstance(error, DamagedData):
+                raise
 
 
 def _renew(build: Build, options: ExportSettings) -> None:

@@ -29,7 +29,15 @@ from shardmill.jobs.frame.stage import NumberedUnit, Receipt
 
 _GROUP_VALUES, _GROUP_ROWS = 1 << 22, 1 << 16  # the most in a row group
 _FILE_ROWS = 1 << 22
-_ARROW_TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "float": pa.float64(), "string": pa.string()}
+_ARROW_TYPES = {
+    "boolean": pa.bool_(),
+    "integer": pa.int64(),
+    "float": pa.float64(),
+    "string": pa.string(),
+    "float32 vector": pa.list_(pa.float32()),
+    "float16 vector": pa.list_(pa.float16()),
+    "spans": pa.list_(pa.list_(pa.int64())),
+}
 _SPLIT_NAME = re.compile(r"\w+(\.\w+)*").fullmatch
 
 
@@ -155,10 +163,12 @@ def _row_group(rows: _FileRows, first: int, offsets: Array, record_schema: Any) 
         records = rows.records(first, offsets, pa.struct(record_schema))
         columns = dict(zip(record_schema.names, records.flatten(), strict=True))
     for name, attribute in dataset.manifest.attributes.items():
-        values = pa.array(attribute_at(dataset, name, split.stored_name, stored_rows), _ARROW_TYPES[attribute.type])
+        values: Any = attribute_at(dataset, name, split.stored_name, stored_rows)
+        if attribute.type == "spans":  # Arrow takes no matrices
+            values = [None if spans is None else spans.tolist() for spans in values]
         while name in columns:
             name = f"attribute_{name}"
-        columns[name] = values
+        columns[name] = pa.array(values, _ARROW_TYPES[attribute.type])
     return pa.table(columns)
 
 

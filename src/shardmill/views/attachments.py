@@ -8,6 +8,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS
 from shardmill.formats.rows.attributes import Values, read_values
 from shardmill.formats.rows.evidence import DUPLICATE, DuplicateFacts, changed_elsewhere, marks_in
 from shardmill.views.markup import shortened
@@ -84,6 +85,11 @@ def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
     }
     if attribute.type == "string":
         return found | _of_strings(read)
+    if VALUE_COLUMNS[attribute.type]["value"].ends:
+        lengths = np.concatenate(
+            [np.diff(values.offsets)[values.known] for values in read if values.offsets is not None]
+        )
+        return found | _of_numbers(lengths) | {"of_lengths": True}
     numbers = np.concatenate([values.data[values.known] for values in read])
     if attribute.type == "boolean":
         return found | {"counts": {"true": int(numbers.sum()), "false": int((~numbers).sum())}}

@@ -95,7 +95,8 @@ def _attributes(dataset: Dataset, split: str, row: int) -> Iterator[str]:
     for name, attribute in dataset.manifest.attributes.items():
         if split in attribute.splits and row < attribute.splits[split].rows:
             [value] = read_values(dataset, name, split, row, row + 1).to_list()
-            yield f"{name} = {'null' if value is None else repr(value):.300}"
+            shown = value.tolist() if hasattr(value, "tolist") else value
+            yield f"{name} = {'null' if value is None else repr(shown):.300}"
 
 
 def _beside_its_kept_row(marked: RenderedRow, dataset: Dataset, part: Part, row: int, similarity: float) -> str:

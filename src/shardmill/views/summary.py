@@ -206,7 +206,9 @@ def _staleness(attachment: dict[str, Any]) -> str:
 def _distribution(found: dict[str, Any]) -> str:
     if "quartiles" in found:
         low, *middle, high = (f"{value:,.6g}" for value in found["quartiles"])
-        parts = [f"from {low} to {high}, with the quartiles {', '.join(middle)}"]
+        parts = [
+            f"{'lengths ' * found.get('of_lengths', False)}from {low} to {high}, with the quartiles {', '.join(middle)}"
+        ]
     else:
         parts = [f"{count:,} {value}" for value, count in list(found["counts"].items())[:_MOST_VALUES]]
     if found.get("distinct", 0) > _MOST_VALUES:

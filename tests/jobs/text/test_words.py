@@ -12,9 +12,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from shardmill.base.errors import DamagedData
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
-from shardmill.jobs.stored import row_text
-from shardmill.jobs.stored.row_text import RowText
-from shardmill.jobs.text.normalizing import NormalizedTokens
+from shardmill.jobs.stored.tokens import LONGEST_NGRAM, TokenReader
 from shardmill.jobs.text.token_text import TokenText, token_bytes
 from shardmill.jobs.text.words import Words
 from tests import helpers
@@ -104,11 +102,13 @@ def test_a_rows_words_do_not_depend_on_its_neighbours(strict):
     assert contents(texts, strict) == [contents([text], strict)[0] for text in texts]
 
 
+def batches_of(path):
+    reader = TokenReader(Dataset.open(path), "train")
+    return [rows for unit in reader.units() for rows in reader.batches(unit)]
+
+
 def pieces_of(path):
-    dataset = Dataset.open(path)
-    tokens = NormalizedTokens.of(TokenText.of(dataset))
-    blocks = RowText(dataset, "train").words(0, len(dataset.split("train")), tokens, strict=True)
-    return [piece.words for pieces in blocks for piece in pieces]
+    return [chunk.words for rows in batches_of(path) for chunk in rows.words(strict=True)]
 
 
 def stored_contents(path):
@@ -153,13 +153,13 @@ def test_byte_fallback_and_word_endings_are_decoded():
 
 @pytest.mark.parametrize(("tokenizer", "bos"), [("tiny", False), ("tiny", True), ("t5", False)])
 def test_the_hash_of_a_rows_text_is_that_of_the_text_as_it_was_given(tokenize, tiny, monkeypatch, tokenizer, bos):
-    monkeypatch.setattr(row_text, "BLOCK_TOKENS", 40)
+    monkeypatch.setattr(TokenReader, "batch_values", 40)
     texts = ["The mill turns.", "a", "Wheat and rye, " * 30 + "and oats."]
     if tokenizer == "tiny":
         texts += [" a", "a ", f"a{helpers.EOS}", *helpers.make_texts(50, random.Random(0))]
     name = tiny if tokenizer == "tiny" else helpers.downloaded("google-t5/t5-small")
-    dataset = Dataset.open(tokenize(texts, tokenizer=name, bos=bos).path)
-    hashers = RowText(dataset, "train").hashes(0, len(texts), TokenText.of(dataset), xxh3_64)
+    batches = batches_of(tokenize(texts, tokenizer=name, bos=bos).path)
+    hashers = [hasher for rows in batches for hasher in rows.hash_text(xxh3_64)]
     assert [hasher.intdigest() for hasher in hashers] == [xxh3_64_intdigest(text.encode()) for text in texts]
 
 
@@ -180,11 +180,11 @@ def test_ngrams_have_equal_hashes_only_if_their_words_and_the_symbols_between_th
 @pytest.mark.parametrize("size", [37, 80, 333])
 def test_a_row_read_in_pieces_has_every_ngram_of_the_whole_and_no_other(tokenize, monkeypatch, size):
     def ngrams(pieces):
-        return {each for words in pieces for each in words.all_ngrams(row_text.LONGEST_NGRAM).tolist() if each}
+        return {each for words in pieces for each in words.all_ngrams(LONGEST_NGRAM).tolist() if each}
 
     path = tokenize([" ".join(helpers.make_texts(40, random.Random(size))).replace(",", "").replace(";", "")]).path
     whole = pieces_of(path)
-    monkeypatch.setattr(row_text, "BLOCK_TOKENS", size)
+    monkeypatch.setattr(TokenReader, "batch_values", size)
     assert len(whole) == 1
     assert len(pieces := pieces_of(path)) > 2
     assert ngrams(pieces) == ngrams(whole) != set()

@@ -36,9 +36,9 @@ def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
     def jpegs(shard: int) -> tuple[Array, Array]:
         """The entries of the split's JPEG members in one tar, and the sample of each, counted within that tar."""
         owners, _, members = index.members_in_range(first_rows[shard], first_rows[shard + 1])
-        is_of_the_split = split.holds(first_rows[shard], first_rows[shard + 1])[owners]
-        is_wanted = is_of_the_split & np.isin(members[:, FIELD], list(stems))
-        return members[is_wanted], owners[is_wanted]
+        is_a_jpeg = np.isin(members[:, FIELD], list(stems))
+        copies = split.repeats(first_rows[shard], first_rows[shard + 1])[owners] * is_a_jpeg
+        return members.repeat(copies, axis=0), owners.repeat(copies)
 
     def keys(shard: int) -> list[str]:
         members, owners = jpegs(shard)
