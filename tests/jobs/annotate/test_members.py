@@ -68,12 +68,15 @@ def test_only_what_is_needed_is_read(tmp_path, reads):
     shardmill.index(write_download(tmp_path / "d", [7], 1, size=lambda _: (9, 5)), out=index, append=True, **HERE)
     shardmill.annotate(index, **job)
     assert len(reads) == 3
-    assert values(index, "similarity") == [0, 0.01, 0.02, 0.07] and values(index, "caption")[2:] == ["n° 2", "n° 7"]
-    assert values(index, "width") == [48, 48, 48, 9] and values(index, "height") == [40, 40, 40, 5]
+    assert values(index, "similarity") == [0, 0.01, 0.02, 0.07]
+    assert values(index, "caption")[2:] == ["n° 2", "n° 7"]
+    assert values(index, "width") == [48, 48, 48, 9]
+    assert values(index, "height") == [40, 40, 40, 5]
 
     shardmill.prune(index, "height")
     shardmill.annotate(index, **job)
-    assert values(index, "height") == [40, 40, 40, 5] and "all is whole" in shardmill.verify(index)
+    assert values(index, "height") == [40, 40, 40, 5]
+    assert "all is whole" in shardmill.verify(index)
 
 
 def test_bad_and_missing_members_are_counted_and_named(index_of):
@@ -97,7 +100,8 @@ def test_bad_and_missing_members_are_counted_and_named(index_of):
         "undecodable": 1,
     }
     assert re.search(r"cannot be read: 2, namely 'cut' in \S*a.tar, 'page' in", str(summary))
-    assert values(index, "score") == [1, 0.5, None, None, None] and values(index, "label")[:2] == [3, None]
+    assert values(index, "score") == [1, 0.5, None, None, None]
+    assert values(index, "label")[:2] == [3, None]
     assert values(index, "readable") == [True, False, False, False, True]
     assert values(index, "width") == [300, None, None, None, 48]
 
@@ -134,7 +138,8 @@ def test_a_damaged_attribute_is_named_once_and_made_again(index_of):
     Path(index, Dataset.open(index).manifest.attributes["height"].splits["train"].list_name).unlink()
     [remark] = shardmill.annotate(index, **job).remarks
     assert remark.endswith("The attribute 'height' is being made again.")
-    assert values(index, "height") == [32] and "all is whole" in shardmill.verify(index)
+    assert values(index, "height") == [32]
+    assert "all is whole" in shardmill.verify(index)
 
 
 def test_other_datasets_need_files(tokenize):
@@ -161,7 +166,8 @@ def test_the_page_has_captions_and_a_plot_of_sizes(index_of, tmp_path):
         ]
         wide, tall = re.findall(r'<circle cx="(.*?)" cy="(.*?)" r=".*?"><title>(.*?)<', page)
         assert (wide[2], tall[2]) == ("64 x 32: 2", "16 x 128: 1")
-        assert float(wide[0]) > float(tall[0]) and float(wide[1]) > float(tall[1])
+        assert float(wide[0]) > float(tall[0])
+        assert float(wide[1]) > float(tall[1])
         shardmill.annotate(index, images=True, **HERE)
 
 
@@ -169,7 +175,8 @@ def test_show_gives_an_images_size_and_saves_it(index_of, tmp_path):
     data = encoded(photo((60, 36)), orientation=6)
     index = index_of([("a.txt", b"x"), ("b.jpg", data), ("c.jpg", b"no")])
     printed = run("show", index, "--key", "b", "--save", tmp_path / "b.jpg").stdout
-    assert "JPEG image of 60 x 36, stored sideways" in printed and (tmp_path / "b.jpg").read_bytes() == data
+    assert "JPEG image of 60 x 36, stored sideways" in printed
+    assert (tmp_path / "b.jpg").read_bytes() == data
     assert "not readable: it is no image" in shardmill.show(index, 2)
     with pytest.raises(DataError, match="'a' has no image"):
         shardmill.show(index, 0, save=tmp_path / "a.jpg")

@@ -29,13 +29,15 @@ def test_after_an_append_the_new_validation_rows_get_the_mark_and_the_selection_
         assert flags == [row >= len(old) and n < 60 for row, n in enumerate(numbers)]
         assert values(path, "copies", split) == [2 if n < 60 else 1 for n in numbers]
     leaked = sum(n in trained for n in values(path, "n", "val"))
-    assert leaked > 5 and f"{leaked} val documents duplicate training rows that came before them" in str(summary)
+    assert leaked > 5
+    assert f"{leaked} val documents duplicate training rows that came before them" in str(summary)
 
     assert values(path, "n", "clean") == trained
     select(path, "clean", "not duplicate")
     select(path, "fair", "not duplicate", split="val")
     grown = values(path, "n", "clean")
-    assert grown[: len(trained)] == trained and min(grown[len(trained) :]) >= 60
+    assert grown[: len(trained)] == trained
+    assert min(grown[len(trained) :]) >= 60
     assert sorted(grown + values(path, "n", "fair")) == list(range(70))
     assert opened.attribute("n").tolist() == trained
     shardmill.verify(path, quiet=True)
@@ -46,7 +48,8 @@ def test_a_later_dataset_changes_no_mark_of_an_earlier_one(store):
     shardmill.dedup(first, **HERE)
     second = store([(n, " more", 1) for n in range(30)], "b", val_ratio=0.4)
     shardmill.dedup([first, second], **HERE)
-    assert not marks(first) and values(first, "copies") == [2] * 20
+    assert not marks(first)
+    assert values(first, "copies") == [2] * 20
     for split in ("train", "val"):
         assert values(second, "duplicate", split) == [n < 20 for n in values(second, "n", split)]
 
@@ -105,7 +108,8 @@ def test_prefer_chooses_among_new_rows_and_only_overwrite_lets_it_displace_an_ol
     with pytest.raises(DataError, match="another attribute named .* from dedup --threshold 0.8 --prefer 'score desc'"):
         shardmill.dedup(path, prefer="score", **HERE)
     summary = shardmill.dedup(path, prefer="score desc", overwrite=True, **HERE)
-    assert marks(path) == {0: 2, 1: 2, 3: 4} and values(path, "score", "clean") == [5, 3]
+    assert marks(path) == {0: 2, 1: 2, 3: 4}
+    assert values(path, "score", "clean") == [5, 3]
     assert "The selections 'clean' (from 1 to 2 rows) were made again. Loader states" in str(summary)
 
 
@@ -229,9 +233,8 @@ def test_a_fraction_has_the_same_rows_under_any_tokenizer(tokenize, texts, tmp_p
     ]
     for path in paths:
         select(path, "some", fraction=0.1)
-    assert (
-        values(paths[0], "n", "some") == values(paths[1], "n", "some") and 15 < len(values(paths[0], "n", "some")) < 45
-    )
+    assert values(paths[0], "n", "some") == values(paths[1], "n", "some")
+    assert 15 < len(values(paths[0], "n", "some")) < 45
 
 
 def test_an_imported_dataset_draws_the_same_fraction_from_its_decoded_text(tokenize, texts, tiny, tmp_path):

@@ -37,4 +37,5 @@ def test_an_end_in_each_stage_resumes_to_the_same_bytes(tokenize, tmp_path, monk
             getattr(shardmill, job)(start, **options)
         resumed = getattr(shardmill, job)(shutil.copytree(start, tmp_path / f"resumed-{number}"), **options)
         assert file_hashes(resumed.path) == file_hashes(calm.path)
-        assert resumed.stages[stage]["resumed_units"] == 1 and "not used" not in str(resumed)
+        assert resumed.stages[stage]["resumed_units"] == 1
+        assert "not used" not in str(resumed)

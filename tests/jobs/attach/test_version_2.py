@@ -41,7 +41,8 @@ def test_repeating_a_command_notices_that_its_marks_are_from_the_faulty_method(s
     state = ResumableLoader(TokenWindows(path, 2, "clean"), 1).state_dict()
     shardmill.dedup(path, overwrite=True, **HERE)
     shardmill.decontaminate(path, against=items, overwrite=True, **HERE)
-    assert values(path, "copies") == [2, 2, 1, 1] and values(path, "contaminated") == [False, False, True, False]
+    assert values(path, "copies") == [2, 2, 1, 1]
+    assert values(path, "contaminated") == [False, False, True, False]
     assert "faulty" not in str(shardmill.info(path))
     ResumableLoader(TokenWindows(path, 2, "clean"), 1).load_state_dict(state)
     assert shardmill.dedup(path, **HERE).status == "unchanged"
@@ -57,7 +58,8 @@ def test_the_old_signatures_are_not_used_again(stored):
 def test_a_selection_on_old_marks_has_stand_ins_and_says_where_the_marks_are_from(stored):
     path = stored("chosen")
     summary = select(path, "unscored", "score is null and not duplicate")
-    assert values(path, "lang", "unscored") == ["en"] and summary.findings["stand_ins"] == 1
+    assert values(path, "lang", "unscored") == ["en"]
+    assert summary.findings["stand_ins"] == 1
     assert "faulty method" in str(summary)
 
 
@@ -75,7 +77,8 @@ def test_an_old_fraction_grows_by_its_own_rule_until_it_is_overwritten(stored):
     append(path, [{"text": f"sack {n}", "n": n} for n in range(40, 80)], "n")
     select(path, "third", fraction=0.3, seed=2)
     grown = values(path, "n", "third")
-    assert [n for n in grown if n < 40] == before and len(grown) > len(before)
+    assert [n for n in grown if n < 40] == before
+    assert len(grown) > len(before)
     select(path, "new", fraction=0.3, seed=2)
     select(path, "third", fraction=0.3, seed=2, overwrite=True)
     assert values(path, "n", "third") == values(path, "n", "new") != grown
@@ -85,7 +88,8 @@ def test_an_old_chain_is_made_again_from_its_description(stored):
     path = stored("chain")
     half = values(path, "n", "half")
     summary = annotate(path, "rank", lambda n: n - 10, overwrite=True)
-    assert values(path, "n", "top") == list(range(20, 40)) and values(path, "n", "half") == [n for n in half if n >= 20]
+    assert values(path, "n", "top") == list(range(20, 40))
+    assert values(path, "n", "half") == [n for n in half if n >= 20]
     assert "The selections 'top' (from 30 to 20 rows), 'half'" in str(summary)
 
 

@@ -47,7 +47,8 @@ def test_the_marks_and_each_files_hits_are_those_of_a_plain_search(
         files[write_rows(tmp_path / f"{name}.jsonl", [{"q": item} for item in items])] = items
     found, summary = contaminated(tokenize(texts).path, list(files))
     hit = [{row for row, text in enumerate(texts) if any(holds(text, item) for item in own)} for own in files.values()]
-    assert found == sorted(set.union(*hit)) and 10 < len(found) < 50
+    assert found == sorted(set.union(*hit))
+    assert 10 < len(found) < 50
     assert summary.findings["files"] == [
         {"name": str(file), "items": 30, "too_short": sum(len(words(item)) < 5 for item in items), "rows": len(rows)}
         for (file, items), rows in zip(files.items(), hit, strict=True)
@@ -118,7 +119,8 @@ def test_among_many_sums_only_the_items_themselves_are_marked(tokenize, tmp_path
     chosen = sorted(random.Random(0).sample(range(0, len(sums), 2), 50))
     against = write_rows(tmp_path / "t.jsonl", [{"q": sums[n]} for n in chosen] + [{"q": "1, 2, 3, 4, 5, 6"}])
     found, summary = contaminated(tokenize([*sums, "1 2 3 4 5 6"]).path, against, min_words=4)
-    assert found == chosen and "or only numbers, and would match by chance: 1 items" in str(summary)
+    assert found == chosen
+    assert "or only numbers, and would match by chance: 1 items" in str(summary)
 
 
 def test_several_datasets_are_searched_under_a_name_of_their_own(tokenize, tmp_path, smol):
@@ -126,16 +128,19 @@ def test_several_datasets_are_searched_under_a_name_of_their_own(tokenize, tmp_p
     against, other = (write_rows(tmp_path / f"{n}.jsonl", [{"q": q}]) for n, q in enumerate([QUESTION, "a b c d e"]))
     contaminated(first, other)
     printed = run("decontaminate", first, second, "--against", against, "--name", "in_quiz", "--workers", 0).stdout
-    assert printed.count("Marked as in_quiz: 1 of 2 train documents") == 2 and f"{second}: Marked" in printed
+    assert printed.count("Marked as in_quiz: 1 of 2 train documents") == 2
+    assert f"{second}: Marked" in printed
     marks = [TokenDocuments(path).attribute("in_quiz").tolist() for path in (first, second)]
-    assert marks == [[False, True], [True, False]] and not TokenDocuments(first).attribute("contaminated").any()
+    assert marks == [[False, True], [True, False]]
+    assert not TokenDocuments(first).attribute("contaminated").any()
     assert QUESTION in shardmill.show(second, 0).split("It holds this test item")[1]
 
     options = {"against": against, "name": "in_quiz", **HERE}
     assert shardmill.decontaminate([first, second], **options).status == "unchanged"
     tokenize([f"Again: {QUESTION}"], "b", tokenizer=smol, append=True)
     summary = shardmill.decontaminate([first, second], **options)
-    assert summary.status == "written" and summary.findings["datasets"][second]["marked"] == {"train": 2}
+    assert summary.status == "written"
+    assert summary.findings["datasets"][second]["marked"] == {"train": 2}
     with pytest.raises(DataError, match="already has another attribute named 'contaminated'"):
         shardmill.decontaminate([second, first], against=against, **HERE)
     assert "contaminated" not in shardmill.info(second).attributes
@@ -149,7 +154,8 @@ def test_every_format_gives_the_same_marks_and_show_gives_the_item(tokenize, tmp
         csv.writer(file).writerows([rows[0], *map(dict.values, rows)])
     for file, place in ((tmp_path / "t.parquet", "row 2"), (tmp_path / "t.csv", "line 3")):
         found, summary = contaminated(path, file, field="question", overwrite=True)
-        assert found == [1] and "1 items, such as 'Why?'" in str(summary)
+        assert found == [1]
+        assert "1 items, such as 'Why?'" in str(summary)
         assert shardmill.show(path, 1).endswith(f"from {file}, {place}:\n\n{QUESTION}")
     assert contaminated(path, write_rows(tmp_path / "t.jsonl", [{"nested": rows}]), overwrite=True)[0] == [0, 1]
 
@@ -166,7 +172,8 @@ def test_a_character_of_an_unspaced_script_counts_as_half_a_word(tokenize, tmp_p
     path = tokenize([text[:25], f"{text[10:20]}，{text[20:36]}", text[60:72], text[90:]]).path
     against = write_rows(tmp_path / "t.jsonl", [{"q": text[:50]}, {"q": text[61:71]}, {"q": text[91:]}])
     found, summary = contaminated(path, against)
-    assert found == [1, 2] and summary.findings["files"][0]["too_short"] == 1
+    assert found == [1, 2]
+    assert summary.findings["files"][0]["too_short"] == 1
 
 
 def test_an_append_scans_only_the_new_rows(tokenize, tmp_path, monkeypatch):
@@ -177,8 +184,10 @@ def test_an_append_scans_only_the_new_rows(tokenize, tmp_path, monkeypatch):
     scanned, scan = [], decontaminate._Scan.__call__
     monkeypatch.setattr(decontaminate._Scan, "__call__", lambda self, unit: scanned.append(unit) or scan(self, unit))
     found, summary = contaminated(path, against)
-    assert found == [1, 2] and summary.findings["files"][0]["rows"] == 2
-    assert [(unit.start, unit.stop) for unit in scanned] == [(2, 4)] and QUESTION in shardmill.show(path, 2)
+    assert found == [1, 2]
+    assert summary.findings["files"][0]["rows"] == 2
+    assert [(unit.start, unit.stop) for unit in scanned] == [(2, 4)]
+    assert QUESTION in shardmill.show(path, 2)
 
 
 def test_prompts_are_searched_too_and_a_shell_pattern_names_several_files(tmp_path, smol):
@@ -223,7 +232,8 @@ def test_an_item_loses_what_the_tokenizer_has_dropped_from_the_rows(tokenize, tm
     ]
     path = tokenize([f"Q: {item}" for item in items], tokenizer=downloaded(name), eos=False).path
     marked, summary = contaminated(path, write_rows(tmp_path / "t.jsonl", [{"q": item} for item in items]))
-    assert marked == found and summary.findings["files"][0]["too_short"] == 3 - len(found)
+    assert marked == found
+    assert summary.findings["files"][0]["too_short"] == 3 - len(found)
 
 
 @pytest.mark.parametrize(

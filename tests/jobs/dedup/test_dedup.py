@@ -51,7 +51,8 @@ def test_against_exact_jaccard_by_brute_force(tokenize):
     found, exact = marked(tokenize, texts), similarities(texts)
     close = [pair for pair, similarity in exact.items() if similarity >= 0.9]
     missed = [pair for pair in close if not found.keys() & set(pair)]
-    assert len(close) > 300 and len(missed) <= 0.01 * len(close)
+    assert len(close) > 300
+    assert len(missed) <= 0.01 * len(close)
     assert min(exact[kept, row] for row, kept in found.items()) >= 0.6
     assert sum(0.3 < similarity < 0.6 for similarity in exact.values()) > 200, "nothing could have been marked wrongly"
 
@@ -63,7 +64,8 @@ def test_a_chain_of_small_edits_is_thinned_and_does_not_collapse(tokenize):
     found, exact = marked(tokenize, texts), similarities(texts)
     assert min(exact[kept, row] for row, kept in found.items()) >= 0.6
     kept = [row for row in range(len(texts)) if row not in found]
-    assert len(kept) > 8 and max(exact.get(pair, 0) for pair in combinations(kept, 2)) < 0.9
+    assert len(kept) > 8
+    assert max(exact.get(pair, 0) for pair in combinations(kept, 2)) < 0.9
 
 
 def test_case_spacing_and_punctuation_are_ignored_in_any_script_and_at_any_length(tokenize):
@@ -101,7 +103,8 @@ def test_the_marks_do_not_depend_on_the_units(tokenize, request):
     whole = marked(tokenize, texts)
     request.getfixturevalue("small_stages"), request.getfixturevalue("small_units")
     summary = shardmill.dedup(tokenize(texts, "cut").path, **HERE)
-    assert marks(summary.path) == whole and len(whole) > 20
+    assert marks(summary.path) == whole
+    assert len(whole) > 20
     assert any(stage.startswith("combine") for stage in summary.stages)
 
 
@@ -123,7 +126,9 @@ def test_validation_rows_win_and_then_the_earlier_dataset(tokenize, smol):
     second = tokenize(list(map(restyled, texts[20:])), "second", tokenizer=smol, val_ratio=0.3).path
     summary = shardmill.dedup([first, second], **HERE)
     held_out = len(marks(first))
-    assert 0 < held_out < 20 and not marks(second, "val") and len(marks(second)) == 20 - held_out
+    assert 0 < held_out < 20
+    assert not marks(second, "val")
+    assert len(marks(second)) == 20 - held_out
     for path, split, other in ((first, "val", second), (second, "train", first)):
         parts = {
             (part.url, part.split) for part, _, _ in (kept_row(Dataset.open(path), "train", r) for r in marks(path))
@@ -160,7 +165,8 @@ def test_an_append_signs_only_the_new_rows(tokenize, monkeypatch):
     assert [(unit.start, unit.stop) for unit in signed] == [(80, 121)]
     extended = marks(path)
     shardmill.dedup(path, overwrite=True, **HERE)
-    assert marks(path) == extended and extended[120] == 0
+    assert marks(path) == extended
+    assert extended[120] == 0
 
 
 def test_a_shared_system_prompt_or_a_stock_answer_makes_no_duplicates(tmp_path, smol):
@@ -187,7 +193,8 @@ def test_version_1_is_read_in_place(tmp_path, kind):
     before = shardmill.info(second)
     summary = shardmill.dedup([first, second], **HERE)
     assert summary.findings["marked"][str(second)] == {name: split["rows"] for name, split in before.splits.items()}
-    assert not marks(first) and shardmill.info(second).fingerprint == before.fingerprint
+    assert not marks(first)
+    assert shardmill.info(second).fingerprint == before.fingerprint
     shardmill.verify(second, quiet=True)
 
 
@@ -196,7 +203,8 @@ def test_ids_without_a_tokenizer_count_as_words(tokenize, tmp_path):
     source = tokenize([text, f"{text} more", text.upper()]).path
     files = shardmill.export(source, format="megatron", out=tmp_path / "megatron", **HERE).path
     bare = shardmill.import_(files, format="megatron", vocab_size=600, out=tmp_path / "bare", **HERE).path
-    assert "each id counts as a word" in str(shardmill.dedup(bare, **HERE)) and marks(bare) == {1: 0}
+    assert "each id counts as a word" in str(shardmill.dedup(bare, **HERE))
+    assert marks(bare) == {1: 0}
     with pytest.raises(DataError, match="one has no tokenizer.json"):
         shardmill.dedup([source, bare], overwrite=True, **HERE)
     with pytest.raises(DataError, match="decontaminate compares text"):
@@ -215,7 +223,8 @@ def test_what_cannot_be_compared_is_refused_and_a_dry_run_writes_nothing(tokeniz
         with pytest.raises(error, match=message):
             shardmill.dedup(paths, **HERE)
     assert shardmill.dedup(path, dry_run=True, **HERE).status == "planned"
-    assert file_hashes(path) == before and not (tmp_path / "missing").exists()
+    assert file_hashes(path) == before
+    assert not (tmp_path / "missing").exists()
 
 
 def test_show_puts_the_two_side_by_side(tokenize):
@@ -225,5 +234,6 @@ def test_show_puts_the_two_side_by_side(tokenize):
     shown = shardmill.show(path, 1)
     [differing] = [line.split() for line in shown.splitlines() if " ! " in line]
     assert differing == ["\\x1b[31mrye<|endoftext|>", "!", "wheat<|endoftext|>"]
-    assert "duplicate = True" in shown and "of train document 0, from" in shown
+    assert "duplicate = True" in shown
+    assert "of train document 0, from" in shown
     assert "the kept row" not in shardmill.show(path, 0)

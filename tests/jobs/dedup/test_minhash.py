@@ -21,7 +21,8 @@ def test_signatures_estimate_the_similarity_at_any_length(length):
     seconds = [" ".join(text.split()[: length * 3 // 4] + ["new"] * 3) for text in firsts]
     exact = [oracle.jaccard(*map(oracle.shingles, pair)) for pair in zip(firsts, seconds, strict=True)]
     errors = jaccard(signed(firsts).bins(), signed(seconds).bins()) - exact
-    assert abs(errors.mean()) < 0.01 and errors.std() < 0.035
+    assert abs(errors.mean()) < 0.01
+    assert errors.std() < 0.035
 
 
 @pytest.mark.parametrize("length", [1, 5, 6, 30])

@@ -33,7 +33,8 @@ def count_marked(path, **options):
 def test_rows_that_differ_in_operators_signs_separators_or_boundaries_are_distinct(tokenize, gpt2, exact):
     texts = [text for pair in PAIRS for text in pair]
     path = tokenize(texts + texts[:2], tokenizer=gpt2).path
-    assert count_marked(path, exact=exact) == 2 and marks(path) == {len(texts): 0, len(texts) + 1: 1}
+    assert count_marked(path, exact=exact) == 2
+    assert marks(path) == {len(texts): 0, len(texts) + 1: 1}
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -52,7 +53,8 @@ def test_examples_that_differ_in_a_sign_are_distinct(tmp_path, smol, exact):
     ]
     source = write_rows(tmp_path / "in.jsonl", rows)
     path = shardmill.sft(source, tokenizer=smol, max_length=99, val_ratio=0, out=tmp_path / "sft", **HERE).path
-    assert count_marked(path, exact=exact) == 1 and marks(path) == {6: 3}
+    assert count_marked(path, exact=exact) == 1
+    assert marks(path) == {6: 3}
 
 
 def test_exact_means_the_same_text_under_any_tokenizer(tokenize, smol):
@@ -106,7 +108,8 @@ def test_repetitive_rows_and_rows_with_long_runs_are_still_found(tokenize):
     bits, gene = " ".join(rng.choices("01", k=2000)), "".join(rng.choices("ACGT", k=1000))
     texts = [bits, f"{bits} 1 0 0", f"{passages(80)[0]} {gene}", f"{passages(80)[0]} {gene} end"]
     path = tokenize(texts).path
-    assert count_marked(path) == 2 and marks(path) == {1: 0, 3: 2}
+    assert count_marked(path) == 2
+    assert marks(path) == {1: 0, 3: 2}
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -140,7 +143,8 @@ def test_near_copies_of_one_template_take_little_disk_and_a_dry_run_says_how_muc
     stored, working = size() - before, peaks[0] - size()
     assert stored + working < 2000 * count
     assert plan.plan["estimated_working_bytes"] <= working <= plan.plan["most_working_bytes"]
-    assert 0.85 < plan.plan["estimated_output_bytes"] / stored <= 1 and "MB more of working disk" in str(plan)
+    assert 0.85 < plan.plan["estimated_output_bytes"] / stored <= 1
+    assert "MB more of working disk" in str(plan)
 
 
 def test_grids_of_points_are_distinct(tokenize):
@@ -160,4 +164,5 @@ def test_a_long_stock_answer_to_different_questions_makes_no_duplicates(tmp_path
     rows = [chat(question, passages(400)[0]) for question in questions] + [chat(questions[0], passages(399)[0])]
     source = write_rows(tmp_path / "in.jsonl", rows)
     path = shardmill.sft(source, tokenizer=smol, max_length=4096, val_ratio=0, out=tmp_path / "sft", **HERE).path
-    assert count_marked(path) == 1 and marks(path) == {4: 0}
+    assert count_marked(path) == 1
+    assert marks(path) == {4: 0}

@@ -114,7 +114,8 @@ def test_images_are_prepared_while_the_model_runs_and_keep_their_order(index, vi
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_half_precision_is_close_and_a_different_command(index, vit, precision):
     full, half = embedded(index, vit), embedded(index, vit, precision=precision)
-    assert 0 < (full - half).abs().max() < 0.05 and half.dtype == torch.float32
+    assert 0 < (full - half).abs().max() < 0.05
+    assert half.dtype == torch.float32
     with pytest.raises(DataError, match="--overwrite"):
         shardmill.embed(index, model=vit, name="e", **HERE)
 
@@ -137,7 +138,8 @@ def test_a_bank_grows_with_another_batch_size(index, vit, tmp_path):
     shardmill.index(write_tar(tmp_path / "b.tar", [("x.jpg", PHOTOS[3])]), out=index, append=True, **HERE)
     assert shardmill.embed(index, model=vit, name="e", batch_size=2, **HERE).units == 1
     after = TarImages(index, banks=["e"]).targets["e"][:]
-    assert torch.equal(after[:-1], before) and torch.allclose(after[-1], before[3], atol=1e-5)
+    assert torch.equal(after[:-1], before)
+    assert torch.allclose(after[-1], before[3], atol=1e-5)
 
 
 @pytest.fixture(scope="module")

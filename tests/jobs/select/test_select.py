@@ -58,7 +58,8 @@ def test_length_is_in_tokens_and_nulls_are_counted_apart(web, rows):
         "tokens": sum(lengths[n] for n in kept),
         "dropped": {"false under --where": 90 - 13 - len(kept), "null under --where": 13},
     }
-    assert f"would keep {len(kept)} of 90 documents" in str(planned) and file_hashes(web) == before
+    assert f"would keep {len(kept)} of 90 documents" in str(planned)
+    assert file_hashes(web) == before
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -123,7 +124,8 @@ def test_examples_and_records_are_selected_too(tmp_path, smol):
 
     records = shardmill.records(source, out=tmp_path / "records", **HERE).path
     shardmill.select(records, name="long", where="length > 25", **HERE)
-    assert list(Records(records, "long")) == rows[25:] and Records(records, "long").length_list == [26, 27, 28, 29, 30]
+    assert list(Records(records, "long")) == rows[25:]
+    assert Records(records, "long").length_list == [26, 27, 28, 29, 30]
 
 
 def test_each_image_of_a_selection_meets_its_own_vector(tmp_path):
@@ -137,7 +139,8 @@ def test_each_image_of_a_selection_meets_its_own_vector(tmp_path):
     with pytest.raises(DataError, match="023"):
         TarImages(index, banks=["b"], split="outer")
     samples = TarSamples(index, split="outer")
-    assert samples["017"] == samples[9] and samples[9]["txt"] == b"caption 17"
+    assert samples["017"] == samples[9]
+    assert samples[9]["txt"] == b"caption 17"
     with pytest.raises(KeyError, match="does not hold the key '009'"):
         samples.row("009")
     assert "outer sample 9, which is sample 17" in shardmill.show(index, key="017", split="outer")
@@ -148,14 +151,17 @@ def test_each_image_of_a_selection_meets_its_own_vector(tmp_path):
 
 def test_a_fraction_goes_by_content_and_a_selection_can_be_divided_again(web, rows, tokenize, tmp_path):
     small, half = selected(web, fraction=0.2), selected(web, name="half", fraction=0.5)
-    assert set(small) < set(half) and 30 < len(half) < 60 and selected(web, fraction=0.5, seed=1) != half
+    assert set(small) < set(half)
+    assert 30 < len(half) < 60
+    assert selected(web, fraction=0.5, seed=1) != half
     reordered = tokenize(write_rows(tmp_path / "back.jsonl", rows[::-1]), "back", keep="id").path
     assert selected(reordered, fraction=0.5) == half[::-1]
     rest = selected(web, "not half", name="rest")
     assert sorted(half + rest) == list(range(90))
     for options, among in (({"split": "half"}, half), ({"where": "not half"}, rest)):
         quarter = selected(web, fraction=0.5, **options)
-        assert set(quarter) < set(among) and 10 < len(quarter) < 35
+        assert set(quarter) < set(among)
+        assert 10 < len(quarter) < 35
     summary = shardmill.export(web, format="npy", split=["rest", "val=half"], out=tmp_path / "npy", **HERE)
     assert [len(np.load(file)) for file in summary.files] == [
         TokenWindows(web, 1, name).tokens for name in ("rest", "half")
@@ -230,10 +236,13 @@ def test_info_and_its_page_give_distributions_selections_and_groups(tokenize, tm
     shardmill.select(path, name="s", where="not duplicate and n < 99", **HERE)
     summary = shardmill.info(path, html=tmp_path / "page.html")
     found = {name: attribute["distribution"] for name, attribute in summary.attributes.items()}
-    assert found["n"]["quartiles"] == [0, 25, 50, 75, 100] and sum(found["n"]["counts"].values()) == 101
-    assert found["odd"]["counts"] == {"true": 50, "false": 51} and found["duplicate"]["counts"]["true"] == 61
+    assert found["n"]["quartiles"] == [0, 25, 50, 75, 100]
+    assert sum(found["n"]["counts"].values()) == 101
+    assert found["odd"]["counts"] == {"true": 50, "false": 51}
+    assert found["duplicate"]["counts"]["true"] == 61
     assert (found["<i>"]["counts"], found["<i>"]["nulls"]) == ({"'<u>'": 100}, 1)
-    assert "s: 40 documents (39.6%)" in str(summary) and "2 of train 0: '<b>0" in str(summary)
+    assert "s: 40 documents (39.6%)" in str(summary)
+    assert "2 of train 0: '<b>0" in str(summary)
     page = (tmp_path / "page.html").read_text()
     assert all(title in page for title in ("The attribute odd", "in each selection", "largest groups of duplicates"))
     assert not any(tag in page for tag in ("<b>", "<i>", "<u>"))

@@ -33,8 +33,10 @@ def test_a_text_whose_kept_copy_scores_low_is_kept_by_its_first_good_copy(store)
     before, planned = file_hashes(path), select(path, "good", GOOD, dry_run=True)
     assert file_hashes(path) == before
     summary = select(path, "good", GOOD)
-    assert pairs(path, "good") == [(0, 5), (1, 3)] and summary.findings == planned.findings
-    assert summary.findings["stand_ins"] == 1 and "Of those, 1 are marked, and stand in" in str(summary)
+    assert pairs(path, "good") == [(0, 5), (1, 3)]
+    assert summary.findings == planned.findings
+    assert summary.findings["stand_ins"] == 1
+    assert "Of those, 1 are marked, and stand in" in str(summary)
     select(path, "marked", "duplicate")
     assert values(path, "score", "marked") == [5, 4, 5, 2]
 
@@ -53,7 +55,8 @@ def test_a_selection_has_the_first_passing_copy_of_every_text_also_after_appends
         if score >= 3:
             first_good.setdefault(number, score)
     sizes = Counter(number for number, _, _ in rows)
-    assert grown == list(first_good.items()) and values(path, "copies") == [sizes[number] for number, _, _ in rows]
+    assert grown == list(first_good.items())
+    assert values(path, "copies") == [sizes[number] for number, _, _ in rows]
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -118,7 +121,8 @@ def test_no_training_row_stands_in_for_a_validation_row_or_the_other_way(store):
     }
     select(path, "good", "score in (3, 4) and not duplicate")
     select(path, "fair", "score in (3, 4) and not duplicate", split="val")
-    assert sorted(values(path, "n", "good")) == sorted(set(range(30)) - held_out) and 10 < len(held_out) < 25
+    assert sorted(values(path, "n", "good")) == sorted(set(range(30)) - held_out)
+    assert 10 < len(held_out) < 25
     assert set(values(path, "n", "fair")) <= held_out
 
 
@@ -133,7 +137,8 @@ def test_no_row_stands_in_for_a_group_that_is_held_out_by_a_selection(store, opt
     select(path, "rest", **options | {"where": f"score >= 3 and {options['where']}"})
     select(path, "good", GOOD)
     held, rest, good = (values(path, "n", name) for name in ("held", "rest", "good"))
-    assert sorted(held + rest) == sorted(good) and len(held) > 5
+    assert sorted(held + rest) == sorted(good)
+    assert len(held) > 5
 
 
 def test_two_sets_of_marks_that_keep_different_copies_still_leave_one(store):
@@ -205,4 +210,5 @@ def test_stand_ins_that_another_dataset_has_made_stale_are_named_and_not_built_o
     with pytest.raises(DataError, match="'clean' .* is stale"):
         select(second, "next", split="clean", fraction=0.99)
     select(second, "clean", "rank >= 3 and not duplicate", overwrite=True)
-    assert values(second, "n", "clean") == [0, 1] and not shardmill.info(second).selections["clean"]["changed_since"]
+    assert values(second, "n", "clean") == [0, 1]
+    assert not shardmill.info(second).selections["clean"]["changed_since"]
