@@ -8,7 +8,7 @@ import torch
 from shardmill.base.arrays import Array
 from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.formats.rows.tokens import IGNORED, check_ids
-from shardmill.formats.table.column import Column, Ragged
+from shardmill.formats.table.column import Ragged
 from shardmill.loaders.datasets.base import RowDataset, open_dataset
 from shardmill.loaders.datasets.collators import Example
 from shardmill.storage.cached import Span
@@ -42,15 +42,11 @@ class SftExamples(RowDataset[Example]):
     def _mask(self) -> Ragged:
         return self._split.ragged("mask")
 
-    @cached_property
-    def _trained(self) -> Column:
-        return self._split.column("trained")
-
     def count_trained(self, indices: Array, epoch: int) -> int:
-        return int(self._trained.take(indices).sum())
+        return int(self._split.column("trained").take(indices).sum())
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        return self._ids.spans(indices) + self._mask.spans(indices) + self._trained.spans_at(indices)
+        return self._ids.spans(indices) + self._mask.spans(indices) + self._split.column("trained").spans_at(indices)
 
     def _item(self, index: int, epoch: int) -> Example:
         ids = check_ids(self._ids[index], self.vocabulary.id_limit, self._split.url).astype(np.int64)

@@ -19,14 +19,12 @@ class RowTrace:
 
     @classmethod
     def of(cls, split: Split, stored_row: int) -> "RowTrace":
-        dataset, line, key = split.dataset, None, None
-        if dataset.manifest.traits.is_index:
-            [number] = dataset.provenance.sources_of(split.stored, stored_row, stored_row + 1)
-            source = dataset.provenance.source(int(number))
+        source, position = split.dataset.provenance.locate(split.stored, stored_row)
+        line = key = None
+        if split.dataset.manifest.traits.is_index:
             key = split.stored.ragged("keys")[stored_row].tobytes().decode(errors="surrogateescape")
-        else:
-            source, position = dataset.provenance.locate(split.stored, stored_row)
-            line = source.positions_before + position + 1 if source.taken.position else None
+        elif source.taken.position:
+            line = source.positions_before + position + 1
         return cls(path=split.url, split=split.stored_name, row=stored_row, file=source.name, line=line, key=key)
 
     def __str__(self) -> str:

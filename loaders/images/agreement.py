@@ -66,7 +66,7 @@ def require_the_selected_sizes(split: Split, rows: ImageRows, upright: bool | No
         return
     covered = split.dataset.manifest.attributes[WIDTH].splits["train"].rows
     for block in ranges(0, len(rows), _BLOCK_ROWS):
-        samples, images = rows.locate_images(np.arange(*block))
+        samples, images, _ = rows.locate(np.arange(*block))
         samples, images = samples[samples < covered], images[samples < covered]
         sizes.require_images(samples, images)
         if (swapped := sizes.are_swapped(samples)).any():

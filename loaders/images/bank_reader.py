@@ -9,7 +9,7 @@ from shardmill.base.arrays import Array, Lazy, ranges
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.images.choice import ImageChoice, image_fields
 from shardmill.formats.images.settings import EARLIER_DEFAULTS, model_of, settings_of_bank
-from shardmill.formats.table.column import Column, Ragged, Segment
+from shardmill.formats.table.column import Column, HeldSegment, Ragged
 from shardmill.formats.tars.index import NONE, TarIndex, encode_name
 
 _BLOCK_ROWS = 1 << 16
@@ -111,4 +111,4 @@ class BankReader(Lazy):
         samples, members = (column.fetch(0, self.bank.vectors.rows) for column in self.links)
         unlisted = np.flatnonzero((samples != NONE) & (members == NONE))
         rows[self._index.primary_members(samples[unlisted])] = unlisted
-        return Column.of([Segment.holding(rows)])
+        return Column.of([HeldSegment(rows)])

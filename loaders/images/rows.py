@@ -61,19 +61,13 @@ class ImageRows(SharesArrays):
     def __len__(self) -> int:
         return self._size
 
-    def locate(self, rows: Array) -> tuple[Array, Array]:
-        """Each row's sample, and the member under which banks list its vector."""
-        samples, _, listed = self._candidate(self._numbers_of(rows))
-        return samples, listed
-
-    def locate_images(self, rows: Array) -> tuple[Array, Array]:
-        """Each row's sample, and its image among the members."""
-        samples, images, _ = self._candidate(self._numbers_of(rows))
-        return samples, images
+    def locate(self, rows: Array) -> tuple[Array, Array, Array]:
+        """Each row's sample, its image among the members, and the member under which banks list its vector."""
+        return self._candidate(self._numbers_of(rows))
 
     def locate_one(self, row: int) -> tuple[int, int]:
         """One row's sample and image."""
-        samples, images = self.locate_images(np.array([row]))
+        samples, images, _ = self.locate(np.array([row]))
         return int(samples[0]), int(images[0])
 
     @property
@@ -83,8 +77,8 @@ class ImageRows(SharesArrays):
             return False
         if self._size < self._candidates or any(image_rank(name) is None for name in self.choice.fields):
             return True
-        first = 0, min(len(self._index), _CHECK_ROWS)
-        return not np.array_equal(self.choice.members_between(*first), self._index.image_members_between(*first))
+        first = np.arange(min(len(self._index), _CHECK_ROWS))
+        return not np.array_equal(self.choice.members(first), self._index.image_members(first))
 
     def _links(self, numbers: Array) -> tuple[Array, Array]:
         """Each candidate's sample, with the member that its key names, or else with the one in the column `image`."""
@@ -207,8 +201,7 @@ class SplitRows(ImageRows):
         return samples, self._index.image_members(samples)
 
     def _size_by_the_manifest(self) -> int | None:
-        all_have_images = self._index.all_have_images if self.choice.is_indexed else self.choice.covers_all
-        return self._candidates if all_have_images else None
+        return self._candidates if self.choice.covers_all else None
 
 
 class SampleRows(SplitRows):

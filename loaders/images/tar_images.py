@@ -164,7 +164,7 @@ class TarImages(TarDataset[Any]):
 
     def attribute(self, name: str) -> Array:
         """An attribute's value for each row. `width` and `height` are those of the image as `upright` turns it."""
-        dataset, (samples, images) = self._index.dataset, self._rows.locate_images(np.arange(self.size))
+        dataset, (samples, images, _) = self._index.dataset, self._rows.locate(np.arange(self.size))
         values = attribute_at(dataset, name, "train", samples)
         if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
             self._sizes.require_images(samples, images)
@@ -174,7 +174,7 @@ class TarImages(TarDataset[Any]):
 
     def sizes_at(self, indices: Array) -> tuple[Array, Array]:
         """The annotated widths and heights of some rows, with 0 where there is none."""
-        samples, images = self._rows.locate_images(indices)
+        samples, images, _ = self._rows.locate(indices)
         self._sizes.require_images(samples, images)
         return self._sizes.at(samples)
 
@@ -202,10 +202,8 @@ class TarImages(TarDataset[Any]):
         return tuple(map(_collate_column, columns))
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        samples, images = self._rows.locate_images(indices)
-        spans = self._index.spans(samples, images)
-        if self._banks:
-            spans += self._spans_of_vectors(self._rows.locate(indices)[1])
+        samples, images, listed = self._rows.locate(indices)
+        spans = self._index.spans(samples, images) + self._spans_of_vectors(listed)
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
         if self._map:

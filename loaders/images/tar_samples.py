@@ -59,7 +59,7 @@ class TarDataset(RowDataset[T], Generic[T]):
         self.targets = {bank.name: BankTargets(rows, bank) for bank in self._banks}
 
     def _stored_rows(self, indices: Array) -> Array:
-        samples, _ = self._rows.locate(indices)
+        samples, _, _ = self._rows.locate(indices)
         return samples
 
     def _vectors_of(self, index: int) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class TarSamples(TarDataset[dict[str, Any]]):
         return collate_columns(items, optional=scarce)
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        samples, members = self._rows.locate(indices)
+        samples, _, members = self._rows.locate(indices)
         return self._index.keys.spans(samples) + self._index.spans_of_fields(samples) + self._spans_of_vectors(members)
 
     def _item(self, index: int, epoch: int) -> dict[str, Any]:

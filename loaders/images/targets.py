@@ -56,7 +56,7 @@ class BankTargets(Targets):
         return xxh3_64_hexdigest(self._take(rows).double().numpy().tobytes())
 
     def _take(self, rows: Array) -> torch.Tensor:
-        _, members = self._rows.locate(rows)
+        _, _, members = self._rows.locate(rows)
         vectors = torch.from_numpy(self._bank.vectors.take(self._bank.rows_of(members)))
         return vectors.view(torch.bfloat16) if self._bank.dtype == "bfloat16" else vectors
 

@@ -42,18 +42,14 @@ class Interleaving:
             pending.append((middle, high, (positions - before)[is_upper], places[is_upper]))
             pending.append((low, middle, before[is_lower], places[is_lower]))
 
-    def counts(self, positions: int) -> list[int]:
+    def counts(self, positions: int, low: int = 0, high: int | None = None) -> list[int]:
         """How often each source is drawn in so many first positions."""
-        counts, pending = [], [(0, self._count, positions)]
-        while pending:
-            low, high, draws = pending.pop()
-            if high - low == 1:
-                counts.append(draws)
-            else:
-                middle, lower, whole, phase = self._halves(low, high)
-                own = (draws * lower + phase) // whole if whole else 0
-                pending += [(middle, high, draws - own), (low, middle, own)]
-        return counts
+        high = self._count if high is None else high
+        if high - low == 1:
+            return [positions]
+        middle, lower, whole, phase = self._halves(low, high)
+        of_the_lower = (positions * lower + phase) // whole if whole else 0
+        return self.counts(of_the_lower, low, middle) + self.counts(positions - of_the_lower, middle, high)
 
     def position_of(self, source: int, draw: int, low: int = 0, high: int | None = None) -> int:
         """The position at which a source is drawn after so many earlier draws. It inverts `sources_at`."""

@@ -55,10 +55,8 @@ class OrderOptions:
         """Check the arguments as a user gives them, and fill in their defaults."""
         require(block_window is None or block_size, "block_window needs a block_size.")
         buckets = batches if isinstance(batches, Buckets) else None
-        size, blocks = (
-            whole_number_or_none("block_size", block_size),
-            whole_number_or_none("block_window", block_window),
-        )
+        size = whole_number_or_none("block_size", block_size)
+        blocks = whole_number_or_none("block_window", block_window)
         return cls(
             batch_size=1 if buckets else whole_number("global_batch_size", batches),
             buckets=buckets,

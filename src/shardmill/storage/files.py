@@ -213,12 +213,6 @@ def read_range(file: BinaryIO, start: int, stop: int) -> bytes:
     return file.read(stop - start)
 
 
-def discard(path: str) -> None:
-    """Delete a local file, if it exists."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
 def sync(path: str) -> None:
     """Make a local file or folder durable, with fsync."""
     descriptor = os.open(path, os.O_RDONLY)

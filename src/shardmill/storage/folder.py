@@ -9,12 +9,13 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, BinaryIO, Self
 
 from shardmill.base.faults import http_status
 from shardmill.base.heartbeat import heartbeat
 from shardmill.storage.checksums import CheckedSource, Checksums
-from shardmill.storage.files import Source, discard, is_local, sync
+from shardmill.storage.files import Source, is_local, sync
 from shardmill.storage.remote import filesystem, is_s3, request
 
 WORK = ".shardmill"  # the subfolder for everything that only an unfinished job needs
@@ -50,7 +51,7 @@ class Scratch:
         if self._temporary:
             self._temporary.close()
         else:
-            discard(self.path)
+            Path(self.path).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ class Folder:
         urls = [self / name for name in names]
         if self.is_local:
             for url in urls:
-                discard(url)
+                Path(url).unlink(missing_ok=True)
         elif urls:
             try:
                 request("Deleting from", self.url, lambda: self._store.rm(urls))

@@ -2,9 +2,8 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
 
 from shardmill.base.arrays import Array, Lazy
 from shardmill.base.errors import DataError, listing
@@ -92,8 +91,7 @@ class Dataset(Lazy):
         present = ChainMap(
             arrays or stored_arrays(self.folder), self.folder.sizes(tokenizer.folder) if tokenizer else {}
         )
-        wanted = chain(self.known_arrays(tables), self.tokenizer_files())
-        broken = list(dict.fromkeys(name for name, file in wanted if present.get(name) != file.size))
+        broken = list(dict.fromkeys(name for name, file in self.known_files(tables) if present.get(name) != file.size))
         if not broken:
             return None
         others = f", like {len(broken) - 1:,} more of its files" if len(broken) > 1 else ""
@@ -110,8 +108,8 @@ class Dataset(Lazy):
             f"notice damage in them. To add checksums, run: shardmill checksum {self.folder.url}"
         )
 
-    def known_arrays(self, tables: Iterable[Table] | None = None) -> Iterator[tuple[str, File]]:
-        """The files of some tables, or of all. If a table's list is missing or cut, the files in it are left out."""
+    def known_files(self, tables: Iterable[Table] | None = None) -> Iterator[tuple[str, File]]:
+        """The files of some tables or of all, and the tokenizer's. Those in a missing or cut list are left out."""
         for table in self.manifest.tables() if tables is None else tables:
             try:
                 yield from self.read(table).files()
@@ -119,6 +117,7 @@ class Dataset(Lazy):
                 urls = {self.folder / name: file for name, file in table.lists.items()}
                 if all(kind_of(url) and Source.at(url).size == file.size for url, file in urls.items()):
                     raise
+        yield from self.tokenizer_files()
 
     def files(self) -> dict[str, File]:
         """Every file that the manifest leads to, by its name in the folder."""
@@ -140,20 +139,15 @@ def _read_manifest(folder: Folder) -> Manifest:
 class _OutgrowableReader(TableReader):
     """Reads a table even after appends have deleted its lists, by taking the beginning of those that replaced them."""
 
-    def _read_shards(self) -> Array:
-        return self._own_or_a_successors(super()._read_shards, 0)
-
-    def _read_extras(self) -> Array:
-        return self._own_or_a_successors(super()._read_extras, 1)
-
-    def _own_or_a_successors(self, read_own: Callable[[], Array], which: int) -> Array:
+    def _read_list(self, name: str, file: File) -> Array:
         try:
-            return read_own()
+            return super()._read_list(name, file)
         except DataError:
-            has_its_lists = all(kind_of(self.folder / name) for name in self.table.lists)
+            has_its_lists = all(kind_of(self.folder / own) for own in self.table.lists)
             if has_its_lists or (lists := self._lists_from_a_successor()) is None:
                 raise
-            return lists[which]
+            shards, extras = lists
+            return shards if file == self.table.shards else extras
 
     def _lists_from_a_successor(self) -> tuple[Array, Array] | None:
         tried = None

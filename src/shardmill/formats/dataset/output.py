@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Self
 
 import msgspec
@@ -167,10 +166,8 @@ class Output:
 
     def _new_files(self, dataset: Dataset, tables: list[Table]) -> Iterator[str]:
         """The files of the tokenizer and of these tables that the present manifest does not already protect."""
-        present = self.existing
-        protected = {name for name, _ in chain(present.known_arrays(), present.tokenizer_files())} if present else set()
-        wanted = chain(dataset.known_arrays(tables), dataset.tokenizer_files())
-        yield from (name for name, _ in wanted if name not in protected)
+        protected = {name for name, _ in self.existing.known_files()} if self.existing else set()
+        yield from (name for name, _ in dataset.known_files(tables) if name not in protected)
 
     def _tables_to_require(self, manifest: Manifest) -> list[Table]:
         """The tables whose files must be there at the commit: all but those of attachments that are carried along.
@@ -226,8 +223,8 @@ def _keep_for_open_loaders(old: Dataset, new: Dataset) -> None:
     A table's list can be rebuilt from a longer one that begins with it, so only the latest such lists are kept.
     Otherwise each append would leave a copy of every list, and the disk would grow with the square of their number.
     """
-    replaced = {name for name, _ in old.known_arrays()}
-    replaced.difference_update(name for name, _ in new.known_arrays())
+    replaced = {name for name, _ in old.known_files() if hash_in(name)}
+    replaced.difference_update(name for name, _ in new.known_files())
     if not replaced:
         new.manifest.outgrown, new.manifest.superseded = old.manifest.outgrown, old.manifest.superseded
         return

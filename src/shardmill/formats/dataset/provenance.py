@@ -75,6 +75,12 @@ def write_sources(folder: Folder, entries: list[SourceEntry]) -> list[Shard]:
     return write_shards(folder, SOURCES, {"json": values, "ends": lengths, "span": [e.taken.span for e in entries]})
 
 
+def _origins(table: TableReader, start: int, stop: int) -> Array:
+    """The origin of each of a range of rows. An index has no column for it, since each of its shards is one source."""
+    firsts = table.bases[offsets_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1]
+    return firsts + table.column("origin").fetch(start, stop) if "origin" in table.table.columns else firsts
+
+
 class Provenance(Lazy):
     """A dataset's sources and losses. Iterate over it for the sources, or ask where a row came from."""
 
@@ -102,16 +108,9 @@ class Provenance(Lazy):
         except (msgspec.DecodeError, UnicodeError) as error:
             raise DataError(f"The list of sources in {self._sources.folder.url} is damaged: {error}") from None
 
-    def source_at(self, origin: int) -> int:
-        return int(self.offsets.searchsorted(origin, "right")) - 1
-
     def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
         """The number of the source of each of a range of rows."""
-        shards = offsets_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1
-        origins = table.bases[shards]
-        if "origin" in table.table.columns:  # an index has none, since each of its shards is one source
-            origins = origins + table.column("origin").fetch(start, stop)
-        return np.asarray(self.offsets.searchsorted(origins, "right") - 1)
+        return np.asarray(self.offsets.searchsorted(_origins(table, start, stop), "right") - 1)
 
     def describe(self, table: TableReader, row: int) -> str:
         """The file and line that a row of `table` came from."""
@@ -120,9 +119,8 @@ class Provenance(Lazy):
 
     def locate(self, table: TableReader, row: int) -> tuple[SourceEntry, int]:
         """The source that a row of `table` came from, and the row's position in it."""
-        origins = table.column("origin")
-        origin = int(table.bases[origins.find(row)[0]] + origins[row])
-        number = self.source_at(origin)
+        [origin] = _origins(table, row, row + 1).tolist()
+        number = int(self.offsets.searchsorted(origin, "right")) - 1
         return self.source(number), origin - int(self.offsets[number])
 
     def losses(self) -> Iterator[str]:

@@ -65,7 +65,7 @@ def parse_image_field(given: str | Sequence[str] | None) -> str | None:
 class ImageChoice:
     """Finds each sample's image, as the number of a member of the index, or NONE for a sample that has none.
 
-    Make one with `ImageChoice.of`, and then ask `member`, `members` or `members_between`.
+    Make one with `ImageChoice.of`, and then ask `member` or `members`.
     """
 
     index: TarIndex
@@ -116,19 +116,9 @@ class ImageChoice:
         if self.is_indexed:
             return self.index.image_members(rows)
         owners, members = self.index.members_of(rows)
-        return self._preferred(len(rows), owners, members, self.index.members.values.take(members))
-
-    def members_between(self, start: int, stop: int) -> Array:
-        """The image of each of a range of samples, read without mmap."""
-        if self.is_indexed:
-            return self.index.image_members_between(start, stop)
-        return self._preferred(stop - start, *self.index.members_in_range(start, stop))
-
-    def _preferred(self, count: int, owners: Array, members: Array, entries: Array) -> Array:
-        """Pick the image of each of `count` samples from all their members, as `members_in_range` lists those."""
-        images = np.full(count, NONE)
+        ids, images = self.index.members.values.take(members)[:, FIELD], np.full(len(rows), NONE)
         for id_ in reversed(field_ids(self.fields)):  # so that the preferred one is written last
-            is_of_the_field = entries[:, FIELD] == id_
+            is_of_the_field = ids == id_
             images[owners[is_of_the_field]] = members[is_of_the_field]
         return images
 

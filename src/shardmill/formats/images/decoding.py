@@ -34,10 +34,8 @@ _NOT_DECODED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
 _JPEG_FORMATS = ("JPEG", "MPO")
 _DECODING_BYTES_A_PIXEL, _BYTES_FOR_AN_UNKNOWN_SIZE = 16, 1 << 30
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_NOT_UPRIGHT, _SIDEWAYS = (
-    (2, 3, 4, 5, 6, 7, 8),
-    (5, 6, 7, 8),
-)  # EXIF orientations. The sideways ones swap width and height
+_NOT_UPRIGHT = (2, 3, 4, 5, 6, 7, 8)  # EXIF orientations
+_SIDEWAYS = (5, 6, 7, 8)  # those that swap width and height
 _ORIENTATION_METADATA = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # keys of `Image.info`
 
 

@@ -1,5 +1,9 @@
-"""How a job has prepared its images. Banks and stored sizes record it, so that loaders and later runs can follow."""
+"""How a job has prepared its images. Banks and stored sizes record it, so that loaders and later runs can follow.
 
+Format versions 1 and 2 recorded little but a description for people, `made_from`, so for those that has to be read.
+"""
+
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,9 +13,9 @@ import msgspec
 from shardmill.formats.dataset.attachments import Attribute, Bank, Embedding
 from shardmill.formats.images.choice import ANY, parse_image_field
 from shardmill.formats.images.decoding import NO_BACKGROUND, WHITE, Colour, Decoding, parse_background
-from shardmill.formats.images.earlier_versions import described_model, described_settings
 
 _OF_SIZES = "annotate --images"
+_FEATURE_FILES = re.compile(r"\.(pt|pth|parquet|npz|npy)( and [\d,]+ more)?$", re.IGNORECASE)
 
 
 class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,7 +63,9 @@ EARLIER_DEFAULTS = ImageSettings(upright=False, background=None, image_field=ANY
 
 def model_of(bank: Bank) -> str | None:
     """The model with which `embed` has computed a bank. None for a bank from files."""
-    return bank.embedding.model if bank.embedding else described_model(bank)
+    if bank.embedding:
+        return bank.embedding.model
+    return None if bank.files or _FEATURE_FILES.search(bank.made_from) else bank.made_from  # version 1 has no `files`
 
 
 def settings_of_bank(bank: Bank) -> ImageSettings | None:
@@ -79,7 +85,8 @@ def settings_of_sizes(attribute: Attribute) -> ImageSettings | None:
     """The settings with which `annotate --images` has made an attribute. None for any other attribute."""
     if not attribute.made_from.startswith(_OF_SIZES):
         return None
-    facts = described_settings(attribute) | attribute.facts
+    # Version 2 has no facts.
+    facts: dict[str, Any] = {"upright": attribute.made_from.endswith("--upright"), "image_field": ANY} | attribute.facts
     return ImageSettings(upright=facts["upright"], image_field=facts["image_field"])
 
 

@@ -20,7 +20,7 @@ from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import fingerprint_of
 from shardmill.formats.table import TableReader
-from shardmill.formats.table.column import Column, Ragged, Segment
+from shardmill.formats.table.column import Column, HeldSegment, Ragged, Segment
 from shardmill.formats.table.digest import Digest, hash_json
 from shardmill.storage.cached import CachedSource, Span
 
@@ -218,8 +218,8 @@ class _Placement(NamedTuple):
 
         rows = listed.shards["rows"]
         return cls(
-            starts=Column(rows, np.int64, lambda shard: Segment.holding(starts_and_ends(shard)[0])),
-            ends=Column(rows, np.int64, lambda shard: Segment.holding(starts_and_ends(shard)[1])),
+            starts=Column(rows, np.int64, lambda shard: HeldSegment(starts_and_ends(shard)[0])),
+            ends=Column(rows, np.int64, lambda shard: HeldSegment(starts_and_ends(shard)[1])),
             counts=np.array([starts_and_ends(shard)[1][-1] for shard in range(len(rows))]),
         )
 

@@ -43,11 +43,6 @@ class Segment:
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (self.source, self.dtype, self.offset, self.count)
 
-    @staticmethod
-    def holding(values: Array) -> "Segment":
-        """A segment for values that are only in memory. It cannot be sent to another process."""
-        return _HeldSegment(values)
-
     def read(self, start: int, stop: int) -> Array:
         values = self._values
         if values is None and (values := self._mapped()) is None:
@@ -131,7 +126,9 @@ class Segment:
         return self._values
 
 
-class _HeldSegment(Segment):
+class HeldSegment(Segment):
+    """A segment of values that are only in memory. It cannot be sent to another process."""
+
     def __init__(self, values: Array) -> None:
         super().__init__(Source("", 0), values.dtype, 0, len(values), mapped=False)
         self._values = values
@@ -220,7 +217,7 @@ class Column:
         return self.spans(indices, indices + 1)
 
     def window(self, start: int, length: int) -> Array:
-        """Read `length` values from `start`, with the least work where they lie in one segment."""
+        """Read `length` values from `start`. For a single window, `read` and `windows` take half as long again."""
         offsets = self.offset_list
         after = bisect_right(offsets, start)
         if start + length > offsets[after]:

@@ -53,12 +53,27 @@ class TableReader(Lazy):
     @cached_property
     def shards(self) -> Array:
         """The list of shards, as a structured array of `shard_list_type`."""
-        return self._read_shards()
+        table = self.table
+        shards = self._read_list(table.list_name, table.shards)
+        if (
+            shards.dtype != shard_list_type(table.columns)
+            or shards["rows"].sum() != table.rows
+            or any(shards[name].tobytes().strip(_HEXADECIMAL) for name in table.columns)
+            or any(shards[f"{name}_count"].sum() != count for name, count in table.counts.items())
+        ):
+            raise self._not_as_described(table.list_name)
+        return shards
 
     @cached_property
     def extras(self) -> Array:
         """What version 3 adds to each shard, as a structured array of `extras_type`."""
-        return self._read_extras()
+        count, entry_type = len(self.shards), extras_type(self.table.columns)
+        if (file := self.table.extras) is None:
+            return np.zeros(count, entry_type)
+        extras = self._read_list(array_name(file.sha256), file)
+        if extras.dtype != entry_type or len(extras) != count or extras.tobytes().strip(_HEXADECIMAL + b"\0"):
+            raise self._not_as_described(array_name(file.sha256))
+        return extras
 
     @property
     def bases(self) -> Array:
@@ -117,34 +132,12 @@ class TableReader(Lazy):
         for name, field in self.table.columns.items():
             sizes = HEADER_BYTES + self.shards[f"{name}_count"] * field.type.itemsize
             blocks += block_count(sizes)
-            for shard, (sha256, size) in enumerate(
-                zip(map(bytes.decode, self.shards[name]), sizes.tolist(), strict=True)
-            ):
-                yield array_name(sha256, flat=shard < flat_shards), File(sha256, size)
+            files = map(File, map(bytes.decode, self.shards[name]), sizes.tolist())
+            for shard, file in enumerate(files):
+                yield array_name(file.sha256, flat=shard < flat_shards), file
         for sha256, count in zip(map(bytes.decode, self.extras["checksums"]), blocks.tolist(), strict=True):
             if sha256:
                 yield array_name(sha256), File(sha256, checksum_offset(count))
-
-    def _read_shards(self) -> Array:
-        table = self.table
-        shards = self._read_list(table.list_name, table.shards)
-        if (
-            shards.dtype != shard_list_type(table.columns)
-            or shards["rows"].sum() != table.rows
-            or any(shards[name].tobytes().strip(_HEXADECIMAL) for name in table.columns)
-            or any(shards[f"{name}_count"].sum() != count for name, count in table.counts.items())
-        ):
-            raise self._not_as_described(table.list_name)
-        return shards
-
-    def _read_extras(self) -> Array:
-        count, entry_type = len(self.shards), extras_type(self.table.columns)
-        if (file := self.table.extras) is None:
-            return np.zeros(count, entry_type)
-        extras = self._read_list(array_name(file.sha256), file)
-        if extras.dtype != entry_type or len(extras) != count or extras.tobytes().strip(_HEXADECIMAL + b"\0"):
-            raise self._not_as_described(array_name(file.sha256))
-        return extras
 
     def _read_list(self, name: str, file: File) -> Array:
         data = read_verified(self.folder.source(name, file.size), file.sha256)

@@ -28,9 +28,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     """The type of one column."""
 
     dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248]|\|S16)\Z")]
-    width: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = (
-        0  # the length of each value if it is a vector, and 0 for scalars
-    )
+    width: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0  # the length of each vector, or 0 for scalars
     ends: Name | None = None  # for a ragged column: the column that holds its rows' end offsets
     digested: bool = False  # whether a column of plain numbers has a digest. A ragged column always has one
 
