@@ -123,7 +123,7 @@ def test_an_index_takes_an_append_and_a_bank_in_place(version, tmp_path):
     copy = shutil.copytree(version, tmp_path / "copy")
     index, opened, before = copy / "tars", loaders(copy), file_hashes(copy / "tars/arrays")
     fingerprint = shardmill.info(index).fingerprint
-    lists = {table.list_name.removeprefix("arrays/") for table in Dataset.open(index).manifest.tables()}
+    lists = {name.removeprefix("arrays/") for table in Dataset.open(index).manifest.tables() for name in table.lists}
     summary = shardmill.bank(index, write_bank(tmp_path / "b.pt", [1, 7, 2]), name="pupil", **HERE)
     assert (summary.version, summary.fingerprint) == (3, fingerprint)
     saved = json.loads((version / "loader-states.json").read_text())["images"]
