@@ -3,11 +3,15 @@
 A unit writes its shards to the output and answers with a small receipt, so no data crosses the driver. The receipt is
 stored under a name that hashes the unit, the stage's settings, our own code and the libraries' versions. A later run
 that arrives at the same name, and finds the unit's files, does not run it again.
+
+A stored receipt is its JSON and then a line with the checksum of that. Receipts are not synced, so a power cut can tear
+one, and a changed digit would go into the manifest. So a receipt that fails its checksum is void.
 """
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -84,19 +88,17 @@ class _NamedUnit:
         return str(self.unit)
 
 
-@dataclass
-class _StoringReceipts:
-    """Work that stores its own receipt, so that a unit which finishes after the driver's death counts too."""
+def _run_and_store(work: Callable[[Any], Receipt], folder: Folder, named: _NamedUnit) -> bytes:
+    """The worker stores the receipt, so that a unit which finishes after the driver's death counts too."""
+    receipt = work(named.unit)
+    data = msgspec.json.encode(receipt)
+    if not receipt.halted:
+        folder.write(named.receipt_name, _with_checksum(data), durable=False)
+    return data
 
-    work: Callable[[Any], Receipt]
-    folder: Folder
 
-    def __call__(self, named: _NamedUnit) -> bytes:
-        receipt = self.work(named.unit)
-        data = msgspec.json.encode(receipt)
-        if not receipt.halted:
-            self.folder.write(named.receipt_name, data, durable=False)
-        return data
+def _with_checksum(data: bytes) -> bytes:
+    return data + b"\n" + xxh3_128_hexdigest(data).encode()
 
 
 class Stage:
@@ -106,7 +108,7 @@ class Stage:
         self, label: str, work: Callable[[U], Receipt], units: Sequence[U], settings: object, files: JobFiles
     ) -> None:
         """`settings` is all that shapes a unit's output, besides the unit itself."""
-        self._label, self._files, self._work = label, files, _StoringReceipts(work, files.folder)
+        self._label, self._files, self._work = label, files, partial(_run_and_store, work, files.folder)
         salt = hash_json([versions(), label, settings]).encode()
         keys = (xxh3_128_hexdigest(salt + msgspec.msgpack.encode(unit)) for unit in units)
         self._units = [_NamedUnit(unit, files.receipt_name(key)) for unit, key in zip(units, keys, strict=True)]
@@ -118,7 +120,8 @@ class Stage:
     def finished(self, accept_losses: bool) -> dict[int, bytes]:
         """The receipts that earlier runs have left and that still stand, by their units' numbers.
 
-        The receipts stay encoded, which takes a fifth of the memory. A receipt that has lost its files is deleted.
+        The receipts stay encoded, which takes a fifth of the memory. One that is damaged, or has lost its files, is
+        deleted.
         """
         folder, stored = self._files.folder, set(self._files.receipts())
         names = {number: name for number, name in enumerate(self.receipt_names) if name in stored}
@@ -127,9 +130,10 @@ class Stage:
         present = stored_arrays(folder)
         present.update((name, size) for name, size in folder.sizes(WORK).items() if name not in stored)
         finished, void = {}, []
-        for number, data in zip(names, folder.read_many(list(names.values())), strict=True):
-            receipt = _decode(data)
-            if not (data and receipt and receipt.has_its_files(present)):
+        for number, content in zip(names, folder.read_many(list(names.values())), strict=True):
+            data = (content or b"").partition(b"\n")[0]
+            receipt = msgspec.json.decode(data, type=Receipt) if content == _with_checksum(data) else None
+            if not (receipt and receipt.has_its_files(present)):
                 void.append(names[number])
             elif accept_losses or not receipt.first_loss:
                 finished[number] = data
@@ -147,10 +151,3 @@ class Stage:
                     place, data = next(results)
                     finished[missing[place]] = data
                 yield msgspec.json.decode(finished.pop(number), type=Receipt)
-
-
-def _decode(data: bytes | None) -> Receipt | None:
-    try:
-        return msgspec.json.decode(data or b"", type=Receipt)
-    except msgspec.DecodeError:  # receipts are not synced, so a power cut can tear one
-        return None

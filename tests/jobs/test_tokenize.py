@@ -169,6 +169,21 @@ def test_resume_redoes_only_what_is_missing_or_edited(tokenize, tiny, texts, tmp
     assert file_hashes(summary.path) == file_hashes(tokenize(tmp_path / "in", "undisturbed").path)
 
 
+def test_a_receipt_with_a_changed_digit_is_void(tokenize, texts, tmp_path, small_units, worked):
+    source = write_texts(tmp_path / "a.jsonl", texts[:300])
+    worked.most = 3
+    with pytest.raises(KeyboardInterrupt):
+        tokenize(source)
+    damaged = receipts(tmp_path / "out")[0]
+    data = bytearray(damaged.read_bytes())
+    data[data.index(b'"tokens":') + len(b'"tokens":') + 1] ^= 1  # another digit, so the JSON stays valid
+    damaged.write_bytes(data)
+    worked.most = None
+    summary = tokenize(source)
+    assert summary.resumed_units == 2
+    assert file_hashes(summary.path) == file_hashes(tokenize(source, "undisturbed").path)
+
+
 def test_another_tokenizer_of_the_same_size_is_refused(tokenize, tiny, texts, tmp_path, small_units, worked):
     other, source = save_tokenizer(train_bpe(seed=1), tmp_path / "other"), write_texts(tmp_path / "a.jsonl", texts)
     assert len(reference(str(other))) == len(reference(str(tiny)))
