@@ -1,6 +1,5 @@
 """`import`: another tool's files become a native dataset, with no tokenizing."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -49,9 +48,6 @@ class FilePart:
     rows: int
     size: int
     blocks: Callable[[], Blocks]
-
-    def __str__(self) -> str:
-        return self.source.url
 
 
 @dataclass
@@ -214,35 +210,27 @@ def _records(file: swift.DataFile) -> Blocks:
         count += len(batch)
 
 
-@dataclass
-class ImportWork:
+def _import_part(folder: Folder, schema: Schema, id_limit: int, parts: list[FilePart], unit: NumberedUnit) -> Receipt:
     """What a worker runs for each part of a foreign file: it checks the ids, and writes them as shards."""
-
-    folder: Folder
-    schema: Schema
-    id_limit: int
-    parts: list[FilePart]
-
-    def __call__(self, unit: NumberedUnit) -> Receipt:
-        part, tokens, largest = self.parts[unit.number], 0, 0
-        with ShardWriter(self.folder, self.schema) as writer:
-            for columns in part.blocks():
-                if "ids" in columns:
-                    check_ids(columns["ids"], self.id_limit, part.source.url)
-                    largest = max(largest, int(columns["ids"].max(initial=0)))
-                    tokens += len(columns["ids"])
-                writer.append(columns)
-            shards = writer.finish()
-        rows = sum(shard.rows for shard in shards)
-        reason = "nothing to train" if "mask" in self.schema else "blank"
-        dropped = {reason: part.rows - rows} if rows < part.rows else {}
-        tally = Tally(span=part.rows, rows=rows, tokens=tokens)
-        return Receipt(
-            shards={part.split: shards},
-            ledger=Ledger(read=part.rows, written=rows, dropped=dropped),
-            tallies=[tally],
-            facts={"largest": largest},
-        )
+    part, tokens, largest = parts[unit.number], 0, 0
+    with ShardWriter(folder, schema) as writer:
+        for columns in part.blocks():
+            if "ids" in columns:
+                check_ids(columns["ids"], id_limit, part.source.url)
+                largest = max(largest, int(columns["ids"].max(initial=0)))
+                tokens += len(columns["ids"])
+            writer.append(columns)
+        shards = writer.finish()
+    rows = sum(shard.rows for shard in shards)
+    reason = "nothing to train" if "mask" in schema else "blank"
+    dropped = {reason: part.rows - rows} if rows < part.rows else {}
+    tally = Tally(span=part.rows, rows=rows, tokens=tokens)
+    return Receipt(
+        shards={part.split: shards},
+        ledger=Ledger(read=part.rows, written=rows, dropped=dropped),
+        tallies=[tally],
+        facts={"largest": largest},
+    )
 
 
 _READERS = {"freqtok": _freqtok, "npy": _npy, "int32": _int32, "megatron": _megatron, "steps": _steps, "swift": _swift}
@@ -267,13 +255,12 @@ def import_dataset(build: Build, options: ImportOptions) -> None:
         return build.planned(len(found.parts), _estimate(found, vocabulary))
 
     schema = RECORDS if vocabulary is None else schema_with_ids(found.kind, vocabulary)
-    work = ImportWork(build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.parts)
-    units = [NumberedUnit(number, part.size, str(part)) for number, part in enumerate(found.parts)]
+    work = partial(_import_part, build.folder, schema, vocabulary.id_limit if vocabulary else 0, found.parts)
+    units = [NumberedUnit(number, part.size, part.source.url) for number, part in enumerate(found.parts)]
     merge, largest = Merge(build, schema, [part.split for part in found.parts]), 0
-    with contextlib.closing(build.receipts("import", work, units, [named, vocabulary])) as receipts:
-        for part, receipt in zip(found.parts, receipts, strict=True):
-            merge.add([part.source], receipt)
-            largest = max(largest, receipt.facts["largest"])
+    for part, receipt in zip(found.parts, build.receipts("import", work, units, [named, vocabulary]), strict=True):
+        merge.add([part.source], receipt)
+        largest = max(largest, receipt.facts["largest"])
     if tokenizer:
         tokenizer.store(build.output)
     elif vocabulary and not (vocab_size or found.vocab_size):

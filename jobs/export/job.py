@@ -23,7 +23,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import EXPORT_RECORD, ExportRecord, read_record
 from shardmill.jobs.frame.outcome import Outcome, describe_sources
 from shardmill.jobs.frame.request import Request
-from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.jobs.frame.runner import Runner
 from shardmill.jobs.options import ExportSettings, JobOptions, as_list
 from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
@@ -43,10 +43,11 @@ def export_dataset(
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
-    is_worth_a_ray = layout.sharded or size > staging.CHUNK_BYTES
-    build = Build(folder, runner if is_worth_a_ray else InlineRunner(), running, JOB)
+    build = Build(folder, runner, running, JOB)
+    if not layout.sharded and size <= staging.CHUNK_BYTES:
+        build.work_here()
     with build.running(on_a_dataset=False):
-        _Export(build, dataset, layout, options, out).run()
+        _write_export(build, dataset, layout, options, out)
     if is_new:
         os.rename(folder.url, out.url)
     return build.outcome
@@ -80,62 +81,58 @@ def _table_fields(table: Table, *left_out: str) -> dict[str, Any]:
     return {name: value for name, value in msgspec.to_builtins(table).items() if name not in ("extras", *left_out)}
 
 
-class _Export:
+def _write_export(build: Build, dataset: Dataset, layout: ExportLayout, options: ExportSettings, out: Folder) -> None:
     """One export's way into its folder: the checks of what is there, the staging, and the move."""
+    names = [output.name for output in layout.outputs]
+    names += layout.describe(dict.fromkeys(names, ""))
+    content = _content_hash(dataset, options)
+    named = options.shaping() | {"content": content, "files": names}
+    build.name(Request(title=f"export --format {options.format}", kind=dataset.manifest.kind, options=named))
+    build.outcome.units = len(layout.outputs)
+    build.outcome.files = [out / name for name in names]
 
-    def __init__(
-        self, build: Build, dataset: Dataset, layout: ExportLayout, options: ExportSettings, out: Folder
-    ) -> None:
-        self._build, self._dataset, self._layout, self._options, self._out = build, dataset, layout, options, out
-        output_names = [output.name for output in layout.outputs]
-        self._names = [*output_names, *layout.describe(dict.fromkeys(output_names, ""))]
-        self._content = _content_hash(dataset, options)
+    present, old = build.folder.sizes(), read_record(build.folder)
+    ours = old.untouched(present) if old else []
+    _refuse_foreign_files(out, names, present, ours)
+    if old and not build.options.overwrite and build.folder == out:
+        is_the_same = (old.content, old.options.shaping()) == (content, options.shaping())
+        if is_the_same and set(ours) == set(names):
+            build.discard_work()
+            build.nothing_to_do("This export has already been made.")
+            return
+        if old.content and ours and not is_the_same and out != dataset.folder:
+            raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
+    _move_into_place(build.folder, _stage(build, layout), content, options, old_names=ours)
+    build.discard_work()
 
-    def run(self) -> None:
-        build = self._build
-        present, old = build.folder.sizes(), read_record(build.folder)
-        named = self._options.shaping() | {"content": self._content, "files": self._names}
-        title = f"export --format {self._options.format}"
-        build.name(Request(title=title, kind=self._dataset.manifest.kind, options=named))
-        build.outcome.units = len(self._layout.outputs)
-        build.outcome.files = [self._out / name for name in self._names]
-        ours = old.untouched(present) if old else []
-        _refuse_foreign_files(self._out, self._names, present, old)
-        if old and not build.options.overwrite and build.folder == self._out:
-            is_the_same = (old.content, old.options.shaping()) == (self._content, self._options.shaping())
-            if is_the_same and set(ours) == set(self._names):
-                build.discard_work()
-                build.nothing_to_do("This export has already been made.")
-                return
-            if old.content and ours and not is_the_same and self._out != self._dataset.folder:
-                raise DataError(f"{self._out.url} already holds another export. Pass --overwrite to replace it.")
-        self._move_into_place(self._stage(), old_names=ours)
+
+def _stage(build: Build, layout: ExportLayout) -> dict[str, StagedFile]:
+    try:
+        if layout.survey:
+            layout.survey(build)
+        files = stage_outputs(build, layout.outputs)
+    except DamagedData:
+        raise
+    except DataError:  # the format cannot hold this dataset, so there is nothing to resume
+        build.workers.runner.close()
         build.discard_work()
+        raise
+    described = layout.describe({name: file.sha256 for name, file in files.items()})
+    return files | {name: stage_bytes(build, name, data) for name, data in described.items()}
 
-    def _stage(self) -> dict[str, StagedFile]:
-        try:
-            if self._layout.survey:
-                self._layout.survey(self._build)
-            files = stage_outputs(self._build, self._layout.outputs)
-        except DamagedData:
-            raise
-        except DataError:  # the format cannot hold this dataset, so there is nothing to resume
-            self._build.workers.runner.close()
-            self._build.discard_work()
-            raise
-        described = self._layout.describe({name: file.sha256 for name, file in files.items()})
-        return files | {name: stage_bytes(self._build, name, data) for name, data in described.items()}
 
-    def _move_into_place(self, files: dict[str, StagedFile], old_names: list[str]) -> None:
-        folder, sizes = self._build.folder, {name: file.size for name, file in files.items()}
-        while_moving = ExportRecord("", self._options, dict.fromkeys(old_names, 0) | sizes)
-        folder.write(EXPORT_RECORD, msgspec.json.encode(while_moving))
-        folder.remove(reversed(old_names))
-        for name, file in files.items():
-            folder.join(file.names, name)
-        folder.write(EXPORT_RECORD, msgspec.json.encode(ExportRecord(self._content, self._options, sizes)))
-        if folder.is_local:
-            sync(folder.url)
+def _move_into_place(
+    folder: Folder, files: dict[str, StagedFile], content: str, options: ExportSettings, old_names: list[str]
+) -> None:
+    sizes = {name: file.size for name, file in files.items()}
+    while_moving = ExportRecord("", options, dict.fromkeys(old_names, 0) | sizes)
+    folder.write(EXPORT_RECORD, msgspec.json.encode(while_moving))
+    folder.remove(reversed(old_names))
+    for name, file in files.items():
+        folder.join(file.names, name)
+    folder.write(EXPORT_RECORD, msgspec.json.encode(ExportRecord(content, options, sizes)))
+    if folder.is_local:
+        sync(folder.url)
 
 
 def check_export_in_place(build: Build, options: ExportSettings | None) -> None:
@@ -143,18 +140,18 @@ def check_export_in_place(build: Build, options: ExportSettings | None) -> None:
     if not (build.existing and (record := read_record(build.folder))):
         return
     present = build.folder.sizes()
-    _refuse_foreign_files(build.folder, list(record.sizes), present, record)
+    ours = record.untouched(present)
+    _refuse_foreign_files(build.folder, list(record.sizes), present, ours)
     lost = _lost_selections(build.existing, options or record.options)
-    if lost and (files := record.untouched(present)):
+    if lost and ours:
         raise DataError(
             f"The export in {build.folder.url} is of the selection {listing(lost)}, which has been dropped, so it "
             "could not follow the rows. Nothing was changed. Make the selection again, export something else there, "
-            f"or move {listing(files)} away."
+            f"or move {listing(ours)} away."
         )
 
 
-def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int], old: ExportRecord | None) -> None:
-    ours = old.untouched(present) if old else []
+def _refuse_foreign_files(out: Folder, names: list[str], present: dict[str, int], ours: list[str]) -> None:
     if foreign := [name for name in names if name in present and name not in ours]:
         raise DataError(f"{out.url} has {listing(foreign)}, which shardmill did not write as it is now. Move it away.")
 

@@ -1,10 +1,9 @@
 """`parquet`: each row with its attributes, and a dataset card by which `datasets.load_dataset` finds the splits."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,12 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from shardmill.base.arrays import Array, ranges
+from shardmill.base.arrays import ranges
 from shardmill.base.errors import DataError, require
-from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.rows.attributes import attribute_at, require_attribute
-from shardmill.formats.rows.records import decode_record
+from shardmill.formats.rows.attributes import require_attribute
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import IGNORED, check_ids
 from shardmill.formats.table.digest import hash_json
@@ -25,9 +22,10 @@ from shardmill.jobs.export.outputs import ExportLayout, OutputFile
 from shardmill.jobs.export.record_types import NO_ARROW_TYPE, ONE_TYPE, array_of, as_plain, first_misfit, unified
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import DATASET_CARD
+from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
+from shardmill.jobs.stored.records import RecordReader, RecordRows
 
-_GROUP_VALUES, _GROUP_ROWS = 1 << 22, 1 << 16  # the most in a row group
 _FILE_ROWS = 1 << 22
 _ARROW_TYPES = {
     "boolean": pa.bool_(),
@@ -41,42 +39,28 @@ _ARROW_TYPES = {
 _SPLIT_NAME = re.compile(r"\w+(\.\w+)*").fullmatch
 
 
-@dataclass(frozen=True)
-class _FileRows:
-    """The range of a split's rows that one Parquet file holds."""
+class _RowGroupReader(RecordReader):
+    """Reads any kind of split in batches that become row groups. Only a record store's are asked for `records`."""
 
-    split: Split
-    start: int
-    stop: int
+    batch_values, batch_rows = 1 << 22, 1 << 16
 
-    def groups(self) -> Iterator[tuple[int, Array]]:
-        """Cut the rows into row groups. Gives each group's first row, and its rows' offsets in the content column."""
-        content = self.split.ragged(self.split.dataset.manifest.traits.content_column)
-        for first, offsets in content.row_blocks(self.start, self.stop, _GROUP_VALUES, _GROUP_ROWS):
-            heartbeat.beat()
-            yield first, offsets
 
-    def values(self, column: str, offsets: Array) -> Array:
-        """A row group's values in a ragged column."""
-        return self.split.column(column).fetch(int(offsets[0]), int(offsets[-1]))
-
-    def records(self, first: int, offsets: Array, type_: Any = None) -> Any:
-        """A row group's records as an Arrow array of structs, of the given type or an inferred one."""
-        data = self.values("data", offsets).data
-        records = [as_plain(decode_record(data[low:high])) for low, high in pairwise((offsets - offsets[0]).tolist())]
-        try:
-            return array_of(records, type_)
-        except NO_ARROW_TYPE:
-            row, error = first_misfit(records, type_)
-        place = self.split.dataset.provenance.describe(self.split.stored, self.split.stored_row(first + row))
-        raise DataError(f"The record from {place} does not fit the others: {error}. {ONE_TYPE}")
+def _record_array(rows: RecordRows, type_: Any = None) -> Any:
+    """A row group's records as an Arrow array of structs, of the given type or an inferred one."""
+    records = list(map(as_plain, rows.records))
+    try:
+        return array_of(records, type_)
+    except NO_ARROW_TYPE:
+        row, error = first_misfit(records, type_)
+    place = rows.reader.place_of(int(rows.numbers[row]))
+    raise DataError(f"The record from {place} does not fit the others: {error}. {ONE_TYPE}")
 
 
 @dataclass
 class _RecordSchema:
     """The one schema of all the files. Records have none, so `survey`, a stage of its own, reads them all first."""
 
-    files: list[_FileRows]
+    files: list[tuple[_RowGroupReader, RowRange]]
     schema: Any = None
 
     def survey(self, build: Build, units: list[NumberedUnit]) -> None:
@@ -85,8 +69,8 @@ class _RecordSchema:
         self.schema = unified([pa.ipc.read_schema(pa.py_buffer(data)) for data in serialized])
 
     def _of_one_file(self, unit: NumberedUnit) -> Receipt:
-        rows = self.files[unit.number]
-        schema = unified([pa.schema(rows.records(first, offsets).type) for first, offsets in rows.groups()])
+        reader, file_rows = self.files[unit.number]
+        schema = unified([pa.schema(_record_array(rows).type) for rows in reader.batches(file_rows)])
         return Receipt(facts={"schema": schema.serialize().to_pybytes().hex()})
 
 
@@ -99,13 +83,12 @@ def parquet_layout(dataset: Dataset, splits: dict[str, Split], file_values: int)
         for attribute in dataset.manifest.attributes:
             require_attribute(dataset, attribute, split.stored_name, split.extent)
         step = min(max(len(split) * file_values // max(split.value_count, 1), 1), _FILE_ROWS)
-        cuts = list(ranges(0, len(split), step))
+        reader, cuts = _RowGroupReader(dataset, split.name), list(ranges(0, len(split), step))
         for number, (start, stop) in enumerate(cuts):
-            rows = _FileRows(split, start, stop)
-            fields.files.append(rows)
-            size = 2 * split.value_count * (stop - start) // len(split)
+            rows = RowRange(start, stop, size=2 * split.value_count * (stop - start) // len(split))
+            fields.files.append((reader, rows))
             file_name = f"{name}-{number:05d}-of-{len(cuts):05d}.parquet"
-            outputs.append(OutputFile(file_name, size, partial(_write, rows, fields), hashed=True))
+            outputs.append(OutputFile(file_name, rows.size, partial(_write, reader, rows, fields), hashed=True))
     layout = ExportLayout(outputs, sharded=len(outputs) > len(splits), describe=partial(_dataset_card, data_files))
     if dataset.manifest.traits.content_column == "data":
         units = [NumberedUnit(number, output.size, output.name) for number, output in enumerate(outputs)]
@@ -137,8 +120,8 @@ def _data_files(splits: list[str]) -> list[dict[str, str]]:
     return data_files
 
 
-def _write(rows: _FileRows, fields: _RecordSchema, file: BinaryIO) -> None:
-    tables = (_row_group(rows, first, offsets, fields.schema) for first, offsets in rows.groups())
+def _write(reader: _RowGroupReader, file_rows: RowRange, fields: _RecordSchema, file: BinaryIO) -> None:
+    tables = (_row_group(rows, fields.schema) for rows in reader.batches(file_rows))
     first_table = next(tables)
     try:
         writer = pq.ParquetWriter(file, first_table.schema, compression="zstd")
@@ -149,21 +132,20 @@ def _write(rows: _FileRows, fields: _RecordSchema, file: BinaryIO) -> None:
             writer.write_table(table)
 
 
-def _row_group(rows: _FileRows, first: int, offsets: Array, record_schema: Any) -> Any:
+def _row_group(rows: RecordRows, record_schema: Any) -> Any:
     """One row group as an Arrow table: the columns of the dataset's kind, and then one for each attribute."""
-    split, dataset = rows.split, rows.split.dataset
-    stored_rows = split.stored_rows(np.arange(first, first + len(offsets) - 1))
+    split, dataset = rows.reader.split, rows.reader.dataset
     if dataset.manifest.traits.has_ids:
-        columns = _token_columns(rows, offsets)
+        columns = _token_columns(rows)
     elif dataset.manifest.traits.is_index:
-        keys, tars = split.stored.ragged("keys"), attribute_at(dataset, "source", split.stored_name, stored_rows)
-        names = [keys[row].tobytes().decode(errors="backslashreplace") for row in stored_rows.tolist()]
+        keys, tars = split.stored.ragged("keys"), rows.attribute("source")
+        names = [keys[row].tobytes().decode(errors="backslashreplace") for row in rows.numbers.tolist()]
         columns = {"key": pa.array(names), "tar": pa.array(tars, pa.string())}
     else:
-        records = rows.records(first, offsets, pa.struct(record_schema))
+        records = _record_array(rows, pa.struct(record_schema))
         columns = dict(zip(record_schema.names, records.flatten(), strict=True))
     for name, attribute in dataset.manifest.attributes.items():
-        values: Any = attribute_at(dataset, name, split.stored_name, stored_rows)
+        values: Any = rows.attribute(name)
         if attribute.type == "spans":  # Arrow takes no matrices
             values = [None if spans is None else spans.tolist() for spans in values]
         while name in columns:
@@ -172,12 +154,13 @@ def _row_group(rows: _FileRows, first: int, offsets: Array, record_schema: Any) 
     return pa.table(columns)
 
 
-def _token_columns(rows: _FileRows, offsets: Array) -> dict[str, Any]:
-    dataset, list_offsets = rows.split.dataset, pa.array(offsets - offsets[0], pa.int32())
+def _token_columns(rows: RecordRows) -> dict[str, Any]:
+    split, dataset, low, high = rows.reader.split, rows.reader.dataset, int(rows.offsets[0]), int(rows.offsets[-1])
+    list_offsets = pa.array(rows.offsets - low, pa.int32())
     limit = dataset.vocabulary.id_limit
     dtype = np.int32 if limit <= 2**31 else np.int64
-    ids = check_ids(rows.values("ids", offsets), limit, dataset.folder.url).astype(dtype)
+    ids = check_ids(split.column("ids").fetch(low, high), limit, dataset.folder.url).astype(dtype)
     columns = {"input_ids": ids}
     if dataset.manifest.traits.has_masks:
-        columns["labels"] = np.where(rows.values("mask", offsets), ids, IGNORED)
+        columns["labels"] = np.where(split.column("mask").fetch(low, high), ids, IGNORED)
     return {name: pa.ListArray.from_arrays(list_offsets, values) for name, values in columns.items()}

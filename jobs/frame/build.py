@@ -77,14 +77,15 @@ class Build:
     @contextlib.contextmanager
     def running(self, on_a_dataset: bool = True) -> Iterator[None]:
         """Hold the output's lock, and add to an error what the next run will do."""
-        with self.output, self.workers:
+        with self.output:
             if on_a_dataset:
                 existing = self.output.open_existing(self.options.overwrite)
                 if self.options.append and not existing:
                     self._refuse_foreign_files()
             self._earlier_plan = self._work.read_plan()
             try:
-                yield
+                with self.workers:  # they have stopped before an error's handler looks at what they have finished
+                    yield
             except (DataError, MachineError) as error:
                 if self._plan:
                     self._settle_failed_plan(self._plan, error)

@@ -238,21 +238,16 @@ class _Tile:
         return f"partitions {self.first:,} to {self.stop:,} of runs {self.first_run:,} to {self.stop_run:,}"
 
 
-@dataclass
-class _CombineWork:
-    shuffled: Shuffled
-
-    def __call__(self, tile: _Tile) -> Receipt:
-        whole = self.shuffled
-        group = Shuffled(whole.folder, whole.partitioning, whole.runs[tile.first_run : tile.stop_run])
-        return Receipt({"runs": _write_run(whole.folder, *group.read_between(tile.first, tile.stop))})
+def _combine_tile(whole: Shuffled, tile: _Tile) -> Receipt:
+    group = Shuffled(whole.folder, whole.partitioning, whole.runs[tile.first_run : tile.stop_run])
+    return Receipt({"runs": _write_run(whole.folder, *group.read_between(tile.first, tile.stop))})
 
 
 def _combine(build: Build, label: str, shuffled: Shuffled, tiles: list[_Tile]) -> tuple[Shuffled, list[_Tile]]:
     """Run one round of combining. Gives the new runs, and a tile for each range of partitions that they cover."""
     bands = [band for tile in tiles for band in _divide(tile, shuffled)]
     units = [unit for band in bands for unit in band]
-    receipts = iter(list(build.receipts(label, _CombineWork(shuffled), units, shuffled.identity)))
+    receipts = iter(list(build.receipts(label, partial(_combine_tile, shuffled), units, shuffled.identity)))
     runs: list[Shard] = []
     new_tiles = []
     for band in bands:

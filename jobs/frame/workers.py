@@ -15,7 +15,7 @@ from typing import Any, Protocol, Self, TypeVar
 from shardmill.base.errors import ShardmillError
 from shardmill.formats.dataset.output import Output
 from shardmill.jobs.frame.progress import Progress
-from shardmill.jobs.frame.runner import InlineRunner, Runner
+from shardmill.jobs.frame.runner import InlineRunner, R, Runner
 from shardmill.storage.folder import WORK, Folder
 
 _SHAPE_THE_OUTPUT = (
@@ -41,7 +41,6 @@ class Unit(Protocol):
 
 
 U = TypeVar("U", bound=Unit)
-R = TypeVar("R")
 
 
 @functools.cache

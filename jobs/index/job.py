@@ -1,6 +1,5 @@
 """`index`: one unit scans one tar; two further stages make the look-up of their keys."""
 
-import contextlib
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -103,10 +102,10 @@ def index_tars(build: Build, options: IndexOptions) -> None:
         return build.planned(len(sources), _estimate(sources))
     work, merge = IndexWork(build.folder, build.options.skip_errors), Merge(build, SAMPLES, ["train"])
     fields = Counter(build.base.manifest.fields if build.base else {})
-    with contextlib.closing(build.receipts("index", work, list(map(TarUnit, sources)), "tars")) as receipts:
-        for source, receipt in zip(sources, receipts, strict=True):
-            merge.add([source], receipt)
-            fields.update(receipt.facts)
+    receipts = build.receipts("index", work, list(map(TarUnit, sources)), "tars")
+    for source, receipt in zip(sources, receipts, strict=True):
+        merge.add([source], receipt)
+        fields.update(receipt.facts)
     update.commit(_manifest(build, merge, fields))
 
 

@@ -33,7 +33,7 @@ def read_parquet(piece: Piece, file: BinaryIO, reading: Reading, only_start: boo
             pre_buffer=False,
             page_checksum_verification=True,
             # Spark's times. As nanoseconds, a year outside 1678 to 2261 would wrap around.
-            coerce_int96_timestamp_unit="ns" if piece.as_written else "us",
+            coerce_int96_timestamp_unit="ns" if reading.as_written else "us",
         )
     except _CORRUPTION_ERRORS as error:
         raise_if_machine_fault(error)

@@ -32,7 +32,7 @@ def csv_rows(chunks: Iterator[str], piece: Piece, reading: Reading) -> Iterator[
     lines, lines_before = islice(lines_of(chunks), reading.skip_lines, None), reading.skip_lines
     while (first_line := next(lines, "")) and not first_line.strip(f"{_DELIMITERS} \n"):
         lines_before += 1
-    if (declared := _EXCEL_SEP_LINE(first_line)) and not piece.as_written:
+    if (declared := _EXCEL_SEP_LINE(first_line)) and not reading.as_written:
         reading, first_line, lines_before = replace(reading, delimiter=declared[1]), next(lines, ""), lines_before + 1
     dialect = _dialect_of(first_line, piece, reading)
     records = csv.reader(chain([first_line], lines), **dialect)
@@ -95,7 +95,7 @@ def _dialect_of(first_line: str, piece: Piece, reading: Reading) -> dict[str, An
             raise Unreadable(f"it is not clear where the line {first_line.strip()!r:.200} is cut. Pass --delimiter")
     # A cell of text may begin with a space of its own. A column's name does not.
     spaces = [cell.startswith(" ") for cell in cells_under(delimiter)[1:] if cell]
-    is_spaced = any(spaces) and (reading.header or all(spaces)) and not piece.as_written
+    is_spaced = any(spaces) and (reading.header or all(spaces)) and not reading.as_written
     return {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced, "strict": True}
 
 

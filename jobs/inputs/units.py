@@ -56,7 +56,6 @@ class Piece:
     start: int
     stop: int
     folder_fields: Fields = ()  # that its rows get from the folders that it lies in
-    as_written: bool = False
 
     @property
     def is_last(self) -> bool:
@@ -118,7 +117,7 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
             if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:
                 bundles.append([])
                 room = target if parts == 1 else 0
-            bundles[-1].append(Piece(source, format_, compression, start, stop, fields, reading.as_written))
+            bundles[-1].append(Piece(source, format_, compression, start, stop, fields))
             room -= weight
     return [RowUnit(tuple(pieces)) for pieces in bundles]
 

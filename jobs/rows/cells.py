@@ -7,7 +7,7 @@ back as they were written. Spellings are compared in a shuffle, and only where s
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -57,39 +57,30 @@ def two_spellings_of_a_number(build: Build, name: str, shards: list[Shard], type
     """Find two cells in these shards of text that differ and parse as the same number. Gives both, or none."""
     by_number = ByHash.fitting(_SPELLING, sum(shard.rows for shard in shards))
     units = [NumberedUnit(number, shard.size, f"chunk {number:,} of {name}") for number, shard in enumerate(shards)]
-    work = _ListSpellings(build.folder, shards, type_, by_number)
+    work = partial(_list_spellings, build.folder, shards, type_, by_number)
     listed = build.receipts(f"list the spellings of {name}", work, units, [shards, type_])
     spellings = shuffle(build, f"the spellings of {name}", by_number, listed)
-    compare = _CompareSpellings(spellings)
+    compare = partial(_compare_spellings, spellings)
     compared = list(build.receipts(f"compare the spellings of {name}", compare, spellings.units(), spellings.identity))
     return next(filter(None, (receipt.facts["clash"] for receipt in compared)), [])
 
 
-@dataclass
-class _ListSpellings:
-    folder: Folder
-    shards: list[Shard]
-    type: ValueType
-    by_number: ByHash
-
-    def __call__(self, unit: NumberedUnit) -> Receipt:
-        cells = Values.in_shard("string", read_shard(self.folder, VALUE_COLUMNS["string"], self.shards[unit.number]))
-        distinct = sorted({cell.strip() for cell in cells.to_list() if cell is not None})
-        numbers = {cell.encode(): value for cell in distinct if (value := parse_cell(cell)) is not None}
-        bits = np.array(list(numbers.values()), VALUE_COLUMNS[self.type]["value"].type).view(np.uint64)
-        records = self.by_number.records(
-            number=mix(bits, np.uint64(0)), hash=hash_each(numbers), beginning=np.array(list(numbers), "S24")
-        )
-        return Receipt({"runs": self.by_number.write_run(self.folder, records)})
+def _list_spellings(
+    folder: Folder, shards: list[Shard], type_: ValueType, by_number: ByHash, unit: NumberedUnit
+) -> Receipt:
+    cells = Values.in_shard("string", read_shard(folder, VALUE_COLUMNS["string"], shards[unit.number]))
+    distinct = sorted({cell.strip() for cell in cells.to_list() if cell is not None})
+    numbers = {cell.encode(): value for cell in distinct if (value := parse_cell(cell)) is not None}
+    bits = np.array(list(numbers.values()), VALUE_COLUMNS[type_]["value"].type).view(np.uint64)
+    records = by_number.records(
+        number=mix(bits, np.uint64(0)), hash=hash_each(numbers), beginning=np.array(list(numbers), "S24")
+    )
+    return Receipt({"runs": by_number.write_run(folder, records)})
 
 
-@dataclass
-class _CompareSpellings:
-    spellings: Shuffled
-
-    def __call__(self, unit: Partition) -> Receipt:
-        records = self.spellings.read(unit)
-        records = records[np.argsort(records["number"], kind="stable")]
-        clashes = np.flatnonzero((np.diff(records["number"]) == 0) & (np.diff(records["hash"]) != 0))
-        clash = records["beginning"][clashes[0] : clashes[0] + 2].tolist() if len(clashes) else []
-        return Receipt(facts={"clash": [spelling.decode() for spelling in clash]})
+def _compare_spellings(spellings: Shuffled, unit: Partition) -> Receipt:
+    records = spellings.read(unit)
+    records = records[np.argsort(records["number"], kind="stable")]
+    clashes = np.flatnonzero((np.diff(records["number"]) == 0) & (np.diff(records["hash"]) != 0))
+    clash = records["beginning"][clashes[0] : clashes[0] + 2].tolist() if len(clashes) else []
+    return Receipt(facts={"clash": [spelling.decode() for spelling in clash]})

@@ -1,6 +1,5 @@
 """The driver's side of a job that turns rows into rows: find the inputs, run the units, and merge their receipts."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Generator
 from functools import partial
@@ -96,14 +95,11 @@ class RowJob:
             return build.planned(len(units), estimate(units, prepared.recipe, self._reading) | _engine_of(prepared))
 
         merge = Merge(build, prepared.recipe.schema | self._splitting.columns, splits, read_as, self._found.copies)
-        with contextlib.closing(self._receipts_within_limits(build, prepared, units)) as done:
-            for unit, receipt in done:
-                merge.add(unit.sources, receipt)
-                fields.add(receipt, merge)
-                if (ledger := receipt.ledger).written >= ENOUGH_ROWS:
-                    self._refuse_formatted_rows(
-                        prepared, ledger.notes.get(SPECIAL_TEXT, 0), ledger.written, unit.sources
-                    )
+        for unit, receipt in self._receipts_within_limits(build, prepared, units):
+            merge.add(unit.sources, receipt)
+            fields.add(receipt, merge)
+            if (ledger := receipt.ledger).written >= ENOUGH_ROWS:
+                self._refuse_formatted_rows(prepared, ledger.notes.get(SPECIAL_TEXT, 0), ledger.written, unit.sources)
         all_sources = [source for unit in units for source in unit.sources]
         self._refuse_formatted_rows(
             prepared, merge.ledger.notes.get(SPECIAL_TEXT, 0), merge.ledger.written, all_sources
@@ -154,17 +150,17 @@ class RowJob:
         followed = self._followed and self._followed.manifest.fingerprint
         settings = [build.request.options, build.request.tokenizer, self._splitting, followed]
         rows_left, tokens_left = self.options.max_samples, self._max_tokens  # 0 is no limit
-        with contextlib.closing(build.receipts(self.title, work, units, settings)) as receipts:
-            for unit, receipt in zip(units, receipts, strict=True):
-                rows, tokens = receipt.ledger.written, sum(tally.tokens for tally in receipt.tallies)
-                if 0 < rows_left <= rows or 0 < tokens_left <= tokens:
-                    receipts.close()
-                    if (last := dataclasses.replace(unit, max_rows=rows_left, max_tokens=tokens_left)) != unit:
-                        [receipt] = build.receipts("last unit", work, [last], settings)
-                    yield unit, receipt
-                    return
+        receipts = build.receipts(self.title, work, units, settings)
+        for unit, receipt in zip(units, receipts, strict=True):
+            rows, tokens = receipt.ledger.written, sum(tally.tokens for tally in receipt.tallies)
+            if 0 < rows_left <= rows or 0 < tokens_left <= tokens:
+                receipts.close()
+                if (last := dataclasses.replace(unit, max_rows=rows_left, max_tokens=tokens_left)) != unit:
+                    [receipt] = build.receipts("last unit", work, [last], settings)
                 yield unit, receipt
-                rows_left, tokens_left = max(rows_left - rows, 0), max(tokens_left - tokens, 0)
+                return
+            yield unit, receipt
+            rows_left, tokens_left = max(rows_left - rows, 0), max(tokens_left - tokens, 0)
 
     def _refuse_formatted_rows(self, prepared: Prepared, holding: int, rows: int, sources: list[Source]) -> None:
         """Raise if most of some rows hold a special token's text, and the user has not said what that text means."""

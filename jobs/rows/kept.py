@@ -8,6 +8,7 @@ its own values need. The driver then settles the field's type, and a small furth
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -31,7 +32,6 @@ from shardmill.jobs.rows.values import (
     parse_cell,
     scalar_as_text,
     type_holding,
-    value_columns,
 )
 from shardmill.storage.folder import Folder
 
@@ -133,27 +133,20 @@ class FieldWriter:
         if not type_ and are_scalars(seen):  # for `:text`. Without that, the driver refuses these kinds
             type_, values = "string", list(map(scalar_as_text, values))
         if type_:
-            shards = write_shards(self._folder, VALUE_COLUMNS[type_], value_columns(values, type_))
+            shards = write_shards(self._folder, VALUE_COLUMNS[type_], Values.of(type_, values).columns)
             self._receipt.beside.setdefault(f"{self._name}/{split}", []).extend(shards)
             self._facts.types.setdefault(split, []).extend(type_ for _ in shards)
 
 
-@dataclass
-class _Retype:
-    """The work that converts one chunk to its field's type."""
-
-    folder: Folder
-    chunks: list[tuple[ValueType, bytes]]
-    wanted: ValueType
-
-    def __call__(self, unit: NumberedUnit) -> Receipt:
-        type_, shard = self.chunks[unit.number]
-        columns = read_shard(self.folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
-        convert = scalar_as_text if self.wanted == "string" else parse_cell
-        values = list(map(convert, Values.in_shard(type_, columns).to_list()))
-        return Receipt(
-            {"values": write_shards(self.folder, VALUE_COLUMNS[self.wanted], value_columns(values, self.wanted))}
-        )
+def _retype_chunk(
+    folder: Folder, chunks: list[tuple[ValueType, bytes]], wanted: ValueType, unit: NumberedUnit
+) -> Receipt:
+    """Convert one chunk to its field's type."""
+    type_, shard = chunks[unit.number]
+    columns = read_shard(folder, VALUE_COLUMNS[type_], msgspec.msgpack.decode(shard, type=Shard))
+    convert = scalar_as_text if wanted == "string" else parse_cell
+    values = list(map(convert, Values.in_shard(type_, columns).to_list()))
+    return Receipt({"values": write_shards(folder, VALUE_COLUMNS[wanted], Values.of(wanted, values).columns)})
 
 
 class FieldMerge:
@@ -262,7 +255,7 @@ class FieldMerge:
             return []
         sizes = (msgspec.msgpack.decode(shard, type=Shard).size for _, shard in others)
         units = [NumberedUnit(number, size, f"chunk {number:,} of {self._name}") for number, size in enumerate(sizes)]
-        work = _Retype(self._build.folder, others, wanted)
+        work = partial(_retype_chunk, self._build.folder, others, wanted)
         receipts = self._build.receipts(f"make {self._name} {wanted}", work, units, others)
         return [receipt.shards["values"] for receipt in receipts]
 

@@ -58,11 +58,9 @@ class NamedFields:
         if self._unseen:
             self._build.outcome.remarks.append(f"No new row has {self._describe(self._unseen)}, so all are null there.")
 
-    def attributes(self, hashes: Mapping[str, Any], made_from: str | None = None) -> dict[str, Attribute]:
+    def attributes(self, hashes: Mapping[str, Any]) -> dict[str, Attribute]:
         fields = self._choices.keep
-        return {
-            name: kept.attribute(made_from or f"--keep {fields[name]}", hashes) for name, kept in self._kept.items()
-        }
+        return {name: kept.attribute(f"--keep {fields[name]}", hashes) for name, kept in self._kept.items()}
 
     def _describe(self, fields: set[str]) -> str:
         return " or ".join(f"the field {field!r} of {self._choices.fields[field]}" for field in sorted(fields))

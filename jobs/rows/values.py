@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.base.arrays import Array, pack_bytes
-from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
+from shardmill.formats.dataset.attachments import ValueType
 from shardmill.jobs.inputs.rows import MISSING, LongText, NarrowFloats, as_text, find_field
 
 
@@ -173,13 +172,3 @@ def scalar_as_text(value: Any) -> Any:
 def are_scalars(seen: Collection[SeenKind]) -> bool:
     """Whether values of these kinds can all be kept as text."""
     return _NO_SCALARS.isdisjoint(each.kind for each in seen)
-
-
-def value_columns(values: list[Any], type_: ValueType) -> dict[str, Array]:
-    """The arrays that store these values as an attribute of this type."""
-    known = np.array([value is not None for value in values], bool)
-    if type_ == "string":
-        data, lengths = pack_bytes([(value or "").encode(errors="backslashreplace") for value in values])
-        return {"value": data, "ends": lengths, "known": known}
-    filled = values if known.all() else [0 if value is None else value for value in values]
-    return {"value": np.array(filled, VALUE_COLUMNS[type_]["value"].type), "known": known}

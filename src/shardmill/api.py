@@ -5,7 +5,7 @@ Imports wait inside the functions, so that `import shardmill` and `--help` stay 
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ParamSpec, TypeVar, get_type_hints
 
@@ -36,7 +36,8 @@ from shardmill.jobs.options import (
     as_list,
 )
 from shardmill.jobs.options.declaration import Options
-from shardmill.running import run_job, run_job_on_several
+from shardmill.running import run_job
+from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
 _THREADS = 8  # for work that waits on storage or hashes
@@ -62,6 +63,13 @@ def takes(
         return call
 
     return decorate
+
+
+def _attach(job: Callable[..., None], paths: Location | Sequence[Location], options: JobOptions, name: str) -> Summary:
+    """Run a job that attaches a bank, an attribute or a selection of this name."""
+    from shardmill.jobs.attach.attaching import job_attaching
+
+    return run_job(job, paths, options, job_name=job_attaching(name))
 
 
 @takes(TokenizeOptions)
@@ -100,19 +108,17 @@ def index(options: IndexOptions) -> Summary:
 @takes(BankOptions)
 def bank(options: BankOptions) -> Summary:
     """Attach vectors from feature files to an index."""
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.bank.job import attach_bank
 
-    return run_job(partial(attach_bank, options=options), options.index, options, job_name=job_attaching(options.name))
+    return _attach(partial(attach_bank, options=options), options.index, options, options.name)
 
 
 @takes(EmbedOptions)
 def embed(options: EmbedOptions) -> Summary:
     """Compute a bank with a Hugging Face vision or CLIP-style model."""
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.embed.job import embed_images
 
-    return run_job(partial(embed_images, options=options), options.index, options, job_name=job_attaching(options.name))
+    return _attach(partial(embed_images, options=options), options.index, options, options.name)
 
 
 @takes(AnnotateOptions)
@@ -121,41 +127,35 @@ def annotate(options: AnnotateOptions) -> Summary:
     from shardmill.formats.images.sizes import WIDTH
     from shardmill.jobs.annotate.from_files import annotate_from_files
     from shardmill.jobs.annotate.members import annotate_from_members
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.rows.kept import parse_keep
 
     first_name = min(parse_keep(options.keep), default=WIDTH)
     job = partial(annotate_from_files if options.joins_files else annotate_from_members, options=options)
-    return run_job(job, options.path, options, job_name=job_attaching(first_name))
+    return _attach(job, options.path, options, first_name)
 
 
 @takes(DedupOptions)
 def dedup(options: DedupOptions) -> Summary:
     """Mark exact and near duplicates with an attribute. Of several datasets, the earlier one wins."""
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.dedup.job import dedup_datasets
 
-    job = partial(dedup_datasets, options=options)
-    return run_job_on_several(job, as_list(options.paths), options, job_attaching(options.name))
+    return _attach(lambda *builds: dedup_datasets(builds, options), options.paths, options, options.name)
 
 
 @takes(DecontaminateOptions)
 def decontaminate(options: DecontaminateOptions) -> Summary:
     """Mark the rows that hold a test item with an attribute, in one dataset or in several."""
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.decontaminate.job import decontaminate_datasets
 
-    job = partial(decontaminate_datasets, options=options)
-    return run_job_on_several(job, as_list(options.path), options, job_attaching(options.name))
+    return _attach(lambda *builds: decontaminate_datasets(builds, options), options.path, options, options.name)
 
 
 @takes(SelectOptions)
 def select(options: SelectOptions) -> Summary:
     """Name some rows of a split, so that they can be used as a split. Nothing is copied."""
-    from shardmill.jobs.attach.attaching import job_attaching
     from shardmill.jobs.select.job import select_rows
 
-    return run_job(partial(select_rows, options=options), options.path, options, job_name=job_attaching(options.name))
+    return _attach(partial(select_rows, options=options), options.path, options, options.name)
 
 
 @takes(ExportOptions)

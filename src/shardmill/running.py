@@ -2,40 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from shardmill.base.errors import require
 from shardmill.cluster.session import job_runner
-from shardmill.jobs.options import JobOptions
+from shardmill.jobs.options import ExportSettings, JobOptions, as_list
 from shardmill.storage.location import Location
 from shardmill.views.summary import Summary
 
-if TYPE_CHECKING:
-    from shardmill.jobs.frame.build import Build
-    from shardmill.jobs.options import ExportSettings
-
 
 def run_job(
-    job: Callable[["Build"], None],
-    out: Location,
+    job: Callable[..., None],
+    outs: Location | Sequence[Location],
     options: JobOptions,
-    export: "ExportSettings | None" = None,
+    export: ExportSettings | None = None,
     job_name: str | None = None,
     threads: int = 1,
 ) -> Summary:
-    """Run a job on one dataset. `run_job_on_several` explains the arguments."""
-    return run_job_on_several(lambda builds: job(*builds), [out], options, job_name, export, threads)
-
-
-def run_job_on_several(
-    job: Callable[[list["Build"]], None],
-    outs: Sequence[Location],
-    options: JobOptions,
-    job_name: str | None,
-    export: "ExportSettings | None" = None,
-    threads: int = 1,
-) -> Summary:
-    """Call a job with a `Build` for each dataset, under their locks, and give the summary of the first.
+    """Call a job with a `Build` for each dataset as its arguments, under their locks. Gives the summary of the first.
 
     A job that leaves the rows as they are has a `job_name`, under which its unfinished work is kept. `export` is
     written into the dataset's folder afterwards. With 0 workers, the units run on `threads` threads.
@@ -49,7 +32,7 @@ def run_job_on_several(
     from shardmill.storage.folder import Folder
     from shardmill.views.describe import summarize_job
 
-    urls = [locate(out) for out in outs]
+    urls = [locate(out) for out in as_list(outs)]
     require(urls and len(set(urls)) == len(urls), "Name some datasets, each once.")
     with job_runner(options.address, options.workers, threads) as runner:
         builds = [Build(Folder(url), runner, options, job_name or DATASET_JOB, refresh_selections) for url in urls]
@@ -58,7 +41,7 @@ def run_job_on_several(
                 running.enter_context(build.running())
                 if job_name is None:
                     check_export_in_place(build, export)
-            job(builds)
+            job(*builds)
         if job_name != prune.JOB:  # which changes no row, and must not start an export whose work it has just dropped
             for build in builds:
                 export_in_place(build, export)
