@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +15,7 @@ from shardmill.base.arrays import ranges
 from shardmill.base.errors import DataError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import require_attribute
+from shardmill.formats.rows.records import decode_record
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import IGNORED, check_ids
 from shardmill.formats.table.digest import hash_json
@@ -24,7 +25,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import DATASET_CARD
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import NumberedUnit, Receipt
-from shardmill.jobs.stored.records import RecordReader, RecordRows
+from shardmill.jobs.stored.rows import RowReader, Rows
 
 _FILE_ROWS = 1 << 22
 _ARROW_TYPES = {
@@ -39,15 +40,17 @@ _ARROW_TYPES = {
 _SPLIT_NAME = re.compile(r"\w+(\.\w+)*").fullmatch
 
 
-class _RowGroupReader(RecordReader):
-    """Reads any kind of split in batches that become row groups. Only a record store's are asked for `records`."""
+class _RowGroupReader(RowReader[Rows]):
+    """Reads a split of any kind in batches that each become a row group."""
 
+    rows_type = Rows
     batch_values, batch_rows = 1 << 22, 1 << 16
 
 
-def _record_array(rows: RecordRows, type_: Any = None) -> Any:
+def _record_array(rows: Rows, type_: Any = None) -> Any:
     """A row group's records as an Arrow array of structs, of the given type or an inferred one."""
-    records = list(map(as_plain, rows.records))
+    data, offsets = rows.reader.content.fetch(rows.start, rows.stop)
+    records = [as_plain(decode_record(data[low:high].data)) for low, high in pairwise(offsets.tolist())]
     try:
         return array_of(records, type_)
     except NO_ARROW_TYPE:
@@ -132,7 +135,7 @@ def _write(reader: _RowGroupReader, file_rows: RowRange, fields: _RecordSchema, 
             writer.write_table(table)
 
 
-def _row_group(rows: RecordRows, record_schema: Any) -> Any:
+def _row_group(rows: Rows, record_schema: Any) -> Any:
     """One row group as an Arrow table: the columns of the dataset's kind, and then one for each attribute."""
     split, dataset = rows.reader.split, rows.reader.dataset
     if dataset.manifest.traits.has_ids:
@@ -154,7 +157,7 @@ def _row_group(rows: RecordRows, record_schema: Any) -> Any:
     return pa.table(columns)
 
 
-def _token_columns(rows: RecordRows) -> dict[str, Any]:
+def _token_columns(rows: Rows) -> dict[str, Any]:
     split, dataset, low, high = rows.reader.split, rows.reader.dataset, int(rows.offsets[0]), int(rows.offsets[-1])
     list_offsets = pa.array(rows.offsets - low, pa.int32())
     limit = dataset.vocabulary.id_limit
