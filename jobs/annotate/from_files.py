@@ -42,17 +42,11 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
     files = AuxiliaryFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=as_text))
     shaping = files.identity | {"on": on, "by_folder": options.by_folder}
+    keys = [key_attribute, dataset.manifest.attributes.get(key_attribute or "")]
+    options_of = {name: shaping | {"field": field, "as_text": name in as_text} for name, field in keep.items()}
     pending = [
-        PendingAttachment(
-            build=build,
-            dataset=dataset,
-            name=name,
-            kind=Attribute,
-            command="annotate --from",
-            options=shaping | {"field": field, "as_text": name in as_text},
-            inputs=[key_attribute, dataset.manifest.attributes.get(key_attribute or "")],
-        )
-        for name, field in keep.items()
+        PendingAttachment(build, dataset, name, Attribute, "annotate --from", own, inputs=keys)
+        for name, own in options_of.items()
     ]
     if not (pending := claim(pending)):
         return

@@ -5,8 +5,8 @@ new rows.
 """
 
 import contextlib
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -51,7 +51,6 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     require(dataset.manifest.traits.is_index, f"{build.folder.url} is no index of tars, so annotate needs --from.")
     _refuse_options_for_files(options)
     index, keep, as_text = TarIndex(dataset, options.root), parse_keep(options.keep), kept_as_text(options.keep)
-    attribute = partial(PendingAttachment, build=build, dataset=dataset, kind=Attribute)
     pending, types = [], dict[str, ValueType | Inferred]()
     for name, field in keep.items():
         require(
@@ -59,12 +58,14 @@ def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
             f"--images makes the attribute {name!r} too. Give the other a name, as in --keep my_{name}={field}.",
         )
         shaping = {"field": field, "as_text": name in as_text}
-        pending.append(attribute(name=name, command="annotate --keep", options=shaping))
+        pending.append(PendingAttachment(build, dataset, name, Attribute, "annotate --keep", shaping))
         types[name] = Inferred(field, name in as_text)
     images = _image_settings(build, dataset, options)
     if options.images:
         shaping = {"upright": images.upright, "image_field": images.image_field}
-        pending += [attribute(name=name, command="annotate --images", options=shaping) for name in _OF_IMAGES]
+        pending += [
+            PendingAttachment(build, dataset, name, Attribute, "annotate --images", shaping) for name in _OF_IMAGES
+        ]
         types |= _OF_IMAGES
     processor = _ReadMembers(
         attributes=types,
@@ -188,11 +189,10 @@ def _image_settings(build: Build, dataset: Dataset, options: AnnotateOptions) ->
 
 
 def _refuse_options_for_files(options: AnnotateOptions) -> None:
-    given = [option.name for option in fields(ReadingOptions) if getattr(options, option.name) != option.default]
+    given = [each.flag_name for each in ReadingOptions.declared() if getattr(options, each.name) != each.default]
     require(
         not given,
-        f"These go with --from: {', '.join('--' + name.replace('_', '-') for name in given)}. A tar's member is read "
-        "as its extension says, and text as UTF-8.",
+        f"These go with --from: {', '.join(given)}. A tar's member is read as its extension says, and text as UTF-8.",
     )
 
 

@@ -42,7 +42,7 @@ def dataset_to_attach_to(build: Build, *kinds: Kind) -> Dataset:
     return dataset
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class PendingAttachment(Generic[A]):
     """An attribute, bank or selection that a command is about to make.
 

@@ -4,7 +4,7 @@ Both jobs know each vector's sample and image member. A loader also needs each m
 any order, and are too many for one process, so the links are shuffled into the order of the samples.
 """
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,54 +28,45 @@ def vector_schema(dtype: str, width: int) -> Schema:
     return {"vector": Field(np.dtype("<u2" if dtype == "bfloat16" else dtype).str, width), **KEYS}
 
 
-@dataclass
-class _SortLinks:
+def _sort_links(table: TableReader, by_sample: ByPosition, unit: RowRange) -> Receipt:
     """Runs on a worker: sends some vectors' links to their samples, and lists the vectors that have an image."""
-
-    links: TableReader
-    by_sample: ByPosition
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        folder = self.links.folder
-        samples, members = (self.links.column(name).fetch(unit.start, unit.stop) for name in ("sample", "member"))
-        links = self.by_sample.records(sample=samples, member=members, row=np.arange(unit.start, unit.stop))
-        return Receipt(
-            {
-                "runs": self.by_sample.write_run(folder, links[links["sample"] != NONE]),
-                "with image": write_shards(folder, _ROWS, {"row": links["row"][links["member"] != NONE]}),
-            }
-        )
+    folder = table.folder
+    samples, members = (table.column(name).fetch(unit.start, unit.stop) for name in ("sample", "member"))
+    links = by_sample.records(sample=samples, member=members, row=np.arange(unit.start, unit.stop))
+    return Receipt(
+        {
+            "runs": by_sample.write_run(folder, links[links["sample"] != NONE]),
+            "with image": write_shards(folder, _ROWS, {"row": links["row"][links["member"] != NONE]}),
+        }
+    )
 
 
-@dataclass
-class _WriteRows:
-    """Runs on a worker: writes the bank row of each member of a partition of samples, or NONE."""
+def _write_rows(
+    index: TarIndex, sent: Shuffled, by_sample: ByPosition, are_of_samples: bool, unit: Partition
+) -> Receipt:
+    """Runs on a worker: writes the bank row of each member of a partition of samples, or NONE.
 
-    index: TarIndex
-    links: Shuffled
-    by_sample: ByPosition
-    are_of_samples: bool  # whether each vector stands for its whole sample, whichever image it came from
+    `are_of_samples` says that each vector stands for its whole sample, whichever image it came from.
+    """
+    start, stop = by_sample.rows_of(unit.number)
+    links = sent.read(unit)
+    has_vector = np.zeros(stop - start, bool)
+    has_vector[links["sample"] - start] = True
 
-    def __call__(self, unit: Partition) -> Receipt:
-        start, stop = self.by_sample.rows_of(unit.number)
-        links = self.links.read(unit)
-        has_vector = np.zeros(stop - start, bool)
-        has_vector[links["sample"] - start] = True
-
-        offsets = self.index.members.offsets(start, stop)
-        members = links["member"]
-        if self.are_of_samples:
-            members = self.index.image_members_between(start, stop)[links["sample"] - start]
-        first_members = offsets[links["sample"] - start]  # these stand for the samples that have no image
-        members = np.where(members == NONE, first_members, members)
-        rows, places = np.full(offsets[-1] - offsets[0], NONE), members - offsets[0]
-        rows[places] = links["row"]
-        clash = []  # two vectors that name one image
-        overwritten = np.flatnonzero(rows[places] != links["row"])
-        if len(overwritten):
-            clash = [int(links["row"][overwritten[0]]), int(rows[places[overwritten[0]]])]
-        facts = {"without vector": Finding.of(start + np.flatnonzero(~has_vector)), "clash": clash}
-        return Receipt({"rows": write_shards(self.links.folder, _ROWS, {"row": rows})}, facts=facts)
+    offsets = index.members.offsets(start, stop)
+    members = links["member"]
+    if are_of_samples:
+        members = index.image_members_between(start, stop)[links["sample"] - start]
+    first_members = offsets[links["sample"] - start]  # these stand for the samples that have no image
+    members = np.where(members == NONE, first_members, members)
+    rows, places = np.full(offsets[-1] - offsets[0], NONE), members - offsets[0]
+    rows[places] = links["row"]
+    clash = []  # two vectors that name one image
+    overwritten = np.flatnonzero(rows[places] != links["row"])
+    if len(overwritten):
+        clash = [int(links["row"][overwritten[0]]), int(rows[places[overwritten[0]]])]
+    facts = {"without vector": Finding.of(start + np.flatnonzero(~has_vector)), "clash": clash}
+    return Receipt({"rows": write_shards(sent.folder, _ROWS, {"row": rows})}, facts=facts)
 
 
 def commit_bank(
@@ -85,14 +76,15 @@ def commit_bank(
     build, folder = pending.build, pending.build.folder
     fields["ledger"].check(vectors.rows)
     by_sample = ByPosition.fitting(_LINK, len(index), values_in_all=index.table.table.counts["members"])
-    sort = _SortLinks(TableReader(folder, links), by_sample)
+    sort = partial(_sort_links, TableReader(folder, links), by_sample)
     units = row_ranges(links.rows, _LINK.itemsize)
     receipts = list(build.receipts("sort links", sort, units, [links, by_sample.identity]))
     with_image = write_table(folder, _ROWS, shards_in(receipts, "with image"))
     shuffled = shuffle(build, "links", by_sample, receipts)
 
-    write = _WriteRows(index, shuffled, by_sample, are_of_samples="embedding" in fields)
-    settings = [shuffled.identity, index.table.table, write.are_of_samples]
+    are_of_samples = "embedding" in fields
+    write = partial(_write_rows, index, shuffled, by_sample, are_of_samples)
+    settings = [shuffled.identity, index.table.table, are_of_samples]
     written = list(build.receipts("write rows", write, shuffled.units(), settings))
     if clashes := [receipt.facts["clash"] for receipt in written if receipt.facts["clash"]]:
         keys = index.dataset.read(vectors).ragged("keys")

@@ -28,26 +28,21 @@ def rule_of(selection: Selection) -> SelectionRule | None:
     """A selection's rule. Version 2 stored only a description, which counts if the command's hash confirms it."""
     if selection.rule or not (found := _DESCRIBED_RULE(selection.made_from)):
         return selection.rule
-    where, among, fraction, seed = (
-        found["where"],
-        found["among"],
-        float(found["fraction"] or 1),
-        int(found["seed"] or 0),
-    )
+    where, among = found["where"], found["among"]
+    fraction, seed = float(found["fraction"] or 1), int(found["seed"] or 0)
     is_confirmed = hash_json([where, among, fraction, seed]) == selection.command
     return SelectionRule(where, among, fraction, seed, draws_by_ids=True) if is_confirmed else None
+
+
+def options_of_rule(rule: SelectionRule) -> dict[str, Any]:
+    """The named options of the `select` that has this rule, in any version."""
+    return {"where": rule.where, "split": rule.among, "fraction": rule.fraction, "seed": rule.seed}
 
 
 def recover_options(stored: Attachment) -> dict[str, Any]:
     """The named options of an earlier attachment's command, or none if its description does not give them."""
     if isinstance(stored, Selection) and (rule := rule_of(stored)):
-        return {
-            "command": "select",
-            "where": rule.where,
-            "split": rule.among,
-            "fraction": rule.fraction,
-            "seed": rule.seed,
-        }
+        return {"command": "select", **options_of_rule(rule)}
     if isinstance(stored, Attribute) and (settings := settings_of_sizes(stored)):
         return {"command": "annotate --images", "upright": settings.upright, "image_field": settings.image_field}
     if isinstance(stored, Attribute) and stored.made_from.startswith(_OF_A_MEMBER):

@@ -43,15 +43,7 @@ def attach_bank(build: Build, options: BankOptions) -> None:
     samples = SampleReader(dataset_to_attach_to(build, "tars"), "train", options.root, _JSON_SAMPLES)
     index, files = samples.index, find_feature_files(as_list(options.files), options.expect_files)
     key_field = None if options.key_field is None else KeyField.parse(samples, options.key_field)
-    pending = PendingAttachment(
-        build=build,
-        dataset=index.dataset,
-        name=options.name,
-        kind=Bank,
-        command="bank",
-        options=options.shaping(),
-        inputs=files,
-    )
+    pending = PendingAttachment(build, index.dataset, options.name, Bank, "bank", options.shaping(), inputs=files)
     if not claim([pending]):
         return
     new_files = _new_files(pending, files)

@@ -12,6 +12,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -106,7 +107,8 @@ def _link(build: Build, vectors: KeyColumn, images: SampleKeys) -> tuple[Table, 
     images.refuse_ambiguous_keys(vectors, matches)
     if not matches.pairs.count:
         raise DataError(f"No key of the bank matches a sample. {_first_keys(vectors, images)} See --key-field.")
-    receipts = build.receipts("write links", _WriteLinks(matches), matches.pairs.units(), matches.pairs.identity)
+    write = partial(_write_links, matches)
+    receipts = build.receipts("write links", write, matches.pairs.units(), matches.pairs.identity)
     links, unmatched = write_table(build.folder, LINKS, shards_in(receipts, "links")), matches.unmatched_build
     remark = f"Vectors without a sample: {unmatched.count:,}, such as {vectors.examples(unmatched.first_rows)}."
     return links, [remark] if unmatched else []
@@ -182,15 +184,10 @@ class _FieldKeys(SampleKeys):
         return decode_name(self._field.keys_of(rows)[0])
 
 
-@dataclass
-class _WriteLinks:
+def _write_links(matches: Matches, unit: Partition) -> Receipt:
     """Runs on a worker: writes the sample and the image member of each vector in a partition."""
-
-    matches: Matches
-
-    def __call__(self, unit: Partition) -> Receipt:
-        start, stop = self.matches.by_build_row.rows_of(unit.number)
-        pairs, links = self.matches.pairs.read(unit), {name: np.full(stop - start, NONE) for name in LINKS}
-        links["sample"][pairs["build_row"] - start] = pairs["probe_row"]
-        links["member"][pairs["build_row"] - start] = pairs["member"]
-        return Receipt({"links": write_shards(self.matches.pairs.folder, LINKS, links)})
+    start, stop = matches.by_build_row.rows_of(unit.number)
+    pairs, links = matches.pairs.read(unit), {name: np.full(stop - start, NONE) for name in LINKS}
+    links["sample"][pairs["build_row"] - start] = pairs["probe_row"]
+    links["member"][pairs["build_row"] - start] = pairs["member"]
+    return Receipt({"links": write_shards(matches.pairs.folder, LINKS, links)})

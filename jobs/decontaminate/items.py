@@ -1,14 +1,13 @@
 """Reading test items: each text in the named fields of the files that `decontaminate` is given."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from shardmill.base.arrays import pack_bytes
 from shardmill.formats.rows.evidence import ITEMS
-from shardmill.formats.table import Schema
 from shardmill.jobs.inputs.rows import MISSING, Rejected, Row, Unreadable, as_text, find_field, no_such_field, utf8
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 
@@ -23,7 +22,7 @@ class ItemRecipe:
     """Each text in the named fields, or anywhere in the row, is an item of its own."""
 
     fields: list[str]
-    schema: Schema = field(default_factory=lambda: ITEMS)
+    schema = ITEMS
 
     def parse(self, rows: list[Row]) -> Parsed:
         return parse_each(rows, self._parse_row)

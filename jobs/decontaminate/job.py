@@ -102,15 +102,8 @@ def _plan(build: Build, options: DecontaminateOptions) -> tuple[PendingAttribute
     if not fields:  # nothing shows that a CSV file's first line is a header then, and it may be the first item
         reading = replace(reading, header=False)
     files = AuxiliaryFiles.find(build, options.against, reading, RowChoices(required=dict.fromkeys(fields, "--field")))
-    pending = PendingAttachment(
-        build=build,
-        dataset=dataset,
-        name=options.name,
-        kind=Attribute,
-        command="decontaminate",
-        options=options.shaping() | files.identity,
-    )
-    return pending, files
+    shaping = options.shaping() | files.identity
+    return PendingAttachment(build, dataset, options.name, Attribute, "decontaminate", shaping), files
 
 
 def _search(pending: PendingAttribute, files: AuxiliaryFiles, options: DecontaminateOptions) -> Attribute:

@@ -13,8 +13,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +31,8 @@ from shardmill.jobs.text.compiled import compiled, inlined
 from shardmill.jobs.text.normalizing import normalize
 from shardmill.jobs.text.segmentation import NUMBER, SINGLE_LETTER, UNSPACED, WORD
 from shardmill.jobs.text.words import Words
+from shardmill.jobs.tokenizer.engine import Engine
+from shardmill.jobs.tokenizer.special_text import any_of
 from shardmill.storage.folder import Folder
 
 NGRAM_WORDS = 13
@@ -66,34 +67,27 @@ class ItemWords(Lazy):
 
     def __call__(self, texts: list[str]) -> Words:
         if self._reader.token_text.is_lossless:
-            return Words.of(map(self._without_special_tokens, texts), strict=False)
-        rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        text, offsets = self._reader.normalized.decode(
-            np.fromiter(chain(*rows), np.int32), offsets_of(list(map(len, rows)))
-        )
-        return Words.in_text(text, offsets, strict=False)
-
-    def _without_special_tokens(self, text: str) -> str:
-        return self._special_tokens.sub(" ", text) if self._special_tokens else text
+            return Words.of((self._special_tokens.sub(" ", text) for text in texts), strict=False)
+        ids, lengths = self._engine.encode(texts)
+        return Words.in_text(*self._reader.normalized.decode(ids, offsets_of(lengths)), strict=False)
 
     @cached_property
     def _reader(self) -> TokenReader:
         return TokenReader(self.dataset, next(iter(self.dataset.manifest.splits)))
 
+    @property
+    def _special_as_text(self) -> bool:
+        return bool(self.dataset.manifest.options.get("special_as_text"))
+
     @cached_property
-    def _special_tokens(self) -> re.Pattern[str] | None:
+    def _special_tokens(self) -> re.Pattern[str]:
         """Finds the special tokens' text, unless the rows hold that as plain text too."""
-        tokens = sorted(self.dataset.vocabulary.special_tokens, key=len, reverse=True)
-        are_tokens = tokens and not self.dataset.manifest.options.get("special_as_text")
-        return re.compile("|".join(map(re.escape, tokens))) if are_tokens else None
+        return any_of(() if self._special_as_text else self.dataset.vocabulary.special_tokens)
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_buffer(self.dataset.vocabulary.read_file(self.dataset.folder, AS_RUN))
-        tokenizer.encode_special_tokens = bool(self.dataset.manifest.options.get("special_as_text"))
-        return tokenizer
+    def _engine(self) -> Engine:
+        backend = self.dataset.vocabulary.read_file(self.dataset.folder, AS_RUN).decode()
+        return Engine(backend, {}, trust_remote_code=False, special_as_text=self._special_as_text)
 
 
 @dataclass
@@ -200,10 +194,8 @@ class IndexItems:
 
     def _patterns_of(self, ngrams: _Ngrams) -> dict[str, Array]:
         words, (low, first, last, high) = ngrams.words, ngrams.outer_gaps()
-        is_whole, is_an_operand = (
-            ngrams.lengths == words.counts[ngrams.rows],
-            np.isin(words.kinds, [NUMBER, SINGLE_LETTER]),
-        )
+        is_whole = ngrams.lengths == words.counts[ngrams.rows]
+        is_an_operand = np.isin(words.kinds, [NUMBER, SINGLE_LETTER])
         before, after = (
             np.where(is_whole & is_an_operand[word], np.minimum(size, _MOST_OUTER_BYTES), _OPEN_END).astype(np.int8)
             for word, size in ((ngrams.starts, first - low), (ngrams.lasts, high - last))

@@ -7,6 +7,7 @@
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -28,108 +29,81 @@ _MARKED = np.dtype([("kept", "<i8"), ("origin", "<i8"), ("turn", "<i8"), ("simil
 _MEMBER = np.dtype([("origin", "<i8"), ("kept", "<i8"), ("turn", "<i8"), ("similarity", "<f4"), ("copies", "<i8")])
 
 
-@dataclass
-class _ShuffleHashes:
+def _shuffle_hashes(comparison: ComparisonOrder, by_hash: ByHash, unit: PositionRange) -> Receipt:
     """Sends each row to the partition of its content hash."""
-
-    comparison: ComparisonOrder
-    by_hash: ByHash
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        hashes = self.comparison.content_hashes(unit)
-        records = self.by_hash.records(hash=hashes, position=unit.positions, origin=self.comparison.origins(unit))
-        return Receipt({"runs": self.by_hash.write_run(self.comparison.folder, records[hashes != NO_HASH])})
+    hashes = comparison.content_hashes(unit)
+    records = by_hash.records(hash=hashes, position=unit.positions, origin=comparison.origins(unit))
+    return Receipt({"runs": by_hash.write_run(comparison.folder, records[hashes != NO_HASH])})
 
 
-@dataclass
-class _FindCopies:
+def _find_copies_in(
+    hashes: Shuffled, first_new: int, by_copy: ByPosition, by_original: ByPosition, unit: Partition
+) -> Receipt:
     """Finds, in a partition of hashes, each new row that has the hash of an earlier one."""
-
-    hashes: Shuffled
-    first_new: int
-    by_copy: ByPosition
-    by_original: ByPosition
-
-    def __call__(self, unit: Partition) -> Receipt:
-        folder, receipt = self.hashes.folder, Receipt({"copies": [], "by original": []})
-        originals = np.empty(0, HASHED)
-        for block in self.hashes.blocks(unit):  # in rising positions. Only one of each text is carried along
-            records = np.concatenate([originals, block])
-            records = records[argsort_hashes(records["hash"])]
-            firsts = firsts_of_runs(records["hash"])
-            is_first = firsts == np.arange(len(records))
-            is_a_new_copy = ~is_first & (records["position"] >= self.first_new)
-            copies, originals = records[is_a_new_copy], records[is_first]
-            by_original = self.by_original.records(
-                original=records["position"][firsts[is_a_new_copy]],
-                position=copies["position"],
-                origin=copies["origin"],
-            )
-            receipt.shards["copies"] += self.by_copy.write_run(
-                folder, self.by_copy.records(position=copies["position"])
-            )
-            receipt.shards["by original"] += self.by_original.write_run(folder, by_original)
-        return receipt
-
-
-@dataclass
-class _SendToKeptRows:
-    """Sends each marked row, settled or new, to the position of the row that is kept in its place."""
-
-    comparison: ComparisonOrder
-    copies: Shuffled
-    near: Shuffled
-    by_kept: ByPosition
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        folder, turns_of = self.comparison.folder, self.comparison.positions.ordinals
-        (settled, settled_turns), near = self.comparison.settled_marks(unit), self.near.read(unit)
-        marks, turns = np.concatenate([settled, near]), np.append(settled_turns, turns_of(near["later"]))
-        places = marks["later"] - unit.first_position
-        marked = self.by_kept.records(
-            kept=marks["earlier"],
-            origin=self.comparison.origins(unit)[places],
-            turn=turns,
-            similarity=marks["similarity"],
+    folder, receipt = hashes.folder, Receipt({"copies": [], "by original": []})
+    originals = np.empty(0, HASHED)
+    for block in hashes.blocks(unit):  # in rising positions. Only one of each text is carried along
+        records = np.concatenate([originals, block])
+        records = records[argsort_hashes(records["hash"])]
+        firsts = firsts_of_runs(records["hash"])
+        is_first = firsts == np.arange(len(records))
+        is_a_new_copy = ~is_first & (records["position"] >= first_new)
+        copies, originals = records[is_a_new_copy], records[is_first]
+        with_originals = by_original.records(
+            original=records["position"][firsts[is_a_new_copy]],
+            position=copies["position"],
+            origin=copies["origin"],
         )
-        runs = self.by_kept.write_run(folder, marked)
-
-        kept, alike = unit.positions, np.ones(len(unit), np.float32)
-        kept[places], alike[places] = marks["earlier"], marks["similarity"]
-        for copies in self.copies.blocks(unit):
-            originals, turns = copies["original"] - unit.first_position, turns_of(copies["position"])
-            marked = self.by_kept.records(
-                kept=kept[originals], origin=copies["origin"], turn=turns, similarity=alike[originals]
-            )
-            runs += self.by_kept.write_run(folder, marked)
-        return Receipt({"runs": runs})
+        receipt.shards["copies"] += by_copy.write_run(folder, by_copy.records(position=copies["position"]))
+        receipt.shards["by original"] += by_original.write_run(folder, with_originals)
+    return receipt
 
 
-@dataclass
-class _CountGroups:
+def _send_to_kept_rows(
+    comparison: ComparisonOrder, all_copies: Shuffled, all_near: Shuffled, by_kept: ByPosition, unit: PositionRange
+) -> Receipt:
+    """Sends each marked row, settled or new, to the position of the row that is kept in its place."""
+    folder, turns_of = comparison.folder, comparison.positions.ordinals
+    (settled, settled_turns), near = comparison.settled_marks(unit), all_near.read(unit)
+    marks, turns = np.concatenate([settled, near]), np.append(settled_turns, turns_of(near["later"]))
+    places = marks["later"] - unit.first_position
+    marked = by_kept.records(
+        kept=marks["earlier"],
+        origin=comparison.origins(unit)[places],
+        turn=turns,
+        similarity=marks["similarity"],
+    )
+    runs = by_kept.write_run(folder, marked)
+
+    kept, alike = unit.positions, np.ones(len(unit), np.float32)
+    kept[places], alike[places] = marks["earlier"], marks["similarity"]
+    for copies in all_copies.blocks(unit):
+        originals, turns = copies["original"] - unit.first_position, turns_of(copies["position"])
+        marked = by_kept.records(kept=kept[originals], origin=copies["origin"], turn=turns, similarity=alike[originals])
+        runs += by_kept.write_run(folder, marked)
+    return Receipt({"runs": runs})
+
+
+def _count_groups(
+    comparison: ComparisonOrder, all_marked: Shuffled, by_origin: ByPosition, unit: PositionRange
+) -> Receipt:
     """Counts the rows of each kept row's group, and sends the count to where every member is stored."""
-
-    comparison: ComparisonOrder
-    marked: Shuffled
-    by_origin: ByPosition
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        folder, origins, copies = self.comparison.folder, self.comparison.origins(unit), np.ones(len(unit), np.int64)
-        for marked in self.marked.blocks(unit):
-            copies += np.bincount(marked["kept"] - unit.first_position, minlength=len(unit))
-        kept_rows = self.by_origin.records(origin=origins, kept=origins, turn=0, similarity=1, copies=copies)
-        runs = self.by_origin.write_run(folder, kept_rows[copies > 1])
-        for marked in self.marked.blocks(unit):
-            places = marked["kept"] - unit.first_position
-            members = self.by_origin.records(
-                origin=marked["origin"],
-                kept=origins[places],
-                turn=marked["turn"],
-                similarity=marked["similarity"],
-                copies=copies[places],
-            )
-            runs += self.by_origin.write_run(folder, members)
-        return Receipt({"runs": runs})
+    folder, origins, copies = comparison.folder, comparison.origins(unit), np.ones(len(unit), np.int64)
+    for marked in all_marked.blocks(unit):
+        copies += np.bincount(marked["kept"] - unit.first_position, minlength=len(unit))
+    kept_rows = by_origin.records(origin=origins, kept=origins, turn=0, similarity=1, copies=copies)
+    runs = by_origin.write_run(folder, kept_rows[copies > 1])
+    for marked in all_marked.blocks(unit):
+        places = marked["kept"] - unit.first_position
+        members = by_origin.records(
+            origin=marked["origin"],
+            kept=origins[places],
+            turn=marked["turn"],
+            similarity=marked["similarity"],
+            copies=copies[places],
+        )
+        runs += by_origin.write_run(folder, members)
+    return Receipt({"runs": runs})
 
 
 @dataclass(frozen=True)
@@ -149,22 +123,24 @@ def find_groups(build: Build, comparison: ComparisonOrder, origins: Positions, t
     if threshold is not None:
         near = NearDuplicates(build, comparison, threshold).find(copies)
 
-    send = _SendToKeptRows(comparison, by_original, near, by_position(_MARKED))
+    by_kept, by_origin = by_position(_MARKED), origins.partitioning(_MEMBER)
+    send = partial(_send_to_kept_rows, comparison, by_original, near, by_kept)
     sent = build.receipts("gather marks", send, units, [comparison.identity, by_original.identity, near.identity])
-    count = _CountGroups(comparison, shuffle(build, "marks", send.by_kept, sent), origins.partitioning(_MEMBER))
-    counted = build.receipts("count groups", count, units, [comparison.identity, count.marked.identity, origins])
-    return Groups(shuffle(build, "groups", count.by_origin, counted), copies.count, near.count)
+    marked = shuffle(build, "marks", by_kept, sent)
+    count = partial(_count_groups, comparison, marked, by_origin)
+    counted = build.receipts("count groups", count, units, [comparison.identity, marked.identity, origins])
+    return Groups(shuffle(build, "groups", by_origin, counted), copies.count, near.count)
 
 
 def _find_copies(build: Build, comparison: ComparisonOrder) -> tuple[Shuffled, Shuffled]:
     """The positions of the new rows that are copies, and the same rows by the positions of their originals."""
     positions = comparison.positions
-    sort = _ShuffleHashes(comparison, ByHash.fitting(HASHED, sum(positions.counts)))
+    by_hash = ByHash.fitting(HASHED, sum(positions.counts))
+    sort = partial(_shuffle_hashes, comparison, by_hash)
     receipts = build.receipts("sort hashes", sort, positions.units(HASHED.itemsize), comparison.identity)
-    hashes = shuffle(build, "hashes", sort.by_hash, receipts)
-    find = _FindCopies(hashes, comparison.first_new, positions.partitioning(_POSITION), positions.partitioning(_COPY))
+    hashes = shuffle(build, "hashes", by_hash, receipts)
+    by_copy, by_original = positions.partitioning(_POSITION), positions.partitioning(_COPY)
+    find = partial(_find_copies_in, hashes, comparison.first_new, by_copy, by_original)
     found = list(build.receipts("find copies", find, hashes.units(), [hashes.identity, positions]))
-    return (
-        shuffle(build, "copies", find.by_copy, found, "copies"),
-        shuffle(build, "originals", find.by_original, found, "by original"),
-    )
+    copies = shuffle(build, "copies", by_copy, found, "copies")
+    return copies, shuffle(build, "originals", by_original, found, "by original")

@@ -25,9 +25,7 @@ from shardmill.jobs.dedup.marks import WriteMarks, WrittenMarks, write_marks
 from shardmill.jobs.dedup.order import ComparisonOrder, SettledMarks, SignatureRange
 from shardmill.jobs.dedup.participants import ComparedSplit, Participant, refuse_incomparable, signatures_of
 from shardmill.jobs.dedup.reporting import end_dry_run, report, warn_of_lost_text
-from shardmill.jobs.dedup.signatures import (
-    signature_type,
-)
+from shardmill.jobs.dedup.signatures import signature_type
 from shardmill.jobs.dedup.sorting import RowsToSort, SortKeys, sort_by_preference
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import DedupOptions
@@ -104,16 +102,9 @@ class _Dedup:
     def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> Participant:
         dataset, name = preferred.dataset, self._options.name
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
+        inputs = [urls, self._fingerprints, self._preferred_by]
         marks, copies = (
-            PendingAttachment(
-                build=build,
-                dataset=dataset,
-                name=each,
-                kind=Attribute,
-                command="dedup",
-                options=self._options.shaping(),
-                inputs=[urls, self._fingerprints, self._preferred_by],
-            )
+            PendingAttachment(build, dataset, each, Attribute, "dedup", self._options.shaping(), inputs)
             for each in (name, copies_of(name))
         )
         return Participant(marks, copies, self._options.exact, preferred)

@@ -17,6 +17,7 @@ from shardmill.jobs.frame.stage import Receipt, shards_in
 from shardmill.jobs.stored.units import PositionRange, Positions
 
 _LISTED_GROUPS = 10
+_MARKS, _COPIES = VALUE_COLUMNS["boolean"], VALUE_COLUMNS["integer"]
 
 
 @dataclass
@@ -45,11 +46,11 @@ class WriteMarks:
         skipped = len(was_marked) if self.extends else 0
         is_written = rows >= unit.start + skipped
         shards = {
-            "values": write_shards(folder, VALUE_COLUMNS["boolean"], Values.of("boolean", is_marked[skipped:]).columns),
+            "values": write_shards(folder, _MARKS, Values.of("boolean", is_marked[skipped:]).columns),
             "matches": write_shards(
                 folder, DUPLICATE_MATCHES, {name: each[is_written] for name, each in matches.items()}
             ),
-            "copies": write_shards(folder, VALUE_COLUMNS["integer"], Values.of("integer", copies).columns),
+            "copies": write_shards(folder, _COPIES, Values.of("integer", copies).columns),
         }
         duplicates = np.where(is_marked, 0, copies - 1)
         largest = [row for row in np.argsort(-duplicates, kind="stable")[:_LISTED_GROUPS].tolist() if duplicates[row]]
@@ -86,16 +87,13 @@ def write_marks(build: Build, work: WriteMarks) -> WrittenMarks:
     settings = [work.members.identity, work.origins, work.present and work.present.content, work.extends]
     receipts, written = list(build.receipts("write marks", work, units, settings)), WrittenMarks()
     before = work.present if work.extends else None
+    old_values, old_evidence = (before.splits, before.evidence) if before else ({}, {})
     for part, split in work.splits.items():
         own = [receipt for unit, receipt in zip(units, receipts, strict=True) if unit.part == part]
-        old_values, old_matches = (
-            (before.splits.get(split), before.evidence.get(matches_of(split))) if before else (None, None)
-        )
-        written.values[split] = write_table(
-            build.folder, VALUE_COLUMNS["boolean"], shards_in(own, "values"), old_values
-        )
+        written.values[split] = write_table(build.folder, _MARKS, shards_in(own, "values"), old_values.get(split))
+        old_matches = old_evidence.get(matches_of(split))
         written.matches[split] = write_table(build.folder, DUPLICATE_MATCHES, shards_in(own, "matches"), old_matches)
-        written.copies[split] = write_table(build.folder, VALUE_COLUMNS["integer"], shards_in(own, "copies"))
+        written.copies[split] = write_table(build.folder, _COPIES, shards_in(own, "copies"))
         for receipt in own:
             written.largest_groups += [Group(split, row, size) for row, size in receipt.facts["groups"]]
             written.changed += receipt.facts["changed"]

@@ -14,7 +14,7 @@ uses it up. That can leave some of them unmarked, and never makes a mark untrue.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -43,22 +43,16 @@ _BYTES_FOR_A_PAIR = 128  # with its share of the signatures that are sent for it
 _BATCH = 1 << 16  # members that are paired, and pairs that are compared
 
 
-@dataclass
-class _FillBuckets:
+def _send_to_buckets(
+    comparison: ComparisonOrder, copies: Shuffled, banding: Banding, by_hash: ByHash, unit: PositionRange
+) -> Receipt:
     """Sends each row that has a signature, and is not marked already, to the LSH bucket of each of its bands."""
-
-    comparison: ComparisonOrder
-    copies: Shuffled
-    banding: Banding
-    by_hash: ByHash
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        signatures, (settled, _) = self.comparison.signatures(unit), self.comparison.settled_marks(unit)
-        takes_part = signatures["words"] > 0
-        takes_part[np.append(self.copies.read(unit)["position"], settled["later"]) - unit.first_position] = False
-        keys = self.banding.keys(signatures["bins"])[takes_part]
-        records = self.by_hash.records(key=keys.ravel(), position=np.repeat(unit.positions[takes_part], keys.shape[1]))
-        return Receipt({"runs": self.by_hash.write_run(self.comparison.folder, records)})
+    signatures, (settled, _) = comparison.signatures(unit), comparison.settled_marks(unit)
+    takes_part = signatures["words"] > 0
+    takes_part[np.append(copies.read(unit)["position"], settled["later"]) - unit.first_position] = False
+    keys = banding.keys(signatures["bins"])[takes_part]
+    records = by_hash.records(key=keys.ravel(), position=np.repeat(unit.positions[takes_part], keys.shape[1]))
+    return Receipt({"runs": by_hash.write_run(comparison.folder, records)})
 
 
 @dataclass
@@ -190,104 +184,77 @@ def _edges(pairs: Array, earlier: Array, earlier_at: Array, own: Array, unit: Po
     return np.asarray(edges[is_alike])
 
 
-@dataclass
-class _CompareWithin:
+def _compare_within(
+    comparison: ComparisonOrder, proposed: Shuffled, in_full: Shuffled, threshold: float, unit: PositionRange
+) -> Receipt:
     """Chooses each row's partners, and compares it with those in its own partition. The others are requested."""
-
-    comparison: ComparisonOrder
-    proposed: Shuffled
-    in_full: Shuffled
-    threshold: float
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        folder, by_position = self.comparison.folder, self.comparison.positions.partitioning
-        pairs, _ = _distinct(np.concatenate([_most_proposed(self.proposed.read(unit)), self.in_full.read(unit)]))
-        is_near = pairs["earlier"] >= unit.first_position
-        near, far, edges = pairs[is_near], pairs[~is_near], np.empty(0, MARK)
-        if len(near):
-            own = self.comparison.signatures(unit)
-            edges = _edges(near, own, near["earlier"] - unit.first_position, own, unit, self.threshold)
-        requests = by_position(_REQUEST).records(earlier=np.unique(far["earlier"]), destination=unit.first_position)
-        records = {"edges": edges, "far": far, "requests": requests}
-        return Receipt({name: by_position(each.dtype).write_run(folder, each) for name, each in records.items()})
+    folder, by_position = comparison.folder, comparison.positions.partitioning
+    pairs, _ = _distinct(np.concatenate([_most_proposed(proposed.read(unit)), in_full.read(unit)]))
+    is_near = pairs["earlier"] >= unit.first_position
+    near, far, edges = pairs[is_near], pairs[~is_near], np.empty(0, MARK)
+    if len(near):
+        own = comparison.signatures(unit)
+        edges = _edges(near, own, near["earlier"] - unit.first_position, own, unit, threshold)
+    requests = by_position(_REQUEST).records(earlier=np.unique(far["earlier"]), destination=unit.first_position)
+    records = {"edges": edges, "far": far, "requests": requests}
+    return Receipt({name: by_position(each.dtype).write_run(folder, each) for name, each in records.items()})
 
 
-@dataclass
-class _SendSignatures:
+def _send_signatures(
+    comparison: ComparisonOrder, all_requests: Shuffled, by_destination: ByPosition, unit: PositionRange
+) -> Receipt:
     """Sends each requested signature to the partitions that want to compare a row with it."""
-
-    comparison: ComparisonOrder
-    requests: Shuffled
-    by_destination: ByPosition
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        runs, signatures = [], None
-        for requests in self.requests.blocks(unit):
-            signatures = self.comparison.signatures(unit) if signatures is None else signatures
-            for low, high in ranges(0, len(requests), max(self.by_destination.step // 2, 1)):
-                earlier, destination = requests["earlier"][low:high], requests["destination"][low:high]
-                sent = self.by_destination.records(
-                    destination=destination, earlier=earlier, signature=signatures[earlier - unit.first_position]
-                )
-                runs += self.by_destination.write_run(self.comparison.folder, sent)
-        return Receipt({"runs": runs})
+    runs, signatures = [], None
+    for requests in all_requests.blocks(unit):
+        signatures = comparison.signatures(unit) if signatures is None else signatures
+        for low, high in ranges(0, len(requests), max(by_destination.step // 2, 1)):
+            earlier, destination = requests["earlier"][low:high], requests["destination"][low:high]
+            sent = by_destination.records(
+                destination=destination, earlier=earlier, signature=signatures[earlier - unit.first_position]
+            )
+            runs += by_destination.write_run(comparison.folder, sent)
+    return Receipt({"runs": runs})
 
 
-@dataclass
-class _CompareAcross:
+def _compare_across(
+    comparison: ComparisonOrder, far_pairs: Shuffled, signatures: Shuffled, threshold: float, unit: PositionRange
+) -> Receipt:
     """Compares a partition's rows with the signatures that earlier partitions have sent it."""
-
-    comparison: ComparisonOrder
-    pairs: Shuffled
-    sent: Shuffled
-    threshold: float
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        pairs, edges, own = self.pairs.read(unit), [np.empty(0, MARK)], None
-        for sent in self.sent.blocks(unit):
-            own = self.comparison.signatures(unit) if own is None else own
-            order, served = np.argsort(sent["earlier"]), pairs[np.isin(pairs["earlier"], sent["earlier"])]
-            places = order[sent["earlier"][order].searchsorted(served["earlier"])]
-            edges.append(_edges(served, sent["signature"], places, own, unit, self.threshold))
-        by_later = self.comparison.positions.partitioning(MARK)
-        return Receipt({"edges": by_later.write_run(self.comparison.folder, np.concatenate(edges))})
+    pairs, edges, own = far_pairs.read(unit), [np.empty(0, MARK)], None
+    for sent in signatures.blocks(unit):
+        own = comparison.signatures(unit) if own is None else own
+        order, served = np.argsort(sent["earlier"]), pairs[np.isin(pairs["earlier"], sent["earlier"])]
+        places = order[sent["earlier"][order].searchsorted(served["earlier"])]
+        edges.append(_edges(served, sent["signature"], places, own, unit, threshold))
+    by_later = comparison.positions.partitioning(MARK)
+    return Receipt({"edges": by_later.write_run(comparison.folder, np.concatenate(edges))})
 
 
-@dataclass
-class _Settle:
+def _settle(all_edges: Shuffled, positions: Positions, _: NumberedUnit) -> Receipt:
     """Marks each row that has an edge to a kept row, greedily and in order. It is one unit, with a bit a row."""
-
-    edges: Shuffled
-    positions: Positions
-
-    def __call__(self, _: NumberedUnit) -> Receipt:
-        folder, runs = self.edges.folder, []
-        bits = np.zeros(len(self.positions) // 8 + 1, np.uint8)
-        for unit in self.positions.units():
-            heartbeat.beat()
-            edges = _distinct(self.edges.read(unit))[0]
-            edges = edges[~_bits_at(bits, edges["earlier"])]
-            edge_of_marked: dict[int, int] = {}
-            ends = zip(edges["later"].tolist(), edges["earlier"].tolist(), strict=True)
-            for number, (later, earlier) in enumerate(ends):
-                if later not in edge_of_marked and earlier not in edge_of_marked:
-                    edge_of_marked[later] = number
-            marks = edges[list(edge_of_marked.values())]
-            np.bitwise_or.at(bits, marks["later"] >> 3, (1 << (marks["later"] & 7)).astype(np.uint8))
-            runs += self.edges.partitioning.write_run(folder, marks)
-        return Receipt({"runs": runs, "bits": write_shards(folder, _BITS, {"bits": bits})})
+    folder, runs = all_edges.folder, []
+    bits = np.zeros(len(positions) // 8 + 1, np.uint8)
+    for unit in positions.units():
+        heartbeat.beat()
+        edges = _distinct(all_edges.read(unit))[0]
+        edges = edges[~_bits_at(bits, edges["earlier"])]
+        edge_of_marked: dict[int, int] = {}
+        ends = zip(edges["later"].tolist(), edges["earlier"].tolist(), strict=True)
+        for number, (later, earlier) in enumerate(ends):
+            if later not in edge_of_marked and earlier not in edge_of_marked:
+                edge_of_marked[later] = number
+        marks = edges[list(edge_of_marked.values())]
+        np.bitwise_or.at(bits, marks["later"] >> 3, (1 << (marks["later"] & 7)).astype(np.uint8))
+        runs += all_edges.partitioning.write_run(folder, marks)
+    return Receipt({"runs": runs, "bits": write_shards(folder, _BITS, {"bits": bits})})
 
 
 class NearDuplicates:
     """Runs the passes of the search for near duplicates, from the driver."""
 
     def __init__(self, build: Build, comparison: ComparisonOrder, threshold: float) -> None:
-        self._build, self._comparison, self._positions, self._threshold = (
-            build,
-            comparison,
-            comparison.positions,
-            threshold,
-        )
+        self._build, self._comparison, self._threshold = build, comparison, threshold
+        self._positions = comparison.positions
         self._budget = max(BUDGET_BYTES_FOR_A_ROW * sum(comparison.positions.counts), LEAST_BUDGET_BYTES)
         self._spent = 0  # bytes that the stages have written
         self._ending = ""  # of the labels of this pass's stages
@@ -308,9 +275,9 @@ class NearDuplicates:
                 buckets = _Buckets(buckets.whole, crowded, copied)
 
             edges += found
-            settle = _Settle(Shuffled(folder, by_later, edges), self._positions)
-            unit = NumberedUnit(0, settle.edges.size, "all pairs")
-            [settled] = self._build.receipts(f"settle{self._ending}", settle, [unit], settle.edges.identity)
+            all_edges = Shuffled(folder, by_later, edges)
+            settle, unit = partial(_settle, all_edges, self._positions), NumberedUnit(0, all_edges.size, "all pairs")
+            [settled] = self._build.receipts(f"settle{self._ending}", settle, [unit], all_edges.identity)
             marks = Shuffled(folder, by_later, settled.shards["runs"])
             marked, marked_before = _MarkedRows(folder, settled.shards["bits"][0]), marked
             self._spent += marks.size
@@ -326,13 +293,9 @@ class NearDuplicates:
     def _fill_buckets(self, copies: Shuffled) -> Shuffled:
         comparison, banding = self._comparison, Banding.for_threshold(self._threshold)
         by_hash = ByHash.fitting(BAND, (sum(self._positions.counts) - copies.count) * banding.bands)
-        units, settings = (
-            self._positions.units(comparison.signature.itemsize),
-            [comparison.identity, copies.identity, banding],
-        )
-        receipts = self._build.receipts(
-            "fill buckets", _FillBuckets(comparison, copies, banding, by_hash), units, settings
-        )
+        send = partial(_send_to_buckets, comparison, copies, banding, by_hash)
+        units = self._positions.units(comparison.signature.itemsize)
+        receipts = self._build.receipts("fill buckets", send, units, [comparison.identity, copies.identity, banding])
         return self._shuffle("buckets", by_hash, list(receipts), "runs")
 
     def _pair(
@@ -355,17 +318,16 @@ class NearDuplicates:
             return []
         units = self._positions.units(comparison.signature.itemsize)
         new_units = [unit for unit in units if unit.first_position >= comparison.first_new]
-        within = _CompareWithin(comparison, proposed, in_full, self._threshold)
+        within = partial(_compare_within, comparison, proposed, in_full, self._threshold)
         settings = [comparison.identity, proposed.identity, in_full.identity, self._threshold]
         compared = list(build.receipts(f"compare{self._ending}", within, new_units, settings))
         requests = self._shuffle("requests", by_position(_REQUEST), compared, "requests")
         if requests.count:
             far = self._shuffle("far pairs", by_position(_PAIR), compared, "far")
             record = np.dtype([("destination", "<i8"), ("earlier", "<i8"), ("signature", comparison.signature)])
-            send = _SendSignatures(comparison, requests, by_position(record))
+            send = partial(_send_signatures, comparison, requests, by_position(record))
             receipts = list(build.receipts(f"send signatures{self._ending}", send, units, settings))
-            across = _CompareAcross(
-                comparison, far, self._shuffle("signatures", send.by_destination, receipts, "runs"), self._threshold
-            )
+            signatures = self._shuffle("signatures", by_position(record), receipts, "runs")
+            across = partial(_compare_across, comparison, far, signatures, self._threshold)
             compared += build.receipts(f"compare across{self._ending}", across, new_units, settings)
         return self._shuffle("edges", by_position(MARK), compared, "edges").runs

@@ -35,6 +35,15 @@ class SignatureRange:
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def fetch(self, column: str, unit: PositionRange) -> Array:
+        """A column's values for a unit whose part is this range."""
+        return self.table.column(column).fetch(self.start + unit.start, self.start + unit.stop)
+
+    def origins(self, unit: PositionRange) -> Array:
+        if self.first_origin is None:
+            return self.fetch("origin", unit)
+        return self.first_origin + np.arange(unit.start, unit.stop)
+
 
 @dataclass(frozen=True)
 class SettledMarks:
@@ -67,15 +76,13 @@ class ComparisonOrder:
         return int(self.positions.of(len(self.settled), np.array(0)))
 
     def content_hashes(self, unit: PositionRange) -> Array:
-        return self._fetch("content_hash", unit)
+        return self.rows[unit.part].fetch("content_hash", unit)
 
     def signatures(self, unit: PositionRange) -> Array:
-        return self._fetch("minhash", unit).reshape(-1).view(self.signature)
+        return self.rows[unit.part].fetch("minhash", unit).reshape(-1).view(self.signature)
 
     def origins(self, unit: PositionRange) -> Array:
-        if (first := self.rows[unit.part].first_origin) is None:
-            return self._fetch("origin", unit)
-        return first + np.arange(unit.start, unit.stop)
+        return self.rows[unit.part].origins(unit)
 
     def settled_marks(self, unit: PositionRange) -> tuple[Array, Array]:
         """The stored marks of a unit's rows, and each marked row's place in that run's order. New rows have none."""
@@ -86,7 +93,3 @@ class ComparisonOrder:
         later = self.positions.of(unit.part, matches["row"])
         earlier = self.positions.of(matches["part"], matches["kept"])
         return np.rec.fromarrays([later, earlier, matches["similarity"]], MARK), matches["turn"]
-
-    def _fetch(self, column: str, unit: PositionRange) -> Array:
-        rows = self.rows[unit.part]
-        return rows.table.column(column).fetch(rows.start + unit.start, rows.start + unit.stop)

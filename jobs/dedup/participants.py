@@ -11,11 +11,7 @@ from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.rows.evidence import DuplicateFacts, facts_of
 from shardmill.formats.table import Table
 from shardmill.jobs.attach.columns import PendingAttribute, compute_tables
-from shardmill.jobs.dedup.signatures import (
-    SIGNATURES,
-    WITH_UNKNOWN_TOKENS,
-    ComputeSignatures,
-)
+from shardmill.jobs.dedup.signatures import SIGNATURES, WITH_UNKNOWN_TOKENS, ComputeSignatures
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
 from shardmill.jobs.stored.tokens import METHOD, TokenReader

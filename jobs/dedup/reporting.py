@@ -8,9 +8,7 @@ from shardmill.jobs.dedup.groups import HASHED, Groups
 from shardmill.jobs.dedup.marks import WrittenMarks
 from shardmill.jobs.dedup.minhash import Banding
 from shardmill.jobs.dedup.participants import ComparedSplit, Participant, has_text
-from shardmill.jobs.dedup.signatures import (
-    signature_columns,
-)
+from shardmill.jobs.dedup.signatures import signature_columns
 from shardmill.jobs.options import DedupOptions
 from shardmill.jobs.stored.tokens import TokenReader
 from shardmill.jobs.text.token_text import TokenText

@@ -6,6 +6,7 @@ about one partition, a shuffle brings each range together, and a last stage sort
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,13 +70,8 @@ class SortKeys:
         keys[:, 0] = self.parts[unit.part].split == "train"
         firsts = np.arange(len(unit)) * keys.shape[1] + 1
         keys.reshape(-1)[expand_ranges(firsts, firsts + np.diff(offsets))] = data[offsets[0] : offsets[-1]]
-        keys[:, -8:] = self.origins(unit).astype(">u8").view(np.uint8).reshape(-1, 8)
+        keys[:, -8:] = self.parts[unit.part].signatures.origins(unit).astype(">u8").view(np.uint8).reshape(-1, 8)
         return keys.view(f"S{keys.shape[1]}").ravel()
-
-    def origins(self, unit: PositionRange) -> Array:
-        first = self.parts[unit.part].signatures.first_origin
-        assert first is not None
-        return first + np.arange(unit.start, unit.stop)
 
     def _mixes_integers_and_floats(self, path: Path) -> bool:
         """Whether an attribute must be read as floats, so that its keys compare across datasets. Other mixes raise."""
@@ -85,59 +81,32 @@ class SortKeys:
         return len(types) > 1
 
 
-@dataclass
-class _SampleKeys:
+def _sample_keys(keys: SortKeys, one_in: int, unit: PositionRange) -> Receipt:
     """Gives the length of a unit's longest key, and a sample of its keys."""
-
-    keys: SortKeys
-    one_in: int
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        data, offsets = self.keys.user_keys(unit)
-        if (width := int(np.diff(offsets).max())) > _MOST_KEY_BYTES:
-            raise DataError(
-                f"--prefer orders by over {_MOST_KEY_BYTES} bytes of text, the limit. Shorten it with left()."
-            )
-        origins = self.keys.origins(unit)
-        rows = np.flatnonzero(mix(origins, np.uint64(0)) % np.uint64(self.one_in) == 0).tolist()
-        is_training = self.keys.parts[unit.part].split == "train"
-        samples = [
-            (is_training, data[offsets[row] : offsets[row + 1]].tobytes().hex(), int(origins[row])) for row in rows
-        ]
-        return Receipt(facts={"width": width, "samples": samples})
+    data, offsets = keys.user_keys(unit)
+    if (width := int(np.diff(offsets).max())) > _MOST_KEY_BYTES:
+        raise DataError(f"--prefer orders by over {_MOST_KEY_BYTES} bytes of text, the limit. Shorten it with left().")
+    origins = keys.parts[unit.part].signatures.origins(unit)
+    rows = np.flatnonzero(mix(origins, np.uint64(0)) % np.uint64(one_in) == 0).tolist()
+    is_training = keys.parts[unit.part].split == "train"
+    samples = [(is_training, data[offsets[row] : offsets[row + 1]].tobytes().hex(), int(origins[row])) for row in rows]
+    return Receipt(facts={"width": width, "samples": samples})
 
 
-@dataclass
-class _ShuffleByKey:
+def _shuffle_by_key(folder: Folder, keys: SortKeys, width: int, by_key: ByRange, unit: PositionRange) -> Receipt:
     """Sends each row's signature to the partition of its sort key."""
-
-    folder: Folder
-    keys: SortKeys
-    width: int
-    by_key: ByRange
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        signatures = self.keys.parts[unit.part].signatures
-        start, stop = signatures.start + unit.start, signatures.start + unit.stop
-        columns = {name: signatures.table.column(name).fetch(start, stop) for name in signatures.table.table.columns}
-        records = self.by_key.records(
-            key=self.keys.full_keys(unit, self.width), origin=self.keys.origins(unit), **columns
-        )
-        return Receipt({"runs": self.by_key.write_run(self.folder, records)})
+    signatures = keys.parts[unit.part].signatures
+    columns = {name: signatures.fetch(name, unit) for name in signatures.table.table.columns}
+    records = by_key.records(key=keys.full_keys(unit, width), origin=signatures.origins(unit), **columns)
+    return Receipt({"runs": by_key.write_run(folder, records)})
 
 
-@dataclass
-class _SortPartition:
+def _sort_partition(sent: Shuffled, schema: Schema, unit: Partition) -> Receipt:
     """Writes the signatures of one range of keys, in order."""
-
-    sent: Shuffled
-    schema: Schema
-
-    def __call__(self, unit: Partition) -> Receipt:
-        records = self.sent.read(unit)
-        order = np.argsort(records["key"])
-        columns = {name: records[name][order] for name in self.schema}
-        return Receipt({"rows": write_shards(self.sent.folder, self.schema, columns)})
+    records = sent.read(unit)
+    order = np.argsort(records["key"])
+    columns = {name: records[name][order] for name in schema}
+    return Receipt({"rows": write_shards(sent.folder, schema, columns)})
 
 
 def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> SignatureRange:
@@ -146,7 +115,7 @@ def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> Signature
     units = Positions([len(part.signatures) for part in keys.parts], step).units()
     settings = [settings, [(part.signatures.table.table, part.signatures.first_origin) for part in keys.parts]]
     one_in = max(step // _SAMPLES_PER_PARTITION, 1)
-    sampled = list(build.receipts("sample the order", _SampleKeys(keys, one_in), units, settings))
+    sampled = list(build.receipts("sample the order", partial(_sample_keys, keys, one_in), units, settings))
     width = max(receipt.facts["width"] for receipt in sampled)
     samples = sorted(
         bytes([is_training]) + bytes.fromhex(key).ljust(width, b"\0") + origin.to_bytes(8)
@@ -157,8 +126,9 @@ def sort_by_preference(build: Build, keys: SortKeys, settings: Any) -> Signature
 
     schema = keys.parts[0].signatures.table.table.columns | {"origin": INT64}
     record = np.dtype([("key", f"S{1 + width + 8}"), *((name, field.type) for name, field in schema.items())])
-    send = _ShuffleByKey(build.folder, keys, width, ByRange(record, len(splitters) + 1, splitters))
-    sent = shuffle(build, "the order", send.by_key, build.receipts("send in order", send, units, settings))
-    written = build.receipts("sort", _SortPartition(sent, schema), sent.units(), sent.identity)
+    by_key = ByRange(record, len(splitters) + 1, splitters)
+    send = partial(_shuffle_by_key, build.folder, keys, width, by_key)
+    sent = shuffle(build, "the order", by_key, build.receipts("send in order", send, units, settings))
+    written = build.receipts("sort", partial(_sort_partition, sent, schema), sent.units(), sent.identity)
     table = write_table(build.folder, schema, shards_in(written, "rows"))
     return SignatureRange(TableReader(build.folder, table), 0, table.rows, first_origin=None)

@@ -205,15 +205,8 @@ def _resolve_command(
         "image_field": settings.image_field,
         "as_version_2": encoder.is_as_version_2,
     }
-    pending = PendingAttachment(
-        build=build,
-        dataset=dataset,
-        name=options.name,
-        kind=Bank,
-        command="embed",
-        options=shaping,
-        earlier_options=shaping if earlier else None,
-    )
+    confirmed = shaping if earlier else None
+    pending = PendingAttachment(build, dataset, options.name, Bank, "embed", shaping, earlier_options=confirmed)
     if bank and not bank.options and not earlier:
         pending.refuse("was made with another model or other options")
     return pending, encoder, settings

@@ -1,4 +1,4 @@
-"""A selection's rule, found_candidates to the stored rows of one dataset."""
+"""A selection's rule, applied to the stored rows of one dataset."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from shardmill.formats.rows.splits import Split, selection_fingerprint
 from shardmill.formats.table import TableBuilder, write_shards
 from shardmill.formats.table.digest import Digest
 from shardmill.jobs.attach.attaching import PendingAttachment
+from shardmill.jobs.attach.earlier_versions import options_of_rule
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner
@@ -33,37 +34,30 @@ from shardmill.storage.folder import Folder
 OUTSIDE_THE_FRACTION = "outside --fraction"
 
 
-@dataclass
-class _SelectRows:
+def _select_rows(criteria: Criteria, all_stand_ins: StandIns, unit: RowRange, *, writes: bool) -> Receipt:
     """Evaluates the rule on a range of the stored split, and writes the rows that pass, unless it only counts."""
+    stand_ins = all_stand_ins.among(unit.start, unit.stop)
+    chosen, is_null = criteria.evaluate(unit.start, unit.stop, unmarked=stand_ins)
+    dropped: dict[str, int] = {}
+    if criteria.condition:
+        among = criteria.among.rows_before(unit.stop) - criteria.among.rows_before(unit.start)
+        dropped = {FALSE: among - int(chosen.sum() + is_null.sum()), NULL: int(is_null.sum())}
+    if criteria.rule.fraction < 1:
+        in_fraction = criteria.in_fraction(unit.start, unit.stop)
+        dropped[OUTSIDE_THE_FRACTION] = int((chosen & ~in_fraction).sum())
+        chosen &= in_fraction
 
-    criteria: Criteria
-    stand_ins: StandIns
-    writes: bool
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        criteria, stand_ins = self.criteria, self.stand_ins.among(unit.start, unit.stop)
-        chosen, is_null = criteria.evaluate(unit.start, unit.stop, unmarked=stand_ins)
-        dropped: dict[str, int] = {}
-        if criteria.condition:
-            among = criteria.among.rows_before(unit.stop) - criteria.among.rows_before(unit.start)
-            dropped = {FALSE: among - int(chosen.sum() + is_null.sum()), NULL: int(is_null.sum())}
-        if criteria.rule.fraction < 1:
-            in_fraction = criteria.in_fraction(unit.start, unit.stop)
-            dropped[OUTSIDE_THE_FRACTION] = int((chosen & ~in_fraction).sum())
-            chosen &= in_fraction
-
-        places, offsets = np.flatnonzero(chosen), criteria.among.stored_content.offsets(unit.start, unit.stop)
-        lengths = offsets[places + 1] - offsets[places]
-        columns = {"row": unit.start + places, "start": offsets[places], "ends": lengths.cumsum()}
-        facts = {
-            "digest": msgspec.to_builtins(Digest.of(columns["row"])),
-            "values": int(lengths.sum()),
-            "dropped": dropped,
-            "stand-ins": int((np.any(list(stand_ins.values()), axis=0) & chosen).sum()),
-        }
-        shards = write_shards(criteria.dataset.folder, SELECTED, columns) if self.writes else []
-        return Receipt({"rows": shards}, facts=facts)
+    places, offsets = np.flatnonzero(chosen), criteria.among.stored_content.offsets(unit.start, unit.stop)
+    lengths = offsets[places + 1] - offsets[places]
+    columns = {"row": unit.start + places, "start": offsets[places], "ends": lengths.cumsum()}
+    facts = {
+        "digest": msgspec.to_builtins(Digest.of(columns["row"])),
+        "values": int(lengths.sum()),
+        "dropped": dropped,
+        "stand-ins": int((np.any(list(stand_ins.values()), axis=0) & chosen).sum()),
+    }
+    shards = write_shards(criteria.dataset.folder, SELECTED, columns) if writes else []
+    return Receipt({"rows": shards}, facts=facts)
 
 
 @dataclass(frozen=True)
@@ -126,16 +120,9 @@ class Evaluation:
 
     @cached_property
     def pending(self) -> PendingAttachment[Selection]:
-        criteria, rule = self.criteria, self.criteria.rule
-        return PendingAttachment(
-            build=self._build,
-            dataset=criteria.dataset,
-            name=self._name,
-            kind=Selection,
-            command="select",
-            options={"where": rule.where, "split": rule.among, "fraction": rule.fraction, "seed": rule.seed},
-            inputs=[criteria.among.content, self._covers, criteria.uses, self._search.identity],
-        )
+        criteria, options = self.criteria, options_of_rule(self.criteria.rule)
+        inputs = [criteria.among.content, self._covers, criteria.uses, self._search.identity]
+        return PendingAttachment(self._build, criteria.dataset, self._name, Selection, "select", options, inputs)
 
     @cached_property
     def units(self) -> list[RowRange]:
@@ -159,17 +146,18 @@ class Evaluation:
     def run(self, label: str) -> Selected:
         stand_ins = self._search.run(self._build, label)
         settings = [self.pending.record, self.criteria.rule, self.criteria.among.stored.table, stand_ins.identity]
-        work = _SelectRows(self.criteria, stand_ins, writes=True)
+        work = partial(_select_rows, self.criteria, stand_ins, writes=True)
         return self._selected(list(self._build.receipts(label, work, self.units, settings)), stand_ins)
 
     def count(self) -> Selected:
         """Evaluate the rule without writing to the dataset. Stand-ins are then sought here, in a temporary folder."""
         if not self._search:
-            work = _SelectRows(self.criteria, StandIns(), writes=False)
-            return self._selected(self._build.workers.run_unchecked(work, self.units), work.stand_ins)
+            work = partial(_select_rows, self.criteria, StandIns(), writes=False)
+            return self._selected(self._build.workers.run_unchecked(work, self.units), StandIns())
         with self._temporary_build() as build:
-            work = _SelectRows(self.criteria, self._search.run(build, "count"), writes=False)
-            return self._selected(list(map(work, self.units)), work.stand_ins)
+            stand_ins = self._search.run(build, "count")
+            receipts = [_select_rows(self.criteria, stand_ins, unit, writes=False) for unit in self.units]
+            return self._selected(receipts, stand_ins)
 
     def selection_of(self, selected: Selected) -> Selection:
         """The attachment for the selected rows. If the old rows are the same, it extends the stored table."""
@@ -210,7 +198,6 @@ class Evaluation:
         with tempfile.TemporaryDirectory() as folder:
             build = Build(Folder(folder), InlineRunner(), JobOptions(quiet=True))
             with build.running(on_a_dataset=False):
-                build.name(
-                    Request(title="select", kind=self.criteria.dataset.manifest.kind, options={"name": self._name})
-                )
+                kind = self.criteria.dataset.manifest.kind
+                build.name(Request(title="select", kind=kind, options={"name": self._name}))
                 yield build

@@ -13,6 +13,7 @@ rows count as selected.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -89,71 +90,57 @@ class _GroupedSplit:
                 is_kept_out |= rows.holds(unit.start, unit.stop)
         return passes, is_kept_out
 
-
-@dataclass
-class _ProposeStandIns:
-    """Sends each marked row that passes to its kept row as a candidate, or as a veto if it is kept out."""
-
-    folder: Folder
-    name: str
-    sides: list[_GroupedSplit]
-    positions: Positions
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        side = self.sides[unit.part]
-        matches = read_matches(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop)
-        kept_sides, places = np.take(side.side_of_part, matches["part"]), matches["row"] - unit.start
-        if not (kept_sides >= 0).any():
-            return Receipt({"runs": []})
-        passes, is_kept_out = (flags[places] for flags in side.evaluate(unit))
-        by_kept, positions = self.positions.partitioning(_CANDIDATE), unit.first_position + places
-        turns = np.where(is_kept_out, _VETO, matches.get("turn", positions))
-        candidates = by_kept.records(
-            kept=self.positions.of(kept_sides, matches["kept"]), turn=turns, position=positions
-        )
-        is_a_candidate = (kept_sides >= 0) & (passes | is_kept_out)
-        return Receipt({"runs": by_kept.write_run(self.folder, candidates[is_a_candidate])})
-
-
-@dataclass
-class _ChooseStandIns:
-    """For each kept row that is not selected and has no veto, takes the candidate that `dedup` compared first."""
-
-    name: str
-    sides: list[_GroupedSplit]
-    positions: Positions
-    candidates: Shuffled
-
-    def __call__(self, unit: PositionRange) -> Receipt:
-        turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
-        is_vetoed = np.zeros(len(unit), bool)
-        for candidates in self.candidates.blocks(unit):
-            is_a_veto = candidates["turn"] == _VETO
-            is_vetoed[candidates["kept"][is_a_veto] - unit.first_position] = True
-            candidates = candidates[~is_a_veto]
-            places = candidates["kept"] - unit.first_position
-            np.minimum.at(turns, places, candidates["turn"])
-            is_first = candidates["turn"] == turns[places]
-            chosen[places[is_first]] = candidates["position"][is_first]
-        is_wanted = (turns != _NOBODY) & (chosen < self.positions.counts[0])  # in the first side, a position is a row
-        if not (is_wanted | is_vetoed).any():
-            return Receipt({"runs": []}, facts={"barred": 0, "shared": 0})
-        is_selected, is_kept_out = self._evaluate_kept_rows(unit)
-        is_vacant, is_barred = is_wanted & ~is_selected, is_vetoed | is_kept_out
-        by_row = self.positions.partitioning(_ROW)
-        runs = by_row.write_run(self.candidates.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
-        shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
-        return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
-
-    def _evaluate_kept_rows(self, unit: PositionRange) -> tuple[Array, Array]:
+    def evaluate_kept_rows(self, name: str, unit: PositionRange) -> tuple[Array, Array]:
         """Which of a unit's rows are selected, and which are kept out. One that lacks an attribute is neither."""
-        side, (is_selected, is_kept_out) = self.sides[unit.part], np.zeros((2, len(unit)), bool)
-        if unit.start < side.rows:
-            unit = replace(unit, stop=min(unit.stop, side.rows))
-            passes, is_kept_out[: len(unit)] = side.evaluate(unit)
-            is_marked = read_values(side.criteria.dataset, self.name, side.criteria.split, unit.start, unit.stop).data
+        is_selected, is_kept_out = np.zeros((2, len(unit)), bool)
+        if unit.start < self.rows:
+            unit = replace(unit, stop=min(unit.stop, self.rows))
+            passes, is_kept_out[: len(unit)] = self.evaluate(unit)
+            is_marked = read_values(self.criteria.dataset, name, self.criteria.split, unit.start, unit.stop).data
             is_selected[: len(unit)] = passes & ~is_marked
         return is_selected, is_kept_out
+
+
+def _propose_stand_ins(
+    folder: Folder, name: str, sides: list[_GroupedSplit], positions: Positions, unit: PositionRange
+) -> Receipt:
+    """Sends each marked row that passes to its kept row as a candidate, or as a veto if it is kept out."""
+    side = sides[unit.part]
+    matches = read_matches(side.criteria.dataset, name, side.criteria.split, unit.start, unit.stop)
+    kept_sides, places = np.take(side.side_of_part, matches["part"]), matches["row"] - unit.start
+    if not (kept_sides >= 0).any():
+        return Receipt({"runs": []})
+    passes, is_kept_out = (flags[places] for flags in side.evaluate(unit))
+    by_kept, own = positions.partitioning(_CANDIDATE), unit.first_position + places
+    turns = np.where(is_kept_out, _VETO, matches.get("turn", own))
+    candidates = by_kept.records(kept=positions.of(kept_sides, matches["kept"]), turn=turns, position=own)
+    is_a_candidate = (kept_sides >= 0) & (passes | is_kept_out)
+    return Receipt({"runs": by_kept.write_run(folder, candidates[is_a_candidate])})
+
+
+def _choose_stand_ins(
+    name: str, sides: list[_GroupedSplit], positions: Positions, proposed: Shuffled, unit: PositionRange
+) -> Receipt:
+    """For each kept row that is not selected and has no veto, takes the candidate that `dedup` compared first."""
+    turns, chosen = np.full(len(unit), _NOBODY), np.zeros(len(unit), np.int64)
+    is_vetoed = np.zeros(len(unit), bool)
+    for candidates in proposed.blocks(unit):
+        is_a_veto = candidates["turn"] == _VETO
+        is_vetoed[candidates["kept"][is_a_veto] - unit.first_position] = True
+        candidates = candidates[~is_a_veto]
+        places = candidates["kept"] - unit.first_position
+        np.minimum.at(turns, places, candidates["turn"])
+        is_first = candidates["turn"] == turns[places]
+        chosen[places[is_first]] = candidates["position"][is_first]
+    is_wanted = (turns != _NOBODY) & (chosen < positions.counts[0])  # in the first side, a position is a row
+    if not (is_wanted | is_vetoed).any():
+        return Receipt({"runs": []}, facts={"barred": 0, "shared": 0})
+    is_selected, is_kept_out = sides[unit.part].evaluate_kept_rows(name, unit)
+    is_vacant, is_barred = is_wanted & ~is_selected, is_vetoed | is_kept_out
+    by_row = positions.partitioning(_ROW)
+    runs = by_row.write_run(proposed.folder, by_row.records(row=chosen[is_vacant & ~is_barred]))
+    shared = int((is_selected & is_vetoed).sum()) if unit.part == 0 else 0
+    return Receipt({"runs": runs}, facts={"barred": int((is_vacant & is_barred).sum()), "shared": shared})
 
 
 class StandInSearch:
@@ -190,16 +177,10 @@ class StandInSearch:
                 for unit in positions.units()
                 if unit.start < sides[unit.part].rows
             ]
-            found_candidates = build.receipts(
-                f"{label}: find candidates for {name}",
-                _ProposeStandIns(build.folder, name, sides, positions),
-                units,
-                settings,
-            )
-            candidates = shuffle(
-                build, f"{label}: candidates for {name}", positions.partitioning(_CANDIDATE), found_candidates
-            )
-            choose = _ChooseStandIns(name, sides, positions, candidates)
+            propose = partial(_propose_stand_ins, build.folder, name, sides, positions)
+            sent = build.receipts(f"{label}: find candidates for {name}", propose, units, settings)
+            candidates = shuffle(build, f"{label}: candidates for {name}", positions.partitioning(_CANDIDATE), sent)
+            choose = partial(_choose_stand_ins, name, sides, positions, candidates)
             chosen = list(build.receipts(f"{label}: stand in for {name}", choose, positions.units(), settings))
             rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), chosen)
             barred, shared = (sum(receipt.facts[count] for receipt in chosen) for count in ("barred", "shared"))

@@ -30,14 +30,6 @@ _NOTHING_TO_TRAIN = Rejected("nothing to train")
 _NO_IDS, _NO_MASK = np.empty(0, np.uint32), np.empty(0, bool)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LengthPolicy:
-    """The most tokens of an example, and what becomes of one that has more."""
-
-    max_length: int
-    too_long: TooLong
-
-
 class _Example(msgspec.Struct):
     """One example on its way to the output. `ids` and `mask` are filled in once its batch is tokenized."""
 
@@ -103,7 +95,8 @@ class ExampleRecipe:
     schema: Schema
     engine: Engine
     dialects: Dialects
-    lengths: LengthPolicy
+    max_length: int
+    too_long: TooLong
     renderers: dict[str, Renderer | str]  # by the template's name; a string says why chats cannot be taken
     escaper: SpecialTokenEscaper
     special_as_text: bool
@@ -212,7 +205,7 @@ class ExampleRecipe:
 
     def _to_columns(self, examples: list[_Example]) -> Encoded:
         """Apply the length limit, and lay the examples end to end as the dataset's columns."""
-        max_length = self.lengths.max_length
+        max_length = self.max_length
         rejected, trained, by_note = {}, [], defaultdict(list)
         for number, example in enumerate(examples):
             trained.append(int(np.count_nonzero(example.mask[1:max_length])))  # nothing predicts the first token
@@ -232,11 +225,11 @@ class ExampleRecipe:
         return Encoded(columns, rejected, by_note, items=np.array([example.item for example in examples]))
 
     def _why_rejected(self, example: _Example, trained: int) -> Rejected | None:
-        max_length, length = self.lengths.max_length, len(example.ids)
+        max_length, length = self.max_length, len(example.ids)
         if isinstance(example.source, Rejected):
             return example.source
-        if length > max_length and self.lengths.too_long == "error":
+        if length > max_length and self.too_long == "error":
             return bad_row(f"the example has {length:,} tokens, and --max-length is {max_length:,}. See --too-long")
-        if length > max_length and self.lengths.too_long == "drop":
+        if length > max_length and self.too_long == "drop":
             return Rejected("too long")
         return None if trained else _NOTHING_TO_TRAIN

@@ -20,7 +20,7 @@ from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
 from shardmill.jobs.sft.escaping import SpecialTokenEscaper
-from shardmill.jobs.sft.examples import ExampleRecipe, LengthPolicy
+from shardmill.jobs.sft.examples import ExampleRecipe
 from shardmill.jobs.sft.rendering import Renderer, Training
 from shardmill.jobs.sft.template import Template, check_arguments
 from shardmill.jobs.sft.turn_boundaries import UnknownMask
@@ -87,7 +87,6 @@ class _Preparation:
     def __init__(self, options: SftOptions, choices: RowChoices) -> None:
         self.options = options
         self.template_arguments = parse_template_arguments(options.template_arg)
-        self.lengths = LengthPolicy(max_length=options.max_length, too_long=options.too_long)
         self.dialects = Dialects(
             messages_field=options.messages_field,
             prompt_field=options.prompt_field,
@@ -188,7 +187,8 @@ class _Preparation:
             schema=sft_schema(tokenizer.vocabulary),
             engine=tokenizer.engine,
             dialects=dataclasses.replace(self.dialects, has_template=bool(templates)),
-            lengths=self.lengths,
+            max_length=options.max_length,
+            too_long=options.too_long,
             renderers=renderers,
             escaper=SpecialTokenEscaper(tokenizer.special_ids),
             special_as_text=settings.special_as_text(),

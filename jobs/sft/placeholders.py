@@ -77,14 +77,8 @@ class ChatLayout:
         for number, literal in self._slots:
             written: str | None = texts[number]
             if not (text.startswith(texts[number], at) and text.startswith(literal, at + len(texts[number]))):
-                written = next(
-                    (
-                        variant
-                        for variant in _lossless_variants(texts[number])
-                        if text.startswith(variant + literal, at)
-                    ),
-                    None,
-                )
+                variants = _lossless_variants(texts[number])
+                written = next((variant for variant in variants if text.startswith(variant + literal, at)), None)
             if written is None:
                 return None
             starts.append(at + len(written))

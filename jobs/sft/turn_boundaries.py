@@ -122,7 +122,7 @@ class TurnBoundaries(Lazy):
         """Of the markers that follow every answer, the one that stops generation."""
         if (eos := self._template.special_tokens.get("eos_token")) in shared:
             return str(eos)  # a server stops there
-        # Else they close the answer from the owners_inside out, and any after the first may be the next turn's header.
+        # Else they close the answer from the inside out, and any after the first may be the next turn's header.
         header = self._marker.findall(before_answer)[1:]  # the first ends the question
         closing = [marker for marker in shared[1:] if marker not in header]
         return closing[-1] if closing else shared[0]

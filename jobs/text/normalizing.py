@@ -133,7 +133,6 @@ class NormalizedTokens(Lazy):
     # Each id's normalized text, or a partial token's raw bytes. After `blank` come `_BETWEEN_RUNS` and an empty string.
     strings: ByteStrings
     kinds: Array  # of each id: _TEXT, _SPACES or _PARTIAL
-    unknown_id: int | None
 
     @classmethod
     def of(cls, text: TokenText) -> "NormalizedTokens":
@@ -151,7 +150,7 @@ class NormalizedTokens(Lazy):
                 tokens[id_], kinds[id_] = token.replace(_BETWEEN_RUNS.encode(), b" "), _PARTIAL
         if text.unknown_id is not None:
             tokens[text.unknown_id], kinds[text.unknown_id] = _UNKNOWN_TOKEN, _TEXT
-        return cls(ByteStrings.of([*tokens, _BETWEEN_RUNS.encode(), b""]), kinds, text.unknown_id)
+        return cls(ByteStrings.of([*tokens, _BETWEEN_RUNS.encode(), b""]), kinds)
 
     @property
     def blank(self) -> int:

@@ -38,11 +38,8 @@ class TokenizerSettings:
 
     def load(self) -> LoadedTokenizer:
         """Load the tokenizer as the command or the followed dataset says. Raises if an append cannot use it."""
-        name, trusted, as_saved = (
-            self.options.tokenizer,
-            self.options.trust_remote_code,
-            self.options.tokenizer_as_saved,
-        )
+        name, trusted = self.options.tokenizer, self.options.trust_remote_code
+        as_saved = self.options.tokenizer_as_saved
         if as_saved is None:
             as_saved = self.stored.get("tokenizer_as_saved")
         tokenizer = LoadedTokenizer(name, trusted, as_saved)

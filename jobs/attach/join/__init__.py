@@ -19,6 +19,7 @@ one that applies to them.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -115,7 +116,7 @@ def hash_join(build: Build, build_side: Side, probe_side: Side, partition_rows: 
     pair = np.dtype([(name, "<i8") for name in ("build_row", "probe_row", *probe_side.carried)])
     step = partition_rows or ByPosition.fitting(pair, build_side.rows).step
     by_build_row = ByPosition(pair, partitions=-(-build_side.rows // step), rows=build_side.rows, step=step)
-    work = _JoinPartition(build_keys, probe_keys, by_build_row, probe_side.carried)
+    work = partial(_join_partition, build_keys, probe_keys, by_build_row)
     settings = [build_keys.identity, probe_keys.identity, by_build_row.identity]
     receipts = list(build.receipts("join", work, build_keys.units(), settings))
     conflicts = [rows for receipt in receipts for rows in receipt.facts["conflicts"]]
@@ -132,27 +133,20 @@ def _partition(build: Build, side: Side, most_keys: int, settings: object) -> tu
     """Shuffle one side's keys by their hashes. Also gives the qualifiers that they have."""
     record = np.dtype([("hash", KEY_HASH.dtype), *((name, "<i8") for name in ("row", *side.carried))])
     by_hash = ByHash.fitting(record, most_keys)
-    work, settings = _PartitionKeys(build.folder, side, by_hash), [side.identity, by_hash.identity, settings]
+    work, settings = partial(_partition_keys, build.folder, side, by_hash), [side.identity, by_hash.identity, settings]
     receipts = list(build.receipts(f"partition {side.name}", work, side.units(), settings))
     qualifiers = sorted({qualifier for receipt in receipts for qualifier in receipt.facts["qualifiers"]})
     return shuffle(build, side.name, by_hash, receipts), qualifiers
 
 
-@dataclass
-class _PartitionKeys:
+def _partition_keys(folder: Folder, side: Side, by_hash: ByHash, unit: Unit) -> Receipt:
     """Runs on a worker: writes the keys of one unit of a side as a run of the shuffle."""
-
-    folder: Folder
-    side: Side
-    by_hash: ByHash
-
-    def __call__(self, unit: Unit) -> Receipt:
-        parts, qualifiers = [np.empty(0, self.by_hash.record)], set[str]()
-        for batch in self.side.batches(unit):
-            parts.append(self.by_hash.records(hash=_qualified_hashes(batch), row=batch.rows, **batch.carried))
-            qualifiers.update(batch.qualifiers)
-        runs = self.by_hash.write_run(self.folder, np.concatenate(parts))
-        return Receipt({"runs": runs}, facts={"qualifiers": sorted(qualifiers)})
+    parts, qualifiers = [np.empty(0, by_hash.record)], set[str]()
+    for batch in side.batches(unit):
+        parts.append(by_hash.records(hash=_qualified_hashes(batch), row=batch.rows, **batch.carried))
+        qualifiers.update(batch.qualifiers)
+    runs = by_hash.write_run(folder, np.concatenate(parts))
+    return Receipt({"runs": runs}, facts={"qualifiers": sorted(qualifiers)})
 
 
 def _qualified_hashes(batch: KeyBatch) -> Array:
@@ -165,32 +159,23 @@ def _qualified_hashes(batch: KeyBatch) -> Array:
     return np.asarray((words ^ (mask_words * is_qualified)).view(KEY_HASH.dtype).ravel())
 
 
-@dataclass
-class _JoinPartition:
+def _join_partition(build_keys: Shuffled, probe_keys: Shuffled, by_build_row: ByPosition, unit: Partition) -> Receipt:
     """Runs on a worker: joins the keys of one partition."""
-
-    build_keys: Shuffled
-    probe_keys: Shuffled
-    by_build_row: ByPosition
-    carried: tuple[str, ...]  # by the probe side
-
-    def __call__(self, unit: Partition) -> Receipt:
-        hashes, build_rows, facts = _distinct_keys(_sorted_by_hash(self.build_keys.read(unit)))
-        match_counts, runs, unmatched = np.zeros(len(hashes), np.int64), [], Finding()
-        for probes in map(_sorted_by_hash, self.probe_keys.blocks(unit)):  # a search is faster for sorted keys
-            places, after = (hashes.searchsorted(probes["hash"], side) for side in ("left", "right"))
-            is_matched = places < after
-            unmatched += Finding.of(probes["row"][~is_matched])
-            places, carried = places[is_matched], {name: probes[name][is_matched] for name in self.carried}
-            match_counts += np.bincount(places, minlength=len(hashes))
-            pairs = self.by_build_row.records(
-                build_row=build_rows[places], probe_row=probes["row"][is_matched], **carried
-            )
-            runs += self.by_build_row.write_run(self.build_keys.folder, pairs)
-        facts["unmatched_probe"] = unmatched
-        facts["unmatched_build"] = Finding.of(build_rows[match_counts == 0])
-        facts["shared"] = Finding.of(build_rows[match_counts > 1])
-        return Receipt({"runs": runs}, facts=facts)
+    hashes, build_rows, facts = _distinct_keys(_sorted_by_hash(build_keys.read(unit)))
+    _, _, *carried_names = by_build_row.record.names or ()  # after `build_row` and `probe_row`
+    match_counts, runs, unmatched = np.zeros(len(hashes), np.int64), [], Finding()
+    for probes in map(_sorted_by_hash, probe_keys.blocks(unit)):  # a search is faster for sorted keys
+        places, after = (hashes.searchsorted(probes["hash"], side) for side in ("left", "right"))
+        is_matched = places < after
+        unmatched += Finding.of(probes["row"][~is_matched])
+        places, carried = places[is_matched], {name: probes[name][is_matched] for name in carried_names}
+        match_counts += np.bincount(places, minlength=len(hashes))
+        pairs = by_build_row.records(build_row=build_rows[places], probe_row=probes["row"][is_matched], **carried)
+        runs += by_build_row.write_run(build_keys.folder, pairs)
+    facts["unmatched_probe"] = unmatched
+    facts["unmatched_build"] = Finding.of(build_rows[match_counts == 0])
+    facts["shared"] = Finding.of(build_rows[match_counts > 1])
+    return Receipt({"runs": runs}, facts=facts)
 
 
 def _sorted_by_hash(records: Array) -> Array:

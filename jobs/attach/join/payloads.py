@@ -11,15 +11,16 @@ which is false for a null.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from shardmill.base.arrays import Array, expand_ranges, groups
-from shardmill.formats.table import Schema, ShardWriter, Table, TableReader, write_table
+from shardmill.formats.table import Schema, Shard, ShardWriter, Table, TableReader, write_table
 from shardmill.jobs.attach.join import Matches
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import ByPosition, Partition, Shuffled, shuffle
-from shardmill.jobs.frame.stage import Receipt, shards_in
+from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 
 _FRAGMENT_BYTES = 23  # with its header, a fragment has the 32 bytes of a usual record
@@ -40,51 +41,46 @@ def send_payloads(build: Build, name: str, matches: Matches, payloads: Table, pr
     No probe row may have more than one match. `name` is for the stages.
     """
     by_probe_row, most_fragments = probe_rows.partitioning(_FRAGMENT), _FRAGMENTS_PER_ROW * partition_rows()
-    send = _SendFragments(TableReader(build.folder, payloads), matches, by_probe_row, most_fragments)
+    send = partial(_send_fragments, TableReader(build.folder, payloads), matches, by_probe_row, most_fragments)
     settings = [payloads, matches.pairs.identity, by_probe_row.identity]
     sent = build.receipts(f"send {name}", send, matches.pairs.units(), settings)
     fragments, units = shuffle(build, name, by_probe_row, sent), probe_rows.units()
 
     write = _AssembleFragments(fragments, payloads.columns, most_fragments)
     written = build.receipts(f"write {name}", write, units, [payloads.columns, fragments.identity])
-    receipts_of_part: list[list[Receipt]] = [[] for _ in probe_rows.counts]
+    shards_of_part: list[list[Shard]] = [[] for _ in probe_rows.counts]
     for unit, receipt in zip(units, written, strict=True):
-        receipts_of_part[unit.part].append(receipt)
-    return [write_table(build.folder, payloads.columns, shards_in(own, "payloads")) for own in receipts_of_part]
+        shards_of_part[unit.part] += receipt.shards["payloads"]
+    return [write_table(build.folder, payloads.columns, shards) for shards in shards_of_part]
 
 
-@dataclass
-class _SendFragments:
+def _send_fragments(
+    payloads: TableReader, matches: Matches, by_probe_row: ByPosition, most_fragments: int, unit: Partition
+) -> Receipt:
     """Runs on a worker: for each match of a partition of build rows, writes the fragments of its payload."""
+    start, stop = matches.by_build_row.rows_of(unit.number)
+    known, runs = payloads.column("known").fetch(start, stop), []
+    data, offsets = _read_bytes(payloads, start, stop)
+    padded = np.concatenate([data, np.zeros(_FRAGMENT_BYTES, np.uint8)])
+    # A null has no fragment, so an empty payload needs one.
+    counts = np.maximum(-(-np.diff(offsets) // _FRAGMENT_BYTES), 1) * known
+    for pairs in matches.pairs.blocks(unit):  # one build row can have very many matches
+        build_rows = pairs["build_row"] - start
+        for _, batch in groups(counts[build_rows].cumsum() // most_fragments):
+            rows, probe_rows = build_rows[batch], pairs["probe_row"][batch]
+            fragments = _cut(padded, offsets[rows], offsets[rows + 1], counts[rows], probe_rows)
+            runs += by_probe_row.write_run(payloads.folder, fragments)
+    return Receipt({"runs": runs})
 
-    payloads: TableReader
-    matches: Matches
-    by_probe_row: ByPosition
-    most_fragments: int
 
-    def __call__(self, unit: Partition) -> Receipt:
-        start, stop = self.matches.by_build_row.rows_of(unit.number)
-        known, runs = self.payloads.column("known").fetch(start, stop), []
-        data, offsets = self._read_bytes(start, stop)
-        padded = np.concatenate([data, np.zeros(_FRAGMENT_BYTES, np.uint8)])
-        # A null has no fragment, so an empty payload needs one.
-        counts = np.maximum(-(-np.diff(offsets) // _FRAGMENT_BYTES), 1) * known
-        for pairs in self.matches.pairs.blocks(unit):  # one build row can have very many matches
-            build_rows = pairs["build_row"] - start
-            for _, batch in groups(counts[build_rows].cumsum() // self.most_fragments):
-                rows, probe_rows = build_rows[batch], pairs["probe_row"][batch]
-                fragments = _cut(padded, offsets[rows], offsets[rows + 1], counts[rows], probe_rows)
-                runs += self.by_probe_row.write_run(self.payloads.folder, fragments)
-        return Receipt({"runs": runs})
-
-    def _read_bytes(self, start: int, stop: int) -> tuple[Array, Array]:
-        """The bytes of some rows' payloads, and each payload's offset among them."""
-        field = self.payloads.table.columns["value"]
-        if field.ends:
-            values, offsets = self.payloads.ragged("value").fetch(start, stop)
-        else:
-            values, offsets = self.payloads.column("value").fetch(start, stop), np.arange(stop - start + 1)
-        return values.ravel().view(np.uint8), offsets * field.type.itemsize
+def _read_bytes(payloads: TableReader, start: int, stop: int) -> tuple[Array, Array]:
+    """The bytes of some rows' payloads, and each payload's offset among them."""
+    field = payloads.table.columns["value"]
+    if field.ends:
+        values, offsets = payloads.ragged("value").fetch(start, stop)
+    else:
+        values, offsets = payloads.column("value").fetch(start, stop), np.arange(stop - start + 1)
+    return values.ravel().view(np.uint8), offsets * field.type.itemsize
 
 
 def _cut(padded: Array, starts: Array, stops: Array, counts: Array, probe_rows: Array) -> Array:
