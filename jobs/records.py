@@ -10,8 +10,7 @@ from shardmill.jobs.functions.user_code import UserFunction
 from shardmill.jobs.inputs.rows import Rejected, Row, bad_row
 from shardmill.jobs.options import RecordsOptions
 from shardmill.jobs.rows.filters import call_on_row
-from shardmill.jobs.rows.job import RowJob
-from shardmill.jobs.rows.preparing import Planning, Prepared
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 
 REVISION = 2

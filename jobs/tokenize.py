@@ -27,8 +27,7 @@ from shardmill.jobs.inputs.rows import (
     utf8,
 )
 from shardmill.jobs.options import TokenizeOptions
-from shardmill.jobs.rows.job import RowJob
-from shardmill.jobs.rows.preparing import Planning, Prepared
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine

@@ -1,6 +1,5 @@
 """Files that a job reads besides its dataset, such as scores or test items, in any input format."""
 
-import contextlib
 from dataclasses import dataclass
 from itertools import islice
 
@@ -82,10 +81,10 @@ class AuxiliaryFiles:
         merge = Merge(build, recipe.schema, ["train"], copies=self.inputs.copies)
         work = RowWork(recipe, reading, build.folder, Splitting(), build.options.skip_errors, self.choices)
         settings = [settings, reading, self.choices.keep_identity]
-        with contextlib.closing(build.receipts(label, work, units, settings)) as receipts:
-            for unit, receipt in zip(units, receipts, strict=True):
-                merge.add(unit.sources, receipt)
-                fields.add(receipt, merge)
+        receipts = build.receipts(label, work, units, settings)
+        for unit, receipt in zip(units, receipts, strict=True):
+            merge.add(unit.sources, receipt)
+            fields.add(receipt, merge)
         tables = merge.tables()
         fields.refuse_unseen()
         rows = AuxiliaryRows(

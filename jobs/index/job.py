@@ -34,18 +34,6 @@ _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  #
 _SEVERAL_IMAGES = "samples have several images"
 
 
-@dataclass(frozen=True)
-class TarUnit:
-    source: Source
-
-    @property
-    def size(self) -> int:
-        return self.source.size
-
-    def __str__(self) -> str:
-        return self.source.url
-
-
 @dataclass
 class IndexWork:
     """What a worker runs for each tar: it scans the headers, groups the members into samples and writes one shard."""
@@ -53,10 +41,10 @@ class IndexWork:
     folder: Folder
     skip_errors: bool
 
-    def __call__(self, unit: TarUnit) -> Receipt:
+    def __call__(self, tar: Source) -> Receipt:
         try:
-            with reading_at(unit.source) as read:
-                found = scan(read, unit.size)
+            with reading_at(tar) as read:
+                found = scan(read, tar.size)
                 digest = content_digest(found, read)
             columns, fields = group_samples(found)
         except Unreadable as error:
@@ -102,7 +90,7 @@ def index_tars(build: Build, options: IndexOptions) -> None:
         return build.planned(len(sources), _estimate(sources))
     work, merge = IndexWork(build.folder, build.options.skip_errors), Merge(build, SAMPLES, ["train"])
     fields = Counter(build.base.manifest.fields if build.base else {})
-    receipts = build.receipts("index", work, list(map(TarUnit, sources)), "tars")
+    receipts = build.receipts("index", work, sources, "tars")
     for source, receipt in zip(sources, receipts, strict=True):
         merge.add([source], receipt)
         fields.update(receipt.facts)
@@ -127,12 +115,12 @@ def _manifest(build: Build, merge: Merge, fields: dict[str, int]) -> Manifest:
     return Manifest(kind="tars", fields=by_name, lookup=lookup, duplicate_keys=duplicate_keys, **tables)
 
 
-def _tally_tar(unit: TarUnit) -> Tally:
-    return Tally(digest=digest_of_tar(unit.source))
+def _tally_tar(tar: Source) -> Tally:
+    return Tally(digest=digest_of_tar(tar))
 
 
 def _survey(build: Build, sources: list[Source]) -> dict[str, Tally]:
-    tallies = build.workers.run_all("compare", _tally_tar, list(map(TarUnit, sources)))
+    tallies = build.workers.run_all("compare", _tally_tar, sources)
     return {source.url: tally for source, tally in zip(sources, tallies, strict=True)}
 
 

@@ -25,7 +25,6 @@ class Reading(ReadingOptions):
     partitioning: HivePartitioning = dataclasses.field(default_factory=HivePartitioning)
     fields: tuple[str, ...] | None = None  # a table's columns that the job may look at; None for all
     other_fields: tuple[str, ...] = ()  # also read where a table has them, though they alone are not enough
-    checked_fields: tuple[str, ...] = ()  # likewise, but only to refuse rows, so they shape none
     stream_text: bool = False  # whether the job takes `LongText`
     as_json: bool = False  # whether a table's rows should be as they would be in JSON Lines
     flag_for_fields: str = _TEXT_FLAG  # which an error tells the user to name a missing field with
@@ -146,7 +145,7 @@ def wanted_among(names: list[str], reading: Reading) -> list[str]:
     """Those of a table's columns that the job reads."""
     if reading.fields is None:
         return names
-    return _holding(names, (*reading.fields, *reading.other_fields, *reading.checked_fields))
+    return _holding(names, (*reading.fields, *reading.other_fields))
 
 
 def wanted_columns(columns: list[str], reading: Reading, hint: str = "") -> list[str]:

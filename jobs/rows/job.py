@@ -1,12 +1,13 @@
 """The driver's side of a job that turns rows into rows: find the inputs, run the units, and merge their receipts."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import Kind
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.jobs.frame.build import Build
@@ -16,7 +17,7 @@ from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.functions.user_code import UserFunction, function_given
 from shardmill.jobs.inputs.named import NamedInputs, as_it_was_read
-from shardmill.jobs.inputs.rows import Reading
+from shardmill.jobs.inputs.rows import Reading, Row
 from shardmill.jobs.inputs.units import RowUnit, cut, cut_by_stem
 from shardmill.jobs.options import FIXED, ReadingOptions, RowOptions, TokenizerOptions
 from shardmill.jobs.rows.appending import reading_key, sources_to_append
@@ -24,12 +25,38 @@ from shardmill.jobs.rows.estimate import estimate
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import first_rows
 from shardmill.jobs.rows.named_fields import NamedFields
-from shardmill.jobs.rows.preparing import Planning, Prepared
+from shardmill.jobs.rows.recipe import Recipe
 from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork
+from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.settings import TokenizerSettings
 from shardmill.jobs.tokenizer.special_text import ENOUGH_ROWS, SPECIAL_TEXT, refuse_formatted_rows
 from shardmill.storage.files import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Planning:
+    """What a job may look at while it prepares its recipe."""
+
+    first_rows: Callable[[], list[Row]]  # as the recipe will get them, after --where and --map
+    followed: Dataset | None  # the dataset that is appended to, or whose command may be repeated
+    unfinished_options: dict[str, Any]  # of a run that may be resumed
+    function: UserFunction | None  # of --map
+
+
+@dataclasses.dataclass
+class Prepared:
+    """A job's recipe, with what the job has resolved from its options, such as the id that `--eos-token` names."""
+
+    recipe: Recipe
+    _: dataclasses.KW_ONLY
+    tokenizer: LoadedTokenizer | None = None
+    fixed: dict[str, Any] = dataclasses.field(default_factory=dict)  # resolved values that every append must repeat
+    resolved: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # other resolved values that shape this run's rows
+    revision: int = 1  # as in `Request`
+    has_special_text: Sequence[bool] = ()  # for each item of the first rows, whether it holds a special token's text
 
 
 @dataclasses.dataclass

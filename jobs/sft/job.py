@@ -14,8 +14,7 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.inputs.rows import Unreadable, normalized_name, utf8
 from shardmill.jobs.options import Labelled, SftOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
-from shardmill.jobs.rows.job import RowJob
-from shardmill.jobs.rows.preparing import Planning, Prepared
+from shardmill.jobs.rows.job import Planning, Prepared, RowJob
 from shardmill.jobs.sft import ledger_notes
 from shardmill.jobs.sft.conversation import Chat, Json, Pair, Turn
 from shardmill.jobs.sft.dialects import FIELD_FLAGS, LABELS, Dialects
@@ -58,8 +57,7 @@ def sft_job(options: SftOptions) -> RowJob:
     preparation = _Preparation(options, RowChoices.of(options))
     reading = {
         "fields": preparation.dialects.fields,
-        "other_fields": preparation.dialects.other_fields,
-        "checked_fields": MEDIA_FIELDS,
+        "other_fields": (*preparation.dialects.other_fields, *MEDIA_FIELDS),
         "as_json": True,
         "flag_for_fields": FIELD_FLAGS,
     }

@@ -20,7 +20,7 @@ DummyPrefix = Literal["never", "if missing", "always"]  # when SentencePiece put
 _PLANES_WITH_NUMERALS = 0x20000
 
 
-class Attempt(NamedTuple):
+class FastResult(NamedTuple):
     """What a fast engine makes of a batch of texts."""
 
     ids: Array  # of all texts, end to end
@@ -38,7 +38,7 @@ class FastEngine(Lazy):
     def warm(self) -> None:
         """Build what `encode` needs, so far as that can be done while another thread runs the reference."""
 
-    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
         raise NotImplementedError
 
 
@@ -53,18 +53,18 @@ class _Fastokens(FastEngine):
     def warm(self) -> None:
         self._run([])
 
-    def _run(self, texts: list[str]) -> Attempt:
+    def _run(self, texts: list[str]) -> FastResult:
         """Encode a batch. One text that fastokens cannot encode fails the batch, so bisection finds it."""
         try:
             ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=self._special_as_text)
-            return Attempt(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")), [])
+            return FastResult(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")), [])
         except ValueError:  # the vocabulary lacks one of the bytes
             if len(texts) == 1:
-                return Attempt(np.empty(0, "<u4"), np.zeros(1, np.int64), [0])
+                return FastResult(np.empty(0, "<u4"), np.zeros(1, np.int64), [0])
         middle = len(texts) // 2
         first, second = self._run(texts[:middle]), self._run(texts[middle:])
         fallbacks = first.fallbacks + [middle + number for number in second.fallbacks]
-        return Attempt(np.append(first.ids, second.ids), np.append(first.lengths, second.lengths), fallbacks)
+        return FastResult(np.append(first.ids, second.ids), np.append(first.lengths, second.lengths), fallbacks)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -83,7 +83,7 @@ class ByteLevel(_Fastokens):
         super().__init__(config, special_as_text)
         self.cutter, self.tokens_are_the_bytes = _cutter_for(config, only_at_spaces=prefix_space), not prefix_space
 
-    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
         """The regex engines of fastokens and the reference differ on U+017F and U+180E, so such texts fall back."""
         attempt = self._run(texts)
         attempt.fallbacks.extend(number for number, text in enumerate(texts) if "\u017f" in text or "\u180e" in text)
@@ -116,7 +116,7 @@ class SingleDigits(ByteLevel):
         self._expansion_ids = np.array([id_ for ids in expansions for id_ in ids], "<u4")
         self._expansion_offsets = offsets_of(list(map(len, expansions)))
 
-    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
         attempt = super().encode(texts, reference)
         if not len(positions := np.flatnonzero(attempt.ids >= self._first_spare)):
             return attempt
@@ -125,7 +125,7 @@ class SingleDigits(ByteLevel):
         before = np.repeat(positions - np.arange(len(positions)), stops - starts)
         ids = np.insert(np.delete(attempt.ids, positions), before, self._expansion_ids[expand_ranges(starts, stops)])
         gained = np.bincount(_texts_at(positions, attempt.lengths), stops - starts - 1, len(texts))
-        return Attempt(ids, attempt.lengths + gained.astype(np.int64), attempt.fallbacks)
+        return FastResult(ids, attempt.lengths + gained.astype(np.int64), attempt.fallbacks)
 
 
 class SentencePiece(_Fastokens):
@@ -143,9 +143,9 @@ class SentencePiece(_Fastokens):
             token["id"] for token in added if dummy_prefix != "never" or _depends_on_neighbours(token)
         ]
 
-    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
         ids, lengths = self._words.encode(list(map(self._with_dummy_prefix, texts)), self._encode_words)
-        return Attempt(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
+        return FastResult(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
 
     def _encode_words(self, words: list[str]) -> tuple[Array, Array]:
         ids, lengths, failed = self._run(words)
@@ -168,9 +168,9 @@ class CachedReference(FastEngine):
         self._words, self.cutter = WordCache(boundaries), _cutter_for(config, only_at_spaces=True)
         self._fallback_ids = [token["id"] for token in config["added_tokens"] if _depends_on_neighbours(token)]
 
-    def encode(self, texts: list[str], reference: EncodeAll) -> Attempt:
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
         ids, lengths = self._words.encode(texts, reference)
-        return Attempt(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
+        return FastResult(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
 
 
 def _with_merges_as_text(config: Config) -> Config:

@@ -204,7 +204,7 @@ class SplitRows(ImageRows):
         return self._candidates if self.choice.covers_all else None
 
 
-class SampleRows(SplitRows):
+class AllSamples(SplitRows):
     """A split's or a selection's samples, with or without an image."""
 
     def _links(self, numbers: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from shardmill.loaders.datasets.base import RowDataset, T, checked_index
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.cached_index import CachedIndex
 from shardmill.loaders.images.collating import collate_columns
-from shardmill.loaders.images.rows import ImageRows, SampleRows
+from shardmill.loaders.images.rows import AllSamples, ImageRows
 from shardmill.loaders.images.targets import BankTargets
 from shardmill.loaders.orders.order import Settings
 from shardmill.storage.cached import Span
@@ -95,7 +95,7 @@ class TarSamples(TarDataset[dict[str, Any]]):
         super().__init__("TarSamples", index, root, split, banks)
         if self._banks:
             require_distinct([*as_list(banks), *self._index.dataset.manifest.fields])
-        self._use_rows(SampleRows(self._split, self._index, self._banks, [], ANY, drops_missing(missing)))
+        self._use_rows(AllSamples(self._split, self._index, self._banks, [], ANY, drops_missing(missing)))
         self._decodes = decode
         if self.size < len(self._split):
             self.signature["banks"] = [bank.content for bank in self._banks]

@@ -22,7 +22,7 @@ from shardmill.formats.dataset.provenance import Tally
 from shardmill.formats.table import write_shards
 from shardmill.formats.tars.index import SAMPLES, hash_keys
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.index.job import TarUnit
+from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
 
 _TARS, _SAMPLES_EACH, _TARS_IN_A_BANK_FILE = 2176, 5515, 32
@@ -42,8 +42,8 @@ class _ScanUnderOwnKeys:
     columns: dict[str, Any]
     fields: dict[str, int]
 
-    def __call__(self, unit: TarUnit) -> Receipt:
-        keys = _keys(int(Path(unit.source.url).stem) * _SAMPLES_EACH + np.arange(_SAMPLES_EACH))
+    def __call__(self, tar: Source) -> Receipt:
+        keys = _keys(int(Path(tar.url).stem) * _SAMPLES_EACH + np.arange(_SAMPLES_EACH))
         own = {"keys": keys.view(np.uint8), "key_ends": [_DIGITS] * len(keys), "key_hash": hash_keys(keys.tolist())}
         members = len(self.columns["members"])
         return Receipt(

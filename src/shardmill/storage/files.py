@@ -83,6 +83,9 @@ class Source:
     stamp: str = ""  # mtime, ETag or generation; empty where a hash or the reader checks the content
     fault: ClassVar[type[DataError]] = DataError  # what is raised if the file is missing, cut or changed
 
+    def __str__(self) -> str:
+        return self.url
+
     @classmethod
     def at(cls, url: str) -> "Source":
         try:

@@ -30,26 +30,3 @@ from shardmill.formats.table.shard import (
     read_shard,
     write_shards,
 )
-
-__all__ = [
-    "HEADER_BYTES",
-    "INT64",
-    "PLAIN_NAME",
-    "SHARD_BYTES",
-    "Count",
-    "Field",
-    "File",
-    "PlainName",
-    "Schema",
-    "Sha256",
-    "Shard",
-    "ShardWriter",
-    "Table",
-    "TableBuilder",
-    "TableReader",
-    "digest_shard",
-    "npy_header",
-    "read_shard",
-    "write_shards",
-    "write_table",
-]
