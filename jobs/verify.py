@@ -158,6 +158,15 @@ def _checker_for(dataset: Dataset, tables: list[TableReader], root: Location | N
 def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None, quiet: bool) -> list[str]:
     manifest = dataset.manifest
     tables = [TableReader(dataset.folder, table) for table in manifest.tables()]
+    problems: dict[str, str] = {}  # each with the first table that has it, since tables can share a file
+    for table in tables:
+        try:
+            list(table.files())
+        except DataError as error:
+            problems.setdefault(str(error), _owner_of(manifest, table.table))
+    if problems:  # without its lists, a table's shards are unknown
+        return [problem + owner for problem, owner in problems.items()]
+
     units, check_shard = _units_of(tables), _checker_for(dataset, tables, root)
     results = {}
     with Progress("verify", sum(unit.size for unit in units), quiet=quiet) as progress:
@@ -165,26 +174,26 @@ def _problems_of_tables(dataset: Dataset, runner: Runner, root: Location | None,
             results[number] = result
             progress.advance(units[number].size)
 
-    problems = []
     digests = [dict.fromkeys(table.table.digests, Digest()) for table in tables]
     for number, unit in enumerate(units):
         if isinstance(result := results[number], str):
-            problems.append(result + _owner_of(manifest, tables[unit.table].table))
+            problems.setdefault(result, _owner_of(manifest, tables[unit.table].table))
         else:
             digests[unit.table] = {name: digest + result[name] for name, digest in digests[unit.table].items()}
     if problems:
-        return problems
+        return [problem + owner for problem, owner in problems.items()]
     if digests != [table.table.digests for table in tables] or manifest.fingerprint != manifest.content_fingerprint():
         return ["The content does not give the manifest's fingerprint."]
     return []
 
 
 def _owner_of(manifest: Manifest, table: Table) -> str:
-    """If a table is an attachment's, a sentence that says which command makes it again."""
+    """A sentence that says which command makes a table again."""
     for name, attachment in manifest.attachments.items():
-        if table in attachment.tables():
+        is_made_with_the_rows = table in manifest.own_tables() or getattr(attachment, "is_kept", False)
+        if table in attachment.tables() and not is_made_with_the_rows:
             return f" It belongs to the {attachment.role} {name!r}, from {attachment.made_from}"
-    return ""
+    return " It belongs to the command that made the rows. After appends, give that all the inputs and --overwrite."
 
 
 def _problems_of_tokenizer(dataset: Dataset) -> Iterator[str]:

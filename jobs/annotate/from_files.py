@@ -42,10 +42,11 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     reading = replace(Reading.of(options), fields=(key_field,), flag_for_fields="--on")
     files = AuxiliaryFiles.find(build, options.from_, reading, RowChoices(keep=keep, as_text=as_text))
     shaping = files.identity | {"on": on, "by_folder": options.by_folder}
-    keys = [key_attribute, dataset.manifest.attributes.get(key_attribute or "")]
+    # The files are no option, since further ones may bring the values of appended rows.
+    inputs = [shaping.pop("files"), key_attribute, dataset.manifest.attributes.get(key_attribute or "")]
     options_of = {name: shaping | {"field": field, "as_text": name in as_text} for name, field in keep.items()}
     pending = [
-        PendingAttachment(build, dataset, name, Attribute, "annotate --from", own, inputs=keys)
+        PendingAttachment(build, dataset, name, Attribute, "annotate --from", own, inputs, old_rows="recomputed")
         for name, own in options_of.items()
     ]
     if not (pending := claim(pending)):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import msgspec
 
@@ -21,7 +21,8 @@ from shardmill.formats.dataset.manifest import VERSION
 from shardmill.formats.rows.attributes import attribute_types
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.attach.earlier_versions import covers_all_rows, keeps_old_values, recover_options
+from shardmill.jobs.attach.earlier_versions import covers_all_rows, recover_options
+from shardmill.jobs.attach.old_values import keeps_old_values
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.request import Request, differing_option
 
@@ -58,6 +59,8 @@ class PendingAttachment(Generic[A]):
     options: Mapping[str, object]  # those that shape the values, by name
     inputs: object = None  # identifies what the command reads besides the rows, where that may grow under equal options
     earlier_options: Mapping[str, object] | None = None  # of a stored one from version 2, if only its job can tell them
+    # Whether the job keeps the old rows' values from `previous`, computes them again, or may change them.
+    old_rows: Literal["kept", "recomputed", "changing"] = "kept"
 
     @property
     def stored(self) -> Attachment | None:
@@ -102,10 +105,12 @@ class PendingAttachment(Generic[A]):
 
     @cached_property
     def _stored_options(self) -> dict[str, Any]:
-        """Empty if the name is free, or if an earlier version has stored too little to tell them."""
-        if self.stored is None:
-            return {}
-        return self.stored.options or dict(self.earlier_options or recover_options(self.stored))
+        """Empty if the name is free, or if the stored options are too few to tell whether the command is the same."""
+        stored = self.stored
+        if stored is None or not stored.options:
+            return dict(self.earlier_options or recover_options(stored)) if stored else {}
+        has_the_same_names = stored.options.keys() == self._named_options.keys()
+        return stored.options if has_the_same_names or differing_option(stored.options, self._named_options) else {}
 
     @property
     def _difference(self) -> str | None:
@@ -141,17 +146,18 @@ class PendingAttachment(Generic[A]):
         if self.kind is not Bank and alike and not stored:
             raise DataError(f"{url} already has an attribute {alike[0]!r}. Choose another name.")
 
-    def _refuse_to_change_unknown_values(self, attachment: Attachment) -> None:
-        """Where the stored options are unknown, only equal values show that the command is the same."""
-        stored = self.stored
-        if stored is None or self._stored_options or self.build.options.overwrite:
+    def _refuse_to_change_old_values(self, attachment: Attachment) -> None:
+        stored, is_extended = self.stored, self.previous and self.old_rows == "kept"
+        if stored is None or is_extended or self.old_rows == "changing" or self.build.options.overwrite:
             return
-        if self.dataset.damage(stored.tables()) or not keeps_old_values(self.dataset, stored, attachment):
+        if not keeps_old_values(self.dataset, stored, attachment):
             raise NothingToStore(
-                f"The {stored.role} {self.name!r} of {self.build.folder.url} is from an earlier release and from "
-                f"{stored.made_from}. This command does not give the same values. Pass --overwrite to replace it."
+                f"{self.build.folder.url} already has another {stored.role} named {self.name!r}, from "
+                f"{stored.made_from}. For the rows that it covers, this command does not give the same values. Pass "
+                "--overwrite to replace it."
             )
-        self.build.outcome.remarks.append(f"{self.name!r} is from an earlier release. Its values have not changed.")
+        if not stored.options:
+            self.build.outcome.remarks.append(f"{self.name!r} is from an earlier release. Its values have not changed.")
 
 
 def claim(pending: Sequence[PendingAttachment[A]]) -> list[PendingAttachment[A]]:
@@ -173,7 +179,7 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
     builds = {pending.build.folder.url: pending.build for pending in made}
     datasets = {pending.build.folder.url: pending.dataset for pending in made}
     for pending, attachment in made.items():
-        pending._refuse_to_change_unknown_values(attachment)
+        pending._refuse_to_change_old_values(attachment)
         dataset = datasets[pending.build.folder.url]
         manifest = dataset.manifest.with_attachments(dataset.manifest.attachments | {pending.name: attachment})
         manifest.version = VERSION

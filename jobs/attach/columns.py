@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute, ValueType
 from shardmill.formats.rows.attributes import Values
@@ -172,6 +172,9 @@ def _compute_in_one_pass(
         if isinstance(type_ := processor.attributes[each.name], Inferred):
             merges[each.name] = FieldMerge(build, each.name, type_.source, splits, each.previous, type_.as_text)
         else:
+            require(type_ in VALUE_COLUMNS, f"An attribute's type is one of {listing(list(VALUE_COLUMNS))}.")
+            if each.previous and each.previous.type != type_:
+                each.refuse(f"has the type {each.previous.type}, and not {type_}")
             attributes[each.name] = Attribute(type=type_, splits={}, made_from=each.command, **each.record)
 
     for split in splits:

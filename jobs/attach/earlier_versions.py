@@ -7,16 +7,10 @@ again, and may replace it only if every old row keeps its value.
 import re
 from typing import Any
 
-import numpy as np
-
-from shardmill.base.arrays import Array, ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection, SelectionRule
 from shardmill.formats.images.settings import settings_of_sizes
-from shardmill.formats.table import Table
-from shardmill.formats.table.column import READ_BYTES
 from shardmill.formats.table.digest import hash_json
-from shardmill.formats.tars.index import NONE
 
 _OF_A_MEMBER = "annotate --keep "
 _DESCRIBED_RULE = re.compile(
@@ -60,44 +54,3 @@ def covers_all_rows(dataset: Dataset, stored: Attachment) -> bool:
         return stored.rows.rows == manifest.splits["train"].counts["members"]
     assert isinstance(stored, Attribute)
     return sum(table.rows for table in stored.splits.values()) == sum(table.rows for table in manifest.splits.values())
-
-
-def keeps_old_values(dataset: Dataset, old: Attachment, new: Attachment) -> bool:
-    """Whether `new` says the same as `old` of every row that `old` covers."""
-    if isinstance(old, Attribute) and isinstance(new, Attribute):
-        return all(_begins_with(dataset, new.splits[split], table) for split, table in old.splits.items())
-    if isinstance(old, Bank) and isinstance(new, Bank):
-        return _begins_with(dataset, new.vectors, old.vectors) and _members_keep_their_vectors(dataset, old, new)
-    return isinstance(new, Selection)  # `select` has compared the old rows itself
-
-
-def _members_keep_their_vectors(dataset: Dataset, old: Bank, new: Bank) -> bool:
-    """Whether each old member has its old bank row. One that had none may have got one of the new vectors."""
-    before, after = (dataset.read(bank.rows).column("row") for bank in (old, new))
-
-    def without_new_vectors(start: int, stop: int) -> Array:
-        rows = after.fetch(start, stop)
-        return np.where(rows < old.vectors.rows, rows, NONE)
-
-    return _are_equal(without_new_vectors, before.fetch, old.rows.rows, 8)
-
-
-def _begins_with(dataset: Dataset, table: Table, start: Table) -> bool:
-    """Whether a table's first rows are those of `start`, wherever the shards of the two end."""
-    if table.columns != start.columns or table.rows < start.rows:
-        return False
-    new, old = dataset.read(table), dataset.read(start)
-    ends = {field.ends for field in table.columns.values()}
-    for name in table.columns.keys() - ends:
-        field = table.columns[name]
-        if field.ends and not _are_equal(new.ragged(name).offsets, old.ragged(name).offsets, start.rows, 8):
-            return False
-        if not _are_equal(new.column(name).fetch, old.column(name).fetch, start.counts[name], field.type.itemsize):
-            return False
-    return True
-
-
-def _are_equal(read_new: Any, read_old: Any, count: int, value_bytes: int) -> bool:
-    """Compares the bytes, so that NaN equals itself."""
-    blocks = ranges(0, count, READ_BYTES // value_bytes + 1)
-    return all(np.array_equal(read_new(*block).view("u1"), read_old(*block).view("u1")) for block in blocks)

@@ -8,6 +8,7 @@ again, and the result stands only if it changes no mark.
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -103,10 +104,8 @@ class _Dedup:
         dataset, name = preferred.dataset, self._options.name
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
         inputs = [urls, self._fingerprints, self._preferred_by]
-        marks, copies = (
-            PendingAttachment(build, dataset, each, Attribute, "dedup", self._options.shaping(), inputs)
-            for each in (name, copies_of(name))
-        )
+        marks = PendingAttachment(build, dataset, name, Attribute, "dedup", self._options.shaping(), inputs)
+        copies = replace(marks, name=copies_of(name), old_rows="changing")  # since groups grow
         return Participant(marks, copies, self._options.exact, preferred)
 
     # Which rows are settled

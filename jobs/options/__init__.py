@@ -72,7 +72,9 @@ class JobOptions(Options):
         int | None, Flag(RUNNING, "Run N units at once; 0 uses no Ray.  [default: every core]", "N", RUN)
     ] = None
     overwrite: Annotated[bool, _OVERWRITE] = False
-    skip_errors: Annotated[bool, Flag(RUNNING, "Go on past bad rows and files, and list each.", role=RUN)] = False
+    skip_errors: Annotated[
+        bool, Flag(RUNNING, "Go on past bad rows and files, and list each. bank and import never do.", role=RUN)
+    ] = False
     dry_run: Annotated[bool, Flag(RUNNING, "Print the plan and an estimate, and write nothing.", role=RUN)] = False
     quiet: Annotated[bool, _QUIET] = False
     append = False  # an option only of the jobs that can append
@@ -268,7 +270,7 @@ class IndexOptions(AppendableOptions):
 
 @dataclass(frozen=True)
 class BankOptions(JobOptions):
-    """Attach vectors from .pt, Parquet, .npz or .npy files to an index."""
+    """Attach vectors from files to an index. The files may be .pt, Parquet, .npz or .npy."""
 
     EXAMPLE = "index features --name teacher"
     index: Annotated[Location, argument("INDEX")]
@@ -319,7 +321,7 @@ class EmbedOptions(JobOptions):
 
 @dataclass(frozen=True)
 class AnnotateOptions(ReadingOptions, JobOptions):
-    """Store attributes, from other files or from an index's own samples, whose fields are as json.similarity or txt."""
+    """Store attributes from other files, or from tars. A sample's field is named as in json.similarity or txt."""
 
     EXAMPLE = "web --from scores.parquet --on url --keep quality"
     path: Annotated[Location, _DIR]
@@ -489,7 +491,7 @@ class InfoOptions(Options):
 
 @dataclass(frozen=True)
 class ShowOptions(Options):
-    """Print a document, example, sample or record, or those from START up to STOP."""
+    """Print a row, or the rows from START up to STOP."""
 
     EXAMPLE = "chats 10:20"
     path: Annotated[Location, _DIR]
@@ -518,7 +520,7 @@ class VerifyOptions(Options):
 
 @dataclass(frozen=True)
 class ChecksumOptions(Options):
-    """Add checksums to a dataset from an earlier release, without copying it."""
+    """Add checksums to a dataset from an earlier release. Nothing is copied."""
 
     EXAMPLE = "tokens"
     path: Annotated[Location, _DIR]
@@ -542,7 +544,7 @@ class PullOptions(Options):
 
 @dataclass(frozen=True)
 class PruneOptions(Options):
-    """Drop banks, attributes or selections by name, or else superseded files and unfinished work."""
+    """Drop banks, attributes or selections by name. With no name, delete superseded files and unfinished work."""
 
     EXAMPLE = "index teacher"
     path: Annotated[Location, _DIR]

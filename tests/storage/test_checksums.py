@@ -10,6 +10,7 @@ from werkzeug import Response
 from xxhash import xxh3_64_intdigest
 
 import shardmill
+from shardmill import DataError
 from shardmill.base.errors import DamagedData
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import HEADER_BYTES, INT64, Field, TableReader, write_shards, write_table
@@ -189,6 +190,7 @@ class TestTheRemedy:
         "list of shards": lambda path: path / Dataset.open(path).manifest.splits["train"].list_name,
         "extras": lambda path: array_file(path, Dataset.open(path).manifest.splits["train"].extras.sha256),
         "attribute": lambda path: file_of(path, "value", lambda manifest: manifest.attributes["n"].splits["train"]),
+        "selection's list": lambda path: path / Dataset.open(path).manifest.selections["odd"].rows.list_name,
         "selection": lambda path: file_of(path, "row", lambda manifest: manifest.selections["odd"].rows),
     }
 
@@ -201,8 +203,12 @@ class TestTheRemedy:
     @pytest.mark.parametrize("which", FILES)
     def test_deleting_the_file_and_repeating_its_command(self, tokenize, source, path, which):
         before = file_hashes(path)
-        self.damage(path, which).unlink()
-        if which == "selection":
+        file = self.damage(path, which)
+        owner = "the selection 'odd'" if "selection" in which else "the command that made the rows"
+        with pytest.raises(DataError, match=f"{file.name} is damaged.* It belongs to {owner}"):
+            shardmill.verify(path, quiet=True)
+        file.unlink()
+        if "selection" in which:
             shardmill.select(path, name="odd", where="n % 2 = 1", **HERE)
         else:
             tokenize(source, keep="n")

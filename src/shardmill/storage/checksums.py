@@ -32,7 +32,7 @@ BLOCK = 4096
 CHECKSUM = np.dtype("<u4")
 HOW_TO_MEND = (
     "Restore it from a copy; in a pulled dataset, `shardmill pull` does that. Or delete it and run the command that "
-    "wrote it again. After appends, that takes all the inputs and --overwrite."
+    "wrote it again, which `shardmill verify` names."
 )
 _MEND_CHECKSUMS = "It holds only checksums: in a finished dataset, delete it and run `shardmill checksum`. Otherwise:"
 _ATTEMPTS = 3

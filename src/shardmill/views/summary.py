@@ -87,7 +87,7 @@ class Summary:
         yield from self._content_lines()
         yield from _engine_line(self.engine, self.engine_reason)
         yield from self._attachment_lines([*self.banks, *self.attributes, *self.selections])
-        yield from _ledger_lines(self.ledger, self.losses)
+        yield from _ledger_lines(self.ledger, self.losses, self._traits)
         yield "fingerprint", self.fingerprint or ""
 
     def _job_lines(
@@ -99,7 +99,7 @@ class Summary:
         if splits:
             yield from self._duplicate_keys_line() if self.status == "appended" else self._content_lines()
             yield from _engine_line(self.engine, self.engine_reason)
-            yield from _ledger_lines(ledger, losses)
+            yield from _ledger_lines(ledger, losses, self._traits)
         yield from self._attachment_lines(attachments)
 
     def _counts(self, counts: dict[str, int]) -> str:
@@ -236,9 +236,9 @@ def _engine_line(engine: str | None, reason: str | None) -> Iterator[Line]:
         yield "engine", f"{engine}, because {reason}" if reason else engine
 
 
-def _ledger_lines(ledger: dict[str, Any], losses: list[str]) -> Iterator[Line]:
+def _ledger_lines(ledger: dict[str, Any], losses: list[str], traits: "Traits") -> Iterator[Line]:
     dropped = "".join(f" + {count:,} dropped ({reason})" for reason, count in ledger["dropped"].items())
-    yield "ledger", f"{ledger['read']:,} read = {ledger['written']:,} written{dropped}"
+    yield "ledger", f"{ledger['read']:,} {'members ' * traits.is_index}read = {ledger['written']:,} written{dropped}"
     yield from (("note", f"{count:,} {note}") for note, count in ledger["notes"].items())
     yield from (("lost", loss) for loss in losses)
     if (unlisted := ledger["dropped"].get("error", 0) - len(losses)) > 0:

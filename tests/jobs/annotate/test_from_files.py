@@ -77,10 +77,41 @@ def test_a_command_computes_only_its_missing_fields_and_takes_no_other_options_f
     summary = shardmill.annotate(web, from_=scores, on="id", keep=["x", "y"], **HERE)
     assert [stage for stage in summary.stages if stage.startswith("send")] == ["send y"]
     assert [TokenDocuments(web).attribute(name).tolist()[:2] for name in "xy"] == [[None, 2], [None, 3]]
-    copy = write_rows(tmp_path / "copy.jsonl", [{"id": 1, "x": 2}])
+    copy = write_rows(tmp_path / "copy.jsonl", [{"id": 1, "x": 3}])
     for other in ({"keep": "x=y"}, {"keep": "x:text"}, {"on": "id=other"}, {"encoding": "latin-1"}, {"from_": copy}):
         with pytest.raises(DataError, match="already has another attribute named 'x'"):
             shardmill.annotate(web, **{"from_": scores, "on": "id", "keep": "x"} | other, **HERE)
+
+
+def test_further_files_bring_the_values_of_appended_rows_and_of_no_others(tokenize, tmp_path):
+    def store(ids, **options):
+        return tokenize(
+            write_rows(tmp_path / f"{ids[0]}.jsonl", [{"text": "a", "id": n} for n in ids]), keep="id", **options
+        )
+
+    def annotate(file, rows):
+        write_rows(tmp_path / "scores" / file, [{"id": n, "x": n / 2, "s": "é" * n} for n in rows])
+        shardmill.annotate(path, from_=tmp_path / "scores", on="id", keep=["x", "s"], **HERE)
+
+    path = store([0, 1, 2]).path
+    annotate("a.jsonl", [0, 2])
+    store([3, 4], append=True)
+    with pytest.raises(DataError, match="does not give the same values"):
+        annotate("b.jsonl", [1, 3, 4])
+    annotate("b.jsonl", [3, 4])
+    assert TokenDocuments(path).attribute("x").tolist() == [0, None, 1, 1.5, 2]
+
+
+def test_a_key_that_was_overwritten_does_not_change_old_values_unasked(web, tmp_path):
+    def annotate(name, on, rows, **options):
+        shardmill.annotate(web, from_=write_rows(tmp_path / f"{name}.jsonl", rows), on=on, keep=name, **options, **HERE)
+
+    annotate("k", "id", [{"id": 0, "k": "x"}, {"id": 1, "k": "y"}])
+    annotate("s", "k", scores := [{"k": "x", "s": 10}, {"k": "y", "s": 20}])
+    annotate("k", "id", [{"id": 0, "k": "y"}, {"id": 1, "k": "x"}], overwrite=True)
+    with pytest.raises(DataError, match="does not give the same values"):
+        annotate("s", "k", scores)
+    assert TokenDocuments(web).attribute("s")[:2].tolist() == [10, 20]
 
 
 def test_an_integer_key_is_the_same_in_any_spelling(web, tmp_path):

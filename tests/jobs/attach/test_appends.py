@@ -1,5 +1,7 @@
 """An append changes no old row's mark, and lets a selection only grow. No selection is ever stale."""
 
+import contextlib
+import os
 import shutil
 
 import numpy as np
@@ -15,6 +17,23 @@ from tests.jobs.scored import select, text_of, values
 from tests.jobs.text.oracle import marks
 
 pytestmark = pytest.mark.usefixtures("small_stages")
+
+
+@pytest.mark.parametrize("later_score", [0, 2])
+def test_mending_damaged_marks_changes_none(store, later_score):
+    path = store([(n, "", 1) for n in range(5)])
+    shardmill.dedup(path, prefer="score desc", **HERE)
+    store([(n, "", later_score) for n in range(3)], append=True)
+    shardmill.dedup(path, prefer="score desc", **HERE)
+    dataset = Dataset.open(path)
+    os.remove(
+        dataset.read(dataset.manifest.attributes["duplicate"].evidence["signatures of train"])
+        .segment("minhash", 1)
+        .source.url
+    )
+    with pytest.raises(DataError, match="does not give the same values") if later_score else contextlib.nullcontext():
+        shardmill.dedup(path, prefer="score desc", **HERE)
+    assert values(path, "duplicate") == [False] * 5 + [True] * 3
 
 
 def test_after_an_append_the_new_validation_rows_get_the_mark_and_the_selection_grows(store):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill import DataError
+from shardmill import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.jobs.attach.attaching import PendingAttachment, dataset_to_attach_to, job_attaching
@@ -124,6 +124,26 @@ def test_other_options_need_overwrite_and_a_dry_run_changes_nothing(tokenize):
     assert attach(path, measure(["size"]), {"unit": "bytes"}, overwrite=True).status == "written"
 
 
+def test_a_further_option_or_another_type_never_takes_over_the_old_values(tokenize):
+    class Constant(BatchProcessor):
+        def __call__(self, rows):
+            return Result({"x": [value] * len(rows)})
+
+    path, value = tokenize(["wheat", "rye"]).path, 1
+    attach(path, Constant(attributes={"x": "integer"}))
+    tokenize(["oats"], append=True)
+    with pytest.raises(DataError, match="has the type integer, and not float"):
+        attach(path, Constant(attributes={"x": "float"}))
+    with pytest.raises(UsageError, match="'float32 vector'"):
+        attach(path, Constant(attributes={"x": "vector"}))
+    value = 2
+    with pytest.raises(DataError, match="does not give the same values"):
+        attach(path, Constant(attributes={"x": "integer"}), {"n": 2})
+    value = 1
+    attach(path, Constant(attributes={"x": "integer"}), {"n": 1})
+    assert TokenDocuments(path).attribute("x").tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("type_", "values", "message"),
     [
@@ -132,6 +152,7 @@ def test_other_options_need_overwrite_and_a_dry_run_changes_nothing(tokenize):
         ("integer", np.array([1, 2**63], np.uint64), "cannot hold uint64"),
         ("boolean", [0, 2], "cannot hold int64"),
         ("float", ["1", None], "cannot hold <U1"),
+        ("float", np.ones((2, 3)), "several numbers"),
         ("string", ["a", 0], "cannot hold"),
         ("spans", [[[0.5, 1]], []], "cannot hold float64"),
         ("spans", [[0, 1, 2, 3], []], "pairs"),

@@ -19,7 +19,13 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.garbage import Inventory, collect_garbage, remove_work
 from shardmill.formats.dataset.intents import Handshake
-from shardmill.formats.dataset.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, Vocabulary, decode_manifest
+from shardmill.formats.dataset.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    Vocabulary,
+    decode_manifest,
+)
 from shardmill.formats.dataset.work import DATASET_JOB, LOCK, JobFiles, unfinished_jobs
 from shardmill.formats.table import Table
 from shardmill.storage.array_files import ARRAYS, SUBFOLDERS, hash_in
@@ -141,8 +147,9 @@ class Output:
             if self.folder.is_local:
                 for subfolder in (*self.folder.subfolders(ARRAYS), ARRAYS):
                     sync(self.folder / subfolder)
+            decode_manifest(data := manifest.encode(), self.folder / MANIFEST)  # never commit what cannot be opened
             handshake.renew()
-            if not self.folder.swap(MANIFEST, manifest.encode(), *self._seen, condition):
+            if not self.folder.swap(MANIFEST, data, *self._seen, condition):
                 raise self._lost_race()
             self._seen = None
             other_jobs = self._other_jobs()

@@ -79,6 +79,8 @@ def _cast(values: Any, type_: ValueType) -> Array:
     given, dtype = np.asarray(values), VALUE_COLUMNS[type_]["value"].type.base
     if given.size and not np.can_cast(given.dtype, dtype, "same_kind" if type_.endswith("vector") else "safe"):
         raise DataError(f"An attribute of the type {type_} cannot hold {given.dtype} values such as {given.flat[0]}.")
+    if given.ndim > 1 and not VALUE_COLUMNS[type_]["value"].ends:
+        raise DataError(f"An attribute of the type {type_} cannot hold several numbers for a row, as a vector can.")
     return given.astype(dtype, copy=False)
 
 
