@@ -137,7 +137,7 @@ def test_a_damaged_tokenizer_file_gives_no_text(tokenize):
     dataset = Dataset.open(tokenize(["The mill turns."]).path)
     file = Path(dataset.folder / f"{dataset.vocabulary.folder}/{AS_RUN}")
     file.write_bytes(file.read_bytes().replace(b'"m"', b'"l"', 1))  # it is still a tokenizer
-    with pytest.raises(DamagedData, match=f"{AS_RUN} is missing or damaged"):
+    with pytest.raises(DamagedData, match=f"{AS_RUN} is damaged"):
         TokenText.of(dataset)
 
 
