@@ -28,6 +28,7 @@ pytest_plugins = ["tests.cluster.fixtures", "tests.loaders.fixtures"]
 
 # A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.fsync = lambda descriptor: None  # no test cuts the power, and tiny files wait long for it. Child processes do sync
 gc.set_threshold(50_000)  # with torch and transformers imported, each full collection takes half a second
 
 

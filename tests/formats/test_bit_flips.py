@@ -29,15 +29,8 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_fsync():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "fsync", lambda descriptor: None)
-        yield
-
-
 @pytest.fixture(scope="module")
-def root(tmp_path_factory, tiny, no_fsync):
+def root(tmp_path_factory, tiny):
     """A dataset of each kind, with attachments of each kind, and the inputs of further jobs."""
     root = tmp_path_factory.mktemp("flips")
     (root / "tokenizer").symlink_to(tiny)

@@ -14,8 +14,7 @@ from shardmill.storage.folder import Folder
 
 
 @pytest.fixture
-def build(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.storage.folder.sync", lambda path: None)
+def build(tmp_path):
     build = Build(Folder(str(tmp_path)), InlineRunner(), JobOptions(quiet=True))
     with build.running():
         build.name(Request(title="test", kind="records"))
