@@ -1,0 +1,76 @@
+"""The options of the commands that mark and choose rows: `dedup`, `decontaminate` and `select`."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from shardmill.base.errors import require
+from shardmill.jobs.options.common import (
+    CHOOSING,
+    DIR,
+    DIRS,
+    MARK_NAME,
+    OUTPUT,
+    RESOLVED,
+    RUN,
+    Inputs,
+    JobOptions,
+)
+from shardmill.jobs.options.declaration import Flag
+from shardmill.jobs.options.reading import ReadingOptions
+from shardmill.storage.location import Location
+
+
+@dataclass(frozen=True)
+class DedupOptions(JobOptions):
+    """Mark exact and near duplicates. Rows that were kept before win, then validation rows, then earlier ones."""
+
+    EXAMPLE = 'web books --prefer "score desc"'
+    paths: Annotated[Location | Sequence[Location], DIRS]
+    _: KW_ONLY
+    name: Annotated[str, MARK_NAME] = "duplicate"
+    threshold: Annotated[float, Flag("Comparing", "Mark rows that are at least so similar, from 0.5 to 1.")] = 0.8
+    exact: Annotated[bool, Flag("Comparing", "Mark only rows with exactly the same text.")] = False
+    prefer: Annotated[str | None, Flag("Comparing", "Keep the first copy in this order of attributes.", "SQL")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0.5 <= self.threshold <= 1, f"--threshold must be from 0.5 to 1, not {self.threshold}.")
+        require(not self.exact or self.threshold == DedupOptions.threshold, "--exact takes no --threshold.")
+
+
+@dataclass(frozen=True)
+class DecontaminateOptions(ReadingOptions, JobOptions):
+    """Mark the rows that hold a test item, or a 13-gram of its words."""
+
+    EXAMPLE = "web --against tests.jsonl --field question"
+    path: Annotated[Location | Sequence[Location], DIRS]
+    _: KW_ONLY
+    against: Annotated[Inputs, Flag("Test items", "The files, folders or globs that hold them.", "FILE...", RESOLVED)]
+    name: Annotated[str, MARK_NAME] = "contaminated"
+    field: Annotated[
+        str | Sequence[str], Flag("Test items", "Take items from this field. Repeat it for more.  [default: all]", "F")
+    ] = ()
+    min_words: Annotated[int, Flag("Test items", "Leave out items with fewer words.", "N")] = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1 <= self.min_words <= 13, f"--min-words must be from 1 to 13, not {self.min_words}.")
+
+
+@dataclass(frozen=True)
+class SelectOptions(JobOptions):
+    """Name some rows, to use them as a split. Nothing is copied."""
+
+    EXAMPLE = 'web --name clean --where "score >= 3 and not duplicate"'
+    path: Annotated[Location, DIR]
+    _: KW_ONLY
+    name: Annotated[str, Flag(OUTPUT, "What to call the selection.", "NAME", RUN)]
+    where: Annotated[str | None, Flag(CHOOSING, "Keep the rows whose attributes meet this condition.", "SQL")] = None
+    split: Annotated[str, Flag(CHOOSING, "Choose among this split or selection.", "NAME")] = "train"
+    fraction: Annotated[float, Flag(CHOOSING, "Keep this share of them, by a hash of the text.", "F")] = 1.0
+    seed: Annotated[int, Flag(CHOOSING, "Decides which rows are in the fraction.")] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.fraction <= 1, f"--fraction must be above 0 and at most 1, not {self.fraction}.")
