@@ -32,11 +32,12 @@ from shardmill.formats.tars.members import (
     member_and_path,
 )
 from shardmill.jobs.attach.attaching import PendingAttachment, dataset_to_attach_to
-from shardmill.jobs.attach.columns import BatchProcessor, Findings, Inferred, Result, attach_attributes
+from shardmill.jobs.attach.columns import attach_attributes
+from shardmill.jobs.attach.processor import BatchProcessor, Findings, Inferred, Result
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.inputs.rows import MISSING, Unreadable, find_field
-from shardmill.jobs.options import AnnotateOptions, ReadingOptions
+from shardmill.jobs.options import AnnotateOptions
 from shardmill.jobs.rows.kept import kept_as_text, parse_keep
 from shardmill.jobs.rows.values import as_plain, scalar_as_text
 from shardmill.jobs.stored.samples import Member, SampleReader, SampleRows, name_samples
@@ -49,7 +50,6 @@ _UNIT_IMAGES, _UNIT_SAMPLES = 1 << 13, 1 << 15
 def annotate_from_members(build: Build, options: AnnotateOptions) -> None:
     dataset = dataset_to_attach_to(build)
     require(dataset.manifest.traits.is_index, f"{build.folder.url} is no index of tars, so annotate needs --from.")
-    _refuse_options_for_files(options)
     index, keep, as_text = TarIndex(dataset, options.root), parse_keep(options.keep), kept_as_text(options.keep)
     pending, types = [], dict[str, ValueType | Inferred]()
     for name, field in keep.items():
@@ -186,14 +186,6 @@ def _image_settings(build: Build, dataset: Dataset, options: AnnotateOptions) ->
     present = [dataset.manifest.attributes[name] for name in _OF_IMAGES if name in dataset.manifest.attributes]
     stored = None if build.options.overwrite else next(filter(None, map(settings_of_sizes, present)), None)
     return (stored or ImageSettings()).with_arguments(upright=options.upright, image_field=options.image_field)
-
-
-def _refuse_options_for_files(options: AnnotateOptions) -> None:
-    given = [each.flag_name for each in ReadingOptions.declared() if getattr(options, each.name) != each.default]
-    require(
-        not given,
-        f"These go with --from: {', '.join(given)}. A tar's member is read as its extension says, and text as UTF-8.",
-    )
 
 
 def _source_of(index: TarIndex, field: str) -> tuple[str, str]:

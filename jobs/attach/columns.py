@@ -1,108 +1,77 @@
 """The one way to compute columns from a dataset's stored rows, and to attach them.
 
-A job writes a `BatchProcessor`: a function of a batch of rows, with what it gives and whether it needs a GPU. This
-module cuts the rows into units, runs the processor on the workers, and merges its results into tables. After an append
-it computes only the new rows, and puts them after the old ones. A job enters at the level that it needs:
+A job writes a `BatchProcessor` (`processor.py`): a function of a batch of rows, with what it gives and whether it needs
+a GPU. This module cuts the rows into units, runs the processor on the workers, and merges its results into tables.
+After an append it computes only the new rows, and puts them after the old ones. A job enters at the level that it
+needs:
 
 - `attach_attributes` is a whole job, from claiming the names to the commit.
 - `compute_attributes` leaves those two to a job that has stages of its own, as `decontaminate` does.
 - `compute_tables` gives plain tables for one split, such as the signatures of `dedup` or the vectors of `embed`.
 """
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import msgspec
 
-from shardmill.base.errors import DataError, listing, require
-from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute, ValueType
-from shardmill.formats.rows.attributes import Values
-from shardmill.formats.table import Schema, ShardWriter, Table, TableBuilder
+from shardmill.base.errors import listing, require
+from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.rows.partial import COMPUTED, outgrown_selection
+from shardmill.formats.table import Schema, Table, TableBuilder
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit
+from shardmill.jobs.attach.processor import BatchProcessor, Findings, Inferred, ProcessUnit, table_of
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.outcome import describe_sources
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.rows.kept import FieldMerge, FieldWriter
-from shardmill.jobs.stored.reader import open_reader
+from shardmill.jobs.rows.kept import FieldMerge
 from shardmill.jobs.stored.rows import RowReader
 
-Findings = defaultdict[str, Finding]
 PendingAttribute = PendingAttachment[Attribute]
 
 
-@dataclass(frozen=True)
-class Inferred:
-    """In place of an attribute's type, where its values decide that, as under `--keep`."""
+class Computation(NamedTuple):
+    """A processor, with the attributes that it is to make."""
 
-    source: str  # what messages call the values
-    as_text: bool = False
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a processor makes of one batch."""
-
-    values: Mapping[str, Any] = field(default_factory=dict)  # by attribute: one for each row, None or masked for a null
-    tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by table: columns of any number of rows
-    findings: Mapping[str, Finding] = field(default_factory=dict)  # rows to count, by a name of the job's choice
-
-
-@dataclass(kw_only=True)
-class BatchProcessor:
-    """A function of a batch of stored rows. Each worker keeps one copy, so it may cache what is slow to load."""
-
-    needs_gpu: ClassVar[bool] = False
-
-    # The attributes to compute. Those that are stored already are taken out, and their values ignored.
-    attributes: Mapping[str, ValueType | Inferred] = field(default_factory=dict)
-
-    def __call__(self, rows: Any) -> Result:
-        raise NotImplementedError
-
-    def reader(self, dataset: Dataset, split: str) -> RowReader[Any]:
-        return open_reader(dataset, split)
-
-    def evidence_of(self, attribute: str) -> dict[str, Schema]:
-        """The further tables that are stored with an attribute. In their names, `{split}` stands for each split."""
-        return {}
-
-    def tables(self) -> dict[str, Schema]:
-        """The columns of all tables in a `Result`. This is asked on a worker, unless a split has no rows."""
-        return {name: schema for attribute in self.attributes for name, schema in self.evidence_of(attribute).items()}
-
-    def settings(self) -> object:
-        """What shapes the results besides the command's options. A killed run is resumed only under equal ones."""
-        return None
-
-    def finish(self, build: Build, attributes: dict[str, Attribute], findings: Findings) -> None:
-        """On the driver, before the commit: report the findings, complete the attributes, or refuse."""
+    label: str  # of its stage
+    pending: Sequence[PendingAttribute]
+    processor: BatchProcessor
 
 
 def attach_attributes(label: str, pending: Sequence[PendingAttribute], processor: BatchProcessor) -> None:
     """Compute and commit those of a dataset's `pending` attributes that are missing or do not cover all its rows."""
-    if not (pending := claim(pending)):
+    attach_together([Computation(label, pending, processor)])
+
+
+def attach_together(computations: Sequence[Computation]) -> None:
+    """Like `attach_attributes` for several processors on one dataset, with one commit for them all."""
+    if not (claimed := claim([each for computation in computations for each in computation.pending])):
         return
-    build, dataset = pending[0].build, pending[0].dataset
+    narrowed = (one._replace(pending=[each for each in one.pending if each in claimed]) for one in computations)
+    needed, build, dataset = [one for one in narrowed if one.pending], claimed[0].build, claimed[0].dataset
+    for each in claimed:
+        _refuse_an_outgrown_scope(each)
     if not build.options.dry_run:
-        return commit(compute_attributes(label, pending, processor))
-    first_rows = {split: min(_rows_covered(each, split) for each in pending) for split in dataset.manifest.splits}
-    build.planned(*plan_reading([(processor.reader(dataset, split), row) for split, row in first_rows.items()]))
+        return commit({each: made for one in needed for each, made in compute_attributes(*one).items()})
+    planned = []
+    for _, pending, processor in needed:
+        for split in dataset.manifest.splits:
+            reader = processor.reader(dataset, processor.scope.name_in(split))
+            planned.append((reader, processor.scope.units(reader, min(_rows_covered(each, split) for each in pending))))
+    build.planned(*plan_reading(planned))
 
 
-def plan_reading(readers: Sequence[tuple[RowReader[Any], int]]) -> tuple[int, dict[str, Any]]:
-    """For a dry run, the number of units and the input that some readers have, each from a row on."""
-    sizes, count = defaultdict[str, int](int), 0
-    for reader, first_row in readers:
-        for unit in reader.units(first_row):
+def plan_reading(readers: Sequence[tuple[RowReader[Any], Sequence[RowRange]]]) -> tuple[int, dict[str, Any]]:
+    """For a dry run, the number of units and the input that some readers have, each with its units."""
+    sizes = defaultdict[str, int](int)
+    for reader, units in readers:
+        for unit in units:
             sizes[reader.source_of(unit)] += unit.size
-            count += 1
-    return count, describe_sources(sizes)
+    return sum(len(units) for _, units in readers), describe_sources(sizes)
 
 
 def compute_attributes(
@@ -115,7 +84,7 @@ def compute_attributes(
     made: dict[PendingAttribute, Attribute] = {}
     for together in passes.values():
         narrowed = replace(processor, attributes={each.name: processor.attributes[each.name] for each in together})
-        made |= _compute_in_one_pass(label if len(passes) == 1 else f"{label} {together[0].name}", together, narrowed)
+        made |= _Pass(label if len(passes) == 1 else f"{label} {together[0].name}", together, narrowed).run()
     return made
 
 
@@ -136,8 +105,8 @@ def compute_tables(
     """
     before = {name: table for name, table in (previous or {}).items() if table}
     builders = {name: TableBuilder(build.folder, table.columns, table) for name, table in before.items()}
-    findings, work = Findings(Finding), _ProcessUnit(processor, reader)
-    if units := reader.units(first_row):
+    findings, work = Findings(Finding), ProcessUnit(processor, reader)
+    if units := processor.scope.units(reader, first_row):
         settings = [options, processor.attributes, processor.settings(), reader.identity]
         for receipt in build.receipts(label, work, units, settings, gpu=processor.needs_gpu):
             for name, schema in msgspec.convert(receipt.facts["schemas"], dict[str, Schema]).items():
@@ -157,87 +126,79 @@ def _rows_covered(pending: PendingAttribute, split: str) -> int:
     return table.rows if table else 0
 
 
-def _key_of(attribute: str) -> str:
-    """The name of an attribute's values among a processor's tables. No table of evidence has a slash in its name."""
-    return f"/{attribute}"
+def _refuse_an_outgrown_scope(pending: PendingAttribute) -> None:
+    """To fill in the rows that a selection has gained among the old ones would change their values."""
+    if previous := pending.previous:
+        for split, table in previous.splits.items():
+            if selection := outgrown_selection(pending.dataset, previous, split, 0, table.rows):
+                pending.refuse(f"was computed on the selection {selection!r} when that had other rows")
 
 
-def _compute_in_one_pass(
-    label: str, pending: list[PendingAttribute], processor: BatchProcessor
-) -> dict[PendingAttribute, Attribute]:
-    build, dataset = pending[0].build, pending[0].dataset
-    splits, findings = list(dataset.manifest.splits), Findings(Finding)
-    attributes, merges = {}, {}
-    for each in pending:
-        if isinstance(type_ := processor.attributes[each.name], Inferred):
-            merges[each.name] = FieldMerge(build, each.name, type_.source, splits, each.previous, type_.as_text)
-        else:
-            require(type_ in VALUE_COLUMNS, f"An attribute's type is one of {listing(list(VALUE_COLUMNS))}.")
-            if each.previous and each.previous.type != type_:
-                each.refuse(f"has the type {each.previous.type}, and not {type_}")
-            attributes[each.name] = Attribute(type=type_, splits={}, made_from=each.command, **each.record)
+class _Pass:
+    """One pass of a processor over every split, for attributes that all lack the same rows."""
 
-    for split in splits:
-        reader, previous = processor.reader(dataset, split), {}
+    def __init__(self, label: str, pending: list[PendingAttribute], processor: BatchProcessor) -> None:
+        self._label, self._pending, self._processor = label, pending, processor
+        self._build, self._dataset = pending[0].build, pending[0].dataset
+        self._splits, self._findings = list(self._dataset.manifest.splits), Findings(Finding)
+        self._merges: dict[str, FieldMerge] = {}  # for the attributes whose values decide their type
+        self._evidence: dict[str, dict[str, Table]] = {}
+        self._values: dict[str, dict[str, Table]] = {}  # for the others, by split
         for each in pending:
-            if each.previous and each.name in attributes:
-                previous[_key_of(each.name)] = each.previous.splits.get(split)
-                for name in processor.evidence_of(each.name):
-                    previous[name] = each.previous.evidence.get(name.format(split=split))
+            name, previous = each.name, each.previous
+            self._evidence[name] = {}
+            if isinstance(type_ := processor.attributes[name], Inferred):
+                self._merges[name] = FieldMerge(
+                    self._build, name, type_.source, self._splits, previous, type_.as_text, type_.remedy
+                )
+                continue
+            require(type_ in VALUE_COLUMNS, f"An attribute's type is one of {listing(list(VALUE_COLUMNS))}.")
+            if previous and previous.type != type_:
+                each.refuse(f"has the type {previous.type}, and not {type_}")
+            self._values[name] = {}
 
-        def merge_inferred(receipt: Receipt, reader: RowReader[Any] = reader) -> None:
-            for merge in merges.values():
+    def run(self) -> dict[PendingAttribute, Attribute]:
+        for split in self._splits:
+            self._compute(split)
+        attributes = {each.name: self._attribute(each) for each in self._pending}
+        self._processor.finish(self._build, attributes, self._findings)
+        return {each: attributes[each.name] for each in self._pending}
+
+    def _compute(self, split: str) -> None:
+        processor = self._processor
+        reader = processor.reader(self._dataset, processor.scope.name_in(split))
+
+        def merge_inferred(receipt: Receipt) -> None:
+            for merge in self._merges.values():
                 merge.add(receipt, reader.place_of)
 
-        stage = label if dataset.manifest.traits.is_index else f"{label} {split}"
-        options, first_row = [each.record for each in pending], _rows_covered(pending[0], split)
-        tables, found = compute_tables(build, stage, processor, reader, options, first_row, previous, merge_inferred)
-        for name, attribute in attributes.items():
-            attribute.splits[split] = tables[_key_of(name)]
-            attribute.evidence |= {each.format(split=split): tables[each] for each in processor.evidence_of(name)}
-        for name, finding in found.items():
-            findings[name] += finding
+        stage = self._label if self._dataset.manifest.traits.is_index else f"{self._label} {split}"
+        options, first_row = [each.record for each in self._pending], _rows_covered(self._pending[0], split)
+        tables, findings = compute_tables(
+            self._build, stage, processor, reader, options, first_row, self._previous_tables(split), merge_inferred
+        )
+        for name, by_split in self._values.items():
+            by_split[split] = tables[table_of(name)]
+        for name, evidence in self._evidence.items():
+            evidence |= {each.format(split=split): tables[each] for each in self._evidence_names(name)}
+        for name, finding in findings.items():
+            self._findings[name] += finding
 
-    attributes |= {
-        each.name: merges[each.name].attribute(each.command, each.record) for each in pending if each.name in merges
-    }
-    processor.finish(build, attributes, findings)
-    return {each: attributes[each.name] for each in pending}
+    def _previous_tables(self, split: str) -> dict[str, Table | None]:
+        """The tables that the rows before the new ones have, by their names among the processor's."""
+        tables: dict[str, Table | None] = {}
+        for name, previous in ((each.name, each.previous) for each in self._pending if each.previous):
+            tables |= {each: previous.evidence.get(each.format(split=split)) for each in self._evidence_names(name)}
+            if name in self._values:
+                tables[table_of(name)] = previous.splits.get(split)
+        return tables
 
+    def _evidence_names(self, attribute: str) -> list[str]:
+        return [*self._processor.evidence_of(attribute), *([COMPUTED] if self._processor.scope.parts else [])]
 
-@dataclass
-class _ProcessUnit:
-    """Runs on a worker: writes the results of each batch of a unit."""
-
-    processor: BatchProcessor
-    reader: RowReader[Any]
-
-    def schemas(self) -> dict[str, Schema]:
-        types = self.processor.attributes.items()
-        of_values = {_key_of(name): VALUE_COLUMNS[type_] for name, type_ in types if not isinstance(type_, Inferred)}
-        return of_values | self.processor.tables()
-
-    def __call__(self, unit: RowRange) -> Receipt:
-        folder, schemas, types = self.reader.dataset.folder, self.schemas(), self.processor.attributes
-        findings = Findings(Finding)
-        receipt = Receipt(facts={"schemas": schemas, "findings": findings})
-        inferring = {name: FieldWriter(folder, name, receipt) for name in types if isinstance(types[name], Inferred)}
-        with contextlib.ExitStack() as open_writers:
-            writers = {name: open_writers.enter_context(ShardWriter(folder, each)) for name, each in schemas.items()}
-            for rows in self.reader.batches(unit):
-                result = self.processor(rows)
-                for name, type_ in types.items():
-                    if len(values := result.values[name]) != len(rows):
-                        raise DataError(f"The attribute {name!r} got {len(values):,} values for {len(rows):,} rows.")
-                    if isinstance(type_, Inferred):
-                        inferring[name].append(self.reader.split.name, list(values), rows.numbers, are_cells=False)
-                    else:
-                        writers[_key_of(name)].append(Values.of(type_, values).columns)
-                for name in writers.keys() & result.tables.keys():
-                    writers[name].append(result.tables[name])
-                for name, finding in result.findings.items():
-                    findings[name] += finding
-            receipt.shards = {name: writer.finish() for name, writer in writers.items()}
-        for field_writer in inferring.values():
-            field_writer.finish()
-        return receipt
+    def _attribute(self, pending: PendingAttribute) -> Attribute:
+        name, type_ = pending.name, self._processor.attributes[pending.name]
+        fields = {"evidence": self._evidence[name], **pending.record}
+        if isinstance(type_, Inferred):
+            return self._merges[name].attribute(pending.command, fields)
+        return Attribute(type=type_, splits=self._values[name], made_from=pending.command, **fields)

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.arrays import Array, ranges
-from shardmill.base.errors import DataError, ShardmillError, UsageError, listing
+from shardmill.base.errors import DataError, ShardmillError, listing
+from shardmill.base.extras import require_extra
 from shardmill.base.faults import raise_if_machine_fault
 from shardmill.formats.foreign.npy import open_array
 from shardmill.jobs.bank.feature_files import CLIP_RETRIEVAL, KEY_FILES, FeatureFile
@@ -57,10 +58,9 @@ class FeatureReader:
             raise DataError(f"{file} cannot be read: {why}") from None
 
     def _torch(self, file: FeatureFile) -> Iterator[Block]:
-        try:
-            import torch
-        except ImportError:
-            raise UsageError("Reading .pt files needs PyTorch. Install shardmill's `torch` extra.") from None
+        require_extra("torch", "torch", "Reading .pt files")
+        import torch
+
         # Unpickling a NumPy scalar or array calls these two functions. They are private, but `__reduce__` gives them.
         scalar, rebuild = np.str_("").__reduce__()[0], np.empty(0).__reduce__()[0]
         allowed: list[Any] = [np.dtype, np.ndarray, np.dtypes.StrDType, np.dtypes.BytesDType, np.dtypes.Int64DType]

@@ -24,10 +24,11 @@ from shardmill.formats.tars.index import FIELD, NONE, TarIndex, decode_name, has
 from shardmill.formats.tars.lookup import KEY_HASH
 from shardmill.formats.tars.members import member_and_path
 from shardmill.jobs.attach.bank_links import LINKS
-from shardmill.jobs.attach.columns import BatchProcessor, Result, compute_tables
+from shardmill.jobs.attach.columns import compute_tables
 from shardmill.jobs.attach.join import KeyBatch, Matches, hash_join
 from shardmill.jobs.attach.join.by_folder import BY_FOLDER
 from shardmill.jobs.attach.join.sides import KeyColumn, SampleKeys, encode_optional_key
+from shardmill.jobs.attach.processor import BatchProcessor, Result
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import Partition, RowRange

@@ -16,8 +16,9 @@ from shardmill.formats.rows.evidence import ITEM_MATCHES, REVISION, Contaminatio
 from shardmill.formats.table import Schema
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, commit, dataset_to_attach_to
 from shardmill.jobs.attach.auxiliary_files import AuxiliaryFiles, AuxiliaryRows
-from shardmill.jobs.attach.columns import BatchProcessor, Findings, PendingAttribute, Result, compute_attributes
+from shardmill.jobs.attach.columns import PendingAttribute, compute_attributes
 from shardmill.jobs.attach.marks import count_marked, describe_marked, refuse_faulty_marks
+from shardmill.jobs.attach.processor import BatchProcessor, Findings, Result
 from shardmill.jobs.decontaminate.items import MOST_ITEM_BYTES, TOO_MANY_ITEMS, ItemRecipe
 from shardmill.jobs.decontaminate.patterns import IndexItems, ItemWords, Patterns
 from shardmill.jobs.frame.build import Build

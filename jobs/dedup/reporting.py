@@ -36,7 +36,7 @@ def end_dry_run(participants: list[Participant], options: DedupOptions) -> None:
     lead = participants[0].build
     datasets = [participant.dataset for participant in participants]
     readers = [TokenReader(dataset, split) for dataset in datasets for split in dataset.manifest.splits]
-    units, plan = plan_reading([(reader, 0) for reader in readers])
+    units, plan = plan_reading([(reader, reader.units()) for reader in readers])
     rows = sum(len(reader.split) for reader in readers)
     schema = signature_columns(participants[0].dataset, options.exact)
     signature_bytes = sum(column.type.itemsize for column in schema.values())

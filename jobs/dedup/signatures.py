@@ -21,7 +21,7 @@ from shardmill.base.permutation import mix
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import Field, Schema
 from shardmill.formats.tars.lookup import KEY_HASH
-from shardmill.jobs.attach.columns import BatchProcessor, Result
+from shardmill.jobs.attach.processor import BatchProcessor, Result
 from shardmill.jobs.dedup import minhash
 from shardmill.jobs.dedup.minhash import BINS, LONG_BINS, MinHashes
 from shardmill.jobs.frame.findings import Finding

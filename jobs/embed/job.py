@@ -18,7 +18,8 @@ from typing import TypeVar
 import numpy as np
 
 from shardmill.base.arrays import Array, pack_bytes
-from shardmill.base.errors import DataError, listing, require
+from shardmill.base.errors import DataError, listing
+from shardmill.base.extras import require_extra
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Bank
@@ -31,7 +32,8 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.formats.tars.index import NONE
 from shardmill.jobs.attach.attaching import PendingAttachment, claim, dataset_to_attach_to
 from shardmill.jobs.attach.bank_links import LINKS, commit_bank, vector_schema
-from shardmill.jobs.attach.columns import BatchProcessor, Result, compute_tables, plan_reading
+from shardmill.jobs.attach.columns import compute_tables, plan_reading
+from shardmill.jobs.attach.processor import BatchProcessor, Result
 from shardmill.jobs.embed.encoder import Encoder, Inputs
 from shardmill.jobs.embed.version_2 import settings_in_version_2
 from shardmill.jobs.frame.build import Build
@@ -136,7 +138,7 @@ class _Embed(BatchProcessor):
 
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
-    require(importlib.util.find_spec("torch"), "embed needs PyTorch. Install shardmill's `torch` extra.")
+    require_extra("torch", "torch", "embed")
     reader = SampleReader(dataset_to_attach_to(build, "tars"), "train", options.root, _UNIT_SAMPLES)
     pending, encoder, settings = _resolve_command(build, reader.dataset, options)
     if encoder.is_as_version_2:
@@ -150,7 +152,7 @@ def embed_images(build: Build, options: EmbedOptions) -> None:
     choice, ledger = ImageChoice.of(index, settings.image_field), before.ledger if before else Ledger()
     samples = len(index) - ledger.read
     if build.options.dry_run:
-        units, plan = plan_reading([(reader, ledger.read)])
+        units, plan = plan_reading([(reader, reader.units(ledger.read))])
         output_bytes = samples * encoder.trial_vector.astype(options.dtype).nbytes
         estimate = {"engine": encoder.name, "estimated_samples": samples, "estimated_output_bytes": output_bytes}
         return build.planned(units, plan | estimate)

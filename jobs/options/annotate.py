@@ -12,22 +12,52 @@ from shardmill.jobs.options.common import (
     KEEP,
     RESOLVED,
     ROOT,
+    RUN,
     UPRIGHT,
     Inputs,
     JobOptions,
+    MapFunction,
 )
 from shardmill.jobs.options.declaration import Flag, as_list
 from shardmill.jobs.options.reading import ReadingOptions
 from shardmill.storage.location import Location
 
+_TEXT = "From the text"
+
 
 @dataclass(frozen=True)
 class AnnotateOptions(ReadingOptions, JobOptions):
-    """Store attributes from other files, or from tars. A sample's field is named as in json.similarity or txt."""
+    """Store attributes: computed from the rows' text, joined from other files, or read from an index's tars."""
 
-    EXAMPLE = "web --from scores.parquet --on url --keep quality"
+    EXAMPLE = "web --signals --language"
     path: Annotated[Location, DIR]
     _: KW_ONLY
+    signals: Annotated[
+        bool, Flag(_TEXT, "Store the statistics and verdicts of the Gopher, C4 and FineWeb filters.")
+    ] = False
+    language: Annotated[bool, Flag(_TEXT, "Store each text's language, and how sure that is.")] = False
+    model: Annotated[
+        Location | None,
+        Flag(
+            _TEXT,
+            "Score each text with a fastText file, or a transformers model's Hub name or folder.",
+            "NAME",
+            RESOLVED,
+        ),
+    ] = None
+    name: Annotated[str | None, Flag(_TEXT, "What to call the model's score.", "NAME", RUN)] = None
+    label: Annotated[str | None, Flag(_TEXT, "Store the probability of this label of the model.", "LABEL")] = None
+    map: Annotated[
+        MapFunction | str | None,
+        Flag(_TEXT, "Turns a dict of lists, with text and the attributes, into new ones.", "MODULE:FUNCTION", RESOLVED),
+    ] = None
+    split: Annotated[
+        str | Sequence[str],
+        Flag(_TEXT, "Read only this selection or split. Other rows get null. Repeat it for another split.", "NAME"),
+    ] = ()
+    text_field: Annotated[
+        str | None, Flag(_TEXT, "A record's field, or an example's prompt or completion.  [default: text]", "F")
+    ] = None
     from_: Annotated[Inputs, Flag("Other files", "The files, folders or globs to join.", "FILE...", RESOLVED)] = ()
     on: Annotated[
         str | None,
@@ -48,13 +78,41 @@ class AnnotateOptions(ReadingOptions, JobOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.keep or self.images, "Name the fields to take with --keep, or pass --images for an index.")
+        require(
+            self.keep or self.images or self.reads_text,
+            "Pass --signals, --language, --model or --map, name fields to take with --keep, or pass --images.",
+        )
+        if self.reads_text:
+            require(
+                not (self.keep or self.images or self.joins_files),
+                "--signals, --language, --model and --map need a command without --keep, --from and --images.",
+            )
+        else:
+            require(not (self.split or self.text_field), "--split and --text-field go with a flag that reads the text.")
+        require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
+        require((self.model is None) == (self.name is None), "--model and --name go together.")
+        require(self.model is not None or self.label is None, "--label goes with --model.")
         has_no_image_options = not self.upright and self.image_field is None
         require(self.images or has_no_image_options, "--upright and --image-field go with --images.")
         if self.joins_files:
             require(not self.images, "--images reads the tars, and --from other files. Give each a command of its own.")
         else:
             require(self.on is None and not self.by_folder, "--on and --by-folder go with --from.")
+            given = [each.flag_name for each in ReadingOptions.declared() if getattr(self, each.name) != each.default]
+            require(
+                not given,
+                f"These go with --from: {', '.join(given)}. A tar's member is read as its extension says, and text as "
+                "UTF-8.",
+            )
+
+    @property
+    def reads_text(self) -> bool:
+        return self.signals or self.language or self.model is not None or self.map is not None
+
+    @property
+    def text_job_name(self) -> str:
+        """Keeps the unfinished work of one command that reads the text apart from that of another."""
+        return self.name or ("signals" if self.signals else "language" if self.language else "map")
 
     @property
     def joins_files(self) -> bool:

@@ -118,7 +118,7 @@ def call_on_row(function: UserFunction, row: dict[str, Any]) -> Any:
     try:
         result = function(dict(row))  # a copy, so that a field which it removes can still be kept
     except Exception as error:
-        return _blame(error, row)
+        return blame(error, row)
     return FILTERED if result is None else result
 
 
@@ -128,7 +128,7 @@ def _as_row(result: Any) -> Row:
     return bad_row(f"{USER_CODE} must give a dict or None, not {type(result).__name__}", in_user_code=True)
 
 
-def _blame(error: Exception, row: dict[str, Any]) -> Rejected:
+def blame(error: Exception, row: dict[str, Any]) -> Rejected:
     """Reject the row, or raise if the function failed for a reason that any row could have met."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = f"at {frame.filename}, line {frame.lineno}"

@@ -19,7 +19,8 @@ from shardmill.jobs.functions.user_code import UserFunction, function_given
 from shardmill.jobs.inputs.named import NamedInputs, as_it_was_read
 from shardmill.jobs.inputs.rows import Reading, Row
 from shardmill.jobs.inputs.units import RowUnit, cut, cut_by_stem
-from shardmill.jobs.options import FIXED, ReadingOptions, RowOptions, TokenizerOptions
+from shardmill.jobs.options import ReadingOptions, RowOptions, TokenizerOptions
+from shardmill.jobs.options.declaration import Role
 from shardmill.jobs.rows.appending import reading_key, sources_to_append
 from shardmill.jobs.rows.estimate import estimate
 from shardmill.jobs.rows.filters import RowChoices
@@ -138,7 +139,7 @@ class RowJob:
     def _fixed_options(self, prepared: Prepared) -> dict[str, Any]:
         """The options that a new dataset stores for every append to repeat."""
         of_the_tokenizer = prepared.tokenizer.options if prepared.tokenizer else {}
-        return self.options.shaping([FIXED]) | prepared.fixed | of_the_tokenizer | self._split_options
+        return self.options.shaping([Role.FIXED]) | prepared.fixed | of_the_tokenizer | self._split_options
 
     @property
     def _split_options(self) -> dict[str, Any]:

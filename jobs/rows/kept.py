@@ -160,8 +160,10 @@ class FieldMerge:
         splits: Sequence[str],
         before: Attribute | None,
         as_text: bool = False,
+        remedy: str | None = None,
     ) -> None:
-        """`before` is the attribute of the rows that are appended to."""
+        """`before` is the attribute of the rows that are appended to. `remedy` replaces the advice on `--keep`."""
+        self._remedy = remedy
         self._build, self._name, self._field, self._before = build, name, field_, before
         # Stored numbers stay numbers, in an append and where the same command makes its dataset again.
         stored = (
@@ -181,7 +183,7 @@ class FieldMerge:
             if seen not in self._places:
                 self._places[seen] = place_of(origin)
                 self._refuse_mixed_kinds(seen)
-        if facts.first_undecodable is not None and not self._as_text:
+        if facts.first_undecodable is not None and not (self._as_text or self._remedy):
             raise DataError(
                 f"{place_of(facts.first_undecodable)}: the field {self._field!r} has a byte that is no text in the "
                 f"file's encoding. Name that with --encoding, or keep such bytes as escapes with "
@@ -266,10 +268,8 @@ class FieldMerge:
         if new.kind is ValueKind.TOO_LONG_INTEGER:
             raise DataError(f"{found}. {self._how_to_keep_text}")
         if not type_holding([new]):
-            raise DataError(
-                f"{found}, and an attribute is a number, a boolean or a string. Keep a value inside it, as in "
-                f"--keep {self._field}.NAME, or convert it first."
-            )
+            remedy = self._remedy or f"Keep a value inside it, as in --keep {self._field}.NAME, or convert it first."
+            raise DataError(f"{found}, and an attribute is a number, a boolean or a string. {remedy}")
         earlier = [seen for seen in self._places if seen != new]
         clashing = [seen for seen in earlier if not type_holding([seen, new])]
         # The new kind may go with each of the earlier ones alone, and only not with all.
@@ -279,4 +279,4 @@ class FieldMerge:
 
     @property
     def _how_to_keep_text(self) -> str:
-        return f"To keep all its values as text, say --keep {self._field}:text."
+        return self._remedy or f"To keep all its values as text, say --keep {self._field}:text."

@@ -6,6 +6,9 @@ selections are visited so that each comes after those that it uses:
 - If its inputs have only grown, as through an append, its rows stand.
 - If one has changed, its rule is evaluated again. Where that gives the same rows, it stays as it is.
 - Otherwise it is replaced, which needs `--overwrite`. That in turn changes what later selections use.
+
+An attribute that a user's function computed from other attributes cannot be made again here. It keeps its values and
+the hashes of what it used, by which `info` and its own command see that it is older, and the job names it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,6 +29,7 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
     """The manifest with fresh selections. `pending` has other datasets as they are about to be committed."""
     assert build.existing
     old, replaced = build.existing.manifest, {}
+    manifest = _with_uses_of_attributes_checked(build, manifest, old)
     # A condition can also read `source`, and a fraction is drawn by a column of the rows.
     has_other_files = build.options.overwrite and manifest.own_tables() != old.own_tables()
     for name in _in_order_of_use(manifest):
@@ -58,6 +62,25 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
         )
     if build.options.overwrite:
         build.outcome.remarks += _stale_in_other_datasets(Dataset(build.folder, manifest), old, pending)
+    return manifest
+
+
+def _with_uses_of_attributes_checked(build: Build, manifest: Manifest, old: Manifest) -> Manifest:
+    """Record in each attribute that those which it uses have grown. If one has changed instead, say so."""
+    dataset = Dataset(build.folder, manifest)
+    for name, attribute in manifest.attributes.items():
+        if attribute == old.attributes.get(name):  # else this job has made it
+            new = [used for used in manifest.changed_since(attribute) if used not in old.changed_since(attribute)]
+            grown = [used for used in new if _has_only_grown(dataset, used, old.attributes.get(used))]
+            if changed := [used for used in new if used not in grown]:
+                build.outcome.remarks.append(
+                    f"The attribute {name!r} was computed from the earlier {listing(changed)}, and keeps its values. "
+                    f"To renew them, run its command again with --overwrite. It is from {attribute.made_from}"
+                )
+            if grown:
+                uses = attribute.uses | {used: manifest.attributes[used].content for used in grown}
+                renewed = msgspec.structs.replace(attribute, uses=uses)
+                manifest = manifest.with_attachments(manifest.attachments | {name: renewed})
     return manifest
 
 

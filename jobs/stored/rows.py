@@ -55,6 +55,7 @@ class RowReader(Lazy, Generic[R]):
     rows_type: type[R]
     batch_values = 1 << 17  # tokens, or bytes of records. Arrays of that size stay in the processor's cache
     batch_rows = 1 << 11
+    unit_values: int | None = None  # about the most in a unit, where the usual tens of millions would take too long
 
     def __init__(self, dataset: Dataset, split: str) -> None:
         self.dataset, self.split = dataset, Split(dataset, split)
@@ -66,7 +67,7 @@ class RowReader(Lazy, Generic[R]):
 
     def units(self, first_row: int = 0) -> list[RowRange]:
         """The rows from `first_row` on, in units of about equal work."""
-        return content_ranges(self.content, first_row)
+        return content_ranges(self.content, first_row, self.unit_values)
 
     def batches(self, unit: RowRange) -> Iterator[R]:
         """A unit's rows, in batches of bounded size. A row that is larger than that is a batch of its own."""

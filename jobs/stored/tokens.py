@@ -51,16 +51,26 @@ class TokenRows(Rows):
     @property
     def text(self) -> list[str]:
         """Each row's text as it was given to the tokenizer. Raises if the ids do not hold all of it."""
-        if not self.reader.token_text.is_lossless:
-            raise DataError(
-                f"The text of {self.reader.dataset.folder.url} cannot be had from its ids: the tokenizer is unknown, "
-                "or can drop or change characters, as BERT's and T5's do. Use the original files, or a dataset made "
-                "with a byte-level tokenizer."
-            )
+        self.reader.require_text()
         texts = [bytearray() for _ in range(len(self))]
         for row, data in self._decoded("all"):
             texts[row] += data
         return [text.decode(errors="replace") for text in texts]  # a row that was truncated can end within a character
+
+    def text_of(self, part: RowPart) -> list[str]:
+        """Each example's whole text, or its trained or untrained turns without the template's special tokens."""
+        if part == "all":
+            return self.text
+        self.reader.require_text()
+        tokens, ids = self.reader.token_text, self._fetch(*self._bounds, part)
+        is_text = ~np.isin(ids, [self._blank, *tokens.special_ids])
+        data, id_offsets = tokens.strings.take(ids.astype(np.int32))
+        texts = []
+        for low, high in pairwise((self.offsets - self.offsets[0]).tolist()):
+            starts_and_stops = low + np.flatnonzero(np.diff(is_text[low:high], prepend=False, append=False))
+            turns = (data[start:stop].tobytes() for start, stop in id_offsets[starts_and_stops].reshape(-1, 2).tolist())
+            texts.append("\n\n".join(filter(None, (turn.decode(errors="replace").strip() for turn in turns))))
+        return texts
 
     def hash_text(self, new_hasher: Callable[[], Any], part: RowPart = "all") -> list[Any]:
         """For each row, a hasher that has been fed its text, or whatever the tokenizer has left of that."""
@@ -145,6 +155,15 @@ class TokenReader(RowReader[TokenRows]):
     """Reads a split or a selection of a dataset that has token ids."""
 
     rows_type = TokenRows
+
+    def require_text(self) -> None:
+        """Raise unless the ids hold the text that they were made from."""
+        if not self.token_text.is_lossless:
+            raise DataError(
+                f"The text of {self.dataset.folder.url} cannot be had from its ids: the tokenizer is unknown, or can "
+                "drop or change characters, as BERT's and T5's do. Use the original files, or a dataset made with a "
+                "byte-level tokenizer."
+            )
 
     @cached_property
     def token_text(self) -> TokenText:

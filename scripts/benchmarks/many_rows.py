@@ -16,7 +16,7 @@ from shardmill.formats.dataset.output import Output
 from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import write_shards, write_table
-from shardmill.jobs.attach.columns import Result
+from shardmill.jobs.attach.processor import Result
 from shardmill.jobs.dedup.minhash import BINS
 from shardmill.jobs.dedup.signatures import SIGNATURES, WITH_UNKNOWN_TOKENS, ComputeSignatures, signature_type
 from shardmill.jobs.frame.findings import Finding

@@ -123,7 +123,12 @@ def embed(options: EmbedOptions) -> Summary:
 
 @takes(AnnotateOptions)
 def annotate(options: AnnotateOptions) -> Summary:
-    """Store attributes: from other files, joined by a key, or from the members and images of an index's samples."""
+    """Store attributes: from the rows' text, from other files by a key, or from an index's members and images."""
+    if options.reads_text:
+        from shardmill.jobs.annotate.from_text import annotate_from_text
+
+        return _attach(partial(annotate_from_text, options=options), options.path, options, options.text_job_name)
+
     from shardmill.formats.images.sizes import WIDTH
     from shardmill.jobs.annotate.from_files import annotate_from_files
     from shardmill.jobs.annotate.members import annotate_from_members

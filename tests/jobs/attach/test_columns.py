@@ -11,7 +11,8 @@ from shardmill import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.jobs.attach.attaching import PendingAttachment, dataset_to_attach_to, job_attaching
-from shardmill.jobs.attach.columns import BatchProcessor, Inferred, Result, attach_attributes
+from shardmill.jobs.attach.columns import attach_attributes
+from shardmill.jobs.attach.processor import BatchProcessor, Inferred, Result
 from shardmill.jobs.options import JobOptions
 from shardmill.jobs.stored.rows import RowReader
 from shardmill.loaders import Records, TokenDocuments

@@ -97,6 +97,7 @@ class Attribute(Attachment, kw_only=True):
     is_kept: bool = False  # whether the job that makes the rows makes it too
     evidence: dict[PlainName, Table] = {}  # what its job keeps in order to explain a value, or to go on later
     facts: dict[str, Any] = {}
+    uses: dict[str, str] = {}  # the attributes that it was computed from, each with its `content` then
 
     def __post_init__(self) -> None:
         if any(table.columns != VALUE_COLUMNS[self.type] for table in self.splits.values()):

@@ -107,9 +107,9 @@ class Manifest(msgspec.Struct, kw_only=True):
             selections={name: each for name, each in attachments.items() if isinstance(each, Selection)},
         )
 
-    def changed_since(self, selection: Selection) -> list[str]:
-        """The names of the attributes and selections that have grown or changed since a selection used them."""
-        return self.changed_among(selection.uses)
+    def changed_since(self, user: Attribute | Selection) -> list[str]:
+        """The names of the attributes and selections that have grown or changed since this one used them."""
+        return self.changed_among(user.uses)
 
     def changed_among(self, contents: Mapping[str, str]) -> list[str]:
         """Given the `content` that some attributes and selections once had, the names of those with another now."""

@@ -55,6 +55,20 @@ class Values:
         lengths = {} if self.offsets is None else {"ends": np.diff(self.offsets)}
         return {"value": self.data, "known": self.known, **lengths}
 
+    def spread(self, has_one: Array) -> "Values":
+        """The same values among more rows: one for each true entry of `has_one`, and a null for each false one."""
+        if len(has_one) == len(self.known):
+            return self
+
+        def with_gaps(array: Array) -> Array:
+            spread = np.zeros(len(has_one), array.dtype)
+            spread[has_one] = array
+            return spread
+
+        if self.offsets is None:
+            return Values(self.type, with_gaps(self.known), with_gaps(self.data))
+        return Values(self.type, with_gaps(self.known), self.data, offsets_of(with_gaps(np.diff(self.offsets))))
+
     def to_list(self) -> list[Any]:
         """Python's own values, with None for a null. A vector or a list of spans is an array."""
         if self.offsets is None:

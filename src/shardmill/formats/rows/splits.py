@@ -97,9 +97,12 @@ class Split(Lazy):
         """The number in this split of a stored row, or of its first copy. None if the split does not hold it."""
         if self.selection is None:
             return stored_row
-        first, stop = self._passes[0]
-        number = self._rows.search(stored_row, first, stop)
-        return number if number < stop and self.stored_row(number) == stored_row else None
+        number = self.distinct_before(stored_row)
+        return number if number < self._passes[0][1] and self.stored_row(number) == stored_row else None
+
+    def distinct_before(self, stored_row: int) -> int:
+        """How many of the split's rows have a lower stored row than this, counting a repeated row once."""
+        return self._rows.search(stored_row, *self._passes[0]) if self.selection else stored_row
 
     def rows_before(self, stored_row: int) -> int:
         """How many of the split's rows have a lower stored row than this. Each copy of a repeated row counts."""

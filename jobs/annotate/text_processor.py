@@ -1,0 +1,155 @@
+"""What `annotate --signals`, `--language`, `--model` and `--map` share: reading each row's text, in any dataset."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from shardmill.base.errors import DataError, listing, require
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Attribute
+from shardmill.formats.rows.splits import Split
+from shardmill.jobs.attach.attaching import PendingAttachment
+from shardmill.jobs.attach.columns import Computation
+from shardmill.jobs.attach.processor import BatchProcessor, Findings, Result
+from shardmill.jobs.attach.scope import Scope
+from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.shuffle import RowRange
+from shardmill.jobs.inputs.rows import Unreadable, find_field
+from shardmill.jobs.options import AnnotateOptions, as_list
+from shardmill.jobs.stored.reader import RecordRows
+from shardmill.jobs.stored.rows import RowReader, Rows
+
+if TYPE_CHECKING:
+    from shardmill.jobs.stored.tokens import RowPart
+
+_PARTS_OF_AN_EXAMPLE: dict[str, "RowPart"] = {"text": "all", "prompt": "untrained", "completion": "trained"}
+_READ, _WITHOUT_TEXT = "/read", "/without text"  # findings
+# A worker holds a row's text several times over.
+LONGEST_ROW = 1 << 25
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Which rows a processor reads, and which text of each."""
+
+    scope: Scope
+    field: str  # of a record. An example has `text`, `prompt` and `completion`, and a document only `text`
+
+    @classmethod
+    def of(cls, dataset: Dataset, options: AnnotateOptions, of_an_example: str = "text") -> "Texts":
+        """From `--split` and `--text-field`. Raises if the dataset cannot give that text."""
+        kind, url = dataset.manifest.kind, dataset.folder.url
+        field = options.text_field or (of_an_example if kind == "sft" else "text")
+        if dataset.manifest.traits.has_ids:
+            from shardmill.jobs.stored.tokens import TokenReader  # it imports numba
+
+            known = list(_PARTS_OF_AN_EXAMPLE) if kind == "sft" else ["text"]
+            require(field in known, f"In {url}, a {kind} dataset, --text-field is one of {listing(known)}.")
+            dataset.need_boundaries("annotate")
+            TokenReader(dataset, next(iter(dataset.manifest.splits))).require_text()
+        return cls(Scope.of(dataset, as_list(options.split)), field)
+
+    def read(self, rows: Rows) -> list[str | None]:
+        """Each row's text, or None for a record that has none."""
+        if (length := int(rows.offsets[-1] - rows.offsets[0])) > LONGEST_ROW:
+            raise DataError(
+                f"{rows.reader.place_of(int(rows.numbers[0]))}: the row's length is {length:,}, and annotate takes at "
+                f"most {LONGEST_ROW:,}. Make a selection of the shorter rows, and name it with --split."
+            )
+        if not isinstance(rows, RecordRows):
+            return list(rows.text_of(_PARTS_OF_AN_EXAMPLE[self.field]))  # type: ignore[attr-defined]
+        texts: list[str | None] = []
+        for number, record in zip(rows.numbers.tolist(), rows.records, strict=True):
+            try:
+                value = find_field(record, self.field)
+            except Unreadable as error:
+                raise DataError(f"{rows.reader.place_of(number)}: {error}.") from None
+            texts.append(value if isinstance(value, str) else None)
+        return texts
+
+
+@dataclass(kw_only=True)
+class TextProcessor(BatchProcessor):
+    """Computes attributes from the rows' texts. A subclass gives `command`, `options` and `compute`."""
+
+    command: ClassVar[str]  # as users call it, such as `annotate --signals`
+    unit_values: ClassVar[int | None] = None  # about the most tokens in a unit, for work that is slow
+    batch_values: ClassVar[int] = RowReader.batch_values
+
+    texts: Texts
+
+    def __post_init__(self) -> None:
+        self.scope = self.texts.scope
+
+    def options(self) -> dict[str, object]:
+        """All that shapes the values besides the rows, by name. Values are extended only under equal options."""
+        raise NotImplementedError
+
+    def compute(self, texts: list[str], rows: Rows) -> Result:
+        """The attributes of a batch. A record that has no text comes as an empty one, and its values are discarded."""
+        raise NotImplementedError
+
+    def arguments(self) -> str:
+        """What follows `command` on the command line that people are shown, with a space before it."""
+        return ""
+
+    def report(self, build: Build, attributes: dict[str, Attribute], findings: Findings) -> None:
+        """On the driver, before the commit: add to the summary and to the attributes. Findings cover the new rows."""
+
+    def computation(self, build: Build, dataset: Dataset) -> Computation:
+        """The processor with the attachments that it makes, ready for `attach_together`."""
+        options = self.options() | {"text_field": self.texts.field, "split": self.scope.names}
+        inputs = self.scope.contents(dataset)
+        pending = [
+            PendingAttachment(build, dataset, name, Attribute, self.command, options, inputs)
+            for name in self.attributes
+        ]
+        return Computation(self.command.rpartition("--")[2], pending, self)
+
+    def reader(self, dataset: Dataset, split: str) -> RowReader[Any]:
+        reader = super().reader(dataset, split)
+        reader.unit_values, reader.batch_values = self.unit_values, self.batch_values
+        return reader
+
+    def __call__(self, rows: Rows) -> Result:
+        texts = self.texts.read(rows)
+        has_text = np.array([text is not None for text in texts], bool)
+        result = self.compute([text or "" for text in texts], rows)
+        findings = {_READ: Finding(len(rows)), _WITHOUT_TEXT: Finding.of(rows.numbers[~has_text]), **result.findings}
+        if has_text.all():
+            return replace(result, findings=findings)
+        values = {
+            name: [value if is_kept else None for value, is_kept in zip(_as_list(own), has_text.tolist(), strict=True)]
+            for name, own in result.values.items()
+        }
+        return Result(values, result.tables, findings)
+
+    def finish(self, build: Build, attributes: dict[str, Attribute], findings: Findings) -> None:
+        assert build.existing
+        flags = "".join(f" --split {name}" for name in self.scope.names)
+        flags += f" --text-field {self.texts.field}" if self.texts.field != "text" else ""
+        for attribute in attributes.values():
+            attribute.made_from += self.arguments() + flags
+        self._report_rows_without_text(build, build.existing, findings.pop(_READ, Finding()).count, findings)
+        self.report(build, attributes, findings)
+
+    def _report_rows_without_text(self, build: Build, dataset: Dataset, read: int, findings: Findings) -> None:
+        if not (lacking := findings.pop(_WITHOUT_TEXT, Finding())):
+            return
+        split = Split(dataset, self.scope.name_in("train"))
+        if lacking.count == read == len(split):
+            build.discard_work()
+            [record] = next(super().reader(dataset, split.name).batches(RowRange(0, 1, 0))).records
+            fields = f" The first one has {listing(list(map(str, record)), 30)}." if isinstance(record, dict) else ""
+            raise NothingToStore(f"No record has text in {self.texts.field!r}.{fields} Name one with --text-field.")
+        place = dataset.provenance.describe(split.stored, lacking.first_rows[0])
+        build.outcome.remarks.append(
+            f"Null, since they have no text in {self.texts.field!r}: {lacking.count:,} records, the first from {place}."
+        )
+        build.outcome.findings["without_text"] = lacking.count
+
+
+def _as_list(values: Any) -> list[Any]:
+    return values.tolist() if isinstance(values, np.ndarray) else list(values)
