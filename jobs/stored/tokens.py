@@ -1,9 +1,10 @@
 """Reading documents and fine-tuning examples in a job: as ids, as text, or as normalized words.
 
-The text comes from the dataset's own vocabulary, with no tokenizer run. A row can be far larger than a batch, so all
-but `ids` and `text` read it in chunks of bounded size.
+The text comes from the dataset's own vocabulary, with no tokenizer run. A row can be far larger than a batch.
+`text_pieces`, `hash_text` and `words` read it in bounded memory, and the others hold all of it.
 """
 
+import codecs
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from shardmill.base.arrays import Array, ranges
 from shardmill.base.errors import DataError
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.rows.tokens import check_ids
+from shardmill.jobs.frame.earlier_versions import fixed_options
 from shardmill.jobs.stored.rows import RowReader, Rows
+from shardmill.jobs.text.detokenizing import Detokenizer, Markers
 from shardmill.jobs.text.normalizing import NormalizedTokens
 from shardmill.jobs.text.token_text import TokenText
 from shardmill.jobs.text.words import Words
@@ -50,32 +53,59 @@ class TokenRows(Rows):
 
     @property
     def text(self) -> list[str]:
-        """Each row's text as it was given to the tokenizer. Raises if the ids do not hold all of it."""
-        self.reader.require_text()
-        texts = [bytearray() for _ in range(len(self))]
-        for row, data in self._decoded("all"):
-            texts[row] += data
-        return [text.decode(errors="replace") for text in texts]  # a row that was truncated can end within a character
+        """Each row's text as it was given to the tokenizer, without BOS and EOS. Raises if the ids do not hold it.
+
+        A character of which the ids hold only some bytes, as at the end of a truncated example, is left out.
+        """
+        return decode_rows(*self.utf8())
 
     def text_of(self, part: RowPart) -> list[str]:
         """Each example's whole text, or its trained or untrained turns without the template's special tokens."""
         if part == "all":
             return self.text
-        self.reader.require_text()
-        tokens, ids = self.reader.token_text, self._fetch(*self._bounds, part)
-        is_text = ~np.isin(ids, [self._blank, *tokens.special_ids])
-        data, id_offsets = tokens.strings.take(ids.astype(np.int32))
+        data, id_offsets = self.decode(*self._bounds)
+        is_text = ~np.isin(self._fetch(*self._bounds, part), [self._blank, *self.reader.token_text.special_ids])
         texts = []
         for low, high in pairwise((self.offsets - self.offsets[0]).tolist()):
             starts_and_stops = low + np.flatnonzero(np.diff(is_text[low:high], prepend=False, append=False))
-            turns = (data[start:stop].tobytes() for start, stop in id_offsets[starts_and_stops].reshape(-1, 2).tolist())
-            texts.append("\n\n".join(filter(None, (turn.decode(errors="replace").strip() for turn in turns))))
+            turns = decode_rows(data, id_offsets[starts_and_stops])[::2]
+            texts.append("\n\n".join(filter(None, map(str.strip, turns))))
         return texts
 
+    def utf8(self, with_markers: bool = False) -> tuple[Array, Array]:
+        """The bytes of all the texts, and the rows' offsets in them. They can hold parts of characters."""
+        joined, offsets = bytearray(), np.zeros(len(self) + 1, np.int64)
+        for low, high in ranges(*self._bounds, self.reader.batch_values):
+            data, id_offsets = self.decode(low, high, with_markers)
+            joined += data.data
+            offsets += id_offsets[(self.offsets - low).clip(0, high - low)]
+        return np.frombuffer(joined, np.uint8), offsets
+
+    def text_pieces(self, with_markers: bool = False) -> Iterator[str]:
+        """The text of a batch of one row, in pieces of bounded size."""
+        chunks = ranges(*self._bounds, self.reader.batch_values)
+        return codecs.iterdecode(
+            (self.decode(*chunk, with_markers)[0].tobytes() for chunk in chunks), "utf-8", "ignore"
+        )
+
+    def decode(self, low: int, high: int, with_markers: bool = False) -> tuple[Array, Array]:
+        """The bytes of text that a range of this batch's ids stands for, and each id's offset in them.
+
+        The range is counted as `offsets` are. BOS and EOS give no bytes, unless `with_markers`.
+        """
+        detokenizer, (first, last) = self.reader.detokenizer, self._bounds
+        start, stop = max(low - 1, first), min(high + 1, last)  # an id's neighbours tell whether it has a dummy prefix
+        markers = Markers() if with_markers else Markers.of(self.reader.dataset.manifest)
+        indices = detokenizer.indices_of(self._fetch(start, stop), self.offsets - start, markers)
+        return detokenizer.strings.take(indices[low - start : high - start])
+
     def hash_text(self, new_hasher: Callable[[], Any], part: RowPart = "all") -> list[Any]:
-        """For each row, a hasher that has been fed its text, or whatever the tokenizer has left of that."""
+        """For each row, a hasher that has been fed its text, or whatever the tokenizer has left of that.
+
+        Such hashes are stored, so the bytes must stay as they are. They can differ from `text` in a space or a marker.
+        """
         hashers = [new_hasher() for _ in range(len(self))]
-        for row, data in self._decoded(part):
+        for row, data in self._bytes_to_hash(part):
             hashers[row].update(data)
         return hashers
 
@@ -100,7 +130,7 @@ class TokenRows(Rows):
     def _bounds(self) -> tuple[int, int]:
         return int(self.offsets[0]), int(self.offsets[-1])
 
-    def _decoded(self, part: RowPart) -> Iterator[tuple[int, memoryview]]:
+    def _bytes_to_hash(self, part: RowPart) -> Iterator[tuple[int, memoryview]]:
         """The rows' bytes in pieces, each with its row's place. BOS, EOS and an added leading space are left out."""
         tokens = self.reader.token_text
         for low, high in ranges(*self._bounds, self.reader.batch_values):
@@ -158,12 +188,33 @@ class TokenReader(RowReader[TokenRows]):
 
     def require_text(self) -> None:
         """Raise unless the ids hold the text that they were made from."""
-        if not self.token_text.is_lossless:
-            raise DataError(
-                f"The text of {self.dataset.folder.url} cannot be had from its ids: the tokenizer is unknown, or can "
-                "drop or change characters, as BERT's and T5's do. Use the original files, or a dataset made with a "
-                "byte-level tokenizer."
-            )
+        dataset = self.dataset
+        dataset.need_boundaries("reading its text")
+        if loss := self.token_text.fidelity.loss:
+            advice = "Use the original files, or a dataset made with a byte-level tokenizer."
+            if dataset.vocabulary.name is None:
+                advice = "Import it again, with the --tokenizer that made the ids."
+            raise DataError(f"The text of {dataset.folder.url} cannot be had from its ids: {loss}. {advice}")
+
+    def remark_on_text(self) -> str | None:
+        """A sentence on how the text can differ from what was tokenized, or None if it is the same to the byte."""
+        self.require_text()
+        manifest, fidelity = self.dataset.manifest, self.token_text.fidelity
+        options, is_sft, changes = fixed_options(manifest), manifest.traits.has_masks, list(fidelity.changes)
+        if is_sft and options.get("encode_apart") and fidelity.dummy_prefix != "never":
+            changes.append("a space may stand between a prompt and its completion")
+        if not is_sft and "eos_id" not in options:
+            changes.append("a special token at either end is taken for BOS or EOS, and left out")
+        elif not is_sft and options.get("bos_id") is not None and not options["special_as_text"]:
+            changes.append("a BOS with which it began is left out")
+        if not changes:
+            return None
+        return f"A text comes back from its ids as it was given, except that {'; '.join(changes)}."
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        self.require_text()
+        return Detokenizer.of(self.token_text)
 
     @cached_property
     def token_text(self) -> TokenText:
@@ -172,6 +223,12 @@ class TokenReader(RowReader[TokenRows]):
     @cached_property
     def normalized(self) -> NormalizedTokens:
         return NormalizedTokens.of(self.token_text)
+
+
+def decode_rows(data: Array, offsets: Array) -> list[str]:
+    """Cut UTF-8 at these offsets, and decode each part. Bytes that make no whole character are left out."""
+    view = data.data
+    return [str(view[low:high], "utf-8", "ignore") for low, high in pairwise(offsets.tolist())]
 
 
 def _overlap_of(words: Words) -> bytes:

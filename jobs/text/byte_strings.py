@@ -6,6 +6,7 @@ it copies each by its own length. Here every string is copied in 8-byte strides,
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +30,10 @@ class ByteStrings:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def to_list(self) -> list[bytes]:
+        data = self.data.tobytes()
+        return [data[low:high] for low, high in pairwise(self.offsets.tolist())]
 
     def take(self, indices: Array) -> tuple[Array, Array]:
         """Concatenate the strings at these indices. Gives the bytes and their offsets. No index is bounds-checked."""

@@ -14,15 +14,14 @@ import re
 import sys
 import unicodedata
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy
 from shardmill.jobs.text.byte_strings import ByteStrings
 from shardmill.jobs.text.compiled import compiled, read_only
-from shardmill.jobs.text.token_text import TokenText
+from shardmill.jobs.text.token_text import CACHED_TABLES, TokenText
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces, so each character counts as a word.
 _UNSPACED = re.compile(
@@ -136,9 +135,13 @@ class NormalizedTokens(Lazy):
 
     @classmethod
     def of(cls, text: TokenText) -> "NormalizedTokens":
-        """Normalize each token of a decoding table."""
-        raw = text.strings.data.tobytes()
-        tokens = [raw[low:high] for low, high in pairwise(text.strings.offsets.tolist())]
+        """Normalize each token of a decoding table. A process does that once, and its decoders share the result."""
+        return cls(*cls._tables_of(text))
+
+    @staticmethod
+    @lru_cache(CACHED_TABLES)
+    def _tables_of(text: TokenText) -> tuple[ByteStrings, Array]:
+        tokens = text.strings.to_list()
         for id_ in (*text.special_ids, text.nothing):
             tokens[id_] = b" "
         kinds = np.zeros(len(tokens), np.uint8)
@@ -150,7 +153,7 @@ class NormalizedTokens(Lazy):
                 tokens[id_], kinds[id_] = token.replace(_BETWEEN_RUNS.encode(), b" "), _PARTIAL
         if text.unknown_id is not None:
             tokens[text.unknown_id], kinds[text.unknown_id] = _UNKNOWN_TOKEN, _TEXT
-        return cls(ByteStrings.of([*tokens, _BETWEEN_RUNS.encode(), b""]), kinds)
+        return ByteStrings.of([*tokens, _BETWEEN_RUNS.encode(), b""]), kinds
 
     @property
     def blank(self) -> int:

@@ -4,27 +4,32 @@ A tokenizer's `decode` is far slower than reading the ids, and cannot give a tok
 But every family's decoder is, or is close to, a table from ids to bytes. This module builds that table once, so that
 decoding is a gather. It knows byte-level BPE, SentencePiece with or without byte fallback, WordPiece, WordLevel, and
 BPE with an end-of-word suffix.
+
+Stored hashes depend on this table, so it must not change. `detokenizing.py` refines it where the exact text is needed.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.formats.table import File
 from shardmill.jobs.text.byte_strings import ByteStrings
+from shardmill.jobs.text.fidelity import BYTE_OF_CHARACTER, METASPACE, Fidelity
 
+CACHED_TABLES = 8  # how many datasets' tables a process keeps. Each has a few megabytes
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
-_SENTENCEPIECE_SPACE = "\u2581"
 _ADDS_A_SPACE = re.compile(r'"prepend_scheme": "(always|first)"|"type": "Prepend"|"add_prefix_space": true')
 _FOLLOW_THEIR_WORD = set(".,;:!?")  # WordPiece keeps no spaces, and its own decoder puts none before these
-# Byte-level tokenizers spell a byte as its Latin-1 character, and the unprintable ones as characters from U+0100 on.
-_BYTE_OF_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class TokenText:
     """A dataset's decoding table. `TokenText.of(dataset).strings.take(ids)` gives the bytes of any ids.
 
@@ -32,31 +37,69 @@ class TokenText:
     """
 
     strings: ByteStrings
+    fidelity: Fidelity
     special_ids: list[int]
     unknown_id: int | None = None  # the token for text that the vocabulary lacks, if the tokenizer ever needs one
     adds_a_space: bool = False  # whether encoding puts a space before the text, as SentencePiece does
-    is_lossless: bool = False  # whether any text comes back from its ids. BERT drops accents, and T5 most scripts
 
-    @classmethod
-    def of(cls, dataset: Dataset) -> "TokenText":
-        """Build a dataset's table. If it has no `tokenizer.json`, each id decodes to a made-up word of its own."""
-        vocabulary = dataset.vocabulary
-        if AS_RUN not in vocabulary.files:
-            return cls(ByteStrings.of([*(b" id%x " % id_ for id_ in range(vocabulary.id_limit)), b""]), special_ids=[])
-        config = json.loads(vocabulary.read_file(dataset.folder, AS_RUN))
-        before_the_model = json.dumps([config["normalizer"], config["pre_tokenizer"]])
-        return cls(
-            ByteStrings.of([*token_bytes(config, vocabulary.id_limit), b""]),
-            special_ids=[added["id"] for added in config["added_tokens"] if added["special"]],
-            unknown_id=_unknown_id(config),
-            adds_a_space=_has_whole_words(config["model"]) or bool(_ADDS_A_SPACE.search(before_the_model)),
-            is_lossless=_is_byte_level(config) and config["normalizer"] in (None, {"type": "NFC"}),
-        )
+    @staticmethod
+    def of(dataset: Dataset) -> "TokenText":
+        """A dataset's table, which a process builds once for all splits, stages and jobs.
+
+        If the dataset has no `tokenizer.json`, each id decodes to a made-up word of its own.
+        """
+        manifest, vocabulary = dataset.manifest, dataset.vocabulary
+        finds_special_tokens = manifest.traits.has_masks or not manifest.options.get("special_as_text")
+        file = vocabulary.files.get(AS_RUN)
+        return _build(_Origin(dataset.folder.url, file, vocabulary.id_limit, finds_special_tokens, dataset))
+
+    @property
+    def is_lossless(self) -> bool:
+        """Whether the text comes back from its ids, but for `fidelity.changes`. BERT drops accents, T5 most scripts."""
+        return self.fidelity.loss is None
 
     @property
     def nothing(self) -> int:
         """The extra id that decodes to no bytes."""
         return len(self.strings) - 1
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """All that a table depends on, as the key of the cache, and a dataset to read the file from."""
+
+    url: str
+    file: File | None
+    id_limit: int
+    finds_special_tokens: bool
+    dataset: Dataset = field(compare=False)
+
+
+@functools.lru_cache(CACHED_TABLES)
+def _build(origin: _Origin) -> TokenText:
+    if origin.file is None:
+        made_up = ByteStrings.of([*(b" id%x " % id_ for id_ in range(origin.id_limit)), b""])
+        return TokenText(made_up, Fidelity(loss="it has no tokenizer.json to decode them with"), special_ids=[])
+    config = _without_merges(origin.dataset.vocabulary.read_file(origin.dataset.folder, AS_RUN))
+    before_the_model = json.dumps([config["normalizer"], config["pre_tokenizer"]])
+    return TokenText(
+        ByteStrings.of([*token_bytes(config, origin.id_limit), b""]),
+        Fidelity.of(config, _ids_of(config["model"]), origin.finds_special_tokens),
+        special_ids=[added["id"] for added in config["added_tokens"] if added["special"]],
+        unknown_id=_unknown_id(config),
+        adds_a_space=_has_whole_words(config["model"]) or bool(_ADDS_A_SPACE.search(before_the_model)),
+    )
+
+
+def _without_merges(tokenizer_json: bytes) -> dict[str, Any]:
+    """Parse all but a BPE's merges, which would take most of the time and memory."""
+
+    def parts_of(data: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+        return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+
+    parts = parts_of(tokenizer_json)
+    model = {name: msgspec.json.decode(raw) for name, raw in parts_of(parts.pop("model")).items() if name != "merges"}
+    return {name: msgspec.json.decode(raw) for name, raw in parts.items()} | {"model": model}
 
 
 def token_bytes(config: dict[str, Any], id_limit: int) -> list[bytes]:
@@ -65,7 +108,7 @@ def token_bytes(config: dict[str, Any], id_limit: int) -> list[bytes]:
     for token, id_ in _ids_of(config["model"]).items():
         tokens[id_] = bytes_of(token)
     for added in config["added_tokens"]:
-        tokens[added["id"]] = added["content"].replace(_SENTENCEPIECE_SPACE, " ").encode()
+        tokens[added["id"]] = added["content"].replace(METASPACE, " ").encode()
     return tokens
 
 
@@ -107,9 +150,9 @@ def _decoding_rule(config: dict[str, Any]) -> Callable[[str], bytes]:
         if word_suffix and token.endswith(word_suffix):
             token, after = token.removesuffix(word_suffix), b" "
         if is_byte_level:
-            return before + token.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace") + after
+            return before + token.translate(BYTE_OF_CHARACTER).encode("latin-1", "replace") + after
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
-        return before + token.replace(_SENTENCEPIECE_SPACE, " ").encode() + after
+        return before + token.replace(METASPACE, " ").encode() + after
 
     return bytes_of
