@@ -27,7 +27,7 @@ class PieceReader:
         self._folder_fields = {name: in_folders[name] for name in wanted_among(list(in_folders), reading)}
         if has_a_field(list(in_folders), reading):  # so the file need not have any
             self._reading = replace(reading, fields=None)
-        self.position = ""  # what messages call a position: "line", "row" or "item". Empty for the file as a whole
+        self.position = ""  # what messages call a position: "line", "row", "item" or "record". Empty for a file
         self._bytes_read = 0
 
     def __iter__(self) -> Iterator[Batch]:
@@ -85,6 +85,11 @@ class PieceReader:
             if piece.format == "parquet":
                 return arrow_rows.read_parquet(piece, file, reading, self._only_start)
             return arrow_rows.read_arrow(file, head, reading)
+        if piece.format == "warc":
+            from shardmill.jobs.inputs.warc.reader import warc_rows  # it needs an extra
+
+            self.position = "record"
+            return batched(warc_rows(piece, file))
         if piece.format == "text" and reading.separator is None:
             return batched(whole_text_row(chunks, reading))
         self.position = "line"

@@ -71,3 +71,16 @@ def refuse_unpacked_copies(urls: Sequence[str], accepted: Collection[str]) -> No
                 f"The inputs have both {unpacked} and {url}, which probably hold the same rows. Name only one of them, "
                 "as with a pattern. If they differ, add the other with --append, or rename it."
             )
+    _refuse_wet_beside_its_warc(urls, accepted)
+
+
+def _refuse_wet_beside_its_warc(urls: Sequence[str], accepted: Collection[str]) -> None:
+    """Refuse `a.warc.wet.gz` with `a.warc.gz`, in any folders: Common Crawl keeps them in `wet` and `warc`."""
+    archives = {url: stem for url in urls for stem, format_, _ in [name_parts(url)] if format_ == "warc"}
+    by_warc_name = {f"{stem}.warc": url for url, stem in archives.items()}
+    for wet, stem in archives.items():
+        if (warc := by_warc_name.get(stem)) and not (wet in accepted and warc in accepted):
+            raise DataError(
+                f"The inputs have both {warc} and {wet}, which holds the text of the same pages. Name only one kind, "
+                "as with the pattern '**/*.warc.gz'."
+            )

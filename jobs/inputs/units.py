@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from shardmill.base.errors import DataError
+from shardmill.base.extras import require_extra
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.inputs.hive import Fields
 from shardmill.jobs.inputs.rows import Reading
@@ -23,6 +24,7 @@ _FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".warc", ".wet"), "warc"),
     ".csv": "csv",
     ".tsv": "tsv",
 }
@@ -30,7 +32,9 @@ _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|sha\d*sums?|md5sums?|checksums?)(\.(txt|md|rst|cff))?|readme[-_.].*"
     r"|(dataset_infos?|dataset_dict|dataset|state|manifest|preparation|stats|meta|metadata|.*_stats)\.json"
     r"|metadata\.(jsonl|csv|parquet)|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*"
+    r"|.*\.cdxj?\.(jsonl?|txt)(\.gz)?|(warc|wet|wat)\.paths\.txt"
 )
+_BESIDE_WEB_ARCHIVES = re.compile(r"(.*\.(wat|cdxj?|idx|paths)|cdx-\d+)(\.gz)?")  # their metadata, indexes and lists
 
 
 def name_parts(url: str) -> tuple[str, InputFormat | None, str | None]:
@@ -43,12 +47,15 @@ def name_parts(url: str) -> tuple[str, InputFormat | None, str | None]:
 
 def is_data(url: str, reading: Reading) -> bool:
     """Whether a file that was found in a folder is an input, and no README, licence or metadata."""
-    return bool(reading.input_format or name_parts(url)[1]) and not _NOT_DATA.fullmatch(os.path.basename(url).lower())
+    name = os.path.basename(url).lower()
+    if reading.input_format == "warc" and _BESIDE_WEB_ARCHIVES.fullmatch(name):
+        return False
+    return bool(reading.input_format or name_parts(url)[1]) and not _NOT_DATA.fullmatch(name)
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """The lines or row groups of a file that begin within a range of its bytes."""
+    """The lines, row groups or gzip members of a file that begin within a range of its bytes."""
 
     source: Source
     format: InputFormat
@@ -92,9 +99,10 @@ def unit_bytes(total: int) -> int:
     return min(max(power_of_two, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
 
 
-def _pieces_in(source: Source, format_: InputFormat, reading: Reading, target: int) -> int:
+def _pieces_in(source: Source, format_: InputFormat, compression: str | None, reading: Reading, target: int) -> int:
     may_be_lines = format_ == "json" and reading.is_utf8 and reading.rows_field is None
-    if not (may_be_lines or format_ == "parquet"):
+    may_be_members = format_ == "warc" and compression == "gzip"
+    if not (may_be_members if compression else may_be_lines or format_ == "parquet"):
         return 1
     if format_ == "parquet" and not is_local(source.url):
         target = max(target, _MIN_REMOTE_PARQUET_BYTES)
@@ -110,7 +118,7 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
         _, named_format, compression = name_parts(source.url)
         if (format_ := reading.input_format or named_format) is None:
             raise DataError(f"{source.url}: its name does not tell its format. Name it with --input-format.")
-        parts = 1 if compression else _pieces_in(source, format_, reading, target)
+        parts = _pieces_in(source, format_, compression, reading, target)
         fields = () if reading.as_written else reading.partitioning.fields_of(source.url)
         for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
             weight = (stop - start) * (4 if compression else 1)
@@ -119,6 +127,9 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
                 room = target if parts == 1 else 0
             bundles[-1].append(Piece(source, format_, compression, start, stop, fields))
             room -= weight
+    if archive := next((piece.source for pieces in bundles for piece in pieces if piece.format == "warc"), None):
+        for module in ("fastwarc", "resiliparse", "brotli"):
+            require_extra(module, "warc", f"Reading {archive.url}")
     return [RowUnit(tuple(pieces)) for pieces in bundles]
 
 

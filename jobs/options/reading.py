@@ -11,7 +11,7 @@ from shardmill.jobs.options.common import (
 )
 from shardmill.jobs.options.declaration import Flag, Options, argument
 
-InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text"]
+InputFormat = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "warc"]
 
 
 def _unescape(text: str) -> str:
