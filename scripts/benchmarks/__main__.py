@@ -20,6 +20,7 @@ from benchmarks import (
     streaming,
     text,
     true_marks,
+    warc,
 )
 from benchmarks.measure import CORES, ROOT, Bench
 
@@ -32,6 +33,7 @@ ALL = [
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
+    *(warc.warc_reading, warc.warc_tokenizing),
 ]
 
 if __name__ == "__main__":
