@@ -6,15 +6,18 @@ job that changes the dataset.
 """
 
 import os
+from collections import Counter
 from typing import Any
 
 import msgspec
 
 from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.table import Table
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.export import staging
+from shardmill.jobs.export.columns import attributes_in
 from shardmill.jobs.export.contents import count_contents, describe_contents
 from shardmill.jobs.export.layouts import lay_out, splits_to_export
 from shardmill.jobs.export.outputs import ExportLayout
@@ -25,6 +28,7 @@ from shardmill.jobs.frame.outcome import Outcome, describe_sources
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import Runner
 from shardmill.jobs.options import ExportSettings, JobOptions, as_list
+from shardmill.jobs.options.exchange import TABLE_FORMATS
 from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
 
@@ -39,17 +43,19 @@ def export_dataset(
     size = sum(output.size for output in layout.outputs)
     if running.dry_run:
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
-        return Outcome(status="planned", units=len(layout.outputs), plan=plan | {"estimated_output_bytes": size})
+        plan["estimated_output_bytes"] = size
+        return Outcome(status="planned", units=len(layout.outputs), plan=plan, remarks=layout.remarks)
     # A new folder appears in one step. In one that exists, the old files go first, so that the two never mix.
     is_new = out.is_local and kind_of(out.url) is None and not os.path.islink(out.url)
     folder = Folder(f"{os.path.dirname(out.url)}/.{os.path.basename(out.url)}.partial") if is_new else out
     build = Build(folder, runner, running, JOB)
-    if not layout.sharded and size <= staging.CHUNK_BYTES:
+    if not (layout.sharded or layout.needs_much_memory) and size <= staging.CHUNK_BYTES:
         build.work_here()
     with build.running(on_a_dataset=False):
         _write_export(build, dataset, layout, options, out)
     if is_new:
         os.rename(folder.url, out.url)
+    build.outcome.remarks += layout.remarks
     return build.outcome
 
 
@@ -68,12 +74,18 @@ def _content_hash(dataset: Dataset, options: ExportSettings) -> str:
     tars = manifest.traits.is_index and _table_fields(manifest.sources, "flat_shards")
     content = [manifest.fingerprint, manifest.options, manifest.tokenizer, tars]
     content += [split.content for split in splits_to_export(dataset, options).values() if split.selection]
-    if options.format == "parquet":
-        attributes = manifest.attributes.items()
-        content.append(
-            {name: {s: _table_fields(table) for s, table in each.splits.items()} for name, each in attributes}
-        )
+    if options.format in TABLE_FORMATS:
+        content.append({name: _attribute_content(manifest, name) for name in attributes_in(dataset, options)})
     return hash_json(content)
+
+
+def _attribute_content(manifest: Manifest, name: str) -> object:
+    """What tells a column's values from any others, given the rows."""
+    if attribute := manifest.attributes.get(name):
+        return {split: _table_fields(table) for split, table in attribute.splits.items()}
+    if selection := manifest.selections.get(name):
+        return selection.content
+    return name == "source" and _table_fields(manifest.sources)
 
 
 def _table_fields(table: Table, *left_out: str) -> dict[str, Any]:
@@ -117,6 +129,7 @@ def _stage(build: Build, layout: ExportLayout) -> dict[str, StagedFile]:
         build.workers.runner.close()
         build.discard_work()
         raise
+    build.outcome.remarks += layout.remarks_on(sum((file.counts for file in files.values()), Counter()))
     described = layout.describe({name: file.sha256 for name, file in files.items()})
     return files | {name: stage_bytes(build, name, data) for name, data in described.items()}
 

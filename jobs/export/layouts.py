@@ -95,9 +95,13 @@ def lay_out(dataset: Dataset, options: ExportSettings) -> ExportLayout:
     splits = splits_to_export(dataset, options)
     _refuse_a_leak(splits)
     if options.format == "parquet":
-        from shardmill.jobs.export.parquet import parquet_layout  # pyarrow is slow to import
+        from shardmill.jobs.export.parquet import ParquetFiles  # pyarrow is slow to import
 
-        return parquet_layout(dataset, splits, options.shard_tokens)
+        return ParquetFiles(dataset, splits, options).lay_out()
+    if options.format == "jsonl":
+        from shardmill.jobs.export.jsonl import JsonLinesFiles
+
+        return JsonLinesFiles(dataset, splits, options).lay_out()
     if options.format == "npz":
         require(len(splits) == 1, "npz holds one split.")
         [split] = splits.values()

@@ -1,7 +1,8 @@
 """The files of an export, described before any is written: their names and sizes, and the functions that fill them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import numpy as np
@@ -35,7 +36,7 @@ class OutputFile:
 
     name: str
     size: int  # in bytes. An estimate will do, unless the file has a `cut`
-    write: Callable[[BinaryIO], None]
+    write: Callable[[BinaryIO], Counter[str] | None]  # it may count what the summary should tell
     hashed: bool = False  # whether the format lists its SHA-256
     cut: Callable[[int], list[FileChunk]] | None = None  # gives its chunks, of about so many bytes each
 
@@ -49,9 +50,12 @@ class ExportLayout:
 
     outputs: list[OutputFile]
     sharded: bool = False  # whether its splits are cut into several files
+    needs_much_memory: bool = False  # whether writing it takes more than the driver should
     # Takes the files' SHA-256 by name, and gives the small files that describe them and are written last.
     describe: Callable[[dict[str, str]], dict[str, bytes]] = lambda hashes: {}
     survey: Callable[[Build], None] | None = None  # a stage that must run before the files can be written
+    remarks: list[str] = field(default_factory=list)  # for the summary, also of a dry run
+    remarks_on: Callable[[Counter[str]], list[str]] = lambda counts: []  # further ones, from what the files counted
 
 
 def write_blocks(blocks: Callable[[], Blocks], file: BinaryIO) -> None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 from shardmill.base.errors import DataError
 
 NO_ARROW_TYPE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
-ONE_TYPE = "Parquet has one type for each field. Convert it with `records --map`."
+ONE_TYPE = "Parquet has one type for each field. Convert it with `records --map`, or export with --format jsonl."
 
 
 def as_plain(value: Any) -> Any:

@@ -6,7 +6,8 @@ each is an object, and the store joins them. Either way no byte passes through t
 """
 
 import os
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from xxhash import xxh3_64
 
@@ -33,6 +34,7 @@ class StagedFile:
     names: list[str]  # in the work folder; several if the store has yet to join them
     size: int = 0
     sha256: str = ""  # if its format lists that
+    counts: Counter[str] = field(default_factory=Counter)  # as its `write` gave them
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,11 @@ class _InOwnFile:
 
     def write(self, folder: Folder) -> Receipt:
         with folder.writing(self.name) as file:
-            self.content.write(file)
+            counts = self.content.write(file)
             file.flush()
             written = Source.at(file.name)
-            return Receipt(staged={self.name: written.size}, facts={"sha256": written.sha256() if self.hashed else ""})
+            facts = {"sha256": written.sha256() if self.hashed else "", "counts": dict(counts or {})}
+            return Receipt(staged={self.name: written.size}, facts=facts)
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ def stage_outputs(build: Build, outputs: list[OutputFile]) -> dict[str, StagedFi
             file.names.append(task.name)
             file.size += receipt.staged[task.name]
         file.sha256 = receipt.facts.get("sha256", "")
+        file.counts.update(receipt.facts.get("counts", {}))
     return files
 
 

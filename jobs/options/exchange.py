@@ -18,8 +18,9 @@ from shardmill.jobs.options.declaration import Flag, Options, argument
 from shardmill.storage.location import Location
 
 TokenFormat = Literal["freqtok", "int32", "npy", "megatron", "llmc"]
-ExportFormat = Literal[TokenFormat, "npz", "steps", "parquet"]
+ExportFormat = Literal[TokenFormat, "npz", "steps", "parquet", "jsonl"]
 ImportFormat = Literal["freqtok", "int32", "npy", "megatron", "steps", "swift"]
+TABLE_FORMATS = ["parquet", "jsonl"]  # those that have columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +36,22 @@ class ExportSettings(Options):
             "[AS=]NAME",
         ),
     ] = ()
+    text: Annotated[bool, Flag("Format", "Write the text in place of the ids, for parquet and jsonl.")] = False
+    column: Annotated[
+        str | Sequence[str],
+        Flag(
+            "Format",
+            "Write just this column, besides the text of --text. Repeat it for more.  [default: the content and the "
+            "stored attributes]",
+            "NAME",
+        ),
+    ] = ()
     shuffle: Annotated[int | None, Flag("Format", "Permute the exported documents.", "SEED")] = None
     context_length: Annotated[int | None, Flag("Format", "The model's context, for int32 and steps.", "N")] = None
     vocab_size: Annotated[int | None, Flag("Format", "The model's padded vocabulary size, for int32.", "N")] = None
-    shard_tokens: Annotated[int, Flag("Format", "Tokens in each file, for int32, llmc and parquet.", "N")] = 10**8
+    shard_tokens: Annotated[int, Flag("Format", "Tokens in each file, for int32, llmc, parquet and jsonl.", "N")] = (
+        10**8
+    )
     name: Annotated[str | None, Flag("Format", "How llmc's file names begin.  [default: the dataset's folder]")] = None
 
     def __post_init__(self) -> None:
@@ -47,6 +60,8 @@ class ExportSettings(Options):
         require(self.context_length is None or self.context_length > 0, "--context-length must be positive.")
         for flag, value, formats in (
             ("--context-length", self.context_length, ["int32", "steps"]),
+            ("--text", self.text or None, TABLE_FORMATS),
+            ("--column", self.column or None, TABLE_FORMATS),
             ("--vocab-size", self.vocab_size, ["int32"]),
             ("--name", self.name, ["llmc"]),
             ("--shuffle", self.shuffle, [*get_args(TokenFormat), "steps"]),
