@@ -19,6 +19,7 @@ from benchmarks import (
     steering,
     streaming,
     text,
+    text_export,
     true_marks,
     warc,
 )
@@ -29,6 +30,7 @@ ALL = [
     *(text.growth, text.long_file, text.start_up, sessions.session, checksums.checksums),
     *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
+    *(text_export.text_export, text_export.text_export_memory),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units, scale.many_appends),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, many_rows.many_rows),
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
