@@ -23,7 +23,7 @@ from shardmill.formats.table.shard import store_array
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.storage.array_files import array_name, stored_arrays
+from shardmill.storage.array_files import StoredArrays, array_name
 from shardmill.storage.checksums import HOW_TO_MEND
 from shardmill.storage.folder import Folder
 
@@ -59,7 +59,7 @@ class _WriteChecksums:
 def add_checksums(build: Build) -> None:
     """Give every shard of the dataset and of its attachments a checksum file, and commit."""
     manifest = copy.deepcopy((build.existing or Dataset.open(build.folder.url)).manifest)
-    present, tables = stored_arrays(build.folder), list(manifest.tables())
+    present, tables = StoredArrays(build.folder), list(manifest.tables())
     readers = [_open(build.folder, table, present) for table in tables]
     units = [unit for number, reader in enumerate(readers) for unit in _units_of(number, reader, present)]
     lists = [table.shards for table in tables]
@@ -86,13 +86,13 @@ def _without_extras(table: Table) -> Table:
     return msgspec.structs.replace(table, extras=None)
 
 
-def _open(folder: Folder, table: Table, present: dict[str, int]) -> TableReader:
+def _open(folder: Folder, table: Table, present: StoredArrays) -> TableReader:
     """Open a table, as one without any checksums if its list of extras is missing or cut."""
     has_its_extras = table.extras and present.get(array_name(table.extras.sha256)) == table.extras.size
     return TableReader(folder, table if has_its_extras else _without_extras(table))
 
 
-def _units_of(table_number: int, table: TableReader, present: dict[str, int]) -> Iterator[_ShardGroup]:
+def _units_of(table_number: int, table: TableReader, present: StoredArrays) -> Iterator[_ShardGroup]:
     """Group the shards of a table that have no checksum file."""
     numbers: list[int] = []
     size = 0

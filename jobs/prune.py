@@ -9,7 +9,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.work import LOCK, unfinished_jobs
 from shardmill.jobs.frame.build import Build
-from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.array_files import ARRAYS
 from shardmill.storage.folder import WORK
 
 JOB = "prune"
@@ -55,6 +55,6 @@ def _drop_unneeded(build: Build, dataset: Dataset) -> None:
 
 
 def _sizes(build: Build) -> dict[str, int]:
-    sizes = stored_arrays(build.folder) | build.folder.sizes(WORK)
+    sizes = dict(build.folder.walk(ARRAYS)) | build.folder.sizes(WORK)
     sizes.pop(LOCK, None)
     return sizes

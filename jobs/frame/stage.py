@@ -24,7 +24,7 @@ from shardmill.formats.dataset.work import JobFiles
 from shardmill.formats.table import Shard
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.workers import U, Unit, Workers, versions
-from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.array_files import StoredArrays
 from shardmill.storage.folder import WORK, Folder
 
 
@@ -51,11 +51,9 @@ class Receipt(msgspec.Struct):
     beside: dict[str, list[Shard]] = {}  # extra columns for the rows of `shards`
     staged: dict[str, int] = {}  # the sizes of the files that it has written, if they are no arrays
 
-    def has_its_files(self, sizes: dict[str, int]) -> bool:
-        has_its_shards = all(
-            shard.is_among(sizes) for shard in chain(*self.shards.values(), *self.beside.values(), self.losses)
-        )
-        return has_its_shards and self.staged.items() <= sizes.items()
+    def has_its_files(self, arrays: StoredArrays, staged: dict[str, int]) -> bool:
+        shards = chain(*self.shards.values(), *self.beside.values(), self.losses)
+        return all(shard.is_among(arrays) for shard in shards) and self.staged.items() <= staged.items()
 
 
 def shards_in(receipts: Iterable[Receipt], name: str) -> Iterator[Shard]:
@@ -127,13 +125,13 @@ class Stage:
         names = {number: name for number, name in enumerate(self.receipt_names) if name in stored}
         if not names:
             return {}
-        present = stored_arrays(folder)
-        present.update((name, size) for name, size in folder.sizes(WORK).items() if name not in stored)
+        staged = {name: size for name, size in folder.sizes(WORK).items() if name not in stored}
+        arrays = StoredArrays(folder)
         finished, void = {}, []
         for number, content in zip(names, folder.read_many(list(names.values())), strict=True):
             data = (content or b"").partition(b"\n")[0]
             receipt = msgspec.json.decode(data, type=Receipt) if content == _with_checksum(data) else None
-            if not (receipt and receipt.has_its_files(present)):
+            if not (receipt and receipt.has_its_files(arrays, staged)):
                 void.append(names[number])
             elif accept_losses or not receipt.first_loss:
                 finished[number] = data

@@ -99,19 +99,19 @@ class Folder:
         # A file that failed is asked for again by itself, which tells a missing file from a failed request.
         return [data if isinstance(data, bytes) else self.read(name) for name, data in zip(names, found, strict=True)]
 
-    def sizes(self, subfolder: str = "", with_subfolders: bool = False) -> dict[str, int]:
-        """List a subfolder, and perhaps one level below it: each file's size, by its name in this folder."""
-        if with_subfolders and is_s3(self.url):  # one listing has them all
+    def sizes(self, subfolder: str = "") -> dict[str, int]:
+        """List a subfolder: each file's size, by its name in this folder."""
+        return {name: size for name, size in self._entries(subfolder) if size is not None}
+
+    def walk(self, subfolder: str) -> Iterator[tuple[str, int]]:
+        """Yield the name and the size of each file in a subfolder, and in those one level below it."""
+        if is_s3(self.url):  # one listing has them all
             found = request("Listing", self / subfolder, lambda: self._store.find(self / subfolder, detail=True))
             root = f"{self._store._strip_protocol(self.url)}/"
-            return {path.removeprefix(root): details["size"] for path, details in found.items()}
-        sizes = {}
-        for name, size in self._entries(subfolder):
-            if size is not None:
-                sizes[name] = size
-            elif with_subfolders:
-                sizes.update(self.sizes(name))
-        return sizes
+            yield from ((path.removeprefix(root), details["size"]) for path, details in found.items())
+        else:
+            for name, size in self._entries(subfolder):
+                yield from self.sizes(name).items() if size is None else [(name, size)]
 
     def _entries(self, subfolder: str) -> Iterator[tuple[str, int | None]]:
         """Yield the name of each file in a subfolder with its size, and that of each folder with None."""

@@ -1,7 +1,6 @@
 """A stored dataset, as it was when it was opened."""
 
 import contextlib
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from shardmill.formats.dataset.manifest import MANIFEST, MAX_MANIFEST_BYTES, Man
 from shardmill.formats.dataset.provenance import Provenance
 from shardmill.formats.dataset.work import LOCK
 from shardmill.formats.table import File, Table, TableReader
-from shardmill.storage.array_files import stored_arrays
+from shardmill.storage.array_files import StoredArrays
 from shardmill.storage.checksums import with_refetches
 from shardmill.storage.files import Source, kind_of, locate
 from shardmill.storage.folder import WORK, Folder
@@ -82,16 +81,15 @@ class Dataset(Lazy):
         if tokenizer := self.manifest.tokenizer:
             yield from ((f"{tokenizer.folder}/{name}", file) for name, file in tokenizer.files.items())
 
-    def damage(self, tables: Iterable[Table] | None = None, arrays: dict[str, int] | None = None) -> str | None:
+    def damage(self, tables: Iterable[Table] | None = None, arrays: StoredArrays | None = None) -> str | None:
         """A sentence on the files that are missing or cut, among the tokenizer's and those of some tables or of all.
 
         Only sizes are compared, so a flipped bit does not show. A caller that has just listed the arrays can give them.
         """
-        tokenizer = self.manifest.tokenizer
-        present = ChainMap(
-            arrays or stored_arrays(self.folder), self.folder.sizes(tokenizer.folder) if tokenizer else {}
-        )
-        broken = list(dict.fromkeys(name for name, file in self.known_files(tables) if present.get(name) != file.size))
+        tokenizer, arrays = self.manifest.tokenizer, arrays or StoredArrays(self.folder)
+        of_the_tokenizer = self.folder.sizes(tokenizer.folder) if tokenizer else {}
+        sizes = ((name, file, of_the_tokenizer.get(name, arrays.get(name))) for name, file in self.known_files(tables))
+        broken = list(dict.fromkeys(name for name, file, size in sizes if size != file.size))
         if not broken:
             return None
         others = f", like {len(broken) - 1:,} more of its files" if len(broken) > 1 else ""
@@ -130,7 +128,7 @@ class Dataset(Lazy):
 def _read_manifest(folder: Folder) -> Manifest:
     data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
     if data is None:
-        if folder.sizes(WORK).keys() - {LOCK} or stored_arrays(folder):
+        if folder.sizes(WORK).keys() - {LOCK} or StoredArrays(folder):
             raise DataError(f"{folder.url} is unfinished: it has no {MANIFEST}. Run its command again to resume.")
         raise DataError(f"{folder.url} is not a shardmill dataset: there is no {folder / MANIFEST}.")
     return decode_manifest(data, folder / MANIFEST)

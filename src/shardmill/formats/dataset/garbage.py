@@ -14,7 +14,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.intents import Handshake
 from shardmill.formats.dataset.work import LOCK, JobFiles
 from shardmill.formats.table import PlainName
-from shardmill.storage.array_files import ARRAYS, SUBFOLDERS, hash_in, stored_arrays
+from shardmill.storage.array_files import ARRAYS, SUBFOLDERS, StoredArrays, hash_in
 from shardmill.storage.folder import WORK, Folder
 
 _TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.files")
@@ -24,28 +24,27 @@ _TOKENIZER_NOTE = re.compile(rf"{re.escape(WORK)}/(tokenizer-[0-9a-f]{{16}})\.fi
 class Inventory:
     """The files in a dataset's folder at one moment. Only these are collected, so a later run loses none."""
 
-    arrays: dict[str, int]  # with their sizes
+    arrays: StoredArrays
     work: list[str]
 
     @classmethod
     def of(cls, folder: Folder) -> "Inventory":
-        return cls(stored_arrays(folder), [name for name in folder.sizes(WORK) if name != LOCK])
+        return cls(StoredArrays(folder), [name for name in folder.sizes(WORK) if name != LOCK])
 
 
 def collect_garbage(dataset: Dataset, inventory: Inventory, spared_jobs: list[JobFiles], handshake: Handshake) -> None:
     """Delete the arrays and tokenizers that the dataset and the spared jobs do not need. `remove_work` comes next."""
     folder = dataset.folder
     tokenizers = _noted_tokenizers(folder, inventory)
-    garbage = {name for files in tokenizers.values() for name in files}
+    noted = {name for files in tokenizers.values() for name in files}
     of_jobs = set().union(*(job.array_hashes() for job in spared_jobs))
-    garbage.update(name for name in inventory.arrays if (sha256 := hash_in(name)) and sha256 not in of_jobs)
-    _spare_the_needed(dataset, garbage)
+    garbage = {name for name in _unneeded(dataset, inventory.arrays, noted) if hash_in(name) not in of_jobs}
 
     garbage -= handshake.announce_deletion(sorted(garbage))
     if garbage and not folder.is_local:
         current = Dataset.open(folder.url)  # a run that was not seen to be committing may have finished doing so
         if current.manifest != dataset.manifest:
-            _spare_the_needed(current, garbage)
+            garbage &= _unneeded(current, inventory.arrays, noted)
     handshake.delete(sorted(garbage))
     for subfolder in folder.subfolders(ARRAYS) if folder.is_local else ():
         if subfolder in SUBFOLDERS:
@@ -61,17 +60,16 @@ def remove_work(folder: Folder, inventory: Inventory, spared_jobs: list[JobFiles
     folder.remove(name for name in done if name.endswith(".plan"))
 
 
-def _spare_the_needed(dataset: Dataset, garbage: set[str]) -> None:
-    """Take out of `garbage` the files that a manifest leads to, and those that it keeps for open loaders."""
+def _unneeded(dataset: Dataset, arrays: StoredArrays, tokenizer_files: set[str]) -> set[str]:
+    """Those of these files that a manifest neither leads to, nor keeps for open loaders."""
     manifest = dataset.manifest
-    kept_for_loaders = {*manifest.superseded, *manifest.outgrown}
-    garbage.difference_update([name for name in garbage if hash_in(name) in kept_for_loaders])
-    garbage.difference_update(name for name, _ in dataset.tokenizer_files())
+    unneeded = tokenizer_files.difference(name for name, _ in dataset.tokenizer_files())
     try:
-        for table in manifest.tables():
-            garbage.difference_update(name for name, _ in dataset.read(table).files())
+        unlisted = arrays.other_than(name for table in manifest.tables() for name, _ in dataset.read(table).files())
     except DataError:  # a table's list is lost, so any array could be that table's, and it may yet be restored
-        garbage.difference_update([name for name in garbage if hash_in(name)])
+        return unneeded
+    kept_for_loaders = {*manifest.superseded, *manifest.outgrown}
+    return unneeded.union(name for name in unlisted if hash_in(name) not in kept_for_loaders)
 
 
 def _noted_tokenizers(folder: Folder, inventory: Inventory) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.table.column import Segment
 from shardmill.formats.table.digest import Digest, digest_rows, digest_values
 from shardmill.formats.table.schema import HEADER_BYTES, File, Schema, Sha256
-from shardmill.storage.array_files import array_name
+from shardmill.storage.array_files import StoredArrays, array_name
 from shardmill.storage.checksums import CHECKSUM, Checksums, block_count, check_file, hash_file
 from shardmill.storage.files import Source
 from shardmill.storage.folder import Folder
@@ -63,7 +63,7 @@ class Shard(msgspec.Struct, array_like=True, omit_defaults=True):
         source = folder.source(array_name(sha256, self.is_flat), size, checksums)
         return Segment(source, dtype, HEADER_BYTES, count, mapped)
 
-    def is_among(self, sizes: dict[str, int]) -> bool:
+    def is_among(self, sizes: StoredArrays) -> bool:
         """Whether a listing of a dataset's arrays has all the files of this shard, each with its right size."""
         if (file := self.checksum_file) and sizes.get(array_name(file.sha256)) != file.size:
             return False
