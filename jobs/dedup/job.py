@@ -55,7 +55,7 @@ class _Dedup:
         for build, dataset in zip(builds, datasets, strict=True):
             dataset.need_boundaries("dedup")
             refuse_incomparable(datasets[0], dataset)
-            refuse_faulty_marks(build, dataset, options.name)
+            refuse_faulty_marks(build, dataset, options.attribute)
         preferred = [self._columns_to_prefer_by(dataset) for dataset in datasets]
         self._preferred_by = hash_json([columns.contents for columns in preferred])
         self._fingerprints = [dataset.manifest.fingerprint for dataset in datasets]
@@ -87,7 +87,7 @@ class _Dedup:
 
     def _columns_to_prefer_by(self, dataset: Dataset) -> AttributeColumns:
         """The attributes that --prefer names. Trying it on one row shows a wrong name or type before any work."""
-        columns, own = AttributeColumns.named_in(self._ordering, dataset), self._options.name
+        columns, own = AttributeColumns.named_in(self._ordering, dataset), self._options.attribute
         require(
             {own, copies_of(own)}.isdisjoint(columns.names.values()), "--prefer cannot use what this command makes."
         )
@@ -101,7 +101,7 @@ class _Dedup:
         return columns
 
     def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> Participant:
-        dataset, name = preferred.dataset, self._options.name
+        dataset, name = preferred.dataset, self._options.attribute
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
         inputs = [urls, self._fingerprints, self._preferred_by]
         marks = PendingAttachment(build, dataset, name, Attribute, "dedup", self._options.shaping(), inputs)
@@ -170,7 +170,7 @@ class _Dedup:
             folder=self._lead.folder,
             positions=Positions(list(map(len, rows)), origins.step),
             rows=rows,
-            settled=[SettledMarks(self.participants[p.place].dataset, self._options.name, p.split) for p in parts],
+            settled=[SettledMarks(self.participants[p.place].dataset, self._options.attribute, p.split) for p in parts],
             signature=signature_type(self.participants[0].dataset),
         )
 

@@ -84,7 +84,7 @@ def report(
             if count := sum(own.counts[split, n] for n, part in enumerate(parts) if part.split == "train"):
                 remarks.append(
                     f"In {url}, {count:,} {split} {rows_name} duplicate training rows that came before them. To "
-                    f'leave them out, run `select --split {split} --where "not {options.name}"`.'
+                    f'leave them out, run `select --split {split} --where "not {options.attribute}"`.'
                 )
     marked = {url: count_marked(attribute) for url, attribute in zip(urls, marks, strict=True)}
     lead.outcome.findings = {"marked": marked, "exact": groups.new_copies, "near": groups.new_near_duplicates}

@@ -9,7 +9,7 @@ The partitions depend on the data alone, and a partition's records keep the orde
 result is therefore the same on any cluster.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -108,6 +108,35 @@ class ByRange(Partitioning):
         return np.array(self.splitters, keys.dtype).searchsorted(keys, "right")
 
 
+class RunWriter:
+    """Writes a unit's records as they come, in runs of bounded size: `add` some, and then `finish`."""
+
+    def __init__(self, folder: Folder, partitioning: Partitioning) -> None:
+        self._folder, self._partitioning = folder, partitioning
+        self._held: list[Array] = []
+        self._runs: list[Shard] = []
+
+    def add(self, **fields: ArrayLike) -> None:
+        """Add records, given as to `Partitioning.records`."""
+        self._held.append(self._partitioning.records(**fields))
+        if sum(map(len, self._held)) >= UNIT_RECORDS:
+            self._write()
+
+    def finish(self) -> list[Shard]:
+        if self._held:
+            self._write()
+        return self._runs
+
+    def _write(self) -> None:
+        records, self._held = join_records(self._held), []
+        self._runs += self._partitioning.write_run(self._folder, records)
+
+
+def join_records(parts: Sequence[Array]) -> Array:
+    """Concatenate arrays of one type of record. As bytes, since NumPy would copy them field by field."""
+    return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts]).view(parts[0].dtype)
+
+
 @dataclass(frozen=True)
 class RowRange:
     """A unit that reads some rows of a table."""
@@ -189,16 +218,16 @@ class Shuffled:
             heartbeat.beat()
             held.append(records)
             if sum(part.nbytes for part in held) >= UNIT_RECORDS * _USUAL_RECORD_BYTES:
-                yield np.concatenate(held)
+                yield join_records(held)
                 held = []
         if sum(map(len, held)):
-            yield np.concatenate(held)
+            yield join_records(held)
 
     def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
         """The records of some partitions, run after run, and the partition of each."""
         nothing = np.empty(0, self.partitioning.record), np.empty(0, np.uint32)
         parts = [nothing, *self._parts(first, stop)]
-        return np.concatenate([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
+        return join_records([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
 
     def _parts(self, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
         read = partial(_read_run, self.folder, self.partitioning.record, first, stop)
@@ -288,7 +317,7 @@ def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]
     within = partitions - first
     within = within.astype(np.min_scalar_type(within.max()))  # NumPy sorts 16 bits or fewer in linear time
     schema = {"records": Field("|u1", records.itemsize, "ends"), "ends": INT64}
-    in_order = records[np.argsort(within, kind="stable")]
+    in_order = records.take(np.argsort(within, kind="stable"))
     [run] = write_shards(folder, schema, {"records": in_order.view(np.uint8), "ends": np.bincount(within)})
     run.first_partition = first
     return [run]

@@ -16,7 +16,7 @@ from shardmill.jobs.options.common import (
     Inputs,
     JobOptions,
 )
-from shardmill.jobs.options.declaration import Flag
+from shardmill.jobs.options.declaration import Flag, as_list
 from shardmill.jobs.options.reading import ReadingOptions
 from shardmill.storage.location import Location
 
@@ -28,15 +28,46 @@ class DedupOptions(JobOptions):
     EXAMPLE = 'web books --prefer "score desc"'
     paths: Annotated[Location | Sequence[Location], DIRS]
     _: KW_ONLY
-    name: Annotated[str, MARK_NAME] = "duplicate"
+    name: Annotated[
+        str | None, Flag(OUTPUT, "What to call the attribute.  [default: duplicate, or repeated]", "NAME", RUN)
+    ] = None
     threshold: Annotated[float, Flag("Comparing", "Mark rows that are at least so similar, from 0.5 to 1.")] = 0.8
     exact: Annotated[bool, Flag("Comparing", "Mark only rows with exactly the same text.")] = False
     prefer: Annotated[str | None, Flag("Comparing", "Keep the first copy in this order of attributes.", "SQL")] = None
+    spans: Annotated[
+        bool, Flag("Passages", "Find passages that an earlier place has, and give each row their share.", role=RESOLVED)
+    ] = False
+    min_tokens: Annotated[int, Flag("Passages", "The shortest such passage, from 10 to 1000.", "N", RESOLVED)] = 50
+
+    @property
+    def attribute(self) -> str:
+        """The name of the attribute to make."""
+        if self.name is not None:
+            return self.name
+        return "repeated" if self.spans else "duplicate"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0.5 <= self.threshold <= 1, f"--threshold must be from 0.5 to 1, not {self.threshold}.")
         require(not self.exact or self.threshold == DedupOptions.threshold, "--exact takes no --threshold.")
+        require(self.spans or self.min_tokens == DedupOptions.min_tokens, "--min-tokens needs --spans.")
+        if self.spans:
+            self._check_spans()
+
+    def _check_spans(self) -> None:
+        require(10 <= self.min_tokens <= 1000, f"--min-tokens must be from 10 to 1000, not {self.min_tokens}.")
+        require(
+            not self.exact and self.threshold == DedupOptions.threshold,
+            "--spans takes neither --exact nor --threshold: it always compares the tokens exactly.",
+        )
+        require(
+            self.prefer is None,
+            "--spans takes no --prefer. The earliest copy is kept, or the next if a selection drops its row.",
+        )
+        require(
+            len(as_list(self.paths)) == 1,
+            "--spans takes one dataset. To find the passages that several share, tokenize them into one.",
+        )
 
 
 @dataclass(frozen=True)

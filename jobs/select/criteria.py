@@ -14,15 +14,22 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.dataset.kinds import SPLIT_HASH
 from shardmill.formats.rows.evidence import DuplicateFacts, facts_of
+from shardmill.formats.rows.spans import SpanFacts, span_facts
 from shardmill.formats.rows.splits import Split
+from shardmill.formats.table import TableReader
 from shardmill.formats.table.digest import hash_each
-from shardmill.jobs.attach.earlier_versions import rule_of
+from shardmill.jobs.attach.held_out import excluded_by_rule
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.sql.condition import Condition
 from shardmill.jobs.sql.expression import CannotEvaluate
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
 
 _HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
+Shares = Mapping[str, TableReader | None]  # by attribute: the values to read in place of its own, or None for zeros
+
+
+def identity_of(shares: Shares) -> object:
+    return {name: None if reader is None else reader.table.digests for name, reader in shares.items()}
 
 
 def describe_rule(rule: SelectionRule) -> str:
@@ -72,16 +79,24 @@ class Criteria:
         return {name: facts for name in names if (facts := facts_of(self.dataset, name, DuplicateFacts))}
 
     @property
+    def repeats(self) -> dict[str, SpanFacts]:
+        """The attributes in the condition that `dedup --spans` has made, each with its facts."""
+        return {name: facts for name in self.columns.names.values() if (facts := span_facts(self.dataset, name))}
+
+    @property
     def decidable(self) -> int:
         """How many of the stored split's first rows the rule can decide. An attribute may be older than an append."""
         rows = self.among.selection.covers if self.among.selection else len(self.among)
         covered = self.columns.covered(self.split)
         return rows if covered >= self.among.extent else covered
 
-    def evaluate(self, start: int, stop: int, unmarked: Mapping[str, Array]) -> tuple[Array, Array]:
+    def evaluate(
+        self, start: int, stop: int, unmarked: Mapping[str, Array], shares: Shares | None = None
+    ) -> tuple[Array, Array]:
         """For a range of the stored split: which rows are taken, and which are not because the condition is null.
 
-        `unmarked` has, for some boolean attributes, the rows for which each is to read as false.
+        `unmarked` has, for some boolean attributes, the rows for which each is to read as false. `shares` has
+        other values for some attributes of `dedup --spans`.
         """
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -93,6 +108,10 @@ class Criteria:
             for path, name in self.columns.names.items():
                 if name in unmarked:
                     columns[path] = pc.and_not(columns[path], pa.array(unmarked[name]))
+                elif shares and name in shares:
+                    table = shares[name]
+                    values = np.zeros(len(among)) if table is None else table.column("value").fetch(start, stop)
+                    columns[path] = pa.array(values)
             if not among.all():
                 columns = {path: column.filter(among) for path, column in columns.items()}
             try:
@@ -111,16 +130,7 @@ class Criteria:
 
     def excluded_selections(self) -> set[str]:
         """The selections whose rows the rule keeps out, as `not held` does, directly or through one that it uses."""
-        selections, names = self.dataset.manifest.selections, self.columns.names
-        negated = {names[path] for path in self.condition.negated_paths} if self.condition else set()
-        excluded = negated & selections.keys()
-        for name in (self.uses.keys() & selections.keys()) - excluded:
-            used = selections[name].uses.keys()
-            if (rule := rule_of(selections[name])) and used <= self.dataset.manifest.attachments.keys():
-                excluded |= Criteria.of(self.dataset, rule).excluded_selections()
-            else:
-                excluded |= used & selections.keys()
-        return excluded
+        return excluded_by_rule(self.dataset, self.rule)
 
     @property
     def reads_content(self) -> bool:

@@ -37,7 +37,10 @@ OUTSIDE_THE_FRACTION = "outside --fraction"
 def _select_rows(criteria: Criteria, all_stand_ins: StandIns, unit: RowRange, *, writes: bool) -> Receipt:
     """Evaluates the rule on a range of the stored split, and writes the rows that pass, unless it only counts."""
     stand_ins = all_stand_ins.among(unit.start, unit.stop)
-    chosen, is_null = criteria.evaluate(unit.start, unit.stop, unmarked=stand_ins)
+    chosen, is_null = criteria.evaluate(unit.start, unit.stop, stand_ins, all_stand_ins.shares)
+    is_a_stand_in = np.any([np.zeros(len(chosen), bool), *stand_ins.values()], axis=0)
+    if all_stand_ins.shares:
+        is_a_stand_in |= ~criteria.evaluate(unit.start, unit.stop, stand_ins)[0]
     dropped: dict[str, int] = {}
     if criteria.condition:
         among = criteria.among.rows_before(unit.stop) - criteria.among.rows_before(unit.start)
@@ -54,7 +57,7 @@ def _select_rows(criteria: Criteria, all_stand_ins: StandIns, unit: RowRange, *,
         "digest": msgspec.to_builtins(Digest.of(columns["row"])),
         "values": int(lengths.sum()),
         "dropped": dropped,
-        "stand-ins": int((np.any(list(stand_ins.values()), axis=0) & chosen).sum()),
+        "stand-ins": int((is_a_stand_in & chosen).sum()),
     }
     shards = write_shards(criteria.dataset.folder, SELECTED, columns) if writes else []
     return Receipt({"rows": shards}, facts=facts)

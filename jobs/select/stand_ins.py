@@ -9,6 +9,8 @@ row in a selection which the condition keeps out.
 
 A kept row in another dataset is judged by the same condition there. If that dataset lacks what the condition names, its
 rows count as selected.
+
+The shares of `dedup --spans` read as 0 meanwhile, since a copy repeats its kept row. `shares.py` then sees to them.
 """
 
 from collections.abc import Mapping
@@ -23,11 +25,11 @@ from shardmill.base.errors import DamagedData, DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import DuplicateFacts, Part, matches_of, read_matches
-from shardmill.formats.rows.splits import Split
+from shardmill.jobs.attach.held_out import in_selections
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt
-from shardmill.jobs.select.criteria import Criteria
+from shardmill.jobs.select.criteria import Criteria, Shares, identity_of
 from shardmill.jobs.stored.units import PositionRange, Positions, partition_rows
 from shardmill.storage.folder import Folder
 
@@ -38,16 +40,17 @@ _VETO, _NOBODY = -1, np.iinfo(np.int64).max  # as turns: before every candidate,
 
 @dataclass(frozen=True)
 class StandIns:
-    """For each attribute of marks that a condition names, the rows whose mark reads as false."""
+    """For each attribute of marks that a condition names, the rows whose mark reads as false; and the other shares."""
 
     rows: dict[str, Shuffled] = field(default_factory=dict)
     step: int = 1  # rows in a partition
     barred: int = 0  # groups that get no stand-in, since one of their rows is kept out
     shared: int = 0  # kept rows that pass, though a row of their group is kept out
+    shares: Shares = field(default_factory=dict)  # of `dedup --spans`, counting only the copies that are kept
 
     @property
     def identity(self) -> object:
-        return {name: rows.identity for name, rows in self.rows.items()}
+        return [{name: rows.identity for name, rows in self.rows.items()}, identity_of(self.shares)]
 
     def among(self, start: int, stop: int) -> dict[str, Array]:
         flags = {}
@@ -81,14 +84,9 @@ class _GroupedSplit:
     def evaluate(self, unit: PositionRange) -> tuple[Array, Array]:
         """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
         everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
-        passes, _ = self.criteria.evaluate(
-            unit.start, unit.stop, everyone | self.stand_ins.among(unit.start, unit.stop)
-        )
-        is_kept_out = np.zeros(len(unit), bool)
-        for name in self.excluded:
-            if (rows := Split(self.criteria.dataset, name)).stored_name == self.criteria.split:
-                is_kept_out |= rows.holds(unit.start, unit.stop)
-        return passes, is_kept_out
+        criteria, unmarked = self.criteria, everyone | self.stand_ins.among(unit.start, unit.stop)
+        passes, _ = criteria.evaluate(unit.start, unit.stop, unmarked, dict.fromkeys(criteria.repeats))
+        return passes, in_selections(criteria.dataset, self.excluded, criteria.split, unit.start, unit.stop)
 
     def evaluate_kept_rows(self, name: str, unit: PositionRange) -> tuple[Array, Array]:
         """Which of a unit's rows are selected, and which are kept out. One that lacks an attribute is neither."""
@@ -144,20 +142,21 @@ def _choose_stand_ins(
 
 
 class StandInSearch:
-    """Finds the stand-ins for a rule. It is false if the rule names no marks of `dedup`, and so needs none."""
+    """Finds the stand-ins for a rule. It is false if the rule names no attribute of `dedup`, and so needs none."""
 
     def __init__(self, criteria: Criteria, pending: Mapping[str, Dataset]) -> None:
         """Raises if the marks rely on rows that are gone. `pending` has datasets as they are about to be committed."""
-        self._pending = pending
+        self._criteria, self._pending = criteria, pending
         self._sides = {name: self._sides_of(criteria, name, facts) for name, facts in criteria.duplicates.items()}
 
     def __bool__(self) -> bool:
-        return bool(self._sides)
+        return bool(self._sides or self._criteria.repeats)
 
     @property
     def identity(self) -> object:
         """All that the result depends on, in any of the datasets."""
-        return {name: [side.identity for side in sides] for name, sides in self._sides.items()}
+        of_shares = {name: [_GroupedSplit.of(self._criteria, [])] for name in self._criteria.repeats}
+        return {name: [side.identity for side in sides] for name, sides in (self._sides | of_shares).items()}
 
     @property
     def uses_elsewhere(self) -> dict[str, dict[str, str]]:
@@ -185,7 +184,14 @@ class StandInSearch:
             rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), chosen)
             barred, shared = (sum(receipt.facts[count] for receipt in chosen) for count in ("barred", "shared"))
             found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)
-        return found
+        return self._with_shares(build, label, found) if self._criteria.repeats else found
+
+    def _with_shares(self, build: Build, label: str, found: StandIns) -> StandIns:
+        from shardmill.jobs.select.shares import shares_among_the_selected  # it imports numba
+
+        settings = [self._criteria.rule, self.identity, found.identity]
+        shares, barred = shares_among_the_selected(build, label, self._criteria, found.among, settings)
+        return replace(found, shares=shares, barred=found.barred + barred)
 
     def _sides_of(self, criteria: Criteria, name: str, facts: DuplicateFacts) -> list[_GroupedSplit]:
         side_of_part = _only_own_part(facts, criteria.split, side=0)

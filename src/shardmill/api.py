@@ -141,10 +141,14 @@ def annotate(options: AnnotateOptions) -> Summary:
 
 @takes(DedupOptions)
 def dedup(options: DedupOptions) -> Summary:
-    """Mark exact and near duplicates with an attribute. Of several datasets, the earlier one wins."""
+    """Mark exact and near duplicates, or with `spans` repeated passages. Of several datasets, the earlier one wins."""
+    if options.spans:
+        from shardmill.jobs.dedup.spans import mark_spans
+
+        return _attach(partial(mark_spans, options=options), options.paths, options, options.attribute)
     from shardmill.jobs.dedup.job import dedup_datasets
 
-    return _attach(lambda *builds: dedup_datasets(builds, options), options.paths, options, options.name)
+    return _attach(lambda *builds: dedup_datasets(builds, options), options.paths, options, options.attribute)
 
 
 @takes(DecontaminateOptions)

@@ -152,7 +152,7 @@ def largest_groups(dataset: Dataset) -> list[dict[str, Any]]:
     groups = []
     for group in facts.largest_groups:
         shown = viewers[group.split].row(group.row)
-        trained = "".join(text for text, is_marked in shown.spans if is_marked)
+        trained = "".join(text for text, is_marked in shown.spans if is_marked and dataset.manifest.traits.has_masks)
         begins = " ".join((trained or shown.text).split())[:_SHOWN_CHARACTERS]
         groups.append({"split": group.split, "row": group.row, "duplicates": group.duplicates, "begins": begins})
     return groups

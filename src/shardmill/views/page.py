@@ -5,6 +5,8 @@ from pathlib import Path
 
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import KINDS
+from shardmill.formats.rows.attributes import rows_covered
+from shardmill.formats.rows.spans import span_attributes, stored_spans
 from shardmill.storage.location import Location
 from shardmill.views.images import image_sections
 from shardmill.views.markup import escaped, evenly_among
@@ -43,9 +45,18 @@ def _bars(title: str, counts: dict[str, int], whole: int = 0) -> Iterator[str]:
         yield "</table>"
 
 
-def _sample_rows(viewer: Viewer, title: str) -> Iterator[str]:
+def _rows_with_spans(viewer: Viewer) -> list[int]:
+    """A few rows in which `dedup --spans` has marked something."""
+    name = next(iter(span_attributes(viewer.dataset)), None)
+    if name is None or not rows_covered(viewer.dataset, name, viewer.split):
+        return []
+    spans = stored_spans(viewer.dataset, name, viewer.split)
+    return sorted({spans.row_at(span) for span in evenly_among(len(spans.values), _SAMPLE_ROWS)})
+
+
+def _sample_rows(viewer: Viewer, title: str, numbers: list[int]) -> Iterator[str]:
     yield f"<h2>Some {title}</h2>"
-    for number in evenly_among(len(viewer.rows), _SAMPLE_ROWS):
+    for number in numbers:
         shown = viewer.row(number)
         legend = f" (<mark>{shown.marks}</mark>)" if shown.marks else ""
         spans = (f"<mark>{escaped(text)}</mark>" if marked else escaped(text[:8000]) for text, marked in shown.spans)
@@ -77,7 +88,9 @@ def _sections(summary: Summary) -> Iterator[str]:
         yield from _bars("Samples with a vector in each bank", covered, samples)
         yield from image_sections(viewer.index)
     else:
-        yield from _sample_rows(viewer, rows)
+        yield from _sample_rows(viewer, rows, evenly_among(len(viewer.rows), _SAMPLE_ROWS))
+        if numbers := _rows_with_spans(viewer):
+            yield from _sample_rows(Viewer(dataset, viewer.split), f"{rows} with repeated passages", numbers)
 
 
 def write_page(summary: Summary, path: Location) -> None:

@@ -12,7 +12,9 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
+from shardmill.formats.rows.attributes import rows_covered
 from shardmill.formats.rows.records import decode_record
+from shardmill.formats.rows.spans import REPEATED, SOURCE, SOURCE_PART, START, STOP, span_attributes, stored_spans
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.tars.index import FIELD, OFFSET, SIZE, TarIndex
 from shardmill.formats.tars.members import TEXT_EXTENSIONS, extension_of
@@ -20,6 +22,7 @@ from shardmill.storage.location import Location
 
 _MOST_TOKENS = 20_000
 _MOST_BYTES = 64
+_NAMED_SPANS = 3
 
 
 @dataclass
@@ -87,8 +90,29 @@ class Viewer:
         elif self.dataset.manifest.traits.has_masks:
             marked, marks = self.rows.column("mask").read(low, high) > 0, "trained"
         else:
-            marked, marks = np.zeros(high - low, bool), ""
+            marked, sources = self._repeated(self.rows.stored_row(number), high - low)
+            heading, marks = heading + sources, REPEATED if marked.any() else ""
         return RenderedRow(heading, self._decode_spans(ids.values.read(low, high), marked), marks)
+
+    def _repeated(self, row: int, count: int) -> tuple[Array, str]:
+        """Which of a stored row's first tokens `dedup --spans` has marked, and a clause on where they occur earlier."""
+        marked, split = np.zeros(count, bool), self.rows.stored_name
+        name, facts = next(iter(span_attributes(self.dataset).items()), ("", None))
+        if facts is None or row >= rows_covered(self.dataset, name, split):
+            return marked, ""
+        stored = stored_spans(self.dataset, name, split)
+        first, stop = stored.offsets(row, row + 1).tolist()
+        spans = stored.values.read(first, min(stop, first + count))
+        spans = spans[spans[:, START] < count]
+        for low, high in spans[:, [START, STOP]].tolist():
+            marked[low:high] = True
+        sources: dict[str, None] = {}
+        for span in spans[np.argsort(spans[:, START] - spans[:, STOP], kind="stable")[:_NAMED_SPANS]].tolist():
+            other = facts.parts[span[SOURCE_PART]].split
+            earlier = self.dataset.split(other).ragged("ids").row_at(span[SOURCE])
+            sources["itself" if (other, earlier) == (split, row) else f"{other} document {earlier:,}"] = None
+        opening = "its longest spans repeat" if len(spans) > _NAMED_SPANS else "it repeats"
+        return marked, f"; {opening} {', '.join(sources)}" if sources else ""
 
     def _sample(self, row: int, opening: str) -> RenderedRow:
         from shardmill.views.images import images_of  # only an index needs Pillow

@@ -31,6 +31,7 @@ VALUE_COLUMNS: dict[ValueType, Schema] = {
 # Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
 SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
 MATCHES = "matches in "  # before a split's name: the evidence that says why each marked row of that split is marked
+SPANS = "spans in "  # before a split's name: the evidence that has each row's repeated passages
 
 
 class Attachment(msgspec.Struct, kw_only=True):
@@ -105,13 +106,13 @@ class Attribute(Attachment, kw_only=True):
 
     @property
     def content(self) -> str:
-        """A hash of the attribute's values, and for duplicates of their groups too."""
+        """A hash of the attribute's values, and of the groups or the spans behind those of `dedup`."""
         return hash_json({name: table.digests for name, table in self.content_tables.items()})
 
     @property
     def content_tables(self) -> dict[str, Table]:
-        groups = {name: table for name, table in self.evidence.items() if name.startswith(MATCHES) and table.digests}
-        return self.splits | groups
+        behind = {name: table for name, table in self.evidence.items() if name.startswith((MATCHES, SPANS))}
+        return self.splits | {name: table for name, table in behind.items() if table.digests}
 
     @property
     def explains_its_marks(self) -> bool:

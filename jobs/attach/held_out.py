@@ -1,0 +1,40 @@
+"""The selections that a rule keeps out, as `not held` does. Their text must not come back through a stand-in."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from shardmill.base.arrays import Array
+from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import SelectionRule
+from shardmill.formats.rows.splits import Split
+from shardmill.jobs.attach.earlier_versions import rule_of
+from shardmill.jobs.sql.condition import Condition
+from shardmill.jobs.stored.attribute_columns import AttributeColumns
+
+
+def excluded_by_rule(dataset: Dataset, rule: SelectionRule) -> set[str]:
+    """The selections whose rows a rule keeps out, directly or through a selection that it uses."""
+    condition = None if rule.where is None else Condition(rule.where, types_are_fixed=True)
+    selections, names = dataset.manifest.selections, AttributeColumns.named_in(condition, dataset).names
+    excluded = {names[path] for path in (condition.negated_paths if condition else ())} & selections.keys()
+    others = ({rule.among, *names.values()} & selections.keys()) - excluded
+    return excluded.union(*(excluded_by(dataset, name) for name in others))
+
+
+def excluded_by(dataset: Dataset, name: str) -> set[str]:
+    """The same for a stored selection. Where its rule is unknown or cannot be read, all that it uses counts."""
+    manifest = dataset.manifest
+    used = manifest.selections[name].uses.keys()
+    if (rule := rule_of(manifest.selections[name])) and used <= manifest.attachments.keys():
+        return excluded_by_rule(dataset, rule)
+    return used & manifest.selections.keys()
+
+
+def in_selections(dataset: Dataset, names: Iterable[str], split: str, start: int, stop: int) -> Array:
+    """For each of a range of a stored split's rows, whether one of these selections or splits holds it."""
+    is_held = np.zeros(stop - start, bool)
+    for name in names:
+        if (rows := Split(dataset, name)).stored_name == split:
+            is_held |= rows.holds(start, stop)
+    return is_held

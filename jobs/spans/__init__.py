@@ -1,0 +1,1 @@
+"""Repeated passages: finding them for `dedup --spans`, keeping one copy in a selection, and cutting the others."""
