@@ -2,8 +2,8 @@
 
 To shuffle a hash of each window would be exact, but costs a record for each token. To shuffle a sample is cheap, but
 misses short passages and the ends of long ones. So this borrows from k-mer counting in genomics. A window's
-*minimizer* is the least hash among its shorter n-grams, the *seeds*, so equal windows have the same one. Neighbouring
-windows mostly share their minimizer, and then form a *super-k-mer*.
+*minimizer* is one of its shorter n-grams, the *seeds*, which is chosen by hashes of the window's own tokens. So equal
+windows have the same one. Neighbouring windows mostly share theirs, and then form a *super-k-mer*.
 
 1. Each super-k-mer is sent to the partition of its minimizer, with a hash of its tokens.
 2. If all that have a minimizer are equal, each repeats the first, window for window. That settles unique text, and the

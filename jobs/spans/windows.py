@@ -5,11 +5,11 @@ sequence collides with its complement under every base.
 """
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
-from shardmill.base.arrays import Array
+from shardmill.base.arrays import Array, offsets_of
 from shardmill.jobs.text.compiled import compiled, inlined
 
 _PRIME = np.uint64((1 << 61) - 1)
@@ -19,14 +19,14 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _RECENT_BITS = 13  # of the table of windows that a row has lately had
 
 
-def seed_tokens(min_tokens: int) -> int:
-    """The length of a minimizer. Fewer tokens give fewer super-k-mers, and more of those are contested."""
-    return min_tokens // 2
+def _seeds_in_a_window(min_tokens: int) -> int:
+    """A seed has about two thirds of a window's tokens. Longer ones give more super-k-mers, and fewer are contested."""
+    return (min_tokens + 1) // 3
 
 
 def super_kmers_per_token(min_tokens: int) -> float:
-    """The density of random minimizers, which is 2 / (w + 1) where a window has w seeds."""
-    return 2 / (min_tokens - seed_tokens(min_tokens) + 2)
+    """The density of the minimizers in random text."""
+    return 3 / (2 * _seeds_in_a_window(min_tokens) + 1)
 
 
 @dataclass
@@ -41,30 +41,28 @@ class Block:
 
     def scan(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """The runs of windows that repeat one nearby in their row, and the super-k-mers that hold all the others."""
-        length, seed_length = self.min_tokens, seed_tokens(self.min_tokens)
+        length, choices = self.min_tokens, _seeds_in_a_window(self.min_tokens)
+        prefixes, powers = _hash_prefixes(self.ids, np.uint64(_BASES[0])), _powers(_BASES[0], 2 * length)
         unknown = np.flatnonzero(self.ids == self.unknown_id) if self.unknown_id is not None else self.row_ends[:0]
         is_left = _whole_windows(len(self.ids) - length + 1, length, self.row_ends, unknown)
-        starts, sources, counts = _take_nearby_repeats(self._hash_all(length), is_left, self.row_ends)
+        starts, sources, counts = _take_nearby_repeats(_hash_ngrams(prefixes, powers, length), is_left, self.row_ends)
         nearby = {"position": self.position + starts, "source": self.position + sources, "count": counts}
-        seeds, starts, counts = _super_kmers(self._hash_all(seed_length), is_left, length - seed_length + 1)
-        contents = _hash_ranges(self._prefixes, _powers(_BASES[0], 2 * length), starts, counts + length - 1)
+        places, starts, counts = _super_kmers(_hash_ngrams(prefixes, powers, length + 1 - 2 * choices), is_left, choices)
+        seeds = _hash_ranges(prefixes, powers, places, np.full(len(places), length + 1 - choices))
+        contents = _hash_ranges(prefixes, powers, starts, counts + length - 1)
         return nearby, {"seed": seeds, "content": contents, "position": self.position + starts, "count": counts}
 
     def hash_windows(self, starts: Array) -> dict[str, Array]:
-        """Two independent hashes of each of these windows."""
-        lengths, powers = np.full(len(starts), self.min_tokens), [_powers(base, self.min_tokens) for base in _BASES]
-        return {
-            "hash": _hash_ranges(self._prefixes, powers[0], starts, lengths),
-            "check": _hash_ranges(_hash_prefixes(self.ids, np.uint64(_BASES[1])), powers[1], starts, lengths),
-            "position": self.position + starts,
-        }
-
-    @cached_property
-    def _prefixes(self) -> Array:
-        return _hash_prefixes(self.ids, np.uint64(_BASES[0]))
-
-    def _hash_all(self, length: int) -> Array:
-        return _hash_ngrams(self._prefixes, _powers(_BASES[0], length)[length], length)
+        """Two independent hashes of each of the windows at these rising starts."""
+        length, steps = self.min_tokens, np.diff(starts).clip(max=self.min_tokens)
+        packed_starts = offsets_of(steps)  # among just the tokens that those windows have
+        ids = self.ids[np.repeat(starts - packed_starts, np.append(steps, length)) + np.arange(steps.sum() + length)]
+        lengths = np.full(len(starts), length)
+        hashes, checks = (
+            _hash_ranges(_hash_prefixes(ids, np.uint64(base)), _powers(base, length), packed_starts, lengths)
+            for base in _BASES
+        )
+        return {"hash": hashes, "check": checks, "position": self.position + starts}
 
 
 @cache
@@ -111,8 +109,8 @@ def _hash_prefixes(ids: Array, base: np.uint64) -> Array:
 
 
 @compiled
-def _hash_ngrams(prefixes: Array, power: np.uint64, length: int) -> Array:
-    afters = prefixes[length:]
+def _hash_ngrams(prefixes: Array, powers: Array, length: int) -> Array:
+    afters, power = prefixes[length:], powers[length]
     hashes = np.empty(len(afters), np.uint64)
     for start in range(len(hashes)):
         hashes[start] = _hash_between(prefixes[start], afters[start], power)
@@ -168,32 +166,33 @@ def _take_nearby_repeats(windows: Array, is_left: Array, row_ends: Array) -> tup
 
 
 @compiled
-def _super_kmers(seeds: Array, is_left: Array, seeds_in_a_window: int) -> tuple[Array, Array, Array]:
-    """Group neighbouring windows that have the same least seed, at the same place. Of equal seeds, the first counts.
+def _super_kmers(ngrams: Array, is_left: Array, choices: int) -> tuple[Array, Array, Array]:
+    """Group neighbouring windows that choose the same seed. Gives each group's seed, first window and count of windows.
 
-    Gives each group's seed, first window and number of windows.
+    A window has `choices` seeds, and twice as many shorter n-grams. It finds the first of those with the least hash,
+    and takes the seed at that offset modulo `choices`. This is the mod-minimizer of Groot Koerkamp and Pibiri. For long
+    seeds it changes less often than the least seed would.
     """
-    minimizers = np.empty(len(is_left), np.uint64)
-    starts, counts = np.empty((2, len(is_left)), np.int64)
-    groups, place, least = 0, -1, np.uint64(0)
+    seeds, starts, counts = np.empty((3, len(is_left)), np.int64)
+    groups, place, least, last_seed = 0, -1, np.uint64(0), -1
     for start in range(len(is_left)):
-        last = start + seeds_in_a_window - 1
+        last = start + 2 * choices - 1
         if not is_left[start]:
-            place = -1
+            place = last_seed = -1
             continue
         if place < start:
-            place, least = start, seeds[start]
+            place, least = start, ngrams[start]
             for other in range(start + 1, last + 1):
-                if seeds[other] < least:
-                    place, least = other, seeds[other]
-        elif seeds[last] < least:
-            place, least = last, seeds[last]
-        else:
-            counts[groups - 1] += 1
-            continue
-        minimizers[groups], starts[groups], counts[groups] = _scrambled(least), start, 1  # minima are not uniform
-        groups += 1
-    return minimizers[:groups].copy(), starts[:groups].copy(), counts[:groups].copy()
+                if ngrams[other] < least:
+                    place, least = other, ngrams[other]
+        elif ngrams[last] < least:
+            place, least = last, ngrams[last]
+        seed = place if place < start + choices else place - choices
+        if seed != last_seed:
+            seeds[groups], starts[groups], counts[groups] = seed, start, 0
+            groups, last_seed = groups + 1, seed
+        counts[groups - 1] += 1
+    return seeds[:groups].copy(), starts[:groups].copy(), counts[:groups].copy()
 
 
 @compiled
