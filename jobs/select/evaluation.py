@@ -32,6 +32,7 @@ from shardmill.jobs.stored.units import content_ranges
 from shardmill.storage.folder import Folder
 
 OUTSIDE_THE_FRACTION = "outside --fraction"
+_FEW_TOKENS = 1 << 26  # among so many, the stand-ins for repeated passages are found before Ray would have started
 
 
 def _select_rows(criteria: Criteria, all_stand_ins: StandIns, unit: RowRange, *, writes: bool) -> Receipt:
@@ -144,6 +145,8 @@ class Evaluation:
     def is_small(self) -> bool:
         """Whether the evaluation is one unit of work, apart from the cut after the old rows."""
         cut = self._stored.covers if self._stored else 0
+        if self.criteria.repeats and self.criteria.among.stored.table.counts["ids"] > _FEW_TOKENS:
+            return False
         return all(unit.start in (0, cut) for unit in self.units)
 
     def run(self, label: str) -> Selected:

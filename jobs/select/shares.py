@@ -22,7 +22,7 @@ from shardmill.jobs.frame.build import Build
 from shardmill.jobs.select.criteria import Criteria, Shares, identity_of
 from shardmill.jobs.spans.stand_ins import Roles, SpanStandIns
 
-MOST_ROUNDS = 6
+MOST_ROUNDS = 8
 
 
 @dataclass(frozen=True)

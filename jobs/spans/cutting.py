@@ -14,11 +14,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, offsets_of, ranges
+from shardmill.base.arrays import Array, Lazy, ranges
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import require_attribute
-from shardmill.formats.rows.spans import SpanFacts, span_attributes, span_facts, spans_of, unbroken_runs
+from shardmill.formats.rows.spans import START, STOP, SpanFacts, span_attributes, span_facts, spans_of, unbroken_runs
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import TableReader
 from shardmill.formats.table.column import Ragged
@@ -26,7 +26,7 @@ from shardmill.jobs.attach.held_out import excluded_by, in_selections
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.spans.sentences import without_sentences
 from shardmill.jobs.spans.stand_ins import Roles, SpanStandIns
-from shardmill.jobs.stored.tokens import TokenRows
+from shardmill.jobs.stored.tokens import TokenRows, decode_rows
 
 _REVISION = 1  # raise it when the same spans give another text
 
@@ -44,14 +44,19 @@ class Cuts(Lazy):
 
     def apply(self, rows: TokenRows) -> list[str]:
         """Each row's text without its spans. That is empty for a row which loses all its text."""
-        stored, texts = self._spans[rows.reader.split.stored_name], rows.text
+        stored = self._spans[rows.reader.split.stored_name]
         starts, stops = stored.bounds(rows.numbers)
-        if not (starts < stops).any():
-            return texts
-        spans = np.split(stored.values.gather(starts, stops), offsets_of(stops - starts)[1:-1])
-        for row in np.flatnonzero(starts < stops).tolist():
-            runs = unbroken_runs(spans[row], self.min_tokens)
-            texts[row] = without_sentences(texts[row], _in_characters(rows, row, runs))
+        if not len(with_spans := np.flatnonzero(starts < stops)):
+            return rows.text
+        starts, stops = starts[with_spans], stops[with_spans]
+        spans = stored.values.gather(starts, stops)
+        spans[:, [START, STOP]] += np.repeat(rows.offsets[with_spans], stops - starts)[:, None]
+        runs = unbroken_runs(spans, self.min_tokens)
+        data, row_offsets, runs_in_bytes = _decoded(rows, runs)
+        texts, first_runs = decode_rows(data, row_offsets), runs[:, 0].searchsorted(rows.offsets).tolist()
+        for row in with_spans.tolist():
+            own = runs_in_bytes[first_runs[row] : first_runs[row + 1]] - row_offsets[row]
+            texts[row] = without_sentences(texts[row], _in_characters(data[row_offsets[row] :].data, own.tolist()))
         return texts
 
     @cached_property
@@ -128,16 +133,23 @@ def _has_training_rows_before(facts: SpanFacts, split: str) -> bool:
     return "train" in order and split in order[order.index("train") :]
 
 
-def _in_characters(rows: TokenRows, row: int, runs: Array) -> list[tuple[int, int]]:
-    """Turn ranges of a row's tokens into ranges of its text. Each shrinks to the characters that it has whole."""
-    first, last = rows.offsets[row : row + 2].tolist()
-    cuts, characters = np.unique(runs) + first, 0
-    decoder, whole_before, begun_before = codecs.getincrementaldecoder("utf-8")("ignore"), {}, {}
-    for low, high in ranges(first, last, rows.reader.batch_values):
-        data, id_offsets = rows.decode(low, high)
-        own = cuts[cuts.searchsorted(low) : cuts.searchsorted(high, "right")].tolist()
-        for before, token in pairwise([low, *own, high]):
-            characters += len(decoder.decode(data[id_offsets[before - low] : id_offsets[token - low]].tobytes()))
-            unfinished, _ = decoder.getstate()
-            whole_before[token - first], begun_before[token - first] = characters, characters + bool(unfinished)
-    return [(begun_before[start], whole_before[stop]) for start, stop in runs.tolist()]
+def _decoded(rows: TokenRows, places: Array) -> tuple[Array, Array, Array]:
+    """A batch's text as bytes, the rows' offsets in those, and the offsets of some further places among its tokens."""
+    tokens = np.append(rows.offsets, places)
+    data, offsets = bytearray(), np.zeros(len(tokens), np.int64)
+    for low, high in ranges(int(rows.offsets[0]), int(rows.offsets[-1]), rows.reader.batch_values):
+        piece, id_offsets = rows.decode(low, high)
+        data += piece.data
+        offsets += id_offsets[(tokens - low).clip(0, high - low)]
+    return np.frombuffer(data, np.uint8), offsets[: len(rows) + 1], offsets[len(rows) + 1 :].reshape(places.shape)
+
+
+def _in_characters(data: memoryview, byte_ranges: list[list[int]]) -> list[tuple[int, int]]:
+    """Turn ranges of a text's bytes into ranges of its characters. Each shrinks to those that it has whole."""
+    decoder, characters = codecs.getincrementaldecoder("utf-8")("ignore"), 0
+    whole_before, begun_before = {}, {}
+    for last, place in pairwise([0, *sorted({place for bounds in byte_ranges for place in bounds})]):
+        characters += len(decoder.decode(data[last:place]))
+        unfinished, _ = decoder.getstate()
+        whole_before[place], begun_before[place] = characters, characters + bool(unfinished)
+    return [(begun_before[start], whole_before[stop]) for start, stop in byte_ranges]

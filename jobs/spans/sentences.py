@@ -7,33 +7,32 @@ sentences, and to widen it would remove text that is not repeated. So it shrinks
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-_BLANKS = " \t\r\f\v\u00a0\u3000"
+_WHITE = " \n\t\r\f\v\u00a0\u3000"
 # Full stops of the Latin, Greek, Armenian, Arabic, Indic, Tibetan, Myanmar, Ethiopic and Khmer scripts.
 _STOPS = ".!?\u2026\u037e\u0589\u061f\u06d4\u0964\u0965\u0f0d\u104b\u1362\u1367\u17d4"
 _UNSPACED_STOPS = "\u3002\uff01\uff1f\uff61"  # of Chinese and Japanese, which need no space after them
 _CLOSERS = "\"')\\]\u00bb\u2019\u201d\u300d\u300f\uff09"
 _THAI_AND_LAO = "\u0e01-\u0eff"  # which have no full stop, and put a space only between sentences or clauses
-_WHITE = f"[\\n{_BLANKS}]"
 # Each match ends with a gap, which is the last group that takes part. The class in front lets `re` skip ahead quickly.
 _GAP = re.compile(
     rf"""[\n{_STOPS}{_UNSPACED_STOPS}{_THAI_AND_LAO}] (?:
-        (?<=\n) {_WHITE}*
-      | (?<=[{_UNSPACED_STOPS}]) [{_UNSPACED_STOPS}{_CLOSERS}]* ({_WHITE}*)
-      | (?<=[{_THAI_AND_LAO}]) ({_WHITE}+) (?=[{_THAI_AND_LAO}])
+        (?<=\n) [{_WHITE}]*
+      | (?<=[{_UNSPACED_STOPS}]) [{_UNSPACED_STOPS}{_CLOSERS}]* ([{_WHITE}]*)
+      | (?<=[{_THAI_AND_LAO}]) ([{_WHITE}]+) (?=[{_THAI_AND_LAO}])
       | (?<=[{_STOPS}])
         (?<!\b[A-Za-z]\.) (?<!\b(?:Dr|Mr|Ms|St|vs)\.) (?<!\bMrs\.)  # an initial, "e.g." or a title
         (?<!^\d\.) (?<!^\d\d\.)  # the number of an item in a list
-        [{_CLOSERS}]* ({_WHITE}+)
+        [{_CLOSERS}]* ([{_WHITE}]+)
     )""",
     re.VERBOSE | re.MULTILINE,
 )
 
 
-def without_sentences(text: str, ranges: Iterable[tuple[int, int]]) -> str:
+def without_sentences(text: str, ranges: Sequence[tuple[int, int]]) -> str:
     """The text without each sentence that lies within one range of characters. The ranges' starts and stops rise."""
-    starts, stops = _sentences(text)
+    starts, stops = _sentences(text, sorted(place for bounds in ranges for place in bounds))
     remaining, at = [], 0
     for first, stop in _merged((bisect_left(starts, low), bisect_right(stops, high)) for low, high in ranges):
         if stop - first == len(starts):
@@ -46,17 +45,27 @@ def without_sentences(text: str, ranges: Iterable[tuple[int, int]]) -> str:
     return "".join([*remaining, text[at:]])
 
 
-def _sentences(text: str) -> tuple[list[int], list[int]]:
-    """Where each sentence starts, and where each stops. No sentence begins or ends with white space."""
-    starts, stops = [len(text) - len(text.lstrip(_BLANKS + "\n"))], []
-    end = len(text.rstrip(_BLANKS + "\n"))
-    for gap in _GAP.finditer(text, starts[0], end):
-        stop = gap.start(gap.lastindex or 0)
-        while text[stop - 1] in _BLANKS:
-            stop -= 1
-        if gap.end() < end:
+def _sentences(text: str, places: list[int]) -> tuple[list[int], list[int]]:
+    """Where each sentence starts, and where each stops. No sentence begins or ends with white space.
+
+    Only the lines of some rising places are searched. Whatever lies between those counts as one sentence.
+    """
+    starts, stops, end = [len(text) - len(text.lstrip(_WHITE))], [], len(text.rstrip(_WHITE))
+    for place in places:
+        if place < starts[-1]:
+            continue
+        for gap in _GAP.finditer(text, max(text.rfind("\n", starts[-1], place), starts[-1]), end):
+            if gap.end() == end:
+                continue
+            stop = gap.start(gap.lastindex or 0)
+            while text[stop - 1] in _WHITE:
+                stop -= 1
             stops.append(stop)
             starts.append(gap.end())
+            if gap.end() > place:
+                break
+        else:
+            break  # the last sentence has all the other places
     return (starts, [*stops, end]) if end else ([], [])
 
 

@@ -56,7 +56,7 @@ class SpanStandIns:
     @classmethod
     def of(cls, dataset: Dataset, name: str, facts: SpanFacts, split: str, roles_of: RolesOf) -> "SpanStandIns":
         last = max((number for number, part in enumerate(facts.parts) if part.split == split), default=-1)
-        order = TokenOrder(dataset, facts.parts[: last + 1], facts.min_tokens, step=4 * unit_tokens())
+        order = TokenOrder(dataset, facts.parts[: last + 1], facts.min_tokens, step=2 * unit_tokens())
         return cls(order, name, split, roles_of)
 
     def run(self, build: Build, label: str, roles_identity: object) -> tuple[SpanTables, int]:

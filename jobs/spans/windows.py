@@ -47,7 +47,9 @@ class Block:
         is_left = _whole_windows(len(self.ids) - length + 1, length, self.row_ends, unknown)
         starts, sources, counts = _take_nearby_repeats(_hash_ngrams(prefixes, powers, length), is_left, self.row_ends)
         nearby = {"position": self.position + starts, "source": self.position + sources, "count": counts}
-        places, starts, counts = _super_kmers(_hash_ngrams(prefixes, powers, length + 1 - 2 * choices), is_left, choices)
+        places, starts, counts = _super_kmers(
+            _hash_ngrams(prefixes, powers, length + 1 - 2 * choices), is_left, choices
+        )
         seeds = _hash_ranges(prefixes, powers, places, np.full(len(places), length + 1 - choices))
         contents = _hash_ranges(prefixes, powers, starts, counts + length - 1)
         return nearby, {"seed": seeds, "content": contents, "position": self.position + starts, "count": counts}

@@ -47,6 +47,16 @@ def test_whole_sentences_go_and_one_gap_stays(marked, remains):
     assert cut_marked(marked) == remains
 
 
+def test_what_is_cut_does_not_depend_on_which_lines_are_searched():
+    rng = random.Random(0)
+    for _ in range(1000):
+        text = "".join(rng.choices(["ab", "c", ". ", ".", "\n", "\n", " ", "。", '"', "ก"], k=30))
+        low, high = sorted(rng.choices(range(len(text) + 1), k=2))
+        around = [(place, place) for place in range(len(text))]  # empty ranges, by which every line is searched
+        everywhere = [*around[: low + 1], (low, high), *around[high:]]
+        assert without_sentences(text, [(low, high)]) == without_sentences(text, everywhere)
+
+
 def test_no_word_is_cut_glued_or_taken_from_outside_the_ranges():
     rng, removed = random.Random(0), 0
     for _ in range(1000):

@@ -68,7 +68,7 @@ def stored_spans(dataset: Dataset, name: str, split: str) -> Ragged:
 
 
 def unbroken_runs(spans: Array, min_tokens: int) -> Array:
-    """Join those of a row's spans whose windows follow each other. Gives a start and a stop for each run.
+    """Join the spans whose windows follow each other. Gives a start and a stop for each run.
 
     Any `min_tokens` tokens of a run occur earlier. That does not hold across two spans that only touch or overlap.
     """
