@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardmill.base.arrays import Array, offsets_of
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.tokens import token_schema
 from shardmill.formats.table import Schema
 from shardmill.formats.table.digest import hash_each
@@ -29,6 +30,7 @@ from shardmill.jobs.inputs.rows import (
 from shardmill.jobs.options import TokenizeOptions
 from shardmill.jobs.rows.job import Planning, Prepared, RowJob
 from shardmill.jobs.rows.recipe import Encoded, Parsed, parse_each
+from shardmill.jobs.rows.row_input import RowInput, Setting
 from shardmill.jobs.tokenizer.cuts import MAX_UNCUT_CHARACTERS
 from shardmill.jobs.tokenizer.engine import Engine
 from shardmill.jobs.tokenizer.settings import TokenizerSettings
@@ -155,7 +157,14 @@ def _with_markers(ids: Array, lengths: Array, before: Array, after: Array) -> Ar
 def tokenize_job(options: TokenizeOptions) -> RowJob:
     input_format = "text" if options.files else options.input_format
     reading = {"input_format": input_format, "fields": (options.text_field,), "stream_text": True}
-    return RowJob(options, "tokenize", "tokens", partial(_prepare, options), reading)
+    return RowJob(options, "tokenize", "tokens", partial(_prepare, options), reading, read_dataset=_read_dataset)
+
+
+def _read_dataset(setting: Setting, source: Dataset) -> RowInput:
+    from shardmill.jobs.rows.rewriting.dataset_input import Cutting, DatasetInput  # these import numba
+    from shardmill.jobs.spans.cutting import check_cut, plan_cuts
+
+    return DatasetInput(setting, source, Cutting(check_cut, plan_cuts))
 
 
 def _prepare(options: TokenizeOptions, planning: Planning) -> Prepared:

@@ -50,11 +50,7 @@ class Merge:
 
     def add(self, sources: list[Source], receipt: Receipt) -> None:
         """Take the next unit's receipt, with the source of each of the unit's pieces."""
-        for shard in chain(*receipt.shards.values(), receipt.losses):
-            shard.first_origin = self._origin
-        for split, shards in receipt.shards.items():
-            self._splits[split].add(shards)
-        self._losses.add(receipt.losses)
+        self._list_shards(receipt, self._origin)
         self._last_unit = []
         for piece, tally in enumerate(receipt.tallies):  # a limit can end a unit before its last source
             entry = self._entry_of(sources[piece])
@@ -62,12 +58,8 @@ class Merge:
             entry.taken += tally
             self._last_unit.append((entry, positions_before, tally.span))
             self._origin += tally.span
-            if (loss := receipt.first_loss) and loss.piece == piece and not self._first_loss:
-                self._first_loss = f"{entry.place(positions_before + loss.position)}: {loss.cause}"
-                self._is_first_loss_in_user_code = loss.in_user_code
-                if not self._build.options.skip_errors:
-                    error = UserCodeDataError if loss.in_user_code else DataError
-                    raise error(self._first_loss + self._advice(loss))
+            if (loss := receipt.first_loss) and loss.piece == piece:
+                self._note_loss(loss, entry.place(positions_before + loss.position))
         self.ledger += receipt.ledger
 
     def place_in_last_unit(self, origin: int) -> str:
@@ -80,22 +72,37 @@ class Merge:
 
     def tables(self, counted: str | None = None) -> dict[str, Any]:
         """The manifest's tables and ledger. The ledger counts rows, or the values of the column `counted`."""
-        before, folder = self._before, self._build.folder
+        before = self._before
         if not self.ledger.written and not before:
             dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.ledger.dropped.items())
             error = UserCodeDataError if self._is_first_loss_in_user_code else NothingToStore
             raise error(f"The inputs give nothing to store (dropped: {dropped or 'none'}). {self._first_loss}".strip())
         splits: dict[str, Table] = dict(before.splits) if before else {}
-        splits |= {name: builder.write() for name, builder in self._splits.items()}
+        for name in list(self._splits):  # a builder holds 400 bytes for each shard, which the commit can use
+            splits[name] = self._splits.pop(name).write()
         ledger = before.ledger + self.ledger if before else self.ledger
         ledger.check(sum(table.counts[counted] if counted else table.rows for table in splits.values()))
-        sources = write_sources(folder, list(self.sources.values()))
-        return {
-            "ledger": ledger,
-            "splits": splits,
-            "sources": write_table(folder, SOURCES, sources, before.sources if before else None),
-            "losses": self._losses.write(),
-        }
+        return {"ledger": ledger, "splits": splits, "sources": self._write_sources(), "losses": self._losses.write()}
+
+    def _list_shards(self, receipt: Receipt, first_origin: int) -> None:
+        for shard in chain(*receipt.shards.values(), receipt.losses):
+            shard.first_origin = first_origin
+        for split, shards in receipt.shards.items():
+            self._splits[split].add(shards)
+        self._losses.add(receipt.losses)
+
+    def _note_loss(self, loss: FirstLoss, place: str) -> None:
+        """Remember the job's first loss, and raise unless --skip-errors allows it."""
+        if self._first_loss:
+            return
+        self._first_loss, self._is_first_loss_in_user_code = f"{place}: {loss.cause}", loss.in_user_code
+        if not self._build.options.skip_errors:
+            error = UserCodeDataError if loss.in_user_code else DataError
+            raise error(self._first_loss + self._advice(loss))
+
+    def _write_sources(self) -> Table:
+        shards = write_sources(self._build.folder, list(self.sources.values()))
+        return write_table(self._build.folder, SOURCES, shards, self._before.sources if self._before else None)
 
     def _entry_of(self, source: Source) -> SourceEntry:
         if source.url not in self.sources:

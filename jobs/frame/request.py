@@ -6,7 +6,7 @@ compared one by one. A name that the manifest lacks has its default, or the one 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,8 @@ class Request:
     vocabulary: Vocabulary | None = None
     revision: int = 1  # raise it when a release makes other rows from the same command
     keeps: Sequence[str] = ()  # the attributes that the command makes along with the rows
+    # Where the input is a dataset: given a manifest and its sources, why it does not hold just that dataset's rows.
+    compare_with_source: Callable[[Manifest, list[SourceEntry]], str | None] | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -72,6 +74,10 @@ class Request:
             return f"it was made with another tokenizer, {manifest.tokenizer.name or 'an unknown one'}"
         if option := differing_option(self.stored_command(manifest), self.options):
             return f"it {option}"
+        if self.compare_with_source:
+            return self.compare_with_source(manifest, entries or [])
+        if manifest.rewritten_from and not appending:
+            return f"it holds rows of the dataset {manifest.rewritten_from[0].url}"
         by_url = {source.url: source for source in self.sources}
         own_entries = [entry for entry in entries or () if entry.url in by_url or not appending]
         for entry in own_entries:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
+from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.request import Request
@@ -44,15 +45,41 @@ class DatasetUpdate:
         if self._why_rebuilt and build.existing:
             self._require_the_same_content(manifest, build.existing.manifest)
         if base:
-            if outgrown := {name: a for name, a in base.manifest.attachments.items() if name not in request.keeps}:
+            extended = {*request.keeps, *manifest.attributes}
+            if outgrown := {name: each for name, each in base.manifest.attachments.items() if name not in extended}:
                 build.outcome.remarks.append(
                     f"The new rows are not in {describe_by_role(outgrown)}. Run the same commands again to add them."
                 )
             manifest = manifest.with_attachments(outgrown | manifest.attachments)
         else:
-            manifest = build.output.with_attachments_kept(manifest)
+            manifest = self._with_attachments_kept(manifest)
         keeps_old_files = bool(base or self._why_rebuilt) and not self._is_damaged
         build.commit(build.with_fresh_selections(manifest), keep_existing=keeps_old_files)
+
+    def _with_attachments_kept(self, manifest: Manifest) -> Manifest:
+        """Carry the present attachments over to a replacement, or raise if its rows are others."""
+        output = self._build.output
+        if not (output.existing and self._request.compare_with_source):
+            return output.with_attachments_kept(manifest)
+        # What came from a source is replaced with the rows, and displaces nothing that was attached here.
+        present = output.existing.manifest
+        with_the_rows = self._made_with_the_rows(present)
+        attached_here = present.attachments.keys() - with_the_rows
+        made = manifest.attributes.items()
+        manifest = manifest.with_attachments({name: a for name, a in made if a.is_kept or name not in attached_here})
+        if manifest.content_fingerprint() == present.fingerprint:
+            return output.with_attachments_kept(manifest)
+        output.refuse_to_lose_attachments(kept=[*manifest.attachments, *with_the_rows])
+        return manifest
+
+    def _made_with_the_rows(self, present: Manifest) -> list[str]:
+        """The present attributes that this command replaces along with the rows."""
+        return [
+            name
+            for name, each in present.attributes.items()
+            if (each.is_kept and name in self._request.keeps)
+            or (self._request.compare_with_source and is_carried(each))
+        ]
 
     def _begin_on(self, existing: Dataset) -> bool:
         build, request, manifest = self._build, self._request, existing.manifest
@@ -108,8 +135,7 @@ class DatasetUpdate:
 
     def _warn_of_attachments(self, present: Manifest) -> None:
         """A replacement keeps the attachments if it has the same rows, which shows only when the work is done."""
-        build, keeps = self._build, self._request.keeps
-        made_again = [name for name, each in present.attributes.items() if each.is_kept and name in keeps]
+        build, keeps, made_again = self._build, self._request.keeps, self._made_with_the_rows(present)
         others = {name: each for name, each in present.attachments.items() if name not in made_again}
         if present.kind != self._request.kind or others.keys() & set(keeps):
             build.output.refuse_to_lose_attachments(kept=made_again)

@@ -21,12 +21,14 @@ from shardmill.storage.folder import WORK, Folder
 _SHAPE_THE_OUTPUT = (
     "duckdb",
     "fastokens",
+    "fastwarc",
     "jinja2",
     "msgpack",
     "msgspec",
     "numpy",
     "pillow",
     "pyarrow",
+    "resiliparse",
     "tokenizers",
     "transformers",
 )

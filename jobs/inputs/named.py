@@ -65,7 +65,7 @@ class NamedInputs(InputOptions):
         """Raise if files would repeat rows or leak held-out ones into training, unless the dataset has them already."""
         urls, accepted = [source.url for source in sources], set(_files_of(existing))
         refuse_unpacked_copies(urls, accepted)
-        if self.split == ALL or self._hub_name:  # on the Hub, the dataset's card says which files a split has
+        if self.split == ALL or self.hub_name:  # on the Hub, the dataset's card says which files a split has
             return
         held_out = held_out_beside_training_files(urls)
         if self.split == "train" or (self.dataset and not self.split):
@@ -78,13 +78,14 @@ class NamedInputs(InputOptions):
             )
 
     @property
-    def _hub_name(self) -> str | None:
+    def hub_name(self) -> str | None:
+        """The value of --dataset, unless that is a folder or a URL."""
         name = os.fspath(self.dataset or "")
         return name if name and is_local(name) and not name.startswith(("/", ".")) and not kind_of(name) else None
 
     def _find(self, reading: Reading, output: str, staging: Output) -> Inputs:
         inputs = as_list(self.inputs)
-        if name := self._hub_name:
+        if name := self.hub_name:
             sources, card = hub_files(name, self.subset, self.split or "train")
             return Inputs(sources, _with_card_options(reading, card))
         if self.dataset:
@@ -100,7 +101,7 @@ class NamedInputs(InputOptions):
         return Inputs(found.result(), reading, found.passed_over, copies)
 
     def _add(self, found: Listing, url: str) -> None:
-        if _may_be_a_folder(url) and (saved := saved_files(Folder(url), self.split)):
+        if may_be_a_folder(url) and (saved := saved_files(Folder(url), self.split)):
             files, other_splits = saved
             found.passed_over += other_splits
             for file in files:
@@ -150,7 +151,7 @@ def _with_card_options(reading: Reading, card: dict[str, Any]) -> Reading:
     return dataclasses.replace(reading, **taken)
 
 
-def _may_be_a_folder(url: str) -> bool:
+def may_be_a_folder(url: str) -> bool:
     """Whether a URL may be a folder. To save a request, a remote pattern or name with an extension is none."""
     if is_local(url):
         return kind_of(url) == "folder"

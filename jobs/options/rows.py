@@ -88,11 +88,24 @@ class TokenizerOptions(RowOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeOptions(TokenizerOptions):
-    """Tokenize text files, folders and globs."""
+    """Tokenize text files, folders and globs, or the text of a dataset."""
 
     EXAMPLE = "corpus --tokenizer openai-community/gpt2 --out tokens"
     text_field: Annotated[str, Flag("Documents", "The field to read; a dotted path for a nested one.", "F")] = "text"
     eos: Annotated[bool, Flag("Documents", "Put EOS after each document.", role=RESOLVED)] = True
+    split: Annotated[
+        str | Sequence[str] | None,
+        Flag(
+            CHOOSING,
+            "Read this split of the files. Of a shardmill dataset, read this split or selection; repeat it for more.  "
+            "[default: train; of a dataset, all splits]",
+            "[AS=]NAME",
+            RESOLVED,
+        ),
+    ] = ()  # type: ignore[assignment]
+    cut: Annotated[
+        str | None, Flag(CHOOSING, "Remove the spans that `dedup --spans` found under this name.", "NAME", RESOLVED)
+    ] = None
     max_tokens: Annotated[int, Flag(OUTPUT, "Stop with the document that reaches N tokens.", "N")] = 0
     # In place of `inputs`: each is one text, and the split named by its stem. `commands.py` has its flag.
     files: Annotated[Sequence[Location], argument("")] = ()

@@ -40,14 +40,14 @@ def reading_key(build: Build, reading: Reading, maps_after_parsing: bool) -> str
 def sources_to_append(build: Build, base: Dataset, recipe: Recipe, reading: Reading, read_as: str) -> list[Source]:
     """The request's sources that the dataset does not hold yet. Raises if their rows would not fit the dataset's."""
     check_appendable(base, build.request)
-    _require_the_same_attributes(base, set(build.request.keeps))
+    require_the_same_attributes(base, set(build.request.keeps))
     survey = partial(_survey, build, recipe, reading)
     if sources := new_sources(build, partial(survey, False), partial(survey, True), read_as):
-        _check_the_condition(build, base)
+        check_the_condition(build, base)
     return sources
 
 
-def _require_the_same_attributes(base: Dataset, keeps: set[str]) -> None:
+def require_the_same_attributes(base: Dataset, keeps: set[str]) -> None:
     """Nothing could later give the other rows their values of a kept field."""
     kept = {name for name, attribute in base.manifest.attributes.items() if attribute.is_kept}
     if lacking := kept - keeps:
@@ -62,7 +62,7 @@ def _require_the_same_attributes(base: Dataset, keeps: set[str]) -> None:
         )
 
 
-def _check_the_condition(build: Build, base: Dataset) -> None:
+def check_the_condition(build: Build, base: Dataset) -> None:
     """An append may change --where, but one that leaves it out has probably forgotten it."""
     before, now = base.manifest.command.get("where"), build.request.options["where"]
     if before and now is None:

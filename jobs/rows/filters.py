@@ -35,6 +35,7 @@ class RowChoices:
     where: Condition | None = None
     function: UserFunction | None = None
     split_by: str | None = None
+    split_before_map: str | None = None  # the field whose text, before --map, decides a row's split
     required: dict[str, str] = field(default_factory=dict)  # other fields that some row must have, each with its flag
 
     @classmethod
@@ -99,6 +100,10 @@ class _FilteredRecipe:
             parsed.mapped = [passed[number] for number in taken]
         if self.choices.split_by:
             parsed.groups = [group for number in taken if isinstance(group := groups[number], bytes)]
+        elif field := self.choices.split_before_map:
+            texts = values_after_map([rows[number] for number in taken], None, field)  # type: ignore[misc]
+            pairs = zip(texts, parsed.items, strict=True)
+            parsed.groups = [(old if isinstance(old, str) else new).encode(errors="replace") for old, new in pairs]
         return parsed
 
     def _groups(self, field: str, rows: list[Any], passed: list[Any]) -> dict[int, bytes | Rejected]:

@@ -1,6 +1,6 @@
 """The fields that `--keep`, `--where` and `--split-by` name, as the driver follows them through a job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,14 +23,12 @@ def fields_among(rows: Iterable[Any], fields: Iterable[str]) -> set[str]:
     return {field for field in fields if any(find_field(row, field) is not MISSING for row in sound)}
 
 
-class NamedFields:
+class FieldTracker:
     """Checks that some row has each named field, and makes attributes of the kept ones. `add` takes each receipt."""
 
-    def __init__(
-        self, build: Build, choices: RowChoices, splits: list[str], first_piece: Piece, reading: Reading
-    ) -> None:
-        self._build, self._choices = build, choices
-        self._first_rows = partial(first_rows, build, first_piece, replace(reading, fields=None))
+    def __init__(self, build: Build, choices: RowChoices, splits: list[str], sample: Callable[[], list[Row]]) -> None:
+        """`sample` reads the first rows with all their fields."""
+        self._build, self._choices, self._first_rows = build, choices, sample
         before = build.base.manifest.attributes if build.base else {}
         self._kept = {
             name: FieldMerge(build, name, path, splits, before.get(name), name in choices.as_text)
@@ -41,7 +39,7 @@ class NamedFields:
     def warn_of_misspellings(self) -> None:
         """Warn, before the work, of fields that the first rows lack. A field may be rare, so this is no error yet."""
         rows = self._first_rows() if self._unseen and not self._build.request.options.get("map") else []
-        if rows and (lacking := self._unseen - fields_among(rows, self._unseen)):
+        if any(isinstance(row, dict) for row in rows) and (lacking := self._unseen - fields_among(rows, self._unseen)):
             self._build.tell(f"None of the first rows has {self._describe(lacking)}. {_fields_of(rows)}")
 
     def add(self, receipt: Receipt, merge: Merge) -> None:
@@ -64,6 +62,15 @@ class NamedFields:
 
     def _describe(self, fields: set[str]) -> str:
         return " or ".join(f"the field {field!r} of {self._choices.fields[field]}" for field in sorted(fields))
+
+
+class NamedFields(FieldTracker):
+    """The tracker of a job that reads files."""
+
+    def __init__(
+        self, build: Build, choices: RowChoices, splits: list[str], first_piece: Piece, reading: Reading
+    ) -> None:
+        super().__init__(build, choices, splits, partial(first_rows, build, first_piece, replace(reading, fields=None)))
 
 
 def _fields_of(rows: list[Row]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from shardmill.formats.table.digest import Digest
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Cells, Reading, Rejected
-from shardmill.jobs.inputs.units import Piece, RowUnit
+from shardmill.jobs.inputs.units import RowUnit
 from shardmill.jobs.rows.entries import Entries
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.kept import FieldWriter
@@ -41,7 +41,7 @@ class RowWork:
 
     def __call__(self, unit: RowUnit) -> Receipt:
         with contextlib.ExitStack() as writers:
-            return _UnitRun(self, unit, writers).run()
+            return UnitRun(self, unit, writers).run()
 
 
 def tally_of(hashes: Array) -> Tally:
@@ -49,8 +49,19 @@ def tally_of(hashes: Array) -> Tally:
     return Tally(digest=Digest.of(hashes), first=int(hashes[0]) if len(hashes) else 0)
 
 
-class _UnitRun:
-    """The writers and counts of one unit while it runs."""
+class BatchReader(Protocol):
+    """Gives the batches of one piece of a unit, as a `PieceReader` does."""
+
+    position: str  # what messages call a row's position
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    def bytes_covered(self, positions: int) -> float:
+        """About how many bytes of the input the batches so far take."""
+
+
+class UnitRun:
+    """The writers and counts of one unit while it runs. `rewriting/work.py` has a subclass that reads a dataset."""
 
     def __init__(self, work: RowWork, unit: RowUnit, stack: contextlib.ExitStack) -> None:
         self._work, self._unit = work, unit
@@ -65,8 +76,8 @@ class _UnitRun:
 
     def run(self) -> Receipt:
         receipt = self._receipt
-        for piece in self._unit.pieces:
-            receipt.tallies.append(self._take_piece(piece))
+        for reader, is_last in self._pieces():
+            receipt.tallies.append(self._take_piece(reader, is_last))
             self._origin += receipt.tallies[-1].span
             if receipt.halted or self._is_full():
                 break
@@ -79,12 +90,22 @@ class _UnitRun:
                 receipt.facts["fields seen"] = sorted(seen)
         return receipt
 
+    def _pieces(self) -> Iterator[tuple[BatchReader, bool]]:
+        """A reader of each piece, and whether that ends its source."""
+        return ((PieceReader(piece, self._work.reading), piece.is_last) for piece in self._unit.pieces)
+
+    def _split_hashes(self, batch: Batch, parsed: Parsed) -> Array:
+        return self._work.splitting.hashes_of(parsed)
+
+    def _after_batch(self, batch: Batch, parsed: Parsed, taken: Entries, splits: dict[str, Array]) -> None:
+        """Called once a batch's rows are written. `splits` has a mask of each split's items."""
+
     def _is_full(self) -> bool:
         unit = self._unit
         return 0 < unit.max_rows <= self._receipt.ledger.written or 0 < unit.max_tokens <= self._tokens
 
-    def _take_piece(self, piece: Piece) -> Tally:
-        reader, tally, span = PieceReader(piece, self._work.reading), Tally(), 0
+    def _take_piece(self, reader: BatchReader, is_last: bool) -> Tally:
+        tally, span = Tally(), 0
         for batch in reader:
             if self._is_full():  # read on only to learn whether the limit fell on the piece's last row
                 if not batch.rows:
@@ -96,12 +117,12 @@ class _UnitRun:
             if self._receipt.halted or not tally.complete:
                 break
         tally.span, tally.position = span, reader.position
-        tally.complete &= piece.is_last
+        tally.complete &= is_last
         return tally
 
     def _take_batch(self, batch: Batch) -> Tally:
         parsed = self._work.recipe.parse(batch.rows)
-        split_hashes = self._work.splitting.hashes_of(parsed)
+        split_hashes = self._split_hashes(batch, parsed)
         splits = self._splits(split_hashes)
         encoded = self._encode(parsed, splits)
         entries = Entries.of(len(batch.rows), parsed, encoded)
@@ -118,6 +139,7 @@ class _UnitRun:
                     rows = [batch.rows[row] for row in entries.rows[entries.outputs[chosen]].tolist()]
                     results = mapped and [mapped[item] for item in entries.items[chosen].tolist()]
                     self._keep(name, rows, results, columns["origin"][chosen])
+        self._after_batch(batch, parsed, taken, splits)
         if self._unseen_fields:
             self._unseen_fields -= fields_among([*batch.rows, *(mapped or ())], self._unseen_fields)
 

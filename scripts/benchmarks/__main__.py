@@ -14,6 +14,7 @@ from benchmarks import (
     loading,
     many_rows,
     model_families,
+    retokenizing,
     scale,
     sessions,
     spans,
@@ -37,6 +38,7 @@ ALL = [
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
     *(warc.warc_reading, warc.warc_tokenizing),
+    retokenizing.retokenizing,
 ]
 
 if __name__ == "__main__":

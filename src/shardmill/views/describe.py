@@ -89,6 +89,7 @@ def describe(dataset: Dataset, all_losses: bool = False) -> dict[str, Any]:
         "engine": manifest.engine,
         "engine_reason": manifest.engine_reason,
         "boundaries": manifest.boundaries,
+        "rewritten_from": [source.url for source in manifest.rewritten_from],
         "splits": _split_counts(manifest),
         "ledger": msgspec.to_builtins(manifest.ledger),
         "losses": list(islice(dataset.provenance.losses(), None if all_losses else _LISTED_LOSSES)),

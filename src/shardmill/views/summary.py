@@ -43,6 +43,7 @@ class Summary:
     engine: str | None = None
     engine_reason: str | None = None
     boundaries: bool = True
+    rewritten_from: list[str] = field(default_factory=list)  # the datasets that its rows were read from
     splits: dict[str, dict[str, int]] = field(default_factory=dict)
     ledger: dict[str, Any] = field(default_factory=dict)
     losses: list[str] = field(default_factory=list)
@@ -55,7 +56,7 @@ class Summary:
     histogram: dict[str, int] = field(default_factory=dict)
 
     stages: dict[str, dict[str, int]] = field(default_factory=dict)  # `units` and `resumed_units` of each
-    findings: dict[str, Any] = field(default_factory=dict)  # of select, annotate, dedup and decontaminate
+    findings: dict[str, Any] = field(default_factory=dict)  # the counts behind a job's remarks
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # `info` adds their distributions
     selections: dict[str, dict[str, Any]] = field(default_factory=dict)
     duplicate_groups: list[dict[str, Any]] = field(default_factory=list)  # the largest, from `info` alone
@@ -86,6 +87,7 @@ class Summary:
         yield from ((name, self._counts(counts)) for name, counts in self.splits.items())
         yield from self._content_lines()
         yield from _engine_line(self.engine, self.engine_reason)
+        yield from (("read from", url) for url in self.rewritten_from)
         yield from self._attachment_lines([*self.banks, *self.attributes, *self.selections])
         yield from _ledger_lines(self.ledger, self.losses, self._traits)
         yield "fingerprint", self.fingerprint or ""

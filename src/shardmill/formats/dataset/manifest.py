@@ -10,6 +10,7 @@ from shardmill.base.errors import DamagedData, DataError
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import KINDS, SPLIT_HASH, Kind, Traits
 from shardmill.formats.dataset.ledger import Ledger
+from shardmill.formats.dataset.lineage import SourceDataset
 from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 from shardmill.formats.table.digest import Digest, hash_json
 from shardmill.storage.checksums import read_verified
@@ -64,6 +65,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     splits: dict[PlainName, Table]
     sources: Table
     losses: Table
+    rewritten_from: list[SourceDataset] = []  # the datasets that rows were read from
     fields: dict[str, Count] = {}  # tars: how many samples have each field
     lookup: Table | None = None  # tars: sorted runs of key hashes, with their rows
     duplicate_keys: Count = 0  # tars: keys that several samples have

@@ -75,7 +75,7 @@ def write_sources(folder: Folder, entries: list[SourceEntry]) -> list[Shard]:
     return write_shards(folder, SOURCES, {"json": values, "ends": lengths, "span": [e.taken.span for e in entries]})
 
 
-def _origins(table: TableReader, start: int, stop: int) -> Array:
+def origins_of(table: TableReader, start: int, stop: int) -> Array:
     """The origin of each of a range of rows. An index has no column for it, since each of its shards is one source."""
     firsts = table.bases[offsets_of(table.shards["rows"]).searchsorted(np.arange(start, stop), "right") - 1]
     return firsts + table.column("origin").fetch(start, stop) if "origin" in table.table.columns else firsts
@@ -110,7 +110,7 @@ class Provenance(Lazy):
 
     def sources_of(self, table: TableReader, start: int, stop: int) -> Array:
         """The number of the source of each of a range of rows."""
-        return np.asarray(self.offsets.searchsorted(_origins(table, start, stop), "right") - 1)
+        return np.asarray(self.offsets.searchsorted(origins_of(table, start, stop), "right") - 1)
 
     def describe(self, table: TableReader, row: int) -> str:
         """The file and line that a row of `table` came from."""
@@ -119,7 +119,7 @@ class Provenance(Lazy):
 
     def locate(self, table: TableReader, row: int) -> tuple[SourceEntry, int]:
         """The source that a row of `table` came from, and the row's position in it."""
-        [origin] = _origins(table, row, row + 1).tolist()
+        [origin] = origins_of(table, row, row + 1).tolist()
         number = int(self.offsets.searchsorted(origin, "right")) - 1
         return self.source(number), origin - int(self.offsets[number])
 
