@@ -9,7 +9,8 @@ The partitions depend on the data alone, and a partition's records keep the orde
 result is therefore the same on any cluster.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -213,31 +214,25 @@ class Shuffled:
 
     def blocks(self, partition: Numbered) -> Iterator[Array]:
         """What `read` gives, in several blocks, for a partition that can be far larger than the others."""
-        held: list[Array] = []
-        for records, _ in self._parts(partition.number, partition.number + 1):
-            heartbeat.beat()
-            held.append(records)
-            if sum(part.nbytes for part in held) >= UNIT_RECORDS * _USUAL_RECORD_BYTES:
-                yield join_records(held)
-                held = []
-        if sum(map(len, held)):
-            yield join_records(held)
+        return (records for records, _ in self.blocks_between(partition.number, partition.number + 1, _unit_bytes()))
 
     def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
         """The records of some partitions, run after run, and the partition of each."""
         nothing = np.empty(0, self.partitioning.record), np.empty(0, np.uint32)
-        parts = [nothing, *self._parts(first, stop)]
-        return join_records([records for records, _ in parts]), np.concatenate([numbers for _, numbers in parts])
+        return next(self.blocks_between(first, stop, math.inf), nothing)
 
-    def _parts(self, first: int, stop: int) -> Iterator[tuple[Array, Array]]:
-        read = partial(_read_run, self.folder, self.partitioning.record, first, stop)
+    def blocks_between(self, first: int, stop: int, block_bytes: float) -> Iterator[tuple[Array, Array]]:
+        """The same in blocks, each of which ends with the run that brings it to `block_bytes`."""
+        folder, record = self.folder, self.partitioning.record
         runs = [run for run in self.runs if run.first_partition < stop and first < run.first_partition + run.rows]
-        if self.folder.is_local:
-            yield from map(read, runs)
-            return
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            for low, high in ranges(0, len(runs), _PARALLEL_REQUESTS):
-                yield from pool.map(read, runs[low:high])
+            map_: Callable[..., Iterator[Any]] = map if folder.is_local else pool.map
+            pieces = [piece for piece in map_(partial(_piece_of, folder, first, stop), runs) if piece.count]
+            for group in _groups_of(pieces, block_bytes / record.itemsize):
+                yield (
+                    join_records(list(map_(partial(_read_run, folder, record), group))),
+                    np.concatenate([piece.partitions for piece in group]),
+                )
 
 
 def shuffle(
@@ -246,16 +241,19 @@ def shuffle(
     """Take the runs that a stage has written under a name, and combine them until each partition lies in few."""
     shuffled = Shuffled(build.folder, partitioning, list(shards_in(receipts, name)))
     tiles = [_Tile(first=0, stop=partitioning.partitions, first_run=0, stop_run=len(shuffled.runs))]
-    round_ = 0
-    while shuffled.most_runs_in_a_partition > MOST_RUNS:
-        round_ += 1
+    round_, groups = 0, len(shuffled.runs)
+    while min(shuffled.most_runs_in_a_partition, groups) > MOST_RUNS:  # a partition with a hot key keeps more runs
+        round_, groups = round_ + 1, -(-groups // RUNS_COMBINED)
         shuffled, tiles = _combine(build, f"combine {label}, round {round_}", shuffled, tiles)
     return shuffled
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """Some neighbouring partitions of some neighbouring runs. As a unit, a tile is combined into one run."""
+    """Some neighbouring partitions of some neighbouring runs. As a unit, a tile is combined into one run.
+
+    One that is far larger than the others, as with a key that most records have, gives several.
+    """
 
     first: int
     stop: int
@@ -269,7 +267,8 @@ class _Tile:
 
 def _combine_tile(whole: Shuffled, tile: _Tile) -> Receipt:
     group = Shuffled(whole.folder, whole.partitioning, whole.runs[tile.first_run : tile.stop_run])
-    return Receipt({"runs": _write_run(whole.folder, *group.read_between(tile.first, tile.stop))})
+    blocks = group.blocks_between(tile.first, tile.stop, 2 * _unit_bytes())
+    return Receipt({"runs": [run for block in blocks for run in _write_run(whole.folder, *block)]})
 
 
 def _combine(build: Build, label: str, shuffled: Shuffled, tiles: list[_Tile]) -> tuple[Shuffled, list[_Tile]]:
@@ -295,14 +294,17 @@ def _divide(tile: _Tile, shuffled: Shuffled) -> list[list[_Tile]]:
     counts = [sum(map(_count_in, shuffled.runs[first:stop])) for first, stop in groups]
     record_bytes, partitions = shuffled.partitioning.record.itemsize, tile.stop - tile.first
     largest_group_bytes = max(counts) * max(record_bytes, _USUAL_RECORD_BYTES)
-    unit_bytes = UNIT_RECORDS * _USUAL_RECORD_BYTES
-    band_count = min(-(-largest_group_bytes // unit_bytes), partitions)
+    band_count = min(-(-largest_group_bytes // _unit_bytes()), partitions)
     cuts = [tile.first + partitions * number // band_count for number in range(band_count + 1)]
     sizes = [count * record_bytes // band_count for count in counts]
     return [
         [_Tile(first, stop, *group, size) for group, size in zip(groups, sizes, strict=True)]
         for first, stop in pairwise(cuts)
     ]
+
+
+def _unit_bytes() -> int:
+    return UNIT_RECORDS * _USUAL_RECORD_BYTES
 
 
 def _count_in(run: Shard) -> int:
@@ -323,12 +325,43 @@ def _write_run(folder: Folder, records: Array, partitions: Array) -> list[Shard]
     return [run]
 
 
-def _read_run(folder: Folder, record: np.dtype[Any], first: int, stop: int, run: Shard) -> tuple[Array, Array]:
+@dataclass(frozen=True)
+class _Piece:
+    """Where some neighbouring partitions lie in one run."""
+
+    run: Shard
+    first_partition: int
+    offsets: Array
+
+    @property
+    def count(self) -> int:
+        return int(self.offsets[-1] - self.offsets[0])
+
+    @property
+    def partitions(self) -> Array:
+        """The partition of each record."""
+        return np.repeat(
+            np.arange(len(self.offsets) - 1, dtype=np.uint32) + self.first_partition, np.diff(self.offsets)
+        )
+
+
+def _piece_of(folder: Folder, first: int, stop: int, run: Shard) -> _Piece:
+    heartbeat.beat()
     low, high = max(first - run.first_partition, 0), min(stop - run.first_partition, run.rows)
     offsets = run.segment(folder, "ends", np.int64).read(max(low - 1, 0), high)
-    if low == 0:
-        offsets = np.concatenate([[0], offsets])
-    partitions = np.repeat(np.arange(low, high, dtype=np.uint32) + run.first_partition, np.diff(offsets))
-    if not len(partitions):
-        return np.empty(0, record), partitions
-    return run.segment(folder, "records", record).read(int(offsets[0]), int(offsets[-1])), partitions
+    return _Piece(run, run.first_partition + low, offsets if low else np.concatenate([[0], offsets]))
+
+
+def _groups_of(pieces: list[_Piece], records: float) -> Iterator[list[_Piece]]:
+    """Neighbouring pieces in groups, each of which ends with the piece that brings it to so many records."""
+    first = held = 0
+    for stop, piece in enumerate(pieces, start=1):
+        held += piece.count
+        if held >= records or stop == len(pieces):
+            yield pieces[first:stop]
+            first, held = stop, 0
+
+
+def _read_run(folder: Folder, record: np.dtype[Any], piece: _Piece) -> Array:
+    heartbeat.beat()
+    return piece.run.segment(folder, "records", record).read(int(piece.offsets[0]), int(piece.offsets[-1]))

@@ -1,5 +1,6 @@
 """Repeated windows by brute force, texts that have many, and the product's results in the same form."""
 
+import contextlib
 import tempfile
 
 import shardmill
@@ -83,15 +84,21 @@ def find_spans(path, **options):
     return shardmill.dedup(path, spans=True, **{"min_tokens": K} | HERE | options)
 
 
+@contextlib.contextmanager
+def scratch_build():
+    with tempfile.TemporaryDirectory() as folder:
+        build = Build(Folder(folder), InlineRunner(), JobOptions(quiet=True))
+        with build.running(on_a_dataset=False):
+            build.name(Request(title="test", kind="tokens"))
+            yield build
+
+
 def cut(path, *splits):
     """For each split or selection, the texts that remain; the spans of the first one's split; and the remarks."""
     dataset = Dataset.open(path)
     check_cut(dataset, "repeated", splits)
-    with tempfile.TemporaryDirectory() as folder:
-        build = Build(Folder(folder), InlineRunner(), JobOptions(quiet=True))
-        with build.running(on_a_dataset=False):
-            build.name(Request(title="cut", kind="tokens"))
-            cuts, readers = plan_cuts(build, dataset, "repeated", splits), [TokenReader(dataset, s) for s in splits]
-            texts = [[t for unit in r.units() for rows in r.batches(unit) for t in cuts.apply(rows)] for r in readers]
-            spans = cuts.tables[readers[0].split.stored_name].ragged("span")
-            return texts, [spans[row].tolist() for row in range(len(spans))], build.outcome.remarks
+    with scratch_build() as build:
+        cuts, readers = plan_cuts(build, dataset, "repeated", splits), [TokenReader(dataset, s) for s in splits]
+        texts = [[t for unit in r.units() for rows in r.batches(unit) for t in cuts.apply(rows)] for r in readers]
+        spans = cuts.tables[readers[0].split.stored_name].ragged("span")
+        return texts, [spans[row].tolist() for row in range(len(spans))], build.outcome.remarks

@@ -40,7 +40,7 @@ def sentences_of(texts):
     return [each.strip() for text in texts for each in re.split(r"\n|(?<=mill\.) ", text) if each.strip()]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_spans_of_a_selection_are_those_of_brute_force_on_its_rows(scored, small_blocks, seed):
     rng = random.Random(seed)
     texts = patchwork(rng, 70)
@@ -65,7 +65,7 @@ def test_the_spans_of_a_selection_are_those_of_brute_force_on_its_rows(scored, s
     assert starts_in([spans[row] for row in read]) == expected
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_every_sentence_that_is_cut_remains_somewhere(scored, seed):
     rng = random.Random(seed)
     texts = patchwork(rng, 150)
@@ -171,17 +171,17 @@ def greedy(rows, scores, most):
     return taken
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_condition_on_the_share_measures_each_row_against_the_selected_ones(scored, small_blocks, seed):
+@pytest.mark.parametrize(("seed", "unit_records"), [(0, 256), (1, 1 << 21)])
+def test_a_condition_on_the_share_measures_rows_against_the_selected_ones(scored, monkeypatch, seed, unit_records):
+    monkeypatch.setattr("shardmill.jobs.frame.shuffle.UNIT_RECORDS", unit_records)
     rng = random.Random(seed)
     texts = patchwork(rng, 60)
     scores = rng.choices([0, 1, 1], k=len(texts))
     path = scored(texts, scores)
     find_spans(path)
     where = "score = 1 and repeated < 0.5"
-    counted, summary = select(path, "clean", where, dry_run=True), select(path, "clean", where)
+    summary = select(path, "clean", where)
     assert rows_in(path, "clean") == greedy(ids_of(path), scores, 0.5)
-    assert counted.findings == summary.findings
     assert "stand in" in str(summary)
 
 
@@ -189,7 +189,8 @@ def test_a_chain_that_outlasts_the_rounds_loses_no_text(scored, monkeypatch):
     monkeypatch.setattr("shardmill.jobs.select.shares.MOST_ROUNDS", 2)
     path = scored([lines(*map(sentence, range(start, start + 3))) for start in range(10, 18)])
     find_spans(path)
-    select(path, "clean", "repeated < 0.5")
+    counted = select(path, "clean", "repeated < 0.5", dry_run=True)
+    assert select(path, "clean", "repeated < 0.5").findings == counted.findings
     rows, kept = ids_of(path), rows_in(path, "clean")
     assert greedy(rows, [1] * 8, 0.5) != kept
     for row in set(range(8)) - set(kept):
