@@ -23,7 +23,7 @@ from shardmill.storage.location import Location
 
 @dataclass(frozen=True)
 class DedupOptions(JobOptions):
-    """Mark exact and near duplicates. Rows that were kept before win, then validation rows, then earlier ones."""
+    """Mark duplicate rows, or repeated passages. Rows kept before win, then validation rows, then earlier ones."""
 
     EXAMPLE = 'web books --prefer "score desc"'
     paths: Annotated[Location | Sequence[Location], DIRS]
