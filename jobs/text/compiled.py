@@ -1,29 +1,45 @@
-"""Loops that numba compiles, for work on each byte or word of a corpus.
+"""Loops that numba compiles, for work on each byte or word of a corpus, and the cache of their machine code.
 
-numba takes a quarter of a second to import, so import a module that uses this only where its job runs. Its cache
-notices a change only in the file of the function itself: keep a compiled function, the functions that it calls and the
-constants that it reads in one module.
+numba takes a quarter of a second to import, so import a module that uses this only where its job runs.
+
+numba's own cache (`cache=True`) does not suit a cluster. It is found by the source's path, and code that is shipped to
+a node gets a path that lasts for one job. It is not read from a folder that cannot be written. And it numbers its files
+through an index, so two workers that compile for different types or processors at once can take the same number.
+
+Here each compiled function is one file, named by a hash of all that shapes it and put in place by a rename. The hash
+covers the function's module and those that it imports from its own folder: keep the functions that it calls and the
+constants that it reads among them.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import re
+import stat
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, compiler, serialize
 
 from shardmill.base.arrays import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_SHIPPED = "_ray_pkg_"  # in the path of code that Ray has unpacked on a node, and deletes after the job
+_DIGEST_BYTES = 32
 
 
 def compiled(function: Function) -> Function:
-    """Compile a function with numba when it is first called. It then runs without the GIL.
-
-    The machine code is cached beside the module, or else in the user's cache folder, or else not at all.
-    """
-    try:
-        return cast(Function, numba.njit(function, cache=True, nogil=True))
-    except RuntimeError:  # no such folder can be written
-        return cast(Function, numba.njit(function, nogil=True))
+    """Compile a function with numba when it is first called, or load it from the cache. It runs without the GIL."""
+    dispatcher = numba.njit(function, nogil=True)
+    dispatcher._cache = _Cache(function)
+    return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:
@@ -40,3 +56,71 @@ def read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """The machine code of one function. It is read from any of `_folders`, and written to the first that takes it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._source = Path(function.__code__.co_filename)
+        self._name = f"{self._source.stem}.{function.__name__}"
+        sources = _hash_of_sources(self._source), _hash_of_sources(Path(__file__))
+        self._identity = function.__module__, function.__code__.co_firstlineno, sources
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        for path in self._paths(signature, context.codegen()):
+            with contextlib.suppress(OSError):
+                content = path.read_bytes()
+                digest, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+                if hashlib.sha256(data).digest() == digest:
+                    return compiler.CompileResult._rebuild(context, *pickle.loads(data))
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:  # the code holds addresses of this process
+            return
+        data = serialize.dumps(result._reduce())
+        for path in self._paths(signature, result.codegen):
+            unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                unfinished.write_bytes(hashlib.sha256(data).digest() + data)
+                unfinished.replace(path)
+                return
+            except OSError:
+                with contextlib.suppress(OSError):
+                    unfinished.unlink()
+
+    def _paths(self, signature: Any, codegen: Any) -> Iterator[Path]:
+        tools = numba.__version__, sys.implementation.cache_tag, numba.config.BOUNDSCHECK
+        key = repr([self._identity, str(signature), codegen.magic_tuple(), tools])  # the tuple names the processor
+        name = f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.nbc"
+        return (folder / name for folder in _folders(self._source))
+
+
+def _folders(source: Path) -> Iterator[Path]:
+    """The folders that may hold the machine code of a module, the best first."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen, "shardmill")
+    if _SHIPPED not in str(source):
+        yield source.parent / "__pycache__"
+    if os.path.isabs(of_the_user := os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")):
+        yield Path(of_the_user, "numba", "shardmill")
+    with contextlib.suppress(OSError):
+        (temporary := Path(tempfile.gettempdir(), f"shardmill-numba-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+        found = temporary.lstat()  # what is loaded from it runs, so nobody else may be able to write there
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022:
+            yield temporary
+
+
+@functools.cache
+def _hash_of_sources(module: Path) -> str:
+    """A hash of a module, and of those in its folder that it imports, directly or through each other."""
+    paths, digest = [module], hashlib.sha256()
+    for path in paths:
+        digest.update(source := path.read_bytes())
+        for name in re.findall(rf"(?m)^from (?:\S+\.)?{re.escape(module.parent.name)}\.(\w+) import", source.decode()):
+            if (sibling := module.with_name(f"{name}.py")) not in paths and sibling.exists():
+                paths.append(sibling)
+    return digest.hexdigest()
