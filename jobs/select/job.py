@@ -10,6 +10,7 @@ from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import SelectOptions
 from shardmill.jobs.select.criteria import Criteria
 from shardmill.jobs.select.evaluation import Evaluation, Selected
+from shardmill.jobs.select.lost_languages import report_lost_languages
 
 
 def select_rows(build: Build, options: SelectOptions) -> None:
@@ -33,6 +34,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
         build.outcome.remarks += changed_partners(dataset)
     if options.dry_run:  # it may try out a name that is taken
         _report(build, "It would keep", evaluation.count(), criteria)
+        report_lost_languages(build, criteria, evaluation.units)
         return build.planned(len(evaluation.units), {})
     if not claim([evaluation.pending]):
         return
@@ -41,6 +43,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     _refuse_a_bad_result(build, name, selected, criteria)
     selection = evaluation.selection_of(selected)
     _report(build, "It keeps", selected, criteria)
+    report_lost_languages(build, criteria, evaluation.units)
     if stored and stored.fingerprint != selection.fingerprint:
         what = f"It has grown from {stored.rows.rows:,} rows, which stay as they were"
         if options.overwrite:
@@ -97,13 +100,12 @@ def _refuse_a_bad_result(build: Build, name: str, selected: Selected, criteria: 
 def _report(build: Build, opening: str, selected: Selected, criteria: Criteria) -> None:
     totals, outcome = selected.totals, build.outcome
     tokens = {"tokens": totals.values} if criteria.dataset.manifest.traits.has_ids else {}
-    stand_ins = {"stand_ins": totals.stand_ins} if criteria.duplicates else {}
+    stand_ins = {"stand_ins": totals.stand_ins} if criteria.duplicates or criteria.repeats else {}
     outcome.findings = {"rows": totals.rows, **tokens, "dropped": totals.dropped, **stand_ins}
     outcome.remarks.append(f"{opening} {totals.describe(criteria.among)}.")
     if totals.stand_ins:
-        outcome.remarks.append(
-            f"Of those, {totals.stand_ins:,} are marked, and stand in for a kept row that is dropped."
-        )
+        why = "would count as repeats, but" if criteria.repeats else "are marked, and"
+        outcome.remarks.append(f"Of those, {totals.stand_ins:,} {why} stand in for a kept row that is dropped.")
     excluded = listing(sorted(criteria.excluded_selections()))
     if count := selected.stand_ins.barred:
         outcome.remarks.append(

@@ -1,6 +1,7 @@
 """The other tools, as their own docs run them. This file runs in their environment, without shardmill."""
 
 import contextlib
+import json
 import os
 import sys
 import time
@@ -35,6 +36,30 @@ def minhash(source: str, out: str, cores: str) -> None:
     for number, (pipeline, tasks) in enumerate(stages):
         workers = min(tasks, int(cores))
         LocalPipelineExecutor(pipeline, tasks=tasks, workers=workers, logging_dir=f"{out}/logs/{number}").run()
+
+
+def filters(source: str) -> None:
+    """All four filters on each row's own text. Prints the rule of each that the row fails, and then the seconds."""
+    from datatrove.data import Document
+    from datatrove.pipeline import filters as their
+
+    steps = [
+        their.GopherQualityFilter(),
+        their.GopherRepetitionFilter(),
+        their.FineWebQualityFilter(),
+        their.C4QualityFilter(filter_no_terminal_punct=False),  # last, since it evicts the words that the others share
+    ]
+
+    def failed_rules(text: str) -> dict[str, str | None]:
+        results = [step.filter(Document(text, id="")) for step in steps]
+        quality, repetition, fineweb, c4 = (None if result is True else result[1] for result in results)
+        return {"passes_gopher": quality or repetition, "passes_c4": c4, "passes_fineweb": fineweb}
+
+    failed_rules("This loads spaCy before the clock starts.")
+    start = time.perf_counter()
+    with open(source) as file:
+        rows = [failed_rules(json.loads(line)["text"]) for line in file]
+    print(json.dumps({"rows": rows, "seconds": time.perf_counter() - start}))
 
 
 def wids(*tars: str) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from shardmill.base.errors import DataError, listing, printable, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import ContaminationFacts, DuplicateFacts, Part, kept_row, marks_in, matching_item
+from shardmill.formats.rows.signals import FILTERS, signals_in
 from shardmill.jobs.options import ShowOptions
 from shardmill.storage.location import Location
 from shardmill.views.rows import RenderedRow, Viewer, default_split
@@ -79,7 +81,7 @@ def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> 
     shown = viewer.row(number, token)
     dataset, split = viewer.dataset, viewer.rows.stored_name
     row = viewer.rows.stored_row(number % len(viewer.rows))
-    sections = [_as_text(shown, ", ".join(_attributes(dataset, split, row)), colour)]
+    sections = [_as_text(shown, _attribute_lines(dataset, split, row), colour)]
     for name in marks_in(dataset, DuplicateFacts):
         if kept := kept_row(dataset, split, row, name):
             marked = Viewer(dataset, split, most_tokens=_MOST_COMPARED_TOKENS).row(row)
@@ -91,12 +93,36 @@ def _explained(viewer: Viewer, number: int, token: int | None, colour: bool) -> 
     return "\n\n".join(sections)
 
 
-def _attributes(dataset: Dataset, split: str, row: int) -> Iterator[str]:
-    for name, attribute in dataset.manifest.attributes.items():
-        if split in attribute.splits and row < attribute.splits[split].rows:
-            [value] = read_values(dataset, name, split, row, row + 1).to_list()
-            shown = value.tolist() if hasattr(value, "tolist") else value
-            yield f"{name} = {'null' if value is None else repr(shown):.300}"
+def _attribute_lines(dataset: Dataset, split: str, row: int) -> list[str]:
+    """A row's attributes on one line, and below it the verdicts and statistics of the filters."""
+    values = {
+        name: read_values(dataset, name, split, row, row + 1).to_list()[0]
+        for name, attribute in dataset.manifest.attributes.items()
+        if split in attribute.splits and row < attribute.splits[split].rows
+    }
+    signals = {name: values.pop(name) for name in signals_in(dataset) & values.keys()}
+    return [", ".join(f"{name} = {_shown(value)}" for name, value in values.items()), *_filter_lines(signals)]
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else f"{value.tolist() if hasattr(value, 'tolist') else value!r:.300}"
+
+
+def _filter_lines(signals: dict[str, Any]) -> Iterator[str]:
+    """For each filter: its verdict, each rule that the row fails, and its other statistics without their prefix."""
+    width = shutil.get_terminal_size((120, 0)).columns
+    for verdict, rules in FILTERS.items():
+        known = {rule: signals[rule.name] for rule in rules if signals.get(rule.name) is not None}
+        if verdict in signals:
+            yield f"{verdict} = {_shown(signals[verdict])}"
+        yield from (f"  fails: {rule.failure(value)}" for rule, value in known.items() if not rule.holds(value))
+        prefix = f"{verdict.removeprefix('passes_')}_"
+        passed = [
+            f"{rule.name.removeprefix(prefix)}={round(value, 3) if rule.type == 'float' else value}"
+            for rule, value in known.items()
+            if rule.holds(value)
+        ]
+        yield from textwrap.wrap(" ".join(passed), width, initial_indent=f"  {prefix}*: ", subsequent_indent="    ")
 
 
 def _beside_its_kept_row(marked: RenderedRow, dataset: Dataset, part: Part, row: int, similarity: float) -> str:
@@ -123,11 +149,11 @@ def _side_by_side(marked: str, kept: str) -> Iterator[str]:
             yield f"{own:<{width}} {'|' if kind == 'equal' else '!'} {other}".rstrip()
 
 
-def _as_text(shown: RenderedRow, attributes: str, colour: bool) -> str:
+def _as_text(shown: RenderedRow, attributes: list[str], colour: bool) -> str:
     opening, closing = ("\x1b[1;32m\u27e6", "\u27e7\x1b[0m") if colour else ("\u27e6", "\u27e7")
     body = "".join(opening + _plain(text) + closing if marked else _plain(text) for text, marked in shown.spans)
     legend = f" (\u27e6{shown.marks}\u27e7)" if shown.marks else ""
-    head = filter(None, [printable(shown.heading) + legend, printable(attributes)])
+    head = filter(None, [printable(shown.heading) + legend, *map(printable, attributes)])
     return "\n".join([*head, "", body])
 
 
