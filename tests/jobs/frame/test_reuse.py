@@ -203,7 +203,7 @@ class TestTheSameCommand:
 
     def test_reads_no_source_again_that_an_earlier_release_knew_by_another_key(self, records, files, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr("shardmill.jobs.rows.job.reading_key", lambda *_, **__: "of version 2")
+            patch.setattr("shardmill.jobs.rows.file_input.reading_key", lambda *_, **__: "of version 2")
             as_version(2, records(files[:1]).path)
         status = files[0].stat()
         files[0].write_text(files[0].read_text().replace("x", "y"))  # which only reading it again would show
