@@ -124,7 +124,10 @@ class Summary:
             yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
 
     def _attachment_lines(self, names: list[str]) -> Iterator[Line]:
-        for name in names:
+        from shardmill.formats.rows.signals import STATISTICS  # it imports NumPy, which --help must not wait for
+
+        statistics = STATISTICS.keys() if STATISTICS.keys() <= self.attributes.keys() & names else set[str]()
+        for name in (name for name in names if name not in statistics):
             if bank := self.banks.get(name):
                 yield "bank", f"{name}: {_bank(bank)}"
             elif attribute := self.attributes.get(name):
@@ -133,6 +136,10 @@ class Summary:
                     yield "", _distribution(attribute["distribution"])
             else:
                 yield from self._selection_lines(name, self.selections[name])
+        if statistics:
+            first = self.attributes[min(statistics)]
+            what = f"{len(statistics)} statistics of the filters (gopher_*, c4_*, fineweb_*)"
+            yield "attributes", f"{what}, from {first['made_from']}{_staleness(first)}: see `info --json` or `--html`"
 
     def _selection_lines(self, name: str, selection: dict[str, Any]) -> Iterator[Line]:
         tokens = f", {selection['tokens']:,} tokens" if "tokens" in selection else ""

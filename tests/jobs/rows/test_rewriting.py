@@ -126,6 +126,17 @@ def test_an_edit_leaves_behind_what_measured_the_old_text(source, tokenize):
     assert column(out, "size") == [len(TEXTS[n].upper()) for n in column(out, "n")]
 
 
+def test_signals_come_along_and_their_command_extends_them(tokenize, tmp_path):
+    web = tokenize(TEXTS[:4], "web").path
+    shardmill.annotate(web, signals=True, **HERE)
+    assert str(tokenize(web)).count("gopher_") == 1  # the statistics share a line
+    tokenize(TEXTS[4:6], append=True)
+    shardmill.annotate(tmp_path / "out", signals=True, **HERE)
+    shardmill.annotate(direct := tokenize(TEXTS[:6], "direct").path, signals=True, **HERE)
+    assert column(tmp_path / "out", "gopher_word_count") == column(direct, "gopher_word_count")
+    assert tokenize(web, "edited", map=lambda row: {"text": row["text"] + " more"}).attributes == {}
+
+
 def test_where_and_map_see_the_text_and_the_attributes(source, tokenize, tiny):
     def sign(row):
         return {"text": f"{row['text']} {row['lang']} {row['source'][-8:]}", "lang": None, "twice": row["n"] * 2}

@@ -86,8 +86,7 @@ def test_an_append_can_add_the_split_that_was_not_read(web, tokenize):
 
 
 @pytest.mark.parametrize("change", ["selection", "attribute", "rows", "map"])
-def test_an_append_is_refused_if_the_old_rows_would_differ(web, grow, tokenize, tiny, tmp_path, change):
-    grow()
+def test_an_append_is_refused_if_the_old_rows_would_differ(web, tokenize, tiny, tmp_path, change):
     options = {"map": shout} if change == "map" else {}
     if change == "selection":
         select(web, "clean", "score >= 1", overwrite=True)
