@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.base.arrays import Array, groups, ranges
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS
 from shardmill.formats.rows.attributes import attribute_types, read_values, require_attribute
@@ -29,6 +29,7 @@ from shardmill.jobs.options import ExportSettings
 from shardmill.jobs.stored.attribute_columns import as_arrow
 from shardmill.jobs.stored.reader import RecordReader, RecordRows, open_reader
 from shardmill.jobs.stored.rows import RowReader, Rows
+from shardmill.jobs.tokenizer.special_text import SPECIAL_TEXT
 
 _FILE_ROWS = 1 << 22
 _BATCH_ROWS, _BATCH_ATTRIBUTE_BYTES = 1 << 16, 8 << 20
@@ -87,7 +88,7 @@ class TableFiles:
 
     def remarks_on(self, counts: Counter[str]) -> list[str]:
         """What the summary says once the files are written."""
-        return [f"Columns: {', '.join(name if name.isidentifier() else repr(name) for name in self.columns)}."]
+        return [f"The columns are {listing(list(self.columns), 50)}."]
 
     def lay_out(self) -> ExportLayout:
         """Cut each split into files with about `--shard-tokens` tokens, bytes of records or members."""
@@ -158,8 +159,15 @@ class TableFiles:
             return []
         from shardmill.jobs.stored.tokens import TokenReader  # it imports numba
 
-        remark = TokenReader(self.dataset, next(iter(self.dataset.manifest.splits))).remark_on_text()
-        return [remark] if remark else []
+        manifest = self.dataset.manifest
+        remarks = [TokenReader(self.dataset, next(iter(manifest.splits))).remark_on_text()]
+        count = manifest.ledger.notes.get(SPECIAL_TEXT)
+        if count and manifest.traits.has_masks and manifest.options.get("special_as_text"):
+            remarks.append(
+                f"{count:,} of the dataset's examples mention a special token as plain text. In the exported text that "
+                "looks like the token itself, and `--column input_ids` tells them apart."
+            )
+        return list(filter(None, remarks))
 
     def _require_attributes(self) -> None:
         """Raise if an attribute is older than an append. Nulls for the new rows would pass for computed values."""

@@ -259,6 +259,13 @@ def test_an_examples_text_is_all_that_the_model_sees(tiny, export, tmp_path, for
     ]
 
 
+def test_the_summary_tells_of_examples_whose_plain_text_looks_like_a_special_token(tiny, export, tmp_path):
+    rows = [{"prompt": prompt, "completion": " vu"} for prompt in ("a", "b", "<|im_end|>")]
+    options = {"tokenizer": tiny, "max_length": 99, "val_ratio": 0}
+    path = shardmill.sft(write_rows(tmp_path / "in.jsonl", rows), out=tmp_path / "sft", **options, **HERE).path
+    assert any("1 of the dataset's examples mention" in remark for remark in export(path, text=True).remarks)
+
+
 @each_format
 def test_records_give_their_text_or_the_named_fields(export, tmp_path, format):
     path = records(tmp_path / "records", [{"mixed": 1, "n": 1}, {"text": "rye", "mixed": "a", "n": 2}])
