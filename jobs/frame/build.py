@@ -107,11 +107,14 @@ class Build:
         plan = self._earlier_plan
         return plan.options if plan and (plan.overwriting or not self.options.overwrite) else {}
 
+    @property
+    def is_work_likely(self) -> bool:
+        """False for a dry run, and for a command that looks like a repetition."""
+        return not self.options.dry_run and (self.existing is None or self.options.append or self.options.overwrite)
+
     def expect_work(self, always: bool = False) -> None:
         """Start the runner in the background while the job plans, unless the command looks like a repetition."""
-        if not self.options.dry_run and (
-            always or self.existing is None or self.options.append or self.options.overwrite
-        ):
+        if self.is_work_likely or (always and not self.options.dry_run):
             self.workers.runner.warm()
 
     def work_here(self) -> None:

@@ -177,6 +177,8 @@ class DatasetInput(RowInput):
     def _sample(self, unit: RowUnit, choices: RowChoices | None) -> list[Row]:
         assert isinstance(unit, StoredUnit)
         read = partial(_first_rows, self._stored_reading(only_start=True), choices)
+        if self._build.is_work_likely:
+            return self._build.workers.run_unchecked(read, [unit])[0]  # numba would take 100 MB of the driver's memory
         return read_sample(self._build, read, unit, self._source.folder.url, choices)
 
     def _difference(self, manifest: Manifest, entries: list[SourceEntry]) -> str | None:
