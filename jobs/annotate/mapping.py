@@ -19,6 +19,7 @@ from shardmill.base.errors import DataError, listing
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute, ValueType
+from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.rows.attributes import BUILT_IN, require_attribute, rows_covered
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.annotate.text_processor import TextProcessor, Texts
@@ -129,7 +130,8 @@ class _Map(TextProcessor):
     def stored_outputs(self) -> dict[str, bool] | None:
         """What the same function has given before, if an attribute tells."""
         attributes = () if self.overwrites else self.dataset.manifest.attributes.values()
-        return next((each.facts[_OUTPUTS] for each in attributes if each.options.get("map") == self._identity), None)
+        own = (each for each in attributes if each.options.get("map") == self.function.identity)
+        return next((each.facts[_OUTPUTS] for each in own if _OUTPUTS in each.facts), None)
 
     def try_out(self, build: Build) -> dict[str, bool]:
         """Call the function on the first rows, to learn the names that it gives, and which are vectors."""
@@ -165,10 +167,6 @@ class _Map(TextProcessor):
                 raise NothingToStore(f"On every row, {USER_CODE} has failed. Run without --skip-errors to see why.")
             build.outcome.remarks.append(f"Null, since {USER_CODE} failed on them: {failed:,} rows.")
             build.outcome.findings["failed"] = failed
-
-    @property
-    def _identity(self) -> str:
-        return self.function.identity
 
     @property
     def _offered(self) -> dict[str, Attribute]:
@@ -246,7 +244,8 @@ class _Map(TextProcessor):
                 raise refuse(
                     f"gives {found} as {name!r}, and must give a list with a value for each of {count:,} rows."
                 )
-            may_be_handed_back = column is lists.get(name) or not self.overwrites or name not in self._offered
+            may_be_replaced = name in self._offered and (self.overwrites or is_carried(self._offered[name]))
+            may_be_handed_back = column is lists.get(name) or not may_be_replaced
             if name in given and may_be_handed_back and values == _as_values(given[name]):
                 continue
             if name == "text":
@@ -265,10 +264,16 @@ def _as_values(column: Any) -> list[Any] | None:
         return None
     if isinstance(column, np.ma.MaskedArray):
         column = [None if value is np.ma.masked else value for value in column]
-    values = (_as_array(value) for value in column)
-    return as_plain(
-        [value.tolist() if isinstance(value, np.ndarray) and value.ndim else _item(value) for value in values]
-    )
+    if isinstance(column, list) and set(map(type, column)) <= {type(None), bool, int, float, str}:
+        return as_plain(column)
+    return [_as_value(_as_array(value)) for value in column]
+
+
+def _as_value(value: Any) -> Any:
+    """One row's value. A vector keeps its NaNs, and any other NaN is a null."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.ndim else _as_value(value[()])
+    return value if isinstance(value, list) else as_plain([value])[0]
 
 
 def _as_array(value: Any) -> Any:
@@ -277,8 +282,3 @@ def _as_array(value: Any) -> Any:
         return list(value) if isinstance(value, tuple) else value
     tensor = value.detach().cpu()
     return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
-
-
-def _item(value: Any) -> Any:
-    """An array without dimensions as its scalar, which keeps the width of its type."""
-    return value[()] if isinstance(value, np.ndarray) else value

@@ -1,8 +1,8 @@
 """The first and last steps of every job that attaches a table to a dataset: claiming its name, and the commit.
 
 A command may find its name taken. If the stored attachment has the same named options, it is either complete, and there
-is nothing to do, or the dataset has grown, and the job extends it. Any other needs `--overwrite`. The rules that all
-attachments follow are in `formats/dataset/attachments.py`.
+is nothing to do, or the dataset has grown, and the job extends it. Any other needs `--overwrite`, unless it only
+came along from a source dataset. The rules that all attachments follow are in `formats/dataset/attachments.py`.
 """
 
 import re
@@ -17,6 +17,7 @@ from shardmill.base.errors import DataError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import Kind
+from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.manifest import VERSION
 from shardmill.formats.rows.attributes import attribute_types
 from shardmill.formats.table import PLAIN_NAME
@@ -121,7 +122,7 @@ class PendingAttachment(Generic[A]):
         build, stored = self.build, self.stored
         build.name(self._request)
         self._refuse_a_name_of_another_kind()
-        if stored is None or build.options.overwrite:
+        if stored is None or build.options.overwrite or (is_carried(stored) and not self.previous):
             return True
         if self._difference:
             self.refuse(self._difference)
@@ -149,6 +150,9 @@ class PendingAttachment(Generic[A]):
     def _refuse_to_change_old_values(self, attachment: Attachment) -> None:
         stored, is_extended = self.stored, self.previous and self.old_rows == "kept"
         if stored is None or is_extended or self.old_rows == "changing" or self.build.options.overwrite:
+            return
+        if is_carried(stored):
+            self.build.outcome.remarks.append(f"{self.name!r} replaces the attribute from {stored.made_from}.")
             return
         if not keeps_old_values(self.dataset, stored, attachment):
             raise NothingToStore(

@@ -17,6 +17,7 @@ import shardmill
 from shardmill import DataError, loaders
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import HEADER_BYTES
+from shardmill.jobs.text import token_text
 from shardmill.storage import checksums
 from shardmill.storage.remote import filesystem
 from tests.formats.flips import damaged, flipped, replace
@@ -38,6 +39,7 @@ def root(tmp_path_factory, tiny):
     with_a_loss = write_rows(root / "lossy.jsonl", [*ROWS, {"text": None}])
     shardmill.tokenize(with_a_loss, out=root / "tokens", keep=["n", "lang"], skip_errors=True, **made)
     shardmill.dedup(root / "tokens", **HERE)
+    shardmill.dedup(root / "tokens", spans=True, min_tokens=10, **HERE)
     tests = write_rows(root / "tests.jsonl", [{"q": "mill turns all night long"}])
     shardmill.decontaminate(root / "tokens", against=tests, **HERE)
     shardmill.sft(rows, out=root / "sft", max_length=256, **made)
@@ -81,6 +83,13 @@ def exported(format, **options):
     return export
 
 
+def rewritten(path):
+    shutil.rmtree(out := path.with_name("rewritten"), ignore_errors=True)
+    shardmill.tokenize(path, tokenizer=path.with_name("tokenizer"), split="some", cut="repeated", out=out, **HERE)
+    manifest = Dataset.open(out).manifest
+    return manifest.fingerprint, {name: each.content for name, each in manifest.attributes.items()}
+
+
 def pulled(path):
     shutil.rmtree(out := path.with_name("pulled"), ignore_errors=True)
     return file_hashes(shardmill.pull(path, out, quiet=True).path)
@@ -99,6 +108,8 @@ READERS = {
         "info": lambda path: str(shardmill.info(path)),
         **{format: exported(format) for format in ("freqtok", "int32", "megatron", "llmc")},
         "parquet of a selection": exported("parquet", split="some"),
+        "text of a selection": exported("jsonl", text=True, split="some"),
+        "tokenize": rewritten,
         "shuffled npy of a selection": exported("npy", split="some", shuffle=1),
     },
     "sft": {
@@ -140,6 +151,10 @@ JOBS = {
         "annotate": lambda path, root: shardmill.annotate(
             path, from_=root / "rows.jsonl", on="n", keep="size=length", skip_errors=True, **HERE
         ),
+        "spans": lambda path, root: shardmill.dedup(path, spans=True, min_tokens=10, **HERE),
+        "annotate the text": lambda path, root: shardmill.annotate(
+            path, map=lambda batch: {"size": list(map(len, batch["text"]))}, skip_errors=True, **HERE
+        ),
         "append": append_documents,
     },
     "index": {
@@ -165,6 +180,7 @@ def watched(run, path):
 
     names = Dataset.open(path).files()
     checksums._page_of.cache_clear()
+    token_text._build.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "open", watching(os.open))
         patch.setattr(builtins, "open", watching(builtins.open))
@@ -179,6 +195,8 @@ def place_in(file, rng):
 
 
 def verdict(run, expected, name):
+    if name.startswith("tokenizer"):
+        token_text._build.cache_clear()
     try:
         return "right" if run() == expected else "wrong"
     except DataError as error:

@@ -67,6 +67,7 @@ def test_a_function_gets_the_text_and_the_attributes_and_gives_any_type(numbered
             "odd": [n % 2 == 1 if n % 3 else None for n in batch["n"]],
             "start": tuple(text[:5] for text in batch["text"]),
             "ratio": [length / 2 if length % 2 else float("nan") for length in batch["length"]],
+            "gappy": [[n, float("nan")] for n in batch["n"]],
             "vector": torch.tensor([[n, 0.5] for n in batch["n"]], dtype=torch.bfloat16),
         }
 
@@ -80,6 +81,7 @@ def test_a_function_gets_the_text_and_the_attributes_and_gives_any_type(numbered
         assert values(path, "start", split) == [texts[n][:5] for n in numbers]
         assert values(path, "ratio", split) == [length / 2 if length % 2 else None for length in lengths]
         assert [vector.tolist() for vector in values(path, "vector", split)] == [[n, 0.5] for n in numbers]
+        assert np.isnan(np.stack(values(path, "gappy", split))).tolist() == [[False, True]] * len(numbers)
     assert annotate(path, describe).status == "unchanged"
 
 

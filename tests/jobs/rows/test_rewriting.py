@@ -116,6 +116,15 @@ def test_marks_are_named_as_left_behind_and_can_be_made_again(whole, tmp_path):
     assert shardmill.dedup(shutil.copytree(whole.path, tmp_path / "copy"), **HERE).status == "written"
 
 
+def test_a_command_replaces_an_attribute_that_came_along(whole, tmp_path):
+    out = shutil.copytree(whole.path, tmp_path / "copy")
+    assert None in column(out, "size")
+    assert "'size' replaces the attribute from annotate --map" in said(shardmill.annotate(out, map=measure, **HERE))
+    assert column(out, "size") == [len(TEXTS[n]) for n in column(out, "n")]
+    with pytest.raises(DataError, match="already has another attribute"):
+        shardmill.annotate(out, map=lambda batch: {"size": [0] * len(batch["text"])}, **HERE)
+
+
 def test_an_edit_leaves_behind_what_measured_the_old_text(source, tokenize):
     out = tokenize(source, map=shout, keep=["old_size=size", "old_vector=vector", "copies"], split="clean")
     assert set(out.attributes) == {"n", "score", "lang", "old_size", "old_vector", "copies"}
