@@ -1,23 +1,20 @@
 """A Hugging Face vision or CLIP-style model, as a function from an image to its vector alone."""
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from shardmill.base.arrays import Array, Lazy
-from shardmill.base.errors import DataError, MachineError, ShardmillError
-from shardmill.base.faults import raise_if_machine_fault
-from shardmill.base.retries import with_retries
+from shardmill.base.arrays import Array
+from shardmill.base.errors import DataError, MachineError
+from shardmill.jobs.models.hub import CONFIG, Repository
+from shardmill.jobs.models.pretrained import Pretrained, quieten_transformers, read_config
 from shardmill.jobs.options import Precision
 from shardmill.storage.files import Source
 
@@ -28,15 +25,11 @@ _MOST_CHANCE = 1e-3  # how far two runs on one image may differ, as a share of t
 
 
 @dataclass(kw_only=True)
-class Encoder(Lazy):
+class Encoder(Pretrained):
     """A model at a pinned revision, loaded on first use. Images go through `prepare`, `start` and `collect`."""
 
-    name: str
-    revision: str | None
     version: object  # tells these weights from any others
     is_unmasked: bool  # whether the model would hide most of each image unless told not to
-    trust_remote_code: bool
-    precision: Precision
     # To extend a bank of format version 2, which has the first token of any model, computed in float16 on any GPU.
     is_as_version_2: bool = False
 
@@ -46,27 +39,19 @@ class Encoder(Lazy):
         version: object
         if os.path.isdir(name):
             name, revision = os.path.abspath(name), None
-            config = os.path.join(name, "config.json")
+            config = os.path.join(name, CONFIG)
             version = list(map(Source.at, sorted(entry.path for entry in os.scandir(name) if entry.is_file())))
         else:
-            config = _download_config(name)
-            revision = version = os.path.basename(os.path.dirname(config))
+            repository, config = Repository.named(name).pinned_by_config()
+            name, revision, version = repository.name, repository.revision, repository.revision
         return cls(
             name=name,
             revision=revision,
             version=version,
-            is_unmasked=_model_type_in(config) == _MASKED_MODEL,
+            is_unmasked=read_config(config).get("model_type") == _MASKED_MODEL,
             trust_remote_code=trust_remote_code,
             precision=precision,
         )
-
-    def __str__(self) -> str:
-        return f"{self.name}@{self.revision}" if self.revision else self.name
-
-    @property
-    def is_on_a_gpu(self) -> bool:
-        model, _ = self._loaded
-        return bool(model.device.type == "cuda")
 
     @cached_property
     def trial_vector(self) -> Array:
@@ -97,7 +82,7 @@ class Encoder(Lazy):
         import torch
 
         model, has_pooler = self._loaded
-        inputs = {name: self._on_the_device([each[name] for each in batch]) for name in batch[0]}
+        inputs = {name: self._on_the_device(np.concatenate([each[name] for each in batch])) for name in batch[0]}
         if self.is_unmasked:  # it would still shuffle the patches, by sorting this
             patches = torch.arange(model.embeddings.patch_embeddings.num_patches, device=model.device)
             inputs["noise"] = patches.expand(len(batch), -1)
@@ -106,30 +91,8 @@ class Encoder(Lazy):
             features = output if torch.is_tensor(output) else _features_in(output, has_pooler, self._takes_first_token)
             return features.flatten(1).to(torch.float32, copy=True)  # a view would keep all tokens alive
 
-    def _on_the_device(self, arrays: list[Array]) -> Any:
-        import torch
-
-        joined = torch.from_numpy(np.concatenate(arrays))
-        return joined.pin_memory().to("cuda", non_blocking=True) if self.is_on_a_gpu else joined
-
-    def _at_its_precision(self) -> contextlib.AbstractContextManager[Any]:
-        import torch
-
-        if (precision := self._precision) == "float32":
-            return contextlib.nullcontext()
-        return torch.autocast("cuda" if self.is_on_a_gpu else "cpu", getattr(torch, precision))
-
-    @cached_property
-    def _precision(self) -> Precision:
-        """The type to compute in. bfloat16 is preferred to float16, in which activations can overflow."""
-        import torch
-
-        if self.precision != "auto":
-            return self.precision
-        if not self.is_on_a_gpu:
-            return "float32"
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return "bfloat16" if has_bfloat16 and not self.is_as_version_2 else "float16"
+    def _half_precision(self) -> Precision:
+        return "float16" if self.is_as_version_2 else super()._half_precision()
 
     @cached_property
     def _takes_first_token(self) -> bool:
@@ -137,17 +100,13 @@ class Encoder(Lazy):
         model, _ = self._loaded
         return self.is_as_version_2 or any(_NAMES_A_CLASS_TOKEN(name) for name, _ in model.named_parameters())
 
-    @property
-    def _from_the_hub(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-
     @cached_property
     def _processor(self) -> Any:
         """The image processor, on Pillow wherever possible, so that nodes with and without torchvision agree."""
         # By its own module: some releases demand torchvision for the package's name, though it can do without.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        _quieten_transformers()
+        quieten_transformers()
         try:
             return AutoImageProcessor.from_pretrained(self.name, backend="pil", **self._from_the_hub)
         except Exception as error:
@@ -161,36 +120,18 @@ class Encoder(Lazy):
     @cached_property
     def _loaded(self) -> tuple[Any, bool]:
         """The model, and whether it has a trained pooler."""
-        import torch
         import transformers
 
-        _quieten_transformers()
-        options = self._from_the_hub | ({"mask_ratio": 0.0} if self.is_unmasked else {})
-        try:
+        with self._loading():
             # AutoModel would load such a tower without its projection.
             config = transformers.AutoConfig.from_pretrained(self.name, **self._from_the_hub)
             saved_as = (config.architectures or [""])[0]
             kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
-            model, report = kind.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **options)
-        except Exception as error:
-            raise self._unloadable(error) from None
-        # Weights that a checkpoint lacks are random. A classifier's checkpoint often lacks just the pooler.
-        missing = sorted(report["missing_keys"])
+            model, missing = self._load(kind, **({"mask_ratio": 0.0} if self.is_unmasked else {}))
+        # A classifier's checkpoint often lacks just the pooler.
         if random := [key for key in missing if "pooler" not in key]:
             raise DataError(f"The checkpoint of {self.name} lacks weights that its model needs, such as {random[0]}.")
-        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), not missing
-
-    def _unloadable(self, error: Exception) -> DataError:
-        """The error for a model that transformers cannot load. A fault of the machine is raised as it is."""
-        raise_if_machine_fault(error)
-        return DataError(f"The model {self.name} cannot be loaded: {str(error).strip()}")
-
-
-def _quieten_transformers() -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+        return model, not missing
 
 
 def _features_in(output: Any, has_pooler: bool, takes_first_token: bool) -> Any:
@@ -202,20 +143,3 @@ def _features_in(output: Any, has_pooler: bool, takes_first_token: bool) -> Any:
     if hidden.dim() > 3:  # a convolutional model has a map of features, and no tokens
         return hidden.mean((2, 3))
     return hidden[:, 0] if takes_first_token else hidden.float().mean(1)
-
-
-def _download_config(name: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return str(with_retries(f"Looking up the model {name}", lambda: hf_hub_download(name, "config.json")))
-    except ShardmillError:
-        raise
-    except Exception as error:
-        raise DataError(f"The model {name} cannot be found: {error}") from None
-
-
-def _model_type_in(config: str) -> object:
-    with contextlib.suppress(FileNotFoundError, ValueError):  # loading the model will say what is wrong
-        return json.loads(Path(config).read_bytes()).get("model_type")
-    return None

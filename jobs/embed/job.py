@@ -38,13 +38,13 @@ from shardmill.jobs.embed.encoder import Encoder, Inputs
 from shardmill.jobs.embed.version_2 import settings_in_version_2
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.models.pretrained import helper_threads
 from shardmill.jobs.options import EmbedOptions, VectorType
 from shardmill.jobs.stored.samples import SampleReader, SampleRows, name_samples
 
 T = TypeVar("T")
 _UNIT_SAMPLES = 2048
 _BATCHES_AHEAD = 3
-_MOST_DECODERS = 16
 _NO_IMAGE, _UNREADABLE = "no image", "unreadable image"
 
 
@@ -110,7 +110,7 @@ class _Embed(BatchProcessor):
     def _embed(self, rows: SampleRows, images: Array) -> tuple[Array, Array]:
         """The vectors of the images that can be read, and for each sample whether it has one."""
         places, contents = np.flatnonzero(images != NONE), (member.data for member in rows.read(images=images))
-        threads = self.decoders or self._usual_decoders()
+        threads = self.decoders or helper_threads(self.encoder.is_on_a_gpu)
         ahead = max(_BATCHES_AHEAD * self.batch_size, 2 * threads)
         has_vector, batch, started = np.zeros(len(rows), bool), [], []
         with contextlib.closing(_prefetched(contents, len(places), self._prepare, threads, ahead)) as prepared:
@@ -131,10 +131,6 @@ class _Embed(BatchProcessor):
         except BadImage:
             return None
         return self.encoder.prepare(image)
-
-    def _usual_decoders(self) -> int:
-        """The default number of decoding threads: one without a GPU, since each core then has a worker of its own."""
-        return min(len(os.sched_getaffinity(0)), _MOST_DECODERS) if self.encoder.is_on_a_gpu else 1
 
 
 def embed_images(build: Build, options: EmbedOptions) -> None:
