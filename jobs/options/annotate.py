@@ -10,6 +10,7 @@ from shardmill.jobs.options.common import (
     DIR,
     IMAGE_FIELD,
     KEEP,
+    REMOTE_CODE,
     RESOLVED,
     ROOT,
     RUN,
@@ -17,12 +18,13 @@ from shardmill.jobs.options.common import (
     Inputs,
     JobOptions,
     MapFunction,
+    Precision,
 )
 from shardmill.jobs.options.declaration import Flag, as_list
 from shardmill.jobs.options.reading import ReadingOptions
 from shardmill.storage.location import Location
 
-_TEXT = "From the text"
+_TEXT, _MODEL = "From the text", "With --model"
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,11 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     signals: Annotated[
         bool, Flag(_TEXT, "Store the statistics and verdicts of the Gopher, C4 and FineWeb filters.")
     ] = False
-    language: Annotated[bool, Flag(_TEXT, "Store each text's language, and how sure that is.")] = False
+    language: Annotated[bool, Flag(_TEXT, "Store each text's language, and the share of it that is in that.")] = False
     model: Annotated[
         Location | None,
-        Flag(
-            _TEXT,
-            "Score each text with a fastText file, or a transformers model's Hub name or folder.",
-            "NAME",
-            RESOLVED,
-        ),
+        Flag(_TEXT, "Score each text with a fastText or transformers model: a path or a Hub name.", "NAME", RESOLVED),
     ] = None
-    name: Annotated[str | None, Flag(_TEXT, "What to call the model's score.", "NAME", RUN)] = None
-    label: Annotated[str | None, Flag(_TEXT, "Store the probability of this label of the model.", "LABEL")] = None
     map: Annotated[
         MapFunction | str | None,
         Flag(_TEXT, "Turns a dict of lists, with text and the attributes, into new ones.", "MODULE:FUNCTION", RESOLVED),
@@ -58,6 +53,16 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     text_field: Annotated[
         str | None, Flag(_TEXT, "A record's field, or an example's prompt or completion.  [default: text]", "F")
     ] = None
+    name: Annotated[str | None, Flag(_MODEL, "What to call the model's score.", "NAME", RUN)] = None
+    label: Annotated[str | None, Flag(_MODEL, "Store the probability of this label.", "LABEL")] = None
+    best_label: Annotated[bool, Flag(_MODEL, "Store the likeliest label, and its probability as NAME_score.")] = False
+    max_length: Annotated[
+        int | None, Flag(_MODEL, "Truncate each text to N of the model's tokens.  [default: the model's limit]", "N")
+    ] = None
+    precision: Annotated[Precision, Flag(_MODEL, "Compute in this type. auto is half precision only on a GPU.")] = (
+        "auto"
+    )
+    trust_remote_code: Annotated[bool, REMOTE_CODE] = False
     from_: Annotated[Inputs, Flag("Other files", "The files, folders or globs to join.", "FILE...", RESOLVED)] = ()
     on: Annotated[
         str | None,
@@ -91,7 +96,10 @@ class AnnotateOptions(ReadingOptions, JobOptions):
             require(not (self.split or self.text_field), "--split and --text-field go with a flag that reads the text.")
         require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
         require((self.model is None) == (self.name is None), "--model and --name go together.")
-        require(self.model is not None or self.label is None, "--label goes with --model.")
+        require(self.label is None or not self.best_label, "--label and --best-label exclude each other.")
+        for name in ("label", "best_label", "max_length", "precision", "trust_remote_code"):
+            is_given = getattr(self, name) != getattr(AnnotateOptions, name)
+            require(self.model is not None or not is_given, f"--{name.replace('_', '-')} goes with --model.")
         has_no_image_options = not self.upright and self.image_field is None
         require(self.images or has_no_image_options, "--upright and --image-field go with --images.")
         if self.joins_files:

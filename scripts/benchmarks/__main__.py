@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     checksums,
     choosing,
+    classifiers,
     fine_tuning,
     images,
     large_index,
@@ -37,6 +38,7 @@ ALL = [
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units, scale.many_appends),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, spans.spans, many_rows.many_rows),
     signals.signals,
+    *(classifiers.language, classifiers.fasttext_model),
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
     *(warc.warc_reading, warc.warc_tokenizing),
