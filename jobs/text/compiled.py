@@ -1,6 +1,6 @@
 """Loops that numba compiles, for work on each byte or word of a corpus, and the cache of their machine code.
 
-numba takes a quarter of a second to import, so import a module that uses this only where its job runs.
+numba takes 60 MB and a quarter of a second to import, so it waits for the first call. A driver often makes none.
 
 numba's own cache (`cache=True`) does not suit a cluster. It is found by the source's path, and code that is shipped to
 a node gets a path that lasts for one job. It is not read from a folder that cannot be written. And it numbers its files
@@ -25,9 +25,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
-from numba.core import caching, compiler, serialize
-
 from shardmill.base.arrays import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,9 +34,7 @@ _DIGEST_BYTES = 32
 
 def compiled(function: Function) -> Function:
     """Compile a function with numba when it is first called, or load it from the cache. It runs without the GIL."""
-    dispatcher = numba.njit(function, nogil=True)
-    dispatcher._cache = _Cache(function)
-    return cast(Function, dispatcher)
+    return cast(Function, _Deferred(function, {"nogil": True}, is_cached=True))
 
 
 def inlined(function: Function) -> Function:
@@ -48,7 +43,7 @@ def inlined(function: Function) -> Function:
     Such a helper cannot make an array. Reference counting is off in it, since that costs more than a small helper.
     """
     options = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(function, **options))
+    return cast(Function, _Deferred(function, options, is_cached=False))
 
 
 def read_only(array: Array) -> Array:
@@ -58,8 +53,41 @@ def read_only(array: Array) -> Array:
     return view
 
 
-class _Cache(caching.NullCache):  # type: ignore[misc]
+class _Deferred:
+    """Stands for a numba dispatcher, which is made on first use. numba types it as one, by its `_numba_type_`."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, bool], is_cached: bool) -> None:
+        self.py_func, self._options = function, options
+        self._cache = _Cache(function) if is_cached else None  # it hashes the sources now, as they were imported
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._dispatcher(*arguments, **named)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self._dispatcher._numba_type_
+
+    @property
+    def stats(self) -> Any:
+        return self._dispatcher.stats
+
+    @functools.cached_property
+    def _dispatcher(self) -> Any:
+        import numba
+
+        dispatcher = numba.njit(self.py_func, **self._options)
+        if self._cache:
+            dispatcher._cache = self._cache
+        # numba first types a variable that starts at 0 as that constant, and would compile a callee for it as well.
+        resolve = dispatcher.get_call_template
+        dispatcher.get_call_template = lambda types, named: resolve(tuple(map(numba.types.unliteral, types)), named)
+        return dispatcher
+
+
+class _Cache:
     """The machine code of one function. It is read from any of `_folders`, and written to the first that takes it."""
+
+    cache_path = None  # which numba's statistics ask for
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._source = Path(function.__code__.co_filename)
@@ -68,6 +96,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         self._identity = function.__module__, function.__code__.co_firstlineno, sources
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        from numba.core import compiler
+
         context.refresh()
         for path in self._paths(signature, context.codegen()):
             with contextlib.suppress(OSError):
@@ -78,6 +108,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
+        from numba.core import serialize
+
         if result.library.has_dynamic_globals:  # the code holds addresses of this process
             return
         data = serialize.dumps(result._reduce())
@@ -93,6 +125,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
                     unfinished.unlink()
 
     def _paths(self, signature: Any, codegen: Any) -> Iterator[Path]:
+        import numba
+
         tools = numba.__version__, sys.implementation.cache_tag, numba.config.BOUNDSCHECK
         key = repr([self._identity, str(signature), codegen.magic_tuple(), tools])  # the tuple names the processor
         name = f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.nbc"
