@@ -54,6 +54,7 @@ class _Signals(TextProcessor):
     """Computes the signals, and counts how the rows of each script fare."""
 
     command = "annotate --signals"
+    batch_values = 1 << 19  # each batch has a fixed cost for each of the many attributes
 
     def options(self) -> dict[str, object]:
         return {"method": _METHOD}

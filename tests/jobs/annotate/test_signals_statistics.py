@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shardmill.formats.rows.signals import STATISTICS
+from shardmill.formats.rows.signals import FILTERS, STATISTICS
 from shardmill.jobs.annotate.signals.characters import Characters
 from shardmill.jobs.annotate.signals.statistics import signals_of
 from shardmill.jobs.annotate.signals.word_cuts import word_cuts
@@ -115,6 +115,19 @@ def test_words_are_spacys(text, words):
 
 def test_a_row_has_the_script_of_most_of_its_text():
     assert signals_of(list(SCRIPTS.values()))["main_script"] == list(SCRIPTS)
+
+
+@pytest.mark.parametrize(
+    ("line", "verdicts"),
+    [
+        ("Это руководство описывает установку системы на компьютер номер {}.", [False, True, True]),
+        ("本手册介绍如何在第{}台计算机上安装系统。安装之前，请先备份所有重要的数据。", [False, False, False]),
+        ("คู่มือนี้อธิบายวิธีติดตั้ง ระบบบนคอมพิวเตอร์ เครื่องที่ {} ของคุณ", [False, True, False]),
+    ],
+)
+def test_other_scripts_fare_as_the_manual_says(line, verdicts):
+    found = signals_of(["\n".join(map(line.format, range(9)))])
+    assert [found[verdict][0] for verdict in FILTERS] == verdicts
 
 
 def test_windows_line_ends_change_nothing_also_where_a_long_row_is_sliced(monkeypatch):
