@@ -37,7 +37,7 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     signals: Annotated[
         bool, Flag(_TEXT, "Store the statistics and verdicts of the Gopher, C4 and FineWeb filters.")
     ] = False
-    language: Annotated[bool, Flag(_TEXT, "Store each text's language, and the share of it that is in that.")] = False
+    language: Annotated[bool, Flag(_TEXT, "Store each text's language, and that language's share of it.")] = False
     model: Annotated[
         Location | None,
         Flag(_TEXT, "Score each text with a fastText or transformers model: a path or a Hub name.", "NAME", RESOLVED),

@@ -47,14 +47,32 @@ class _Arguments(NamedTuple):
     sampling: float
 
 
-def read_labels(source: Source) -> list[str]:
-    """A classifier's labels, without their prefix. Raises unless the file is whole, and of a supervised model."""
+class PlainLayout(NamedTuple):
+    """Where the parts of a model lie that has no subwords, no quantization, and a softmax."""
+
+    words: int
+    word_ngrams: int
+    buckets: int
+    dimensions: int
+    dictionary_start: int
+    dictionary_stop: int
+    inputs_start: int
+    outputs_start: int
+
+
+class Contents(NamedTuple):
+    labels: list[str]  # without their prefix
+    layout: PlainLayout | None  # if the model is of that kind
+
+
+def read_contents(source: Source) -> Contents:
+    """What a classifier's file holds. Raises unless it is whole, and of a supervised model."""
     with source.open() as file:
         if not (start := file.read(32)).startswith(_MAGIC):
             advice = next(advice for signature, advice in _OTHER_FILES.items() if start.startswith(signature))
             raise DataError(f"{source} is not a fastText model. {advice if start else 'It is empty.'}")
         file.seek(len(_MAGIC))
-        return _Walk(source, file).labels()
+        return _Walk(source, file).contents()
 
 
 class _Walk:
@@ -63,7 +81,7 @@ class _Walk:
     def __init__(self, source: Source, file: BinaryIO) -> None:
         self._source, self._file = source, file
 
-    def labels(self) -> list[str]:
+    def contents(self) -> Contents:
         arguments = self._arguments()
         entries, words, label_count, _tokens, kept_ngrams = self._unpack("iiiqq")
         self._expect(words >= 0 and label_count >= 0 and entries == words + label_count, "dictionary")
@@ -72,19 +90,24 @@ class _Walk:
                 f"{self._source} has {label_count} label{'s' * (not label_count)}, so it cannot tell texts apart. "
                 f"Train it on lines of several kinds, each with a label such as {FASTTEXT_PREFIX}hq."
             )
+        dictionary_start = self._file.tell()
         for start, stop in ranges(0, words, _ENTRIES_AT_ONCE):
             self._entries(stop - start)
         labels = re.findall(_ENTRY, self._entries(label_count), re.DOTALL)
         self._expect(all(is_label == b"\1" for _, is_label in labels), "dictionary")
+        dictionary_stop = self._file.tell()
         self._skip(8 * max(kept_ngrams, 0))
 
-        [is_quantized] = self._unpack("?")
-        self._matrix(
-            words + (arguments.buckets if kept_ngrams < 0 else kept_ngrams), arguments.dimensions, is_quantized
-        )
+        [is_quantized], input_rows = self._unpack("?"), words + (arguments.buckets if kept_ngrams < 0 else kept_ngrams)
+        inputs_start = self._matrix(input_rows, arguments.dimensions, is_quantized)
         [has_quantized_output] = self._unpack("?")
-        self._matrix(label_count, arguments.dimensions, is_quantized and has_quantized_output)
-        return [label.decode(errors="replace").removeprefix(FASTTEXT_PREFIX) for label, _ in labels]
+        outputs_start = self._matrix(label_count, arguments.dimensions, is_quantized and has_quantized_output)
+
+        names = [label.decode(errors="replace").removeprefix(FASTTEXT_PREFIX) for label, _ in labels]
+        if is_quantized or kept_ngrams >= 0 or arguments.longest_subword > 0 or arguments.loss != _SOFTMAX:
+            return Contents(names, None)
+        sizes = words, arguments.word_ngrams, arguments.buckets, arguments.dimensions
+        return Contents(names, PlainLayout(*sizes, dictionary_start, dictionary_stop, inputs_start, outputs_start))
 
     def _arguments(self) -> _Arguments:
         [version], arguments = self._unpack("i"), _Arguments(*self._unpack("12id"))
@@ -107,17 +130,21 @@ class _Walk:
         self._file.seek(start + found.end())
         return found[0]
 
-    def _matrix(self, rows: int, columns: int, is_quantized: bool) -> None:
+    def _matrix(self, rows: int, columns: int, is_quantized: bool) -> int:
+        """Step over a matrix, and give where it starts behind its shape."""
         has_norms = is_quantized and self._unpack("?")[0]
         self._expect(self._unpack("qq") == (rows, columns) and columns > 0, "weights")
-        if not is_quantized:
-            return self._skip(4 * rows * columns)
-        [code_bytes] = self._unpack("i")
-        self._skip(code_bytes)
-        self._expect(code_bytes == rows * self._quantizer(columns), "weights")
+        start = self._file.tell()
+        if is_quantized:
+            [code_bytes] = self._unpack("i")
+            self._skip(code_bytes)
+            self._expect(code_bytes == rows * self._quantizer(columns), "weights")
+        else:
+            self._skip(4 * rows * columns)
         if has_norms:
             self._skip(rows)
             self._quantizer(1)
+        return start
 
     def _quantizer(self, columns: int) -> int:
         """Step over a product quantizer, and give the number of its parts."""

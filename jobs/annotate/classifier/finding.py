@@ -6,8 +6,8 @@ import re
 
 from shardmill.base.errors import DataError, listing, require
 from shardmill.base.extras import require_extra
-from shardmill.jobs.annotate.classifier.fasttext_file import read_labels
-from shardmill.jobs.annotate.classifier.fasttext_model import FastTextClassifier
+from shardmill.jobs.annotate.classifier.fasttext_file import read_contents
+from shardmill.jobs.annotate.classifier.fasttext_model import FastTextClassifier, PlainFastTextClassifier
 from shardmill.jobs.annotate.classifier.model import Classifier
 from shardmill.jobs.annotate.classifier.transformers_model import TransformersClassifier
 from shardmill.jobs.models.files import ModelFile
@@ -78,4 +78,7 @@ def _check_fasttext_command(options: AnnotateOptions) -> None:
 
 
 def _fasttext(source: Source, on_the_hub: tuple[Repository, str] | None = None) -> Classifier:
-    return FastTextClassifier(labels=read_labels(source), file=ModelFile.of(source, on_the_hub))
+    (labels, layout), file = read_contents(source), ModelFile.of(source, on_the_hub)
+    if layout:
+        return PlainFastTextClassifier(labels=labels, file=file, layout=layout)
+    return FastTextClassifier(labels=labels, file=file)

@@ -63,6 +63,7 @@ class _Score(TextProcessor):
 
     command = "annotate --model"
     unit_values = 1 << 23  # seconds of fastText's work
+    batch_values = 1 << 19
 
     model: Classifier
     name: str

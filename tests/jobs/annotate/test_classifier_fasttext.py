@@ -19,7 +19,8 @@ from werkzeug import Request, Response
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.dataset import Dataset
-from shardmill.jobs.annotate.classifier.fasttext_file import read_labels
+from shardmill.jobs.annotate.classifier.fasttext_file import read_contents
+from shardmill.jobs.annotate.classifier.fasttext_model import PlainFastTextClassifier
 from shardmill.jobs.annotate.classifier.finding import find_classifier
 from shardmill.jobs.annotate.classifier.labels import plain_label
 from shardmill.jobs.options import AnnotateOptions
@@ -48,6 +49,7 @@ def models(tmp_path_factory):
     quality.save_model(str(folder / "quality.bin"))
     quality.quantize(cutoff=300, qnorm=True, dsub=4)
     quality.save_model(str(folder / "quality.ftz"))
+    trained(folder, {"cc": TOPICS["other"], "hq": TOPICS["grain"]}, wordNgrams=3).save_model(str(folder / "plain.bin"))
     topics = trained(folder, TOPICS, loss="hs")
     topics.set_matrices(topics.get_input_matrix(), 9 * topics.get_output_matrix())  # to be sure of some texts
     topics.save_model(str(folder / "topics.bin"))
@@ -78,7 +80,7 @@ def by_the_library(model, texts):
     return [dict(zip(*loaded.predict(text.replace("\n", " "), k=-1), strict=True)) for text in texts]
 
 
-@pytest.mark.parametrize("file", ["quality.bin", "quality.ftz"])
+@pytest.mark.parametrize("file", ["quality.bin", "quality.ftz", "plain.bin"])
 def test_the_positive_label_is_taken_and_its_scores_are_those_of_the_library(path, rows, models, file):
     summary = annotate(path, models / file)
     assert values(path) == [each["__label__hq"] for each in by_the_library(models / file, rows)]
@@ -105,9 +107,31 @@ def test_the_best_label_is_stored_as_a_string_beside_its_score(path, rows, model
     assert summary.findings["labels"] == {label: values(path, "topic").count(label) for label in TOPICS}
 
 
-def test_all_of_a_text_is_read_past_newlines_and_fasttexts_own_end_of_line(tokenize, models):
+@pytest.mark.parametrize("settings", [{"dim": 37}, {"wordNgrams": 1, "minCount": 200}], ids=["bigrams", "without </s>"])
+def test_the_compiled_loops_give_the_probabilities_of_the_library(tmp_path, settings):
+    library, rng = trained(tmp_path, TOPICS, **settings), random.Random(1)
+    library.save_model(str(tmp_path / "model.bin"))
+    model = find_classifier(AnnotateOptions("unused", model=tmp_path / "model.bin", name="x"))
+    assert isinstance(model, PlainFastTextClassifier)
+    pieces = [*WORDS, "__label__night", "__label__x", "__label_", "a</s>", "whea", "wheats", "\0", "\v", "\f", "\x1c"]
+    texts = ["", "a", "a b c", *(hard_text(rng) + " ".join(rng.choices(pieces, k=n)) for n in range(200))]
+    wanted = [dict(zip(*library.predict(text.replace("\n", " "), k=-1), strict=True)) for text in texts]
+    for number, label in enumerate(library.labels):
+        assert model.predict(texts, number).scores.tolist() == [each.get(label, 0) for each in wanted]
+    best = [library.labels.index(max(each, key=each.get)) if each else -1 for each in wanted]
+    assert model.predict(texts, None).labels.tolist() == best
+
+
+def test_a_plain_model_that_gives_nan_is_refused(path, models, tmp_path):
+    (bad := tmp_path / "bad.bin").write_bytes((models / "plain.bin").read_bytes()[:-4] + np.float32("nan").tobytes())
+    with pytest.raises(DataError, match="gives NaN"):
+        annotate(path, bad)
+
+
+@pytest.mark.parametrize("file", ["quality.bin", "plain.bin"])
+def test_all_of_a_text_is_read_past_newlines_and_fasttexts_own_end_of_line(tokenize, models, file):
     path = tokenize(["vu wheat flour", "vu\nwheat\r\nflour\n", "vu </s> wheat flour", "</s> </s>\nvu wheat flour"]).path
-    annotate(path, models / "quality.bin")
+    annotate(path, models / file)
     assert len(set(values(path))) == 1
 
 
@@ -161,7 +185,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(models, tmp_path, file):
     for size in [*range(4, 120), *random.Random(0).sample(range(120, len(data)), 150), len(data) - 1]:
         (cut := tmp_path / "cut.bin").write_bytes(data[:size])
         with pytest.raises(DataError, match=f"ends within the model, after {size:,} bytes"):
-            read_labels(Source.at(str(cut)))
+            read_contents(Source.at(str(cut)))
 
 
 def with_number_at(offset, number):
@@ -250,7 +274,7 @@ def test_a_url_or_a_folder_gives_the_same_model_as_its_file(path, rows, models, 
     (tmp_path / "clone").mkdir()
     shutil.copy(models / "quality.bin", tmp_path / "clone/model.bin")
     assert annotate(path, tmp_path / "clone").status == "unchanged"
-    with pytest.raises(UsageError, match="several models: 'quality.bin', 'quality.ftz', 'topics.bin'"):
+    with pytest.raises(UsageError, match="several models: 'plain.bin', 'quality.bin', 'quality.ftz', 'topics.bin'"):
         annotate(path, models)
 
 
