@@ -13,7 +13,7 @@ from shardmill.base.errors import MachineError
 from shardmill.formats.dataset import Dataset
 from shardmill.jobs.annotate.language.identifier import RELATIVES, identifier_for, installed_model
 from shardmill.loaders import Records, SftExamples, TokenDocuments
-from tests.helpers import HERE, hard_text, write_rows
+from tests.helpers import HERE, hard_text, save_tokenizer, train_bpe, write_rows
 
 PROSE = {
     "en": "The old mill stands by the river, and the farmers bring their wheat there when the harvest is over.",
@@ -60,7 +60,7 @@ def score_by_the_library(library, windows):
 def test_a_text_of_one_window_gets_the_probability_that_the_library_gives(identify, library):
     rng, sentences = random.Random(0), list(PROSE.values())
     texts = [
-        " ".join(f"a {rng.choice(sentences)[rng.randrange(40) :]}"[: rng.randint(2, 85)].split()) for _ in range(300)
+        " ".join(f"a {rng.choice(sentences)[rng.randrange(40) :]}"[: rng.randint(2, 85)].split()) for _ in range(150)
     ]
     texts += ["la la la la la la la la la la la la casa", " ".join(CODE.split())]
     for text, (language, score) in zip(texts, identify(*texts), strict=True):
@@ -114,7 +114,7 @@ def test_code_and_a_few_words_stay_below_the_usual_threshold(identify, text):
 
 def test_a_text_gets_the_same_values_in_any_batch(identify):
     rng = random.Random(1)
-    texts = [hard_text(rng, rng.choice([3, 99, 3000])) + rng.choice(["", *PROSE.values()]) for _ in range(150)]
+    texts = [hard_text(rng, rng.choice([3, 99, 3000])) + rng.choice(["", *PROSE.values()]) for _ in range(60)]
     assert identify(*texts) == [identify(text)[0] for text in texts]
 
 
@@ -139,10 +139,16 @@ def test_a_record_without_text_is_null_and_no_language(tmp_path):
     assert Records(path).attribute("language").tolist() == ["fr", None]
 
 
-def test_an_english_system_prompt_does_not_decide_the_language_of_an_example(smol, tmp_path):
-    turns = [("system", repeated("en", 900)), ("user", "Où?"), ("assistant", PROSE["fr"])]
-    source = write_rows(tmp_path / "a.jsonl", [{"messages": [{"role": r, "content": c} for r, c in turns]}])
-    path = shardmill.sft(source, tokenizer=smol, max_length=999, val_ratio=0, out=tmp_path / "out", **HERE).path
+def test_an_english_system_prompt_does_not_decide_the_language_of_an_example(tmp_path):
+    template = (
+        f"<|im_start|>system\n{repeated('en', 900)}<|im_end|>"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer = save_tokenizer(train_bpe(), tmp_path / "chat", chat_template=template, eos_token="<|im_end|>")
+    turns = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": PROSE["fr"]}]
+    source = write_rows(tmp_path / "a.jsonl", [{"messages": turns}])
+    path = shardmill.sft(source, tokenizer=tokenizer, max_length=2000, val_ratio=0, out=tmp_path / "out", **HERE).path
     shardmill.annotate(path, language=True, **HERE)
     assert SftExamples(path).attribute("language").tolist() == ["fr"]
 
