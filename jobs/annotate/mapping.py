@@ -7,6 +7,7 @@ The function is handed every attribute, and the batch notes which of them it rea
 that a later `--overwrite` of one is noticed.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute, ValueType
 from shardmill.formats.dataset.lineage import is_carried
-from shardmill.formats.rows.attributes import BUILT_IN, require_attribute, rows_covered
+from shardmill.formats.rows.attributes import BUILT_IN
+from shardmill.formats.rows.partial import require_values
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs.annotate.text_processor import TextProcessor, Texts
 from shardmill.jobs.attach.columns import Computation
@@ -34,11 +36,14 @@ from shardmill.jobs.rows.filters import blame
 from shardmill.jobs.rows.values import as_plain
 from shardmill.jobs.stored.rows import RowReader, Rows
 
-_TRIAL_ROWS = 32
+_TRIAL_ROWS, _MOST_TRIAL_ROWS = 32, 1 << 14
+# The function may be a slow model, so a small dataset must use every worker, and a kill must lose little.
+_SMALLEST_UNIT, _LARGEST_UNIT, _FEWEST_UNITS = 1 << 16, 1 << 22, 64
 _VECTOR: ValueType = "float32 vector"
 _OUTPUTS = "outputs"  # among an attribute's facts: each name that its function gives, and whether that is a vector
 _READS, _FAILED, _CALLED = "reads ", "failed", "called"  # findings
 _ONE_TYPE = f"Let {USER_CODE} give numbers, booleans, strings or lists of numbers, and None where it has no value."
+_ALL_FAILED = f"{USER_CODE} has failed. Run without --skip-errors to see why."
 
 Columns = dict[str, list[Any]]
 
@@ -100,8 +105,8 @@ class _Batch(dict[str, list[Any]]):
         self._read.add(key)
 
 
-class _NotExtended(DataError):
-    """The function has asked for an attribute that does not cover its rows. That is no fault of one row."""
+class _OutOfDate(DataError):
+    """The function has asked for an attribute that lacks some of its rows. That is no fault of one row."""
 
 
 @dataclass(kw_only=True)
@@ -109,7 +114,6 @@ class _Map(TextProcessor):
     """Calls the user's function on each batch."""
 
     command = "annotate --map"
-    unit_values = 1 << 22
 
     function: UserFunction
     function_name: str
@@ -124,6 +128,11 @@ class _Map(TextProcessor):
     def arguments(self) -> str:
         return f" {self.function_name}"
 
+    def reader(self, dataset: Dataset, split: str) -> RowReader[Any]:
+        reader = super().reader(dataset, split)
+        reader.unit_values = min(max(reader.split.value_count // _FEWEST_UNITS, _SMALLEST_UNIT), _LARGEST_UNIT)
+        return reader
+
     def settings(self) -> object:
         return [self.skip_errors, {name: attribute.content for name, attribute in self._offered.items()}]
 
@@ -137,7 +146,7 @@ class _Map(TextProcessor):
         """Call the function on the first rows, to learn the names that it gives, and which are vectors."""
         names = self.scope.names or list(self.dataset.manifest.splits)
         reader = max((self.reader(self.dataset, name) for name in names), key=lambda each: len(each.split))
-        trial = RowRange(0, min(_TRIAL_ROWS, len(reader.split)), 0)
+        reader.batch_rows, trial = _TRIAL_ROWS, RowRange(0, min(_MOST_TRIAL_ROWS, len(reader.split)), 0)
         [outputs] = build.workers.run_unchecked(partial(self._outputs_of, reader), [trial])
         return outputs
 
@@ -164,7 +173,7 @@ class _Map(TextProcessor):
             attribute.facts[_OUTPUTS] = self.outputs
         if failed := findings[_FAILED].count:
             if failed == findings[_CALLED].count and not attributes.keys() <= stored.keys():
-                raise NothingToStore(f"On every row, {USER_CODE} has failed. Run without --skip-errors to see why.")
+                raise NothingToStore(f"On every row, {_ALL_FAILED}")
             build.outcome.remarks.append(f"Null, since {USER_CODE} failed on them: {failed:,} rows.")
             build.outcome.findings["failed"] = failed
 
@@ -175,18 +184,35 @@ class _Map(TextProcessor):
         return {name: each for name, each in attributes if name not in self.outputs and name != "text"}
 
     def _outputs_of(self, reader: RowReader[Any], unit: RowRange) -> dict[str, bool]:
-        rows = next(reader.batches(unit))
-        inputs = self._inputs([text or "" for text in self.texts.read(rows)], rows)
-        columns = self._call(inputs, rows, range(len(rows)), set(), [])
-        if not columns:
+        """Call the function on one small batch after the other, until each of its keys has had a value."""
+        examples: dict[str, Any] = {}
+        texts_read, failed = 0, list[int]()
+        for rows in reader.batches(unit):
+            texts, has_text = self.texts.read(rows)
+            if texts:
+                texts_read, rows = texts_read + len(texts), rows.only(has_text)
+                for name, values in self._call(
+                    self._inputs(texts, rows), rows, range(len(rows)), set(), failed
+                ).items():
+                    examples[name] = next((each for each in [examples.get(name), *values] if each is not None), None)
+            if texts_read > len(failed) and None not in examples.values():
+                break
+        if not texts_read:
+            raise self.texts.lacking_in(reader, f"None of the first {unit.stop:,} records")
+        if texts_read == len(failed):
+            raise UserCodeDataError(f"On the first {texts_read:,} rows, {_ALL_FAILED}")
+        if not examples:
             raise UserCodeDataError(f"On the first rows, {USER_CODE} gives no new attribute. {_ONE_TYPE}")
-        return {name: any(isinstance(value, list) for value in values) for name, values in columns.items()}
+        return {name: isinstance(example, list) for name, example in examples.items()}
 
     def _inputs(self, texts: list[str], rows: Rows) -> Columns:
-        """The text, and each attribute that covers these rows."""
-        split, needed = rows.reader.split.stored_name, int(rows.numbers[-1]) + 1
-        names = [name for name in (*BUILT_IN, *self._offered) if rows_covered(self.dataset, name, split) >= needed]
-        return {"text": texts, **{name: rows.attribute(name).tolist() for name in names}}
+        """The text, and each attribute that is up to date for these rows."""
+        inputs: Columns = {"text": texts}
+        for name in (*BUILT_IN, *self._offered):
+            with contextlib.suppress(_OutOfDate):
+                self._require(rows, name)
+                inputs[name] = rows.attribute(name).tolist()
+        return inputs
 
     def _call(self, inputs: Columns, rows: Rows, places: range, read: set[str], failed: list[int]) -> Columns:
         """The function's values for some of a batch's rows. If it raises, halving the rows finds the one to blame."""
@@ -196,7 +222,7 @@ class _Map(TextProcessor):
         lists = dict(dict.items(batch))
         try:
             result = self.function(batch)
-        except _NotExtended:
+        except _OutOfDate:
             raise
         except Exception as error:
             cause = blame(error, given).cause
@@ -218,9 +244,12 @@ class _Map(TextProcessor):
     def _require(self, rows: Rows, name: str) -> None:
         if name in self._offered:
             try:
-                require_attribute(self.dataset, name, rows.reader.split.stored_name, int(rows.numbers[-1]) + 1)
+                first, last = rows.numbers[[0, -1]].tolist()
+                require_values(self.dataset, name, rows.reader.split.stored_name, first, last + 1)
+            except DamagedData:
+                raise
             except DataError as error:
-                raise _NotExtended(str(error)) from None
+                raise _OutOfDate(str(error)) from None
 
     def _new_columns(
         self, result: object, given: Columns, lists: Columns, place_of: Callable[[int], str], first_row: int

@@ -1,17 +1,19 @@
 """What `annotate --signals`, `--language`, `--model` and `--map` share: reading each row's text, in any dataset."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.formats.rows.splits import Split
 from shardmill.jobs.attach.attaching import PendingAttachment
 from shardmill.jobs.attach.columns import Computation
-from shardmill.jobs.attach.processor import BatchProcessor, Findings, Result
+from shardmill.jobs.attach.processor import BatchProcessor, Findings, Result, with_gaps
 from shardmill.jobs.attach.scope import Scope
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.frame.findings import Finding
@@ -51,23 +53,29 @@ class Texts:
             TokenReader(dataset, next(iter(dataset.manifest.splits))).require_text()
         return cls(Scope.of(dataset, as_list(options.split)), field)
 
-    def read(self, rows: Rows) -> list[str | None]:
-        """Each row's text, or None for a record that has none."""
+    def read(self, rows: Rows) -> tuple[list[str], Array]:
+        """The texts of a batch, and which rows have one. Only a record can lack it."""
         if (length := int(rows.offsets[-1] - rows.offsets[0])) > LONGEST_ROW:
             raise DataError(
                 f"{rows.reader.place_of(int(rows.numbers[0]))}: the row's length is {length:,}, and annotate takes at "
                 f"most {LONGEST_ROW:,}. Make a selection of the shorter rows, and name it with --split."
             )
         if not isinstance(rows, RecordRows):
-            return list(rows.text_of(_PARTS_OF_AN_EXAMPLE[self.field]))  # type: ignore[attr-defined]
-        texts: list[str | None] = []
+            return rows.text_of(_PARTS_OF_AN_EXAMPLE[self.field]), np.ones(len(rows), bool)  # type: ignore[attr-defined]
+        values = []
         for number, record in zip(rows.numbers.tolist(), rows.records, strict=True):
             try:
-                value = find_field(record, self.field)
+                values.append(find_field(record, self.field))
             except Unreadable as error:
                 raise DataError(f"{rows.reader.place_of(number)}: {error}.") from None
-            texts.append(value if isinstance(value, str) else None)
-        return texts
+        has_text = np.array([isinstance(value, str) for value in values], bool)
+        return list(compress(values, has_text)), has_text
+
+    def lacking_in(self, reader: RowReader[Any], which: str) -> NothingToStore:
+        """The error for records of which none has the field. `which` is the subject of its sentence."""
+        [record] = next(reader.batches(RowRange(0, 1, 0))).records
+        fields = f" The first one has {listing(list(map(str, record)), 30)}." if isinstance(record, dict) else ""
+        return NothingToStore(f"{which} has text in {self.field!r}.{fields} Name a field with --text-field.")
 
 
 @dataclass(kw_only=True)
@@ -88,7 +96,7 @@ class TextProcessor(BatchProcessor):
         raise NotImplementedError
 
     def compute(self, texts: list[str], rows: Rows) -> Result:
-        """The attributes of a batch. A record that has no text comes as an empty one, and its values are discarded."""
+        """The attributes of those rows of a batch that have a text. There is at least one."""
         raise NotImplementedError
 
     def arguments(self) -> str:
@@ -114,22 +122,18 @@ class TextProcessor(BatchProcessor):
         return reader
 
     def __call__(self, rows: Rows) -> Result:
-        texts = self.texts.read(rows)
-        has_text = np.array([text is not None for text in texts], bool)
-        result = self.compute([text or "" for text in texts], rows)
+        texts, has_text = self.texts.read(rows)
+        result = self.compute(texts, rows.only(has_text)) if texts else Result(dict.fromkeys(self.attributes, ()))
         findings = {_READ: Finding(len(rows)), _WITHOUT_TEXT: Finding.of(rows.numbers[~has_text]), **result.findings}
         if has_text.all():
             return replace(result, findings=findings)
-        values = {
-            name: [value if is_kept else None for value, is_kept in zip(_as_list(own), has_text.tolist(), strict=True)]
-            for name, own in result.values.items()
-        }
-        return Result(values, result.tables, findings)
+        return Result({name: with_gaps(own, has_text) for name, own in result.values.items()}, result.tables, findings)
 
     def finish(self, build: Build, attributes: dict[str, Attribute], findings: Findings) -> None:
         assert build.existing
         flags = "".join(f" --split {name}" for name in self.scope.names)
-        flags += f" --text-field {self.texts.field}" if self.texts.field != "text" else ""
+        if self.texts.field != "text" or build.existing.manifest.kind == "sft":  # where the default can be another
+            flags += f" --text-field {self.texts.field}"
         for attribute in attributes.values():
             attribute.made_from += self.arguments() + flags
         self._report_rows_without_text(build, build.existing, findings.pop(_READ, Finding()).count, findings)
@@ -138,18 +142,12 @@ class TextProcessor(BatchProcessor):
     def _report_rows_without_text(self, build: Build, dataset: Dataset, read: int, findings: Findings) -> None:
         if not (lacking := findings.pop(_WITHOUT_TEXT, Finding())):
             return
-        split = Split(dataset, self.scope.name_in("train"))
+        split = Split(dataset, self.scope.name_in("train"))  # records have no other split
         if lacking.count == read == len(split):
             build.discard_work()
-            [record] = next(super().reader(dataset, split.name).batches(RowRange(0, 1, 0))).records
-            fields = f" The first one has {listing(list(map(str, record)), 30)}." if isinstance(record, dict) else ""
-            raise NothingToStore(f"No record has text in {self.texts.field!r}.{fields} Name one with --text-field.")
+            raise self.texts.lacking_in(self.reader(dataset, split.name), "No record")
         place = dataset.provenance.describe(split.stored, lacking.first_rows[0])
         build.outcome.remarks.append(
             f"Null, since they have no text in {self.texts.field!r}: {lacking.count:,} records, the first from {place}."
         )
         build.outcome.findings["without_text"] = lacking.count
-
-
-def _as_list(values: Any) -> list[Any]:
-    return values.tolist() if isinstance(values, np.ndarray) else list(values)

@@ -105,7 +105,7 @@ class ProcessUnit:
             for result, stored_rows, is_computed in self._results(unit):
                 for name, type_ in types.items():
                     if isinstance(type_, Inferred):
-                        values = _with_gaps(result.values[name], is_computed)
+                        values = with_gaps(result.values[name], is_computed)
                         inferring[name].append(self.reader.split.stored_name, values, stored_rows, are_cells=False)
                     else:
                         writers[table_of(name)].append(
@@ -139,7 +139,7 @@ class ProcessUnit:
             yield Result({name: [] for name in self.processor.attributes}), last_gap, np.zeros(len(last_gap), bool)
 
 
-def _with_gaps(values: Any, is_computed: Array) -> list[Any]:
+def with_gaps(values: Any, is_computed: Array) -> list[Any]:
     """The values of the computed rows, with None for each other row."""
-    remaining = iter(values)
+    remaining = iter(values.tolist() if isinstance(values, np.ndarray) else values)
     return [next(remaining) if has_one else None for has_one in is_computed.tolist()]

@@ -23,6 +23,7 @@ _INPUTS = "inputs"  # the name under which a stored command has the hash of its 
 _HASHED = {
     "files": "other files, or with files that have changed since",
     "map": "another --map function, or before its code or values changed",
+    "weights": "another model, or one whose files have changed since",
     "chat_template": "another chat_template",
     "tokenizer_files": "other tokenizer files",
     "layout": "files that have changed since, or were described in another way",

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import Values, attribute_named, read_values, require_attribute, rows_covered
-from shardmill.formats.rows.partial import outgrown_selection
+from shardmill.formats.rows.partial import require_values
 from shardmill.jobs.sql.expression import Path, RowExpression
 
 _QUOTING = "Text stands in 'single quotes', and a name with a dash or a space in \"double quotes\"."
@@ -44,21 +43,11 @@ class AttributeColumns:
 
     def read(self, split: str, start: int, stop: int) -> dict[Path, Any]:
         """An Arrow array for each path in the expression, over a range of a stored split's rows."""
-        self._refuse_uncomputed_rows(split, start, stop)
+        for name in self.names.values():
+            require_values(self.dataset, name, split, start, stop)
         return {
             path: as_arrow(read_values(self.dataset, name, split, start, stop)) for path, name in self.names.items()
         }
-
-    def _refuse_uncomputed_rows(self, split: str, start: int, stop: int) -> None:
-        for name, attribute in self.dataset.manifest.attributes.items():
-            if name in self.names.values():
-                require_attribute(self.dataset, name, split, stop)
-                if selection := outgrown_selection(self.dataset, attribute, split, start, stop):
-                    raise DataError(
-                        f"The attribute {name!r} was computed on the selection {selection!r} alone, which has since "
-                        "gained rows that have no value. Run its command again with --overwrite. It is from "
-                        f"{attribute.made_from}"
-                    )
 
 
 def as_arrow(values: Values) -> Any:

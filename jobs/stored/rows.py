@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy
+from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import attribute_at
@@ -40,6 +40,12 @@ class Rows:
     def numbers(self) -> Array:
         """The rows' numbers in their stored split, by which attributes, banks and messages know them."""
         return self.reader.split.stored_rows(np.arange(self.start, self.stop))
+
+    def only(self, is_wanted: Array) -> "Rows":
+        """Some of the rows, for their numbers and attributes. Their content cannot be read through the result."""
+        rows = Rows(self.reader, self.start, offsets_of(np.diff(self.offsets)[is_wanted]))
+        rows.numbers = self.numbers[is_wanted]
+        return rows
 
     def attribute(self, name: str) -> Array:
         """The rows' values of an attribute, as the loaders' `attribute` gives them."""

@@ -130,6 +130,8 @@ def test_rows_that_a_selection_gains_are_never_dropped_for_lack_of_a_value(numbe
     choose("few", "n < 30", overwrite=True)
     with pytest.raises(DataError, match="has since gained rows"):
         choose("final", "size > 0")
+    with pytest.raises(DataError, match="has since gained rows"):
+        annotate(path, lambda batch: {"large": [bool(size) for size in batch["size"]]})
     with pytest.raises(DataError, match="when that had other rows. Pass --overwrite"):
         annotate(path, seen.function(), split="few")
     annotate(path, seen.function(), split="few", overwrite=True)
@@ -232,14 +234,25 @@ def test_with_skip_errors_only_the_failing_rows_get_null(numbered):
     assert summary.findings["failed"] == 3
 
 
+def test_the_first_rows_need_not_have_values(numbered):
+    path = numbered(range(100))
+    annotate(path, lambda batch: {"late": [[n, n] if n > 70 else None for n in batch["n"]]})
+    assert values(path, "late")[71].tolist() == [71, 71]
+    annotate(path, lambda batch: {"x": [n // (n // 40) for n in batch["n"]]}, skip_errors=True)
+    assert values(path, "x") == [n // (n // 40) if n >= 40 else None for n in range(100)]
+    with pytest.raises(DataError, match="On the first 100 rows, the map function has failed"):
+        annotate(path, lambda batch: 1 / 0, skip_errors=True)
+
+
 def test_records_are_read_by_a_field_and_those_without_it_are_counted(tmp_path):
     rows = [{"page": {"body": "wheat"}}, {"page": {}}, {"page": {"body": 7}}, {"page": {"body": "水車"}}]
     path = shardmill.records(write_rows(tmp_path / "a.jsonl", rows), out=tmp_path / "out", **HERE).path
 
     def sizes(batch):
+        assert all(batch["text"])
         return {"size": list(map(len, batch["text"]))}
 
-    with pytest.raises(DataError, match="No record has text in 'text'. The first one has 'page'"):
+    with pytest.raises(DataError, match="None of the first 4 records has text in 'text'. The first one has 'page'"):
         annotate(path, sizes)
     summary = annotate(path, sizes, text_field="page.body")
     assert Records(path).attribute("size").tolist() == [5, None, None, 2]

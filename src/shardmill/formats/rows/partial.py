@@ -6,8 +6,10 @@ row, whether it was computed, and no condition may use it while its selection ho
 """
 
 from shardmill.base.arrays import ranges
+from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
+from shardmill.formats.rows.attributes import require_attribute
 from shardmill.formats.rows.splits import Split
 
 COMPUTED = "computed in {split}"  # the evidence that says of each row of a stored split whether it was computed
@@ -25,3 +27,14 @@ def outgrown_selection(dataset: Dataset, attribute: Attribute, split: str, start
             if any((held(*block) & ~computed.fetch(*block)).any() for block in ranges(start, stop, _BLOCK_ROWS)):
                 return str(name)
     return None
+
+
+def require_values(dataset: Dataset, name: str, split: str, start: int, stop: int) -> None:
+    """Raise unless an attribute is up to date for these stored rows, so that a job may decide something by it."""
+    require_attribute(dataset, name, split, stop)
+    attribute = dataset.manifest.attributes.get(name)
+    if attribute and (selection := outgrown_selection(dataset, attribute, split, start, stop)):
+        raise DataError(
+            f"The attribute {name!r} was computed on the selection {selection!r} alone, which has since gained rows "
+            f"that have no value. Run its command again with --overwrite. It is from {attribute.made_from}"
+        )
