@@ -20,11 +20,16 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",  # torch's threads spin while they wait for a core that the other pytest worker has
+    FASTOKENS_BPE_THREADS="1",  # each thread allocates a cache, which takes longer than a small job's tokenizing
 )
 
 from tests import helpers
 
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), f"{helpers.ROOT}/tests/children"]))
+# The clusters' nodes read this cache too. Each would otherwise compile the shipped package's loops again.
+os.environ["NUMBA_CACHE_DIR"] = f"{helpers.ROOT}/.numba_cache"
 pytest_plugins = ["tests.cluster.fixtures", "tests.loaders.fixtures"]
+LONG_MODULES = ("tests.test_", "tests.cluster.", "tests.trainers.", "tests.loaders.test_", "tests.storage.")
 
 # A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -113,9 +118,25 @@ def worked(monkeypatch):
     return units
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would begin with the groups that have the most tests
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One pytest worker takes the tests that share a cluster, and begins with them; the other takes the rest."""
+    """One pytest worker takes all the tests that share the cluster. Otherwise it takes a file, with its fixtures.
+
+    The long groups come first, so that neither worker ends long after the other.
+    """
+
+    def group_of(item):
+        return "cluster" if "shared_cluster" in item.fixturenames else item.module.__name__
+
     for item in items:
-        if {"shared_cluster", "s3_server", "hub_server"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group("servers"))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: (group_of(item) != "cluster", not group_of(item).startswith(LONG_MODULES)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, also in a forked loader worker, would scan all that the imports have made

@@ -6,9 +6,10 @@ such expressions are refused.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from shardmill.base.arrays import Lazy
@@ -81,13 +82,7 @@ class RowExpression(Lazy):
 
     @cached_property
     def _connection(self) -> Any:
-        import duckdb
-
-        connection = duckdb.connect(config=dict(_SETTINGS))
-        # By IEEE's rules 0 / 0 is NaN, which SQL takes for larger than any number. This makes it null.
-        connection.execute("SET ieee_floating_point_ops = false; SET error_on_division_by_zero = false")
-        connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET lock_configuration = true")
-        return connection
+        return _database(os.getpid()).cursor()
 
     def _call(self, function: str, text: str) -> str:
         """Call one of DuckDB's SQL functions on a string."""
@@ -112,7 +107,6 @@ class RowExpression(Lazy):
         return tree
 
     def _refuse_what_is_not_of_one_row(self, nodes: list[Node]) -> None:
-        forbidden = {name for (name,) in self._connection.execute(_VOLATILE_AND_AGGREGATE_FUNCTIONS).fetchall()}
         for node in nodes:
             require(
                 node["class"] not in _SEES_OTHER_ROWS,
@@ -121,7 +115,7 @@ class RowExpression(Lazy):
             )
             name = node.get("function_name", "").lower()
             require(
-                name not in (*forbidden, *_CLOCKS, "unnest") and not name.startswith(("current_", "get_current_")),
+                name not in _forbidden_functions() and not name.startswith(("current_", "get_current_")),
                 f"{self.flag} must give the same answer for the same row, and {name}() depends on more than that. For "
                 "a random share of the rows, see `select --fraction`.",
             )
@@ -141,6 +135,25 @@ class RowExpression(Lazy):
                 "it compares text with a number. Put the number in 'quotes' to compare them as text, or cast the text, "
                 "as in x::double = 3"
             )
+
+
+@cache
+def _database(_pid: int) -> Any:
+    """One empty database for each process, since opening one takes 50 ms. Each expression has its own cursor on it."""
+    import duckdb
+
+    database = duckdb.connect(config=dict(_SETTINGS))
+    # By IEEE's rules 0 / 0 is NaN, which SQL takes for larger than any number. This makes it null.
+    database.execute("SET GLOBAL ieee_floating_point_ops = false; SET GLOBAL error_on_division_by_zero = false")
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false; SET lock_configuration = true")
+    return database
+
+
+@cache
+def _forbidden_functions() -> frozenset[str]:
+    """The functions whose result depends on more than one row's values."""
+    found = _database(os.getpid()).cursor().execute(_VOLATILE_AND_AGGREGATE_FUNCTIONS).fetchall()
+    return frozenset([*(name for (name,) in found), *_CLOCKS, "unnest"])
 
 
 def _makes_a_number_of_text(cast: Node) -> bool:

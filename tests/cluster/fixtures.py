@@ -6,7 +6,6 @@ import subprocess
 import psutil
 import pytest
 
-from shardmill.storage.remote import filesystem
 from tests.cluster.servers import S3, Cluster, Hub, each, family, serving
 from tests.helpers import command, wait_for, write_rows
 
@@ -27,16 +26,21 @@ def convert(row):
 
 @pytest.fixture(scope="session")
 def s3_server():
+    from s3fs import S3FileSystem
+
     logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
     with serving(server := S3()) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", url)
-        filesystem("s3://").mkdir("bucket")
+        S3FileSystem.clear_instance_cache()  # an earlier test's client has another endpoint
+        server.fill("bucket", {})
         yield server
 
 
 @pytest.fixture
 def s3(s3_server, tmp_path):
-    s3_server.url, s3_server.fault, s3_server.sent = f"s3://bucket/{tmp_path.name}", lambda request: None, []
+    """Its `url` is in a new bucket, since moto goes through all the keys of a bucket for each listing."""
+    s3_server.fill(bucket := f"bucket-{os.urandom(4).hex()}", {})
+    s3_server.url, s3_server.fault, s3_server.sent = f"s3://{bucket}/{tmp_path.name}", lambda request: None, []
     return s3_server
 
 

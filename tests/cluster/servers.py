@@ -19,18 +19,7 @@ from werkzeug.serving import make_server
 
 from tests.helpers import wait_for
 
-# `ray start --address` refuses to run while Ray is confined to loopback.
-NODE = """
-import signal, sys
-from ray._private import node, parameter
-settings = parameter.RayParams(
-    gcs_address=sys.argv[1], dashboard_agent_listen_port=int(sys.argv[2]), node_ip_address="127.0.0.1", num_cpus=1,
-    object_store_memory=10**8, min_worker_port=0, max_worker_port=0, include_log_monitor=False, temp_dir=sys.argv[3],
-)
-node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
-print("Ray runtime started")
-signal.pause()
-"""
+NODE = Path(__file__).with_name("node.py")
 
 
 def free_port():
@@ -70,9 +59,15 @@ class Cluster:
                 "RAY_health_check_timeout_ms": "2000",
                 "RAY_health_check_failure_threshold": "3",
                 "RAY_enable_metrics_collection": "0",
+                "RAY_task_events_report_interval_ms": "0",
+                "RAY_enable_worker_prestart": "0",  # such a worker lacks the job's runtime_env, and gets no task
+                "RAY_prestart_worker_first_driver": "0",
+                "PYTHONDONTWRITEBYTECODE": "",  # or each worker would compile the shipped package again
             }
         )
         self.started, self._flags = [], head_flags
+        if not any(flag.startswith("--autoscaling-config") for flag in head_flags):
+            self._flags += ("--no-monitor",)
 
     def __enter__(self):
         ports = f"--port={self.address.rpartition(':')[2]}", f"--dashboard-port={self.jobs.rpartition(':')[2]}"
@@ -84,17 +79,7 @@ class Cluster:
             "--max-worker-port=0",
         )
         try:
-            self._start(
-                "-m",
-                "ray.scripts.scripts",
-                "start",
-                "--head",
-                "--block",
-                f"--dashboard-agent-listen-port={free_port()}",
-                *flags,
-                *ports,
-                *self._flags,
-            )
+            self._start("head", f"--dashboard-agent-listen-port={free_port()}", *flags, *ports, *self._flags)
         except BaseException:
             self.__exit__()
             raise
@@ -106,7 +91,7 @@ class Cluster:
         shutil.rmtree(self.home, ignore_errors=True)
 
     def add_node(self, **environment):
-        return self._start("-c", NODE, self.address, str(port := free_port()), f"{self.home}/{port}", **environment)
+        return self._start("worker", self.address, f"{self.home}/{os.urandom(2).hex()}", **environment)
 
     def kill(self, node):
         each(family(node), "kill")
@@ -119,7 +104,7 @@ class Cluster:
     def _start(self, *arguments, **environment):
         with open(log := self.home / f"{os.urandom(4).hex()}.log", "w") as file:
             node = psutil.Popen(
-                [sys.executable, "-u", *arguments],
+                [sys.executable, "-uP", NODE, *arguments],
                 env=self._environment | environment,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -154,10 +139,28 @@ class S3:
     """
 
     def __init__(self):
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
         from moto.server import create_backend_app
 
+        self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self._moto, self._lock = create_backend_app("s3"), threading.Lock()
         self.fault, self.sent = lambda request: None, []
+
+    def fill(self, bucket, objects):
+        """Make these, by key, all the objects of a bucket. A request for each would take a hundredth of a second."""
+        with self._lock:
+            if bucket not in self._backend.buckets:
+                self._backend.create_bucket(bucket, "us-east-1")
+            for key in list(self._backend.get_bucket(bucket).keys):
+                self._backend.delete_object(bucket, key)
+            for key, data in objects.items():
+                self._backend.put_object(bucket, key, data)
+
+    def contents(self, bucket):
+        """All the objects of a bucket, by key, without a request."""
+        with self._lock:
+            return {key: stored.value for key, stored in self._backend.get_bucket(bucket).keys.items()}
 
     def __call__(self, environ, start_response):
         request = Request(environ)

@@ -4,14 +4,17 @@ By default a seeded sample is run. With SHARDMILL_INTERLEAVINGS=all, the first i
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -19,36 +22,46 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.formats.dataset import Dataset, intents
-from shardmill.storage.remote import filesystem
 from tests.cluster.servers import ignore_header
-from tests.cluster.test_remote_inputs import objects, put
-from tests.helpers import HERE, write_rows
+from tests.cluster.test_remote_inputs import put
+from tests.helpers import HERE, file_hashes, write_rows
 
+BUCKET = "races"
 COMMANDS = ["append", "select", "annotate", "dedup", "prune u", "prune"]
 RUNS_ALL = os.environ.get("SHARDMILL_INTERLEAVINGS") == "all"
 SAMPLED_PAIRS = random.Random(0).sample(list(itertools.product(COMMANDS, repeat=2)), 6)
 
 
-class Race:
-    """A dataset of four rows with the selection `u`, and the commands. What they write overlaps wherever it can."""
+class Start:
+    """A dataset of four rows with the selection `u`, from which every race starts."""
 
-    def __init__(self, s3, tokenizer, folder):
-        self.s3, self.tokenizer, self.folder = s3, tokenizer, folder
-        self.url = f"s3://{os.urandom(8).hex()}/set"  # moto takes long to list a bucket that other tests have filled
-        filesystem(self.url).mkdir(self.url)
-        self.ignores_conditions = False
+    def __init__(self, tokenizer, folder):
+        self.tokenizer, out = tokenizer, folder / "set"
         self.rows = write_rows(folder / "rows.jsonl", [{"text": f"rye {n % 3}", "n": n} for n in range(4)])
-        self._tokenize(self.rows)
-        shardmill.select(self.url, name="u", where="n > 0", **HERE)
-        self._start = objects(self.url)
+        self.tokenize(self.rows, out)
+        shardmill.select(out, name="u", where="n > 0", **HERE)
+        self.objects = {f"set/{name}": (out / name).read_bytes() for name in file_hashes(out)}
+        self.requests = {}  # of the undisturbed runs so far, by the command and the kind of store
+
+    def tokenize(self, rows, out, **options):
+        shardmill.tokenize(rows, tokenizer=self.tokenizer, out=out, val_ratio=0, keep="n", **options, **HERE)
+
+
+class Race:
+    """That dataset in a bucket, and the commands. What they write overlaps wherever it can."""
+
+    def __init__(self, s3, start, folder):
+        self.s3, self.start, self.folder = s3, start, folder
+        self.url, self.ignores_conditions = f"s3://{BUCKET}/set", False
+        self._reset()
 
     def run(self, command, who):
         """Whether it reported success."""
         more = write_rows(self.folder / f"{who}.jsonl", [{"text": f"oats {who}", "n": 9}])
         calls = {
-            "append": lambda: self._tokenize(more, append=True),
+            "append": lambda: self.start.tokenize(more, self.url, append=True),
             "select": lambda: shardmill.select(self.url, name=who, where="n > 0", **HERE),
-            "annotate": lambda: shardmill.annotate(self.url, from_=self.rows, on="n", keep=f"{who}=n", **HERE),
+            "annotate": lambda: shardmill.annotate(self.url, from_=self.start.rows, on="n", keep=f"{who}=n", **HERE),
             "dedup": lambda: shardmill.dedup(self.url, exact=True, **HERE),
             "prune u": lambda: shardmill.prune(self.url, "u", quiet=True),
             "prune": lambda: shardmill.prune(self.url, quiet=True),
@@ -62,11 +75,13 @@ class Race:
 
     def requests_of(self, command):
         """Those of an undisturbed run, each as its method and URL."""
-        requests = []
-        self._reset()
-        self.s3.fault = lambda request: self._serve(request) or requests.append(f"{request.method} {request.url}")
-        assert self.run(command, "first"), self.refusal
-        return requests
+        if (case := (command, self.ignores_conditions)) not in self.start.requests:
+            requests = []
+            self._reset()
+            self.s3.fault = lambda request: self._serve(request) or requests.append(f"{request.method} {request.url}")
+            assert self.run(command, "first"), self.refusal
+            self.start.requests[case] = requests
+        return self.start.requests[case]
 
     @contextlib.contextmanager
     def holding(self, command, number):
@@ -97,10 +112,10 @@ class Race:
         case = f"{first} was held at request {number} while {second} ran, and these succeeded: {done}"
         assert done, f"{case}. {self.refusal}"
         try:
-            shardmill.verify(self.url, quiet=True)
+            shardmill.verify(copy := self._copy(), **HERE)
         except ShardmillError as error:
             pytest.fail(f"{case}. {error}")
-        dataset = Dataset.open(self.url)
+        dataset = Dataset.open(copy)
         attachments, sources = dataset.manifest.attachments, [entry.url for entry in dataset.provenance]
         for who, command in done.items():
             has_its_result = {
@@ -113,8 +128,13 @@ class Race:
             }
             assert has_its_result[command], case
 
-    def _tokenize(self, rows, **options):
-        shardmill.tokenize(rows, tokenizer=self.tokenizer, out=self.url, val_ratio=0, keep="n", **options, **HERE)
+    def _copy(self):
+        """What the bucket holds, as a folder, where checking it needs no requests."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        for key, data in self.s3.contents(BUCKET).items():
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            (folder / key).write_bytes(data)
+        return folder / "set"
 
     def _serve(self, request):
         if self.ignores_conditions:
@@ -122,14 +142,22 @@ class Race:
             ignore_header(request, "If-None-Match")
 
     def _reset(self):
-        self.s3.fault, store = lambda request: None, filesystem(self.url)
-        store.rm(self.url, recursive=True)
-        store.pipe({self.url + name: data for name, data in self._start.items()})
+        self.s3.fault = lambda request: None
+        self.s3.fill(BUCKET, self.start.objects)
+
+
+@pytest.fixture(scope="module")
+def start(tiny, tmp_path_factory):
+    return Start(tiny, tmp_path_factory.mktemp("start"))
 
 
 @pytest.fixture
-def race(s3, tiny, tmp_path):
-    return Race(s3, tiny, tmp_path)
+def race(s3, start, tmp_path, monkeypatch):
+    # Python 3.11 has one lock for a cached property of all objects. The held command would hold up the other one with
+    # it, until its request timed out and was sent again.
+    no_lock = property(lambda _: contextlib.nullcontext(), lambda self, lock: vars(self).update(lock=lock))
+    monkeypatch.setattr(functools.cached_property, "lock", no_lock, raising=False)
+    return Race(s3, start, tmp_path)
 
 
 def commit_and_clean_up(requests):
@@ -177,7 +205,7 @@ def test_a_commit_of_files_that_are_being_deleted_is_refused_and_then_resumes(ra
         assert "is deleting unused files that this run wrote again" in race.refusal
     assert race.run("select", "second")
     shardmill.verify(race.url, quiet=True)
-    assert not [name for name in objects(race.url) if ".shardmill" in name]
+    assert not [name for name in race.s3.contents(BUCKET) if ".shardmill" in name]
 
 
 def test_an_intent_holds_until_its_process_is_gone_or_its_lease_expires(race):
@@ -195,14 +223,14 @@ def test_an_intent_holds_until_its_process_is_gone_or_its_lease_expires(race):
     assert f"process {ended.pid} on node-7 is committing. If that process has ended, delete {name}" in race.refusal
     assert not is_refused_after(pid_namespace=here, pid=ended.pid, written=time.time())
     assert not is_refused_after(pid_namespace="elsewhere", written=time.time() - intents.LEASE_SECONDS - 1)
-    assert not [name for name in objects(race.url) if "intents" in name]
+    assert not [name for name in race.s3.contents(BUCKET) if "intents" in name]
 
 
 def test_a_run_that_has_stalled_for_too_long_neither_commits_nor_deletes(race, monkeypatch):
     for command, place in (("select", swap_of), ("prune u", deletion_of)):
         with monkeypatch.context() as patch, race.holding(command, place(race.requests_of(command)) - 1) as future:
-            before = {name: data for name, data in objects(race.url).items() if ".shardmill" not in name}
+            before = {name: data for name, data in race.s3.contents(BUCKET).items() if ".shardmill" not in name}
             patch.setattr(intents, "_USABLE_SECONDS", 0)
         assert not future.result()
         assert "This run stalled" in race.refusal
-        assert before.items() <= objects(race.url).items()
+        assert before.items() <= race.s3.contents(BUCKET).items()

@@ -56,7 +56,7 @@ def test_it_is_on_loopback_wants_its_token_and_ends_with_ctrl_c(job, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_bytes_of_a_run_without_ray(tokenize, tiny, tmp_path):
-    source = write_texts(tmp_path / "a.jsonl", make_texts(1000, random.Random(0), 400) * 12)
+    source = write_texts(tmp_path / "a.jsonl", make_texts(1000, random.Random(0), 400) * 4)
     job = "tokenize", source, "--tokenizer", tiny, "--out", tmp_path / "killed", "--engine", "reference", "--json"
     driver = psutil.Popen(command(*job, "--workers", 1), stderr=subprocess.DEVNULL)
     wait_for(lambda: receipts(tmp_path / "killed"))

@@ -143,7 +143,8 @@ def test_every_other_job_runs_on_s3(s3, tiny, tmp_path):
 
 def test_pull_resumes_and_refuses_damage(s3, tmp_path):
     shardmill.records(write_texts(tmp_path / "a.jsonl", ["a"]), out=s3.url, **HERE)
-    arrays = {name: data for name, data in objects(s3.url).items() if "arrays" in name}
+    whole = objects(s3.url)
+    arrays = {name: data for name, data in whole.items() if "arrays" in name}
     lists_of_shards = {f"/{table.list_name}" for table in Dataset.open(s3.url).manifest.tables()}
     assert set() < lists_of_shards < set(arrays)
     resumed = 0
@@ -158,7 +159,7 @@ def test_pull_resumes_and_refuses_damage(s3, tmp_path):
             assert not copied
         put(s3.url + name, data)
         assert shardmill.pull(s3.url, copy).resumed_units == len(copied)
-        assert {f"/{name}" for name in file_hashes(copy)} == set(objects(s3.url))
+        assert {f"/{name}" for name in file_hashes(copy)} == set(whole)
         resumed += len(copied)
     assert resumed > 0
 

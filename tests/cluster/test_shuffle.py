@@ -45,7 +45,7 @@ def test_rows_are_chosen_on_two_nodes_and_s3_as_in_one_process(cluster, s3, tiny
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": text, "n": n} for n, text in enumerate(texts)])
     put(f"{s3.url}/rows.jsonl", rows.read_bytes())
     put(f"{s3.url}/tests.txt", texts[3][:200].encode())
-    for name, where in (("cluster", {"address": cluster.address}), ("here", HERE)):
+    for name, where in (("here", HERE), ("cluster", {"address": cluster.address})):  # so that one process compiles
         out, program = f"{s3.url}/{name}", ""
         shardmill.tokenize(f"{s3.url}/rows.jsonl", tokenizer=tiny, keep="n", val_ratio=0, out=out, **HERE)
         for job, options in {

@@ -14,7 +14,17 @@ from shardmill.jobs.tokenizer.loading import LoadedTokenizer
 from shardmill.jobs.tokenizer.special_text import any_of
 from shardmill.jobs.tokenizer.tokenizer_json import rebuild_backend
 from tests import families
-from tests.helpers import downloaded, expected_ids, hard_text, reference, save_tokenizer, stored, train_bpe
+from tests.helpers import (
+    downloaded,
+    expected_ids,
+    hard_text,
+    reference,
+    run,
+    save_tokenizer,
+    stored,
+    train_bpe,
+    write_texts,
+)
 
 revealing = cache(families.revealing)
 LOOKING_AROUND = [
@@ -125,6 +135,17 @@ def test_wordpiece_and_unigram_store_the_references_ids(tokenize, texts, name, c
     summary = tokenize(texts, tokenizer=downloaded(name), eos=False, engine=choice, special_as_tokens=True)
     assert summary.engine == engine
     assert stored(summary) == expected_ids(name, texts, eos=False)
+
+
+def test_fastokens_gives_the_same_ids_on_several_threads(tiny, tmp_path, monkeypatch):
+    """All other tests give it one thread, as a Ray worker does."""
+    monkeypatch.setenv("FASTOKENS_BPE_THREADS", "4")
+    rng = random.Random(0)
+    texts = [hard_text(rng) for _ in range(2000)] + [hard_text(rng, 40_000) for _ in range(4)]
+    options = "--tokenizer", tiny, "--special-as-tokens", "--val-ratio", 0, "--workers", 0, "--json"
+    done = run("tokenize", write_texts(tmp_path / "a.jsonl", texts), "--out", tmp_path / "out", *options)
+    assert json.loads(done.stdout)["engine"] == "fastokens"
+    assert stored(tmp_path / "out") == expected_ids(tiny, texts)
 
 
 def test_the_word_cache_forgets_when_it_is_full(monkeypatch):
