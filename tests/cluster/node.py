@@ -31,7 +31,7 @@ def start_head(*flags):
     from ray.scripts.scripts import start
 
     if "--include-dashboard=false" not in flags:
-        add_flags("dashboard", ["--modules-to-load=JobHead", "--disable-frontend"])
+        add_flags("dashboard", ["--modules-to-load=JobHead,NodeHead"])
     node.Node.start_ray_client_server = lambda self: None
     start.main(["--head", "--block", "--include-log-monitor=false", *flags])
 

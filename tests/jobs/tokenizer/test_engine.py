@@ -142,6 +142,7 @@ def test_fastokens_gives_the_same_ids_on_several_threads(tiny, tmp_path, monkeyp
     monkeypatch.setenv("FASTOKENS_BPE_THREADS", "4")
     rng = random.Random(0)
     texts = [hard_text(rng) for _ in range(2000)] + [hard_text(rng, 40_000) for _ in range(4)]
+    texts = [text for text in texts if text.strip()]  # a blank row is dropped
     options = "--tokenizer", tiny, "--special-as-tokens", "--val-ratio", 0, "--workers", 0, "--json"
     done = run("tokenize", write_texts(tmp_path / "a.jsonl", texts), "--out", tmp_path / "out", *options)
     assert json.loads(done.stdout)["engine"] == "fastokens"

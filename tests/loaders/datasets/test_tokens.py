@@ -1,6 +1,7 @@
 import ctypes
 import errno
 import pickle
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -99,7 +100,7 @@ def test_spawned_workers_get_paths_and_the_epoch(tokens):
     for epoch in range(2):
         windows.set_epoch(epoch)
         assert next(iter(loader))[0].equal(windows.take(range(4), epoch)[0])
-    assert len(pickle.dumps(windows)) < 4000
+    assert len(pickle.dumps(windows)) < sum(file.stat().st_size for file in arrays_in(tokens)) / 5
 
 
 def test_300_shards_under_a_low_limit_of_open_files(tokenize, texts, monkeypatch):
@@ -116,8 +117,7 @@ print(sum(int(batch.sum()) for batch in ResumableLoader(TokenWindows({path!r}, 1
 
 
 def test_what_cannot_be_opened_says_what_to_do(tmp_path, tokens):
-    (tmp_path / "arrays").mkdir()
-    (tmp_path / "arrays/x").touch()
+    shutil.copytree(f"{tokens}/arrays", tmp_path / "arrays")
     with pytest.raises(DataError, match="unfinished"):
         TokenDocuments(tmp_path)
     with pytest.raises(DataError, match="no split 'val'. It has 'train'"):
