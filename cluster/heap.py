@@ -1,6 +1,7 @@
-"""Returning a worker's freed memory to the system.
+"""When a worker's freed memory goes back to the system: between units, and not between batches.
 
-glibc keeps what a unit's arrays leave between Ray's own objects, so a worker would grow from unit to unit.
+glibc returns a batch's large arrays at once, so each batch would fault its pages in again. But it keeps what a unit's
+arrays leave between Ray's own objects, so a worker would grow from unit to unit.
 """
 
 import ctypes
@@ -9,6 +10,14 @@ import psutil
 
 _GROWTH_ALLOWED = 32 << 20
 _LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed_arrays() -> None:
+    """Raise glibc's two thresholds to the values that it would reach by itself after freeing an array of 32 MB."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 class Heap:

@@ -24,7 +24,7 @@ from shardmill.base.errors import ShardmillError
 from shardmill.base.faults import Fault, machine_fault
 from shardmill.base.heartbeat import heartbeat
 from shardmill.base.retries import TIMEOUT_VARIABLE, RetryableFailure, permanent_failure
-from shardmill.cluster.heap import Heap
+from shardmill.cluster.heap import Heap, reuse_freed_arrays
 from shardmill.cluster.payload import Raised, use_one_core
 from shardmill.cluster.stalls import WorkerReport
 from shardmill.jobs.functions.shipping import ShippedModules
@@ -69,6 +69,7 @@ def attempt_unit(
         try:
             if stage.work_key not in _loaded:
                 use_one_core()
+                reuse_freed_arrays()
                 _loaded.clear()
                 sys.path[:] = dict.fromkeys([*stage.import_path, *sys.path])
                 _loaded[stage.work_key] = pickle.loads(ray.get(stage.work))

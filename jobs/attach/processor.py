@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError
+from shardmill.base.threads import MAX_THREADS
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute, ValueType
 from shardmill.formats.rows.attributes import Values
@@ -117,7 +119,10 @@ class ProcessUnit:
                     writers[name].append(result.tables[name])
                 for name, finding in result.findings.items():
                     findings[name] += finding
-            receipt.shards = {name: writer.finish() for name, writer in writers.items()}
+            with ThreadPoolExecutor(
+                MAX_THREADS
+            ) as pool:  # there may be dozens, and each waits for the disk or a bucket
+                receipt.shards = dict(zip(writers, pool.map(ShardWriter.finish, writers.values()), strict=True))
         for field_writer in inferring.values():
             field_writer.finish()
         return receipt

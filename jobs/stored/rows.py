@@ -18,7 +18,7 @@ from shardmill.formats.rows.attributes import attribute_at
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table.column import Ragged
 from shardmill.jobs.frame.shuffle import RowRange
-from shardmill.jobs.stored.units import content_ranges
+from shardmill.jobs.stored.units import FEWEST_VALUES, content_ranges
 
 
 @dataclass
@@ -62,6 +62,7 @@ class RowReader(Lazy, Generic[R]):
     batch_values = 1 << 17  # tokens, or bytes of records. Arrays of that size stay in the processor's cache
     batch_rows = 1 << 11
     unit_values: int | None = None  # about the most in a unit, where the usual tens of millions would take too long
+    fewest_unit_values = FEWEST_VALUES
 
     def __init__(self, dataset: Dataset, split: str) -> None:
         self.dataset, self.split = dataset, Split(dataset, split)
@@ -73,7 +74,7 @@ class RowReader(Lazy, Generic[R]):
 
     def units(self, first_row: int = 0) -> list[RowRange]:
         """The rows from `first_row` on, in units of about equal work."""
-        return content_ranges(self.content, first_row, self.unit_values)
+        return content_ranges(self.content, first_row, self.unit_values, self.fewest_unit_values)
 
     def batches(self, unit: RowRange) -> Iterator[R]:
         """A unit's rows, in batches of bounded size. A row that is larger than that is a batch of its own."""

@@ -11,7 +11,7 @@ from shardmill.formats.table.column import Ragged
 from shardmill.jobs.frame import shuffle
 from shardmill.jobs.frame.shuffle import ByPosition, RowRange
 
-_FEWEST_VALUES, _MOST_VALUES = 1 << 22, 1 << 26
+FEWEST_VALUES, _MOST_VALUES = 1 << 22, 1 << 26
 
 
 def partition_rows() -> int:
@@ -19,17 +19,19 @@ def partition_rows() -> int:
     return max(shuffle.UNIT_RECORDS // 8, 1)
 
 
-def content_ranges(content: Ragged, first_row: int = 0, most_values: int | None = None) -> list[RowRange]:
+def content_ranges(
+    content: Ragged, first_row: int = 0, most_values: int | None = None, fewest_values: int = FEWEST_VALUES
+) -> list[RowRange]:
     """Units that read the rows from `first_row` on. Small shards share a unit, and large ones have several.
 
-    `most_values` makes them smaller, for work that is slow.
+    `most_values` makes them smaller, for work that is slow. `fewest_values` makes more shards share one.
     """
     units: list[RowRange] = []
     value_bytes, most_rows = content.values.dtype.itemsize, partition_rows()
     start, values = first_row, 0
     for stop, count in zip(content.ends.offset_list[1:], np.diff(content.values.offsets).tolist(), strict=True):
         values += count if stop > first_row else 0
-        if stop > start and (values >= _FEWEST_VALUES or stop == len(content)):
+        if stop > start and (values >= fewest_values or stop == len(content)):
             step = min(max((stop - start) * (most_values or _MOST_VALUES) // max(values, 1), 1), most_rows)
             for low, high in ranges(start, stop, step):
                 units.append(RowRange(low, high, values * value_bytes * (high - low) // (stop - start)))

@@ -24,3 +24,22 @@ print((before - private_bytes()) >> 20)
 def test_freed_megabytes_go_back_to_the_system_only_once_they_are_many(freed, returned):
     done = subprocess.run([sys.executable, "-c", FREE_AND_TRIM, str(freed)], capture_output=True, check=True)
     assert int(done.stdout) == pytest.approx(returned, abs=6)
+
+
+BATCHES = """
+import resource, sys
+from shardmill.cluster.heap import reuse_freed_arrays
+
+if sys.argv[1] == "True":
+    reuse_freed_arrays()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(20):
+    arrays = [b"x" * (1 << 20) for _ in range(8)]
+    del arrays
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_batches_fault_their_pages_in_only_once():
+    usual, reusing = (int(subprocess.check_output([sys.executable, "-c", BATCHES, str(on)])) for on in (False, True))
+    assert reusing < usual / 5

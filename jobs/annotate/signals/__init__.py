@@ -38,7 +38,7 @@ from shardmill.jobs.attach.processor import Findings, Result
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.options import AnnotateOptions
-from shardmill.jobs.stored.rows import Rows
+from shardmill.jobs.stored.rows import RowReader, Rows
 
 _METHOD = f"1, Unicode {unicodedata.unidata_version}"
 LONGEST_TEXT = 1 << 26  # characters, each of which takes a worker up to 9 bytes
@@ -58,6 +58,11 @@ class _Signals(TextProcessor):
 
     def options(self) -> dict[str, object]:
         return {"method": _METHOD}
+
+    def reader(self, dataset: Dataset, split: str) -> RowReader[Any]:
+        reader = super().reader(dataset, split)
+        reader.fewest_unit_values = 1 << 24  # each unit stores a hundred files
+        return reader
 
     def compute(self, texts: list[str], rows: Rows) -> Result:
         lengths = np.array([len(text) for text in texts])
