@@ -16,7 +16,9 @@ _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BO
 _IN_HEADER = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 # resiliparse looks only at the first kilobyte, and does not say whether it found a declaration or guessed.
 _IN_PAGE = re.compile(rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
+_COMMENT = re.compile(rb"<!--.*?(-->|$)", re.DOTALL)
 _DECLARED_WITHIN_BYTES = 64 << 10
+_STRAY_BYTES = 8  # so many may stand in declared UTF-8, as in a comment, however few its other characters beyond ASCII
 # On the web these names mean the supersets, of which Python's codecs with the same names lack some characters.
 _SUPERSETS = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030", "big5": "big5hkscs", "iso8859-11": "cp874"}
 _LATIN = "cp1252"
@@ -40,13 +42,13 @@ def decode(body: bytes, content_type: str, is_html: bool, is_whole: bool) -> str
     if not invalid and b"\x1b$" not in body:  # that escape begins Japanese in ISO-2022-JP, which is valid ASCII
         return as_utf8
 
-    found = _IN_PAGE.search(body, 0, _DECLARED_WITHIN_BYTES) if is_html else None
+    found = _IN_PAGE.search(_COMMENT.sub(b"", body[:_DECLARED_WITHIN_BYTES])) if is_html else None
     in_page = _codec_named(found[1].decode()) if found else None
     declared = [in_page, in_header] if in_header == _LATIN else [in_header, in_page]
     if not invalid:
         return decoded("iso2022_jp_ext") if body.isascii() and "iso2022_jp" in _candidates(body, declared) else as_utf8
     valid = _non_ascii(as_utf8) - invalid
-    if valid >= invalid * (1 if "utf-8" in declared else 4):
+    if valid >= 4 * invalid or ("utf-8" in declared and valid and invalid <= max(valid, _STRAY_BYTES)):
         return as_utf8
     for codec in _candidates(body, declared):
         if not codec.startswith("utf-") and (text := decoded(codec)).count("\ufffd") * 20 <= _non_ascii(text):

@@ -78,7 +78,8 @@ def _join_chunks(body: bytes) -> tuple[bytes, bool]:
             return bytes(joined), True
         position = min(size_line.end() + size, len(body))
         joined += body[size_line.end() : position]
-    if not position:  # the crawler has joined them already
+    # The crawler has joined them already if there is none, or if a first line such as 2024 has only passed for a size.
+    if not position or not body[: body.index(b"\n", 2 * body.startswith((b"\r", b"\n")))].endswith(b"\r"):
         return body, True
     if not _CUT_CHUNK_SIZE.fullmatch(body, position):
         raise NotAPage(_UNDECODABLE)

@@ -1,9 +1,8 @@
 """The main text of an HTML page, by resiliparse, within bounds of time and memory.
 
-resiliparse tells the main text by the names, classes and links of elements. On some pages that drops nearly all: it
-takes any list near the top of the tree for a menu, and an unclosed `<nav>` holds the whole article. So where it keeps
-under a quarter of the text that is neither a link nor plainly boilerplate, the whole page is taken, without that
-boilerplate.
+resiliparse tells the main text by the names, classes and links of elements. On some pages that drops nearly all: an
+unclosed `<nav>`, for one, holds the whole article. So where it keeps under a quarter of the text that is neither a link
+nor plainly boilerplate, the whole page is taken, without that boilerplate. `markup.py` prevents its smaller losses.
 
 A page that stalls a worker or fills its memory would end the job, and no option could skip it. Hence the limits.
 """
@@ -16,6 +15,7 @@ from resiliparse.extract.html2text import extract_plain_text
 from resiliparse.parse.html import HTMLTree
 
 from shardmill.jobs.inputs.warc.http import TOO_LARGE, NotAPage
+from shardmill.jobs.inputs.warc.markup import PADDING, deepen_lists, with_its_meaning_kept
 
 _MAX_TAGS, _MAX_ATTRIBUTES = 250_000, 1_000_000  # counted by `<` and `=`. Together they take about 500 MB
 _MAX_OPTIONS = 30_000  # the parser's time grows with their square
@@ -46,22 +46,23 @@ def extract(html: str) -> Page:
     tree = _parse(html)
     if tree.body is None or not tree.body.text:  # a frameset has no body
         return Page("", None, "main")
-    text, title = extract_plain_text(tree, main_content=True, alt_texts=False), tree.title or None
+    deepen_lists(tree)
+    text, extraction = extract_plain_text(tree, main_content=True, alt_texts=False), "main"
     if _has_more_prose_than(max(4 * len(text), _LEAST_PROSE), tree):
-        return Page(extract_plain_text(tree, alt_texts=False, skip_elements=_BOILERPLATE), title, "whole")
-    return Page(text, title, "main")
+        text, extraction = extract_plain_text(tree, alt_texts=False, skip_elements=_BOILERPLATE), "whole"
+    return Page(text.replace(PADDING, ""), (tree.title or "").replace(PADDING, "") or None, extraction)
 
 
 def _parse(html: str) -> Any:
     if (tags := html.count("<")) <= _FEW_TAGS:
-        return HTMLTree.parse(html)
+        return HTMLTree.parse(with_its_meaning_kept(html))
     has_too_many_options = tags > _MAX_OPTIONS and html.lower().count("<option") > _MAX_OPTIONS
     if tags > _MAX_TAGS or has_too_many_options or (len(html) > _MAX_ATTRIBUTES and html.count("=") > _MAX_ATTRIBUTES):
         raise NotAPage(TOO_LARGE)
     # The parser opens each unclosed <font> or <b> again in every later paragraph. They hold no text, so they can go.
     if _unclosed_formatting(html) > min(100, _MAX_REOPENED // tags):
         html = _FORMATTING_TAG.sub("", html)
-    tree = HTMLTree.parse(html)
+    tree = HTMLTree.parse(with_its_meaning_kept(html))
     if tree.body is not None and tree.body.query_selector(_TOO_DEEP) is not None:
         raise NotAPage("page nested too deeply")
     return tree

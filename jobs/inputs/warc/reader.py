@@ -50,5 +50,7 @@ def _gzip_records(piece: Piece, file: BinaryIO) -> Iterator[Record | str]:
                 record_offset = None
             return
         except Unreadable as error:
-            yield f"{error}. No later record can be read until sound gzip members resume"
-        start = first_boundary(file, size, (members.offset if record_offset is None else record_offset) + 1, piece.stop)
+            lost_from = members.offset if record_offset is None else record_offset
+            resumed = first_boundary(file, size, lost_from + 1, size) or size
+            yield f"{error}. No record can be read in the next {resumed - lost_from:,} bytes"
+        start = resumed if resumed < min(piece.stop, size) else None

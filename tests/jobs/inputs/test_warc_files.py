@@ -261,6 +261,7 @@ def test_damage_fails_the_job_at_its_record_unless_it_is_skipped(tokenize, tiny,
         tokenize(path)
     summary = tokenize(path, skip_errors=True)
     assert (summary.ledger["written"], summary.ledger["dropped"]) == (149, {"error": 1})
+    assert f"in the next {len(parts[99]):,} bytes" in str(summary)
 
 
 @pytest.mark.parametrize("fault", [zlib.error("Error -4 while decompressing data"), OSError(errno.EIO, "I/O error")])

@@ -243,7 +243,6 @@ def test_one_invalid_byte_costs_one_character(read):
 @pytest.mark.parametrize(
     "body",
     [
-        f"<ul><li>{PROSE}</ul>",
         f"<nav><a href=/>Home</a><p>{PROSE}",
         f"<div role=main>News</div><p>{PROSE}</p>",
         f"<div class=gallery><p>{PROSE}</p></div>",
@@ -269,3 +268,61 @@ def test_code_and_mathematics_keep_their_form(read):
 def test_unclosed_fonts_neither_multiply_nor_cost_the_page(read):
     html = "".join(f"<p><font color=#{number:06}>Line {number}" for number in range(1500))
     assert read(response(html))["text"].split("\n\n") == [f"Line {number}" for number in range(1500)]
+
+
+KATEX = (
+    '<span class="katex-mathml"><math><semantics><mi>x</mi><annotation encoding="application/x-tex">x &lt; 2'
+    '</annotation></semantics></math></span><span aria-hidden="true">x2</span>'
+)
+WITHIN_PROSE = {
+    "孕妇<b>不</b>可以": "孕妇不可以",
+    "<i>a</i> ≠ <i>b</i>, <b>10</b>&ndash;<b>20</b>, <b>&#8722;</b>5": "a ≠ b, 10–20, −5",
+    "an <i>\uf101</i>icon, an <i>&#xf101;</i>icon": "an icon, an icon",
+    "born on <TIME datetime=1990>3 May</TIME> in Rome": "born on 3 May in Rome",
+    "2<sup>10</sup>, x<sup><i>n</i>+1</sup>, 101<sub>2</sub>": "2^10, x^(n+1), 101_2",
+    "1<sup>st</sup> H<sub>2</sub>O<sup>[3]</sup>, A<sup>®</sup>": "1st H2O[3], A®",
+    '<script type="math/tex">a<b</script>': "$a<b$",
+    '<span style="display: none;"><math alttext="E=mc^{2}"><mi>E</mi></math></span>': "$E=mc^{2}$",
+    KATEX: "$x < 2$",
+    "<math><mfrac><mn>1</mn> <mrow><mi>n</mi><mo>+</mo><msup><mn>2</mn><mn>10</mn></msup></mrow></mfrac></math>": (
+        "1/(n+2^10)"
+    ),
+    "<math><msqrt><mn>2</mn><mi>x</mi></msqrt><mo>≠</mo><mn>0</mn></math>": "√(2x)≠0",
+    'after <script src="a.js"/>a script': "after a script",
+}
+
+
+@pytest.mark.parametrize("markup", WITHIN_PROSE, ids=range(len(WITHIN_PROSE)))
+def test_markup_does_not_change_what_a_sentence_says(read, markup):
+    row = read(response(f"<html><main><p>{PROSE}</p><p>So {markup} here.</p></main></html>"))
+    assert (row["text"], row["extraction"]) == (f"{PROSE}\n\nSo {WITHIN_PROSE[markup]} here.", "main")
+
+
+def test_no_character_is_lost_for_standing_alone(read):
+    characters = [each for each in map(chr, range(0xA1, 0x11000, 13)) if each.isprintable()]
+    paragraph = "".join(f"<b>{each}</b>" for each in characters)
+    row = read(response(f"<html><title>水</title><p>{PROSE * 9}{paragraph}</p></html>"))
+    assert (row["text"], row["title"]) == (PROSE * 9 + "".join(characters), "水")
+
+
+@pytest.mark.parametrize("depth", range(6))
+def test_lists_and_figures_stay_at_any_depth_and_menus_go(read, depth):
+    menu = "<ul>" + "<li><a href=/>Home</a></li>" * 3 + "</ul>"
+    figure = "<figure><pre>print(1)</pre><figcaption>A picture</figcaption></figure>"
+    body = f"{'<div>' * depth}{menu}<p>{PROSE}</p><ul><li>2 eggs</li><li>flour</li></ul>{figure}"
+    assert read(response(f"<html>{body}</html>"))["text"] == f"{PROSE}\n\n  • 2 eggs\n  • flour\nprint(1)"
+
+
+def test_stray_bytes_and_a_commented_declaration_do_not_decide_the_charset(read):
+    strays = b"<html><!-- \xa9 M\xfcller --><p>" + "It’s fine.".encode()
+    assert read(response(strays, Content_Type="text/html; charset=utf-8"))["text"] == "It’s fine."
+    commented = '<html><!-- <meta charset="koi8-r"> --><meta charset="windows-1251"><p>Привет, мир!'
+    assert read(response(commented.encode("cp1251"), Content_Type="text/html"))["text"] == "Привет, мир!"
+
+
+@pytest.mark.parametrize(
+    "text", [f"2024\n{TEXT}\n", "1\n2\n3\n4\n", "\n12\nab", "1\n00:00:01,000 --> 00:00:02,000\nHi\n"]
+)
+def test_a_joined_body_whose_first_line_is_a_number_is_not_taken_for_chunks(read, text):
+    row = read(response(text, Content_Type="text/plain", Transfer_Encoding="chunked"))
+    assert (row["text"], row["truncated"]) == (text, False)
