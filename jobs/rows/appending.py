@@ -4,6 +4,7 @@ from functools import partial
 
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.lineage import SourceDataset
 from shardmill.formats.dataset.provenance import Tally
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.frame.append import check_appendable, new_sources
@@ -94,3 +95,16 @@ def _tally_unit(recipe: Recipe, reading: Reading, only_start: bool, unit: RowUni
             if only_start and tallies[number].first:
                 break
     return tallies
+
+
+def refuse_to_mix_held_out_rows(base: Dataset, sources: list[SourceDataset], is_by_choice: bool = False) -> None:
+    """Raise if a selection has decided what is held out, in one of a dataset's other `sources` or among the new rows.
+
+    Only a hash keeps the copies of a text on one side when they come from different inputs.
+    """
+    if is_by_choice or any(source.holds_out_by_choice for source in sources):
+        raise DataError(
+            f"{base.folder.url} cannot take these rows: a selection has decided what is held out, as under --split "
+            "val=NAME, so a copy of a held-out text could land in train. Append to the source dataset, run its "
+            "selections again, and append from that."
+        )

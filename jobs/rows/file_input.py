@@ -12,7 +12,7 @@ from shardmill.jobs.inputs.named import NamedInputs, as_it_was_read
 from shardmill.jobs.inputs.rows import Row
 from shardmill.jobs.inputs.units import RowUnit, cut, cut_by_stem
 from shardmill.jobs.options import TokenizeOptions, TokenizerOptions, as_list
-from shardmill.jobs.rows.appending import reading_key, sources_to_append
+from shardmill.jobs.rows.appending import reading_key, refuse_to_mix_held_out_rows, sources_to_append
 from shardmill.jobs.rows.estimate import estimate_files
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import first_rows
@@ -57,6 +57,7 @@ class FileInput(RowInput):
         build = self._build
         self._read_as = reading_key(build, self.reading, self._recipe_maps)
         if build.base:
+            refuse_to_mix_held_out_rows(build.base, build.base.manifest.rewritten_from)
             return self._cut(sources_to_append(build, build.base, recipe, self.reading, self._read_as), self.reading)
         return self._units
 

@@ -18,6 +18,7 @@ from shardmill.formats.dataset.lineage import CARRIED, is_carried
 from shardmill.formats.rows.attributes import rows_covered
 from shardmill.formats.rows.evidence import faulty_marks
 from shardmill.formats.rows.partial import outgrown_selection
+from shardmill.formats.rows.signals import STATISTICS
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import TableBuilder
 from shardmill.formats.table.digest import hash_json
@@ -179,4 +180,6 @@ class CarriedAttributes:
         """Name the attributes that were left behind, apart from the `known` ones, and say why."""
         for reason in dict.fromkeys(self.left_behind.values()):
             if names := [name for name, own in self.left_behind.items() if own == reason and name not in known]:
-                yield f"Attributes left behind, since {reason}: {listing(names, 100)}."
+                others = [name for name in names if name not in STATISTICS] or names
+                more = f", and {len(names) - len(others)} statistics of the filters" if others != names else ""
+                yield f"Attributes left behind, since {reason}: {listing(others, 100)}{more}."

@@ -27,9 +27,9 @@ from shardmill.jobs.frame.update import refuse_old_losses
 from shardmill.jobs.inputs.rows import Row
 from shardmill.jobs.inputs.units import RowUnit
 from shardmill.jobs.options import TokenizeOptions
-from shardmill.jobs.rows.appending import check_the_condition, require_the_same_attributes
+from shardmill.jobs.rows.appending import check_the_condition, refuse_to_mix_held_out_rows, require_the_same_attributes
 from shardmill.jobs.rows.estimate import estimate, some_of
-from shardmill.jobs.rows.filters import FILTERED, RowChoices
+from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import SAMPLE_ROWS, read_sample
 from shardmill.jobs.rows.named_fields import FieldTracker
 from shardmill.jobs.rows.recipe import Recipe
@@ -163,6 +163,7 @@ class DatasetInput(RowInput):
             is_complete=self._merge.is_complete,
             split_before_map=(has_function and was_split_as_read)
             or any(each.split_before_map for each in source.rewritten_from),
+            holds_out_by_choice=self._rows.holds_out_by_choice or bool(before and before.holds_out_by_choice),
         )
         manifest.rewritten_from = [*(each for each in manifest.rewritten_from if each.key != self._key), read]
         self._report_edits()
@@ -220,6 +221,9 @@ class DatasetInput(RowInput):
         require_the_same_attributes(base, {*self._build.request.keeps, *self._retyped, *kept})
         if lacking := self._carried.kept_vectors.keys() - self._carried.names.keys():
             raise DataError(f"In {base.folder.url}, {listing(sorted(lacking))} has another type. Use --overwrite.")
+        others = [each for each in base.manifest.rewritten_from if each is not before]
+        if before is None or others:
+            refuse_to_mix_held_out_rows(base, others, self._rows.holds_out_by_choice)
         self._files.refuse_held_files(before.files if before else 0)
         if before is None:
             return
@@ -253,10 +257,11 @@ class DatasetInput(RowInput):
                 f"--cut {self._options.cut} removed {edits.cut_characters:,} characters, {share:.1%} of the text, from "
                 f"{edits.cut_rows:,} documents. {emptied:,} of them had no other text, and were dropped."
             )
-            if filtered := dropped.get(FILTERED.reason):
-                outcome.remarks.append(
-                    f"A passage whose kept copy is among the {filtered:,} that --map dropped is gone."
-                )
+            ledger = self._merge.ledger
+            if lost := ledger.read - ledger.written - emptied:
+                outcome.remarks.append(f"A passage whose kept copy is among the {lost:,} other rows dropped is gone.")
+            if unread := outcome.findings["not_read"].keys() - {"train"}:
+                outcome.remarks.append(f"A passage that {listing(sorted(unread))} has is held out, so no copy is kept.")
         if self.choices.function:
             outcome.remarks.append(f"The text of {edits.changed_rows:,} documents has changed.")
         outcome.remarks += self._carried.remarks(known=self._told_of)

@@ -9,6 +9,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.lineage import SplitRead
 from shardmill.formats.rows.attributes import BUILT_IN, attribute_named, attribute_types
 from shardmill.formats.rows.evidence import DuplicateFacts, marks_in
+from shardmill.formats.rows.spans import span_attributes
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.inputs import units as file_units
 from shardmill.jobs.options import ReadingOptions, TokenizeOptions, as_list
@@ -58,6 +59,12 @@ class SourceRows:
         self._refuse_to_lose_every_copy()
         cut = [name for name in manifest.attributes if name.lower() == str(options.cut).lower()] if options.cut else []
         self.named_attributes = {*self._names_in(self.choices), *cut} & manifest.attributes.keys()
+
+    @property
+    def holds_out_by_choice(self) -> bool:
+        """Whether a selection of training rows becomes another split, here or in the making of the source."""
+        moves_rows = any(name != "train" == split.stored_name for name, split in self.splits.items())
+        return moves_rows or any(each.holds_out_by_choice for each in self._source.manifest.rewritten_from)
 
     def units(self, read_before: Mapping[str, SplitRead]) -> list[StoredUnit]:
         """The units of the rows that have not been read yet."""
@@ -137,6 +144,10 @@ class SourceRows:
         require(not self._options.cut, f"--where could drop the only copy that --cut leaves of a passage. {advice}")
         marks = {name.lower() for name in marks_in(self._source, DuplicateFacts)}
         named = {".".join(path).lower() for path in where.paths}
+        require(
+            not named & set(map(str.lower, span_attributes(self._source))),
+            f"--where could drop every row that has a repeated passage, and so lose its text. {advice}",
+        )
         drops_other_rows = len(named) > 1 or any(split.selection for split in self.splits.values())
         require(
             not (named & marks and drops_other_rows),

@@ -15,7 +15,7 @@ from shardmill.formats.table import ShardWriter
 from shardmill.jobs.frame.build import UserCodeDataError
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.functions.user_code import USER_CODE
-from shardmill.jobs.inputs.rows import Batch
+from shardmill.jobs.inputs.rows import MISSING, Batch, find_field
 from shardmill.jobs.inputs.units import RowUnit
 from shardmill.jobs.rows.entries import Entries
 from shardmill.jobs.rows.recipe import Parsed
@@ -137,9 +137,8 @@ class _RewriteRun(UnitRun):
     def _after_map(self, batch: StoredBatch, name: str, type_: ValueType, rows: Array, mapped: list[Any]) -> Values:
         """An attribute as the function has left it, since it may remove personal data there too."""
         given: list[Any] = batch.rows
-        values = [
-            new[name] if name in new else given[row][name] for row, new in zip(rows.tolist(), mapped, strict=True)
-        ]
+        changed = (find_field(new, name) for new in mapped)
+        values = [given[row][name] if new is MISSING else new for row, new in zip(rows.tolist(), changed, strict=True)]
         try:
             return _values_of(type_, values)
         except ValueError:

@@ -9,7 +9,18 @@ import shardmill
 from shardmill import DataError, UsageError
 from shardmill.formats.dataset import Dataset
 from tests.helpers import HERE, expected_ids, file_hashes, stored, write_rows
-from tests.jobs.rows.rewriting import TEXTS, column, make_source, measure, numbers, other_tokenizer, places, said, shout
+from tests.jobs.rows.rewriting import (
+    TEXTS,
+    column,
+    make_source,
+    measure,
+    numbers,
+    other_tokenizer,
+    places,
+    said,
+    shout,
+    write_part,
+)
 from tests.jobs.scored import select
 
 
@@ -243,3 +254,39 @@ def test_cut_removes_repeats_and_drops_the_rows_that_it_empties(tokenize, tiny, 
     assert tokenize(web, cut="repeated").status == "unchanged"
     with pytest.raises(UsageError, match="only copy"):
         tokenize(web, "other", cut="repeated", where="size > 1")
+    with pytest.raises(UsageError, match="every row that has a repeated passage"):
+        tokenize(web, "other", where="Repeated < 0.5")
+
+    def fails_on_the_first(row):
+        assert "First" not in row["text"]
+        return row
+
+    assert "among the 1 other" in said(tokenize(web, "third", cut="repeated", map=fails_on_the_first, skip_errors=True))
+
+
+def test_rows_that_a_selection_has_held_out_cannot_come_back_through_an_append(tokenize, tiny, tmp_path):
+    def hold_out():
+        select(source, "held", "n % 2 = 0")
+        select(source, "rest", "not held")
+
+    source, how = make_source(tmp_path, tiny, (0, 20), val_ratio=0), {"split": ["rest", "val=held"]}
+    hold_out()
+    out, copies = tokenize(source, **how).path, write_part(tmp_path, 10, 30)
+    tokenize(out, "again")
+    plain = make_source(tmp_path, tiny, (10, 30), out="plain", val_ratio=0)
+    for inputs, base, options in [
+        (copies, "out", {"keep": ["n", "score", "lang"]}),
+        (copies, "again", {"keep": ["n", "score", "lang"]}),
+        (plain, "out", {}),
+        (source, "plain", how),
+        (out, "plain", {}),
+    ]:
+        with pytest.raises(DataError, match="a copy of a held-out text could land in train"):
+            tokenize(inputs, base, append=True, **options)
+    make_source(tmp_path, tiny, (40, 44), val_ratio=0, append=True)
+    hold_out()
+    assert numbers(tokenize(source, append=True, **how))["val"] == [*range(0, 20, 2), 40, 42]
+
+
+def test_a_function_may_name_an_attribute_in_any_case(source, tokenize):
+    assert set(column(tokenize(source, map=lambda row: {"text": row["text"], "LANG": None}), "lang")) == {None}

@@ -39,6 +39,7 @@ class SourceDataset(msgspec.Struct, kw_only=True):
     left_behind: dict[str, str]  # the attributes that did not come along, each with the reason
     is_complete: bool  # false if a limit ended the job before the last row
     split_before_map: bool  # whether --map has edited texts whose split was decided by the text in their file
+    holds_out_by_choice: bool = False  # whether a selection, and no hash, has decided which rows are not in `train`
 
 
 def is_carried(attachment: Attachment | None) -> bool:
