@@ -3,18 +3,16 @@
 The attributes' names must be claimed before the work, and only the function knows them. So it is first tried on a few
 rows, on a worker, since it may load a model. A repeated command finds the names among the stored attributes.
 
-The function is handed every attribute, and the batch notes which of them it reads. The new attributes record those, so
-that a later `--overwrite` of one is noticed.
+The function is handed the stored attributes, and the batch notes which of them it reads. The new attributes record
+those, so that a later `--overwrite` of one is noticed. After an append it is handed the same attributes as at first, so
+that old and new rows are treated alike.
 """
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.base.heartbeat import heartbeat
@@ -24,6 +22,8 @@ from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.rows.attributes import BUILT_IN
 from shardmill.formats.rows.partial import require_values
 from shardmill.formats.table import PLAIN_NAME
+from shardmill.jobs.annotate import map_batches
+from shardmill.jobs.annotate.map_batches import Batch, CannotRead, Columns, Inputs, as_values
 from shardmill.jobs.annotate.text_processor import TextProcessor, Texts
 from shardmill.jobs.attach.columns import Computation
 from shardmill.jobs.attach.processor import Findings, Inferred, Result
@@ -33,7 +33,6 @@ from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.functions.user_code import USER_CODE, UserFunction
 from shardmill.jobs.options import AnnotateOptions
 from shardmill.jobs.rows.filters import blame
-from shardmill.jobs.rows.values import as_plain
 from shardmill.jobs.stored.rows import RowReader, Rows
 
 _TRIAL_ROWS, _MOST_TRIAL_ROWS = 32, 1 << 14
@@ -41,14 +40,16 @@ _TRIAL_ROWS, _MOST_TRIAL_ROWS = 32, 1 << 14
 _SMALLEST_UNIT, _LARGEST_UNIT, _FEWEST_UNITS = 1 << 16, 1 << 22, 64
 _VECTOR: ValueType = "float32 vector"
 _OUTPUTS = "outputs"  # among an attribute's facts: each name that its function gives, and whether that is a vector
+_OFFERED = "offered"  # among them too: the attributes that its batches had
 _READS, _FAILED, _CALLED = "reads ", "failed", "called"  # findings
 _ONE_TYPE = f"Let {USER_CODE} give numbers, booleans, strings or lists of numbers, and None where it has no value."
 _ALL_FAILED = f"{USER_CODE} has failed. Run without --skip-errors to see why."
 
-Columns = dict[str, list[Any]]
 
-
-def map_processor(build: Build, dataset: Dataset, options: AnnotateOptions, function: Callable[..., Any]) -> "_Map":
+def map_processor(
+    build: Build, dataset: Dataset, options: AnnotateOptions, function: Callable[..., Any], beside: Collection[str]
+) -> "_Map":
+    """`beside` has the attributes that the same command makes by its other flags."""
     name = options.map if isinstance(options.map, str) else getattr(function, "__name__", type(function).__name__)
     processor = _Map(
         texts=Texts.of(dataset, options),
@@ -57,56 +58,13 @@ def map_processor(build: Build, dataset: Dataset, options: AnnotateOptions, func
         dataset=dataset,
         skip_errors=options.skip_errors,
         overwrites=options.overwrite,
+        beside=sorted(beside),
     )
-    outputs = processor.stored_outputs() or processor.try_out(build)
+    outputs = processor.stored_facts.get(_OUTPUTS) or processor.try_out(build)
     types: dict[str, ValueType | Inferred] = {
         name: _VECTOR if is_vector else Inferred(name, remedy=_ONE_TYPE) for name, is_vector in outputs.items()
     }
     return replace(processor, attributes=types, outputs=outputs)
-
-
-class _Batch(dict[str, list[Any]]):
-    """The dict that the user's function gets. It adds each key that is read to `read`."""
-
-    def __init__(self, columns: Columns, read: set[str], explain_missing: Callable[[str], None]) -> None:
-        super().__init__(columns)
-        self._read, self._explain_missing = read, explain_missing
-
-    def __getitem__(self, key: str) -> list[Any]:
-        self._note(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._note(key)
-        return super().get(key, default)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._note(key)
-        return super().pop(key, *default)
-
-    def __iter__(self) -> Iterator[str]:
-        """With this overridden, `dict(batch)` and `**batch` go through `__getitem__`."""
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self._read.update(self)
-        return super().items()
-
-    def values(self) -> Any:
-        self._read.update(self)
-        return super().values()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(self.items()),)
-
-    def _note(self, key: str) -> None:
-        if key not in self:
-            self._explain_missing(key)
-        self._read.add(key)
-
-
-class _OutOfDate(DataError):
-    """The function has asked for an attribute that lacks some of its rows. That is no fault of one row."""
 
 
 @dataclass(kw_only=True)
@@ -120,6 +78,7 @@ class _Map(TextProcessor):
     dataset: Dataset
     skip_errors: bool
     overwrites: bool
+    beside: list[str]
     outputs: dict[str, bool] = field(default_factory=dict)  # whether each is a vector. Empty until they are known
 
     def options(self) -> dict[str, object]:
@@ -136,11 +95,12 @@ class _Map(TextProcessor):
     def settings(self) -> object:
         return [self.skip_errors, {name: attribute.content for name, attribute in self._offered.items()}]
 
-    def stored_outputs(self) -> dict[str, bool] | None:
-        """What the same function has given before, if an attribute tells."""
+    @cached_property
+    def stored_facts(self) -> dict[str, Any]:
+        """What the same function has had and given before, if an attribute tells."""
         attributes = () if self.overwrites else self.dataset.manifest.attributes.values()
         own = (each for each in attributes if each.options.get("map") == self.function.identity)
-        return next((each.facts[_OUTPUTS] for each in own if _OUTPUTS in each.facts), None)
+        return next((each.facts for each in own if _OUTPUTS in each.facts), {})
 
     def try_out(self, build: Build) -> dict[str, bool]:
         """Call the function on the first rows, to learn the names that it gives, and which are vectors."""
@@ -153,7 +113,7 @@ class _Map(TextProcessor):
     def computation(self, build: Build, dataset: Dataset) -> Computation:
         computation = super().computation(build, dataset)
         for pending in computation.pending:
-            if pending.previous and (changed := dataset.manifest.changed_since(pending.previous)):
+            if pending.previous and (changed := dataset.manifest.changed_behind(pending.name)):
                 pending.refuse(f"was computed before {listing(changed)} changed")
         return computation
 
@@ -170,18 +130,32 @@ class _Map(TextProcessor):
         for name, attribute in attributes.items():
             read_before = stored[name].uses.keys() & stored.keys() if name in stored and not self.overwrites else ()
             attribute.uses = {used: stored[used].content for used in sorted({*read, *read_before})}
-            attribute.facts[_OUTPUTS] = self.outputs
+            attribute.facts |= {_OUTPUTS: self.outputs, _OFFERED: self.stored_facts.get(_OFFERED, [*self._offered])}
         if failed := findings[_FAILED].count:
-            if failed == findings[_CALLED].count and not attributes.keys() <= stored.keys():
+            if failed == findings[_CALLED].count and not self.stored_facts:
                 raise NothingToStore(f"On every row, {_ALL_FAILED}")
             build.outcome.remarks.append(f"Null, since {USER_CODE} failed on them: {failed:,} rows.")
             build.outcome.findings["failed"] = failed
 
-    @property
+    @cached_property
     def _offered(self) -> dict[str, Attribute]:
-        """The stored attributes that the function may read: all but those that it makes."""
-        attributes = self.dataset.manifest.attributes.items()
-        return {name: each for name, each in attributes if name not in self.outputs and name != "text"}
+        """The stored attributes that the function may read: those that it had at first, and none that is being made."""
+        stored, hidden = self.dataset.manifest.attributes, {"text", *self.outputs, *self.beside}
+        names = self.stored_facts.get(_OFFERED, stored)
+        return {name: stored[name] for name in names if name in stored and name not in hidden}
+
+    @cached_property
+    def _withheld(self) -> dict[str, str]:
+        """Why the function may not read some attributes, by their names."""
+        stored = self.dataset.manifest.attributes.keys()
+        replaced = () if self.stored_facts else stored & self.outputs
+        pruned = set(self.stored_facts.get(_OFFERED, ())) - stored
+        reasons = {
+            **dict.fromkeys(replaced, "which it also replaces. Give its result another name."),
+            **dict.fromkeys(pruned, "which the old rows had, and which has been pruned. Pass --overwrite."),
+            **dict.fromkeys(self.beside, "which this command makes too. Run --map as a second command."),
+        }
+        return {name: f"The map function reads {name!r}, {reason}" for name, reason in reasons.items()}
 
     def _outputs_of(self, reader: RowReader[Any], unit: RowRange) -> dict[str, bool]:
         """Call the function on one small batch after the other, until each of its keys has had a value."""
@@ -205,31 +179,37 @@ class _Map(TextProcessor):
             raise UserCodeDataError(f"On the first rows, {USER_CODE} gives no new attribute. {_ONE_TYPE}")
         return {name: isinstance(example, list) for name, example in examples.items()}
 
-    def _inputs(self, texts: list[str], rows: Rows) -> Columns:
+    def _inputs(self, texts: list[str], rows: Rows) -> Inputs:
         """The text, and each attribute that is up to date for these rows."""
-        inputs: Columns = {"text": texts}
+        inputs, (first, last) = Inputs({"text": texts}, self._withheld), rows.numbers[[0, -1]].tolist()
         for name in (*BUILT_IN, *self._offered):
-            with contextlib.suppress(_OutOfDate):
-                self._require(rows, name)
-                inputs[name] = rows.attribute(name).tolist()
+            try:
+                require_values(self.dataset, name, rows.reader.split.stored_name, first, last + 1)
+            except DamagedData:
+                raise
+            except DataError as error:
+                inputs.out_of_date[name] = str(error)
+            else:
+                inputs.columns[name] = rows.attribute(name).tolist()
         return inputs
 
-    def _call(self, inputs: Columns, rows: Rows, places: range, read: set[str], failed: list[int]) -> Columns:
+    def _call(self, inputs: Inputs, rows: Rows, places: range, read: set[str], failed: list[int]) -> Columns:
         """The function's values for some of a batch's rows. If it raises, halving the rows finds the one to blame."""
         heartbeat.beat()
-        given = {name: values[places.start : places.stop] for name, values in inputs.items()}
-        batch = _Batch({name: list(values) for name, values in given.items()}, read, partial(self._require, rows))
+        given = {name: values[places.start : places.stop] for name, values in inputs.columns.items()}
+        batch = Batch(inputs, slice(places.start, places.stop), read)
         lists = dict(dict.items(batch))
         try:
             result = self.function(batch)
-        except _OutOfDate:
+        except CannotRead:
             raise
         except Exception as error:
-            cause = blame(error, given).cause
+            cause = blame(error, given, helper=map_batches.__file__).cause
             if isinstance(error, KeyError):
                 cause += f". A batch has {listing(list(given), 50)}"
         else:
-            return self._new_columns(result, given, lists, rows.reader.place_of, int(rows.numbers[places.start]))
+            first_place = partial(rows.reader.place_of, int(rows.numbers[places.start]))
+            return self._new_columns(result, given, lists, read, first_place)
         if len(places) > 1:
             half = len(places) // 2
             first, second = (self._call(inputs, rows, part, read, failed) for part in (places[:half], places[half:]))
@@ -241,18 +221,8 @@ class _Map(TextProcessor):
         failed.append(places.start)
         return {name: [None] for name in self.outputs}
 
-    def _require(self, rows: Rows, name: str) -> None:
-        if name in self._offered:
-            try:
-                first, last = rows.numbers[[0, -1]].tolist()
-                require_values(self.dataset, name, rows.reader.split.stored_name, first, last + 1)
-            except DamagedData:
-                raise
-            except DataError as error:
-                raise _OutOfDate(str(error)) from None
-
     def _new_columns(
-        self, result: object, given: Columns, lists: Columns, place_of: Callable[[int], str], first_row: int
+        self, result: object, given: Columns, lists: Columns, read: set[str], first_place: Callable[[], str]
     ) -> Columns:
         """Check what the function has returned, and leave out what it has only handed back.
 
@@ -260,7 +230,7 @@ class _Map(TextProcessor):
         """
 
         def refuse(what: str) -> UserCodeDataError:
-            return UserCodeDataError(f"On the batch that begins with {place_of(first_row)}, {USER_CODE} {what}")
+            return UserCodeDataError(f"On the batch that begins with {first_place()}, {USER_CODE} {what}")
 
         if not isinstance(result, Mapping):
             raise refuse(f"must give a dict of lists, not {type(result).__name__}.")
@@ -268,15 +238,16 @@ class _Map(TextProcessor):
         for name, column in dict.items(result) if isinstance(result, dict) else result.items():
             if not (isinstance(name, str) and re.match(PLAIN_NAME, name)):
                 raise refuse(f"gives {name!r:.60}, which cannot be the name of an attribute.")
-            if (values := _as_values(column)) is None or len(values) != count:
+            if (values := as_values(column)) is None or len(values) != count:
                 found = f"a {type(column).__name__}" if values is None else f"{len(values):,} values"
                 raise refuse(
                     f"gives {found} as {name!r}, and must give a list with a value for each of {count:,} rows."
                 )
-            may_be_replaced = name in self._offered and (self.overwrites or is_carried(self._offered[name]))
-            may_be_handed_back = column is lists.get(name) or not may_be_replaced
-            if name in given and may_be_handed_back and values == _as_values(given[name]):
+            may_be_handed_back = column is lists.get(name) or not self._may_replace(name, read)
+            if name in given and may_be_handed_back and values == as_values(given[name]):
                 continue
+            if self.outputs.get(name) and not all(isinstance(value, list | None) for value in values):
+                raise refuse(f"gives both lists and single values as {name!r}.")
             if name == "text":
                 raise refuse("changes the text, which annotate cannot store. To edit it, use `tokenize DIR --map`.")
             columns[name] = values
@@ -284,30 +255,9 @@ class _Map(TextProcessor):
             raise refuse(f"gives {listing(list(columns))}, and gave {listing(list(self.outputs))} on the first rows.")
         return columns
 
-
-def _as_values(column: Any) -> list[Any] | None:
-    """A list, an array, a tensor or a series as a list of plain values. None if it is no sequence of values."""
-    if isinstance(column, str | bytes | Mapping | set) or not hasattr(column, "__len__"):
-        return None
-    if isinstance(column := _as_array(column), np.ndarray) and not column.ndim:
-        return None
-    if isinstance(column, np.ma.MaskedArray):
-        column = [None if value is np.ma.masked else value for value in column]
-    if isinstance(column, list) and set(map(type, column)) <= {type(None), bool, int, float, str}:
-        return as_plain(column)
-    return [_as_value(_as_array(value)) for value in column]
-
-
-def _as_value(value: Any) -> Any:
-    """One row's value. A vector keeps its NaNs, and any other NaN is a null."""
-    if isinstance(value, np.ndarray):
-        return value.tolist() if value.ndim else _as_value(value[()])
-    return value if isinstance(value, list) else as_plain([value])[0]
-
-
-def _as_array(value: Any) -> Any:
-    """A PyTorch tensor as a NumPy array, and any other value as it is."""
-    if not hasattr(value, "detach"):
-        return list(value) if isinstance(value, tuple) else value
-    tensor = value.detach().cpu()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    def _may_replace(self, name: str, read: set[str]) -> bool:
+        """In the trial, whether a stored attribute's own values may be the function's result, and no mere copy."""
+        stored = self._offered.get(name)
+        if self.outputs or not stored or not (self.overwrites or is_carried(stored)):
+            return False
+        return name not in read or stored.made_from.split()[:3] == [*self.command.split(), self.function_name]

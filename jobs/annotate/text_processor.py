@@ -147,7 +147,9 @@ class TextProcessor(BatchProcessor):
             build.discard_work()
             raise self.texts.lacking_in(self.reader(dataset, split.name), "No record")
         place = dataset.provenance.describe(split.stored, lacking.first_rows[0])
-        build.outcome.remarks.append(
+        remark = (
             f"Null, since they have no text in {self.texts.field!r}: {lacking.count:,} records, the first from {place}."
         )
+        if remark not in build.outcome.remarks:  # each processor of a command finds the same
+            build.outcome.remarks.append(remark)
         build.outcome.findings["without_text"] = lacking.count

@@ -133,9 +133,12 @@ def _as_row(result: Any) -> Row:
     return bad_row(f"{USER_CODE} must give a dict or None, not {type(result).__name__}", in_user_code=True)
 
 
-def blame(error: Exception, row: dict[str, Any]) -> Rejected:
-    """Reject the row, or raise if the function failed for a reason that any row could have met."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+def blame(error: Exception, row: dict[str, Any], helper: str = "") -> Rejected:
+    """Reject the row, or raise if the function failed for a reason that any row could have met.
+
+    `helper` is a file of ours that the function calls into. The message names the line that called it.
+    """
+    frame = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != helper][-1]
     where = f"at {frame.filename}, line {frame.lineno}"
     error.add_note(f"in {USER_CODE} {where}")
     vars(error)["ends_job_as"] = UserCodeMachineError  # if it is the machine's fault, and retries do not help

@@ -1,5 +1,7 @@
 """`select`: the rows for which a condition on their attributes holds, as a new split that copies nothing."""
 
+from collections.abc import Iterable, Iterator
+
 from shardmill.base.errors import DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Selection, SelectionRule
@@ -18,7 +20,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     dataset.need_boundaries("select")
     stored = dataset.manifest.selections.get(name)
     criteria = Criteria.of(dataset, _rule(options, stored))
-    upstream = _selections_behind(dataset, list(criteria.uses))
+    upstream = [each for each in dataset.manifest.behind(criteria.uses) if each in dataset.manifest.selections]
     require(
         name not in {*upstream, *criteria.columns.names.values()},
         f"The selection {name!r} cannot be made from itself, or from what has its name. Choose another name.",
@@ -30,11 +32,12 @@ def select_rows(build: Build, options: SelectOptions) -> None:
         build.work_here()
     _refuse_stale_selections(build, dataset, upstream)
     build.outcome.remarks += filter(None, (faulty_marks(dataset, used) for used in criteria.uses))
+    build.outcome.remarks += _outdated_attributes(dataset, criteria.uses)
     if criteria.duplicates:
         build.outcome.remarks += changed_partners(dataset)
     if options.dry_run:  # it may try out a name that is taken
         _report(build, "It would keep", evaluation.count(), criteria)
-        report_lost_languages(build, criteria, evaluation.units)
+        report_lost_languages(build, name, criteria, evaluation.units)
         return build.planned(len(evaluation.units), {})
     if not claim([evaluation.pending]):
         return
@@ -43,7 +46,7 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     _refuse_a_bad_result(build, name, selected, criteria)
     selection = evaluation.selection_of(selected)
     _report(build, "It keeps", selected, criteria)
-    report_lost_languages(build, criteria, evaluation.units)
+    report_lost_languages(build, name, criteria, evaluation.units)
     if stored and stored.fingerprint != selection.fingerprint:
         what = f"It has grown from {stored.rows.rows:,} rows, which stay as they were"
         if options.overwrite:
@@ -58,14 +61,13 @@ def _rule(options: SelectOptions, stored: Selection | None) -> SelectionRule:
     return SelectionRule(options.where, options.split, float(options.fraction), options.seed, draws_by_ids)
 
 
-def _selections_behind(dataset: Dataset, names: list[str]) -> list[str]:
-    """The selections among these names, those that they are made from, and so on."""
-    selections, found = dataset.manifest.selections, []
-    while names:
-        if (name := names.pop()) in selections and name not in found:
-            found.append(name)
-            names += selections[name].uses
-    return found
+def _outdated_attributes(dataset: Dataset, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if name in dataset.manifest.attributes and (changed := dataset.manifest.changed_behind(name)):
+            yield (
+                f"The attribute {name!r} was computed before {listing(changed)} changed. To renew it, run its command "
+                f"again with --overwrite. It is from {dataset.manifest.attributes[name].made_from}"
+            )
 
 
 def _refuse_stale_selections(build: Build, dataset: Dataset, names: list[str]) -> None:

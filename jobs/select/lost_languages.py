@@ -49,9 +49,9 @@ class _Counts:
     hides_nulls: bool = False  # whether null signals drop a kept row, as under `coalesce`. Then they prove nothing
 
 
-def report_lost_languages(build: Build, criteria: Criteria, units: Sequence[RowRange]) -> None:
+def report_lost_languages(build: Build, name: str, criteria: Criteria, units: Sequence[RowRange]) -> None:
     """Add the scripts and languages that the condition's signals all but remove to a job's remarks and findings."""
-    if not signals_in(criteria.dataset) & set(criteria.columns.names.values()):
+    if not _signals_of(criteria):
         return
     counts = build.workers.run_unchecked(partial(_count, criteria), units)
     rows, dropped = Counter[Group](), Counter[Group]()
@@ -62,15 +62,22 @@ def report_lost_languages(build: Build, criteria: Criteria, units: Sequence[RowR
 
     lost: dict[str, dict[str, dict[str, int]]] = {}
     for group in sorted(rows, key=lambda group: (-rows[group], group)):
-        if dropped[group] >= _NEARLY_ALL * rows[group] and group != (SCRIPT, NO_LETTERS):
+        if dropped[group] >= _NEARLY_ALL * rows[group] and group not in ((SCRIPT, NO_LETTERS), (_LANGUAGE, "en")):
             lost.setdefault(group[0], {})[group[1]] = {"dropped": dropped[group], "of": rows[group]}
     if lost:
         build.outcome.findings["nearly_all_dropped"] = lost
-        build.outcome.remarks += _remarks(lost)
+        build.outcome.remarks += _remarks(name, lost)
 
 
-def _remarks(lost: dict[str, dict[str, dict[str, int]]]) -> Iterator[str]:
-    yield "The quality signals are made for English, and in this condition they drop nearly all rows:"
+def _signals_of(criteria: Criteria) -> set[str]:
+    """The signals that a condition names, and the selections that it excludes and that signals have decided."""
+    manifest, signals = criteria.dataset.manifest, signals_in(criteria.dataset)
+    excluded = {name for name in criteria.excluded_selections() if signals & manifest.selections[name].uses.keys()}
+    return (signals | excluded) & set(criteria.columns.names.values())
+
+
+def _remarks(selection: str, lost: dict[str, dict[str, dict[str, int]]]) -> Iterator[str]:
+    yield f"The quality signals are made for English, and in the condition of {selection!r} they drop nearly all rows:"
     for attribute in (SCRIPT, _LANGUAGE):
         groups = [
             f"{printable(name[:40])} ({own['dropped']:,} of {own['of']:,})"
@@ -111,7 +118,7 @@ def _is_false_without_signals(criteria: Criteria, unit: RowRange, among: Array) 
     import pyarrow as pa
 
     assert criteria.condition
-    signals, rows = signals_in(criteria.dataset), int(among.sum())
+    signals, rows = _signals_of(criteria), int(among.sum())
     columns = {
         path: pa.nulls(rows, column.type) if criteria.columns.names[path] in signals else column.filter(among)
         for path, column in criteria.columns.read(criteria.split, unit.start, unit.stop).items()

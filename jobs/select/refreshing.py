@@ -125,6 +125,7 @@ def _made_again(
     from shardmill.jobs.attach.earlier_versions import rule_of
     from shardmill.jobs.select.criteria import Criteria
     from shardmill.jobs.select.evaluation import Evaluation  # few commits come this far
+    from shardmill.jobs.select.lost_languages import report_lost_languages
 
     selection = dataset.manifest.selections[name]
     try:
@@ -141,6 +142,7 @@ def _made_again(
             f"The selection {name!r} of {dataset.folder.url} depends on {listing(changed)}, and cannot be made again. "
             f"{error}\nNothing was changed. Drop it with `prune`, and run this again."
         ) from None
+    report_lost_languages(build, name, criteria, evaluation.units)
     if not selected.changes_old_rows and criteria.split == selection.split and criteria.decidable != selection.covers:
         return msgspec.structs.replace(selection, uses=criteria.uses)
     return evaluation.selection_of(selected)

@@ -54,7 +54,7 @@ class Identifier:
     def __init__(self) -> None:
         weights, self._priors, classes, moves, state_rows, features = load_model(MODEL_DIR / MODEL_FILE)
         self._automaton = np.asarray(moves).reshape(-1, 256), np.asarray(state_rows), np.array(features, np.int32)
-        self._weights = windows.fixed_point(weights)
+        self._weights, self._kinds = windows.fixed_point(weights), windows.character_kinds()
         self._classes = _Groups(classes)  # a language that has two scripts has a class for each
         self._languages = self._classes.names
         group_of = {language: group[0] for group in RELATIVES for language in group}
@@ -79,7 +79,7 @@ class Identifier:
         scores = windows.log_likelihoods(features, lengths, self._weights)[:, : len(self._priors)] + self._priors
         scores /= np.sqrt(np.maximum(lengths, 1), dtype=np.float32)[:, None]  # the library's temperature
         probabilities = np.exp(scores - scores.max(1, keepdims=True))
-        probabilities *= (windows.share_in_known_scripts(sample, lengths) / probabilities.sum(1))[:, None]
+        probabilities *= (windows.share_to_judge(sample, lengths, self._kinds) / probabilities.sum(1))[:, None]
         return np.asarray(np.add.reduceat(probabilities, window_offsets[:-1]) / np.diff(window_offsets)[:, None])
 
 

@@ -4,6 +4,8 @@ That model is an Aho-Corasick automaton which finds byte n-grams, and a weight f
 far larger than a processor's cache, so the loops are arranged to wait for several loads from memory at once.
 """
 
+import sys
+
 import numpy as np
 
 from shardmill.base.arrays import Array
@@ -18,21 +20,41 @@ _COUNT_FACTORS = (np.log1p(np.arange(_LONGEST_WINDOW + 1)) / _WEIGHT_UNITS).asty
 _SPACE = ord(" ")
 # The blocks of the scripts in which none of the model's languages is written, as pairs of a start and a stop. It looks
 # at bytes, and so would be sure that Cherokee is Amharic.
-_UNKNOWN_SCRIPTS = np.ravel(
-    [
-        (0x0700, 0x0750),  # Syriac
-        (0x0780, 0x0860),  # Thaana to Mandaic
-        (0x13A0, 0x1780),  # Cherokee to Tagbanwa
-        (0x1800, 0x1C80),  # Mongolian to Ol Chiki
-        (0x2C00, 0x2C60),  # Glagolitic
-        (0x2C80, 0x2D00),  # Coptic
-        (0x2D30, 0x2D80),  # Tifinagh
-        (0xA000, 0xA640),  # Yi to Vai
-        (0xA6A0, 0xA700),  # Bamum
-        (0xA800, 0xAC00),  # Syloti Nagri to Meetei Mayek
-        (0x10000, 0x1F000),  # the scripts and notations of the supplementary plane
-    ]
-)
+_UNKNOWN_SCRIPTS = [
+    (0x0700, 0x0750),  # Syriac
+    (0x0780, 0x0860),  # Thaana to Mandaic
+    (0x13A0, 0x1780),  # Cherokee to Tagbanwa
+    (0x1800, 0x1C80),  # Mongolian to Ol Chiki
+    (0x2C00, 0x2C60),  # Glagolitic
+    (0x2C80, 0x2D00),  # Coptic
+    (0x2D30, 0x2D80),  # Tifinagh
+    (0xA000, 0xA640),  # Yi to Vai
+    (0xA6A0, 0xA700),  # Bamum
+    (0xA800, 0xAC00),  # Syloti Nagri to Meetei Mayek
+    (0x10000, 0x1F000),  # the scripts and notations of the supplementary plane
+]
+_OTHER, _LETTER, _UNKNOWN = range(3)  # kinds of character
+_FEWEST_LETTERS = 0.25  # of a window's bytes. The model is as sure that Arabic digits are Kurdish
+_TWO_BYTES = 0x800  # the code points below it take at most two
+
+
+def character_kinds() -> Array:
+    """By code point: whether it is a letter that the model can judge, a character that it cannot, or neither."""
+    is_a_letter = np.strings.isalpha(np.arange(sys.maxunicode + 1, dtype=np.uint32).view("U1"))
+    kinds = np.where(is_a_letter, _LETTER, _OTHER).astype(np.uint8)
+    for start, stop in _UNKNOWN_SCRIPTS:
+        kinds[start:stop] = _UNKNOWN
+    return kinds
+
+
+def _small_form(capital: str) -> int:
+    """A letter's code point in lower case, if that takes as many bytes."""
+    small = capital.lower()
+    return ord(small if len(small) == 1 and len(small.encode()) == len(capital.encode()) else capital)
+
+
+_SMALL_FORM = np.array([_small_form(chr(code)) for code in range(_TWO_BYTES)], np.int16)
+_IS_SMALL = np.array([chr(code).islower() for code in range(_TWO_BYTES)])
 
 
 def fixed_point(weights: Array) -> Array:
@@ -105,15 +127,22 @@ def _start_of_character(text: Array, place: int) -> int:
 @inlined
 def _copy_window(text: Array, out: Array) -> None:
     """A window that is nearly all in capitals, as a licence's disclaimer is, is put into lower case."""
-    small_letters = capitals = 0
+    small_letters = capitals = beyond_ascii = 0
     for place in range(len(text)):
         byte = out[place] = text[place]
         small_letters += (byte >= ord("a")) & (byte <= ord("z"))
         capitals += (byte >= ord("A")) & (byte <= ord("Z"))
-    if capitals > 8 * small_letters:
-        for place in range(len(text)):
-            if ord("A") <= text[place] <= ord("Z"):
-                out[place] += ord("a") - ord("A")
+        beyond_ascii += byte >= 0x80
+    for place in range(len(text) if beyond_ascii else 0):
+        if 0xC0 <= text[place] < 0xE0:  # begins a character of two bytes, as Cyrillic and Greek ones are
+            code = _code_point(text, place, 2)
+            small_letters, capitals = small_letters + _IS_SMALL[code], capitals + (_SMALL_FORM[code] != code)
+    for place in range(len(text) if capitals > 8 * small_letters else 0):
+        if text[place] < 0x80:
+            out[place] = _SMALL_FORM[text[place]]
+        elif 0xC0 <= text[place] < 0xE0:
+            small = _SMALL_FORM[_code_point(text, place, 2)]
+            out[place], out[place + 1] = 0xC0 | small >> 6, 0x80 | small & 0x3F
 
 
 @compiled
@@ -164,26 +193,27 @@ def _add_four_rows(weights: Array, rows: Array, factors: Array, first: int, sums
 
 
 @compiled
-def share_in_known_scripts(windows: Array, lengths: Array) -> Array:
-    """For each window, the share of its bytes besides spaces that the model can judge. An empty one has none."""
+def share_to_judge(windows: Array, lengths: Array, kinds: Array) -> Array:
+    """For each window, the share of its bytes besides spaces that the model can judge. Few letters lower it."""
     shares = np.zeros(len(windows), np.float32)
     for number in range(len(windows)):
-        window, visible, unknown = windows[number], 0, 0
+        window, visible, letters, unknown, beyond_ascii = windows[number], 0, 0, 0, 0
         for place in range(lengths[number]):
             visible += window[place] != _SPACE
-            if window[place] >= 0xDC:  # begins a character from U+0700 on
+            letters += (window[place] | 32 >= ord("a")) & (window[place] | 32 <= ord("z"))
+            beyond_ascii += window[place] >= 0x80
+        for place in range(lengths[number] if beyond_ascii else 0):
+            if window[place] >= 0xC0:
                 size = 2 + (window[place] >= 0xE0) + (window[place] >= 0xF0)
-                unknown += size * _is_in_an_unknown_script(window, place, size)
-        shares[number] = (visible - unknown) / max(visible, 1)
+                kind = kinds[_code_point(window, place, size)]
+                letters, unknown = letters + size * (kind == _LETTER), unknown + size * (kind == _UNKNOWN)
+        shares[number] = min(visible - unknown, letters / _FEWEST_LETTERS) / max(visible, 1)
     return shares
 
 
 @inlined
-def _is_in_an_unknown_script(text: Array, start: int, size: int) -> bool:
-    code_point = text[start] & (0x7F >> size)
+def _code_point(text: Array, start: int, size: int) -> int:
+    code_point = int(text[start] & (0x7F >> size))
     for place in range(start + 1, start + size):
         code_point = code_point << 6 | text[place] & 0x3F
-    bounds_below = 0
-    for bound in _UNKNOWN_SCRIPTS:
-        bounds_below += bound <= code_point
-    return bounds_below % 2 == 1
+    return code_point

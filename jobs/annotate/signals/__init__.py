@@ -46,7 +46,10 @@ _ROWS, _WITHOUT_STOP_WORDS = "rows", "without_stop_words"  # counted for each sc
 
 
 def signals_processor(dataset: Dataset, options: AnnotateOptions) -> TextProcessor:
-    return _Signals(texts=Texts.of(dataset, options), attributes=SIGNAL_TYPES | {SCRIPT: "string"})
+    """An example is judged by its completion, since its template's markup and system prompt are no prose of its own."""
+    return _Signals(
+        texts=Texts.of(dataset, options, of_an_example="completion"), attributes=SIGNAL_TYPES | {SCRIPT: "string"}
+    )
 
 
 @dataclass(kw_only=True)

@@ -45,7 +45,7 @@ def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
             "type": attribute.type,
             "made_from": attribute.made_from,
             "newer_rows": rows - sum(table.rows for table in attribute.splits.values()),
-            **({"changed_since": changed} if (changed := dataset.manifest.changed_since(attribute)) else {}),
+            **({"changed_since": changed} if (changed := dataset.manifest.changed_behind(name)) else {}),
         }
         for name, attribute in dataset.manifest.attributes.items()
     }

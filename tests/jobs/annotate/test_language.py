@@ -84,9 +84,19 @@ def test_prose_scores_high_also_in_capitals_decomposed_or_indented(identify, lan
         assert score > 0.85
 
 
-def test_a_passage_in_capitals_counts_as_its_language(identify):
-    [(_, score)] = identify(repeated("en", 300) + repeated("en", 1500).upper())
-    assert score > 0.85
+@pytest.mark.parametrize("language", ["en", "fr", "ru"])
+def test_a_passage_in_capitals_counts_as_its_language(identify, language):
+    in_capitals = repeated(language, 1500).upper()
+    for found, score in identify(repeated(language, 300) + in_capitals, f"{in_capitals} www.site.example"):
+        assert found == language
+        assert score > 0.85
+
+
+@pytest.mark.parametrize(
+    "signs", ["١٢٣ ٤٥٦ ", "۱۴۰۲ ", "१२३ ४५६ ", "１２３４５", "。、「」！？", "—", "€ £ § © ", "┌──┐", "\ufffd"]
+)
+def test_the_digits_and_marks_of_any_script_are_no_language(identify, signs):
+    assert identify(signs * 40, signs * 40 + "x") == [("und", 0)] * 2
 
 
 @pytest.mark.parametrize("size", [2000, 20_000, 2_000_000])

@@ -13,7 +13,7 @@ import shardmill
 from shardmill import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.signals import FILTERS, STATISTICS
-from shardmill.loaders import Records, TokenDocuments
+from shardmill.loaders import Records, SftExamples, TokenDocuments
 from tests.helpers import HERE, ROOT, write_rows
 from tests.jobs.annotate import signals_oracle as oracle
 
@@ -189,3 +189,26 @@ def test_a_text_past_the_limit_is_refused_by_its_place(tokenize, monkeypatch):
     path = tokenize(["short", "far too long"]).path
     with pytest.raises(DataError, match=r"line 2: the text has 12 characters"):
         shardmill.annotate(path, signals=True, **HERE)
+
+
+def test_languages_are_also_named_when_they_are_dropped_through_another_selection(with_language, tmp_path):
+    path, both = shutil.copytree(with_language, tmp_path / "set"), ["de", "ru"]
+    shardmill.select(path, name="bad", where="not passes_gopher", **HERE)
+    assert list(lost(path, "not bad")["language"]) == both
+    shardmill.select(path, name="wanted", where="tag = 'en'", **HERE)
+    shardmill.select(path, name="good", where="passes_gopher", split="wanted", **HERE)
+    widened = shardmill.select(path, name="wanted", where="length > 0", overwrite=True, **HERE)
+    assert list(widened.findings["nearly_all_dropped"]["language"]) == both
+
+
+def test_an_example_is_judged_by_its_completion(smol, tmp_path):
+    turns = [
+        [("user", "?"), ("assistant", answer)]
+        for answer in ("Река течёт через старый город весь год.", ROWS[0]["text"])
+    ]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
+    options = {"tokenizer": smol, "max_length": 999, "val_ratio": 0, "out": tmp_path / "set"}
+    path = shardmill.sft(write_rows(tmp_path / "a.jsonl", chats), **options, **HERE).path
+    shardmill.annotate(path, signals=True, **HERE)
+    assert SftExamples(path).attribute("main_script").tolist() == ["Cyrillic", "Latin"]
+    assert SftExamples(path).attribute("passes_fineweb").tolist() == [True, True]

@@ -1,7 +1,7 @@
 """`manifest.json`: the one file of a dataset that changes. It is untrusted input, so it holds no paths."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -112,6 +112,20 @@ class Manifest(msgspec.Struct, kw_only=True):
     def changed_since(self, user: Attribute | Selection) -> list[str]:
         """The names of the attributes and selections that have grown or changed since this one used them."""
         return self.changed_among(user.uses)
+
+    def behind(self, names: Iterable[str]) -> list[str]:
+        """The attributes and selections among these names, those that they are made from, and so on."""
+        known, waiting, found = self.attributes | self.selections, list(names), []
+        while waiting:
+            if (name := waiting.pop()) in known and name not in found:
+                found.append(name)
+                waiting += known[name].uses
+        return found
+
+    def changed_behind(self, name: str) -> list[str]:
+        """The attributes that have changed since this one was computed from them, directly or through others."""
+        users = (self.attributes[each] for each in self.behind([name]) if each in self.attributes)
+        return sorted({changed for user in users for changed in self.changed_since(user)})
 
     def changed_among(self, contents: Mapping[str, str]) -> list[str]:
         """Given the `content` that some attributes and selections once had, the names of those with another now."""

@@ -9,7 +9,7 @@ from shardmill.base.arrays import ranges
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
-from shardmill.formats.rows.attributes import require_attribute
+from shardmill.formats.rows.attributes import require_attribute, rows_covered
 from shardmill.formats.rows.splits import Split
 
 COMPUTED = "computed in {split}"  # the evidence that says of each row of a stored split whether it was computed
@@ -32,9 +32,13 @@ def outgrown_selection(dataset: Dataset, attribute: Attribute, split: str, start
 def require_values(dataset: Dataset, name: str, split: str, start: int, stop: int) -> None:
     """Raise unless an attribute is up to date for these stored rows, so that a job may decide something by it."""
     require_attribute(dataset, name, split, stop)
-    attribute = dataset.manifest.attributes.get(name)
-    if attribute and (selection := outgrown_selection(dataset, attribute, split, start, stop)):
-        raise DataError(
-            f"The attribute {name!r} was computed on the selection {selection!r} alone, which has since gained rows "
-            f"that have no value. Run its command again with --overwrite. It is from {attribute.made_from}"
-        )
+    attributes = dataset.manifest.attributes
+    for used in dataset.manifest.behind([name] if name in attributes else []):
+        covered = min(stop, rows_covered(dataset, used, split))
+        if used in attributes and (selection := outgrown_selection(dataset, attributes[used], split, start, covered)):
+            subject = f"{name!r}" if used == name else f"{name!r} comes from {used!r}, which"
+            raise DataError(
+                f"The attribute {subject} was computed on the selection {selection!r} alone, which has since gained "
+                f"rows that have no value. Run its command again with --overwrite. It is from "
+                f"{attributes[used].made_from}"
+            )
