@@ -165,9 +165,8 @@ class _Map(TextProcessor):
             texts, has_text = self.texts.read(rows)
             if texts:
                 texts_read, rows = texts_read + len(texts), rows.only(has_text)
-                for name, values in self._call(
-                    self._inputs(texts, rows), rows, range(len(rows)), set(), failed
-                ).items():
+                columns = self._call(self._inputs(texts, rows), rows, range(len(rows)), set(), failed)
+                for name, values in columns.items():
                     examples[name] = next((each for each in [examples.get(name), *values] if each is not None), None)
             if texts_read > len(failed) and None not in examples.values():
                 break

@@ -119,9 +119,9 @@ class ProcessUnit:
                     writers[name].append(result.tables[name])
                 for name, finding in result.findings.items():
                     findings[name] += finding
-            with ThreadPoolExecutor(
-                MAX_THREADS
-            ) as pool:  # there may be dozens, and each waits for the disk or a bucket
+            # There may be dozens, and each waits for the disk or a bucket. Unlike `in_parallel`, this pool waits for
+            # them all after an error, so none is still writing when the writers are closed.
+            with ThreadPoolExecutor(MAX_THREADS) as pool:
                 receipt.shards = dict(zip(writers, pool.map(ShardWriter.finish, writers.values()), strict=True))
         for field_writer in inferring.values():
             field_writer.finish()

@@ -79,7 +79,7 @@ def _join_chunks(body: bytes) -> tuple[bytes, bool]:
         position = min(size_line.end() + size, len(body))
         joined += body[size_line.end() : position]
     # The crawler has joined them already if there is none, or if a first line such as 2024 has only passed for a size.
-    if not position or not body[: body.index(b"\n", 2 * body.startswith((b"\r", b"\n")))].endswith(b"\r"):
+    if not (first_line := _CHUNK_SIZE.match(body)) or not first_line[0].endswith(b"\r\n"):
         return body, True
     if not _CUT_CHUNK_SIZE.fullmatch(body, position):
         raise NotAPage(_UNDECODABLE)
