@@ -6,8 +6,9 @@ import pytest
 import shardmill
 from shardmill import DataError, ShardmillError, UsageError
 from shardmill.formats.dataset import Dataset
-from shardmill.loaders import Records, SftExamples, TokenDocuments
+from shardmill.loaders import Records, SftExamples
 from tests.helpers import HERE, downloaded, file_hashes, write_rows
+from tests.jobs.annotate.mapped import annotate, values
 
 
 class Seen:
@@ -36,25 +37,6 @@ class Seen:
 @pytest.fixture
 def seen(tmp_path):
     return Seen(tmp_path / "seen")
-
-
-@pytest.fixture
-def numbered(tokenize, texts, tmp_path):
-    """Stores or appends some of `texts`, each with its number as the attribute `n`."""
-
-    def store(numbers, **options):
-        source = write_rows(tmp_path / f"{numbers[0]}.jsonl", [{"text": texts[n], "n": n} for n in numbers])
-        return tokenize(source, keep="n", **options).path
-
-    return store
-
-
-def annotate(path, function, **options):
-    return shardmill.annotate(path, map=function, **HERE, **options)
-
-
-def values(path, name, split="train"):
-    return TokenDocuments(path, split=split).attribute(name).tolist()
 
 
 def test_a_function_gets_the_text_and_the_attributes_and_gives_any_type(numbered, texts):
@@ -148,33 +130,6 @@ def test_one_part_of_each_split_can_be_named(numbered, seen):
     assert file_hashes(path) == before
     annotate(path, seen.function(), split=["val", "few"])
     assert seen.take() == {*values(path, "n", "few"), *values(path, "n", "val")}
-
-
-def test_a_change_to_an_attribute_that_the_function_has_read_is_noticed(numbered):
-    def doubled(batch):
-        return {"doubled": [2 * value for value in batch["base"]]}
-
-    def set_base(factor, **options):
-        return annotate(path, lambda batch: {"base": [factor * n for n in batch["n"]]}, **options)
-
-    path = numbered(range(10))
-    set_base(1)
-    annotate(path, doubled)
-    annotate(path, lambda batch: {"unrelated": list(map(len, batch["text"]))})
-    numbered(range(10, 15), append=True)
-    with pytest.raises(DataError, match="'base' covers only the first 10"):
-        annotate(path, doubled, skip_errors=True)
-    set_base(1)
-    annotate(path, doubled)
-    assert values(path, "doubled") == list(range(0, 30, 2))
-
-    [remark] = [remark for remark in set_base(5, overwrite=True).remarks if "keeps its values" in remark]
-    assert "'doubled' was computed from the earlier 'base'" in remark
-    assert "made before 'base' changed" in str(shardmill.info(path))
-    with pytest.raises(DataError, match="computed before 'base' changed. Pass --overwrite"):
-        annotate(path, doubled)
-    annotate(path, doubled, overwrite=True)
-    assert values(path, "doubled") == list(range(0, 150, 10))
 
 
 def test_the_batch_may_be_handed_back_as_with_datasets_map(numbered):
@@ -295,118 +250,6 @@ def test_a_row_past_the_limit_is_refused_by_its_place(numbered, seen, monkeypatc
     monkeypatch.setattr("shardmill.jobs.annotate.text_processor.LONGEST_ROW", 2)
     with pytest.raises(DataError, match="line 1: the row's length is .* --split"):
         annotate(numbered(range(1)), seen.function())
-
-
-def base(batch):
-    return {"base": [float(n) for n in batch["n"]]}
-
-
-def in_a_frame(batch):
-    import pandas as pd
-
-    return pd.DataFrame(batch)
-
-
-# Ways to read `base` that would not notice if it were missing.
-LENIENT = [
-    lambda batch: batch.get("base", [0.0] * len(batch["n"])),
-    lambda batch: batch["base"] if "base" in batch else [0.0] * len(batch["n"]),
-]
-IN_BULK = [
-    lambda batch: [dict(zip(batch, row, strict=True)).get("base", 0.0) for row in zip(*batch.values(), strict=True)],
-    lambda batch: in_a_frame(batch)["base"],
-    lambda batch: batch.copy().get("base", [0.0] * len(batch["n"])),
-]
-
-
-@pytest.mark.parametrize("reading", [*LENIENT, *IN_BULK])
-def test_an_attribute_that_lacks_the_new_rows_is_never_left_out_in_silence(numbered, reading):
-    def copied(batch):
-        return {"copy": reading(batch)}
-
-    path = numbered(range(5))
-    annotate(path, base)
-    annotate(path, copied, skip_errors=True)
-    annotate(path, lambda batch: {"later": batch["copy"]})  # which `copied` need not wait for
-    numbered(range(5, 8), append=True)
-    with pytest.raises(DataError, match="'base' covers only the first 5"):
-        annotate(path, copied, skip_errors=True)
-    annotate(path, base)
-    annotate(path, copied, skip_errors=True)
-    assert values(path, "copy") == list(range(8))
-
-
-@pytest.mark.parametrize("reading", [*LENIENT, lambda batch: batch["base"], IN_BULK[1]])
-def test_a_function_cannot_replace_what_it_reads(numbered, reading):
-    path = numbered(range(5))
-    annotate(path, base)
-    with pytest.raises(DataError, match="'base', which it also replaces|On every row"):
-        annotate(path, lambda batch: {"base": [x + 1 for x in reading(batch)]}, overwrite=True, skip_errors=True)
-    assert values(path, "base") == list(range(5))
-
-
-def test_new_rows_are_given_the_attributes_that_the_old_ones_had(numbered):
-    def copied(batch):
-        return {"copy": LENIENT[0](batch)}
-
-    path = numbered(range(3))
-    annotate(path, copied)
-    numbered(range(3, 5), append=True)
-    annotate(path, base)
-    annotate(path, copied)
-    assert values(path, "copy") == [0] * 5
-
-    annotate(path, copied, overwrite=True)
-    numbered(range(5, 7), append=True)
-    shardmill.prune(path, "base", quiet=True)
-    with pytest.raises(DataError, match="'base', which the old rows had, and which has been pruned"):
-        annotate(path, copied)
-
-
-def test_a_function_cannot_read_what_its_own_command_makes(numbered):
-    path = numbered(range(3))
-    for overwrite in (False, True):
-        with pytest.raises(DataError, match="'language', which this command makes too. Run --map as a second"):
-            annotate(path, lambda batch: {"copy": batch["language"]}, language=True, overwrite=overwrite)
-        shardmill.annotate(path, language=True, **HERE)
-
-
-def test_what_is_computed_from_an_outdated_attribute_is_outdated_too(numbered):
-    def choose(name, where, **options):
-        return shardmill.select(path, name=name, where=where, **HERE, **options)
-
-    path = numbered(range(10))
-    choose("few", "n < 3")
-    annotate(path, base, split="few")
-    annotate(path, lambda batch: {"second": batch["base"]})
-    annotate(path, lambda batch: {"third": batch["second"]})
-    choose("few", "n < 6", overwrite=True)
-    with pytest.raises(DataError, match="'third' comes from 'base', which was computed on the selection 'few' alone"):
-        choose("final", "third >= 0")
-    annotate(path, base, split="few", overwrite=True)
-    assert str(shardmill.info(path)).count("made before 'base' changed") == 2
-    assert "'third' was computed before 'base' changed" in str(choose("final", "third >= 0"))
-
-
-def test_an_attribute_cannot_be_replaced_on_a_selection_that_is_made_from_it(numbered):
-    path = numbered(range(10))
-    annotate(path, base)
-    shardmill.select(path, name="few", where="base < 3", **HERE)
-    with pytest.raises(UsageError, match="is made from 'base', which this command would replace"):
-        annotate(path, base, split="few", overwrite=True)
-
-
-def test_an_overwrite_takes_over_only_what_the_function_computes_and_names_what_it_leaves(numbered):
-    def through_a_frame(batch):
-        return in_a_frame(batch).assign(thrice=lambda frame: 3 * frame["n"]).to_dict("list")
-
-    path = numbered(range(5))
-    annotate(path, lambda batch: base(batch) | {"beside": batch["n"]})
-    annotate(path, through_a_frame)
-    before = Dataset.open(path).manifest
-    annotate(path, through_a_frame, overwrite=True)
-    assert Dataset.open(path).manifest == before
-    assert "Still from the earlier command: 'beside'." in str(annotate(path, base, overwrite=True))
 
 
 def test_the_nulls_of_pandas_and_arrow_are_nulls(numbered):
