@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.base.arrays import Array, offsets_of
+from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Manifest
@@ -82,7 +82,11 @@ class _CheckShard:
             raise DataError(f"{segment.source.url} has boundaries that fall, or that miss the end of the {name}.")
 
     def _check_selection(self, split: Split, listed: TableReader, shard: int) -> None:
-        if not _lists_rows_as_stored(split, listed, shard):
+        whole = Split(split.dataset, split.name)
+        is_right = _lists_rows_as_stored(split, listed, shard)
+        if is_right and whole.has_repeats and not split.has_repeats:
+            is_right = _has_the_copies(whole, listed.whole("row", shard))
+        if not is_right:
             raise DataError(
                 f"The selection {split.name!r} does not list rows of {split.stored_name} as they are stored."
             )
@@ -106,16 +110,21 @@ def _check_files(table: TableReader, number: int) -> None:
 def _is_in_order(split: Split, first: int, rows: Array) -> bool:
     """Whether a shard of a selection, which begins at the number `first`, lists its rows as its pass must.
 
-    It lies within one pass, its rows rise from where that pass had got to, and each is in all earlier passes too.
+    It lies within one pass, and its rows rise from where that pass had got to.
     """
-    assert split.selection
-    pass_starts = offsets_of(split.selection.passes or [len(split)])
-    own_pass = int(pass_starts.searchsorted(first, "right")) - 1
-    row_before = split.stored_row(first - 1) if first > pass_starts[own_pass] else -1
-    if first + len(rows) > pass_starts[own_pass + 1] or (np.diff(rows, prepend=row_before) <= 0).any():
-        return False
-    return (
-        own_pass == 0 or np.isin(rows, split.listed_in_pass(own_pass - 1, int(rows[0]), int(rows[-1]) + 1)).all().item()
+    pass_start, pass_stop = next(own for own in split.passes if first < own[1])
+    row_before = split.stored_row(first - 1) if first > pass_start else -1
+    return first + len(rows) <= pass_stop and bool((np.diff(rows, prepend=row_before) > 0).all())
+
+
+def _has_the_copies(split: Split, rows: Array) -> bool:
+    """Whether a selection's passes list some neighbouring ones of its distinct rows as often as it says."""
+    start, stop = int(rows[0]), int(rows[-1]) + 1
+    ranges = zip(split.numbers_from(start), split.numbers_from(stop), strict=True)
+    listed = np.concatenate([split.stored_rows(np.arange(low, high)) for low, high in ranges])
+    is_in_range = bool(((listed >= start) & (listed < stop)).all())
+    return is_in_range and np.array_equal(
+        np.bincount(listed - start, minlength=stop - start), split.repeats(start, stop)
     )
 
 
@@ -142,10 +151,11 @@ def _units_of(tables: list[TableReader]) -> list[_ShardUnit]:
 def _checker_for(dataset: Dataset, tables: list[TableReader], root: Location | None) -> _CheckShard:
     manifest = dataset.manifest
     selections = {
-        number: Split(dataset, name)
+        number: Split(dataset, name, own)
         for name, selection in manifest.selections.items()
+        for own in (selection, selection.distinct)
         for number, table in enumerate(tables)
-        if table.table is selection.rows
+        if table.table is own.rows
     }
     return _CheckShard(
         tables=tables,

@@ -142,7 +142,7 @@ class TextProcessor(BatchProcessor):
     def _report_rows_without_text(self, build: Build, dataset: Dataset, read: int, findings: Findings) -> None:
         if not (lacking := findings.pop(_WITHOUT_TEXT, Finding())):
             return
-        split = Split(dataset, self.scope.name_in("train"))  # records have no other split
+        split = Split(dataset, self.scope.name_in("train")).distinct  # records have no other split
         if lacking.count == read == len(split):
             build.discard_work()
             raise self.texts.lacking_in(self.reader(dataset, split.name), "No record")

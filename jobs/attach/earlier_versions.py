@@ -30,7 +30,9 @@ def rule_of(selection: Selection) -> SelectionRule | None:
 
 def options_of_rule(rule: SelectionRule) -> dict[str, Any]:
     """The named options of the `select` that has this rule, in any version."""
-    return {"where": rule.where, "split": rule.among, "fraction": rule.fraction, "seed": rule.seed}
+    budget = {"max_tokens": rule.max_tokens, "best": rule.best, "per": list(rule.per)}
+    choice = {"where": rule.where, "split": rule.among, "fraction": rule.fraction, "seed": rule.seed}
+    return choice | budget | {"repeats": rule.repeats}
 
 
 def recover_options(stored: Attachment) -> dict[str, Any]:

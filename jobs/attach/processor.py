@@ -61,7 +61,10 @@ class BatchProcessor:
         raise NotImplementedError
 
     def reader(self, dataset: Dataset, split: str) -> RowReader[Any]:
-        return open_reader(dataset, split)
+        """A reader of a split or a selection, which gives a repeated row once."""
+        reader = open_reader(dataset, split)
+        reader.split = reader.split.distinct
+        return reader
 
     def evidence_of(self, attribute: str) -> dict[str, Schema]:
         """The further tables that are stored with an attribute. In their names, `{split}` stands for each split."""

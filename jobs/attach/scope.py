@@ -70,11 +70,10 @@ class Scope:
         cuts = {*range(first_row, stored_rows, partition_rows()), stored_rows}
         if split.stored_name not in self.parts:
             return [SparseRange(0, 0, 0, low, high) for low, high in pairwise(sorted(cuts))]
-        distinct = split.distinct_before(stored_rows)  # a selection that repeats rows lists them all first
-        own = [unit for unit in reader.units(split.distinct_before(first_row)) if unit.start < distinct]
+        own = reader.units(split.rows_before(first_row))
         row_bytes = sum(unit.size for unit in own) // max(sum(unit.stop - unit.start for unit in own), 1)
         cuts.update(split.stored_row(unit.start) for unit in own[1:])
-        numbers = {row: split.distinct_before(row) for row in sorted(cuts)}
+        numbers = {row: split.rows_before(row) for row in sorted(cuts)}
         return [
             SparseRange(numbers[low], numbers[high], (numbers[high] - numbers[low]) * row_bytes, low, high)
             for low, high in pairwise(numbers)

@@ -97,7 +97,7 @@ class _Dedup:
                 try:
                     self._ordering.sort_keys(columns.read(split, 0, 1), 1)
                 except CannotEvaluate as error:
-                    raise UsageError(f"--prefer {self._ordering.text!r} fails: {error}") from None
+                    raise UsageError(str(error)) from None
         return columns
 
     def _participant(self, build: Build, preferred: AttributeColumns, datasets: list[Dataset]) -> Participant:

@@ -45,7 +45,7 @@ def _count_marked(split: Split, mark: str, covered: int) -> int:
     count = 0
     for start, stop in ranges(0, covered, _BLOCK_ROWS):
         is_marked = read_values(split.dataset, mark, split.stored_name, start, stop).data
-        count += int((is_marked & split.holds(start, stop)).sum())
+        count += int(split.repeats(start, stop)[is_marked].sum())
     return count
 
 

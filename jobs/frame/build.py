@@ -227,6 +227,8 @@ class Build:
         if self._plan or self._earlier_plan:
             self._plan = None
             self._work.remove_all()
+            if self.existing:  # the files of a shuffle can be large
+                self.output.tidy(self.existing)
 
     def _settle_failed_plan(self, plan: Plan, error: Exception) -> None:
         """Leave what the next run should find, and add to the error what that run will do."""

@@ -216,6 +216,13 @@ class Shuffled:
         """What `read` gives, in several blocks, for a partition that can be far larger than the others."""
         return (records for records, _ in self.blocks_between(partition.number, partition.number + 1, _unit_bytes()))
 
+    def read_rows(self, start: int, stop: int) -> Array:
+        """The records of a range of row numbers, in no particular order. The partitioning must be `ByPosition`."""
+        first, last = self.partitioning.partition_of(np.array([start, stop - 1])).tolist()
+        records, _ = self.read_between(first, last + 1)
+        rows = records[(records.dtype.names or ("",))[0]]
+        return np.asarray(records[(rows >= start) & (rows < stop)])
+
     def read_between(self, first: int, stop: int) -> tuple[Array, Array]:
         """The records of some partitions, run after run, and the partition of each."""
         nothing = np.empty(0, self.partitioning.record), np.empty(0, np.uint32)

@@ -24,12 +24,12 @@ from shardmill.jobs.options.declaration import Flag, as_list
 from shardmill.jobs.options.reading import ReadingOptions
 from shardmill.storage.location import Location
 
-_TEXT, _MODEL = "From the text", "With --model"
+_TEXT, _MODEL, _RANKS = "From the text", "With --model", "From an attribute"
 
 
 @dataclass(frozen=True)
 class AnnotateOptions(ReadingOptions, JobOptions):
-    """Store attributes: computed from the rows' text, joined from other files, or read from an index's tars."""
+    """Store attributes: computed from the rows' text, ranked, joined from other files, or read from an index's tars."""
 
     EXAMPLE = "web --signals --language"
     path: Annotated[Location, DIR]
@@ -53,7 +53,7 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     text_field: Annotated[
         str | None, Flag(_TEXT, "A record's field, or an example's prompt or completion.  [default: text]", "F")
     ] = None
-    name: Annotated[str | None, Flag(_MODEL, "What to call the model's score.", "NAME", RUN)] = None
+    name: Annotated[str | None, Flag(_MODEL, "What to call the model's score, or the percentile.", "NAME", RUN)] = None
     label: Annotated[str | None, Flag(_MODEL, "Store the probability of this label.", "LABEL")] = None
     best_label: Annotated[bool, Flag(_MODEL, "Store the likeliest label, and its probability as NAME_score.")] = False
     max_length: Annotated[
@@ -63,6 +63,12 @@ class AnnotateOptions(ReadingOptions, JobOptions):
         "auto"
     )
     trust_remote_code: Annotated[bool, REMOTE_CODE] = False
+    percentile: Annotated[
+        str | None, Flag(_RANKS, "Store NAME_percentile: each row's rank by NAME, from 0 to 100, in tokens.", "NAME")
+    ] = None
+    per: Annotated[
+        str | Sequence[str], Flag(_RANKS, "Rank within each value of this attribute. Repeat it for more.", "FIELD")
+    ] = ()
     from_: Annotated[Inputs, Flag("Other files", "The files, folders or globs to join.", "FILE...", RESOLVED)] = ()
     on: Annotated[
         str | None,
@@ -84,18 +90,23 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            self.keep or self.images or self.reads_text,
-            "Pass --signals, --language, --model or --map, name fields to take with --keep, or pass --images.",
+            self.keep or self.images or self.reads_text or self.percentile,
+            "Pass --signals, --language, --model, --map or --percentile, name fields to take with --keep, or pass "
+            "--images.",
         )
-        if self.reads_text:
+        reads_files = self.keep or self.images or self.joins_files
+        if self.percentile:
+            require(not (reads_files or self.reads_text or self.text_field), "--percentile needs a command of its own.")
+        elif self.reads_text:
             require(
-                not (self.keep or self.images or self.joins_files),
+                not reads_files,
                 "--signals, --language, --model and --map need a command without --keep, --from and --images.",
             )
         else:
             require(not (self.split or self.text_field), "--split and --text-field go with a flag that reads the text.")
+        require(self.percentile or not self.per, "--per goes with --percentile.")
         require(self.map is None or isinstance(self.map, str) or callable(self.map), "--map must be a function.")
-        require((self.model is None) == (self.name is None), "--model and --name go together.")
+        require(self.percentile or (self.model is None) == (self.name is None), "--model and --name go together.")
         require(self.label is None or not self.best_label, "--label and --best-label exclude each other.")
         for name in ("label", "best_label", "max_length", "precision", "trust_remote_code"):
             is_given = getattr(self, name) != getattr(AnnotateOptions, name)
@@ -121,6 +132,10 @@ class AnnotateOptions(ReadingOptions, JobOptions):
     def text_job_name(self) -> str:
         """Keeps the unfinished work of one command that reads the text apart from that of another."""
         return self.name or ("signals" if self.signals else "language" if self.language else "map")
+
+    @property
+    def percentile_name(self) -> str:
+        return self.name or f"{self.percentile}_percentile"
 
     @property
     def joins_files(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Annotated
 
 from shardmill.base.errors import require
@@ -15,10 +16,13 @@ from shardmill.jobs.options.common import (
     RUN,
     Inputs,
     JobOptions,
+    large_count,
 )
 from shardmill.jobs.options.declaration import Flag, as_list
 from shardmill.jobs.options.reading import ReadingOptions
 from shardmill.storage.location import Location
+
+_BUDGET = "A budget"
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,25 @@ class SelectOptions(JobOptions):
     where: Annotated[str | None, Flag(CHOOSING, "Keep the rows whose attributes meet this condition.", "SQL")] = None
     split: Annotated[str, Flag(CHOOSING, "Choose among this split or selection.", "NAME")] = "train"
     fraction: Annotated[float, Flag(CHOOSING, "Keep this share of them, by a hash of the text.", "F")] = 1.0
-    seed: Annotated[int, Flag(CHOOSING, "Decides which rows are in the fraction.")] = 0
+    seed: Annotated[int, Flag(CHOOSING, "Decides the draws of --fraction, --repeats and --max-tokens.")] = 0
+    repeats: Annotated[
+        str | float | None,
+        Flag(CHOOSING, "Give each row so many copies: 0, or 2.5 for two or three.", "SQL", parse=str),
+    ] = None
+    max_tokens: Annotated[
+        int | None,
+        Flag(_BUDGET, "Keep at most N tokens, as in 10B. Of records or samples, N rows.", "N", parse=large_count),
+    ] = None
+    best: Annotated[str | None, Flag(_BUDGET, "Fill it in this order.  [default: by a hash of the text]", "SQL")] = None
+    per: Annotated[
+        str | Sequence[str], Flag(_BUDGET, "Give it to each value of this attribute. Repeat it for more.", "FIELD")
+    ] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.fraction <= 1, f"--fraction must be above 0 and at most 1, not {self.fraction}.")
+        if (budget := self.max_tokens) is None:
+            require(self.best is None and not self.per, "--best and --per go with --max-tokens.")
+        else:
+            is_a_count = isinstance(budget, Real) and 0 < budget < 2**63 and budget == int(budget)
+            require(is_a_count, f"--max-tokens must be a whole number above 0, not {budget!r}.")

@@ -1,7 +1,9 @@
 """The flags and options that many commands have."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from shardmill.base.errors import require
@@ -16,6 +18,18 @@ RUN, FIXED, RESOLVED = Role.RUN, Role.FIXED, Role.RESOLVED
 # `--help` lists these groups in this order, after a command's own.
 SHARED_GROUPS = ("Choosing rows and fields", "Tokenizer", "Output", "Reading the inputs", "Running")
 CHOOSING, TOKENIZER, OUTPUT, READING, RUNNING = SHARED_GROUPS
+
+_MAGNITUDES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
+
+
+def large_count(text: str | int) -> int:
+    """A whole number from the command line, which may be written as 2500000, 2.5e6 or 2.5M."""
+    digits = str(text).lower()
+    with contextlib.suppress(ArithmeticError, ValueError):
+        number = Decimal(digits[:-1] + _MAGNITUDES[digits[-1]] if digits[-1:] in _MAGNITUDES else digits)
+        if abs(number) < 2**63 and number == int(number):
+            return int(number)
+    raise ValueError(f"{text!r} is no whole number, such as 2500000, 2.5M or 10B.")
 
 
 # The flags that several unrelated commands have.

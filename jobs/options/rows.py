@@ -16,6 +16,7 @@ from shardmill.jobs.options.common import (
     TOKENIZER,
     AppendableOptions,
     MapFunction,
+    large_count,
 )
 from shardmill.jobs.options.declaration import Flag, argument, as_list
 from shardmill.jobs.options.exchange import TokenFormat
@@ -106,7 +107,9 @@ class TokenizeOptions(TokenizerOptions):
     cut: Annotated[
         str | None, Flag(CHOOSING, "Remove the spans that `dedup --spans` found under this name.", "NAME", RESOLVED)
     ] = None
-    max_tokens: Annotated[int, Flag(OUTPUT, "Stop with the document that reaches N tokens.", "N")] = 0
+    max_tokens: Annotated[
+        int, Flag(OUTPUT, "Stop with the document that reaches N tokens.", "N", parse=large_count)
+    ] = 0
     # In place of `inputs`: each is one text, and the split named by its stem. `commands.py` has its flag.
     files: Annotated[Sequence[Location], argument("")] = ()
     export: Annotated[TokenFormat | None, Flag(OUTPUT, "Also write this format into --out.", role=RUN)] = None

@@ -2,29 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64
 
 from shardmill.base.arrays import Array
 from shardmill.base.errors import UsageError
-from shardmill.base.permutation import in_share
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SelectionRule
-from shardmill.formats.dataset.kinds import SPLIT_HASH
+from shardmill.formats.rows.attributes import attribute_named
 from shardmill.formats.rows.evidence import DuplicateFacts, facts_of
 from shardmill.formats.rows.spans import SpanFacts, span_facts
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import TableReader
-from shardmill.formats.table.digest import hash_each
 from shardmill.jobs.attach.held_out import excluded_by_rule
-from shardmill.jobs.frame.shuffle import RowRange
+from shardmill.jobs.ranking.groups import Groups
 from shardmill.jobs.sql.condition import Condition
-from shardmill.jobs.sql.expression import CannotEvaluate
+from shardmill.jobs.sql.expression import CannotEvaluate, Path
+from shardmill.jobs.sql.number import Repeats
+from shardmill.jobs.sql.ordering import BestFirst
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
+from shardmill.jobs.stored.row_hashes import RowHashes
 
-_HASHED_VALUES, _HASHED_ROWS = 1 << 22, 1 << 16  # read at once
 Shares = Mapping[str, TableReader | None]  # by attribute: the values to read in place of its own, or None for zeros
 
 
@@ -38,24 +37,52 @@ def describe_rule(rule: SelectionRule) -> str:
         text += f" where {' '.join(rule.where.split())}"
     if rule.fraction < 1:
         text += f", a fraction of {rule.fraction:g}"
-        if rule.seed:
-            text += f" with seed {rule.seed}"
+    if rule.repeats is not None:
+        text += f", repeated by {' '.join(rule.repeats.split())}"
+    if rule.max_tokens is not None:
+        text += f", a budget of {rule.max_tokens:,}"
+        text += f" per {' and '.join(rule.per)}" if rule.per else ""
+        text += f" by {' '.join(rule.best.split())}" if rule.best else ""
+    if rule.seed and _draws(rule):
+        text += f" with seed {rule.seed}"
     return text
+
+
+def _draws(rule: SelectionRule) -> bool:
+    return rule.fraction < 1 or rule.repeats is not None or rule.max_tokens is not None
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """A rule, with the split that it selects among and the attributes that its condition reads."""
+    """A rule, parsed, with the split that it selects among and the attributes that it reads."""
 
     rule: SelectionRule
     among: Split
     condition: Condition | None
-    columns: AttributeColumns
+    terms: list[Condition]  # of the condition
+    columns: AttributeColumns  # of the condition
+    repeats: Repeats | None
+    best: BestFirst | None
+    groups: Groups
+    expression_columns: AttributeColumns  # of the condition, the repeats and the order
 
     @classmethod
     def of(cls, dataset: Dataset, rule: SelectionRule) -> "Criteria":
         condition = None if rule.where is None else Condition(rule.where, types_are_fixed=True)
-        return cls(rule, Split(dataset, rule.among), condition, AttributeColumns.named_in(condition, dataset))
+        repeats = None if rule.repeats is None else Repeats(rule.repeats)
+        best = None if rule.best is None else BestFirst(rule.best)
+        named = [AttributeColumns.named_in(expression, dataset) for expression in (condition, repeats, best)]
+        return cls(
+            rule=rule,
+            among=Split(dataset, rule.among),
+            condition=condition,
+            terms=condition.terms() if condition else [],
+            columns=named[0],
+            repeats=repeats,
+            best=best,
+            groups=Groups.by(dataset, rule.per),
+            expression_columns=AttributeColumns.of(dataset, (name for own in named for name in own.names.values())),
+        )
 
     @property
     def dataset(self) -> Dataset:
@@ -70,7 +97,25 @@ class Criteria:
     def uses(self) -> dict[str, str]:
         """The attributes and selections that the rule reads, each with its content."""
         parent = {self.among.name: self.among.selection.content} if self.among.selection else {}
-        return parent | self.columns.contents
+        return parent | self.all_columns.contents
+
+    @property
+    def all_columns(self) -> AttributeColumns:
+        return AttributeColumns.of(self.dataset, [*self.expression_columns.names.values(), *self.groups.names])
+
+    @property
+    def seeds(self) -> list[int | str]:
+        """What seeds the rule's draws. A share of a selection must not be drawn by the numbers that drew that one."""
+        return [self.rule.seed, *sorted(self.uses.keys() & self.dataset.manifest.selections.keys())]
+
+    @property
+    def hashes(self) -> RowHashes:
+        return RowHashes(self.among, self.rule.draws_by_ids)
+
+    @property
+    def reads_content(self) -> bool:
+        """Whether the rule draws by hashes that are not stored."""
+        return _draws(self.rule) and self.hashes.read_content
 
     @property
     def duplicates(self) -> dict[str, DuplicateFacts]:
@@ -79,7 +124,7 @@ class Criteria:
         return {name: facts for name in names if (facts := facts_of(self.dataset, name, DuplicateFacts))}
 
     @property
-    def repeats(self) -> dict[str, SpanFacts]:
+    def span_shares(self) -> dict[str, SpanFacts]:
         """The attributes in the condition that `dedup --spans` has made, each with its facts."""
         return {name: facts for name in self.columns.names.values() if (facts := span_facts(self.dataset, name))}
 
@@ -87,13 +132,16 @@ class Criteria:
     def decidable(self) -> int:
         """How many of the stored split's first rows the rule can decide. An attribute may be older than an append."""
         rows = self.among.selection.covers if self.among.selection else len(self.among)
-        covered = self.columns.covered(self.split)
+        covered = self.all_columns.covered(self.split)
         return rows if covered >= self.among.extent else covered
 
-    def evaluate(
-        self, start: int, stop: int, unmarked: Mapping[str, Array], shares: Shares | None = None
-    ) -> tuple[Array, Array]:
-        """For a range of the stored split: which rows are taken, and which are not because the condition is null.
+    def stored_name(self, path: Path) -> str:
+        return attribute_named(self.dataset, ".".join(path))
+
+    def read(
+        self, named: AttributeColumns, start: int, stop: int, unmarked: Mapping[str, Array], shares: Shares | None
+    ) -> dict[Path, Any]:
+        """Some attributes of a range of the stored split, as Arrow arrays.
 
         `unmarked` has, for some boolean attributes, the rows for which each is to read as false. `shares` has
         other values for some attributes of `dedup --spans`.
@@ -101,70 +149,49 @@ class Criteria:
         import pyarrow as pa
         import pyarrow.compute as pc
 
+        columns = named.read(self.split, start, stop)
+        for path, name in named.names.items():
+            if name in unmarked:
+                columns[path] = pc.and_not(columns[path], pa.array(unmarked[name]))
+            elif shares and name in shares:
+                table = shares[name]
+                values = np.zeros(stop - start) if table is None else table.column("value").fetch(start, stop)
+                columns[path] = pa.array(values)
+        return columns
+
+    def evaluate(
+        self, start: int, stop: int, unmarked: Mapping[str, Array], shares: Shares | None = None
+    ) -> tuple[Array, Array]:
+        """For a range of the stored split, as `read` gives it: where the condition is true, and where it is null."""
         among = self.among.holds(start, stop)
         is_true, is_null = among.copy(), np.zeros(len(among), bool)
         if self.condition:
-            columns = self.columns.read(self.split, start, stop)
-            for path, name in self.columns.names.items():
-                if name in unmarked:
-                    columns[path] = pc.and_not(columns[path], pa.array(unmarked[name]))
-                elif shares and name in shares:
-                    table = shares[name]
-                    values = np.zeros(len(among)) if table is None else table.column("value").fetch(start, stop)
-                    columns[path] = pa.array(values)
+            columns = self.read(self.columns, start, stop, unmarked, shares)
             if not among.all():
                 columns = {path: column.filter(among) for path, column in columns.items()}
-            try:
+            with self.condition.named_in_errors():
                 is_true[among], is_null[among] = self.condition.evaluate(columns, int(among.sum()))
-            except CannotEvaluate as error:
-                raise CannotEvaluate(f"--where {self.condition.text!r} fails: {error}") from None
         return is_true, is_null
 
     def try_on_one_row(self) -> None:
-        """Evaluate the condition on one row, so that a wrong function or type shows before any worker starts."""
-        if self.condition and len(self.among) and (row := self.among.stored_row(0)) < self.decidable:
+        """Evaluate the expressions, so that a wrong function or type shows before any worker starts.
+
+        The repeats and the order get no row, since they may fail on one that the condition drops.
+        """
+        if len(self.among) and (row := self.among.distinct.stored_row(0)) < self.decidable:
             try:
                 self.evaluate(row, row + 1, unmarked={})
+                if self.repeats:
+                    self.repeats.evaluate(self._without_rows(self.repeats), 0)
+                if self.best:
+                    self.best.sort_keys(self._without_rows(self.best), 0)
             except CannotEvaluate as error:
                 raise UsageError(str(error)) from None
+
+    def _without_rows(self, expression: Repeats | BestFirst) -> dict[Path, Any]:
+        columns = AttributeColumns.named_in(expression, self.dataset).read(self.split, 0, 1)
+        return {path: column[:0] for path, column in columns.items()}
 
     def excluded_selections(self) -> set[str]:
         """The selections whose rows the rule keeps out, as `not held` does, directly or through one that it uses."""
         return excluded_by_rule(self.dataset, self.rule)
-
-    @property
-    def reads_content(self) -> bool:
-        """Whether the rule's fraction is drawn by hashes that are not stored."""
-        if self.rule.fraction == 1 or self.dataset.manifest.traits.is_index:
-            return False
-        return self.rule.draws_by_ids or SPLIT_HASH not in self.among.stored.table.columns
-
-    def in_fraction(self, start: int, stop: int) -> Array:
-        # A share of a selection must not be drawn by the numbers that drew the selection.
-        selections = sorted(self.uses.keys() & self.dataset.manifest.selections.keys())
-        return in_share(self._hashes(start, stop), self.rule.fraction, "fraction", self.rule.seed, *selections)
-
-    def _hashes(self, start: int, stop: int) -> Array:
-        """The hash that decided each row's split. Where that is not stored, it is computed again as far as possible."""
-        stored, traits = self.among.stored, self.dataset.manifest.traits
-        if traits.is_index:
-            return stored.column("key_hash").fetch(start, stop).view("<u8")[::2]  # half of each
-        if not self.reads_content:
-            return stored.column(SPLIT_HASH).fetch(start, stop)
-        if traits.has_ids and not self.rule.draws_by_ids:
-            return self._hashes_of_text(start, stop)
-        content, hashes = self.among.stored_content, []
-        for _, offsets in content.row_blocks(start, stop, _HASHED_VALUES, _HASHED_ROWS):
-            # The beginning of a very long row will do.
-            values = content.values.fetch(int(offsets[0]), int(min(offsets[-1], offsets[0] + _HASHED_VALUES)))
-            hashes.append(
-                hash_each(values[low:high].tobytes() for low, high in pairwise((offsets - offsets[0]).tolist()))
-            )
-        return np.concatenate(hashes)
-
-    def _hashes_of_text(self, start: int, stop: int) -> Array:
-        from shardmill.jobs.stored.tokens import RowPart, TokenReader  # it imports numba
-
-        part: RowPart = "untrained" if self.dataset.manifest.traits.has_masks else "all"
-        batches = TokenReader(self.dataset, self.split).batches(RowRange(start, stop, size=0))
-        return np.fromiter((each.intdigest() for rows in batches for each in rows.hash_text(xxh3_64, part)), np.uint64)

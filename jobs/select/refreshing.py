@@ -1,11 +1,11 @@
-"""No selection is stale: a commit that changes what selections were made from makes them again, in the same commit.
+"""No selection or percentile is stale: a commit that changes what they were made from also makes them again.
 
-Each selection holds a hash of the content of every attribute and selection that it uses. Before a commit, the
-selections are visited so that each comes after those that it uses:
+Each holds a hash of the content of every attribute and selection that it uses. Before a commit, they are visited so
+that each comes after those that it uses:
 
-- If its inputs have only grown, as through an append, its rows stand.
-- If one has changed, its rule is evaluated again. Where that gives the same rows, it stays as it is.
-- Otherwise it is replaced, which needs `--overwrite`. That in turn changes what later selections use.
+- If its inputs have only grown, as through an append, it stands.
+- If one has changed, it is computed again. Where that gives the same rows or values, it stays as it is.
+- Otherwise it is replaced, which for a selection needs `--overwrite`. That in turn changes what later ones use.
 
 An attribute that a user's function computed from other attributes cannot be made again here. It keeps its values and
 the hashes of what it used, by which `info` and its own command see that it is older, and the job names it.
@@ -24,29 +24,29 @@ from shardmill.formats.rows.evidence import DuplicateFacts, marks_in, open_partn
 from shardmill.formats.rows.splits import Split
 from shardmill.jobs.frame.build import Build
 
+Derived = Attribute | Selection  # the attachments that can be made from others
+
 
 def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, Dataset]) -> Manifest:
     """The manifest with fresh selections. `pending` has other datasets as they are about to be committed."""
     assert build.existing
     old, replaced = build.existing.manifest, {}
-    manifest = _with_uses_of_attributes_checked(build, manifest, old)
     # A condition can also read `source`, and a fraction is drawn by a column of the rows.
     has_other_files = build.options.overwrite and manifest.own_tables() != old.own_tables()
     for name in _in_order_of_use(manifest):
-        selection, dataset = manifest.selections[name], Dataset(build.folder, manifest)
-        if selection != old.selections.get(name):  # this job has made it
-            continue
         now, before = manifest.attributes | manifest.selections, old.attributes | old.selections
-        new = [used for used in manifest.changed_since(selection) if before.get(used) != now[used]]
+        user, dataset = now[name], Dataset(build.folder, manifest)
+        if user != before.get(name):  # this job has made it
+            continue
+        new = [used for used in manifest.changed_since(user) if before.get(used) != now[used]]
         changed = [used for used in new if not _has_only_grown(dataset, used, before.get(used))]
-        if changed or has_other_files:
+        if (changed or has_other_files) and (isinstance(user, Selection) or user.is_a_percentile):
             fresh = _made_again(build, dataset, name, changed or ["the inputs"], pending)
-        else:  # what was stale in version 2 must go on showing it
-            grown = {used: now[used].content for used in new if before[used].content == selection.uses[used]}
-            fresh = msgspec.structs.replace(selection, uses=selection.uses | grown)
-        if fresh.fingerprint != selection.fingerprint:
-            replaced[name] = f"{name!r} (from {selection.rows.rows:,} to {fresh.rows.rows:,} rows)"
-        if fresh != selection:
+        else:
+            fresh = _left_as_it_is(build, name, user, {used: now[used] for used in new}, changed)
+        if isinstance(user, Selection) and isinstance(fresh, Selection) and fresh.content != user.content:
+            replaced[name] = f"{name!r} (from {user.rows.rows:,} to {fresh.rows.rows:,} rows)"
+        if fresh != user:
             manifest = manifest.with_attachments(manifest.attachments | {name: fresh})
             manifest.version = VERSION
     if replaced and not build.options.overwrite:
@@ -65,23 +65,18 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
     return manifest
 
 
-def _with_uses_of_attributes_checked(build: Build, manifest: Manifest, old: Manifest) -> Manifest:
-    """Record in each attribute that those which it uses have grown. If one has changed instead, say so."""
-    dataset = Dataset(build.folder, manifest)
-    for name, attribute in manifest.attributes.items():
-        if attribute == old.attributes.get(name):  # else this job has made it
-            new = [used for used in manifest.changed_since(attribute) if used not in old.changed_since(attribute)]
-            grown = [used for used in new if _has_only_grown(dataset, used, old.attributes.get(used))]
-            if changed := [used for used in new if used not in grown]:
-                build.outcome.remarks.append(
-                    f"The attribute {name!r} was computed from the earlier {listing(changed)}, and keeps its values. "
-                    f"To renew them, run its command again with --overwrite. It is from {attribute.made_from}"
-                )
-            if grown:
-                uses = attribute.uses | {used: manifest.attributes[used].content for used in grown}
-                renewed = msgspec.structs.replace(attribute, uses=uses)
-                manifest = manifest.with_attachments(manifest.attachments | {name: renewed})
-    return manifest
+def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Derived], changed: list[str]) -> Derived:
+    """Record in an attachment that what it uses has grown. If some of the `new` contents have `changed`, say so."""
+    assert build.existing
+    old = build.existing.manifest
+    was_stale = old.changed_since(user)  # as a selection of version 2 can be. It must go on showing that
+    if newly_changed := [used for used in changed if used not in was_stale]:
+        build.outcome.remarks.append(
+            f"The attribute {name!r} was computed from the earlier {listing(newly_changed)}, and keeps its values. "
+            f"To renew them, run its command again with --overwrite. It is from {user.made_from}"
+        )
+    grown = {used: each.content for used, each in new.items() if used not in (*changed, *was_stale)}
+    return msgspec.structs.replace(user, uses=user.uses | grown)
 
 
 def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> Iterator[str]:
@@ -99,15 +94,15 @@ def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[s
 
 
 def _in_order_of_use(manifest: Manifest) -> list[str]:
-    selections = manifest.selections
-    uses = {name: sorted(selection.uses.keys() & selections.keys()) for name, selection in selections.items()}
+    derived = manifest.attributes | manifest.selections
+    uses = {name: sorted(each.uses.keys() & derived.keys()) for name, each in derived.items()}
     try:
         return list(TopologicalSorter(uses).static_order())
     except CycleError:  # version 2 let two selections be made from each other
-        return list(selections)
+        return list(derived)
 
 
-def _has_only_grown(dataset: Dataset, name: str, before: Attribute | Selection | None) -> bool:
+def _has_only_grown(dataset: Dataset, name: str, before: Derived | None) -> bool:
     """Whether an attribute or a selection still says the same of every row that it covered before."""
     now = (dataset.manifest.attributes | dataset.manifest.selections)[name]
     if before is None or before.content == now.content:
@@ -120,29 +115,50 @@ def _has_only_grown(dataset: Dataset, name: str, before: Attribute | Selection |
 
 def _made_again(
     build: Build, dataset: Dataset, name: str, changed: list[str], pending: Mapping[str, Dataset]
-) -> Selection:
+) -> Derived:
+    """Compute a selection or a percentile again."""
+    try:
+        if name in dataset.manifest.selections:
+            return _selected_again(build, dataset, name, pending)
+        return _ranked_again(build, dataset, name)
+    except (DataError, UsageError) as error:
+        raise DataError(
+            f"The {dataset.manifest.attachments[name].role} {name!r} of {dataset.folder.url} depends on "
+            f"{listing(changed)}, and cannot be made again. {error}\nNothing was changed. Drop it with `prune`, and "
+            "run this again."
+        ) from None
+
+
+def _selected_again(build: Build, dataset: Dataset, name: str, pending: Mapping[str, Dataset]) -> Selection:
     """Evaluate a selection's rule again. If the rows come out the same, only its record of what it uses is new."""
     from shardmill.jobs.attach.earlier_versions import rule_of
     from shardmill.jobs.select.criteria import Criteria
     from shardmill.jobs.select.evaluation import Evaluation  # few commits come this far
     from shardmill.jobs.select.lost_languages import report_lost_languages
 
-    selection = dataset.manifest.selections[name]
-    try:
-        if (rule := rule_of(selection)) is None:
-            raise DataError("An earlier release made it, and did not store its condition exactly.")
-        criteria = Criteria.of(dataset, rule)
-        criteria.try_on_one_row()
-        evaluation = Evaluation(build, name, criteria, pending)
-        selected = evaluation.run(f"select {name} again")
-        if not selected.totals.rows:
-            raise DataError("It would have no rows.")
-    except (DataError, UsageError) as error:
-        raise DataError(
-            f"The selection {name!r} of {dataset.folder.url} depends on {listing(changed)}, and cannot be made again. "
-            f"{error}\nNothing was changed. Drop it with `prune`, and run this again."
-        ) from None
+    selection, label = dataset.manifest.selections[name], f"select {name} again"
+    if (rule := rule_of(selection)) is None:
+        raise DataError("An earlier release made it, and did not store its condition exactly.")
+    criteria = Criteria.of(dataset, rule)
+    criteria.try_on_one_row()
+    evaluation = Evaluation(build, name, criteria, pending)
+    selected = evaluation.run(label)
+    if not selected.totals.rows:
+        raise DataError("It would have no rows.")
     report_lost_languages(build, name, criteria, evaluation.units)
     if not selected.changes_old_rows and criteria.split == selection.split and criteria.decidable != selection.covers:
         return msgspec.structs.replace(selection, uses=criteria.uses)
-    return evaluation.selection_of(selected)
+    return evaluation.selection_of(selected, label)
+
+
+def _ranked_again(build: Build, dataset: Dataset, name: str) -> Attribute:
+    """Compute a percentile again, on the rows that it covers."""
+    from shardmill.jobs.ranking.percentiles import Percentiles
+
+    attribute = dataset.manifest.attributes[name]
+    percentiles = Percentiles(build, dataset, name, attribute.options)
+    percentiles.covers = {split: table.rows for split, table in attribute.splits.items()}
+    fresh = percentiles.compute(f"{name} again")
+    if fresh.content != attribute.content:
+        build.outcome.remarks.append(f"The percentiles {name!r} were computed again.")
+    return fresh

@@ -59,9 +59,9 @@ def shares_among_the_selected(
 
     Several attributes are taken in turn. `settings` identifies the condition's inputs and `unmarked`.
     """
-    shares: Shares = dict.fromkeys(criteria.repeats)
+    shares: Shares = dict.fromkeys(criteria.span_shares)
     excluded, all_barred = sorted(criteria.excluded_selections()), 0
-    for name, facts in criteria.repeats.items():
+    for name, facts in criteria.span_shares.items():
         for number in range(1, MOST_ROUNDS + 1):
             roles = _Round(criteria, name, shares, unmarked, excluded)
             search = SpanStandIns.of(criteria.dataset, name, facts, criteria.split, roles)

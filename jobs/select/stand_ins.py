@@ -17,12 +17,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import msgspec
 import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DamagedData, DataError, UsageError
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.evidence import DuplicateFacts, Part, matches_of, read_matches
 from shardmill.jobs.attach.held_out import in_selections
@@ -43,7 +43,6 @@ class StandIns:
     """For each attribute of marks that a condition names, the rows whose mark reads as false; and the other shares."""
 
     rows: dict[str, Shuffled] = field(default_factory=dict)
-    step: int = 1  # rows in a partition
     barred: int = 0  # groups that get no stand-in, since one of their rows is kept out
     shared: int = 0  # kept rows that pass, though a row of their group is kept out
     shares: Shares = field(default_factory=dict)  # of `dedup --spans`, counting only the copies that are kept
@@ -55,9 +54,8 @@ class StandIns:
     def among(self, start: int, stop: int) -> dict[str, Array]:
         flags = {}
         for name, stand_ins in self.rows.items():
-            rows = stand_ins.read_between(start // self.step, (stop - 1) // self.step + 1)[0]["row"]
             flags[name] = np.zeros(stop - start, bool)
-            flags[name][rows[(rows >= start) & (rows < stop)] - start] = True
+            flags[name][stand_ins.read_rows(start, stop)["row"] - start] = True
         return flags
 
 
@@ -85,7 +83,7 @@ class _GroupedSplit:
         """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
         everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
         criteria, unmarked = self.criteria, everyone | self.stand_ins.among(unit.start, unit.stop)
-        passes, _ = criteria.evaluate(unit.start, unit.stop, unmarked, dict.fromkeys(criteria.repeats))
+        passes, _ = criteria.evaluate(unit.start, unit.stop, unmarked, dict.fromkeys(criteria.span_shares))
         return passes, in_selections(criteria.dataset, self.excluded, criteria.split, unit.start, unit.stop)
 
     def evaluate_kept_rows(self, name: str, unit: PositionRange) -> tuple[Array, Array]:
@@ -150,12 +148,12 @@ class StandInSearch:
         self._sides = {name: self._sides_of(criteria, name, facts) for name, facts in criteria.duplicates.items()}
 
     def __bool__(self) -> bool:
-        return bool(self._sides or self._criteria.repeats)
+        return bool(self._sides or self._criteria.span_shares)
 
     @property
     def identity(self) -> object:
         """All that the result depends on, in any of the datasets."""
-        of_shares = {name: [_GroupedSplit.of(self._criteria, [])] for name in self._criteria.repeats}
+        of_shares = {name: [_GroupedSplit.of(self._criteria, [])] for name in self._criteria.span_shares}
         return {name: [side.identity for side in sides] for name, sides in (self._sides | of_shares).items()}
 
     @property
@@ -166,10 +164,10 @@ class StandInSearch:
 
     def run(self, build: Build, label: str) -> StandIns:
         """Run the stages. Several attributes of marks are taken in turn, each among the rows that the last has left."""
-        found = StandIns(step=partition_rows())
+        found = StandIns()
         for name, (own, *others) in self._sides.items():
             sides = [replace(own, stand_ins=found), *others]
-            positions = Positions([len(side.criteria.among.stored) for side in sides], found.step)
+            positions = Positions([len(side.criteria.among.stored) for side in sides], partition_rows())
             settings = [own.criteria.rule, name, self.identity, found.identity, positions]
             units = [
                 replace(unit, stop=min(unit.stop, sides[unit.part].rows))
@@ -183,8 +181,8 @@ class StandInSearch:
             chosen = list(build.receipts(f"{label}: stand in for {name}", choose, positions.units(), settings))
             rows = shuffle(build, f"{label}: stand-ins for {name}", positions.partitioning(_ROW), chosen)
             barred, shared = (sum(receipt.facts[count] for receipt in chosen) for count in ("barred", "shared"))
-            found = StandIns(found.rows | {name: rows}, found.step, found.barred + barred, found.shared + shared)
-        return self._with_shares(build, label, found) if self._criteria.repeats else found
+            found = StandIns(found.rows | {name: rows}, found.barred + barred, found.shared + shared)
+        return self._with_shares(build, label, found) if self._criteria.span_shares else found
 
     def _with_shares(self, build: Build, label: str, found: StandIns) -> StandIns:
         from shardmill.jobs.select.shares import shares_among_the_selected  # it imports numba
@@ -219,11 +217,11 @@ def _only_own_part(facts: DuplicateFacts, split: str, side: int) -> list[int]:
 
 
 def _same_criteria_in(partner: Dataset, criteria: Criteria, name: str) -> Criteria | None:
-    """The same rule in another dataset, or None if it means nothing there. A missing selection means its split."""
+    """The same condition in another dataset, or None if it means nothing there. A missing selection means its split."""
     parent = partner.manifest.selections.get(criteria.rule.among)
     among = criteria.rule.among if parent and parent.split == criteria.split else criteria.split
     try:
-        theirs = Criteria.of(partner, msgspec.structs.replace(criteria.rule, among=among))
+        theirs = Criteria.of(partner, SelectionRule(criteria.rule.where, among, fraction=1.0, seed=0))
         theirs.try_on_one_row()
     except DamagedData:
         raise

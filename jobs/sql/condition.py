@@ -1,5 +1,6 @@
 """`--where`: a SQL condition on one row."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.arrays import Array
+from shardmill.base.errors import UsageError
 from shardmill.jobs.sql.expression import CannotEvaluate, Node, Path, RowExpression, nodes_in, paths_in
 
 FALSE, NULL = "false under --where", "null under --where"  # the reasons under which dropped rows are counted
@@ -18,6 +20,7 @@ _TEXT_FUNCTIONS = """
     SELECT function_name FROM duckdb_functions() GROUP BY function_name
     HAVING bool_or(parameter_types[1] = 'VARCHAR') AND NOT bool_or(parameter_types[1] IN ('BIGINT', 'DOUBLE', 'ANY'))
 """
+_AND = re.compile(rb"(?i)and\b").match
 _TIME = re.compile(r"\d{4}-\d\d-\d\d(?P<of_day>[ T]\d\d:\d\d[-+:.\dZ]*)?").fullmatch
 
 
@@ -68,6 +71,20 @@ class Condition(RowExpression):
             elif is_a_match and _is_a_string(first):
                 used.update(map(_lower, paths_in(node)))
         return [path for path in self.paths if _lower(path) in used]
+
+    def terms(self) -> list["Condition"]:
+        """The conditions that `and` joins at the top of this one, in the user's own words. It may be the only one."""
+        import duckdb
+
+        if self._tree["type"] != "CONJUNCTION_AND":
+            return [self]
+        text, start, texts = self.text.encode(), 0, list[bytes]()
+        for offset, kind in duckdb.tokenize(self.text):
+            if kind == duckdb.token_type.keyword and _AND(text, offset):
+                with contextlib.suppress(UsageError):  # an `and` in brackets, `between` or `case` ends no expression
+                    self._parse(f"SELECT 1 WHERE {text[start:offset].decode()}")
+                    texts, start = [*texts, text[start:offset]], offset + len(b"and")
+        return [Condition(each.decode().strip(), self.types_are_fixed) for each in (*texts, text[start:])]
 
     @property
     def negated_paths(self) -> list[Path]:

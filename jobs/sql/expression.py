@@ -5,6 +5,7 @@ rows, the clock or chance would give results that change from run to run. So Duc
 such expressions are refused.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -59,9 +60,22 @@ class RowExpression(Lazy):
         # The columns that the expression reads. Where it names `meta` whole, `meta.lang` needs no entry.
         self.paths = [path for key, path in paths.items() if not any(key.startswith(f"{other}.") for other in paths)]
 
+    @property
+    def one_line(self) -> str:
+        """The user's text, for a summary."""
+        return " ".join(self.text.split())
+
     def _expression(self) -> str:
         """The SQL expression that the user's text stands for."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Put the flag and its text before the cause of a failure."""
+        try:
+            yield
+        except CannotEvaluate as error:
+            raise CannotEvaluate(f"{self.flag} {self.text!r} fails: {error}") from None
 
     def _compute(self, columns: Mapping[Path, Any], rows: int) -> Any:
         """The Arrow array of the expression's values, given an Arrow array for each path."""

@@ -1,10 +1,10 @@
-"""`--prefer`: an order of rows, written as after SQL's ORDER BY, and turned into keys that compare as plain bytes."""
+"""`--prefer` and `--best`: an order of rows, as after SQL's ORDER BY, turned into keys that compare as plain bytes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from shardmill.base.errors import require
-from shardmill.jobs.sql.expression import Path, RowExpression, paths_in
+from shardmill.jobs.sql.expression import Node, Path, RowExpression, paths_in
 
 
 class Ordering(RowExpression):
@@ -15,7 +15,8 @@ class Ordering(RowExpression):
 
     def sort_keys(self, columns: Mapping[Path, Any], rows: int) -> Any:
         """Each row's sort key as Arrow bytes, given an Arrow array for each path. No key is a prefix of another."""
-        return self._compute(columns, rows).combine_chunks()
+        with self.named_in_errors():
+            return self._compute(columns, rows).combine_chunks()
 
     def _expression(self) -> str:
         statements = self._parse(f"SELECT 1 ORDER BY {self.text}")["statements"]
@@ -24,7 +25,25 @@ class Ordering(RowExpression):
         arguments = []
         for term in modifiers[0]["orders"]:
             require(any(paths_in(term["expression"])), self.usage)
-            direction = "DESC" if term["type"] == "DESCENDING" else "ASC"
             nulls = "FIRST" if "FIRST" in term["null_order"] else "LAST"
-            arguments += [self._sql_of(term["expression"]), f"'{direction} NULLS {nulls}'"]
+            arguments += [self._sql_of(term["expression"]), f"'{self._direction_of(term)} NULLS {nulls}'"]
         return f"create_sort_key({', '.join(arguments)})"
+
+    def _direction_of(self, term: Node) -> str:
+        return "DESC" if term["type"] == "DESCENDING" else "ASC"
+
+
+class BestFirst(Ordering):
+    """A `--best` order. Each term must give its direction: the best score is high, and the best perplexity low."""
+
+    flag = "--best"
+    usage = '--best takes an order of attributes as after SQL\'s ORDER BY, such as "score desc".'
+
+    def _direction_of(self, term: Node) -> str:
+        sql = self._sql_of(term["expression"])
+        require(
+            term["type"] in ("ASCENDING", "DESCENDING"),
+            f"--best does not say which end of {sql} is the best. Write '{sql} desc' to take the highest first, or "
+            f"'{sql} asc' for the lowest.",
+        )
+        return super()._direction_of(term)

@@ -1,5 +1,6 @@
 """The stored attributes that a SQL expression names, as the Arrow arrays on which it is evaluated."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,11 @@ class AttributeColumns:
     def named_in(cls, expression: RowExpression | None, dataset: Dataset) -> "AttributeColumns":
         paths = expression.paths if expression else []
         return cls(dataset, {path: attribute_named(dataset, ".".join(path), _QUOTING) for path in paths})
+
+    @classmethod
+    def of(cls, dataset: Dataset, names: Iterable[str]) -> "AttributeColumns":
+        """Attributes by their stored names."""
+        return cls(dataset, {(name,): name for name in names})
 
     @property
     def contents(self) -> dict[str, str]:

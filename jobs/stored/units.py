@@ -1,15 +1,17 @@
-"""Two ways to cut stored rows into units: by the size of their content, and by their positions in a shuffle."""
+"""Ways to cut stored rows into units: by the size of their content, by their number, or by a shuffle's partitions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of, ranges
+from shardmill.formats.rows.splits import Split
 from shardmill.formats.table.column import Ragged
 from shardmill.jobs.frame import shuffle
-from shardmill.jobs.frame.shuffle import ByPosition, RowRange
+from shardmill.jobs.frame.shuffle import ByPosition, RowRange, row_ranges
 
 FEWEST_VALUES, _MOST_VALUES = 1 << 22, 1 << 26
 
@@ -37,6 +39,14 @@ def content_ranges(
                 units.append(RowRange(low, high, values * value_bytes * (high - low) // (stop - start)))
             start, values = stop, 0
     return units
+
+
+def attribute_ranges(split: Split, rows: int, reads_content: bool = False, cuts: Iterable[int] = ()) -> list[RowRange]:
+    """Units that read attributes of the first rows of a stored split, and maybe their content. None spans a cut."""
+    whole = content_ranges(split.stored_content) if reads_content else row_ranges(rows, bytes_each=8, records_each=4)
+    row_bytes = sum(unit.size for unit in whole) // max(whole[-1].stop, 1) if whole else 0
+    bounds = pairwise(sorted(cut for cut in {*(unit.start for unit in whole), *cuts, rows} if cut <= rows))
+    return [RowRange(start, stop, (stop - start) * row_bytes) for start, stop in bounds]
 
 
 @dataclass(frozen=True)

@@ -199,6 +199,10 @@ class RowDataset(MapDataset[T], Generic[T]):
         rows = self._stored_rows(np.arange(self.size))
         return attribute_at(self._split.dataset, name, self._split.stored_name, rows)
 
+    def passes_of(self, indices: Array) -> Array:
+        """For each row, its pass in a selection with repeats, or else 0. No pass has two copies of a row."""
+        return np.searchsorted([stop for _, stop in self._split.passes], indices, "right")
+
     def _stored_rows(self, indices: Array) -> Array:
         return self._split.stored_rows(indices)
 

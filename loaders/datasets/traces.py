@@ -1,6 +1,6 @@
 """Where the samples of a batch came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardmill.base.errors import printable
 from shardmill.formats.rows.splits import Split
@@ -16,6 +16,7 @@ class RowTrace:
     file: str  # the input file or tar
     line: int | None = None  # in that file, from 1. In a table, such as Parquet, the row
     key: str | None = None  # of a tar sample
+    copies: int = 1  # how many times a selection with repeats holds the row
 
     @classmethod
     def of(cls, split: Split, stored_row: int) -> "RowTrace":
@@ -25,7 +26,8 @@ class RowTrace:
             key = split.stored.ragged("keys")[stored_row].tobytes().decode(errors="surrogateescape")
         elif source.taken.position:
             line = source.positions_before + position + 1
-        return cls(path=split.url, split=split.stored_name, row=stored_row, file=source.name, line=line, key=key)
+        trace = cls(path=split.url, split=split.stored_name, row=stored_row, file=source.name, line=line, key=key)
+        return replace(trace, copies=int(split.repeats(stored_row, stored_row + 1)[0])) if split.has_repeats else trace
 
     def __str__(self) -> str:
         text = f"{self.path} {self.split} row {self.row}, from {self.file}"
@@ -33,7 +35,7 @@ class RowTrace:
             text += f":{self.line}"
         elif self.key:
             text += f", key {self.key!r}"
-        return printable(text)
+        return printable(text if self.copies == 1 else f"{text}, one of {self.copies} copies")
 
 
 @dataclass(frozen=True, kw_only=True)

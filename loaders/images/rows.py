@@ -70,6 +70,14 @@ class ImageRows(SharesArrays):
         samples, images, _ = self.locate(np.array([row]))
         return int(samples[0]), int(images[0])
 
+    def row_of(self, number: int) -> int | None:
+        """The row of the candidate with this number, or None if that was dropped."""
+        if self._size == self._candidates:
+            return number
+        (bits, counts), (group, place) = self._kept, divmod(number, _GROUP_ROWS)
+        is_kept = np.unpackbits(bits[group])
+        return int(counts[group]) + int(is_kept[:place].sum()) if is_kept[place] else None
+
     @property
     def differ_from_the_indexed(self) -> bool:
         """Whether `image_field="any"` could give other rows, or gives other images in the index's first samples."""

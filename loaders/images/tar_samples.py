@@ -1,6 +1,5 @@
 """Samples straight from their tars, each beside its own vectors."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, SupportsIndex
 
@@ -104,14 +103,12 @@ class TarSamples(TarDataset[dict[str, Any]]):
         return super().__getitem__(self.row(index) if isinstance(index, str) else index)
 
     def row(self, key: str) -> int:
-        """The row of a key. Raises `KeyError` for a key that no sample has, or that several have."""
+        """The row of a key, or of its first copy. Raises `KeyError` unless exactly one sample has the key."""
         sample = self._index.row(key)
-        if (row := self._split.number_of(sample)) is None:
+        if (number := self._split.number_of(sample)) is None:
             raise KeyError(f"The selection {self._split.name!r} does not hold the key {key!r}.")
-        if self.size < len(self._split):
-            row = bisect_left(range(self.size), sample, key=lambda row: self._rows.locate_one(row)[0])
-            if row == self.size or self._rows.locate_one(row)[0] != sample:
-                raise KeyError(f"The sample {key!r} was dropped, since it lacks a vector.")
+        if (row := self._rows.row_of(number)) is None:
+            raise KeyError(f"The sample {key!r} was dropped, since it lacks a vector.")
         return row
 
     def collate(self, items: list[dict[str, Any]]) -> Any:

@@ -85,7 +85,7 @@ def refuse_repetition(sources: Mapping[str, MapDataset[Any]], counts: Mapping[st
         for split in dataset.stored_splits:  # all their rows count, since finding those of some items is costly
             splits.setdefault((split.url, split.stored_name), []).append((peak, split))
     for views in splits.values():
-        if sum((passes for passes, _ in views), _NONE).exceed(max_epochs):
+        if sum((passes.times(len(split.passes)) for passes, split in views), _NONE).exceed(max_epochs):
             size = max(len(split.stored) for _, split in views)
             _require_within(_peak([(passes, partial(_held, split)) for passes, split in views], size), max_epochs)
 
@@ -120,8 +120,8 @@ def _occurrences(indices: Indices, start: int, stop: int) -> Array:
 
 
 def _held(split: Split, start: int, stop: int) -> Array:
-    """Which of a range of stored rows a split holds. One that was opened before an append lacks the later rows."""
-    return np.asarray(split.holds(start, stop) & (np.arange(start, stop) < len(split.stored)))
+    """How often a split holds each of a range of stored rows. One that is older than an append lacks the later."""
+    return np.asarray(split.repeats(start, stop) * (np.arange(start, stop) < len(split.stored)))
 
 
 def _peak(uses: Sequence[tuple[_Passes, Counts]], size: int) -> _Passes:
@@ -145,5 +145,6 @@ def _require_within(passes: _Passes, max_epochs: float) -> None:
         raise UsageError(
             f"Some rows occur more than once in {listing(list(passes.sources))}, so the schedule could serve a row "
             f"{passes.most:,} times, and max_epochs is {max_epochs:g}. Make the sources disjoint, as a selection "
-            "`--where 'not best'` is from `best`, and let no windows overlap. Or raise max_epochs."
+            "`--where 'not best'` is from `best`, and let no windows overlap. Or raise max_epochs, which also counts "
+            "the copies that `select --repeats` gives a row."
         )

@@ -54,7 +54,9 @@ class Chunks(Lazy):
         self._count = max(self._tokens // (packs * capacity), 1)
         sample = sorted({self._count * number // _SAMPLED_CHUNKS for number in range(_SAMPLED_CHUNKS)})
         sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
-        needed = sorted(len(_best_fit(pieces.lengths.tolist(), capacity)) for pieces in sampled)
+        needed = sorted(
+            len(_best_fit(pieces.lengths.tolist(), capacity, self._originals(pieces))) for pieces in sampled
+        )
         self.packs_each = needed[-1]
         if len(sample) < self._count:
             # A region's last piece can reach almost a pack beyond it, and even then the tokens must have room.
@@ -93,10 +95,15 @@ class Chunks(Lazy):
         stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._capacity)
         return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._capacity)
 
+    def _originals(self, pieces: Pieces) -> list[int] | None:
+        """Each piece's stored row, if the documents are a selection with repeats."""
+        [split] = self._documents.stored_splits
+        return split.stored_rows(pieces.rows).tolist() if split.has_repeats else None
+
     def _pack_chunk(self, chunk: int) -> tuple[Pieces, Array]:
         """A chunk's pieces in the order of their packs, and where each pack begins among them."""
         pieces = self._pieces(chunk)
-        packs = _best_fit(pieces.lengths.tolist(), self._capacity)
+        packs = _best_fit(pieces.lengths.tolist(), self._capacity, self._originals(pieces))
         if not len(packs) <= self.packs_each <= len(pieces.rows):
             pieces, packs = self._cut_to_fit(pieces, packs)
         for pack in reversed(list(packs)):  # the packs that are not needed take a piece from those with several
@@ -107,7 +114,7 @@ class Chunks(Lazy):
     def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
         """Cut pieces until they fit `packs_each` packs, and leave none of those empty."""
         starts, stops = self._documents.ids.bounds(pieces.rows)
-        cutter = _Cutter(pieces, stops - starts > self._capacity, self._capacity)
+        cutter = _Cutter(pieces, stops - starts > self._capacity, self._capacity, self._originals(pieces))
         packs, surplus = packs[: self.packs_each], packs[self.packs_each :]
         cutter.fill_gaps(packs, [piece for pack in surplus for piece in pack])
         packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
@@ -120,13 +127,19 @@ class Chunks(Lazy):
         return cutter.pieces, packs
 
 
-def _best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Each pack's items, by best fit decreasing. For so few, a plain loop is faster than `best_fit_decreasing`."""
+def _best_fit(lengths: list[int], capacity: int, originals: list[int] | None = None) -> list[list[int]]:
+    """Each pack's items, by best fit decreasing. For so few, a plain loop is faster than `best_fit_decreasing`.
+
+    Items with the same number among `originals` are copies, and get different packs.
+    """
     packs: list[list[int]] = []
     gaps: list[int] = []  # rising, each with its pack in the low bits
     for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         length = lengths[item] << _PACK_BITS
-        if (at := bisect_left(gaps, length)) < len(gaps):
+        at = bisect_left(gaps, length)
+        while originals and at < len(gaps) and _has_a_copy(packs[gaps[at] % (1 << _PACK_BITS)], item, originals):
+            at += 1
+        if at < len(gaps):
             gap = gaps.pop(at)
             packs[gap % (1 << _PACK_BITS)].append(item)
         else:
@@ -137,10 +150,15 @@ def _best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
     return packs
 
 
+def _has_a_copy(pack: list[int], item: int, originals: list[int]) -> bool:
+    return originals[item] in map(originals.__getitem__, pack)
+
+
 class _Cutter:
     """Makes a chunk's pieces fit its number of packs, where they do not as they are."""
 
-    def __init__(self, pieces: Pieces, are_of_long_rows: Array, capacity: int) -> None:
+    def __init__(self, pieces: Pieces, are_of_long_rows: Array, capacity: int, originals: list[int] | None) -> None:
+        self._originals = originals
         self._rows, self._starts, self._lengths = (column.tolist() for column in pieces)
         self._are_of_long_rows, self._capacity = are_of_long_rows.tolist(), capacity
         self.has_cut_a_short_row = False
@@ -150,10 +168,15 @@ class _Cutter:
         return Pieces(np.array(self._rows), np.array(self._starts), np.array(self._lengths))
 
     def fill_gaps(self, packs: list[list[int]], unplaced: list[int]) -> None:
-        for pack in sorted(packs, key=self._tokens_in):
-            while unplaced and (gap := self._capacity - self._tokens_in(pack)):
-                fits = self._lengths[unplaced[-1]] <= gap
-                pack.append(unplaced.pop() if fits else self._cut(unplaced[-1], gap))
+        """Place pieces into the gaps. One joins a copy of itself only if no other pack has room left."""
+        emptiest_first = sorted(packs, key=self._tokens_in)
+        for originals in (self._originals, None):
+            for pack in emptiest_first:
+                while unplaced and (gap := self._capacity - self._tokens_in(pack)):
+                    if originals and _has_a_copy(pack, unplaced[-1], originals):
+                        break
+                    fits = self._lengths[unplaced[-1]] <= gap
+                    pack.append(unplaced.pop() if fits else self._cut(unplaced[-1], gap))
         assert not unplaced, "a chunk has room for all its tokens"
 
     def halve_until(self, count: int) -> list[int]:
@@ -176,4 +199,6 @@ class _Cutter:
         self._starts.append(self._starts[piece] + self._lengths[piece])
         self._lengths.append(size)
         self._are_of_long_rows.append(self._are_of_long_rows[piece])
+        if self._originals:
+            self._originals.append(self._originals[piece])
         return len(self._rows) - 1

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from shardmill.base.arrays import Array, groups, offsets_of
 from shardmill.base.errors import DataError, ShardmillError, require
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.base import MapDataset
+from shardmill.loaders.datasets.base import MapDataset, RowDataset
 from shardmill.loaders.datasets.collators import Pack
 from shardmill.loaders.datasets.composite import adapted, count_trained_in, items_of, parts_of, require_alike_parts
 from shardmill.loaders.datasets.shared_arrays import SharesArrays
@@ -84,6 +84,17 @@ def _lengths_of(dataset: Any) -> Array:
         return np.asarray(_lengths_of(dataset.dataset)[np.asarray(dataset.indices)])
     require(hasattr(dataset, "lengths"), f"A {type(dataset).__name__} has no `lengths`. Pack first, and then mix.")
     return np.asarray(dataset.lengths)
+
+
+def _passes_of(dataset: Any) -> Array:
+    """Each row's pass, where selections repeat rows. Packing each pass by itself keeps a row's copies apart."""
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate(list(map(_passes_of, dataset.datasets)))
+    if isinstance(dataset, Subset):
+        return np.asarray(_passes_of(dataset.dataset)[np.asarray(dataset.indices)])
+    if isinstance(dataset, RowDataset):
+        return dataset.passes_of(np.arange(len(dataset))).astype(np.uint8)
+    return np.zeros(len(dataset), np.uint8)
 
 
 class _Packs(NamedTuple):
@@ -210,7 +221,12 @@ class Packed(SharesArrays, MapDataset[Pack]):
         if not self._splits:
             counts[counts > 1] = 0
         pieces = Pieces.of(np.arange(len(lengths)), lengths, np.zeros_like(counts), counts, self.capacity)
-        packs = best_fit_decreasing(pieces.lengths, self.capacity)
+        if any(split.has_repeats for split in self._inner.stored_splits):
+            packs = np.full(len(pieces.rows), -1)
+            for _, places in groups(_passes_of(self.dataset)[pieces.rows]):
+                packs[places] = packs.max() + 1 + best_fit_decreasing(pieces.lengths[places], self.capacity)
+        else:
+            packs = best_fit_decreasing(pieces.lengths, self.capacity)
         return offsets_of(np.bincount(packs)), lengths, *pieces.take(np.argsort(packs, kind="stable"))
 
     def _pieces(self, index: int) -> Pieces:

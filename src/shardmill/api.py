@@ -123,7 +123,11 @@ def embed(options: EmbedOptions) -> Summary:
 
 @takes(AnnotateOptions)
 def annotate(options: AnnotateOptions) -> Summary:
-    """Store attributes: from the rows' text, from other files by a key, or from an index's members and images."""
+    """Store attributes: from the rows' text or ranks, from other files by a key, or from an index's tars."""
+    if options.percentile:
+        from shardmill.jobs.annotate.percentile import annotate_percentile
+
+        return _attach(partial(annotate_percentile, options=options), options.path, options, options.percentile_name)
     if options.reads_text:
         from shardmill.jobs.annotate.from_text import annotate_from_text
 

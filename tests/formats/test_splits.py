@@ -1,4 +1,4 @@
-"""`Split` on selections that repeat rows, on several ragged columns, and after appends. The oracles are plain lists."""
+"""`Split` on a selection's windows, on several ragged columns, and after appends. The oracles are plain lists."""
 
 import random
 import shutil
@@ -9,123 +9,42 @@ import numpy as np
 import pytest
 
 import shardmill
-from shardmill import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SELECTED, Selection
 from shardmill.formats.rows.splits import Split, selection_fingerprint
 from shardmill.formats.table import INT64, Field, write_shards, write_table
-from shardmill.loaders import Packed, TokenDocuments, TokenWindows
 from shardmill.storage.folder import WORK
-from shardmill.storage.remote import filesystem
 from tests.helpers import HERE, ROOT, stored, write_rows, write_samples, write_texts
 
 
-def add_selection(dataset, passes, shard_rows=7):
-    """Write the selection "many" by hand, from the stored rows of each of its passes."""
+def add_selection(dataset, listed, shard_rows=7):
+    """Write the selection "many" by hand, from its stored rows."""
     Path(dataset.folder / WORK).mkdir(exist_ok=True)
     train, shards, values = Split(dataset, "train"), [], 0
-    for listed in passes:
-        for first in range(0, len(listed), shard_rows):
-            rows = np.array(listed[first : first + shard_rows])
-            starts, stops = train.stored_content.bounds(rows)
-            columns = {"row": rows, "start": starts, "ends": np.cumsum(stops - starts)}
-            [shard] = write_shards(dataset.folder, SELECTED, columns)
-            shard.first_value, values = values, values + int(columns["ends"][-1])
-            shards.append(shard)
+    for first in range(0, len(listed), shard_rows):
+        rows = np.array(listed[first : first + shard_rows])
+        starts, stops = train.stored_content.bounds(rows)
+        columns = {"row": rows, "start": starts, "ends": np.cumsum(stops - starts)}
+        [shard] = write_shards(dataset.folder, SELECTED, columns)
+        shard.first_value, values = values, values + int(columns["ends"][-1])
+        shards.append(shard)
     table = write_table(dataset.folder, SELECTED, shards)
     dataset.manifest.selections["many"] = Selection(
         split="train",
         rows=table,
         values=values,
         covers=len(train),
-        passes=list(map(len, passes)),
         fingerprint=selection_fingerprint(train.content, table.digests),
         made_from="a test",
         request="0" * 64,
     )
 
 
-def store(dataset):
-    Path(dataset.folder / "manifest.json").write_bytes(dataset.manifest.encode())
-
-
-REPEATS = [0, *random.Random(0).choices([0, 0, 1, 1, 2, 4], k=57), 1, 0]
-PASSES = [[row for row, count in enumerate(REPEATS) if count > number] for number in range(4)]
-LISTED = list(chain(*PASSES))
-
-
-class TestRepeats:
-    @pytest.fixture
-    def path(self, tokenize, texts, tmp_path, small_units):
-        rows = [{"text": text, "n": n} for n, text in enumerate(texts[:60])]
-        path = tokenize(write_rows(tmp_path / "a.jsonl", rows), keep="n").path
-        add_selection(dataset := Dataset.open(path), PASSES)
-        store(dataset)
-        return path
-
-    @pytest.fixture
-    def documents(self, path):
-        rows = stored(path)
-        return [rows[row] for row in LISTED]
-
-    def test_the_numbers_of_rows(self, path):
-        split = Split(Dataset.open(path), "many")
-        assert (len(split), split.extent) == (len(LISTED), 59)
-        assert split.stored_rows(np.arange(len(split))).tolist() == LISTED
-        assert [split.number_of(row) for row in range(60)] == [
-            LISTED.index(r) if r in LISTED else None for r in range(60)
-        ]
-        assert [split.rows_before(row) for row in range(61)] == [sum(REPEATS[:row]) for row in range(61)]
-        for start, stop in ((0, 60), (13, 31), (59, 60), (5, 5)):
-            assert split.repeats(start, stop).tolist() == REPEATS[start:stop]
-            assert split.holds(start, stop).tolist() == [count > 0 for count in REPEATS[start:stop]]
-        assert Split(split.dataset, "train").repeats(3, 6).tolist() == [1, 1, 1]
-
-    def test_columns(self, path, documents):
-        split = Split(Dataset.open(path), "many")
-        origins, ids = split.stored.column("origin").fetch(0, 60), split.ragged("ids")
-        assert split.column("origin").fetch(0, len(split)).tolist() == origins[LISTED].tolist()
-        assert ids.fetch(0, len(split))[0].tolist() == list(chain(*documents))
-        assert ids.lengths().tolist() == list(map(len, documents))
-
-    @pytest.mark.parametrize("place", ["disk", "bucket"])
-    def test_loaders(self, path, documents, place, request, tmp_path, monkeypatch):
-        if place == "bucket":
-            monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "cache"))
-            monkeypatch.setenv("SHARDMILL_CACHE_BYTES", "4000000")
-            url = request.getfixturevalue("s3").url
-            filesystem(url).put(f"{path}/", path := url, recursive=True)
-        rows, stream = TokenDocuments(path, "many"), list(chain(*documents))
-        assert [ids.tolist() for ids in rows] == documents
-        assert rows.attribute("n").tolist() == LISTED
-        windows = TokenWindows(path, 99, "many", stride=61)
-        assert windows.batch(0, len(windows)).tolist() == [
-            stream[at : at + 100] for at in range(0, len(stream) - 99, 61)
-        ]
-        packs = Packed(rows, 512)
-        assert sorted(chain(*map(packs.members, range(len(packs))))) == list(range(len(documents)))
-
-    def test_exports(self, path, documents, tmp_path):
-        shardmill.export(path, format="npy", split="many", out=tmp_path / "flat", **HERE)
-        [file] = (tmp_path / "flat").glob("*.npy")
-        assert np.load(file).tolist() == list(chain(*documents))
-
-    def test_verify_accepts_it(self, path):
-        assert "all is whole" in shardmill.verify(path, quiet=True)
-
-    @pytest.mark.parametrize("passes", [[[1, 2], [3]], [[2, 1]], [[1, 2, 2]]])
-    def test_verify_refuses_passes_that_fall_or_are_not_nested(self, path, passes):
-        add_selection(dataset := Dataset.open(path), passes)
-        store(dataset)
-        with pytest.raises(DataError, match="does not list rows of train"):
-            shardmill.verify(path, quiet=True)
-
-
 def test_the_first_windows_of_a_selection_read_little_of_its_list_and_the_later_ones_agree(
     tokenize, texts, monkeypatch
 ):
     monkeypatch.setattr("shardmill.formats.rows.splits._ROWS_FOR_A_WINDOW", 10)
-    add_selection(dataset := Dataset.open(path := tokenize(texts[:60]).path), [list(range(0, 60, 2))], shard_rows=30)
+    add_selection(dataset := Dataset.open(path := tokenize(texts[:60]).path), range(0, 60, 2), shard_rows=30)
     ids, stream = Split(dataset, "many").column("ids"), list(chain(*stored(path)[::2]))
     for number, start in enumerate(range(0, 300, 50), 1):
         assert ids.window(start, 70).tolist() == stream[start : start + 70]
@@ -152,12 +71,11 @@ def test_each_ragged_column_is_cut_by_its_own_ends(tokenize, name):
         columns |= {schema[column].ends: list(map(len, own[start : start + 10])) for column, own in rows.items()}
         shards += write_shards(dataset.folder, schema, columns)
     dataset.manifest.splits["train"] = write_table(dataset.folder, schema, shards)
-    passes = [sorted(rng.sample(range(40), 25))]
-    add_selection(dataset, passes := [*passes, passes[0][::3]])
+    add_selection(dataset, listed := sorted(rng.sample(range(40), 33)))
 
     split = Split(dataset, name)
     for column, own in rows.items():
-        wanted = own if name == "train" else [own[row] for row in chain(*passes)]
+        wanted = own if name == "train" else [own[row] for row in listed]
         ragged, flat = split.ragged(column), list(chain(*wanted))
         assert [ragged[row].tolist() for row in range(len(ragged))] == wanted
         assert ragged.lengths().tolist() == list(map(len, wanted))

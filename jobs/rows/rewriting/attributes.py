@@ -89,7 +89,7 @@ class CarriedAttributes:
 
     def _reason_to_leave(self, name: str, splits: Collection[Split]) -> str | None:
         attribute = self._stored[name]
-        if attribute.type == "spans" or _is_from(attribute, ("dedup",)):
+        if attribute.type == "spans" or attribute.is_a_percentile or _is_from(attribute, ("dedup",)):
             return OF_OTHER_ROWS
         if name.lower() == (self._text_field or "text").lower():
             return _IS_THE_TEXT

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from functools import partial
 from itertools import pairwise
 
-from shardmill.base.arrays import offsets_of, ranges
+from shardmill.base.arrays import ranges
 from shardmill.formats.dataset.lineage import Digests, SplitRead
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.table import TableReader
@@ -36,13 +36,8 @@ def describe_split(split: Split, attributes: Collection[str]) -> SplitRead:
 
 def old_and_new_rows(split: Split, before: SplitRead | None) -> tuple[Ranges, Ranges]:
     """The ranges of a split's rows that have been read, and of the others. Each pass of a selection can have both."""
-    covered = before.covers if before else 0
-    if split.selection is None:
-        cuts = [(0, min(covered, len(split)), len(split))]
-    else:
-        listed = split.dataset.read(split.selection.rows).column("row")
-        passes = pairwise(offsets_of(split.selection.passes or [len(split)]).tolist())
-        cuts = [(start, listed.search(covered, start, stop), stop) for start, stop in passes]
+    firsts_of_new = split.numbers_from(before.covers if before else 0)
+    cuts = [(start, cut, stop) for (start, stop), cut in zip(split.passes, firsts_of_new, strict=True)]
     return [(start, cut) for start, cut, _ in cuts if start < cut], [(cut, stop) for _, cut, stop in cuts if cut < stop]
 
 

@@ -9,7 +9,7 @@ from tests.helpers import HERE, file_hashes, write_rows
 from tests.jobs.text.oracle import edited, passages
 
 
-@pytest.mark.parametrize("job", ["dedup", "decontaminate", "annotate", "select"])
+@pytest.mark.parametrize("job", ["dedup", "decontaminate", "annotate", "select", "budget", "percentile"])
 def test_an_end_in_each_stage_resumes_to_the_same_bytes(tokenize, tmp_path, monkeypatch, small_stages, job):
     """`scripts/soak` kills these commands at every write."""
     rng, texts = random.Random(0), [passages(100)[0]]
@@ -22,7 +22,10 @@ def test_an_end_in_each_stage_resumes_to_the_same_bytes(tokenize, tmp_path, monk
         "decontaminate": {"against": rows},
         "annotate": {"from_": rows, "on": "n", "keep": "copy=text"},
         "select": {"name": "s", "where": "n > 2", "fraction": 0.9},
+        "budget": {"name": "s", "repeats": "n % 3", "max_tokens": 2000, "best": "n desc"},
+        "percentile": {"percentile": "length", "per": "source"},
     }[job] | HERE
+    job = {"budget": "select", "percentile": "annotate"}.get(job, job)
     calm, run = getattr(shardmill, job)(shutil.copytree(start, tmp_path / "calm"), **options), Workers.run
     for number, stage in enumerate(calm.stages):
 

@@ -1,17 +1,11 @@
 """`tokenize DATASET` once more: the same command, an append after the source has grown, and an overwrite."""
 
 import shutil
-from functools import partial
 
-import msgspec
 import pytest
 
 import shardmill
 from shardmill import DataError
-from shardmill.formats.dataset import Dataset
-from shardmill.formats.rows.splits import selection_fingerprint
-from shardmill.formats.table import digest_shard, write_table
-from shardmill.storage.folder import WORK
 from tests.helpers import HERE, write_rows
 from tests.jobs.rows.rewriting import TEXTS, column, make_source, measure, numbers, places, said, shout, write_part
 from tests.jobs.scored import select
@@ -123,28 +117,7 @@ def measure_sizes(batch):
 
 
 def repeat_some(path):
-    """Lists the rows of `twice` as a second pass of `clean`."""
-    select(path, "twice", "clean and n % 2 = 0")
-    dataset = Dataset.open(path)
-    (path / WORK).mkdir()
-    first, second = (dataset.manifest.selections[name] for name in ("clean", "twice"))
-    shards = []
-    for selection, values_before in ((first, 0), (second, first.values)):
-        listed = dataset.read(selection.rows)
-        for number, base in enumerate(listed.bases.tolist()):
-            digests = digest_shard(listed.table.columns, partial(listed.segment, shard=number))
-            shards.append(
-                msgspec.structs.replace(listed.shard(number), digests=digests, first_value=values_before + base)
-            )
-    rows, passes = write_table(dataset.folder, first.rows.columns, shards), [first.rows.rows, second.rows.rows]
-    dataset.manifest.selections["repeats"] = msgspec.structs.replace(
-        first,
-        rows=rows,
-        passes=passes,
-        values=first.values + second.values,
-        fingerprint=selection_fingerprint("", rows.digests),
-    )
-    (path / "manifest.json").write_bytes(dataset.manifest.encode())
+    shardmill.select(path, name="repeats", split="clean", repeats="2 - n % 2", **HERE)
 
 
 def test_a_selection_that_repeats_rows_is_written_out_and_extended(web, grow, tokenize):

@@ -30,6 +30,9 @@ VALUE_COLUMNS: dict[ValueType, Schema] = {
 }
 # Where each row's content starts in its split, and ends in this shard. A shard's `first_row` is the content before it.
 SELECTED: Schema = {"row": Field("<i8", digested=True), "start": INT64, "ends": INT64}
+COPIES: Schema = {"copies": Field("|u1", digested=True)}
+MOST_COPIES = 100  # of a row in a selection. Each one more is another pass, with a shard for each unit
+PERCENTILE = "annotate --percentile"  # as an attribute's command
 MATCHES = "matches in "  # before a split's name: the evidence that says why each marked row of that split is marked
 SPANS = "spans in "  # before a split's name: the evidence that has each row's repeated passages
 
@@ -98,7 +101,7 @@ class Attribute(Attachment, kw_only=True):
     is_kept: bool = False  # whether the job that makes the rows makes it too
     evidence: dict[PlainName, Table] = {}  # what its job keeps in order to explain a value, or to go on later
     facts: dict[str, Any] = {}
-    uses: dict[str, str] = {}  # the attributes that it was computed from, each with its `content` then
+    uses: dict[str, str] = {}  # the attributes and selections that it was computed from, each with its `content` then
 
     def __post_init__(self) -> None:
         if any(table.columns != VALUE_COLUMNS[self.type] for table in self.splits.values()):
@@ -113,6 +116,11 @@ class Attribute(Attachment, kw_only=True):
     def content_tables(self) -> dict[str, Table]:
         behind = {name: table for name, table in self.evidence.items() if name.startswith((MATCHES, SPANS))}
         return self.splits | {name: table for name, table in behind.items() if table.digests}
+
+    @property
+    def is_a_percentile(self) -> bool:
+        """Whether the attribute ranks the rows by others, and so can be computed again at any time."""
+        return self.options.get("command") == PERCENTILE
 
     @property
     def explains_its_marks(self) -> bool:
@@ -131,6 +139,19 @@ class SelectionRule(msgspec.Struct, frozen=True):
     fraction: float
     seed: int
     draws_by_ids: bool = False  # as version 2 drew a fraction
+    max_tokens: int | None = None
+    best: str | None = None
+    per: tuple[str, ...] = ()
+    repeats: str | None = None
+
+
+class Repetition(msgspec.Struct, kw_only=True):
+    """What a selection has besides its list of rows, if it lists some row more than once."""
+
+    passes: list[Count]  # how many rows each has. The list is cut into passes, and the rows rise within each
+    distinct: Table  # the list that the selection would have without its repeats
+    distinct_values: Count
+    copies: Table  # of each distinct row
 
 
 class Selection(Attachment, kw_only=True):
@@ -139,22 +160,30 @@ class Selection(Attachment, kw_only=True):
     role = "selection"
 
     split: PlainName
-    rows: Table  # their numbers in that split, rising
+    rows: Table  # their numbers in that split, rising unless some are repeated
     values: Count  # their tokens, bytes or members
     covers: Count  # how many of the split's first rows it has decided on
     uses: dict[str, str] = {}  # the attributes and selections that it was made from, each with its `content` then
     fingerprint: Sha256  # of the split as it was, and of the numbers
     uses_elsewhere: dict[str, dict[str, str]] = {}  # the same, by the URL of each dataset that decided its stand-ins
     rule: SelectionRule | None = None  # version 2 has it only in `made_from`
-    # If it repeats rows, the number of rows in each pass. Pass k lists, rising, the rows with more than k repeats.
-    passes: list[Count] = []
+    repetition: Repetition | None = None
     facts: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         if self.rows.columns != SELECTED or not self.rows.rows:
             raise ValueError("a selection lists no rows")
-        if self.passes and sum(self.passes) != self.rows.rows:
-            raise ValueError("a selection's passes do not add up to its rows")
+        if own := self.repetition:
+            has_its_columns = (own.distinct.columns, own.copies.columns) == (SELECTED, COPIES)
+            if not (has_its_columns and sum(own.passes) == self.rows.rows and 0 < own.distinct.rows == own.copies.rows):
+                raise ValueError("a selection's repeats do not add up to its rows")
+
+    @property
+    def distinct(self) -> "Selection":
+        """The same selection with each row once."""
+        if not (own := self.repetition):
+            return self
+        return msgspec.structs.replace(self, rows=own.distinct, values=own.distinct_values, repetition=None)
 
     @property
     def content(self) -> str:
@@ -162,10 +191,11 @@ class Selection(Attachment, kw_only=True):
 
     @property
     def content_tables(self) -> dict[str, Table]:
-        return {self.split: self.rows}
+        """The tables that say what the selection makes of each row, and that an append only lengthens."""
+        return {self.split: self.distinct.rows} | ({"/copies": self.repetition.copies} if self.repetition else {})
 
     def tables(self) -> list[Table]:
-        return [self.rows]
+        return [self.rows, *([self.repetition.distinct, self.repetition.copies] if self.repetition else [])]
 
 
 def describe_by_role(attachments: dict[str, Attachment]) -> str:

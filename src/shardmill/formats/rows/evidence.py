@@ -1,12 +1,12 @@
 """Why `dedup` and `decontaminate` marked a row. Each keeps a table of matches for each split, beside its attribute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DamagedData, DataError
+from shardmill.base.errors import DamagedData, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import MATCHES, Selection
 from shardmill.formats.dataset.provenance import Provenance
@@ -131,6 +131,16 @@ def faulty_marks(dataset: Dataset, name: str) -> str | None:
         f"The attribute {name!r} of {dataset.folder.url} is from a faulty method of an earlier release, which could "
         f"mark rows that differ, above all in numbers and operators. Run its command with --overwrite to mend it."
     )
+
+
+def outdated_attributes(dataset: Dataset, names: Iterable[str]) -> Iterator[str]:
+    """A remark for each of these attributes that was computed from another which has changed since."""
+    for name in names:
+        if name in dataset.manifest.attributes and (changed := dataset.manifest.changed_behind(name)):
+            yield (
+                f"The attribute {name!r} was computed before {listing(changed)} changed. To renew it, run its command "
+                f"again with --overwrite. It is from {dataset.manifest.attributes[name].made_from}"
+            )
 
 
 def changed_partners(dataset: Dataset) -> Iterator[str]:

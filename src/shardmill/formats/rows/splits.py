@@ -4,8 +4,8 @@ A selection copies nothing. Its table lists the numbers of the rows, where the c
 split, and where it ends within the selection's own shard. Its columns are read through that list, and behave like
 stored ones.
 
-A selection that repeats rows lists them in *passes*: pass k has the rows with more than k repeats. So the row numbers
-rise within each pass and within each shard, but not from one pass to the next.
+A selection that repeats rows lists them in *passes*, each of which has a row at most once. The row numbers rise within
+each pass and within each shard, but not from one pass to the next. It also has a list with each row once.
 """
 
 from bisect import bisect_right
@@ -18,6 +18,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.formats.dataset import Dataset
+from shardmill.formats.dataset.attachments import Selection
 from shardmill.formats.dataset.manifest import fingerprint_of
 from shardmill.formats.table import TableReader
 from shardmill.formats.table.column import Column, HeldSegment, Ragged, Segment
@@ -43,9 +44,9 @@ class Split(Lazy):
     another number, and which attributes, banks and provenance go by.
     """
 
-    def __init__(self, dataset: Dataset, name: str) -> None:
+    def __init__(self, dataset: Dataset, name: str, selection: Selection | None = None) -> None:
         self.dataset, self.name = dataset, name
-        self.selection = dataset.manifest.selections.get(name)
+        self.selection = selection or dataset.manifest.selections.get(name)
         self.stored_name = self.selection.split if self.selection else name
         self.stored = dataset.split(self.stored_name)
 
@@ -80,7 +81,22 @@ class Split(Lazy):
     @property
     def extent(self) -> int:
         """The highest stored row of the split, plus one."""
-        return self.stored_row(self._passes[0][1] - 1) + 1 if len(self) else 0
+        return self.distinct.stored_row(len(self.distinct) - 1) + 1 if len(self) else 0
+
+    @property
+    def has_repeats(self) -> bool:
+        return bool(self.selection and self.selection.repetition)
+
+    @cached_property
+    def distinct(self) -> "Split":
+        """The same rows, each once and in their stored order."""
+        return Split(self.dataset, self.name, self.selection.distinct) if self.selection and self.has_repeats else self
+
+    @cached_property
+    def passes(self) -> list[tuple[int, int]]:
+        """The range of numbers that each pass has. A split without repeats is one pass."""
+        repetition = self.selection and self.selection.repetition
+        return list(pairwise(offsets_of(repetition.passes if repetition else [len(self)]).tolist()))
 
     @cached_property
     def stored_content(self) -> Ragged:
@@ -97,37 +113,33 @@ class Split(Lazy):
         """The number in this split of a stored row, or of its first copy. None if the split does not hold it."""
         if self.selection is None:
             return stored_row
-        number = self.distinct_before(stored_row)
-        return number if number < self._passes[0][1] and self.stored_row(number) == stored_row else None
+        found = zip(self.numbers_from(stored_row), self.passes, strict=True)
+        return next((at for at, (_, stop) in found if at < stop and self.stored_row(at) == stored_row), None)
 
-    def distinct_before(self, stored_row: int) -> int:
-        """How many of the split's rows have a lower stored row than this, counting a repeated row once."""
-        return self._rows.search(stored_row, *self._passes[0]) if self.selection else stored_row
+    def numbers_from(self, stored_row: int) -> list[int]:
+        """For each pass, the number at which it reaches a stored row or a later one."""
+        if self.selection is None:
+            return [min(stored_row, len(self))]
+        return [self._rows.search(stored_row, first, stop) for first, stop in self.passes]
 
     def rows_before(self, stored_row: int) -> int:
         """How many of the split's rows have a lower stored row than this. Each copy of a repeated row counts."""
-        if self.selection is None:
-            return stored_row
-        return sum(self._rows.search(stored_row, first, stop) - first for first, stop in self._passes)
+        return sum(self.numbers_from(stored_row)) - sum(first for first, _ in self.passes)
 
     def holds(self, start: int, stop: int) -> Array:
         """For each of a range of stored rows, whether this split holds it."""
-        held = np.full(stop - start, self.selection is None)
-        if self.selection:
-            held[self.listed_in_pass(0, start, stop) - start] = True
+        if self.selection is None:
+            return np.ones(stop - start, bool)
+        held, distinct = np.zeros(stop - start, bool), self.distinct
+        held[distinct._rows.fetch(distinct.rows_before(start), distinct.rows_before(stop)) - start] = True
         return held
 
     def repeats(self, start: int, stop: int) -> Array:
         """For each of a range of stored rows, how many times this split holds it."""
-        counts = self.holds(start, stop).astype(np.int64)
-        for later_pass in range(1, len(self._passes)):
-            counts[self.listed_in_pass(later_pass, start, stop) - start] += 1
+        counts = (held := self.holds(start, stop)).astype(np.int64)
+        if self.has_repeats:
+            counts[held] = self._copies.fetch(self.distinct.rows_before(start), self.distinct.rows_before(stop))
         return counts
-
-    def listed_in_pass(self, number: int, start: int, stop: int) -> Array:
-        """The stored rows from `start` to `stop` that one pass of a selection lists."""
-        low, high = (self._rows.search(row, *self._passes[number]) for row in (start, stop))
-        return self._rows.fetch(low, high)
 
     def column(self, name: str) -> Column:
         """A column with one value for each row, or the values of a ragged column end to end."""
@@ -185,10 +197,10 @@ class Split(Lazy):
         return {}
 
     @cached_property
-    def _passes(self) -> list[tuple[int, int]]:
-        """The range of numbers that each pass has."""
-        counts = self.selection.passes if self.selection and self.selection.passes else [len(self)]
-        return list(pairwise(offsets_of(counts).tolist()))
+    def _copies(self) -> Column:
+        assert self.selection
+        assert self.selection.repetition
+        return self.dataset.read(self.selection.repetition.copies).column("copies")
 
     @cached_property
     def _stored_split(self) -> "Split":
