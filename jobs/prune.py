@@ -9,6 +9,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.work import LOCK, unfinished_jobs
 from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.recording import without_needless_steps
 from shardmill.storage.array_files import ARRAYS
 from shardmill.storage.folder import WORK
 
@@ -41,7 +42,7 @@ def _drop_attachments(build: Build, dataset: Dataset, names: Sequence[str]) -> N
     dropped = {name: each for name, each in present.items() if name in names}
     kept = {name: each for name, each in present.items() if name not in names}
     build.warn(f"Dropping {describe_by_role(dropped)}.")
-    build.commit(dataset.manifest.with_attachments(kept), keep_existing=False)
+    build.commit(without_needless_steps(dataset.manifest.with_attachments(kept)), keep_existing=False)
 
 
 def _drop_unneeded(build: Build, dataset: Dataset) -> None:

@@ -45,8 +45,9 @@ def annotate_from_files(build: Build, options: AnnotateOptions) -> None:
     # The files are no option, since further ones may bring the values of appended rows.
     inputs = [shaping.pop("files"), key_attribute, dataset.manifest.attributes.get(key_attribute or "")]
     options_of = {name: shaping | {"field": field, "as_text": name in as_text} for name, field in keep.items()}
+    settings: dict[str, Any] = {"old_rows": "recomputed", "reads": [key_attribute] if key_attribute else []}
     pending = [
-        PendingAttachment(build, dataset, name, Attribute, "annotate --from", own, inputs, old_rows="recomputed")
+        PendingAttachment(build, dataset, name, Attribute, "annotate --from", own, inputs, **settings)
         for name, own in options_of.items()
     ]
     if not (pending := claim(pending)):

@@ -111,7 +111,7 @@ class TextProcessor(BatchProcessor):
         options = self.options() | {"text_field": self.texts.field, "split": self.scope.names}
         inputs = self.scope.contents(dataset)
         pending = [
-            PendingAttachment(build, dataset, name, Attribute, self.command, options, inputs)
+            PendingAttachment(build, dataset, name, Attribute, self.command, options, inputs, reads=self.scope.names)
             for name in self.attributes
         ]
         return Computation(self.command.rpartition("--")[2], pending, self)

@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import msgspec
 
-from shardmill.base.errors import DataError, require
+from shardmill.base.errors import Conflict, DataError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import Kind
@@ -24,7 +24,8 @@ from shardmill.formats.table import PLAIN_NAME
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.earlier_versions import covers_all_rows, recover_options
 from shardmill.jobs.attach.old_values import keeps_old_values
-from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.recording import with_attachments_made
 from shardmill.jobs.frame.request import Request, differing_option
 
 A = TypeVar("A", bound=Attachment)
@@ -62,6 +63,7 @@ class PendingAttachment(Generic[A]):
     earlier_options: Mapping[str, object] | None = None  # of a stored one from version 2, if only its job can tell them
     # Whether the job keeps the old rows' values from `previous`, computes them again, or may change them.
     old_rows: Literal["kept", "recomputed", "changing"] = "kept"
+    reads: Sequence[str] = ()  # the attributes and selections that shape the values, besides the attachment's `uses`
 
     @property
     def stored(self) -> Attachment | None:
@@ -84,9 +86,9 @@ class PendingAttachment(Generic[A]):
     def refuse(self, difference: str) -> NoReturn:
         """Raise because the stored attachment is another command's. `difference` ends the sentence "It ..."."""
         assert self.stored
-        raise DataError(
+        raise Conflict(
             f"{self.build.folder.url} already has another {self.stored.role} named {self.name!r}, from "
-            f"{self.stored.made_from}. It {difference}. Pass --overwrite to replace it."
+            f"{self.stored.made_from}. It {difference}."
         )
 
     def commit(self, attachment: A) -> None:
@@ -155,10 +157,9 @@ class PendingAttachment(Generic[A]):
             self.build.outcome.remarks.append(f"{self.name!r} replaces the attribute from {stored.made_from}.")
             return
         if not keeps_old_values(self.dataset, stored, attachment):
-            raise NothingToStore(
+            raise Conflict(
                 f"{self.build.folder.url} already has another {stored.role} named {self.name!r}, from "
-                f"{stored.made_from}. For the rows that it covers, this command does not give the same values. Pass "
-                "--overwrite to replace it."
+                f"{stored.made_from}. For the rows that it covers, this command does not give the same values."
             )
         if not stored.options:
             self.build.outcome.remarks.append(f"{self.name!r} is from an earlier release. Its values have not changed.")
@@ -189,7 +190,12 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
         manifest.version = VERSION
         datasets[pending.build.folder.url] = Dataset(dataset.folder, manifest)
     for url, build in builds.items():
-        datasets[url] = Dataset(build.folder, build.with_fresh_selections(datasets[url].manifest, datasets))
+        own = {pending: attachment for pending, attachment in made.items() if pending.build is build}
+        is_extended = {pending.name: pending.previous is not None for pending in own}
+        reads = {name for pending, each in own.items() for name in (*pending.reads, *getattr(each, "uses", ()))}
+        manifest = with_attachments_made(datasets[url], build.options, list(datasets.values()), is_extended, reads)
+        grown = [each.name for each in own if each.previous and each.kind is Attribute and each.old_rows != "changing"]
+        datasets[url] = Dataset(build.folder, build.with_fresh_selections(manifest, datasets, grown))
     for url, build in reversed(builds.items()):
         replaces = build.options.overwrite and any(pending.stored for pending in made if pending.build is build)
         build.commit(datasets[url].manifest, keep_existing=not replaces)

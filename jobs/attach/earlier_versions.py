@@ -55,4 +55,4 @@ def covers_all_rows(dataset: Dataset, stored: Attachment) -> bool:
     if isinstance(stored, Bank):
         return stored.rows.rows == manifest.splits["train"].counts["members"]
     assert isinstance(stored, Attribute)
-    return sum(table.rows for table in stored.splits.values()) == sum(table.rows for table in manifest.splits.values())
+    return sum(table.rows for table in stored.splits.values()) == manifest.rows

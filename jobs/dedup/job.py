@@ -13,7 +13,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from shardmill.base.errors import UsageError, require
+from shardmill.base.errors import Conflict, UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute
 from shardmill.formats.rows.evidence import REVISION, DuplicateFacts, Part, copies_of, matches_of
@@ -28,7 +28,7 @@ from shardmill.jobs.dedup.participants import ComparedSplit, Participant, refuse
 from shardmill.jobs.dedup.reporting import end_dry_run, report, warn_of_lost_text
 from shardmill.jobs.dedup.signatures import signature_type
 from shardmill.jobs.dedup.sorting import RowsToSort, SortKeys, sort_by_preference
-from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.build import Build
 from shardmill.jobs.options import DedupOptions
 from shardmill.jobs.sql.expression import CannotEvaluate
 from shardmill.jobs.sql.ordering import Ordering
@@ -104,7 +104,10 @@ class _Dedup:
         dataset, name = preferred.dataset, self._options.attribute
         urls = [None if other is dataset else other.folder.url for other in datasets]  # so that it can be moved
         inputs = [urls, self._fingerprints, self._preferred_by]
-        marks = PendingAttachment(build, dataset, name, Attribute, "dedup", self._options.shaping(), inputs)
+        reads = list(preferred.names.values())
+        marks = PendingAttachment(
+            build, dataset, name, Attribute, "dedup", self._options.shaping(), inputs, reads=reads
+        )
         copies = replace(marks, name=copies_of(name), old_rows="changing")  # since groups grow
         return Participant(marks, copies, self._options.exact, preferred)
 
@@ -192,10 +195,10 @@ class _Dedup:
         if written.changed:
             for each in self.participants:
                 each.build.discard_work()
-            raise NothingToStore(
+            raise Conflict(
                 f"This would change the marks that {written.changed:,} rows of {participant.build.folder.url} have, "
-                f"from {participant.present and participant.present.made_from}. Pass --overwrite to replace them, or "
-                "--name to keep both."
+                f"from {participant.present and participant.present.made_from}.",
+                "Pass --overwrite to replace them, or --name to keep both.",
             )
         return written
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from shardmill.base.errors import DamagedData, DataError, listing
+from shardmill.base.errors import Conflict, DamagedData, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.table import Table
@@ -24,6 +24,7 @@ from shardmill.jobs.export.outputs import ExportLayout
 from shardmill.jobs.export.staging import StagedFile, stage_bytes, stage_outputs
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.export_record import EXPORT_RECORD, ExportRecord, read_record
+from shardmill.jobs.frame.in_a_recipe import InARecipe
 from shardmill.jobs.frame.outcome import Outcome, describe_sources
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import Runner
@@ -33,6 +34,7 @@ from shardmill.storage.files import kind_of, sync
 from shardmill.storage.folder import Folder
 
 JOB = "export"
+_MADE = "This export has already been made."
 
 
 def export_dataset(
@@ -42,6 +44,8 @@ def export_dataset(
     layout = lay_out(dataset, options)
     size = sum(output.size for output in layout.outputs)
     if running.dry_run:
+        if not running.overwrite and _is_there(out, _record_of(dataset, options, out), _names_in(layout), dataset):
+            return Outcome(status="unchanged", remarks=[f"Nothing to do. {_MADE}"])
         plan = describe_sources({dataset.folder.url: sum(file.size for file in dataset.files().values())})
         plan["estimated_output_bytes"] = size
         return Outcome(status="planned", units=len(layout.outputs), plan=plan, remarks=layout.remarks)
@@ -93,12 +97,36 @@ def _table_fields(table: Table, *left_out: str) -> dict[str, Any]:
     return {name: value for name, value in msgspec.to_builtins(table).items() if name not in ("extras", *left_out)}
 
 
+def _names_in(layout: ExportLayout) -> list[str]:
+    names = [output.name for output in layout.outputs]
+    return [*names, *layout.describe(dict.fromkeys(names, ""))]
+
+
+def _record_of(dataset: Dataset, options: ExportSettings, out: Folder) -> ExportRecord:
+    """The record that an export will have, without its files."""
+    way = dataset.folder.url
+    if dataset.folder.is_local and out.is_local:  # so that the two can move together
+        way = os.path.relpath(way, out.url)
+    return ExportRecord(_content_hash(dataset, options), options, {}, way if InARecipe.current() else "")
+
+
+def _is_there(out: Folder, new: ExportRecord, names: list[str], dataset: Dataset) -> bool:
+    """Whether a folder has this export, whole. Raises if it has another one, unless that is to follow its dataset."""
+    if (old := read_record(out)) is None:
+        return False
+    ours, has_these_options = old.untouched(out.sizes()), old.options.shaping() == new.options.shaping()
+    if has_these_options and old.content == new.content:
+        return set(ours) == set(names)
+    follows = out == dataset.folder or (has_these_options and old.recipe_dataset == new.recipe_dataset != "")
+    if old.content and ours and not follows:
+        raise Conflict(f"{out.url} already holds another export.")
+    return False
+
+
 def _write_export(build: Build, dataset: Dataset, layout: ExportLayout, options: ExportSettings, out: Folder) -> None:
     """One export's way into its folder: the checks of what is there, the staging, and the move."""
-    names = [output.name for output in layout.outputs]
-    names += layout.describe(dict.fromkeys(names, ""))
-    content = _content_hash(dataset, options)
-    named = options.shaping() | {"content": content, "files": names}
+    names, record = _names_in(layout), _record_of(dataset, options, out)
+    named = options.shaping() | {"content": record.content, "files": names}
     build.name(Request(title=f"export --format {options.format}", kind=dataset.manifest.kind, options=named))
     build.outcome.units = len(layout.outputs)
     build.outcome.files = [out / name for name in names]
@@ -106,15 +134,11 @@ def _write_export(build: Build, dataset: Dataset, layout: ExportLayout, options:
     present, old = build.folder.sizes(), read_record(build.folder)
     ours = old.untouched(present) if old else []
     _refuse_foreign_files(out, names, present, ours)
-    if old and not build.options.overwrite and build.folder == out:
-        is_the_same = (old.content, old.options.shaping()) == (content, options.shaping())
-        if is_the_same and set(ours) == set(names):
-            build.discard_work()
-            build.nothing_to_do("This export has already been made.")
-            return
-        if old.content and ours and not is_the_same and out != dataset.folder:
-            raise DataError(f"{out.url} already holds another export. Pass --overwrite to replace it.")
-    _move_into_place(build.folder, _stage(build, layout), content, options, old_names=ours)
+    if not build.options.overwrite and build.folder == out and _is_there(out, record, names, dataset):
+        build.discard_work()
+        build.nothing_to_do(_MADE)
+        return
+    _move_into_place(build.folder, _stage(build, layout), record, old_names=ours)
     build.discard_work()
 
 
@@ -134,16 +158,14 @@ def _stage(build: Build, layout: ExportLayout) -> dict[str, StagedFile]:
     return files | {name: stage_bytes(build, name, data) for name, data in described.items()}
 
 
-def _move_into_place(
-    folder: Folder, files: dict[str, StagedFile], content: str, options: ExportSettings, old_names: list[str]
-) -> None:
+def _move_into_place(folder: Folder, files: dict[str, StagedFile], record: ExportRecord, old_names: list[str]) -> None:
     sizes = {name: file.size for name, file in files.items()}
-    while_moving = ExportRecord("", options, dict.fromkeys(old_names, 0) | sizes)
+    while_moving = msgspec.structs.replace(record, content="", sizes=dict.fromkeys(old_names, 0) | sizes)
     folder.write(EXPORT_RECORD, msgspec.json.encode(while_moving))
     folder.remove(reversed(old_names))
     for name, file in files.items():
         folder.join(file.names, name)
-    folder.write(EXPORT_RECORD, msgspec.json.encode(ExportRecord(content, options, sizes)))
+    folder.write(EXPORT_RECORD, msgspec.json.encode(msgspec.structs.replace(record, sizes=sizes)))
     if folder.is_local:
         sync(folder.url)
 

@@ -8,7 +8,7 @@ means reading the file, and is done only for inputs that resemble a held source 
 import os
 from collections.abc import Callable
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import Conflict, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.provenance import SourceEntry, Tally
 from shardmill.jobs.frame.build import Build
@@ -26,12 +26,12 @@ def check_appendable(base: Dataset, request: Request) -> None:
     if stored and stored.identity is None:
         raise DataError(f"{url} was imported without --tokenizer, so its ids are unknown. Import it again with one.")
     if stored and vocabulary and stored.identity != vocabulary.identity:
-        raise DataError(
-            f"{url} was made with the tokenizer {stored.name}, and {vocabulary.name} is another tokenizer. "
-            "One dataset cannot hold the ids of both."
+        raise Conflict(
+            f"{url} was made with the tokenizer {stored.name}, and {vocabulary.name} is another tokenizer.",
+            "One dataset cannot hold the ids of both.",
         )
     if difference := differing_option(fixed_options(base.manifest), request.options):
-        raise DataError(f"{url} {difference}. An append must repeat the dataset's options.")
+        raise Conflict(f"{url} {difference}.", "An append must repeat the dataset's options.")
 
 
 def new_sources(build: Build, read_whole: Survey, read_start: Survey | None = None, read_as: str = "") -> list[Source]:
@@ -105,10 +105,11 @@ class _HeldSources:
         return False
 
     def _changed(self, source: Source, entry: SourceEntry) -> DataError:
-        return DataError(
+        return Conflict(
             f"{source.url} has changed since it was added to {self._dataset_url} as {entry.url}, or is now read "
-            "with other options. Appending it could repeat rows: put the new ones in a file of another name, or "
-            "build the dataset again with --overwrite."
+            "with other options.",
+            "Appending it could repeat rows: put the new ones in a file of another name, or build the dataset again "
+            "with --overwrite.",
         )
 
 

@@ -6,18 +6,20 @@ The next run resumes the finished units (`stage.py`), or says why it cannot.
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from shardmill.base.errors import RESUME, DataError, MachineError, ShardmillError
+from shardmill.base.errors import RESUME, Conflict, DataError, MachineError, ShardmillError
 from shardmill.base.heartbeat import say
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.dataset.output import Output
 from shardmill.formats.dataset.work import DATASET_JOB, Plan
+from shardmill.jobs.frame.in_a_recipe import InARecipe
 from shardmill.jobs.frame.outcome import Outcome
+from shardmill.jobs.frame.recording import brought_up_to_date
 from shardmill.jobs.frame.request import Request
 from shardmill.jobs.frame.runner import InlineRunner, Runner
 from shardmill.jobs.frame.stage import Receipt, Stage
@@ -26,8 +28,8 @@ from shardmill.jobs.options import JobOptions
 from shardmill.storage.folder import Folder
 
 ALREADY_RUN = "This command has already been run."
-# Gives a manifest whose selections fit the rest of it. It is also given the datasets that are about to be committed.
-Refresh = Callable[["Build", Manifest, Mapping[str, Dataset]], Manifest]
+# Gives a manifest whose selections fit the rest of it. Its further arguments are those of `with_fresh_selections`.
+Refresh = Callable[["Build", Manifest, Mapping[str, Dataset], Collection[str]], Manifest]
 # A file by which another tool's dataset is known, with the format to import it as.
 _FOREIGN_FILES = {"dataset.json": "int32", "train.idx": "megatron", "train.bin": "freqtok", "train.npy": "npy"}
 
@@ -70,6 +72,8 @@ class Build:
         self.folder, self.options, self.outcome, self._refresh = folder, options, Outcome(), refresh
         self.output = Output(folder, job, takes_lock=not options.dry_run)
         self.workers = Workers(runner, self.output, options.quiet)
+        self.recipe = InARecipe.current()
+        self.made_later = self.recipe.ahead.get(folder.url, ()) if self.recipe else ()  # attachments, by its steps
         self._work = self.output.work
         self._earlier_plan: Plan | None = None  # of an unfinished run
         self._plan: Plan | None = None  # this run's, from when it is stored until the commit begins
@@ -112,6 +116,10 @@ class Build:
         """False for a dry run, and for a command that looks like a repetition."""
         return not self.options.dry_run and (self.existing is None or self.options.append or self.options.overwrite)
 
+    def may_replace(self, name: str) -> bool:
+        """Whether the job may change what a selection says of its old rows."""
+        return name in self.made_later or (self.recipe.overwrite if self.recipe else self.options.overwrite)
+
     def expect_work(self, always: bool = False) -> None:
         """Start the runner in the background while the job plans, unless the command looks like a repetition."""
         if self.is_work_likely or (always and not self.options.dry_run):
@@ -138,9 +146,9 @@ class Build:
         """Raise if the folder's unfinished work has another tokenizer, which more likely is a slip than meant."""
         plan = None if self.options.overwrite else self._earlier_plan
         if plan and plan.tokenizer != self.request.tokenizer and self._work.units_done(plan):
-            raise DataError(
-                f"{self.folder.url} holds unfinished work made with another tokenizer. "
-                "Resume with that tokenizer, or pass --overwrite to start again."
+            raise Conflict(
+                f"{self.folder.url} holds unfinished work made with another tokenizer.",
+                "Resume with that tokenizer, or pass --overwrite to start again.",
             )
 
     def already_done(self, why: str = ALREADY_RUN) -> None:
@@ -210,11 +218,18 @@ class Build:
         self.outcome.stages[label] = {"units": len(units), "resumed_units": len(finished)}
         yield from stage.receipts(self.workers, finished, gpu)
 
-    def with_fresh_selections(self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None) -> Manifest:
-        """The manifest to commit, with each selection made again that it would leave stale. Raises if one cannot be."""
+    def with_fresh_selections(
+        self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None, extended: Collection[str] = ()
+    ) -> Manifest:
+        """The manifest to commit, with each selection made again that it would leave stale. Raises if one cannot be.
+
+        `pending` has other datasets as they are about to be committed. `extended` has the attributes that are known
+        to say the same of the old rows, wherever their shards end.
+        """
         if not (self.existing and self._refresh):
             return manifest
-        return self._refresh(self, manifest, pending or {})
+        fresh = Dataset(self.folder, self._refresh(self, manifest, pending or {}, extended))
+        return brought_up_to_date(fresh, self.existing.manifest, extended)
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         """Swap the manifest in. With `keep_existing`, the files of the old one stay for the loaders that are open."""
@@ -241,7 +256,7 @@ class Build:
         elif isinstance(error, UserCodeError):
             caveat = "If you change a file that the function reads, pass --overwrite, so that all is done again."
             error.args = (f"{error}\n{RESUME} {caveat}",)
-        elif not isinstance(error, NothingToStore):
+        elif not isinstance(error, NothingToStore | Conflict):
             error.args = (f"{error}\n{RESUME}",)
 
     def _refuse_foreign_files(self) -> None:

@@ -14,12 +14,13 @@ DATASET_CARD = ".huggingface.yaml"  # hidden, so that readers of a whole folder 
 _FileName = Annotated[str, msgspec.Meta(pattern=rf"\A([^./][^/]*|{re.escape(DATASET_CARD)})\Z")]
 
 
-class ExportRecord(msgspec.Struct):
+class ExportRecord(msgspec.Struct, omit_defaults=True):
     """What an export was made from, and which files it has, to tell those from the user's."""
 
     content: str  # a hash of all in the dataset that shapes an export; empty while files are being moved
     options: ExportSettings
     sizes: dict[_FileName, int]
+    recipe_dataset: str = ""  # if a recipe has made it: the way from this folder to the dataset, which it may follow
 
     def untouched(self, present: dict[str, int]) -> list[str]:
         """The export's files among those present. A file that has another size by now is someone else's."""

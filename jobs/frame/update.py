@@ -7,13 +7,14 @@ the stored ones only if they are the same, so that repeating a command never cha
 
 from collections.abc import Sequence
 
-from shardmill.base.errors import DataError
+from shardmill.base.errors import Conflict, DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.request import Request
+from shardmill.jobs.frame.recording import step_making_rows, with_rows_made, without_inputs
+from shardmill.jobs.frame.request import Request, differing_option
 from shardmill.storage.files import Source
 
 
@@ -44,6 +45,7 @@ class DatasetUpdate:
         manifest.revision = min(request.revision, base.manifest.revision) if base else request.revision
         if self._why_rebuilt and build.existing:
             self._require_the_same_content(manifest, build.existing.manifest)
+        grown = list(manifest.attributes) if base else []
         if base:
             extended = {*request.keeps, *manifest.attributes}
             if outgrown := {name: each for name, each in base.manifest.attachments.items() if name not in extended}:
@@ -54,13 +56,18 @@ class DatasetUpdate:
         else:
             manifest = self._with_attachments_kept(manifest)
         keeps_old_files = bool(base or self._why_rebuilt) and not self._is_damaged
-        build.commit(build.with_fresh_selections(manifest), keep_existing=keeps_old_files)
+        step, old = (
+            step_making_rows(build.options, request, manifest),
+            build.existing.manifest if build.existing else None,
+        )
+        manifest = with_rows_made(manifest, step, old, is_appended=base is not None)
+        build.commit(build.with_fresh_selections(manifest, extended=grown), keep_existing=keeps_old_files)
 
     def _with_attachments_kept(self, manifest: Manifest) -> Manifest:
         """Carry the present attachments over to a replacement, or raise if its rows are others."""
-        output = self._build.output
+        output, made_later = self._build.output, self._build.made_later
         if not (output.existing and self._request.compare_with_source):
-            return output.with_attachments_kept(manifest)
+            return output.with_attachments_kept(manifest, made_later)
         # What came from a source is replaced with the rows, and displaces nothing that was attached here.
         present = output.existing.manifest
         with_the_rows = self._made_with_the_rows(present)
@@ -69,7 +76,7 @@ class DatasetUpdate:
         manifest = manifest.with_attachments({name: a for name, a in made if a.is_kept or name not in attached_here})
         if manifest.content_fingerprint() == present.fingerprint:
             return output.with_attachments_kept(manifest)
-        output.refuse_to_lose_attachments(kept=[*manifest.attachments, *with_the_rows])
+        output.refuse_to_lose_attachments(kept=[*manifest.attachments, *with_the_rows, *made_later])
         return manifest
 
     def _made_with_the_rows(self, present: Manifest) -> list[str]:
@@ -92,6 +99,8 @@ class DatasetUpdate:
         difference, doubt = request.difference(manifest, entries, build.options.append), self._doubt_about(existing)
         if dropped := [name for name in request.keeps if name not in manifest.attachments]:
             damage = damage or f"The attribute {dropped[0]!r} has been dropped."
+        if build.options.append and build.recipe:
+            self._refuse_edited_code(manifest)
         if build.options.append and (difference or doubt or damage):
             if manifest.revision != request.revision:
                 build.warn(
@@ -100,9 +109,9 @@ class DatasetUpdate:
                 )
             return True
         if difference:
-            raise DataError(
-                f"{build.folder.url} already holds a dataset, made from other inputs or options: {difference}. "
-                "Pass --append to add to it, or --overwrite to replace it."
+            raise Conflict(
+                f"{build.folder.url} already holds a dataset, made from other inputs or options: {difference}.",
+                "Pass --append to add to it, or --overwrite to replace it.",
             )
         if not damage:
             refuse_old_losses(build, existing, request.sources)
@@ -113,6 +122,14 @@ class DatasetUpdate:
         self._is_damaged, self._why_rebuilt = bool(damage), damage or doubt
         build.warn(f"{self._why_rebuilt} It is being made again, and is replaced only by the same content.")
         return True
+
+    def _refuse_edited_code(self, manifest: Manifest) -> None:
+        """A recipe's step stands for all the rows that it has made, so the files that it names must be as they were."""
+        step = step_making_rows(self._build.options, self._request, manifest)
+        own = [each for each in manifest.steps if without_inputs(each.options) == without_inputs(step.options)]
+        differences = [differing_option(each.resolved, step.resolved) for each in own if each.makes_rows]
+        if differences and all(differences):
+            raise Conflict(f"{self._build.folder.url} {differences[0]}.")
 
     def _doubt_about(self, existing: Dataset) -> str | None:
         """Why a dataset may not be this request's result, even though no difference shows."""
@@ -127,15 +144,13 @@ class DatasetUpdate:
         kept = [name for name in self._request.keeps if name in old.attributes]
         has_its_values = all(new.attributes[name].content == old.attributes[name].content for name in kept)
         if not has_its_values or new.content_fingerprint() != old.fingerprint:
-            raise DataError(
-                f"{self._why_rebuilt} Making it again gave other content, so it was left as it is. "
-                "Pass --overwrite to replace it."
-            )
+            raise Conflict(f"{self._why_rebuilt} Making it again gave other content, so it was left as it is.")
         self._build.outcome.remarks.append("The content is the same as before.")
 
     def _warn_of_attachments(self, present: Manifest) -> None:
         """A replacement keeps the attachments if it has the same rows, which shows only when the work is done."""
         build, keeps, made_again = self._build, self._request.keeps, self._made_with_the_rows(present)
+        made_again += build.made_later
         others = {name: each for name, each in present.attachments.items() if name not in made_again}
         if present.kind != self._request.kind or others.keys() & set(keeps):
             build.output.refuse_to_lose_attachments(kept=made_again)

@@ -24,13 +24,13 @@ from shardmill.jobs.frame.update import DatasetUpdate
 from shardmill.jobs.index.grouping import MAX_FIELDS, group_samples, samples_with_several_images
 from shardmill.jobs.index.lookup import write_lookup
 from shardmill.jobs.inputs.listing import Listing
+from shardmill.jobs.inputs.named import is_a_tar
 from shardmill.jobs.inputs.rows import ERROR, Unreadable
 from shardmill.jobs.inputs.tar_scanner import content_digest, digest_of_tar, reading_at, scan
 from shardmill.jobs.options import IndexOptions, as_list
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.folder import Folder
 
-_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")  # the compressed ones, to refuse them
 _SEVERAL_IMAGES = "samples have several images"
 
 
@@ -74,7 +74,7 @@ class IndexWork:
 
 
 def index_tars(build: Build, options: IndexOptions) -> None:
-    found = Listing(lambda url: url.lower().endswith(_TAR_ENDINGS))
+    found = Listing(is_a_tar)
     sources = found.collect(as_list(options.tars))
     build.outcome.passed_over = found.passed_over
     build.expect_work()

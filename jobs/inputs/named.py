@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ from shardmill.jobs.inputs.splits import (
 )
 from shardmill.jobs.inputs.tree import fixed_part
 from shardmill.jobs.inputs.units import is_data, name_parts
-from shardmill.jobs.options import InputOptions, as_list
+from shardmill.jobs.options import InputOptions, ReadingOptions, as_list
 from shardmill.jobs.options.declaration import is_hub_object
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.folder import Folder
@@ -122,6 +123,22 @@ class NamedInputs(InputOptions):
             raise DataError(
                 f"{root} has no file or folder named after the split {split!r}: {listing([*names.values()])}."
             )
+
+
+def files_named(command: str, options: Mapping[str, Any], output: str) -> list[str]:
+    """The URLs of the files that a command which makes rows would read now, given its options by name."""
+    if command == "index":
+        return [source.url for source in Listing(is_a_tar).collect(options["tars"])]
+    reading = ReadingOptions(
+        **{each.name: options[each.name] for each in ReadingOptions.declared() if each.name in options}
+    )
+    named = NamedInputs(options["inputs"], split=next(iter(as_list(options.get("split", ()))), None))
+    return [source.url for source in named.resolve(Reading.of(reading), output, Output(Folder(output))).sources]
+
+
+def is_a_tar(url: str) -> bool:
+    """Whether `index` takes a file that it finds in a folder. It takes compressed ones in order to refuse them."""
+    return url.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2"))
 
 
 def as_it_was_read(reading: Reading, existing: Dataset | None) -> Reading:

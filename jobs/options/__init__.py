@@ -42,6 +42,7 @@ from shardmill.jobs.options.upkeep import (
     InfoOptions,
     PruneOptions,
     PullOptions,
+    RunOptions,
     ShowOptions,
     SubmitOptions,
     VerifyOptions,

@@ -1,10 +1,11 @@
 """The options of the commands that turn rows into a dataset: `tokenize`, `sft` and `records`."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from shardmill.base.errors import require
+from shardmill.base.errors import UsageError, require
 from shardmill.jobs.options.common import (
     CHOOSING,
     FIXED,
@@ -150,6 +151,9 @@ class SftOptions(TokenizerOptions):
         Mapping[str, Any] | Sequence[str],
         Flag("Examples", "Set a variable of the template. Repeat it for more.", "NAME=VALUE", RESOLVED),
     ] = ()
+    date: Annotated[
+        str | None, Flag("Examples", "The day for a template that prints it.  [default: today]", "YYYY-MM-DD", RESOLVED)
+    ] = None
     messages_field: Annotated[
         str | None, Flag("Examples", "The field with the chat.  [default: messages or conversations]", "F")
     ] = None
@@ -159,6 +163,10 @@ class SftOptions(TokenizerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.max_length >= 2, "--max-length must be at least 2.")
+        try:
+            datetime.date.fromisoformat(self.date or "2000-01-01")
+        except (TypeError, ValueError):
+            raise UsageError(f"--date takes a day such as '2025-01-31', not {self.date!r}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)

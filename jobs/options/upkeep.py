@@ -1,9 +1,10 @@
-"""The options of the commands that inspect, check, copy and tidy a dataset, and of `submit`."""
+"""The options of the commands that inspect, check, copy and tidy a dataset, and of `run` and `submit`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
+from shardmill.base.errors import require
 from shardmill.jobs.options.common import (
     DIR,
     OUTPUT,
@@ -32,6 +33,13 @@ class InfoOptions(Options):
     _: KW_ONLY
     html: Annotated[Location | None, Flag(OUTPUT, "Also write a self-contained page.", "FILE")] = None
     losses: Annotated[bool, Flag(OUTPUT, "List every row that --skip-errors passed.")] = False
+    split: Annotated[str | None, Flag(OUTPUT, "Describe only this selection or split.", "NAME")] = None
+    recipe: Annotated[bool, Flag(OUTPUT, "Print only a recipe that makes the dataset and its attachments.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        asks_for_more = self.html is not None or self.losses or self.split is not None
+        require(not (self.recipe and asks_for_more), "--recipe takes none of --html, --losses and --split.")
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,24 @@ class PruneOptions(Options):
     path: Annotated[Location, DIR]
     names: Annotated[str | Sequence[str], argument("[NAME]...")] = ()
     _: KW_ONLY
+    quiet: Annotated[bool, QUIET] = False
+
+
+@dataclass(frozen=True)
+class RunOptions(Options):
+    """Run the steps of a recipe on one Ray, as far as they are not done."""
+
+    EXAMPLE = "recipe.yaml --set crawl=s3://bucket/crawl --set out=web"
+    recipe: Annotated[Location, argument("RECIPE.yaml")]
+    _: KW_ONLY
+    set: Annotated[
+        Mapping[str, Any] | Sequence[str], Flag("Recipe", "Give a variable a value. Repeat it for more.", "NAME=VALUE")
+    ] = ()
+    text: Annotated[str | None, Flag("Recipe", "Take this as the file's content, as `submit` does.", "YAML")] = None
+    overwrite: Annotated[bool, Flag(OUTPUT, "Redo the steps that were edited, and what depends on them.")] = False
+    address: Annotated[str | None, Flag(RUNNING, "Join this Ray cluster.  [default: a private Ray]", "RAY")] = None
+    workers: Annotated[int | None, Flag(RUNNING, "Run N units at once; 0 uses no Ray.", "N")] = None
+    dry_run: Annotated[bool, Flag(RUNNING, "Say which steps are done and which would run, and write nothing.")] = False
     quiet: Annotated[bool, QUIET] = False
 
 

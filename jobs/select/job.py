@@ -34,12 +34,14 @@ def select_rows(build: Build, options: SelectOptions) -> None:
     build.outcome.remarks += outdated_attributes(dataset, criteria.uses)
     if criteria.duplicates:
         build.outcome.remarks += changed_partners(dataset)
-    if options.dry_run:  # it may try out a name that is taken
+    if options.dry_run and not build.recipe:  # it may try out a name that is taken
         report(build, "It would keep", evaluation.count(), criteria)
         report_lost_languages(build, name, criteria, evaluation.units)
         return build.planned(len(evaluation.units), {})
     if not claim([evaluation.pending]):
         return
+    if options.dry_run:
+        return build.planned(len(evaluation.units), {})
 
     selected = evaluation.run("select")
     _refuse_a_bad_result(build, name, selected, criteria)
@@ -89,7 +91,7 @@ def _refuse_a_bad_result(build: Build, name: str, selected: Selected, criteria: 
         build.discard_work()
         opening = f"The selection would have {describe_kept(selected.totals, criteria.among)}. Nothing was stored."
         raise NothingToStore("\n".join([opening, *describe_funnel(selected.totals, criteria.among)]))
-    if selected.stored and selected.changes_old_rows and not build.options.overwrite:
+    if selected.stored and selected.changes_old_rows and not build.may_replace(name):
         build.discard_work()
         raise NothingToStore(
             f"The selection {name!r} of {build.folder.url} may only grow, and this would change which of the old rows "

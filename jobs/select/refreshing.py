@@ -11,24 +11,26 @@ An attribute that a user's function computed from other attributes cannot be mad
 the hashes of what it used, by which `info` and its own command see that it is older, and the job names it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 import msgspec
 
-from shardmill.base.errors import DataError, UsageError, listing
+from shardmill.base.errors import DamagedData, DataError, UsageError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute, Selection
 from shardmill.formats.dataset.manifest import VERSION, Manifest
 from shardmill.formats.rows.evidence import DuplicateFacts, marks_in, open_partner
-from shardmill.formats.rows.splits import Split
+from shardmill.formats.rows.splits import has_only_grown
 from shardmill.jobs.frame.build import Build
 
 Derived = Attribute | Selection  # the attachments that can be made from others
 
 
-def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, Dataset]) -> Manifest:
-    """The manifest with fresh selections. `pending` has other datasets as they are about to be committed."""
+def refresh_selections(
+    build: Build, manifest: Manifest, pending: Mapping[str, Dataset], extended: Collection[str]
+) -> Manifest:
+    """The manifest with fresh selections and percentiles. This is the work of `Build.with_fresh_selections`."""
     assert build.existing
     old, replaced = build.existing.manifest, {}
     # A condition can also read `source`, and a fraction is drawn by a column of the rows.
@@ -39,20 +41,24 @@ def refresh_selections(build: Build, manifest: Manifest, pending: Mapping[str, D
         if user != before.get(name):  # this job has made it
             continue
         new = [used for used in manifest.changed_since(user) if before.get(used) != now[used]]
-        changed = [used for used in new if not _has_only_grown(dataset, used, before.get(used))]
+        changed = [used for used in new if not has_only_grown(dataset, used, before.get(used))]
         if (changed or has_other_files) and (isinstance(user, Selection) or user.is_a_percentile):
             fresh = _made_again(build, dataset, name, changed or ["the inputs"], pending)
         else:
+            changed = [used for used in changed if used not in extended]
             fresh = _left_as_it_is(build, name, user, {used: now[used] for used in new}, changed)
+        if fresh is None:
+            manifest = manifest.with_attachments({n: each for n, each in manifest.attachments.items() if n != name})
+            continue
         if isinstance(user, Selection) and isinstance(fresh, Selection) and fresh.content != user.content:
             replaced[name] = f"{name!r} (from {user.rows.rows:,} to {fresh.rows.rows:,} rows)"
         if fresh != user:
             manifest = manifest.with_attachments(manifest.attachments | {name: fresh})
             manifest.version = VERSION
-    if replaced and not build.options.overwrite:
+    if barred := [change for name, change in replaced.items() if not build.may_replace(name)]:
         advice = "Drop them with `prune` first" if build.options.append else "Pass --overwrite to make them again"
         raise DataError(
-            f"This would change the selections {', '.join(replaced.values())} of {build.folder.url}, and end the "
+            f"This would change the selections {', '.join(barred)} of {build.folder.url}, and end the "
             f"loader states that were saved on them. Nothing was changed. {advice}."
         )
     if replaced:
@@ -70,7 +76,7 @@ def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Derive
     assert build.existing
     old = build.existing.manifest
     was_stale = old.changed_since(user)  # as a selection of version 2 can be. It must go on showing that
-    if newly_changed := [used for used in changed if used not in was_stale]:
+    if name not in build.made_later and (newly_changed := [used for used in changed if used not in was_stale]):
         build.outcome.remarks.append(
             f"The attribute {name!r} was computed from the earlier {listing(newly_changed)}, and keeps its values. "
             f"To renew them, run its command again with --overwrite. It is from {user.made_from}"
@@ -102,26 +108,20 @@ def _in_order_of_use(manifest: Manifest) -> list[str]:
         return list(derived)
 
 
-def _has_only_grown(dataset: Dataset, name: str, before: Derived | None) -> bool:
-    """Whether an attribute or a selection still says the same of every row that it covered before."""
-    now = (dataset.manifest.attributes | dataset.manifest.selections)[name]
-    if before is None or before.content == now.content:
-        return before is not None
-    if isinstance(before, Selection) and Split(dataset, name).rows_before(before.covers) != before.rows.rows:
-        return False
-    tables = ((now.content_tables.get(part), earlier) for part, earlier in before.content_tables.items())
-    return all(table and dataset.read(table).first_shards(earlier.shards) is not None for table, earlier in tables)
-
-
 def _made_again(
     build: Build, dataset: Dataset, name: str, changed: list[str], pending: Mapping[str, Dataset]
-) -> Derived:
-    """Compute a selection or a percentile again."""
+) -> Derived | None:
+    """Compute a selection or a percentile again. Gives None if that fails, and a recipe's later step makes it."""
     try:
         if name in dataset.manifest.selections:
             return _selected_again(build, dataset, name, pending)
         return _ranked_again(build, dataset, name)
     except (DataError, UsageError) as error:
+        if name in build.made_later and not isinstance(error, DamagedData):
+            build.outcome.remarks.append(
+                f"{name!r} depends on {listing(changed)}, and is dropped until its step has run."
+            )
+            return None
         raise DataError(
             f"The {dataset.manifest.attachments[name].role} {name!r} of {dataset.folder.url} depends on "
             f"{listing(changed)}, and cannot be made again. {error}\nNothing was changed. Drop it with `prune`, and "

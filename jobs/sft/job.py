@@ -9,6 +9,7 @@ from typing import Any
 
 from shardmill.base.errors import DataError, UsageError, listing, require
 from shardmill.base.faults import raise_if_machine_fault
+from shardmill.formats.dataset.steps import TEMPLATE_DATE
 from shardmill.formats.rows.tokens import sft_schema
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.inputs.rows import Unreadable, normalized_name, utf8
@@ -30,7 +31,6 @@ from shardmill.jobs.tokenizer.special_text import SPECIAL_TEXT
 
 REVISION = 2
 TemplateArguments = Mapping[str, Json] | Sequence[str]
-_DATE = "the template's date"  # among a command's options
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _PROBE_TURNS = (("system", " Be brief. "), ("user", "D\u00e9j\u00e0 <b>?\n"), ("assistant", "\n1 & 'two'"))
 
@@ -95,8 +95,9 @@ class _Preparation:
 
     def __call__(self, planning: Planning) -> Prepared:
         settings = TokenizerSettings(self.options, planning.followed)
-        tokenizer, begun_on = settings.load(), settings.stored.get(_DATE) or planning.unfinished_options.get(_DATE)
-        today = datetime.date.fromisoformat(begun_on) if begun_on else datetime.date.today()
+        begun_on = settings.stored.get(TEMPLATE_DATE) or planning.unfinished_options.get(TEMPLATE_DATE)
+        tokenizer, day = settings.load(), self.options.date or begun_on
+        today = datetime.date.fromisoformat(day) if day else datetime.date.today()
         sources = self._template_sources(tokenizer)
         if sources and (self.options.chat_template or len(sources) > 1):
             tokenizer.store_templates(sources)
@@ -131,7 +132,7 @@ class _Preparation:
             "template_arg": self.template_arguments,
             "eos_token": self.options.eos_token,
             "accept_loss": sorted(set(as_list(self.options.accept_loss))),
-            _DATE: str(today) if is_dated else None,
+            TEMPLATE_DATE: str(today) if is_dated else None,
         }
         has_special_text = [SPECIAL_TEXT in item.notes for item in first_items]
         return Prepared(

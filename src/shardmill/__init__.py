@@ -17,18 +17,20 @@ from shardmill.api import (
     select,
     sft,
     show,
-    submit,
     tokenize,
     verify,
 )
 from shardmill.base.errors import DataError, MachineError, ShardmillError, UsageError
 from shardmill.cluster.session import Session
+from shardmill.recipes import run, submit
+from shardmill.views.recipe_summary import RecipeSummary
 from shardmill.views.summary import Summary
 
 __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "MachineError",
+    "RecipeSummary",
     "Session",
     "ShardmillError",
     "Summary",
@@ -46,6 +48,7 @@ __all__ = [
     "prune",
     "pull",
     "records",
+    "run",
     "select",
     "sft",
     "show",

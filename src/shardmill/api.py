@@ -30,7 +30,6 @@ from shardmill.jobs.options import (
     SelectOptions,
     SftOptions,
     ShowOptions,
-    SubmitOptions,
     TokenizeOptions,
     VerifyOptions,
     as_list,
@@ -196,10 +195,17 @@ def import_(options: ImportOptions) -> Summary:
 
 @takes(InfoOptions)
 def info(options: InfoOptions) -> Summary:
-    """Describe a dataset, or how far an unfinished one is. `html` also writes a page; `losses` lists them all."""
+    """Describe a dataset or one `split` of it, or how far an unfinished one is.
+
+    `html` also writes a page, `losses` lists them all, and `recipe` gives the commands that make the dataset again.
+    """
     from shardmill.views.describe import inspect as describe_folder
 
-    summary = describe_folder(options.path, options.losses)
+    if options.recipe:
+        from shardmill.views.describe import with_its_recipe
+
+        return with_its_recipe(options.path)
+    summary = describe_folder(options.path, options.losses, options.split)
     if options.html is not None:
         from shardmill.views.page import write_page
 
@@ -262,13 +268,3 @@ def prune(options: PruneOptions) -> Summary:
 
     job = partial(prune_dataset, names=as_list(options.names))
     return run_job(job, options.path, JobOptions(workers=0, quiet=options.quiet), job_name=JOB)
-
-
-@takes(SubmitOptions)
-def submit(options: SubmitOptions) -> tuple[str, int | None]:
-    """Send a command line through the Ray Jobs API. Gives the job's id and, after waiting, its exit status."""
-    from shardmill.cluster.submit import Submission, read_runtime_env
-
-    submission = Submission(options.address, options.arguments, read_runtime_env(options.runtime_env))
-    status = submission.follow() if options.wait else None
-    return submission.job_id, status

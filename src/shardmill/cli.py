@@ -11,18 +11,19 @@ import click
 
 from shardmill.base.errors import RESUME, NoAnswer, ShardmillError, UsageError, printable
 from shardmill.commands import cli
+from shardmill.flags import with_dashes
 
-_ONLY_TOKENIZE = ("tokenize", "sft", "import")
-_MAY_NEED_TORCH = ("--map", "--dataset", "--trust-remote-code")
+_NEVER_NEED_TORCH = ("tokenize", "sft", "import", "annotate", "dedup", "decontaminate", "select", "export", "info")
+_MAY_NEED_TORCH = ("--map", "--dataset", "--trust-remote-code", "--model")
 
 
-def hide_torch_if_unneeded(words: list[str]) -> None:
+def hide_torch_if_unneeded(*command_lines: list[str]) -> None:
     """Keep transformers from importing torch, which takes two seconds and serves no tokenizer.
 
-    transformers remembers that torch is missing, so this is only for a process that runs this one command and exits.
+    transformers remembers that torch is missing, so this is only for a process that runs these commands and exits.
     """
-    has_other_code = any(word.replace("_", "-").startswith(_MAY_NEED_TORCH) for word in words)
-    if words and words[0] in _ONLY_TOKENIZE and not has_other_code:
+    has_other_code = any(with_dashes(word).startswith(_MAY_NEED_TORCH) for words in command_lines for word in words)
+    if all(words and words[0] in _NEVER_NEED_TORCH for words in command_lines) and not has_other_code:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
@@ -34,7 +35,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     leave: Callable[[int], None] = sys.exit
     try:
-        sys.exit(cli.main(prog_name="shardmill", standalone_mode=False))
+        sys.exit(cli.main(prog_name="shardmill", standalone_mode=False, obj=hide_torch_if_unneeded))
     except click.ClickException as error:
         error.show(usage := io.StringIO())
         click.echo(printable(usage.getvalue()), err=True, nl=False)

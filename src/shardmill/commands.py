@@ -1,48 +1,29 @@
-"""The command line. For each function of `api.py`, a command hands it the flags and prints its result.
+"""The command line. For each public function, a command hands it the flags and prints its result.
 
 `cli.commands[name].make_context(name, words)` parses a command line without running it.
 """
 
 import contextlib
-import inspect
 import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import click
 
 import shardmill
-from shardmill import api
+from shardmill import api, recipes
 from shardmill.base.errors import require
-from shardmill.flags import Command
-from shardmill.jobs.options import RUNNING, as_list
-from shardmill.jobs.options.declaration import Flag, Options
+from shardmill.flags import Command, function_arguments, require_lasting_places, with_dashes
+from shardmill.jobs.options import RunOptions
 
 
-@dataclass(frozen=True, kw_only=True)
-class _SummaryFlags(Options):
-    """The flags of every command whose function gives a `Summary`."""
-
-    json: Annotated[bool, Flag(RUNNING, "Print the result as JSON.")] = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class _TokenizeFlags(Options):
-    """The flags of the scripts that `tokenize` replaces. Its function takes a list as `files`, and lacks the others."""
-
-    files: Annotated[bool, Flag("Documents", "Each input is one text, and the split named by its stem.")] = False
-    num_proc: Annotated[int, Flag(RUNNING, "As --workers, but 0 means every core.", "N")] = 0
-    streaming: Annotated[bool, Flag(RUNNING, "Changes nothing: every job streams.")] = False
-
-
-# Every flag is also accepted with underscores.
 @click.group(
     context_settings={
-        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "token_normalize_func": with_dashes,
         "help_option_names": ["-h", "--help"],
         "max_content_width": 120,
     }
@@ -52,23 +33,24 @@ def cli() -> None:
     """Prepare training data on Ray, for PyTorch. To resume a job, run the same command again."""
 
 
-def _report(function: Callable[..., shardmill.Summary | str], **arguments: Any) -> None:
-    as_json = arguments.pop("json", False)
+def _report(function: Callable[..., Any], **parsed: Any) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # where Ray reports lost nodes, and a --map function may print
-        result = function(**arguments)
+        result = function(**function_arguments(parsed))
     if isinstance(result, str):
         return click.echo(result)
-    click.echo(json.dumps(asdict(result), indent=1) if as_json else str(result))
+    click.echo(json.dumps(asdict(result), indent=1) if parsed.get("json") else str(result))
     if result.status == "damaged":
         sys.exit(1)
 
 
-def _tokenize(files: bool, num_proc: int, streaming: bool, **arguments: Any) -> None:
-    if files:
-        arguments["files"] = arguments.pop("inputs")
-    if arguments["workers"] is None:
-        arguments["workers"] = num_proc or None
-    _report(api.tokenize, **arguments)
+def _run(**parsed: Any) -> None:
+    """The process that `cli.main` has started gets to see the steps before they run."""
+    from shardmill.recipes.file import RecipeFile
+
+    file = RecipeFile.of(RunOptions(**function_arguments(parsed)))
+    if see_command_lines := click.get_current_context().obj:
+        see_command_lines(*(each.words for each in file.command_lines()))
+    _report(recipes.run, **parsed | {"text": file.text})
 
 
 def _show(**arguments: Any) -> None:
@@ -78,36 +60,16 @@ def _show(**arguments: Any) -> None:
 def _submit(arguments: tuple[str, ...], **settings: Any) -> None:
     name, *words = arguments
     require(name in cli.commands and name != "submit", f"{name!r} is no job to submit.")
-    parsed = cli.commands[name].make_context(name, words, click.get_current_context()).params
-    for target in as_list(parsed.get("out") or parsed.get("index") or parsed.get("paths") or parsed.get("path") or "/"):
-        require(
-            target.startswith("/") or "://" in target,
-            f"On the cluster, {target!r} would be a temporary place. Give an absolute path or a URL.",
-        )
-    job_id, status = api.submit(arguments, **settings)
+    require_lasting_places(cli.commands[name].make_context(name, words, click.get_current_context()).params)
+    job_id, status = recipes.submit(arguments, **settings)
     if status is None:
         click.echo(job_id)
     sys.exit(status)
 
 
-def _command(function: Any) -> Command:
-    name, classes = function.__name__.rstrip("_"), [function.options_class]
-    if function is api.tokenize:
-        classes.append(_TokenizeFlags)
-    if inspect.signature(function).return_annotation is shardmill.Summary:
-        classes.append(_SummaryFlags)
-    options = {option.name: option for each in classes for option in each.declared()}
-    own_callbacks: dict[str, Callable[..., None]] = {"tokenize": _tokenize, "show": _show, "submit": _submit}
-    return Command(
-        name,
-        options.values(),
-        function.options_class.EXAMPLE,
-        help=function.options_class.__doc__,
-        callback=own_callbacks.get(name, partial(_report, function)),
-        context_settings={"ignore_unknown_options": name == "show"},  # so that -1 is a row's number
-    )
-
-
-for _function in vars(api).values():
+_CALLBACKS: dict[object, Callable[..., None]] = {recipes.run: _run, api.show: _show, recipes.submit: _submit}
+for _function in (vars(api) | vars(recipes)).values():
     if hasattr(_function, "options_class"):
-        cli.add_command(_command(_function))
+        _callback = _CALLBACKS.get(_function, partial(_report, _function))
+        _settings = {"ignore_unknown_options": _function is api.show}  # so that -1 is a row's number
+        cli.add_command(Command.of(_function, callback=_callback, context_settings=_settings))

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import Conflict, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.lineage import SourceDataset, is_carried
 from shardmill.formats.dataset.manifest import Manifest
@@ -231,9 +231,9 @@ class DatasetInput(RowInput):
         if not before.is_complete:
             raise DataError(f"{opening}: it has only those up to a limit. Use --overwrite and a larger limit.")
         if option := differing_option(before.options, self._options_of_every_append):
-            raise DataError(f"{opening}: it {option}. Repeat the options, or build it again with --overwrite.")
+            raise Conflict(f"{opening}: it {option}.", "Repeat the options, or build it again with --overwrite.")
         if change := self._change_since(before, set(self._carried.names)):
-            raise DataError(f"{opening}: {change}. Build it again with --overwrite.")
+            raise Conflict(f"{opening}: {change}.", "Build it again with --overwrite.")
         added = {split.stored_name for name, split in self._rows.splits.items() if name not in before.splits}
         for name, read in before.splits.items():
             if name not in self._rows.splits and read.stored in added:

@@ -19,6 +19,17 @@ class DamagedData(DataError):
     """A dataset's stored bytes are not those that were written. No option skips this error as a bad row or image."""
 
 
+class Conflict(DataError):
+    """Another command's result is where this one's would go. A recipe gives its own remedy after the `cause`."""
+
+    def __init__(self, cause: str, remedy: str = "Pass --overwrite to replace it.") -> None:
+        super().__init__(f"{cause} {remedy}")
+        self.cause, self.remedy = cause, remedy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.cause, self.remedy)
+
+
 class UsageError(ShardmillError, ValueError):
     """The arguments make no sense, whatever the data."""
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array
+from shardmill.base.arrays import Array, ranges
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS
-from shardmill.formats.rows.attributes import Values, read_values
+from shardmill.formats.rows.attributes import Values, read_values, rows_covered
 from shardmill.formats.rows.evidence import DUPLICATE, DuplicateFacts, changed_elsewhere, marks_in
+from shardmill.formats.rows.funnel import funnel_of, named_counts
+from shardmill.formats.rows.splits import Split
 from shardmill.views.markup import shortened
 from shardmill.views.rows import Viewer
 
@@ -22,7 +24,7 @@ _SHOWN_CHARACTERS = 60
 
 
 def describe_banks(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    samples = sum(table.rows for table in dataset.manifest.splits.values())
+    samples = dataset.manifest.rows
     return {
         name: {
             "rows": bank.vectors.rows,
@@ -39,7 +41,7 @@ def describe_banks(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 
 def describe_attributes(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    rows = sum(table.rows for table in dataset.manifest.splits.values())
+    rows = dataset.manifest.rows
     return {
         name: {
             "type": attribute.type,
@@ -59,8 +61,10 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
             "split": selection.split,
             "rows": selection.rows.rows,
             **({"tokens": selection.values} if manifest.traits.has_ids else {}),
+            **({"distinct_rows": selection.distinct.rows.rows} if selection.repetition else {}),
             "of": selection.facts.get("of", split_rows),
             "dropped": selection.facts.get("dropped", {}),
+            "funnel": [named_counts(step, manifest.traits) for step in funnel_of(selection)],
             "made_from": selection.made_from,
             "newer_rows": split_rows - selection.covers,
             "changed_since": manifest.changed_since(selection) + changed_elsewhere(dataset, selection),
@@ -69,22 +73,29 @@ def describe_selections(dataset: Dataset) -> dict[str, dict[str, Any]]:
     return described
 
 
-def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
-    """An attribute's distribution over all splits. Its `counts` are of the commonest values, or a histogram."""
+def distribution(dataset: Dataset, name: str, only: Split | None = None) -> dict[str, Any]:
+    """An attribute's distribution over all splits, or `only` one. Its `counts` are of the commonest values, or bars."""
     attribute = dataset.manifest.attributes[name]
-    covered = sum(table.rows for table in attribute.splits.values())
-    share = min((_MOST_STRINGS if attribute.type == "string" else _MOST_NUMBERS) / max(covered, 1), 1)
-    read = [
-        read_values(dataset, name, split, start, stop)
-        for split, table in attribute.splits.items()
-        for start, stop in _sampled_ranges(table.rows, share)
-    ]
+    most = _MOST_STRINGS if attribute.type == "string" else _MOST_NUMBERS
+    if only is None:
+        share = min(most / max(sum(table.rows for table in attribute.splits.values()), 1), 1)
+        read = [
+            read_values(dataset, name, split, start, stop)
+            for split, table in attribute.splits.items()
+            for start, stop in _sampled_ranges(table.rows, share)
+        ]
+    else:
+        share, covered = min(most / max(len(only), 1), 1), rows_covered(dataset, name, only.stored_name)
+        read = [
+            read_values(dataset, name, only.stored_name, *block).repeat(only.repeats(*block))
+            for block in sampled_blocks(only, share, covered)
+        ]
     found = {
         "rows": sum(len(values.known) for values in read),
         "is_sample": share < 1,
         "nulls": sum(int((~values.known).sum()) for values in read),
     }
-    if attribute.type == "string":
+    if attribute.type == "string" or not read:
         return found | _of_strings(read)
     if VALUE_COLUMNS[attribute.type]["value"].ends:
         lengths = np.concatenate(
@@ -97,11 +108,18 @@ def distribution(dataset: Dataset, name: str) -> dict[str, Any]:
     return found | _of_numbers(numbers)
 
 
+def sampled_blocks(split: Split, share: float, covered: int) -> list[tuple[int, int]]:
+    """Ranges of the first `covered` stored rows that hold about this share of a split's or a selection's rows."""
+    numbers = _sampled_ranges(split.distinct.rows_before(covered), share)
+    bounds = ((split.distinct.stored_row(start), split.distinct.stored_row(stop - 1) + 1) for start, stop in numbers)
+    return [block for start, stop in bounds for block in ranges(start, stop, _MOST_STRINGS)]
+
+
 def _sampled_ranges(rows: int, share: float) -> list[tuple[int, int]]:
     """Evenly spaced ranges that together cover this share of the rows."""
     offsets = np.linspace(0, rows, 2 if share == 1 else _SAMPLED_RANGES + 1, dtype=np.int64).tolist()
-    ranges = [(start, start + round((stop - start) * share)) for start, stop in pairwise(offsets)]
-    return [(start, stop) for start, stop in ranges if start < stop]
+    parts = [(start, start + round((stop - start) * share)) for start, stop in pairwise(offsets)]
+    return [(start, stop) for start, stop in parts if start < stop]
 
 
 def _of_strings(read: list[Values]) -> dict[str, Any]:

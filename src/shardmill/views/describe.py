@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from shardmill.base.arrays import Array
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import MANIFEST, Manifest
 from shardmill.formats.dataset.work import Plan, unfinished_jobs
 from shardmill.formats.rows.evidence import changed_partners, faulty_marks
+from shardmill.formats.rows.splits import Split
 from shardmill.storage.files import locate
 from shardmill.storage.folder import Folder
 from shardmill.storage.location import Location
@@ -20,6 +22,7 @@ from shardmill.views.attachments import (
     describe_selections,
     distribution,
     largest_groups,
+    sampled_blocks,
 )
 from shardmill.views.summary import Summary
 
@@ -30,6 +33,7 @@ _RESUME = "Run its command again to resume, unless it is still running."
 _LISTED_LOSSES = 5
 _HISTOGRAM_SHARDS = 64  # about so many are read, where there are too many to read all
 _MOST_LOCAL_SHARDS = 1024
+_MOST_COUNTED_ROWS = 1 << 24  # of one split or selection
 
 
 def summarize_job(build: "Build", makes_rows: bool) -> Summary:
@@ -123,8 +127,16 @@ def _split_counts(manifest: Manifest) -> dict[str, dict[str, int]]:
     }
 
 
-def inspect(path: Location, all_losses: bool) -> Summary:
-    """The summary for `info`: of a whole dataset, a damaged one, or a folder with only unfinished work."""
+def with_its_recipe(path: Location) -> Summary:
+    """The summary for `info --recipe`."""
+    from shardmill.views.recipe import recipe_of
+
+    dataset = Dataset.open(path)
+    return Summary(dataset.folder.url, "complete", **describe(dataset), recipe=recipe_of(dataset))
+
+
+def inspect(path: Location, all_losses: bool, split: str | None = None) -> Summary:
+    """The summary for `info`: of a whole dataset or one `split`, a damaged one, or only unfinished work."""
     folder = Folder(locate(path))
     plans = [(job, plan) for job in unfinished_jobs(folder) if (plan := job.read_plan())]
     if plans and folder.read(MANIFEST, 1) is None:
@@ -151,19 +163,46 @@ def inspect(path: Location, all_losses: bool) -> Summary:
                 f"A later job has done {job.units_done(plan):,} of {len(plan.receipts):,} units: `{plan.title}`. "
                 f"{_later_stage(plan)}{_RESUME} `shardmill prune` discards its work."
             )
-    summary.sources = [
-        {"url": entry.name, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
-        for entry in dataset.provenance
-    ]
-    if dataset.manifest.boundaries and not dataset.manifest.traits.is_index:
-        _add_histogram(dataset, summary)
+    only = None if split is None else Split(dataset, split)
+    if only is None:
+        summary.sources = [
+            {"url": entry.name, "rows": entry.taken.rows, "tokens": entry.taken.tokens, "lost": entry.taken.lost}
+            for entry in dataset.provenance
+        ]
+        if dataset.manifest.boundaries and not dataset.manifest.traits.is_index:
+            _add_histogram(dataset, summary)
+        summary.duplicate_groups = largest_groups(dataset)
+    else:
+        _narrow(summary, only)
     for name, attribute in summary.attributes.items():
-        attribute["distribution"] = distribution(dataset, name)
+        attribute["distribution"] = distribution(dataset, name, only)
     summary.remarks += changed_partners(dataset)
     summary.remarks += filter(None, [dataset.remark_on_checksums()])
     summary.remarks += filter(None, (faulty_marks(dataset, name) for name in dataset.manifest.attributes))
-    summary.duplicate_groups = largest_groups(dataset)
     return summary
+
+
+def _narrow(summary: Summary, split: Split) -> None:
+    """Leave out the other splits and selections, and count the lengths and the sources of this one's rows."""
+    dataset, traits = split.dataset, split.dataset.manifest.traits
+    summary.split, summary.splits = split.name, {split.stored_name: summary.splits[split.stored_name]}
+    summary.selections = {name: each for name, each in summary.selections.items() if name == split.name}
+    (rows, values), by_bits = np.zeros((2, len(dataset.provenance)), np.int64), np.zeros(64, np.int64)
+    share = min(_MOST_COUNTED_ROWS / max(len(split.distinct), 1), 1)
+    for block in sampled_blocks(split, share, len(split.stored)):
+        copies, lengths = split.repeats(*block), np.diff(split.stored_content.offsets(*block))
+        sources = dataset.provenance.sources_of(split.stored, *block)
+        np.add.at(rows, sources, copies)
+        np.add.at(values, sources, copies * lengths)
+        np.add.at(by_bits, np.frexp(lengths)[1], copies)
+    summary.sources = [
+        {"url": dataset.provenance.source(n).name, "rows": int(rows[n]), "tokens": int(values[n]) * traits.has_ids}
+        for n in np.flatnonzero(rows).tolist()
+    ]
+    if dataset.manifest.boundaries and not traits.is_index:
+        summary.histogram = _labelled(by_bits)
+    if share < 1:
+        summary.remarks.append(f"The lengths and the sources are those of a sample of {rows.sum():,} rows.")
 
 
 def _later_stage(plan: Plan) -> str:
@@ -181,9 +220,15 @@ def _add_histogram(dataset: Dataset, summary: Summary) -> None:
         lengths = np.diff(table.whole("ends", shard), prepend=0)
         _, bit_lengths = np.frexp(lengths)
         counts += np.bincount(bit_lengths, minlength=64)
-    if used := np.flatnonzero(counts).tolist():
-        for bits in range(used[0], used[-1] + 1):
-            shortest, longest = 2**bits // 2, 2**bits - 1
-            summary.histogram[f"{shortest:,}-{longest:,}"] = int(counts[bits])
+    summary.histogram = _labelled(counts)
     if step > 1:
         summary.remarks.append(f"The lengths are those of one shard in {step:,}.")
+
+
+def _labelled(counts: Array) -> dict[str, int]:
+    """A histogram of lengths, from the counts of their numbers of bits."""
+    used = np.flatnonzero(counts).tolist()
+    return {
+        f"{2**bits // 2:,}-{2**bits - 1:,}": int(counts[bits])
+        for bits in (range(used[0], used[-1] + 1) if used else ())
+    }

@@ -14,6 +14,7 @@ from shardmill.base.errors import DataError
 from shardmill.formats.images.choice import image_fields
 from shardmill.formats.images.decoding import Decoding, Size, describe_image, measure_image
 from shardmill.formats.images.sizes import HEIGHT, WIDTH, ImageSizes, has_sizes
+from shardmill.formats.rows.splits import Split
 from shardmill.formats.tars.index import SIZE, TarIndex
 from shardmill.formats.tars.members import CAPTION_EXTENSIONS, TEXT_EXTENSIONS, decode_member, extension_of
 from shardmill.views.markup import escaped, evenly_among, shortened
@@ -46,12 +47,23 @@ def images_of(index: TarIndex, row: int) -> dict[str, int]:
     return images
 
 
-def image_sections(index: TarIndex) -> Iterator[str]:
-    thumbnails = [each for row in evenly_among(len(index), _THUMBNAILS) for each in _thumbnails(index, row)]
-    if sizes := _annotated_sizes(index) or [each.size for each in thumbnails if each.size]:
+def image_sections(index: TarIndex, split: Split) -> Iterator[str]:
+    rows = map(split.stored_row, evenly_among(len(split), _THUMBNAILS))
+    thumbnails = [each for row in rows for each in _thumbnails(index, row)]
+    if sizes := _annotated_sizes(index, split) or [each.size for each in thumbnails if each.size]:
         yield f"<h2>The sizes of {len(sizes):,} images</h2>"
         yield from _plot(Counter(sizes))
-    yield '<h2>Some images</h2><div class="sheet">'
+    yield "<h2>Some images</h2>"
+    yield from _sheet(thumbnails)
+
+
+def sheet_of(index: TarIndex, rows: list[int]) -> Iterator[str]:
+    """The thumbnails of some samples, side by side."""
+    return _sheet([each for row in rows for each in _thumbnails(index, row)])
+
+
+def _sheet(thumbnails: list[_Thumbnail]) -> Iterator[str]:
+    yield '<div class="sheet">'
     for each in thumbnails:
         label = f"{each.label}, {each.size[0]} x {each.size[1]}" if each.size else each.label
         caption = f"<strong>{escaped(label)}</strong>{escaped(each.caption)}"
@@ -97,15 +109,15 @@ def _caption(index: TarIndex, row: int) -> str:
     return ""
 
 
-def _annotated_sizes(index: TarIndex) -> list[Size]:
+def _annotated_sizes(index: TarIndex, split: Split) -> list[Size]:
     """A sample of the stored image sizes. It takes ranges of rows, since each range of a remote index is a request."""
     attributes = index.dataset.manifest.attributes
     if not has_sizes(index.dataset):
         return []
-    covered = min(attributes[name].splits["train"].rows for name in (WIDTH, HEIGHT))
+    covered = split.rows_before(min(attributes[name].splits["train"].rows for name in (WIDTH, HEIGHT)))
     rows = np.unique(np.add.outer(evenly_among(covered, _PLOTTED_RANGES), np.arange(_PLOTTED_IN_EACH)))
     sizes = ImageSizes(index, upright=True)
-    pairs = zip(*(sides.tolist() for sides in sizes.at(rows[rows < covered])), strict=True)
+    pairs = zip(*(sides.tolist() for sides in sizes.at(split.stored_rows(rows[rows < covered]))), strict=True)
     return [(round(width), round(height)) for width, height in pairs if 1 <= width < 2**31 and 1 <= height < 2**31]
 
 

@@ -8,6 +8,7 @@ from shardmill.formats.dataset.kinds import KINDS
 from shardmill.formats.rows.attributes import rows_covered
 from shardmill.formats.rows.spans import span_attributes, stored_spans
 from shardmill.storage.location import Location
+from shardmill.views.funnel import funnel_section
 from shardmill.views.images import image_sections
 from shardmill.views.markup import escaped, evenly_among
 from shardmill.views.rows import Viewer, default_split
@@ -30,6 +31,10 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8882;
   padding: .7rem; margin: 0; max-height: 18rem; overflow: auto }
 mark { background: #3aa65a55; color: inherit; text-decoration: underline }
 .sheet { display: flex; flex-wrap: wrap; gap: .7rem } figure { margin: 0; width: 128px; font-size: .75rem }
+.funnel td { border-top: 1px solid #8883; padding-top: .3rem } .funnel th { width: auto } .funnel .plot { width: 34% }
+.funnel .plot div { display: inline-block } .gone { background: #d9822b } summary { cursor: pointer; font-size: .85rem }
+.funnel .examples td { border: 0; padding: 0 0 .4rem 1rem } .examples pre { max-height: 7rem; font-size: .8rem }
+.examples h3 { font-weight: normal }
 figcaption strong { display: block } svg { max-width: 26rem; font-size: 11px } svg text { fill: currentColor }
 svg line { stroke: #8884 } svg circle { fill: #3b82c4; fill-opacity: .6 }
 </style>"""
@@ -48,7 +53,7 @@ def _bars(title: str, counts: dict[str, int], whole: int = 0) -> Iterator[str]:
 def _rows_with_spans(viewer: Viewer) -> list[int]:
     """A few rows in which `dedup --spans` has marked something."""
     name = next(iter(span_attributes(viewer.dataset)), None)
-    if name is None or not rows_covered(viewer.dataset, name, viewer.split):
+    if name is None or viewer.rows.selection or not rows_covered(viewer.dataset, name, viewer.split):
         return []
     spans = stored_spans(viewer.dataset, name, viewer.split)
     return sorted({spans.row_at(span) for span in evenly_among(len(spans.values), _SAMPLE_ROWS)})
@@ -73,20 +78,24 @@ def _sections(summary: Summary) -> Iterator[str]:
     dataset, rows = Dataset.open(summary.path), KINDS[summary.kind].rows_name
     yield from _bars(f"Lengths in {'tokens' if summary.tokenizer else 'bytes'}", summary.histogram)
     yield from _bars(f"{'Tokens' if summary.tokenizer else rows.title()} by source", summary.largest_sources())
+    kept = {name: selection["rows"] for name, selection in summary.selections.items()}
+    most = max([*kept.values(), *(split["rows"] for split in summary.splits.values())])
+    yield from _bars(f"{rows.title()} in each selection", kept, most)
+    for name in summary.selections:
+        yield from funnel_section(dataset, name, is_unfolded=summary.split is not None)
     for name, attribute in summary.attributes.items():
         found = attribute["distribution"]
         nulls = {"null": found["nulls"]} if found["nulls"] else {}
         yield from _bars(f"The attribute {name}", found["counts"] | nulls)
-    kept = {name: selection["rows"] for name, selection in summary.selections.items()}
-    yield from _bars(f"{rows.title()} in each selection", kept, max(split["rows"] for split in summary.splits.values()))
     yield from _bars("The largest groups of duplicates", summary.duplicates_by_row())
-    viewer = Viewer(dataset, default_split(dataset), most_tokens=1000)
+    viewer = Viewer(dataset, summary.split or default_split(dataset), most_tokens=1000)
     if dataset.manifest.traits.is_index:
-        samples = summary.splits["train"]["rows"]
-        yield from _bars("Samples with each field", summary.fields, samples)
-        covered = {name: samples - bank["samples_without_vector"] for name, bank in summary.banks.items()}
-        yield from _bars("Samples with a vector in each bank", covered, samples)
-        yield from image_sections(viewer.index)
+        if not viewer.rows.selection:
+            samples = summary.splits["train"]["rows"]
+            yield from _bars("Samples with each field", summary.fields, samples)
+            covered = {name: samples - bank["samples_without_vector"] for name, bank in summary.banks.items()}
+            yield from _bars("Samples with a vector in each bank", covered, samples)
+        yield from image_sections(viewer.index, viewer.rows.distinct)
     else:
         yield from _sample_rows(viewer, rows, evenly_among(len(viewer.rows), _SAMPLE_ROWS))
         if numbers := _rows_with_spans(viewer):

@@ -62,8 +62,12 @@ class Summary:
     duplicate_groups: list[dict[str, Any]] = field(default_factory=list)  # the largest, from `info` alone
     # From a job alone: the `splits`, `ledger` and `losses` of the rows that it wrote, and its `attachments` by name
     changes: dict[str, Any] = field(default_factory=dict)
+    split: str | None = None  # from `info --split`: the one that the distributions, lengths and sources are of
+    recipe: str | None = None  # from `info --recipe`, which prints nothing else
 
     def __str__(self) -> str:
+        if self.recipe:
+            return self.recipe
         tells_of_rows = self.changes["splits"] if self.changes else self.kind
         heading = f"{self.path}: {self.kind}, {self.status}" if tells_of_rows else f"{self.path}: {self.status}"
         body = [f"  {name:<12} {text}" for name, text in (*self.lines(), *self._plot_lines())]
@@ -84,6 +88,8 @@ class Summary:
         return KINDS[self.kind or ""]
 
     def _dataset_lines(self) -> Iterator[Line]:
+        if self.split:
+            yield "only", f"{self.split}: the attributes, lengths and sources below are of its rows"
         yield from ((name, self._counts(counts)) for name, counts in self.splits.items())
         yield from self._content_lines()
         yield from _engine_line(self.engine, self.engine_reason)
@@ -143,7 +149,10 @@ class Summary:
 
     def _selection_lines(self, name: str, selection: dict[str, Any]) -> Iterator[Line]:
         tokens = f", {selection['tokens']:,} tokens" if "tokens" in selection else ""
-        kept = f"{selection['rows']:,} {self._traits.rows_name} ({selection['rows'] / selection['of']:.1%}){tokens}"
+        rows, distinct = selection["rows"], selection.get("distinct_rows", selection["rows"])
+        share = f"{distinct / selection['of']:.1%}"
+        share = share if rows == distinct else f"{share}, with repeats of {distinct:,}"
+        kept = f"{rows:,} {self._traits.rows_name} ({share}){tokens}"
         yield "selection", f"{name}: {kept}, from {selection['made_from']}{_staleness(selection)}"
         if selection["dropped"] and not self.changes:  # `select` has a remark on them
             yield "", "dropped: " + ", ".join(f"{count:,} {why}" for why, count in selection["dropped"].items())
@@ -184,6 +193,12 @@ class Summary:
         return {f"{g['split']} {g['row']:,}: {g['begins']!r}": g["duplicates"] for g in self.duplicate_groups}
 
     def _plot_lines(self) -> Iterator[Line]:
+        if self.split in self.selections:
+            from shardmill.formats.rows.funnel import funnel_table
+
+            yield from _under_one_label(
+                "funnel", list(funnel_table(self.selections[self.split]["funnel"], self._traits))
+            )
         groups = [f"{count:>17,} of {row}" for row, count in self.duplicates_by_row().items()]
         yield from _under_one_label("duplicates", groups)
         tallest = max(self.histogram.values(), default=0)

@@ -11,6 +11,7 @@ from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, S
 from shardmill.formats.dataset.kinds import KINDS, SPLIT_HASH, Kind, Traits
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.lineage import SourceDataset
+from shardmill.formats.dataset.steps import Step
 from shardmill.formats.table import Count, File, PlainName, Sha256, Table
 from shardmill.formats.table.digest import Digest, hash_json
 from shardmill.storage.checksums import read_verified
@@ -75,6 +76,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     request: str = ""  # a hash of the command that wrote this, to recognise its repetition
     command: dict[str, Any] = {}  # that command's options, to say how another one differs
     revision: int = 1  # of the job's computation, which rises when the same command would give other rows
+    steps: list[Step] = []  # the commands that made the rows, and then those that made the attachments
     superseded: list[Sha256] = []  # files of earlier manifests, kept for loaders that are still open
     outgrown: list[Sha256] = []  # lists of the previous manifest's tables, which longer ones have replaced
 
@@ -95,6 +97,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     @property
     def traits(self) -> Traits:
         return KINDS[self.kind]
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in all splits."""
+        return sum(table.rows for table in self.splits.values())
 
     @property
     def attachments(self) -> dict[str, Attachment]:

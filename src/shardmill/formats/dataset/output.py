@@ -122,12 +122,12 @@ class Output:
                 "with `shardmill prune DIR NAME`."
             )
 
-    def with_attachments_kept(self, manifest: Manifest) -> Manifest:
-        """Carry the present attachments over to a replacement with the same rows. Raises if any would be lost."""
+    def with_attachments_kept(self, manifest: Manifest, expendable: Iterable[str] = ()) -> Manifest:
+        """Carry the present attachments over to a replacement with the same rows. Raises if others would be lost."""
         present = self.existing.manifest if self.existing else None
         if present and present.fingerprint == manifest.content_fingerprint():
             manifest = manifest.with_attachments(present.attachments | manifest.attachments)
-        self.refuse_to_lose_attachments(kept=manifest.attachments)
+        self.refuse_to_lose_attachments(kept=[*manifest.attachments, *expendable])
         return manifest
 
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:

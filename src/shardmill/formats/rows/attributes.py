@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.base.arrays import Array, groups, offsets_of, pack_bytes
+from shardmill.base.arrays import Array, expand_ranges, groups, offsets_of, pack_bytes
 from shardmill.base.errors import DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, ValueType
@@ -68,6 +68,14 @@ class Values:
         if self.offsets is None:
             return Values(self.type, with_gaps(self.known), with_gaps(self.data))
         return Values(self.type, with_gaps(self.known), self.data, offsets_of(with_gaps(np.diff(self.offsets))))
+
+    def repeat(self, counts: Array) -> "Values":
+        """Each row's value as many times as `counts` says, which may be 0. The rows must not share their strings."""
+        rows = np.arange(len(counts)).repeat(counts)
+        if self.offsets is None:
+            return Values(self.type, self.known[rows], self.data[rows])
+        starts, stops = self.offsets[rows], self.offsets[rows + 1]
+        return Values(self.type, self.known[rows], self.data[expand_ranges(starts, stops)], offsets_of(stops - starts))
 
     def to_list(self) -> list[Any]:
         """Python's own values, with None for a null. A vector or a list of spans is an array."""

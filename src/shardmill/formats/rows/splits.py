@@ -18,7 +18,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.attachments import Selection
+from shardmill.formats.dataset.attachments import Attribute, Selection
 from shardmill.formats.dataset.manifest import fingerprint_of
 from shardmill.formats.table import TableReader
 from shardmill.formats.table.column import Column, HeldSegment, Ragged, Segment
@@ -214,6 +214,17 @@ class Split(Lazy):
     @cached_property
     def _rows(self) -> Column:
         return self._listed.column("row")
+
+
+def has_only_grown(dataset: Dataset, name: str, before: Attribute | Selection | None) -> bool:
+    """Whether an attribute or a selection still says the same of every row that it covered before."""
+    now = (dataset.manifest.attributes | dataset.manifest.selections)[name]
+    if before is None or before.content == now.content:
+        return before is not None
+    if isinstance(before, Selection) and Split(dataset, name).rows_before(before.covers) != before.rows.rows:
+        return False
+    tables = ((now.content_tables.get(part), earlier) for part, earlier in before.content_tables.items())
+    return all(table and dataset.read(table).first_shards(earlier.shards) is not None for table, earlier in tables)
 
 
 class _Placement(NamedTuple):
