@@ -64,9 +64,9 @@ def require_the_same_attributes(base: Dataset, keeps: set[str]) -> None:
 
 
 def check_the_condition(build: Build, base: Dataset) -> None:
-    """An append may change --where, but one that leaves it out has probably forgotten it."""
+    """An append may change --where, but one that leaves it out has probably forgotten it, unless a recipe says so."""
     before, now = base.manifest.command.get("where"), build.request.options["where"]
-    if before and now is None:
+    if before and now is None and not build.recipe:
         raise DataError(
             f"The last rows of {base.folder.url} were chosen by --where {before!r}, and this command has no "
             "condition. Repeat it, or pass --where true to add every row."

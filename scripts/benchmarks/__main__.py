@@ -15,6 +15,7 @@ from benchmarks import (
     loading,
     many_rows,
     model_families,
+    recipes,
     retokenizing,
     scale,
     sessions,
@@ -37,7 +38,7 @@ ALL = [
     *(text_export.text_export, text_export.text_export_memory),
     *(fine_tuning.chats, fine_tuning.batching, fine_tuning.records, scale.many_units, scale.many_appends),
     *(choosing.dedup, choosing.decontaminate, choosing.selected_windows, spans.spans, many_rows.many_rows),
-    signals.signals,
+    *(signals.signals, recipes.recipe, many_rows.many_ranks, choosing.repeated_windows),
     *(classifiers.language, classifiers.fasttext_model),
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
     *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
@@ -48,7 +49,7 @@ ALL = [
 if __name__ == "__main__":
     known = {function.__name__: function for function in ALL}
     parser = argparse.ArgumentParser(prog="scripts/bench")
-    parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, and tars/*.tar")
+    parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, prose/ and tars/*.tar")
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="their environment")
     arguments = parser.parse_args()

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import statistics
+import zlib
 from collections.abc import Iterable
 from functools import cache, partial
 from itertools import islice, pairwise
@@ -22,6 +23,7 @@ from tests.jobs.text import oracle
 
 _ITEMS, _PLANTED_ITEMS = 100_000, 1000
 _STEPS = 2000
+UPSAMPLING = "1 + 6 * pow(({} - 0.4) / 0.6, 4)"  # of a number from 0.4 to 1
 
 
 def _rows_of(files: Iterable[Path]) -> Iterable[dict[str, str]]:
@@ -100,10 +102,10 @@ def decontaminate(bench: Bench) -> None:
     report(f"decontaminate with {number + 1:,} items: time against dedup", ours / other, "times", detail, most=1)
 
 
-def _epoch_seconds(dataset: Path) -> list[float]:
+def epoch_seconds(dataset: Path, selection: str) -> list[float]:
     from shardmill.loaders import ResumableLoader, TokenWindows
 
-    loaders = [ResumableLoader(TokenWindows(dataset, 2048, split), 32) for split in ("half", "train")]
+    loaders = [ResumableLoader(TokenWindows(dataset, 2048, split), 32) for split in (selection, "train")]
     steps = min(_STEPS, *map(len, loaders))
     return alternating(*(lambda loader=loader: sum(1 for _ in islice(loader, steps)) for loader in loaders), rounds=7)
 
@@ -111,5 +113,18 @@ def _epoch_seconds(dataset: Path) -> list[float]:
 def selected_windows(bench: Bench) -> None:
     dataset = tokenized(bench, "set", 16)
     shardmill.select(dataset, name="half", fraction=0.5, quiet=True)
-    selected, whole = in_child(_epoch_seconds, dataset)
+    selected, whole = in_child(epoch_seconds, dataset, "half")
     report("shuffled windows over half the rows, against the split", 100 * whole / selected, "%", least=60)
+
+
+def repeated_windows(bench: Bench) -> None:
+    """The selection drops 40% of the rows, and gives the others from one copy to seven."""
+    dataset = tokenized(bench, "set", 16)
+    shardmill.annotate(dataset, map=_chance, quiet=True)
+    shardmill.select(dataset, name="many", where="chance >= 0.4", repeats=UPSAMPLING.format("chance"), quiet=True)
+    selected, whole = in_child(epoch_seconds, dataset, "many")
+    report("shuffled windows over rows with repeats, against the split", 100 * whole / selected, "%", least=50)
+
+
+def _chance(batch: dict[str, list[str]]) -> dict[str, list[float]]:
+    return {"chance": [zlib.crc32(text.encode()) / 2**32 for text in batch["text"]]}

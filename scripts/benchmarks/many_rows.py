@@ -1,21 +1,26 @@
-"""`select` and `dedup` on Ray at 100 million rows. The rows are one token each, and their signatures are made up."""
+"""Choosing among 100 million rows on Ray. The rows have a few tokens each, and their signatures are made up."""
 
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import shardmill
+from benchmarks.choosing import UPSAMPLING
 from benchmarks.measure import Bench, cli, in_child, report, usage_of, watched
 from shardmill.base.permutation import derive_keys, mix
+from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
+from shardmill.formats.dataset.kinds import SPLIT_HASH
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.manifest import Manifest, Vocabulary
 from shardmill.formats.dataset.output import Output
 from shardmill.formats.dataset.provenance import LOSSES, SOURCES, SourceEntry, Tally, write_sources
+from shardmill.formats.rows.attributes import read_values
 from shardmill.formats.rows.tokens import token_schema
-from shardmill.formats.table import write_shards, write_table
+from shardmill.formats.table import Field, write_shards, write_table
 from shardmill.jobs.attach.processor import Result
 from shardmill.jobs.dedup.minhash import BINS
 from shardmill.jobs.dedup.signatures import SIGNATURES, WITH_UNKNOWN_TOKENS, ComputeSignatures, signature_type
@@ -28,26 +33,42 @@ _COPIES_OF_ONE = 1_000_000
 _CYCLE = 20  # in each, one row is a copy and one a near duplicate of rows that lie anywhere before
 
 
-def _prepare(path: Path) -> None:
+def _prepare(path: Path, longest: int = 1) -> None:
+    """Each row has up to `longest` tokens, a `score` from 0 to 1, and one of 20 values of `topic`."""
     vocabulary, rng = Vocabulary(50257, 50257), np.random.default_rng(0)
+    schema, ones = token_schema(vocabulary) | {SPLIT_HASH: Field("<u8")}, np.ones(_SHARD_ROWS, np.int64)
     with Output(folder := Folder(str(path))) as output:
         output.open_existing(overwrite=False)
-        shards, scores, ones = [], [], np.ones(_SHARD_ROWS, np.int64)
+        shards, scores, topics = [], [], []
         for first in range(0, _ROWS, _SHARD_ROWS):
-            columns = {"ids": rng.integers(50257, size=_SHARD_ROWS), "ends": ones, "origin": ones.cumsum() - 1}
-            shards += write_shards(folder, token_schema(vocabulary), columns)
+            lengths, hashes = (
+                rng.integers(1, longest + 1, _SHARD_ROWS),
+                rng.integers(2**64, size=_SHARD_ROWS, dtype="u8"),
+            )
+            columns = {"ids": rng.integers(50257, size=lengths.sum()), "ends": lengths, "origin": ones.cumsum() - 1}
+            shards += write_shards(folder, schema, columns | {SPLIT_HASH: hashes})
             shards[-1].first_origin = first
             scores += write_shards(folder, VALUE_COLUMNS["float"], {"value": rng.random(_SHARD_ROWS), "known": ones})
+            letters = ord("a") + rng.zipf(1.5, _SHARD_ROWS) % 20
+            topics += write_shards(folder, VALUE_COLUMNS["string"], {"value": letters, "ends": ones, "known": ones})
         source = SourceEntry("synthetic", 0, "", Tally(span=_ROWS, rows=_ROWS))
-        score = {"train": write_table(folder, VALUE_COLUMNS["float"], scores)}
+        attributes = {
+            name: Attribute(
+                type=type_,
+                splits={"train": write_table(folder, VALUE_COLUMNS[type_], own)},
+                made_from="chance",
+                request="0" * 64,
+            )
+            for name, type_, own in (("score", "float", scores), ("topic", "string", topics))
+        }
         manifest = Manifest(
             kind="tokens",
             tokenizer=vocabulary,
             ledger=Ledger(_ROWS, _ROWS),
-            splits={"train": write_table(folder, token_schema(vocabulary), shards)},
+            splits={"train": write_table(folder, schema, shards)},
             sources=write_table(folder, SOURCES, write_sources(folder, [source])),
             losses=write_table(folder, LOSSES, []),
-            attributes={"score": Attribute(type="float", splits=score, made_from="chance", request="0" * 64)},
+            attributes=attributes,
         )
         output.commit(manifest, keep_existing=False)
 
@@ -90,3 +111,38 @@ def many_rows(bench: Bench) -> None:
         report("  peak memory of the driver", usage.driver, "MB", most=500)
         report("  peak memory of a worker", usage.worker, "MB", most=1000)
     report("opening the selection, to the first batch", in_child(_opening, path), "s", most=1)
+
+
+def _exactness(path: Path, budget: int) -> tuple[bool, float]:
+    """Against NumPy in one memory: whether the budget has the same rows, and the largest error of a percentile."""
+    dataset, rows = Dataset.open(path), (0, _ROWS)
+    names = "score", "topic", "length", "budget", "score_percentile"
+    score, topic, length, is_kept, percentile = (read_values(dataset, name, "train", *rows).data for name in names)
+    has_the_rows, error = True, 0.0
+    for letter in np.flatnonzero(np.bincount(topic)):
+        own = np.flatnonzero(topic == letter)
+        own = own[np.argsort(score[own])]
+        lengths, best_first = length[own], own[::-1]
+        error = max(error, abs(100 * (lengths.cumsum() - lengths / 2) / lengths.sum() - percentile[own]).max())
+        has_the_rows &= np.array_equal(is_kept[best_first], length[best_first].cumsum() <= budget)
+    return has_the_rows, error
+
+
+def many_ranks(bench: Bench) -> None:
+    in_child(_prepare, path := bench.scratch / "set", 4)
+    budget, select = _ROWS // 20, partial(cli, "select", path, "--name")
+    commands = {
+        "a budget for each topic, best first": select(
+            "budget", "--max-tokens", budget, "--best=score desc", "--per=topic"
+        ),
+        "percentiles in each topic": cli("annotate", path, "--percentile=score", "--per=topic"),
+        "up to 7 repeats": select("many", "--where=score >= 0.4", "--repeats", UPSAMPLING.format("score")),
+    }
+    for name, command in commands.items():
+        usage = watched(command)
+        report(f"{name}, of {_ROWS // 10**6} million rows", usage.seconds, "s", most=120)
+        report("  peak memory of the driver", usage.driver, "MB", most=500)
+        report("  peak memory of a worker", usage.worker, "MB", most=1000)
+    has_the_rows, error = in_child(_exactness, path, budget)
+    report("the budget has the rows that a sort in NumPy gives", 100 * has_the_rows, "%", least=100)
+    report("the largest error of a percentile, likewise", error, "", f"{error:g}", most=1e-9)

@@ -33,8 +33,8 @@ class Bench:
     peers: Path
 
     def files(self, kind: str) -> list[Path]:
-        """The corpus's `jsonl` or `tars` files, read once so that both sides find them in the page cache."""
-        if not (files := sorted(self.corpus.glob("jsonl/*.jsonl" if kind == "jsonl" else "tars/*.tar"))):
+        """The corpus's `jsonl`, `prose` or `tars` files, read once so that both sides find them in the page cache."""
+        if not (files := sorted(self.corpus.glob(f"{kind}/*.{'tar' if kind == 'tars' else 'jsonl'}"))):
             sys.exit(f"{self.corpus / kind} has no files to measure on.")
         subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
         return files

@@ -62,6 +62,45 @@ def filters(source: str) -> None:
     print(json.dumps({"rows": rows, "seconds": time.perf_counter() - start}))
 
 
+def recipe(source: str, tokenizer: str, eos: str, out: str, cores: str) -> None:
+    """FineWeb's pipeline from the filters on: they write what passes, MinHash has four stages, and the last tokenizes.
+
+    A row stops at the first filter that it fails. Prints the seconds of all stages.
+    """
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline import dedup
+    from datatrove.pipeline import filters as their
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+    from datatrove.pipeline.writers import JsonlWriter
+
+    four = [
+        their.GopherRepetitionFilter(),
+        their.GopherQualityFilter(),
+        their.C4QualityFilter(filter_no_terminal_punct=False),
+        their.FineWebQualityFilter(),
+    ]
+    passed, removed = f"{out}/passed", JsonlWriter(f"{out}/removed", compression=None)
+    tokens = DocumentTokenizer(
+        f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token=eos, shuffle_documents=False
+    )
+    stages = [
+        ([JsonlReader(source), *four, JsonlWriter(passed, compression=None)], int(cores)),
+        ([JsonlReader(passed), dedup.MinhashDedupSignature(f"{out}/signatures")], int(cores)),
+        ([dedup.MinhashDedupBuckets(f"{out}/signatures", f"{out}/buckets")], dedup.MinhashConfig().num_buckets),
+        ([dedup.MinhashDedupCluster(f"{out}/buckets", f"{out}/clusters")], 1),
+        (
+            [JsonlReader(passed), dedup.MinhashDedupFilter(f"{out}/clusters", exclusion_writer=removed), tokens],
+            int(cores),
+        ),
+    ]
+    start = time.perf_counter()
+    for number, (pipeline, tasks) in enumerate(stages):
+        workers = min(tasks, int(cores))
+        LocalPipelineExecutor(pipeline, tasks=tasks, workers=workers, logging_dir=f"{out}/logs/{number}").run()
+    print(time.perf_counter() - start)
+
+
 def wids(*tars: str) -> None:
     from wids.wids import group_by_key
     from wids.wids_mmtar import MMIndexedTar

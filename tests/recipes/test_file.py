@@ -25,7 +25,8 @@ def test_a_value_stays_one_word(value):
 
 
 def test_values_stay_as_typed_and_may_use_those_above():
-    text = "variables:\n  a: 0.10\n  b: no\n  c: 007\n  d: ${a}/x\n  e: ''\nsteps:\n  - info ${a} ${b} ${c} ${d} ${e} $${a} a$ $b"
+    text = "variables:\n  a: 0.10\n  b: no\n  c: 007\n  d: ${a}/x\n  e: ''\n"
+    text += "steps:\n  - info ${a} ${b} ${c} ${d} ${e} $${a} a$ $b"
     assert words(text) == [["info", "0.10", "no", "007", "0.10/x", "", "${a}", "a$", "$b"]]
     assert words(text, a="2")[0][4] == "2/x"
 

@@ -67,7 +67,7 @@ def test_new_inputs_are_appended_and_every_later_step_follows(run):
         assert files() == before
         assert run(*STEPS).steps[0].summary.status == "appended"
         assert statuses(run(*STEPS)) == ["done"] * 8
-    n, score, is_duplicate, size = (values("web", name) for name in ("n", "score", "duplicate", "size"))
+    n, is_duplicate, size = (values("web", name) for name in ("n", "duplicate", "size"))
     assert len(n) == 39
     assert [own for own, marked in zip(n, is_duplicate, strict=True) if marked] == [101, 250, 350], "old rows win"
     assert [own for own, value in zip(n, size, strict=True) if value is not None] == values("web", "n", "clean")
@@ -258,7 +258,7 @@ def test_images(run):
     steps = ["index tars --out index", "bank index features --name b", "select index --name s --max-tokens 5"]
     for part in range(2):
         write_samples(Path(f"tars/{part}.tar"), range(4 * part, 4 * part + 4))
-        write_bank(Path(f"features/{part}.pt"), range(4 * part, 4 * part + 4))
+        write_bank(Path(f"features/features_{part}.pt"), range(4 * part, 4 * part + 4))
         assert statuses(run(*steps, "verify index")) == ["ran"] * 3 + ["looked"]
     found = shardmill.info("index")
     assert (found.banks["b"]["rows"], found.selections["s"]["rows"]) == (8, 5)

@@ -8,6 +8,7 @@ from shardmill.formats.dataset.manifest import MANIFEST, Manifest
 from shardmill.formats.dataset.steps import Step as Recorded
 from shardmill.jobs.frame.recording import without_inputs
 from shardmill.jobs.frame.request import differing_option
+from shardmill.jobs.frame.spelling import recorded_options
 from shardmill.jobs.inputs.named import files_named
 from shardmill.recipes.steps import Step
 from shardmill.storage.files import kind_of
@@ -49,19 +50,28 @@ def changed_inputs(step: Step, dataset: Dataset) -> list[str]:
     return sorted({name for each in stored for name in manifest.changed_among(each.reads)})
 
 
-def has_added_its_rows(step: Step, manifest: Manifest) -> bool:
-    return any(each.makes_rows and each.options == step.recorded for each in manifest.steps)
+def has_been_run(step: Step, dataset: Dataset) -> bool:
+    """Whether a dataset has rows from a step, or what this very command line attaches."""
+    records = [each for each in dataset.manifest.steps if each.command == step.command]
+    if step.makes_rows and any(each.reads_files and _is(step, each) for each in records):
+        files = set(files_named(step.command, step.recorded, dataset.folder.url))
+        return any(entry.url in files for entry in dataset.provenance)
+    own = recorded_options(step.options, dataset.folder.url)
+    return any(_comparable(each.options) == _comparable(own) for each in records)
 
 
-def is_left_behind(step: Step, later: Sequence[Step], manifest: Manifest) -> bool:
-    """Whether a step has been run, and must not be extended: a later one appends rows, or extends what it made."""
-    own = set(step.makes)
-    same_place = (each for each in later if step.datasets[0] in each.datasets)
-    has_a_successor = any(
-        each.makes_rows or (each.settings == step.settings and own & set(each.makes)) for each in same_place
-    )
-    has_been_run = records_of(step, manifest) and names_made(step, manifest) <= manifest.attachments.keys()
-    return bool(step.attaches and has_a_successor and has_been_run)
+def is_left_behind(step: Step, later: Sequence[Step], dataset: Dataset) -> bool:
+    """Whether the recipe has got past a step that attaches, so that to run it again would give it more than it had.
+
+    That is so once a later step has appended rows, or has extended the same attachment with further inputs.
+    """
+    if not (
+        records_of(step, dataset.manifest) and names_made(step, dataset.manifest) <= dataset.manifest.attachments.keys()
+    ):
+        return False
+    on_it = [each for each in later if dataset.folder.url in each.datasets]
+    extending = (each for each in on_it if set(each.makes) & set(step.makes) and each.recorded != step.recorded)
+    return any(has_been_run(each, dataset) for each in (*(each for each in on_it if each.makes_rows), *extending))
 
 
 def require_only_rows_of(makers: Sequence[Step], dataset: Dataset) -> None:

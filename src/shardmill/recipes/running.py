@@ -22,7 +22,7 @@ from shardmill.recipes.forecast import Forecast
 from shardmill.recipes.history import (
     OtherRows,
     changed_inputs,
-    has_added_its_rows,
+    has_been_run,
     is_left_behind,
     names_made,
     open_if_there,
@@ -154,13 +154,13 @@ class _Run:
         if datasets and step.attaches:
             if changed := sorted({name for each in datasets for name in changed_inputs(step, each)}):
                 return self._call(step, overwrite=True, **flags), f"It has read {listing(changed)}, which has changed."
-            if is_left_behind(step, self._steps[self._steps.index(step) + 1 :], datasets[0].manifest):
+            if is_left_behind(step, self._steps[self._steps.index(step) + 1 :], datasets[0]):
                 return None, ""
         if not (datasets and step.makes_rows):
             return self._call(step, **flags), ""
         can_take_more = step.command != "import" and not LIMITS & step.recorded.keys()
         if step.appends:
-            is_over = not can_take_more and has_added_its_rows(step, datasets[0].manifest)
+            is_over = not can_take_more and has_been_run(step, datasets[0])
             return None if is_over else self._call(step, **flags), ""
         try:
             return self._call(step, **flags), ""
