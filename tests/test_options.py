@@ -20,7 +20,7 @@ from shardmill.flags import Command
 from shardmill.jobs.options import DedupOptions, JobOptions, SelectOptions
 from shardmill.jobs.options.declaration import Flag, Role, argument
 
-ONLY_FLAGS, ONLY_ARGUMENTS = {"json", "num_proc", "streaming"}, {"colour"}
+ONLY_FLAGS, ONLY_ARGUMENTS = {"json", "num_proc", "streaming"}, {"colour", "before_the_work"}
 
 
 @dataclass(frozen=True)

@@ -125,15 +125,15 @@ class NamedInputs(InputOptions):
             )
 
 
-def files_named(command: str, options: Mapping[str, Any], output: str) -> list[str]:
-    """The URLs of the files that a command which makes rows would read now, given its options by name."""
+def files_named(command: str, options: Mapping[str, Any], output: str) -> list[Source]:
+    """The files that a command which makes rows would read now, given its options by name."""
     if command == "index":
-        return [source.url for source in Listing(is_a_tar).collect(options["tars"])]
+        return Listing(is_a_tar).collect(options["tars"])
     reading = ReadingOptions(
         **{each.name: options[each.name] for each in ReadingOptions.declared() if each.name in options}
     )
     named = NamedInputs(options["inputs"], split=next(iter(as_list(options.get("split", ()))), None))
-    return [source.url for source in named.resolve(Reading.of(reading), output, Output(Folder(output))).sources]
+    return named.resolve(Reading.of(reading), output, Output(Folder(output))).sources
 
 
 def is_a_tar(url: str) -> bool:

@@ -1,6 +1,6 @@
 """The options of the commands that inspect, check, copy and tidy a dataset, and of `run` and `submit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
@@ -122,6 +122,7 @@ class RunOptions(Options):
     workers: Annotated[int | None, Flag(RUNNING, "Run N units at once; 0 uses no Ray.", "N")] = None
     dry_run: Annotated[bool, Flag(RUNNING, "Say which steps are done and which would run, and write nothing.")] = False
     quiet: Annotated[bool, QUIET] = False
+    before_the_work: Callable[..., None] | None = None  # is given the words of each step that may have some
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from shardmill.jobs.tokenizer.reference import (
     SAVED,
     difference_from_file,
     files_as_saved,
+    hash_of_files,
     ids_of,
     in_a_folder,
     open_reference,
@@ -59,7 +60,7 @@ class LoadedTokenizer:
         reference = open_reference(name, trust_remote_code)
         self._files = original_files(name, reference, trust_remote_code)
         # The identity below hashes the ids of a few strings. An edit of these files might show only on others.
-        self.files_hash = hash_json([hashlib.sha256(self._files.get(n, b"")).hexdigest() for n in (SAVED, CONFIG)])
+        self.files_hash = hash_of_files(self._files)
         self._config = _backend_config(reference)
         if as_saved is None and type(reference).__module__.startswith(_REMOTE_CODE):
             as_saved = False  # that code is what its authors saved

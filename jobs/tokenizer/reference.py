@@ -6,6 +6,7 @@ written, as servers and transformers 4 run it.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any
 from shardmill.base.auto_tokenizer import load_auto_tokenizer
 from shardmill.base.errors import DataError, ShardmillError
 from shardmill.base.retries import with_retries
+from shardmill.formats.table.digest import hash_json
 from shardmill.storage.files import kind_of
 
 Files = dict[str, bytes]
@@ -63,6 +65,11 @@ def original_files(name: str, reference: Any, with_code: bool) -> Files:
     if with_code and paths:
         paths += [path for path in paths[0].parent.iterdir() if path.suffix == ".py"]
     return {path.name: path.read_bytes() for path in paths}
+
+
+def hash_of_files(files: Files) -> str:
+    """A hash of the two files that define most tokenizers."""
+    return hash_json([hashlib.sha256(files.get(name, b"")).hexdigest() for name in (SAVED, CONFIG)])
 
 
 def files_as_saved(name: str, files: Files, reference: Any) -> Files:

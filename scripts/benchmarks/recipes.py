@@ -29,11 +29,25 @@ def _ids_in(folder: Path) -> set[str]:
     return {json.loads(line)["id"] for path in folder.glob("*.jsonl") for line in path.read_bytes().splitlines()}
 
 
+def _datatrove(bench: Bench, files: list[Path], name: str) -> float:
+    """Its seconds on copies of some files, without its imports. It writes into the scratch folder of that name."""
+    (source := bench.scratch / f"{name}-input").mkdir()
+    for file in files:
+        shutil.copy(file, source)
+    return float(quietly(bench.peer("recipe", source, GPT2, "<|endoftext|>", bench.scratch / name, CORES)))
+
+
 def recipe(bench: Bench) -> None:
-    """Both tools get the whole of `prose`, whose rows each have an `id`. datatrove's imports are not timed."""
-    files, out, peer = bench.files("prose"), bench.scratch / "set", bench.scratch / "peer"
+    """Each row of `prose` has an `id`. datatrove gets a file for each core, and the rows are in a random order.
+
+    Its time for all files is its time for a few rows, and the rest in proportion.
+    """
+    files, out = bench.files("prose"), bench.scratch / "set"
     (path := bench.scratch / "recipe.yaml").write_text(_RECIPE)
     command = cli("run", path, "--set", f"corpus={files[0].parent}", "--set", f"out={out}")
+    sample, few_rows = files[:CORES], [bench.scratch / file.name for file in files[:CORES]]
+    for file, short in zip(sample, few_rows, strict=True):
+        short.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:20]))
 
     def ours() -> float:
         shutil.rmtree(out, ignore_errors=True)
@@ -41,11 +55,14 @@ def recipe(bench: Bench) -> None:
 
     ours()  # this compiles the loops
     times = [ours(), ours()]
-    theirs = float(quietly(bench.peer("recipe", files[0].parent, GPT2, "<|endoftext|>", peer, CORES)))
-    own, size = statistics.median([*times, ours(), ours(), ours()]), sum(file.stat().st_size for file in files)
-    detail = f"{own:.1f} s and {theirs:.0f} s for {size / 1e6:.0f} MB on {CORES} cores"
+    on_the_sample, fixed = _datatrove(bench, sample, "peer"), _datatrove(bench, few_rows, "few")
+    own = statistics.median([*times, ours(), ours(), ours()])
+    size, sample_size = (sum(file.stat().st_size for file in each) for each in (files, sample))
+    theirs = fixed + (on_the_sample - fixed) * size / sample_size
+    detail = f"{own:.1f} s for {size / 1e6:.0f} MB; {theirs:.0f} s, from {on_the_sample:.0f} s for {sample_size / 1e6:.0f} MB"
     report("filters, MinHash and tokenizing, against datatrove", theirs / own, "times", detail, least=60)
-    _report_agreement(Dataset.open(out), peer)
+    quietly([*command, "--set", f"corpus={bench.scratch}/peer-input", "--set", f"out={bench.scratch}/sample"])
+    _report_agreement(Dataset.open(bench.scratch / "sample"), bench.scratch / "peer")
     _report_a_change(out, command)
 
 

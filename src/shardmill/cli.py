@@ -13,29 +13,43 @@ from shardmill.base.errors import RESUME, NoAnswer, ShardmillError, UsageError, 
 from shardmill.commands import cli
 from shardmill.flags import with_dashes
 
-_NEVER_NEED_TORCH = ("tokenize", "sft", "import", "annotate", "dedup", "decontaminate", "select", "export", "info")
-_MAY_NEED_TORCH = ("--map", "--dataset", "--trust-remote-code", "--model")
+_NEED_NO_PANDAS = ("select", "dedup", "export", "info", "verify")  # the others may read Arrow's times, which do
+_NEED_NO_TORCH = (*_NEED_NO_PANDAS, "tokenize", "sft", "import", "annotate", "decontaminate")
+_OTHER_CODE = ("--map", "--dataset", "--trust-remote-code", "--model")
 
 
-def hide_torch_if_unneeded(*command_lines: list[str]) -> None:
-    """Keep transformers from importing torch, which takes two seconds and serves no tokenizer.
+class _WithoutPandas:
+    """A finder under which pandas cannot be imported. pyarrow would take a None in `sys.modules` for the module."""
 
-    transformers remembers that torch is missing, so this is only for a process that runs these commands and exits.
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("No module named 'pandas'", name=name)
+
+
+def hide_unneeded_modules(*command_lines: list[str]) -> None:
+    """Keep transformers from importing torch, which takes two seconds, and pyarrow from importing pandas.
+
+    Both remember that the module is missing, so this is only for a process that runs these commands and exits.
     """
-    has_other_code = any(with_dashes(word).startswith(_MAY_NEED_TORCH) for words in command_lines for word in words)
-    if all(words and words[0] in _NEVER_NEED_TORCH for words in command_lines) and not has_other_code:
+    if any(with_dashes(word).startswith(_OTHER_CODE) for words in command_lines for word in words):
+        return
+    commands = {next(iter(words), "") for words in command_lines}
+    if commands.issubset(_NEED_NO_TORCH):
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if commands.issubset(_NEED_NO_PANDAS):
+        sys.meta_path.insert(0, _WithoutPandas)  # type: ignore[arg-type]
 
 
 def main() -> None:
-    hide_torch_if_unneeded(sys.argv[1:])
+    hide_unneeded_modules(sys.argv[1:])
     gc.set_threshold(100_000)  # a vocabulary is a million small objects, which the default would scan again and again
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     leave: Callable[[int], None] = sys.exit
     try:
-        sys.exit(cli.main(prog_name="shardmill", standalone_mode=False, obj=hide_torch_if_unneeded))
+        sys.exit(cli.main(prog_name="shardmill", standalone_mode=False, obj=hide_unneeded_modules))
     except click.ClickException as error:
         error.show(usage := io.StringIO())
         click.echo(printable(usage.getvalue()), err=True, nl=False)

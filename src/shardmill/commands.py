@@ -18,7 +18,6 @@ import shardmill
 from shardmill import api, recipes
 from shardmill.base.errors import require
 from shardmill.flags import Command, function_arguments, require_lasting_places, with_dashes
-from shardmill.jobs.options import RunOptions
 
 
 @click.group(
@@ -43,14 +42,8 @@ def _report(function: Callable[..., Any], **parsed: Any) -> None:
         sys.exit(1)
 
 
-def _run(**parsed: Any) -> None:
-    """The process that `cli.main` has started gets to see the steps before they run."""
-    from shardmill.recipes.file import RecipeFile
-
-    file = RecipeFile.of(RunOptions(**function_arguments(parsed)))
-    if see_command_lines := click.get_current_context().obj:
-        see_command_lines(*(each.words for each in file.command_lines()))
-    _report(recipes.run, **parsed | {"text": file.text})
+def _run(**arguments: Any) -> None:
+    _report(recipes.run, **arguments, before_the_work=click.get_current_context().obj)  # from `cli.main`
 
 
 def _show(**arguments: Any) -> None:

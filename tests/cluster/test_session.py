@@ -267,17 +267,19 @@ def test_a_session_refuses_bad_settings_and_a_second_entry():
         ("import a --trust_remote_code", False),
         ("tokenize --dataset a", False),
         ("embed index", False),
+        ("annotate a --signals", True),
+        ("annotate a --model m --name n", False),
         ("", False),
     ],
 )
 def test_torch_is_hidden_only_from_a_process_that_runs_one_command_without_it(monkeypatch, words, is_hidden):
-    from shardmill.cli import hide_torch_if_unneeded
+    from shardmill.cli import hide_unneeded_modules
 
     modules = {}
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", {})
         patch.setattr(sys, "modules", modules)
-        hide_torch_if_unneeded(words.split())
+        hide_unneeded_modules(words.split())
     assert modules == ({"torch": None} if is_hidden else {})
 
 

@@ -14,7 +14,17 @@ from shardmill import DataError
 from shardmill.commands import cli
 from shardmill.formats.dataset.output import Output
 from shardmill.loaders import Records
-from tests.helpers import HERE, ROOT, file_hashes, write_bank, write_rows, write_samples
+from tests.helpers import (
+    HERE,
+    ROOT,
+    arrays_in,
+    file_hashes,
+    save_tokenizer,
+    train_bpe,
+    write_bank,
+    write_rows,
+    write_samples,
+)
 from tests.helpers import run as run_command
 from tests.jobs.scored import values
 from tests.recipes.corpus import MEASURE, TOKENIZE, add_part, contents, selection, statuses
@@ -198,6 +208,21 @@ def test_an_edited_function_is_an_edit_also_when_inputs_were_added(run, here, mo
     run(step, overwrite=True)
     sys.modules.pop("mine")
     assert list(Records("web")) == [{"v": 222}] * 26
+
+
+def test_an_edited_tokenizer_a_lost_file_and_a_pruned_attribute_are_noticed(run, here, tiny):
+    (here / "tiny").unlink()
+    shutil.copytree(tiny, here / "tiny")
+    run(*STEPS[:3])
+    before = file_hashes("web")
+    max(arrays_in("web"), key=lambda path: path.stat().st_size).unlink()
+    assert "ran" in statuses(run(*STEPS[:3]))
+    assert file_hashes("web").keys() >= before.keys()
+    shardmill.prune("web", "copies")
+    assert statuses(run(*STEPS[:3])) == ["done", "ran", "done"]
+    save_tokenizer(train_bpe(seed=1), here / "tiny")
+    with pytest.raises(DataError, match=r"line 3: .* another tokenizer"):
+        run(*STEPS[:3])
 
 
 def test_several_steps_may_add_rows_to_one_dataset(run):

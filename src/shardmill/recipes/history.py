@@ -54,7 +54,7 @@ def has_been_run(step: Step, dataset: Dataset) -> bool:
     """Whether a dataset has rows from a step, or what this very command line attaches."""
     records = [each for each in dataset.manifest.steps if each.command == step.command]
     if step.makes_rows and any(each.reads_files and _is(step, each) for each in records):
-        files = set(files_named(step.command, step.recorded, dataset.folder.url))
+        files = {file.url for file in files_named(step.command, step.recorded, dataset.folder.url)}
         return any(entry.url in files for entry in dataset.provenance)
     own = recorded_options(step.options, dataset.folder.url)
     return any(_comparable(each.options) == _comparable(own) for each in records)
@@ -88,7 +88,7 @@ def require_only_rows_of(makers: Sequence[Step], dataset: Dataset) -> None:
             )
             raise OtherRows(blamed or makers[0], f"{url} {cause}")
     with_paths = (step for step in makers if any(each.reads_files and _is(step, each) for each in recorded))
-    named = {file for step in with_paths for file in files_named(step.command, step.recorded, url)}
+    named = {file.url for step in with_paths for file in files_named(step.command, step.recorded, url)}
     for each, first in zip(recorded, [0, *(each.sources for each in recorded)], strict=False):
         for entry in map(dataset.provenance.source, range(first, each.sources) if each.reads_files else ()):
             if entry.url not in named:

@@ -28,6 +28,7 @@ from shardmill.recipes.history import (
     open_if_there,
     require_only_rows_of,
 )
+from shardmill.recipes.shortcuts import count_plainly_done
 from shardmill.recipes.steps import Step, parse_steps
 from shardmill.views.recipe_summary import RecipeSummary, Status, StepSummary
 from shardmill.views.summary import Summary
@@ -36,17 +37,19 @@ from shardmill.views.summary import Summary
 def run_recipe(options: RunOptions) -> RecipeSummary:
     file = RecipeFile.of(options)
     check_steps(steps := parse_steps(file))
+    done = steps[: count_plainly_done(steps)]
+    if options.before_the_work:
+        options.before_the_work(*(step.words for step in steps[len(done) :]))
     with Session(address=options.address, workers=options.workers):
-        run = _Run(steps, options)
+        run = _Run(steps, done, options)
         surveyed = run.survey()
         if options.dry_run:
             return RecipeSummary(file.name, "planned", surveyed)
         if edited := {step: found.reason for step, found in zip(steps, surveyed, strict=True) if found.is_refused}:
             raise _refusal(edited)
         results = run.execute()
-    return RecipeSummary(
-        file.name, "written" if any(each.status == Status.RAN for each in results) else "unchanged", results
-    )
+    has_run = any(each.status == Status.RAN for each in results)
+    return RecipeSummary(file.name, "written" if has_run else "unchanged", results)
 
 
 def _refusal(causes: dict[Step, str]) -> DataError:
@@ -60,8 +63,9 @@ def _refusal(causes: dict[Step, str]) -> DataError:
 class _Run:
     """One run of a recipe's steps."""
 
-    def __init__(self, steps: Sequence[Step], options: RunOptions) -> None:
-        self._steps, self._options = steps, options
+    def __init__(self, steps: Sequence[Step], done: Sequence[Step], options: RunOptions) -> None:
+        """The steps in `done` are passed over, unless their dataset must be made again."""
+        self._steps, self._done, self._options = steps, set(done), options
         self._remaking: set[Step] = set()  # the first steps of datasets whose rows are made again from the start
 
     def survey(self) -> list[StepSummary]:
@@ -85,7 +89,7 @@ class _Run:
         try:
             while len(results) < len(self._steps):
                 step = self._steps[len(results)]
-                if not self._options.quiet:
+                if not (self._options.quiet or step in self._done):
                     say(f"Step {len(results) + 1} of {len(self._steps)}: {step}")
                 if result := self._execute_step(step):
                     results.append(result)
@@ -106,14 +110,16 @@ class _Run:
             forecast.note_work(step)
         else:
             summary, reason = self._attempt(step, dry_run=True)
-            if summary and (summary.status != "unchanged" or forecast.cause_of(step)):
+            if (summary and summary.status != "unchanged") or (
+                forecast.cause_of(step) and not self._is_left_behind(step)
+            ):
                 forecast.note_work(step, reason)
 
     def _note_an_edit(self, step: Step, conflict: Conflict, forecast: Forecast) -> None:
         blamed = conflict.step if isinstance(conflict, OtherRows) else step
         if step.makes_rows:
             first = self._first_maker(step, conflict)
-            self._remaking.add(first)
+            self._remake_from(first)
             forecast.note_work(first, f"Its rows are made again with those of line {blamed.line.number}.")
         forecast.note_work(blamed, conflict.cause, Status.WOULD_RUN if self._options.overwrite else Status.EDITED)
 
@@ -127,7 +133,7 @@ class _Run:
                 raise _refusal({step: conflict.cause}) from None
             if not step.makes_rows or (first := self._first_maker(step, conflict)) in self._remaking:
                 raise
-            self._remaking.add(first)
+            self._remake_from(first)
             return None
         if not isinstance(summary, Summary):
             return StepSummary(
@@ -150,11 +156,13 @@ class _Run:
 
     def _attempt(self, step: Step, **flags: bool) -> tuple[Summary | None, str]:
         """Run a step so that it replaces nothing of another's. Gives None for one to pass over, and why it has work."""
+        if step in self._done:
+            return None, ""
         datasets = [each for each in map(open_if_there, step.datasets) if each]
         if datasets and step.attaches:
             if changed := sorted({name for each in datasets for name in changed_inputs(step, each)}):
                 return self._call(step, overwrite=True, **flags), f"It has read {listing(changed)}, which has changed."
-            if is_left_behind(step, self._steps[self._steps.index(step) + 1 :], datasets[0]):
+            if self._is_left_behind(step):
                 return None, ""
         if not (datasets and step.makes_rows):
             return self._call(step, **flags), ""
@@ -181,6 +189,14 @@ class _Run:
                 ahead[url] |= names_made(later, manifests[url] or None)
         with InARecipe(dict(ahead), self._options.overwrite).running():
             return step.function(**vars(dataclasses.replace(step.options, **flags)))
+
+    def _remake_from(self, first: Step) -> None:
+        self._remaking.add(first)
+        self._done.difference_update(self._steps[self._steps.index(first) :])
+
+    def _is_left_behind(self, step: Step) -> bool:
+        dataset, later = open_if_there(step.datasets[0]), self._steps[self._steps.index(step) + 1 :]
+        return bool(step.attaches and dataset and is_left_behind(step, later, dataset))
 
     def _makers_of(self, step: Step) -> list[Step]:
         return [each for each in self._steps if each.makes_rows and each.datasets == step.datasets]

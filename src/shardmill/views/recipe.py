@@ -168,7 +168,7 @@ def _with_files(dataset: Dataset, step: Step, urls: list[str]) -> dict[str, Any]
     if not step.reads_files:
         return options
     try:
-        if files_named(step.command, step.options, dataset.folder.url) == urls:
+        if [file.url for file in files_named(step.command, step.options, dataset.folder.url)] == urls:
             return options
     except DataError:
         pass  # the files have moved. The recipe says where they were
