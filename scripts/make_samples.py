@@ -7,6 +7,7 @@ votes.csv    a number for each of its topics
 chats.jsonl  questions about sums
 tars/        pictures of one coloured disc each, with captions
 features/    each disc's colour, as a teacher's vector would be, in another order than the tars
+recipe.yaml  the README's recipe, with the others of docs/examples beside it
 downloads/   discs of named colours in several sizes, and a few broken files, as img2dataset would write them
 """
 
@@ -15,6 +16,7 @@ import html
 import io
 import json
 import random
+import shutil
 import sys
 import tarfile
 import uuid
@@ -114,6 +116,8 @@ def main(folder: Path) -> None:
     ]
     write_rows(folder / "corpus/python.jsonl", rows)
     write_crawl(folder / "crawl")
+    for name, example in {"recipe": "quickstart", "fineweb": "fineweb", "dolma3": "dolma3"}.items():
+        shutil.copyfile(Path(__file__).parents[1] / f"docs/examples/{example}.yaml", folder / f"{name}.yaml")
     write_rows(folder / "tests.jsonl", [{"question": row["text"]} for row in rows if row["score"] == 5][:3])
     (folder / "votes.csv").write_text("url,votes\n" + "".join(f"python/{name},{len(name)}\n" for name in topics))
     write_rows(folder / "chats.jsonl", (chat(first**3, second) for first in range(25) for second in range(20)))

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +23,7 @@ STARTS_AFTER = {"README.md": None} | dict.fromkeys(("loaders.md", "other-tools.m
 def examples_in(page):
     """Each block's language, the line on which its code begins, and the code."""
     text = page.read_text()
-    blocks = re.finditer(r"^```(python|sh|bash)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    blocks = re.finditer(r"^```(python|sh|bash|yaml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     return [(block[1], text.count("\n", 0, block.start(2)) + 1, block[2]) for block in blocks]
 
 
@@ -42,6 +43,9 @@ def run_examples(page):
         try:
             if language == "python":
                 exec(compile("\n" * (line - 1) + code, str(page), "exec"), names)  # so tracebacks give the page's lines
+            elif language == "yaml":
+                if name := re.match(r"# (\S+\.yaml)\n", code):
+                    Path(name[1]).write_text(code)
             else:
                 run_commands(language, code)
         except (Exception, SystemExit) as error:
@@ -76,6 +80,10 @@ def test_the_examples_run(folder_after, name):
     if name == "trainers.md" and not trainers_can_run():
         pytest.skip("the trainers need a newer transformers")
     folder_after(name)
+
+
+def test_the_readme_shows_the_quickstarts_recipe():
+    assert (ROOT / "docs/examples/quickstart.yaml").read_text() in PAGES["README.md"].read_text()
 
 
 def test_the_manual_has_its_examples():

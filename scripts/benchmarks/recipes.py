@@ -59,7 +59,7 @@ def recipe(bench: Bench) -> None:
     own = statistics.median([*times, ours(), ours(), ours()])
     size, sample_size = (sum(file.stat().st_size for file in each) for each in (files, sample))
     theirs = fixed + (on_the_sample - fixed) * size / sample_size
-    detail = f"{own:.1f} s for {size / 1e6:.0f} MB; {theirs:.0f} s, from {on_the_sample:.0f} s for {sample_size / 1e6:.0f} MB"
+    detail = f"{own:.1f} s and {theirs:.0f} s for {size / 1e6:.0f} MB. It took {on_the_sample:.0f} s for its sample"
     report("filters, MinHash and tokenizing, against datatrove", theirs / own, "times", detail, least=60)
     quietly([*command, "--set", f"corpus={bench.scratch}/peer-input", "--set", f"out={bench.scratch}/sample"])
     _report_agreement(Dataset.open(bench.scratch / "sample"), bench.scratch / "peer")

@@ -12,7 +12,7 @@ import numpy as np
 import shardmill
 from benchmarks.measure import GPT2, HERE, Bench, in_child, report, seconds, usage_of
 from benchmarks.text import write_jsonl
-from shardmill.cli import hide_torch_if_unneeded
+from shardmill.cli import hide_unneeded_modules
 from shardmill.formats.dataset.kinds import SPLIT_HASH
 from shardmill.formats.dataset.ledger import Ledger
 from shardmill.formats.dataset.manifest import Vocabulary
@@ -59,7 +59,7 @@ def _prepare(scratch: Path, units: int) -> None:
 
 def _drive(scratch: Path, killed: bool) -> None:
     """A killed run stops just before it would swap the manifest."""
-    hide_torch_if_unneeded(["tokenize"])  # as the command does
+    hide_unneeded_modules(["tokenize"])  # as the command does
     with contextlib.ExitStack() as stack:
         work = _TrivialWork(Folder(str(scratch / "shards")))
         stack.enter_context(mock.patch("shardmill.jobs.rows.job.RowWork", lambda *_: work))

@@ -27,6 +27,13 @@ _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+_RECIPE = """
+variables: {corpus: , tokenizer: , out: }
+steps:
+  - tokenize ${corpus} --tokenizer ${tokenizer} --val-ratio 0 --out ${out}
+  - annotate ${out} --percentile length
+  - select ${out} --name s --where "length_percentile > 50" --repeats 1.5
+"""
 
 
 @dataclass
@@ -138,6 +145,10 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     def on_dataset(function: Callable[..., object], *given: object, **options: object) -> Command:
         return lambda out: function(out, *given, **HERE, **options)
 
+    def recipe(corpus: str) -> Command:
+        given = {"corpus": corpus, "tokenizer": root / "models/tokenizer"}
+        return lambda out: shardmill.run("recipe", text=_RECIPE, set=given | {"out": out}, **HERE)
+
     tokenize = partial(job, shardmill.tokenize, tokenizer=root / "models/tokenizer", val_ratio=0.2)
     text, more, tars = f"{inputs}/text/*/*", f"{inputs}/more.jsonl", f"{inputs}/tars"
     index, bank = job(shardmill.index, tars), partial(on_dataset, shardmill.bank, f"{inputs}/features", name="b")
@@ -154,6 +165,12 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
         "decontaminate": Scenario(on_dataset(shardmill.decontaminate, against=scored), [keeping]),
         "select": Scenario(on_dataset(shardmill.select, name="s", where="score > 1"), [keeping]),
         "select with stand-ins": Scenario(choosing, [keeping, on_dataset(shardmill.dedup)]),
+        "select with a budget and repeats": Scenario(
+            on_dataset(shardmill.select, name="s", repeats="n / 2", max_tokens=500, best="score desc"), [keeping]
+        ),
+        "annotate --percentile": Scenario(on_dataset(shardmill.annotate, percentile="score", per="source"), [keeping]),
+        "run": Scenario(recipe(f"{inputs}/text/x")),
+        "run after new inputs": Scenario(recipe(f"{inputs}/text"), [recipe(f"{inputs}/text/x")]),
         "dedup --prefer --overwrite": Scenario(
             on_dataset(shardmill.dedup, prefer="n desc", overwrite=True),
             [keeping, on_dataset(shardmill.dedup), choosing],

@@ -39,7 +39,7 @@ def hide_unneeded_modules(*command_lines: list[str]) -> None:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if commands.issubset(_NEED_NO_PANDAS):
-        sys.meta_path.insert(0, _WithoutPandas)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _WithoutPandas)
 
 
 def main() -> None:
