@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -103,3 +104,8 @@ def flag_words(options_class: type[Options], recorded: Mapping[str, Any]) -> lis
             for each in value if isinstance(value, list) else [value]:
                 words += [option.flag_name, each if isinstance(each, dict) else str(each)]
     return words
+
+
+def quoted(word: str) -> str:
+    """A word as a shell or a recipe would take it. SQL with strings reads best in double quotes."""
+    return f'"{word}"' if "'" in word and not set(word) & set('"\\$`!') else shlex.quote(word)

@@ -134,7 +134,8 @@ def _groupings(criteria: Criteria, unit: RowRange) -> Iterator[tuple[str, list[s
     """Each way to group a unit's rows: its attribute, the groups' names, and each row's group, or -1 for none."""
     scripts, script_of = _strings(criteria, SCRIPT, unit)
     languages, language_of = _strings(criteria, _LANGUAGE, unit)
-    yield SCRIPT, scripts, script_of
+    is_english = language_of == (languages.index("en") if "en" in languages else len(languages))
+    yield SCRIPT, scripts, np.where(is_english, -1, script_of)  # those fail for their quality
     yield _LANGUAGE, languages, language_of
     needed = WORD_COUNT.name, STOP_WORD_COUNT.name
     if LATIN in scripts and signals_in(criteria.dataset).issuperset(needed):

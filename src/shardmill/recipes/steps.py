@@ -1,7 +1,6 @@
 """A recipe's steps, parsed: each one's function and options, its datasets, and the names that it makes and reads."""
 
 import re
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +15,7 @@ from shardmill.formats.rows.signals import SIGNAL_TYPES
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs import options as declared
 from shardmill.jobs.frame.recording import names_paths, without_inputs
-from shardmill.jobs.frame.spelling import command_of, own_option, recorded_options
+from shardmill.jobs.frame.spelling import command_of, own_option, quoted, recorded_options
 from shardmill.jobs.options import as_list
 from shardmill.jobs.rows.kept import parse_keep
 from shardmill.jobs.sql.condition import Condition
@@ -53,7 +52,7 @@ class Step:
     reads: list[str]  # attributes, splits and selections. A step that makes rows reads those of its input
 
     def __str__(self) -> str:
-        return shlex.join(self.words)
+        return " ".join(map(quoted, self.words))
 
     @property
     def command(self) -> str:

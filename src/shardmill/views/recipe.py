@@ -5,7 +5,6 @@ compared before, and a selection's fingerprint dates from its last change. So th
 portions wherever such a command ran between two appends. The datasets of one `dedup` are made together.
 """
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -21,7 +20,7 @@ from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.steps import FROM_PYTHON, TEMPLATE_DATE, Step
 from shardmill.jobs import options as declared
-from shardmill.jobs.frame.spelling import command_of, flag_words
+from shardmill.jobs.frame.spelling import command_of, flag_words, quoted
 from shardmill.jobs.inputs.named import files_named
 
 _OPTIONS = {command_of(each): each for each in vars(declared).values() if hasattr(each, "EXAMPLE")}
@@ -180,7 +179,7 @@ def _words_of(run: _Run, variables: dict[str, str | None], names: dict[str, str]
 
     def spelled(word: Any) -> str:
         if isinstance(word, str):
-            return shlex.quote(word).replace("${", "$${")
+            return quoted(word).replace("${", "$${")
         name = f"{'function' if 'function' in word[FROM_PYTHON] else 'input'}{len(variables)}"
         variables[name] = None
         return f"${{{name}}}"
