@@ -104,3 +104,19 @@ print(ray.is_initialized(), shardmill.show("out"))
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=cluster.client, text=True)
     assert "True" in printed
     assert cluster.address in printed
+
+
+def test_a_recipe_travels_with_its_job_and_is_checked_before(cluster, tiny, texts, tmp_path):
+    from shardmill.loaders import TokenDocuments
+
+    source = write_texts(tmp_path / "it's $(here).jsonl", texts)
+    (tmp_path / "client").mkdir()
+    (tmp_path / "client/r.yaml").write_text(
+        f"variables: {{corpus: , out: web}}\nsteps:\n  - tokenize ${{corpus}} --tokenizer {tiny} --out ${{out}}\n"
+        "  - select ${out} --name s --where \"source like '%$(here)%'\" --repeats 2 --max-tokens 1M\n"
+    )
+    job = ["submit", "--address", cluster.jobs, "--", "run", "r.yaml", "--set", f"corpus={source}"]
+    client = {"cwd": tmp_path / "client", "env": cluster.client}
+    assert "r.yaml, line 3: On the cluster, 'web' would be a temporary place" in run(*job, status=2, **client).stderr
+    assert "ran        line 4: select" in run(*job, "--set", f"out={tmp_path}/web", **client).stdout
+    assert len(TokenDocuments(tmp_path / "web", "s")) == 2 * len(stored(tmp_path / "web"))

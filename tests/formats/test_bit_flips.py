@@ -47,6 +47,7 @@ def root(tmp_path_factory, tiny):
     shardmill.index(write_samples(root / "tars/a.tar", range(6)), out=root / "index", **HERE)
     shardmill.bank(root / "index", write_bank(root / "b.pt", [4, 2, 0, 5, 1, 3]), name="b", **HERE)
     shardmill.select(root / "tokens", name="some", where="n > 1 and not duplicate", **HERE)
+    shardmill.select(root / "tokens", name="many", repeats="n % 3", **HERE)
     for name in ("sft", "records", "index"):
         shardmill.select(root / name, name="some", fraction=0.7, **HERE)
     later = write_rows(root / "later.jsonl", [ROWS[6]])  # so that `dedup` goes on from its stored signatures
@@ -101,6 +102,8 @@ READERS = {
         "selected documents": lambda path: items(loaders.TokenDocuments(path, "some")),
         "windows": lambda path: items(loaders.TokenWindows(path, 8, documents=True)),
         "selected windows": lambda path: items(loaders.TokenWindows(path, 8, "some")),
+        "windows with repeats": lambda path: items(loaders.TokenWindows(path, 8, "many")),
+        "info of a selection": lambda path: str(shardmill.info(path, split="many")),
         "random windows": lambda path: items(loaders.RandomWindows(path, 8, 40)),
         "packs": lambda path: items(loaders.Packed(loaders.TokenDocuments(path), 32)),
         "attributes": lambda path: [plain(loaders.TokenDocuments(path, "some").attribute(a)) for a in ("n", "lang")],
@@ -144,6 +147,10 @@ JOBS = {
         "select": lambda path, root: shardmill.select(
             path, name="new", split="some", where="lang = 'en' and not duplicate", fraction=0.9, **HERE
         ),
+        "budget": lambda path, root: shardmill.select(
+            path, name="new", split="many", max_tokens=99, per="lang", **HERE
+        ),
+        "percentile": lambda path, root: shardmill.annotate(path, percentile="n", **HERE),
         "dedup": lambda path, root: shardmill.dedup(path, **HERE),
         "decontaminate": lambda path, root: shardmill.decontaminate(
             path, against=root / "unseen.jsonl", name="c", **HERE
