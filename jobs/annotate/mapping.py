@@ -29,6 +29,7 @@ from shardmill.jobs.attach.columns import Computation
 from shardmill.jobs.attach.processor import Findings, Inferred, Result
 from shardmill.jobs.frame.build import Build, NothingToStore, UserCodeDataError
 from shardmill.jobs.frame.findings import Finding
+from shardmill.jobs.frame.recording import made_by_the_same_function
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.functions.user_code import USER_CODE, UserFunction
 from shardmill.jobs.options import AnnotateOptions
@@ -59,6 +60,7 @@ def map_processor(
         skip_errors=options.skip_errors,
         overwrites=options.overwrite,
         beside=sorted(beside),
+        made_before=made_by_the_same_function(dataset.manifest, options) if build.recipe else [],
     )
     outputs = processor.stored_facts.get(_OUTPUTS) or processor.try_out(build)
     types: dict[str, ValueType | Inferred] = {
@@ -79,6 +81,7 @@ class _Map(TextProcessor):
     skip_errors: bool
     overwrites: bool
     beside: list[str]
+    made_before: list[str]  # by the function that had this name, in a recipe
     outputs: dict[str, bool] = field(default_factory=dict)  # whether each is a vector. Empty until they are known
 
     def options(self) -> dict[str, object]:
@@ -140,7 +143,7 @@ class _Map(TextProcessor):
     @cached_property
     def _offered(self) -> dict[str, Attribute]:
         """The stored attributes that the function may read: those that it had at first, and none that is being made."""
-        stored, hidden = self.dataset.manifest.attributes, {"text", *self.outputs, *self.beside}
+        stored, hidden = self.dataset.manifest.attributes, {"text", *self.outputs, *self.beside, *self.made_before}
         names = self.stored_facts.get(_OFFERED, stored)
         return {name: stored[name] for name in names if name in stored and name not in hidden}
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import msgspec
 
-from shardmill.base.errors import Conflict, DataError, require
+from shardmill.base.errors import Conflict, DataError, listing, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Bank, Selection
 from shardmill.formats.dataset.kinds import Kind
@@ -25,7 +25,7 @@ from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.earlier_versions import covers_all_rows, recover_options
 from shardmill.jobs.attach.old_values import keeps_old_values
 from shardmill.jobs.frame.build import Build
-from shardmill.jobs.frame.recording import with_attachments_made
+from shardmill.jobs.frame.recording import made_by_the_same_function, with_attachments_made
 from shardmill.jobs.frame.request import Request, differing_option
 
 A = TypeVar("A", bound=Attachment)
@@ -191,6 +191,8 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
         datasets[pending.build.folder.url] = Dataset(dataset.folder, manifest)
     for url, build in builds.items():
         own = {pending: attachment for pending, attachment in made.items() if pending.build is build}
+        if build.recipe and build.options.overwrite:
+            datasets[url] = _without_leftovers(build, datasets[url], [pending.name for pending in own])
         is_extended = {pending.name: pending.previous is not None for pending in own}
         reads = {name for pending, each in own.items() for name in (*pending.reads, *getattr(each, "uses", ()))}
         manifest = with_attachments_made(datasets[url], build.options, list(datasets.values()), is_extended, reads)
@@ -199,3 +201,12 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
     for url, build in reversed(builds.items()):
         replaces = build.options.overwrite and any(pending.stored for pending in made if pending.build is build)
         build.commit(datasets[url].manifest, keep_existing=not replaces)
+
+
+def _without_leftovers(build: Build, dataset: Dataset, made: list[str]) -> Dataset:
+    """A dataset without the attributes that the edited function of a recipe's step no longer gives."""
+    gone = set(made_by_the_same_function(dataset.manifest, build.options)).difference(made)
+    if gone:
+        build.outcome.remarks.append(f"Dropped, since the function no longer gives them: {listing(sorted(gone))}.")
+    kept = {name: each for name, each in dataset.manifest.attachments.items() if name not in gone}
+    return Dataset(dataset.folder, dataset.manifest.with_attachments(kept))

@@ -1,6 +1,6 @@
 """The selections that a rule keeps out, as `not held` does. Their text must not come back through a stand-in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -10,16 +10,34 @@ from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.rows.splits import Split
 from shardmill.jobs.attach.earlier_versions import rule_of
 from shardmill.jobs.sql.condition import Condition
+from shardmill.jobs.sql.number import Repeats
 from shardmill.jobs.stored.attribute_columns import AttributeColumns
 
 
 def excluded_by_rule(dataset: Dataset, rule: SelectionRule) -> set[str]:
-    """The selections whose rows a rule keeps out, directly or through a selection that it uses."""
+    """The selections whose rows a rule keeps out, directly or through a selection that it uses.
+
+    An attribute that was computed on a selection alone counts as using it, since it is null elsewhere. Any selection
+    that `--repeats` names may be kept out, by getting no copy.
+    """
     condition = None if rule.where is None else Condition(rule.where, types_are_fixed=True)
     selections, names = dataset.manifest.selections, AttributeColumns.named_in(condition, dataset).names
-    excluded = {names[path] for path in (condition.negated_paths if condition else ())} & selections.keys()
-    others = ({rule.among, *names.values()} & selections.keys()) - excluded
+    in_repeats = AttributeColumns.named_in(None if rule.repeats is None else Repeats(rule.repeats), dataset).names
+    negated = (names[path] for path in (condition.negated_paths if condition else ()))
+    excluded = {*negated, *in_repeats.values()} & selections.keys()
+    used = {rule.among, *names.values(), *in_repeats.values()}
+    others = ({*used, *_computed_on(dataset, used)} & selections.keys()) - excluded
     return excluded.union(*(excluded_by(dataset, name) for name in others))
+
+
+def _computed_on(dataset: Dataset, names: set[str]) -> Iterator[str]:
+    """What `annotate --split` has named for the attributes among these, and for those that they were computed from."""
+    attributes = dataset.manifest.attributes
+    waiting, seen = list(names & attributes.keys()), set[str]()
+    while waiting:
+        seen.add(name := waiting.pop())
+        yield from attributes[name].options.get("split", ())
+        waiting += attributes[name].uses.keys() & attributes.keys() - seen
 
 
 def excluded_by(dataset: Dataset, name: str) -> set[str]:

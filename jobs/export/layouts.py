@@ -106,7 +106,11 @@ def lay_out(dataset: Dataset, options: ExportSettings) -> ExportLayout:
         require(len(splits) == 1, "npz holds one split.")
         [split] = splits.values()
         index = TarIndex(dataset)
-        return ExportLayout([OutputFile(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))])
+        file = OutputFile(npz.NAME, 64 * len(split), partial(npz.write_offset_index, index, split))
+        lacking = 0 if dataset.manifest.fields.get("jpg") == len(index) else npz.count_without_a_jpeg(index, split)
+        return ExportLayout(
+            [file], remarks=[f"Left out, since they have no .jpg: {lacking:,} samples."] * bool(lacking)
+        )
     dataset.expect("sft" if options.format == "steps" else "tokens")
     if options.shuffle is not None:
         dataset.need_boundaries("--shuffle")

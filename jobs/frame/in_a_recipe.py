@@ -16,7 +16,8 @@ _current: ContextVar["InARecipe | None"] = ContextVar("recipe", default=None)
 class InARecipe:
     """The place of one step in a running recipe."""
 
-    ahead: Mapping[str, Collection[str]]  # by a dataset's URL: the attachments that this step and the later ones make
+    before: Mapping[str, Collection[str]]  # by a dataset's URL: the attachments that the earlier steps make
+    ahead: Mapping[str, Collection[str]]  # likewise, those that this step and the later ones make
     overwrite: bool  # whether the user has passed --overwrite. A step may also be redone without
 
     @staticmethod

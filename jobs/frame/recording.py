@@ -95,6 +95,13 @@ def with_attachments_made(
     return replace(manifest, steps=steps)
 
 
+def made_by_the_same_function(manifest: Manifest, options: JobOptions) -> list[str]:
+    """The attributes that `annotate --map` has made with a function of the name that these options give."""
+    function = recorded_options(options).get("map")
+    names = (name for step in manifest.steps if function and step.options.get("map") == function for name in step.makes)
+    return [name for name in names if name in manifest.attributes and "map" in manifest.attributes[name].options]
+
+
 def brought_up_to_date(dataset: Dataset, old: Manifest, extended: Collection[str]) -> Manifest:
     """The manifest that is about to be committed, with its steps fitted to all that differs from the old one.
 

@@ -52,22 +52,34 @@ class DatasetUpdate:
                 build.outcome.remarks.append(
                     f"The new rows are not in {describe_by_role(outgrown)}. Run the same commands again to add them."
                 )
-            manifest = manifest.with_attachments(outgrown | manifest.attachments)
+            now = outgrown | manifest.attachments  # in their old order, which an export's columns follow
+            manifest = manifest.with_attachments(
+                {name: now[name] for name in (*base.manifest.attachments, *now) if name in now}
+            )
         else:
-            manifest = self._with_attachments_kept(manifest)
+            unwanted = self._no_longer_kept(manifest)
+            kept = self._with_attachments_kept(manifest, expendable=[*build.made_later, *unwanted])
+            manifest = kept.with_attachments({name: a for name, a in kept.attachments.items() if name not in unwanted})
         keeps_old_files = bool(base or self._why_rebuilt) and not self._is_damaged
-        step, old = (
-            step_making_rows(build.options, request, manifest),
-            build.existing.manifest if build.existing else None,
-        )
+        step = step_making_rows(build.options, request, manifest)
+        old = build.existing.manifest if build.existing else None
         manifest = with_rows_made(manifest, step, old, is_appended=base is not None)
         build.commit(build.with_fresh_selections(manifest, extended=grown), keep_existing=keeps_old_files)
 
-    def _with_attachments_kept(self, manifest: Manifest) -> Manifest:
+    def _no_longer_kept(self, manifest: Manifest) -> list[str]:
+        """The attributes that came with the present rows, and that a recipe's edited step no longer brings."""
+        present = self._build.existing.manifest.attributes if self._build.existing and self._build.recipe else {}
+        return [
+            name
+            for name, each in present.items()
+            if (each.is_kept or is_carried(each)) and name not in manifest.attributes
+        ]
+
+    def _with_attachments_kept(self, manifest: Manifest, expendable: list[str]) -> Manifest:
         """Carry the present attachments over to a replacement, or raise if its rows are others."""
-        output, made_later = self._build.output, self._build.made_later
+        output = self._build.output
         if not (output.existing and self._request.compare_with_source):
-            return output.with_attachments_kept(manifest, made_later)
+            return output.with_attachments_kept(manifest, expendable)
         # What came from a source is replaced with the rows, and displaces nothing that was attached here.
         present = output.existing.manifest
         with_the_rows = self._made_with_the_rows(present)
@@ -76,7 +88,7 @@ class DatasetUpdate:
         manifest = manifest.with_attachments({name: a for name, a in made if a.is_kept or name not in attached_here})
         if manifest.content_fingerprint() == present.fingerprint:
             return output.with_attachments_kept(manifest)
-        output.refuse_to_lose_attachments(kept=[*manifest.attachments, *with_the_rows, *made_later])
+        output.refuse_to_lose_attachments(kept=[*manifest.attachments, *with_the_rows, *expendable])
         return manifest
 
     def _made_with_the_rows(self, present: Manifest) -> list[str]:
@@ -150,7 +162,10 @@ class DatasetUpdate:
     def _warn_of_attachments(self, present: Manifest) -> None:
         """A replacement keeps the attachments if it has the same rows, which shows only when the work is done."""
         build, keeps, made_again = self._build, self._request.keeps, self._made_with_the_rows(present)
-        made_again += build.made_later
+        made_again += [
+            *build.made_later,
+            *(name for name, each in present.attributes.items() if build.recipe and each.is_kept),
+        ]
         others = {name: each for name, each in present.attachments.items() if name not in made_again}
         if present.kind != self._request.kind or others.keys() & set(keeps):
             build.output.refuse_to_lose_attachments(kept=made_again)

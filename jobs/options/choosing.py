@@ -124,5 +124,7 @@ class SelectOptions(JobOptions):
         if (budget := self.max_tokens) is None:
             require(self.best is None and not self.per, "--best and --per go with --max-tokens.")
         else:
-            is_a_count = isinstance(budget, Real) and 0 < budget < 2**63 and budget == int(budget)
-            require(is_a_count, f"--max-tokens must be a whole number above 0, not {budget!r}.")
+            is_a_count = (
+                isinstance(budget, Real) and budget is not True and 0 < budget < 2**63 and budget == int(budget)
+            )
+            require(is_a_count, f"--max-tokens must be a whole number above 0 and below 2**63, not {budget!r}.")

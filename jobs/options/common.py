@@ -29,7 +29,7 @@ def large_count(text: str | int) -> int:
         number = Decimal(digits[:-1] + _MAGNITUDES[digits[-1]] if digits[-1:] in _MAGNITUDES else digits)
         if abs(number) < 2**63 and number == int(number):
             return int(number)
-    raise ValueError(f"{text!r} is no whole number, such as 2500000, 2.5M or 10B.")
+    raise ValueError(f"{text!r} is no whole number below 2**63, such as 2500000, 2.5M or 10B.")
 
 
 # The flags that several unrelated commands have.

@@ -50,8 +50,9 @@ class _ByValue(Ranking):
         return Candidates(is_ranked, weights_of(self.split, *rows)[is_ranked], keys, ties)
 
     def results(self, ranks: Ranks) -> tuple[dict[str, Array], dict[str, Any]]:
-        percentiles = 50 * (2 * ranks.before + ranks.weights) / np.maximum(ranks.total, 1)
-        return {"row": ranks.rows, "percentile": percentiles}, {"groups": int(ranks.is_first.sum())}
+        before, total, is_first = ranks.in_group
+        percentiles = 50 * (2 * before + ranks.weights) / np.maximum(total, 1)
+        return {"row": ranks.rows, "percentile": percentiles}, {"groups": int(is_first.sum())}
 
 
 def _write_values(percentiles: Shuffled | None, dataset: Dataset, unit: RowRange) -> Receipt:

@@ -1,19 +1,22 @@
 """For each row, the weight of the rows that come before it in its group. A budget and a percentile follow from that.
 
-All rows are sorted by their group, their order, a hash that breaks ties, and their number. No two such keys are equal,
-so the result is the same on any cluster. A group may span several partitions of the sort. So a first pass over the
-partitions weighs the groups at their two ends, from which the driver tells each how much of those groups lies before it
-and after it. The second pass sorts a partition, sums the weights, and sends each row's result back to the row.
+All rows are sorted by their group, their order, a hash of their text, a draw of their own, and their number. No two
+keys are equal, so the result is the same on any cluster. A *run* is the rows whose keys begin alike: a group, or the
+rows of a group that have one hash. A run may span several partitions of the sort. So a first pass over the partitions
+weighs the runs at their two ends, from which the driver tells each how much of those lies before it and after it. The
+second pass sorts a partition, sums the weights, and sends each row's result back to the row.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of
+from shardmill.base.permutation import mix
 from shardmill.formats.rows.splits import Split
 from shardmill.jobs.frame import shuffle as shuffling
 from shardmill.jobs.frame.build import Build
@@ -23,7 +26,8 @@ from shardmill.jobs.frame.stage import Receipt
 from shardmill.jobs.ranking.groups import Groups
 from shardmill.jobs.stored.units import partition_rows
 
-_GROUP_BYTES = 16
+_GROUP_WORDS = 2
+End = tuple[str, int]  # the run at one end of a partition, and its weight in that partition
 
 
 class Candidates(NamedTuple):
@@ -35,14 +39,21 @@ class Candidates(NamedTuple):
     hashes: Array
 
 
+class Sums(NamedTuple):
+    """For each of some sorted rows, its place in its run."""
+
+    before: Array  # the weight of the earlier rows of the run
+    total: Array  # the weight of the whole run
+    is_first: Array
+
+
 class Ranks(NamedTuple):
     """Some rows in their order, group after group."""
 
     rows: Array
     weights: Array
-    before: Array  # the weight of the earlier rows of its group
-    total: Array  # the weight of its whole group
-    is_first: Array  # of its group
+    in_group: Sums
+    in_hash: Sums | None  # among the rows of its group that have its hash, where the hash alone gives the order
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,11 @@ class Ranking:
 
     def candidates(self, unit: RowRange) -> Candidates:
         raise NotImplementedError
+
+    @property
+    def has_an_order(self) -> bool:
+        """Whether the candidates have `sort_keys`."""
+        return True
 
     def results(self, ranks: Ranks) -> tuple[dict[str, Array], dict[str, Any]]:
         """The fields of the records to send back to some of these rows, and facts for the driver."""
@@ -82,66 +98,80 @@ class Ranking:
         is_ranked, weights, sort_keys, hashes = self.candidates(unit)
         groups = self.groups.hashes(self.split.stored_name, unit.start, unit.stop, is_ranked)
         rows = unit.start + np.flatnonzero(is_ranked)
-        return RowsWithKeys(groups, sort_keys, [hashes], rows, lambda: {"weight": weights})
+        return RowsWithKeys(
+            groups, sort_keys, [hashes, mix(rows, hashes).astype(np.uint32)], rows, lambda: {"weight": weights}
+        )
 
-    def _groups_of(self, keys: Array) -> tuple[Array, Array]:
-        if not self.groups.names:
-            return np.zeros(len(keys), np.uint64), np.zeros(len(keys), np.uint64)
-        return key_words(keys, 0), key_words(keys, _GROUP_BYTES // 2)
+    @property
+    def _run_words(self) -> list[int]:
+        """For each kind of run, by how many 64-bit words at the start of a key it is known."""
+        of_a_group = _GROUP_WORDS if self.groups.names else 0
+        return [of_a_group] if self.has_an_order else [of_a_group, of_a_group + 1]
 
     def _weigh_ends(self, sent: Shuffled, unit: Partition) -> Receipt:
-        """Gives a partition's first and last group, each with its weight there, or nothing if it has no rows."""
+        """For each kind of run, gives a partition's first and last with their weights there. No rows give none."""
         records = sent.read(unit)
-        (high, low), ends = self._groups_of(records["key"]), []
-        for extreme in (np.min, np.max) if len(records) else ():
-            is_near = high == (own_high := extreme(high))
-            is_in_it = is_near & (low == (own_low := extreme(low[is_near])))
-            ends.append((f"{own_high:016x}{own_low:016x}", int(records["weight"][is_in_it].sum())))
+        words = [key_words(records["key"], 8 * place) for place in range(self._run_words[-1])]
+
+        def end(count: int, extreme: Callable[[Array], np.uint64]) -> End:
+            name, is_in_it = "", np.ones(len(records), bool)
+            for word in words[:count]:
+                value = extreme(word[is_in_it])
+                name, is_in_it = f"{name}{value:016x}", is_in_it & (word == value)
+            return name, int(records["weight"][is_in_it].sum())
+
+        ends = [(end(count, np.min), end(count, np.max)) for count in self._run_words if len(records)]
         return Receipt(facts={"ends": ends})
 
     def _rank(self, sent: Shuffled, by_row: ByPosition, unit: "_RankedPartition") -> Receipt:
         records = sent.read(unit)
         keys, order = records["key"], argsort_keys(records["key"])
-        weights, (high, low) = records["weight"][order], (half[order] for half in self._groups_of(keys))
-        is_first = np.append(True, (high[1:] != high[:-1]) | (low[1:] != low[:-1]))
-        group_of, running = is_first.cumsum() - 1, offsets_of(weights)
-        bounds = running[np.append(np.flatnonzero(is_first), len(order))]
-        bounds[0] -= unit.weight_before or 0
-        bounds[-1] += unit.weight_after or 0
-        is_first[0] = unit.weight_before is None
-        rows = key_words(keys, -8)[order].astype(np.int64)
-        fields, facts = self.results(
-            Ranks(rows, weights, running[:-1] - bounds[group_of], np.diff(bounds)[group_of], is_first)
-        )
+        words = [key_words(keys, 8 * place)[order] for place in range(self._run_words[-1])]
+        rows, weights = key_words(keys, -8)[order].astype(np.int64), records["weight"][order]
+        kinds = zip(self._run_words, unit.weights_before, unit.weights_after, strict=True)
+        in_group, *in_hash = (_sums(words[:count], weights, before, after) for count, before, after in kinds)
+        fields, facts = self.results(Ranks(rows, weights, in_group, next(iter(in_hash), None)))
         return Receipt({"runs": by_row.write_run(sent.folder, by_row.records(**fields))}, facts=facts)
+
+
+def _sums(words: list[Array], weights: Array, weight_before: int | None, weight_after: int | None) -> Sums:
+    """The sums within the runs of sorted rows that have the same `words`."""
+    is_first = np.arange(len(weights)) == 0
+    for word in words:
+        is_first[1:] |= word[1:] != word[:-1]
+    run_of, running = is_first.cumsum() - 1, offsets_of(weights)
+    bounds = running[np.append(np.flatnonzero(is_first), len(weights))]
+    bounds[0] -= weight_before or 0
+    bounds[-1] += weight_after or 0
+    is_first[0] = weight_before is None
+    return Sums(running[:-1] - bounds[run_of], np.diff(bounds)[run_of], is_first)
 
 
 @dataclass(frozen=True)
 class _RankedPartition(Partition):
-    """A partition, with the weight that its first group has in earlier ones and its last group in later ones."""
+    """A partition, with the weight that its first run has in earlier ones and its last in later ones, for each kind."""
 
-    weight_before: int | None  # None if the group begins here
-    weight_after: int | None = None
-
-
-End = tuple[str, int]  # the group at one end of a partition, and its weight in that partition
+    weights_before: tuple[int | None, ...]  # None if the run begins here
+    weights_after: tuple[int | None, ...]
 
 
-def _with_neighbours(partitions: list[Partition], ends: list[list[End]]) -> list[_RankedPartition]:
-    """The partitions that have rows. `ends` has the two ends of each, or none."""
-    filled = [(partition, own) for partition, own in zip(partitions, ends, strict=True) if own]
-    before = _carried([(first, last) for _, (first, last) in filled])
-    after = reversed(list(_carried([(last, first) for _, (first, last) in reversed(filled)])))
-    ranked = (_RankedPartition(each.number, each.size, own) for (each, _), own in zip(filled, before, strict=True))
-    return [replace(each, weight_after=own) for each, own in zip(ranked, after, strict=True)]
+def _with_neighbours(partitions: list[Partition], ends: list[list[tuple[End, End]]]) -> list[_RankedPartition]:
+    """The partitions that have rows. `ends` has the two ends of each for every kind of run, or none."""
+    filled, by_kind = list(compress(partitions, ends)), list(zip(*filter(None, ends), strict=True))
+    before = zip(*(_carried(own) for own in by_kind), strict=True)
+    after = zip(*(_carried([(last, first) for first, last in reversed(own)]) for own in by_kind), strict=True)
+    return [
+        _RankedPartition(each.number, each.size, *own)
+        for each, *own in zip(filled, before, list(after)[::-1], strict=True)
+    ]
 
 
-def _carried(ends: list[tuple[End, End]]) -> Iterator[int | None]:
-    """Walk through partitions by their near and far ends. Yields the weight so far of the group at each near end."""
-    group, weight = None, 0
-    for (near_group, _), (far_group, far_weight) in ends:
-        yield weight if near_group == group else None
-        group, weight = far_group, far_weight + (weight if far_group == group else 0)
+def _carried(ends: Sequence[tuple[End, End]]) -> Iterator[int | None]:
+    """Walk through partitions by their near and far ends. Yields the weight so far of the run at each near end."""
+    run, weight = None, 0
+    for (near_run, _), (far_run, far_weight) in ends:
+        yield weight if near_run == run else None
+        run, weight = far_run, far_weight + (weight if far_run == run else 0)
 
 
 def weights_of(split: Split, start: int, stop: int) -> Array:

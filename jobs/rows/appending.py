@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import Conflict, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.lineage import SourceDataset
 from shardmill.formats.dataset.provenance import Tally
@@ -103,8 +103,8 @@ def refuse_to_mix_held_out_rows(base: Dataset, sources: list[SourceDataset], is_
     Only a hash keeps the copies of a text on one side when they come from different inputs.
     """
     if is_by_choice or any(source.holds_out_by_choice for source in sources):
-        raise DataError(
+        raise Conflict(
             f"{base.folder.url} cannot take these rows: a selection has decided what is held out, as under --split "
-            "val=NAME, so a copy of a held-out text could land in train. Append to the source dataset, run its "
-            "selections again, and append from that."
+            "val=NAME, so a copy of a held-out text could land in train.",
+            "Append to the source dataset, run its selections again, and append from that.",
         )

@@ -33,17 +33,25 @@ class _ByBest(Ranking):
         keys = criteria.best and criteria.best.sort_keys(rows.columns(criteria.best, is_ranked), int(is_ranked.sum()))
         return Candidates(is_ranked, weights[is_ranked], keys, rows.draws("budget")[is_ranked])
 
+    @property
+    def has_an_order(self) -> bool:
+        return self.choosing.criteria.best is not None
+
     def results(self, ranks: Ranks) -> tuple[dict[str, Array], dict[str, Any]]:
-        budget = self.choosing.criteria.rule.max_tokens or 0
-        is_short = ranks.is_first & (ranks.total < budget)
-        totals, rows = ranks.total[is_short], ranks.rows[is_short]
+        budget, (before, total, is_first) = self.choosing.criteria.rule.max_tokens or 0, ranks.in_group
+        needed = before + ranks.weights
+        if alike := ranks.in_hash:  # rows that belong together are taken together, so that a draw can be held out
+            needed = np.where(alike.total < total, before - alike.before + alike.total, needed)
+        is_short = is_first & (total < budget)
+        totals, rows = total[is_short], ranks.rows[is_short]
         largest = np.lexsort((rows, -totals))[:_MOST_RECORDED]
         facts = {
-            "groups": int(ranks.is_first.sum()),
+            "groups": int(is_first.sum()),
+            "empty": int((is_first & (needed > budget)).sum()),
             "short": len(totals),
             "largest short": np.stack([totals[largest], rows[largest]], axis=1).tolist(),
         }
-        return {"row": ranks.rows[ranks.before + ranks.weights <= budget]}, facts
+        return {"row": ranks.rows[needed <= budget]}, facts
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class FilledBudget:
 
     rows: Shuffled
     groups: int
+    empty_groups: int  # whose first row is larger than the budget
     short_groups: int
     largest_short: list[dict[str, Any]]  # each one's `group`, as values by attribute, and what it `has`
 
@@ -64,7 +73,8 @@ class FilledBudget:
         short = sorted((-total, row) for own in facts for total, row in own["largest short"])[:_MOST_RECORDED]
         values = criteria.groups.values_at(criteria.split, np.array([row for _, row in short], np.int64))
         largest = [{"group": group, "has": -total} for group, (total, _) in zip(values or [{}], short, strict=False)]
-        return cls(rows, sum(own["groups"] for own in facts), sum(own["short"] for own in facts), largest)
+        groups, empty, short_groups = (sum(own[count] for own in facts) for count in ("groups", "empty", "short"))
+        return cls(rows, groups, empty, short_groups, largest)
 
     def fits(self, unit: RowRange) -> Array:
         """For each of a range of stored rows, whether it is within the budget."""
@@ -74,7 +84,8 @@ class FilledBudget:
 
     @property
     def findings(self) -> dict[str, Any]:
-        return {"groups": self.groups, "short_groups": self.short_groups, "short": self.largest_short}
+        counts = {"groups": self.groups, "empty_groups": self.empty_groups, "short_groups": self.short_groups}
+        return counts | {"short": self.largest_short}
 
     def describe_shortfall(self, budget: int, unit: str) -> str | None:
         """A sentence on the groups that have less than the budget, if there are any. `unit` is what it counts."""

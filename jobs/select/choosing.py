@@ -137,12 +137,15 @@ class RowsToChoose:
             place = int(is_wrong.argmax())
             raise self._wrong_number(repeats, self.unit.start + place, float(numbers[place]), int(held[place]))
         whole = np.floor(wanted)
-        return np.asarray(whole + (self.draws("repeats") >> 11 < (wanted - whole) * 2**53), np.int64)
+        draws = self.draws("repeats")
+        if self.criteria.dataset.manifest.options.get("split_by"):  # whose groups have one hash
+            draws = mix(self.unit.start + np.arange(len(held)), draws)
+        return np.asarray(whole + (draws >> 11 < (wanted - whole) * 2**53), np.int64)
 
     def _wrong_number(self, repeats: Repeats, row: int, number: float, held: int) -> DataError:
         among, row_name = self.criteria.among, self.criteria.dataset.manifest.traits.row_name
         found, advice = (
-            f"{number:g}",
+            f"{number:.15g}",
             f"A row can have from 0 to {MOST_COPIES} copies. Bound it with greatest and least.",
         )
         if np.isnan(number):

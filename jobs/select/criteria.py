@@ -106,7 +106,10 @@ class Criteria:
     @property
     def seeds(self) -> list[int | str]:
         """What seeds the rule's draws. A share of a selection must not be drawn by the numbers that drew that one."""
-        return [self.rule.seed, *sorted(self.uses.keys() & self.dataset.manifest.selections.keys())]
+        return [
+            self.rule.seed,
+            *sorted({self.among.name, *self.columns.names.values()} & self.dataset.manifest.selections.keys()),
+        ]
 
     @property
     def hashes(self) -> RowHashes:
@@ -172,6 +175,17 @@ class Criteria:
             with self.condition.named_in_errors():
                 is_true[among], is_null[among] = self.condition.evaluate(columns, int(among.sum()))
         return is_true, is_null
+
+    def passes(self, start: int, stop: int, unmarked: Mapping[str, Array], shares: Shares | None) -> Array:
+        """Where the condition is true, and `--repeats` gives more than 0. A row may stand in for one that does not."""
+        passes, _ = self.evaluate(start, stop, unmarked, shares)
+        if self.repeats:
+            named = AttributeColumns.named_in(self.repeats, self.dataset)
+            columns = {
+                path: own.filter(passes) for path, own in self.read(named, start, stop, unmarked, shares).items()
+            }
+            passes[np.flatnonzero(passes)] = self.repeats.evaluate(columns, int(passes.sum())) != 0
+        return passes
 
     def try_on_one_row(self) -> None:
         """Evaluate the expressions, so that a wrong function or type shows before any worker starts.

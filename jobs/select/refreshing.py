@@ -22,7 +22,7 @@ from shardmill.formats.dataset.attachments import Attribute, Selection
 from shardmill.formats.dataset.manifest import VERSION, Manifest
 from shardmill.formats.rows.evidence import DuplicateFacts, marks_in, open_partner
 from shardmill.formats.rows.splits import has_only_grown
-from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.build import Build, NothingToStore
 
 Derived = Attribute | Selection  # the attachments that can be made from others
 
@@ -57,7 +57,9 @@ def refresh_selections(
             manifest.version = VERSION
     if barred := [change for name, change in replaced.items() if not build.may_replace(name)]:
         advice = "Drop them with `prune` first" if build.options.append else "Pass --overwrite to make them again"
-        raise DataError(
+        if extended and not (build.options.append or build.recipe):
+            advice += ", which also computes the old rows afresh. To keep those, `prune` the selections first"
+        raise NothingToStore(
             f"This would change the selections {', '.join(barred)} of {build.folder.url}, and end the "
             f"loader states that were saved on them. Nothing was changed. {advice}."
         )
@@ -122,7 +124,7 @@ def _made_again(
                 f"{name!r} depends on {listing(changed)}, and is dropped until its step has run."
             )
             return None
-        raise DataError(
+        raise NothingToStore(
             f"The {dataset.manifest.attachments[name].role} {name!r} of {dataset.folder.url} depends on "
             f"{listing(changed)}, and cannot be made again. {error}\nNothing was changed. Drop it with `prune`, and "
             "run this again."

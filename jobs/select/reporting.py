@@ -46,6 +46,8 @@ def report(build: Build, opening: str, selected: Selected, criteria: Criteria, c
         findings |= selected.budget.findings
         unit = "tokens" if traits.has_ids else traits.rows_name
         outcome.remarks += filter(None, [selected.budget.describe_shortfall(criteria.rule.max_tokens or 0, unit)])
+        if empty := selected.budget.empty_groups:
+            outcome.remarks.append(f"{empty:,} groups get nothing, since their first row would pass the budget.")
     if criteria.duplicates or criteria.span_shares:
         findings["stand_ins"] = totals.stand_ins
         _report_stand_ins(build, selected, criteria)

@@ -39,11 +39,11 @@ class _Round:
         criteria, (is_a_candidate, passes) = self.criteria, np.zeros((2, stop - start), bool)
         if split != criteria.split:
             return Roles(is_a_candidate, holds=~passes, is_held_out=passes)
-        if (count := min(stop, criteria.decidable, criteria.columns.covered(split)) - start) > 0:
+        if (count := min(stop, criteria.decidable, criteria.expression_columns.covered(split)) - start) > 0:
             rows = start, start + count
             unmarked = self.unmarked(*rows)
-            is_a_candidate[:count], _ = criteria.evaluate(*rows, unmarked, {**self.shares, self.name: None})
-            passes[:count], _ = criteria.evaluate(*rows, unmarked, self.shares)
+            is_a_candidate[:count] = criteria.passes(*rows, unmarked, {**self.shares, self.name: None})
+            passes[:count] = criteria.passes(*rows, unmarked, self.shares)
         is_held_out = in_selections(criteria.dataset, self.excluded, split, start, stop) & ~is_a_candidate
         return Roles(is_a_candidate, passes & is_a_candidate, is_held_out)
 

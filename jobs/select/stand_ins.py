@@ -71,7 +71,7 @@ class _GroupedSplit:
 
     @classmethod
     def of(cls, criteria: Criteria, side_of_part: list[int]) -> "_GroupedSplit":
-        rows = min(criteria.decidable, criteria.columns.covered(criteria.split))
+        rows = min(criteria.decidable, criteria.expression_columns.covered(criteria.split))
         return cls(criteria, rows, sorted(criteria.excluded_selections()), side_of_part)
 
     @property
@@ -83,7 +83,7 @@ class _GroupedSplit:
         """Which rows would pass if they were not marked, and which are in a selection that is kept out."""
         everyone = dict.fromkeys(self.criteria.duplicates, np.ones(len(unit), bool))
         criteria, unmarked = self.criteria, everyone | self.stand_ins.among(unit.start, unit.stop)
-        passes, _ = criteria.evaluate(unit.start, unit.stop, unmarked, dict.fromkeys(criteria.span_shares))
+        passes = criteria.passes(unit.start, unit.stop, unmarked, dict.fromkeys(criteria.span_shares))
         return passes, in_selections(criteria.dataset, self.excluded, criteria.split, unit.start, unit.stop)
 
     def evaluate_kept_rows(self, name: str, unit: PositionRange) -> tuple[Array, Array]:
@@ -217,11 +217,13 @@ def _only_own_part(facts: DuplicateFacts, split: str, side: int) -> list[int]:
 
 
 def _same_criteria_in(partner: Dataset, criteria: Criteria, name: str) -> Criteria | None:
-    """The same condition in another dataset, or None if it means nothing there. A missing selection means its split."""
+    """The same condition and repeats in another dataset, if they apply there. A missing selection means its split."""
     parent = partner.manifest.selections.get(criteria.rule.among)
     among = criteria.rule.among if parent and parent.split == criteria.split else criteria.split
     try:
-        theirs = Criteria.of(partner, SelectionRule(criteria.rule.where, among, fraction=1.0, seed=0))
+        theirs = Criteria.of(
+            partner, SelectionRule(criteria.rule.where, among, 1.0, seed=0, repeats=criteria.rule.repeats)
+        )
         theirs.try_on_one_row()
     except DamagedData:
         raise

@@ -34,6 +34,7 @@ _VOLATILE_AND_AGGREGATE_FUNCTIONS = """
     WHERE function_type = 'aggregate' OR (stability = 'VOLATILE' AND function_name <> 'error')
 """
 _NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|DECIMAL|FLOAT|DOUBLE").fullmatch
+_COMMENT = re.compile(r"""('[^']*'|"[^"]*")|--.*""")  # or else a quoted text
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+").fullmatch
 
 
@@ -62,8 +63,8 @@ class RowExpression(Lazy):
 
     @property
     def one_line(self) -> str:
-        """The user's text, for a summary."""
-        return " ".join(self.text.split())
+        """The user's text without its comments, for a summary."""
+        return " ".join(_COMMENT.sub(lambda found: found[1] or " ", self.text).split())
 
     def _expression(self) -> str:
         """The SQL expression that the user's text stands for."""

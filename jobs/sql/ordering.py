@@ -26,11 +26,18 @@ class Ordering(RowExpression):
         for term in modifiers[0]["orders"]:
             require(any(paths_in(term["expression"])), self.usage)
             nulls = "FIRST" if "FIRST" in term["null_order"] else "LAST"
-            arguments += [self._sql_of(term["expression"]), f"'{self._direction_of(term)} NULLS {nulls}'"]
+            arguments += [_without_nan(self._sql_of(term["expression"])), f"'{self._direction_of(term)} NULLS {nulls}'"]
         return f"create_sort_key({', '.join(arguments)})"
 
     def _direction_of(self, term: Node) -> str:
         return "DESC" if term["type"] == "DESCENDING" else "ASC"
+
+
+def _without_nan(sql: str) -> str:
+    """An expression that is null where this one is NaN, which SQL would take for the largest number."""
+    return (
+        f"CASE WHEN typeof({sql}) IN ('DOUBLE', 'FLOAT') AND isnan(TRY_CAST({sql} AS DOUBLE)) THEN NULL ELSE {sql} END"
+    )
 
 
 class BestFirst(Ordering):

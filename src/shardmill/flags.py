@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Annotated, Any
@@ -94,6 +95,9 @@ class Command(click.Command):
             if len(expanded) > 1 and expanded[-2] in greedy and not word.startswith("-"):
                 expanded.append(expanded[-2])
             expanded.append(word)
+        flags = Counter(with_dashes(word.partition("=")[0]) for word in words)
+        for flag in (each.opts[0] for each in self._options() if each.metavar == "SQL" and flags[each.opts[0]] > 1):
+            raise click.UsageError(f"{flag} is given twice. Write one expression that has both.", context)
         return super().parse_args(context, expanded)
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:

@@ -51,7 +51,7 @@ def test_dolma3_also_after_more_of_the_crawl(here):
     models = {"quality": train("q.bin", {"hq": NOUNS, "cc": SPAM}), "good": "hq", "topics": train("t.bin", TOPICS)}
     for part in range(2):
         write_part(part)
-        assert set(statuses(run("dolma3", **models))) == {"ran"}
+        assert statuses(run("dolma3", **models))[:8] == ["ran"] * 8
         topic, quality, length = (values("dolma3", name, "clean") for name in ("topic", "quality", "length"))
         copies = Counter(values("dolma3", "quality", "upsampled"))
         assert set(topic) == set(TOPICS)

@@ -16,9 +16,7 @@ def words(text, **given):
     return [each.words for each in RecipeFile("r.yaml", text, given).command_lines()]
 
 
-@pytest.mark.parametrize(
-    "value", ["a b", "it's", '"; touch x; "', "$(id) `id`", "${out}", "", "a\nb", "\\", "*", "日本"]
-)
+@pytest.mark.parametrize("value", ["a b", "it's", '"; touch x; "', "$(id) `id`", "${out}", "a\nb", "\\", "*", "日本"])
 def test_a_value_stays_one_word(value):
     text = "variables: {a: x}\nsteps:\n  - info ${a} --html '<${a}>' \"${a}\""
     assert words(text, a=value) == [["info", value, "--html", f"<{value}>", value]]
@@ -26,8 +24,8 @@ def test_a_value_stays_one_word(value):
 
 def test_values_stay_as_typed_and_may_use_those_above():
     text = "variables:\n  a: 0.10\n  b: no\n  c: 007\n  d: ${a}/x\n  e: ''\n"
-    text += "steps:\n  - info ${a} ${b} ${c} ${d} ${e} $${a} a$ $b"
-    assert words(text) == [["info", "0.10", "no", "007", "0.10/x", "", "${a}", "a$", "$b"]]
+    text += "steps:\n  - info ${a} ${b} ${c} ${d} x${e} $${a} a$ $z"
+    assert words(text) == [["info", "0.10", "no", "007", "0.10/x", "x", "${a}", "a$", "$z"]]
     assert words(text, a="2")[0][4] == "2/x"
 
 
@@ -39,7 +37,7 @@ def test_values_stay_as_typed_and_may_use_those_above():
         "select web\n    --where \"a = ' \\ '\"",
         "select web \\\n    --where \"a = ' \\ '\"",
         ">-\n    select web\n    --where \"a = ' \\ '\"",
-        "|\n    select web \\\n      --where \"a = ' \\ '\"\n",
+        "|\n    select web \\\n    # a comment\n      --where \"a = ' \\ '\"\n",
     ],
 )
 def test_a_step_may_be_written_as_in_a_script(step):
@@ -70,6 +68,10 @@ def test_a_file_from_windows_is_the_same_recipe(here):
         ("steps:\n  - info ${out", r"line 2: `\$\{` begins a variable"),
         ("variables:\n  a: [x, y]\nsteps:\n  - info a", "line 2: the value of 'a' must be one word"),
         ("variables:\n  a:\nsteps:\n  - info a", "line 2: .* Pass --set a=VALUE"),
+        ("variables: {a: x}\nsteps:\n  - info $a", r"line 3: write the variable 'a' as \$\{a\}"),
+        ("variables: {a: x}\nsteps:\n  - info b/{{a}}", "line 3: write the variable 'a' as"),
+        ("variables: {a: ''}\nsteps:\n  - info ${a}", r"line 3: \$\{a\} is empty"),
+        ("steps:\n  - dedup a\n    select a --name b", "line 2: .* Is a dash missing"),
         ("steps:\n  - info s3://me:hush@bucket/a", "line 2: A URL holds a user name"),
         ("steps:\n  - !!python/object/apply:os.system [id]", "line 2: a step is a command line"),
     ],
@@ -101,6 +103,11 @@ def test_a_mistake_in_the_file_has_its_line(text, message):
         ("decontaminate web --against tests.jsonl", "there is no .*tests.jsonl"),
         ("tokenize corpus --tokenizer tiny --out web", "line 3 makes this dataset already"),
         ("tokenize --tokenizer tiny --out other", "Name some input"),
+        ("select web --name s --where 'n > 1' --where 'n < 9'", "--where is given twice"),
+        ("annotate web --model q.bin --name q", "there is no q.bin"),
+        ("annotate web --map nowhere:f", "cannot be imported"),
+        ("decontaminate web --against 'tests/*.csv'", "there is no "),
+        ("tokenize web --split nope --tokenizer tiny --out f", "no earlier step makes .* 'nope'"),
         ("select web --name score", "line 3 makes 'score' already"),
     ],
 )
@@ -113,6 +120,20 @@ def test_a_mistake_in_a_step_stops_the_run_before_its_first_step(run, here, step
 def test_two_steps_may_not_make_one_selection_in_two_ways(run):
     with pytest.raises(UsageError, match="line 5: line 4 makes 's' already"):
         run(TOKENIZE, "select web --name s", "select web --name s --fraction 0.5")
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (["export web --format npy --out a", "export web --format freqtok --out a"], "makes this folder already"),
+        (["export web --format npy --out a", f"{TOKENIZE} --append"], "adds to what line 4 has copied"),
+        (["tokenize web --tokenizer tiny --out a", f"{TOKENIZE} --append"], "adds to what line 4 has copied"),
+        (["export web --format jsonl --out a", "dedup web"], "adds to what line 4 has copied.* --column"),
+    ],
+)
+def test_steps_that_would_give_another_result_on_the_next_run(run, steps, message):
+    with pytest.raises(UsageError, match=f"line 5: .*{message}"):
+        run(TOKENIZE, *steps)
 
 
 def test_a_value_is_no_flag_and_an_unknown_variable_is_refused(run):

@@ -145,3 +145,10 @@ def test_what_no_recipe_would_make_again_is_refused(here):
     shardmill.annotate("web", percentile="n", name="rank", overwrite=True, **HERE)
     with pytest.raises(DataError, match="was computed before 'rank' changed"):
         shardmill.info("web", recipe=True)
+    shardmill.prune("web", ["duplicate", "copies"])
+    shardmill.select("web", name="s", **HERE)
+    shardmill.tokenize(add_part(2), out="web", append=True, **KEPT)
+    shardmill.select("web", name="q", split="s", fraction=0.5, **HERE)
+    shardmill.select("web", name="s", **HERE)
+    with pytest.raises(DataError, match="what 'q' selects from has grown since"):
+        shardmill.info("web", recipe=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill import DataError
+from shardmill import DataError, UsageError
 from shardmill.commands import cli
 from shardmill.formats.dataset.output import Output
 from shardmill.loaders import Records
@@ -79,6 +79,7 @@ def test_new_inputs_are_appended_and_every_later_step_follows(run):
         assert statuses(run(*STEPS)) == ["done"] * 8
     n, is_duplicate, size = (values("web", name) for name in ("n", "duplicate", "size"))
     assert len(n) == 39
+    assert list(shardmill.info("web").attributes)[:3] == ["n", "score", "duplicate"], "as an export's columns"
     assert [own for own, marked in zip(n, is_duplicate, strict=True) if marked] == [101, 250, 350], "old rows win"
     assert [own for own, value in zip(n, size, strict=True) if value is not None] == values("web", "n", "clean")
     assert min(values("web", "n", "other")) > 200
@@ -221,28 +222,96 @@ def test_an_edited_tokenizer_a_lost_file_and_a_pruned_attribute_are_noticed(run,
     shardmill.prune("web", "copies")
     assert statuses(run(*STEPS[:3])) == ["done", "ran", "done"]
     save_tokenizer(train_bpe(seed=1), here / "tiny")
-    with pytest.raises(DataError, match=r"line 3: .* another tokenizer"):
+    with pytest.raises(DataError, match=r"line 3: .* other tokenizer"):
         run(*STEPS[:3])
 
 
 def test_several_steps_may_add_rows_to_one_dataset(run):
     add_part(2, "other")
     second = TOKENIZE.replace("corpus", "other") + " --append --where 'n > 205'"
-    steps = [TOKENIZE, "select web --name first", second, "dedup web"]
-    assert statuses(run(*steps)) == ["ran"] * 4
-    assert statuses(run(*steps)) == ["done"] * 4
+    steps = [TOKENIZE, second, "dedup web"]
+    assert statuses(run(*steps)) == ["ran"] * 3
+    assert statuses(run(*steps)) == ["done"] * 3
     add_part(3)
     add_part(4, "other")
     run(*steps)
     assert [n for n in values("web", "n") if n % 50 == 6] == [106, 206, 306, 406]
-    assert len(values("web", "n", "first")) == 13
-    steps[2] = second.replace("205", "206")
-    with pytest.raises(DataError, match=r"line 5: this step .* where = 'n > 205'"):
+    steps[1] = second.replace("205", "206")
+    with pytest.raises(DataError, match=r"line 4: this step .* where = 'n > 205'"):
         run(*steps)
     run(*steps, overwrite=True)
     assert [n for n in values("web", "n") if n % 50 == 6] == [106, 306, 406]
     with pytest.raises(DataError, match="has rows of a `tokenize` that is no step"):
-        run(*steps[:2])
+        run(TOKENIZE)
+
+
+def assert_redone_as_from_scratch(run, steps, line, datasets=("web",)):
+    with pytest.raises(DataError, match=f"line {line}: this step is not the one"):
+        run(*steps)
+    run(*steps, overwrite=True)
+    run(*steps, set={"out": "fresh"})
+    for name in datasets:
+        assert contents(name) == contents(name.replace("web", "fresh"))
+        shutil.rmtree(name.replace("web", "fresh"))
+    assert set(statuses(run(*steps))) == {"done"}
+
+
+def test_a_step_between_two_that_add_rows_sees_those_of_the_first(run):
+    add_part(2, "other")
+    steps = [TOKENIZE, "select ${out} --name first", TOKENIZE.replace("corpus", "other") + " --append"]
+    run(*steps)
+    assert statuses(run(*steps)) == ["done"] * 3
+    add_part(3)
+    assert_redone_as_from_scratch(run, steps, line=3)
+    steps[1] += " --where 'n % 2 = 0'"
+    assert_redone_as_from_scratch(run, steps, line=4)
+    assert len(values("web", "n", "first")) == 14
+
+
+def test_rows_are_made_again_under_every_kind_of_attribute_and_without_a_dropped_field(run):
+    steps = [TOKENIZE, "annotate ${out} --signals --language", f"annotate ${{out}} --map {MEASURE}"]
+    steps += ["dedup ${out} --spans", "select ${out} --name s --where \"main_script = 'Latin'\""]
+    run(*steps)
+    for old, new in ((" --keep n", ""), (" --keep score", " --no-eos")):
+        steps[0] = steps[0].replace(old, new)
+        assert_redone_as_from_scratch(run, steps, line=3)
+
+
+@pytest.mark.parametrize("edit", ["files", "condition", "attribute", "order"])
+def test_a_dataset_is_made_again_when_its_source_has_not_only_grown(run, edit):
+    add_part(2, "other")
+    steps = [TOKENIZE.replace("corpus", "corpus other"), "tokenize ${out} --tokenizer tiny --out ${out}-final"]
+    run(*steps)
+    if edit == "attribute":
+        steps.insert(1, f"annotate ${{out}} --map {MEASURE}")
+    else:
+        inputs = {"files": "other", "condition": "corpus other --where 'n > 103'", "order": "other corpus"}[edit]
+        steps[0] = TOKENIZE.replace("corpus", inputs)
+    assert_redone_as_from_scratch(run, steps, 5 if edit == "attribute" else 3, ["web", "web-final"])
+
+
+def test_what_no_step_makes_any_more_is_not_read(run, here, monkeypatch):
+    def write(result):
+        (here / "mine.py").write_text(f"def measure(batch): return dict.fromkeys({result}, [1] * len(batch['text']))")
+        sys.modules.pop("mine", None)
+
+    monkeypatch.syspath_prepend(here)
+    write(["a", "b"])
+    steps = [TOKENIZE, "annotate web --map mine:measure", "select web --name s --where 'b = 1'"]
+    run(*steps, export := "export web --format npy --split s --out flat")
+    with pytest.raises(UsageError, match="line 4: no earlier step makes .* 's'"):
+        run(TOKENIZE, export)
+    write(["a"])
+    with pytest.raises(UsageError, match="line 5: no earlier step makes .* 'b'"):
+        run(*steps, overwrite=True)
+    sys.modules.pop("mine")
+    assert list(shardmill.info("web").attributes) == ["n", "score", "a"]
+
+
+def test_a_recipe_that_only_appends_says_how_to_start_again(run):
+    run(f"{TOKENIZE} --append")
+    with pytest.raises(DataError, match="take --append out of line 3"):
+        run(f"{TOKENIZE} --append --no-eos", overwrite=True)
 
 
 def test_what_the_recipe_did_not_make_is_not_replaced_without_the_flag_nor_lost(run):

@@ -187,6 +187,11 @@ class DatasetInput(RowInput):
         before, url = self._before, self._source.folder.url
         if before is None:
             return f"it was not made from {url} as that is now"
+        later = sorted(self._carried.names.keys() - manifest.attachments.keys() - before.left_behind.keys())
+        if (recipe := self._build.recipe) and (
+            wanted := [name for name in later if name in recipe.before.get(url, ())]
+        ):
+            raise Conflict(f"{self._build.folder.url} lacks {listing(wanted, 3)}, which {url} has got since.")
         if not self._build.base and (other := self._files.first_of_another_input(entries)):
             return f"it holds rows of {other}, which {url} does not"
         if not self._build.base and (others := before.splits.keys() - self._rows.splits.keys()):
@@ -196,7 +201,7 @@ class DatasetInput(RowInput):
         carried = {name for name, each in manifest.attributes.items() if is_carried(each)}
         if change := self._change_since(before, carried & self._carried.names.keys()):
             return change
-        if later := sorted(self._carried.names.keys() - manifest.attachments.keys() - before.left_behind.keys()):
+        if later:
             self._build.outcome.remarks.append(f"It lacks {listing(later)} of {url}. --overwrite brings them along.")
         return None
 
@@ -209,6 +214,9 @@ class DatasetInput(RowInput):
     def _check_append(self, base: Dataset, before: SourceDataset | None) -> None:
         """Raise unless the source's new rows can follow the dataset's, and settle which attributes they extend."""
         check_appendable(base, self._build.request)
+        url = self._source.folder.url
+        if self._build.recipe and before is None and any(each.url == url for each in base.manifest.rewritten_from):
+            raise Conflict(f"{base.folder.url} holds rows of {url}, which has since been made from other files.")
         makes_tokens_unasked = not (self._build.request.options["special_as_text"] or self._options.special_as_tokens)
         if makes_tokens_unasked and self._rows.with_special_text:
             raise DataError(
@@ -229,7 +237,7 @@ class DatasetInput(RowInput):
             return
         opening = f"{base.folder.url} cannot take more rows of {self._source.folder.url}"
         if not before.is_complete:
-            raise DataError(f"{opening}: it has only those up to a limit. Use --overwrite and a larger limit.")
+            raise Conflict(f"{opening}: it has only those up to a limit.", "Use --overwrite and a larger limit.")
         if option := differing_option(before.options, self._options_of_every_append):
             raise Conflict(f"{opening}: it {option}.", "Repeat the options, or build it again with --overwrite.")
         if change := self._change_since(before, set(self._carried.names)):

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of
-from shardmill.base.errors import DataError
+from shardmill.base.errors import Conflict
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.provenance import SOURCES, SourceEntry, write_sources
 from shardmill.formats.table import Schema, Table, write_table
@@ -88,9 +88,10 @@ class InheritedFiles:
         digests = {entry.taken.digest for entry in held if entry.taken.digest.rows}
         for entry in self.of_the_source[first_unread:]:
             if self._base and entry.taken.rows and (entry.name in names or entry.taken.digest in digests):
-                raise DataError(
+                raise Conflict(
                     f"{self._base.folder.url} already has rows of {entry.name}, from which {self._source.folder.url} "
-                    "was made too, so appending that could repeat them. Build the dataset again with --overwrite."
+                    "was made too, so appending that could repeat them.",
+                    "Build the dataset again with --overwrite.",
                 )
 
 

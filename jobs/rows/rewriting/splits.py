@@ -74,6 +74,11 @@ def remarks_on(splits: Collection[Split], unread: dict[str, int], rows_name: str
             "--split with a selection of it."
         )
     for split in splits:
+        if split.has_repeats:
+            yield (
+                f"The {len(split) - len(split.distinct):,} repeats in {split.name!r} become rows of their own, which "
+                "`max_epochs` and `Packed` cannot tell from others. To avoid that, repeat the rows in the new dataset."
+            )
         if newer := len(split.stored) - covered_by(split):
             yield (
                 f"The selection {split.name!r} is older than the last {newer:,} {rows_name} of {split.stored_name}, "

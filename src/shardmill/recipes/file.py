@@ -21,8 +21,10 @@ from shardmill.storage.files import Source, is_local, kind_of, locate, refuse_cr
 _MOST_BYTES = 16 << 20
 _NAME = r"[A-Za-z_][\w-]*"
 _REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:({_NAME})\}})?")  # an escape, a variable, or the start of a broken one
-# A backslash at the end of a line, as in a script. YAML may have turned the line break into a space.
-_CONTINUATION = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\s\\\s+|\\.""", re.DOTALL)
+# As in a script: a backslash at the end of a line, whose break YAML may have made a space, and a line with a comment.
+_CONTINUATION = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\s\\(?=\s)|\n *#[^\n]*|\\.""", re.DOTALL)
+_IN_ANOTHER_STYLE = re.compile(r"(?:\$|\{\{)(\w+)").findall  # as in a shell, or in Jinja
+_SECOND_COMMAND = re.compile(r"\n\s*(?:shardmill )?(tokenize|annotate|dedup|decontaminate|select|export) ").search
 _FORM = "A recipe has `steps`, a list of command lines, and may have `variables`."
 
 
@@ -146,7 +148,13 @@ class RecipeFile:
         typed = typed[1:] if typed[:1] == ["shardmill"] else typed
         if not typed:
             line.refuse("this step is empty.")
+        if forgotten := _SECOND_COMMAND(self.text[node.start_mark.index : node.end_mark.index].lstrip(">|-\r\n ")):
+            line.refuse(f"this step goes on with a line that begins with `{forgotten[1]}`. Is a dash missing there?")
+        for name in (name for word in typed for name in _IN_ANOTHER_STYLE(word) if name in variables):
+            line.refuse(f"write the variable {name!r} as ${{{name}}}.")
         words = [self._fill(node, word, variables) for word in typed]
+        for word in (word for word, filled in zip(typed, words, strict=True) if word and not filled):
+            line.refuse(f"{word} is empty.")
         with line.named_in_errors():
             for word in words:
                 refuse_credentials(word)

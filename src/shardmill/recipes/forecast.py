@@ -30,7 +30,7 @@ class Forecast:
 
     def note_work(self, step: Step, reason: str = "", status: Status = Status.WOULD_RUN) -> None:
         """Record that a step will write. Without a `reason`, the one that it was given before holds, or its cause."""
-        if reason or step not in self._found:
+        if step not in self._found or (reason and self._found[step][0] != Status.EDITED):
             cause = self.cause_of(step)
             self.note(step, status, reason or (f"It depends on line {cause.line.number}." if cause else ""))
         if not step.attaches:

@@ -39,8 +39,10 @@ def records_of(step: Step, manifest: Manifest) -> list[Recorded]:
 def names_made(step: Step, manifest: Manifest | None) -> set[str]:
     """The attachments that a step makes, as far as its options and its last run tell."""
     function = step.recorded.get("map") if step.attaches else None
-    runs = (each for each in manifest.steps if each.options.get("map") == function) if manifest and function else ()
-    return {*step.makes, *(name for each in runs for name in each.makes)}
+    if not (manifest and function):
+        return set(step.makes)
+    runs = (each for each in manifest.steps if each.options.get("map") == function)
+    return {*step.makes, *(name for each in runs for name in each.makes if name in manifest.attributes)}
 
 
 def changed_inputs(step: Step, dataset: Dataset) -> list[str]:
@@ -87,6 +89,10 @@ def require_only_rows_of(makers: Sequence[Step], dataset: Dataset) -> None:
                 _difference(blamed, each) if blamed else f"has rows of a `{each.command}` that is no step. {_APPEND}"
             )
             raise OtherRows(blamed or makers[0], f"{url} {cause}")
+    for step, each in ((step, each) for step in makers for each in recorded if each.reads_files and _is(step, each)):
+        given, stored = (options.get("inputs", options.get("tars")) for options in (step.recorded, each.options))
+        if given != stored and sorted(given or ()) == sorted(stored or ()):
+            raise OtherRows(step, f"{url} has its inputs in another order.")
     with_paths = (step for step in makers if any(each.reads_files and _is(step, each) for each in recorded))
     named = {file.url for step in with_paths for file in files_named(step.command, step.recorded, url)}
     for each, first in zip(recorded, [0, *(each.sources for each in recorded)], strict=False):

@@ -1,33 +1,20 @@
 """`run`: survey a recipe's steps, refuse those that were edited, and then run each in turn.
 
 A recipe keeps no state of its own. Each command knows whether its result is there, resumes by itself, and extends that
-result after an append. The recipe only adds what a person would: `--append` where a step's files have become more, and
-`--overwrite` where an attachment that it has read has changed, or where it was edited and the user asks for that.
+result after an append. So the survey is a dry run of each step.
 """
 
-import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from shardmill.base.errors import Conflict, DataError, MachineError, ShardmillError, listing
+from shardmill.base.errors import Conflict, DataError, MachineError, ShardmillError
 from shardmill.base.heartbeat import say
 from shardmill.cluster.session import Session
-from shardmill.jobs.frame.in_a_recipe import InARecipe
-from shardmill.jobs.frame.recording import LIMITS
 from shardmill.jobs.options import RunOptions
-from shardmill.recipes.checks import check_steps
+from shardmill.recipes.calling import Caller
+from shardmill.recipes.checks import check_steps, require_the_names
 from shardmill.recipes.file import RecipeFile
 from shardmill.recipes.forecast import Forecast
-from shardmill.recipes.history import (
-    OtherRows,
-    changed_inputs,
-    has_been_run,
-    is_left_behind,
-    names_made,
-    open_if_there,
-    require_only_rows_of,
-)
+from shardmill.recipes.history import OtherRows, open_if_there
 from shardmill.recipes.shortcuts import count_plainly_done
 from shardmill.recipes.steps import Step, parse_steps
 from shardmill.views.recipe_summary import RecipeSummary, Status, StepSummary
@@ -66,6 +53,7 @@ class _Run:
     def __init__(self, steps: Sequence[Step], done: Sequence[Step], options: RunOptions) -> None:
         """The steps in `done` are passed over, unless their dataset must be made again."""
         self._steps, self._done, self._options = steps, set(done), options
+        self._caller = Caller(steps, options)
         self._remaking: set[Step] = set()  # the first steps of datasets whose rows are made again from the start
 
     def survey(self) -> list[StepSummary]:
@@ -94,7 +82,7 @@ class _Run:
                 if result := self._execute_step(step):
                     results.append(result)
                 else:
-                    del results[self._steps.index(self._makers_of(step)[0]) :]
+                    del results[self._steps.index(self._caller.makers_of(step)[0]) :]
         except BaseException:
             for result in results:  # a later run finds them done, and no longer tells what they dropped
                 if result.status == Status.RAN:
@@ -108,101 +96,63 @@ class _Run:
             forecast.note(step, Status.WOULD_RUN, "It runs each time.")
         elif is_replaced or not all(map(open_if_there, step.datasets)):
             forecast.note_work(step)
-        else:
-            summary, reason = self._attempt(step, dry_run=True)
-            if (summary and summary.status != "unchanged") or (
-                forecast.cause_of(step) and not self._is_left_behind(step)
-            ):
+        elif step not in self._done:
+            summary, reason = self._caller.bring_up_to_date(step, dry_run=True)
+            follows_a_change = forecast.cause_of(step) and not self._caller.is_left_behind(step)
+            if follows_a_change or (summary and summary.status != "unchanged"):
                 forecast.note_work(step, reason)
 
     def _note_an_edit(self, step: Step, conflict: Conflict, forecast: Forecast) -> None:
         blamed = conflict.step if isinstance(conflict, OtherRows) else step
-        if step.makes_rows:
-            first = self._first_maker(step, conflict)
-            self._remake_from(first)
-            forecast.note_work(first, f"Its rows are made again with those of line {blamed.line.number}.")
+        if _concerns_the_rows(step, conflict):
+            first = self._remake_the_dataset_of(step, conflict)
+            for each in self._steps[self._steps.index(first) : self._steps.index(step) + 1]:
+                if step.datasets[0] in each.datasets:
+                    forecast.note_work(each, f"Its dataset is made again, for line {blamed.line.number}.")
         forecast.note_work(blamed, conflict.cause, Status.WOULD_RUN if self._options.overwrite else Status.EDITED)
 
     def _execute_step(self, step: Step) -> StepSummary | None:
-        """Gives None if an appending step finds only now that its dataset must be made again from its first step."""
+        """Gives None if the step finds only now that its dataset must be made again, from its first step."""
+        require_the_names(step, self._steps, have_run=True)
         try:
             with step.line.named_in_errors():
-                summary = self._result_of(step)
+                result = self._result_of(step)
         except Conflict as conflict:
             if not self._options.overwrite:
                 raise _refusal({step: conflict.cause}) from None
-            if not step.makes_rows or (first := self._first_maker(step, conflict)) in self._remaking:
+            if not _concerns_the_rows(step, conflict) or self._caller.makers_of(step)[0] in self._remaking:
                 raise
-            self._remake_from(first)
+            self._remake_the_dataset_of(step, conflict)
             return None
-        if not isinstance(summary, Summary):
-            return StepSummary(
-                step.line.number, str(step), Status.LOOKED if summary else Status.DONE, str(summary or "")
-            )
-        if summary.status == "damaged":
-            raise DataError(f"{step.line}: {summary}")
-        status = Status.LOOKED if step.only_looks else Status.DONE if summary.status == "unchanged" else Status.RAN
-        return StepSummary(step.line.number, str(step), status, summary=summary)
+        if not isinstance(result, Summary):
+            status = Status.LOOKED if result else Status.DONE
+            return StepSummary(step.line.number, str(step), status, reason=str(result or ""))
+        if result.status == "damaged":
+            raise DataError(f"{step.line}: {result}")
+        status = Status.LOOKED if step.only_looks else Status.DONE if result.status == "unchanged" else Status.RAN
+        return StepSummary(step.line.number, str(step), status, summary=result)
 
     def _result_of(self, step: Step) -> object:
         if step in self._remaking:
-            return self._call(step, overwrite=True)
+            return self._caller.call(step, overwrite=True)
         try:
-            return self._attempt(step)[0]
-        except Conflict:
-            if step.makes_rows or not self._options.overwrite:
+            return None if step in self._done else self._caller.bring_up_to_date(step)[0]
+        except Conflict as conflict:
+            if _concerns_the_rows(step, conflict) or not self._options.overwrite:
                 raise
-        return self._call(step, overwrite=True)
+        return self._caller.call(step, overwrite=True)
 
-    def _attempt(self, step: Step, **flags: bool) -> tuple[Summary | None, str]:
-        """Run a step so that it replaces nothing of another's. Gives None for one to pass over, and why it has work."""
-        if step in self._done:
-            return None, ""
-        datasets = [each for each in map(open_if_there, step.datasets) if each]
-        if datasets and step.attaches:
-            if changed := sorted({name for each in datasets for name in changed_inputs(step, each)}):
-                return self._call(step, overwrite=True, **flags), f"It has read {listing(changed)}, which has changed."
-            if self._is_left_behind(step):
-                return None, ""
-        if not (datasets and step.makes_rows):
-            return self._call(step, **flags), ""
-        can_take_more = step.command != "import" and not LIMITS & step.recorded.keys()
-        if step.appends:
-            is_over = not can_take_more and has_been_run(step, datasets[0])
-            return None if is_over else self._call(step, **flags), ""
-        try:
-            return self._call(step, **flags), ""
-        except Conflict:
-            if not can_take_more and len(self._makers_of(step)) == 1:
-                raise
-        require_only_rows_of(self._makers_of(step), datasets[0])
-        return self._call(step, append=True, **flags) if can_take_more else None, "It has new inputs."
-
-    def _call(self, step: Step, **flags: bool) -> Any:
-        """Call a step's function, with these flags and the run's `--quiet`."""
-        if self._options.quiet and hasattr(step.options, "quiet"):
-            flags["quiet"] = True
-        ahead = defaultdict[str, set[str]](set)
-        manifests = {url: (dataset := open_if_there(url)) and dataset.manifest for url in step.datasets}
-        for later in self._steps[self._steps.index(step) :]:
-            for url in manifests.keys() & later.datasets:
-                ahead[url] |= names_made(later, manifests[url] or None)
-        with InARecipe(dict(ahead), self._options.overwrite).running():
-            return step.function(**vars(dataclasses.replace(step.options, **flags)))
-
-    def _remake_from(self, first: Step) -> None:
+    def _remake_the_dataset_of(self, step: Step, conflict: Conflict) -> Step:
+        """Plan to make a dataset again, and give its first step. Raises if the recipe only appends to it."""
+        if (first := self._caller.makers_of(step)[0]).appends:
+            raise DataError(
+                f"{conflict.cause} To make the dataset again from what the recipe names, take --append out of line "
+                f"{first.line.number}, and run it with --overwrite."
+            ) from None
         self._remaking.add(first)
         self._done.difference_update(self._steps[self._steps.index(first) :])
-
-    def _is_left_behind(self, step: Step) -> bool:
-        dataset, later = open_if_there(step.datasets[0]), self._steps[self._steps.index(step) + 1 :]
-        return bool(step.attaches and dataset and is_left_behind(step, later, dataset))
-
-    def _makers_of(self, step: Step) -> list[Step]:
-        return [each for each in self._steps if each.makes_rows and each.datasets == step.datasets]
-
-    def _first_maker(self, step: Step, conflict: Conflict) -> Step:
-        """The step that can make a dataset again. Raises the conflict if the recipe only appends to that dataset."""
-        if (first := self._makers_of(step)[0]).appends:
-            raise DataError(str(conflict)) from None
         return first
+
+
+def _concerns_the_rows(step: Step, conflict: Conflict) -> bool:
+    return step.makes_rows or isinstance(conflict, OtherRows)

@@ -11,7 +11,7 @@ from shardmill.base.errors import listing, require
 from shardmill.flags import Command, function_arguments
 from shardmill.formats.images.sizes import HEIGHT, READABLE, WIDTH
 from shardmill.formats.rows.evidence import copies_of
-from shardmill.formats.rows.signals import SIGNAL_TYPES
+from shardmill.formats.rows.signals import SCRIPT, SIGNAL_TYPES
 from shardmill.formats.table import PLAIN_NAME
 from shardmill.jobs import options as declared
 from shardmill.jobs.frame.recording import names_paths, without_inputs
@@ -115,7 +115,7 @@ class Step:
         if not isinstance(options, declared.AnnotateOptions):
             return [options.name] if self.attaches else names
         flagged: list[tuple[object, list[str]]] = [
-            (options.signals, list(SIGNAL_TYPES)),
+            (options.signals, [*SIGNAL_TYPES, SCRIPT]),
             (options.language, ["language", "language_score"]),
             (options.images, [WIDTH, HEIGHT, READABLE]),
             (options.percentile, [options.percentile_name]),

@@ -16,9 +16,10 @@ import yaml
 
 from shardmill.base.errors import DataError, listing, printable
 from shardmill.formats.dataset import Dataset
-from shardmill.formats.dataset.attachments import describe_by_role
+from shardmill.formats.dataset.attachments import Selection, describe_by_role
 from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.steps import FROM_PYTHON, TEMPLATE_DATE, Step
+from shardmill.formats.rows.attributes import rows_covered
 from shardmill.jobs import options as declared
 from shardmill.jobs.frame.spelling import command_of, flag_words, quoted
 from shardmill.jobs.inputs.named import files_named
@@ -52,6 +53,9 @@ class _Replay:
             raise _cannot(
                 dataset, f"an earlier release made {what}, and did not record how", "Overwrite or prune those."
             )
+        for name, selection in dataset.manifest.selections.items():
+            if _has_grown_beneath(dataset, name, selection):
+                raise _cannot(dataset, f"what {name!r} selects from has grown since", "Run its command again.")
         for step in dataset.manifest.steps:
             for rows in step.runs if step.makes else ():
                 self._add(dataset, step, rows)
@@ -142,6 +146,13 @@ class _Replay:
 
 def _cannot(dataset: Dataset, cause: str, remedy: str = "") -> DataError:
     return DataError(f"No recipe would make {dataset.folder.url} again: {cause}. {remedy}".strip())
+
+
+def _has_grown_beneath(dataset: Dataset, name: str, selection: Selection) -> bool:
+    """Whether a selection would decide on more rows if it were made after the steps that it reads, as in a recipe."""
+    used = selection.uses.keys() & dataset.manifest.attachments.keys()
+    decidable = min((rows_covered(dataset, each, selection.split) for each in used), default=0)
+    return selection.covers < decidable and _steps_making(dataset, name)[-1].runs[-1] == [dataset.manifest.rows]
 
 
 def _steps_making(dataset: Dataset, name: str) -> list[Step]:

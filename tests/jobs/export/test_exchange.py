@@ -250,6 +250,11 @@ def test_formats_refuse_what_they_cannot_hold(tokenize, tmp_path):
     assert not (tmp_path / "export").exists()
 
 
+def test_npz_counts_the_samples_that_it_leaves_out(index_of, tmp_path):
+    path = index_of([("a.jpg", b"1"), ("b.png", b"2"), ("c.seg.jpg", b"3"), ("d.txt", b"4")])
+    assert "no .jpg: 2 samples" in str(shardmill.export(path, format="npz", out=tmp_path / "npz", **HERE))
+
+
 def test_npz_equals_the_original_writers(tmp_path):
     shardmill.index(SAMPLES / "tars", out=tmp_path / "index", **HERE)
     [file] = shardmill.export(tmp_path / "index", format="npz", out=tmp_path, **HERE).files

@@ -1,6 +1,6 @@
 """`select --max-tokens`, against sorting in plain Python."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import accumulate
 
 import pytest
@@ -83,6 +83,39 @@ def test_without_an_order_the_text_and_the_seed_decide(web, rows, tokenize, tmp_
     other = tokenize(write_rows(tmp_path / "reversed.jsonl", rows[::-1]), keep=["id", "score"]).path
     assert drawn(other, 2500) == large
     assert drawn(other, 2500, best="score desc") == tied
+
+
+@pytest.fixture
+def sites(tokenize, rows, tmp_path):
+    """Row n is of the site n % 9, which decides its split."""
+    rows = write_rows(tmp_path / "sites.jsonl", [row | {"site": row["id"] % 9} for row in rows])
+    return tokenize(rows, keep=["id", "site"], split_by="site").path
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_drawn_budget_divides_no_rows_that_belong_together(sites, seed, monkeypatch):
+    monkeypatch.setattr("shardmill.jobs.frame.shuffle.UNIT_RECORDS", 14)  # so that a site spans partitions
+    lengths = list(map(len, stored(sites)))
+    tokens = select(sites, "held", max_tokens=sum(lengths) // 2, seed=seed).findings["tokens"]
+    assert set(Counter(values(sites, "site", "held")).values()) == {10}
+    assert 0 <= sum(lengths) // 2 - tokens < max(sum(lengths[site::9]) for site in range(9))
+
+
+def test_within_a_site_the_seed_still_draws_and_so_does_a_fraction_of_a_repeat(sites):
+    for seed in range(2):
+        select(sites, f"s{seed}", max_tokens=150, per="site", seed=seed)
+    first, second = (values(sites, "id", f"s{seed}") for seed in range(2))
+    assert first != second
+    assert 30 < sum(first) / len(first) < 60
+    select(sites, "many", repeats=1.5)
+    assert all(10 < count < 20 for count in Counter(values(sites, "site", "many")).values())
+
+
+def test_nan_is_not_the_best_and_groups_that_get_nothing_are_counted(web):
+    select(web, "s", max_tokens=300, best="case when id < 80 then 'nan'::double else id end desc")
+    assert min(values(web, "id", "s")) >= 80
+    found = select(web, "each", max_tokens=30, per="id").findings
+    assert found["empty_groups"] == sum(len(ids) > 30 for ids in stored(web))
 
 
 def test_a_budget_counts_copies(web):

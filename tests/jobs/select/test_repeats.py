@@ -209,7 +209,7 @@ def test_it_grows_with_an_append_and_other_copies_need_overwrite(store):
         ("case when id = 40 then -1 else 1 end", r"gives -1 for train document 40, from .*web.jsonl, line 41\."),
         ("score", r"gives null for train document 0, from .*web.jsonl, line 1\. .*coalesce"),
         ("'nan'::double", "gives null for train document 0"),
-        ("case when id = 89 then 1e9 else 1 end", r"gives 1e\+09 for train document 89, .* from 0 to 100 copies"),
+        ("case when id = 89 then 1e9 else 1 end", r"gives 1000000000 for train document 89, .* from 0 to 100 copies"),
         ("'inf'::double", "gives inf"),
         ("lang", "--repeats 'lang' fails"),
         ("1) from (select 1", "no valid SQL"),
@@ -240,3 +240,34 @@ def test_verify_refuses_passes_that_do_not_fit(web, many, tmp_path, damage):
     resign(tmp_path / "web/manifest.json", change)
     with pytest.raises(DataError, match="does not list rows of train"):
         shardmill.verify(web, quiet=True)
+
+
+def test_a_selection_in_the_repeats_does_not_change_the_fraction(web):
+    select(web, "early", "id < 30")
+    select(web, "plain", fraction=0.5)
+    select(web, "many", fraction=0.5, repeats="1 + early::int")
+    assert sorted(set(values(web, "id", "many"))) == values(web, "id", "plain")
+
+
+def test_a_row_without_a_copy_gets_a_stand_in(store):
+    shardmill.dedup(path := store([(0, "", 0), (0, "", 2), (1, "", 1), (1, "", 3)]), **HERE)
+    select(path, "s", "not duplicate", repeats="score")
+    assert sorted(values(path, "score", "s")) == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"where": "not duplicate and score_percentile > 0"},
+        {"where": "not duplicate and twice > 0"},
+        {"where": "not duplicate", "repeats": "case when held then 0 else 1 end"},
+    ],
+)
+def test_a_held_out_text_does_not_come_back_through_a_rank_or_a_repeat(store, rule):
+    shardmill.dedup(path := store([(0, "", 1), (0, "", 2), (1, "", 3)]), **HERE)
+    select(path, "held", "score = 1")
+    select(path, "rest", "not held")
+    shardmill.annotate(path, percentile="score", split="rest", **HERE)
+    shardmill.annotate(path, map=lambda batch: {"twice": [2 * (p or 0) for p in batch["score_percentile"]]}, **HERE)
+    select(path, "s", **rule)
+    assert values(path, "n", "s") == [1]

@@ -7,6 +7,7 @@ import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
@@ -18,6 +19,16 @@ from shardmill.formats.table import npy_header
 from shardmill.formats.tars.index import FIELD, OFFSET, SIZE, TarIndex, decode_name
 
 NAME = "jpg_offset_index.npz"
+
+
+def count_without_a_jpeg(index: TarIndex, split: Split) -> int:
+    """How many samples of a split the file leaves out."""
+    jpegs = [id_ for id_, name in index.field_names.items() if f".{name}".endswith(".jpg")]
+    count = 0
+    for start, stop in pairwise(index.members.ends.offset_list):
+        owners, _, members = index.members_in_range(start, stop)
+        count += int(np.delete(split.repeats(start, stop), owners[np.isin(members[:, FIELD], jpegs)]).sum())
+    return count
 
 
 def write_offset_index(index: TarIndex, split: Split, file: BinaryIO) -> None:
