@@ -62,7 +62,7 @@ def report_lost_languages(build: Build, name: str, criteria: Criteria, units: Se
 
     lost: dict[str, dict[str, dict[str, int]]] = {}
     for group in sorted(rows, key=lambda group: (-rows[group], group)):
-        if dropped[group] >= _NEARLY_ALL * rows[group] and group not in ((SCRIPT, NO_LETTERS), (_LANGUAGE, "en")):
+        if dropped[group] >= _NEARLY_ALL * rows[group] and group != (SCRIPT, NO_LETTERS):
             lost.setdefault(group[0], {})[group[1]] = {"dropped": dropped[group], "of": rows[group]}
     if lost:
         build.outcome.findings["nearly_all_dropped"] = lost
@@ -102,6 +102,9 @@ def _count(criteria: Criteria, unit: RowRange) -> _Counts:
     is_kept, is_null = (each[among] for each in criteria.evaluate(unit.start, unit.stop, unmarked={}))
     is_dropped, is_false_anyway = ~is_kept & ~is_null, _is_false_without_signals(criteria, unit, among)
     counts = _Counts(hides_nulls=bool((is_false_anyway & ~is_dropped).any()))
+    languages, language_of = _strings(criteria, _LANGUAGE, unit)
+    if "en" in languages:  # such rows fail for their quality, and not for their script
+        is_dropped &= language_of[among] != languages.index("en")
     for attribute, names, numbers in _groupings(criteria, unit):
         numbers = numbers[among]
         for counter, counted in (
@@ -134,8 +137,7 @@ def _groupings(criteria: Criteria, unit: RowRange) -> Iterator[tuple[str, list[s
     """Each way to group a unit's rows: its attribute, the groups' names, and each row's group, or -1 for none."""
     scripts, script_of = _strings(criteria, SCRIPT, unit)
     languages, language_of = _strings(criteria, _LANGUAGE, unit)
-    is_english = language_of == (languages.index("en") if "en" in languages else len(languages))
-    yield SCRIPT, scripts, np.where(is_english, -1, script_of)  # those fail for their quality
+    yield SCRIPT, scripts, script_of
     yield _LANGUAGE, languages, language_of
     needed = WORD_COUNT.name, STOP_WORD_COUNT.name
     if LATIN in scripts and signals_in(criteria.dataset).issuperset(needed):

@@ -49,10 +49,11 @@ def test_a_repetition_says_only_that_and_an_overwrite_counts_every_row(tokenize,
 def test_a_job_that_attaches_names_its_own_attachments_alone(tokenize, tmp_path, overwrite):
     rows = [{"text": f"row {n}", "id": n, "a": n, "b": n} for n in range(4)]
     path = tokenize(source := write_rows(tmp_path / "a.jsonl", rows), keep="id").path
+    funnel = "documents tokens", "0 0"
     jobs = {
         ("attribute a:", "attribute b:"): (shardmill.annotate, {"from_": source, "on": "id", "keep": ["a", "b"]}),
-        ("selection low:",): (shardmill.select, {"name": "low", "where": "a < 9"}),
-        ("selection all:",): (shardmill.select, {"name": "all", "where": "b < 9"}),
+        ("selection low:", *funnel): (shardmill.select, {"name": "low", "where": "a < 9"}),
+        ("selection all:", *funnel): (shardmill.select, {"name": "all", "where": "b < 9"}),
     }
     if overwrite:
         for job, options in jobs.values():
