@@ -110,7 +110,7 @@ class _Preparation:
         recipe = self._recipe(tokenizer, templates, settings)
         first_items = recipe.parse(planning.first_rows()).items
         first_texts = self._first_texts(tokenizer, recipe, [item.example for item in first_items])
-        splits_all = tokenizer.reference.split_special_tokens  # the template's too, as apply_chat_template then does
+        splits_all = tokenizer.splits_special_tokens  # the template's too, as apply_chat_template then does
         recipe.engine = tokenizer.choose_engine(self.options.engine, first_texts, splits_all, for_masks=True)
         recipe.refuses_special_text = recipe.special_as_text and tokenizer.injects_special_tokens
         if recipe.engine.backend is None:

@@ -20,7 +20,7 @@ from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.base.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
 from shardmill.jobs.tokenizer.fast import FastEngine
-from shardmill.jobs.tokenizer.reference import ids_of, in_a_folder, open_reference
+from shardmill.jobs.tokenizer.reference import ids_of, open_from_files
 from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
 from shardmill.jobs.tokenizer.tokenizer_json import as_json, rebuild_backend
 
@@ -138,8 +138,7 @@ class Engine(Lazy):
 
     @cached_property
     def _auto_tokenizer(self) -> Any:
-        with in_a_folder(self.files) as folder:
-            return open_reference(folder, self.trust_remote_code)
+        return open_from_files(self.files, self.trust_remote_code)
 
     @cached_property
     def _token_bytes(self) -> Array:

@@ -5,12 +5,11 @@ SmolLM2's tokenizer.json splits digits, and its class does not. Where the two di
 written, as servers and transformers 4 run it.
 """
 
-import contextlib
 import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +88,12 @@ def files_as_saved(name: str, files: Files, reference: Any) -> Files:
     return kept | {CONFIG: json.dumps(config, indent=2, ensure_ascii=False).encode()}
 
 
-@contextlib.contextmanager
-def in_a_folder(files: Mapping[str, bytes]) -> Iterator[str]:
-    """Write files into a temporary folder, since transformers loads from nothing else."""
+def open_from_files(files: Files, trust_remote_code: bool) -> Any:
+    """Load a tokenizer from its files, by way of a temporary folder, since transformers loads from nothing else."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        yield folder
+        return open_reference(folder, trust_remote_code)
 
 
 def ids_of(reference: Any, texts: list[str], special_as_text: bool) -> list[list[int]]:

@@ -90,7 +90,7 @@ class TokenizerSettings:
 
     def doubts_special_text(self, tokenizer: LoadedTokenizer) -> bool:
         """Whether special tokens' text stays text by default alone, so that rows full of it must be refused."""
-        is_said = self.options.special_as_text or tokenizer.reference.split_special_tokens
+        is_said = self.options.special_as_text or tokenizer.splits_special_tokens
         return self.special_as_text() and not is_said
 
 

@@ -44,6 +44,25 @@ def steps_of(config: Config) -> list[Config]:
     return [*({name: value for name, value in step.items() if name != "trim_offsets"} for step in steps), switched_on]
 
 
+def is_run_as_written(saved: Config, run: Config) -> bool:
+    """Whether a saved tokenizer.json is, but for its spelling, the one that transformers runs.
+
+    Other files may declare more added tokens, or change how one matches. A Unigram's scores are not compared, since
+    the library's parser can change their last bits.
+    """
+    ours, theirs = saved["model"], run["model"]
+    if ours.get("type", theirs["type"]) != theirs["type"] or steps_of(saved) != steps_of(run):
+        return False
+    added = [{(token["id"], token["content"]) for token in each.get("added_tokens", [])} for each in (saved, run)]
+    settings = {*ours, "dropout", "unk_token"} - {"type", "vocab", "merges"}
+    if not added[0] <= added[1] or any((ours.get(name) or None) != (theirs.get(name) or None) for name in settings):
+        return False
+    if theirs["type"] == "Unigram":
+        return [piece for piece, _ in ours["vocab"]] == [piece for piece, _ in theirs["vocab"]]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in ours.get("merges", [])]
+    return bool(ours.get("vocab") == theirs["vocab"] and merges == theirs.get("merges", []))
+
+
 def rebuild_backend(serialized: str) -> Any:
     """Build the `tokenizers.Tokenizer` that `serialized` was written from, with exactly its ids."""
     from tokenizers import AddedToken, Tokenizer, models

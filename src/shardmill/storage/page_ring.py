@@ -195,6 +195,14 @@ def _remove_idle_rings(folder: str, but: str) -> None:
                 os.unlink(entry.path)
 
 
+def cache_folder() -> str:
+    """The folder for all that this machine caches: pages of remote data, and the checks of tokenizers."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill")
+    folder = locate(os.environ.get(FOLDER) or usual)
+    require(is_local(folder), f"{FOLDER} must be a local folder, not {folder}.")
+    return folder
+
+
 @dataclass(frozen=True)
 class CacheSettings:
     """Where the cache lies and how many bytes it may take. Unlike its `ring`, this can be sent to workers."""
@@ -204,10 +212,7 @@ class CacheSettings:
 
     @classmethod
     def from_environment(cls) -> "CacheSettings":
-        usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardmill")
-        folder = locate(os.environ.get(FOLDER) or usual)
-        require(is_local(folder), f"{FOLDER} must be a local folder, not {folder}.")
-        given = os.environ.get(LIMIT) or str(_DEFAULT_LIMIT)
+        folder, given = cache_folder(), os.environ.get(LIMIT) or str(_DEFAULT_LIMIT)
         is_a_number = re.fullmatch(r"\d{1,18}|\d{1,6}(\.\d+)?[eE]\+?(\d|1[0-2])", given)
         require(is_a_number, f"{LIMIT} must be a number of bytes, as in 500000000000 or 500e9, not {given!r}.")
         limit = int(float(given))
