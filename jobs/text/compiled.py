@@ -25,6 +25,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from shardmill.base.arrays import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -158,3 +160,9 @@ def _hash_of_sources(module: Path) -> str:
             if (sibling := module.with_name(f"{name}.py")) not in paths and sibling.exists():
                 paths.append(sibling)
     return digest.hexdigest()
+
+
+@inlined
+def get(array: Array, index: int) -> int:
+    """An array's element, in a compiled loop. An unsigned index spares numba's test for a negative one."""
+    return array[np.uint64(index)]  # type: ignore[no-any-return]

@@ -19,7 +19,7 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.base.errors import ShardmillError
 from shardmill.jobs.tokenizer.cuts import PIECE_CHARACTERS, Cutter
-from shardmill.jobs.tokenizer.fast import FastEngine
+from shardmill.jobs.tokenizer.fast import FastEngine, spliced
 from shardmill.jobs.tokenizer.reference import ids_of, open_from_files
 from shardmill.jobs.tokenizer.special_text import aliases_of, renamed
 from shardmill.jobs.tokenizer.tokenizer_json import as_json, rebuild_backend
@@ -124,11 +124,8 @@ class Engine(Lazy):
         ids, lengths, fallbacks = self.fast.encode(texts, self._encode_by_reference)
         if not fallbacks:
             return ids, lengths
-        offsets, fallbacks, parts, done = offsets_of(lengths), sorted(set(fallbacks)), [], 0
-        for number, own in zip(fallbacks, self.reference_ids([texts[number] for number in fallbacks]), strict=True):
-            parts += [ids[done : offsets[number]], np.array(own, ids.dtype)]
-            done, lengths[number] = offsets[number + 1], len(own)
-        return np.concatenate([*parts, ids[done:]]), lengths
+        fallbacks = sorted(set(fallbacks))
+        return spliced(ids, lengths, fallbacks, *self._encode_by_reference([texts[number] for number in fallbacks]))
 
     @cached_property
     def _reference(self) -> Any:

@@ -1,22 +1,21 @@
-"""The fast engines. Each takes only a tokenizer that `guard.py` has found to be of its family.
+"""What a fast engine is, and those for byte-level BPE. Each takes only a tokenizer that `guard.py` has accepted.
 
 An engine need not be right on every text, but it must say on which it may be wrong. Those fall back to the reference.
 """
 
 import unicodedata
+from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise, product
-from typing import Any, Literal, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
 from shardmill.jobs.tokenizer.cuts import Cutter
 from shardmill.jobs.tokenizer.tokenizer_json import Config, as_json
-from shardmill.jobs.tokenizer.word_cache import Boundaries, EncodeAll, WordCache
 
-METASPACE = "\u2581"  # how SentencePiece writes a space
-DummyPrefix = Literal["never", "if missing", "always"]  # when SentencePiece puts a space before a text
+EncodeAll = Callable[[list[str]], tuple[Array, Array]]  # gives all the ids end to end, and each text's count
 _PLANES_WITH_NUMERALS = 0x20000
 
 
@@ -42,13 +41,20 @@ class FastEngine(Lazy):
         raise NotImplementedError
 
 
-class _Fastokens(FastEngine):
-    """An engine that runs BPE through the fastokens library."""
+class ByteLevel(FastEngine):
+    """Byte-level BPE, as in GPT-2, Llama 3 and Qwen, through the fastokens library."""
 
     name = "fastokens"
 
-    def __init__(self, config: Config, special_as_text: bool) -> None:
+    def __init__(self, config: Config, special_as_text: bool, prefix_space: bool) -> None:
         self._serialized, self._special_as_text = as_json(_with_merges_as_text(config)), special_as_text
+        self.cutter, self.tokens_are_the_bytes = cutter_for(config, only_at_spaces=prefix_space), not prefix_space
+
+    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
+        """The regex engines of fastokens and the reference differ on U+017F and U+180E, so such texts fall back."""
+        attempt = self._run(texts)
+        attempt.fallbacks.extend(number for number, text in enumerate(texts) if "\u017f" in text or "\u180e" in text)
+        return attempt
 
     def warm(self) -> None:
         self._run([])
@@ -76,20 +82,6 @@ class _Fastokens(FastEngine):
             raise RuntimeError(str(error)) from None
 
 
-class ByteLevel(_Fastokens):
-    """Byte-level BPE, as in GPT-2, Llama 3 and Qwen."""
-
-    def __init__(self, config: Config, special_as_text: bool, prefix_space: bool) -> None:
-        super().__init__(config, special_as_text)
-        self.cutter, self.tokens_are_the_bytes = _cutter_for(config, only_at_spaces=prefix_space), not prefix_space
-
-    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
-        """The regex engines of fastokens and the reference differ on U+017F and U+180E, so such texts fall back."""
-        attempt = self._run(texts)
-        attempt.fallbacks.extend(number for number, text in enumerate(texts) if "\u017f" in text or "\u180e" in text)
-        return attempt
-
-
 class SingleDigits(ByteLevel):
     """Byte-level BPE with a `Digits` pre-tokenizer before GPT-2's, as in SmolLM2. fastokens runs that step slowly.
 
@@ -112,7 +104,7 @@ class SingleDigits(ByteLevel):
                 flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
                 tokens.append({"id": id_, "content": numeral, "normalized": True, **flags})
         super().__init__(config | {"added_tokens": tokens}, special_as_text, prefix_space=False)
-        self.cutter = _cutter_for(config, only_at_spaces=False)
+        self.cutter = cutter_for(config, only_at_spaces=False)
         self._expansion_ids = np.array([id_ for ids in expansions for id_ in ids], "<u4")
         self._expansion_offsets = offsets_of(list(map(len, expansions)))
 
@@ -124,53 +116,8 @@ class SingleDigits(ByteLevel):
         starts, stops = self._expansion_offsets[spares], self._expansion_offsets[spares + 1]
         before = np.repeat(positions - np.arange(len(positions)), stops - starts)
         ids = np.insert(np.delete(attempt.ids, positions), before, self._expansion_ids[expand_ranges(starts, stops)])
-        gained = np.bincount(_texts_at(positions, attempt.lengths), stops - starts - 1, len(texts))
+        gained = np.bincount(texts_at(positions, attempt.lengths), stops - starts - 1, len(texts))
         return FastResult(ids, attempt.lengths + gained.astype(np.int64), attempt.fallbacks)
-
-
-class SentencePiece(_Fastokens):
-    """SentencePiece BPE, as in Gemma and Llama 2: merges of characters, with a metaspace for each space.
-
-    fastokens cannot add the dummy prefix, the space before a text, so this class does. The text after an added token
-    may get such a space too, by rules that vary, so texts with added tokens then fall back to the reference.
-    """
-
-    def __init__(self, config: Config, special_as_text: bool, dummy_prefix: DummyPrefix) -> None:
-        super().__init__(config, special_as_text)
-        self._dummy_prefix, self._words = dummy_prefix, WordCache(_boundaries_no_merge_crosses(config))
-        added = config["added_tokens"]
-        self._fallback_ids = [
-            token["id"] for token in added if dummy_prefix != "never" or _depends_on_neighbours(token)
-        ]
-
-    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
-        ids, lengths = self._words.encode(list(map(self._with_dummy_prefix, texts)), self._encode_words)
-        return FastResult(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
-
-    def _encode_words(self, words: list[str]) -> tuple[Array, Array]:
-        ids, lengths, failed = self._run(words)
-        assert not failed, "the guard has seen a token for every byte"
-        return ids, lengths
-
-    def _with_dummy_prefix(self, text: str) -> str:
-        has_one = self._dummy_prefix == "if missing" and text.startswith((" ", METASPACE))
-        return text if self._dummy_prefix == "never" or has_one or not text else f" {text}"
-
-
-class CachedReference(FastEngine):
-    """WordPiece and Unigram, which no other library runs exactly: the reference, on each distinct word once."""
-
-    name = "word cache"
-
-    def __init__(self, config: Config, boundaries: Boundaries) -> None:
-        for token in config["added_tokens"]:
-            boundaries.forbid_within(token["content"])
-        self._words, self.cutter = WordCache(boundaries), _cutter_for(config, only_at_spaces=True)
-        self._fallback_ids = [token["id"] for token in config["added_tokens"] if _depends_on_neighbours(token)]
-
-    def encode(self, texts: list[str], reference: EncodeAll) -> FastResult:
-        ids, lengths = self._words.encode(texts, reference)
-        return FastResult(ids, lengths, _texts_with(self._fallback_ids, ids, lengths))
 
 
 def _with_merges_as_text(config: Config) -> Config:
@@ -182,40 +129,23 @@ def _with_merges_as_text(config: Config) -> Config:
     return config | {"model": model | {"merges": merges}}
 
 
-def _boundaries_no_merge_crosses(config: Config) -> Boundaries:
-    """Where BPE never joins two characters: no merge meets between them, and no added token holds them."""
-    pairs = {left[-1] + right[0] for left, right in config["model"]["merges"]}
-    for token in config["added_tokens"]:
-        pairs.update(map("".join, pairwise(token["content"].replace(" ", METASPACE))))
-    boundaries = Boundaries()
-    boundaries.allow(range(256), range(256))
-    for first, second in pairs:
-        for before, after in product(_sources_of(first), _sources_of(second)):
-            boundaries.forbid_within(before + after)
-    return boundaries
+def spliced(ids: Array, lengths: Array, rows: list[int], new_ids: Array, new_lengths: Array) -> tuple[Array, Array]:
+    """Replace the ids of some rows, whose indices rise. Both sets of ids lie end to end, with each row's count."""
+    offsets, parts, done = offsets_of(lengths), [], 0
+    for row, (start, stop) in zip(rows, pairwise(offsets_of(new_lengths).tolist()), strict=True):
+        parts += [ids[done : offsets[row]], new_ids[start:stop]]
+        done = offsets[row + 1]
+    lengths = lengths.copy()
+    lengths[rows] = new_lengths
+    return np.concatenate([*parts, ids[done:]]), lengths
 
 
-def _sources_of(character: str) -> str:
-    """The characters of a text that the normalizer turns into this character of a token."""
-    return f" {METASPACE}" if character == METASPACE else character
-
-
-def _depends_on_neighbours(added_token: Config) -> bool:
-    """Whether a word that holds this added token may have other ids alone than within its text."""
-    return any(added_token[flag] for flag in ("single_word", "lstrip", "rstrip"))
-
-
-def _texts_with(wanted: list[int], ids: Array, lengths: Array) -> list[int]:
-    """The indices of the texts that hold any of the `wanted` ids."""
-    return list(np.unique(_texts_at(np.flatnonzero(np.isin(ids, wanted)), lengths)).tolist())
-
-
-def _texts_at(positions: Array, lengths: Array) -> Array:
+def texts_at(positions: Array, lengths: Array) -> Array:
     """For each position among a batch's ids, the index of the text that holds it."""
     return np.asarray(lengths.cumsum().searchsorted(positions, "right"))
 
 
-def _cutter_for(config: Config, only_at_spaces: bool) -> Cutter:
+def cutter_for(config: Config, only_at_spaces: bool) -> Cutter:
     return Cutter(tuple(token["content"] for token in config["added_tokens"] if token["content"]), only_at_spaces)
 
 

@@ -15,16 +15,13 @@ import unicodedata
 from importlib.resources import files
 from itertools import chain
 
-from shardmill.jobs.tokenizer.fast import (
-    METASPACE,
-    ByteLevel,
-    CachedReference,
-    FastEngine,
-    SentencePiece,
-    SingleDigits,
-)
-from shardmill.jobs.tokenizer.tokenizer_json import Config, steps_in, without_vocabulary
-from shardmill.jobs.tokenizer.word_cache import Boundaries
+from shardmill.jobs.tokenizer.fast import ByteLevel, FastEngine, SingleDigits
+from shardmill.jobs.tokenizer.tokenizer_json import METASPACE, Config, steps_in, without_vocabulary
+from shardmill.jobs.tokenizer.words.cache import Boundaries
+from shardmill.jobs.tokenizer.words.engines import NormalizedWords, SentencePiece
+from shardmill.jobs.tokenizer.words.trie import ID_LIMIT
+from shardmill.jobs.tokenizer.words.unigram import Unigram
+from shardmill.jobs.tokenizer.words.wordpiece import WordPiece
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -47,7 +44,7 @@ DEEPSEEK_PATTERNS = [
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": METASPACE}
 _PREPEND_METASPACE = {"type": "Prepend", "prepend": METASPACE}
 _SPLIT_AT_NO_SPACE = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _METASPACE_PER_WORD = [
     {"type": "WhitespaceSplit"},
     {"type": "Metaspace", "replacement": METASPACE, "prepend_scheme": "always", "split": True},
@@ -67,6 +64,9 @@ def fast_engine_for(config: Config, special_as_text: bool) -> FastEngine:
     model = config["model"]
     normalizers = steps_in(config["normalizer"], "normalizers")
     pre_tokenizers = steps_in(config["pre_tokenizer"], "pretokenizers")
+    ids = model["vocab"].values() if isinstance(model["vocab"], dict) else [len(model["vocab"])]
+    if max([0, *ids, *(token["id"] for token in config["added_tokens"])]) >= ID_LIMIT:
+        raise Unsafe("it has ids above 16 million")
     if model["type"] == "WordPiece":
         return _wordpiece(config, normalizers, pre_tokenizers)
     if model["type"] == "Unigram":
@@ -120,23 +120,22 @@ def _sentencepiece(
 ) -> FastEngine:
     """Gemma, Llama 2 and Mistral replace spaces and merge over the whole text. They differ in the dummy prefix."""
     model = config["model"]
-    if not model["byte_fallback"] or not _BYTE_TOKENS.issubset(model["vocab"]):
+    vocabulary = model["vocab"]
+    # Gemma 1 and 2 have a tab in place of <0x09>.
+    lacking = [chr(byte) for byte, name in enumerate(_BYTE_TOKENS) if name not in vocabulary]
+    if not (model["byte_fallback"] and "".join(lacking).isascii() and {*lacking, METASPACE} <= vocabulary.keys()):
         raise Unsafe("this BPE is not byte-level, and cannot fall back to every byte")
-    # fastokens would take a text such as <0x07> for the token of that name, unless it can see that no merges make it.
-    if missing := set("".join(model["vocab"])) - model["vocab"].keys():
-        raise Unsafe(f"the character {min(missing)!r} is in the name of a token, and is no token itself")
-    if model["ignore_merges"] or not _BYTE_TOKENS.isdisjoint(chain.from_iterable(model["merges"])):
+    if model["ignore_merges"] or not set(_BYTE_TOKENS).isdisjoint(chain.from_iterable(model["merges"])):
         raise Unsafe("this BPE makes tokens in other ways than by merging characters")
-    as_gemma = config | {"normalizer": _REPLACE_SPACES, "pre_tokenizer": _SPLIT_AT_NO_SPACE}
     if normalizers == [_REPLACE_SPACES] and pre_tokenizers in ([], [_SPLIT_AT_NO_SPACE]):
-        return SentencePiece(as_gemma, special_as_text, dummy_prefix="never")
+        return SentencePiece(config, special_as_text, dummy_prefix="never")
     if normalizers == [_PREPEND_METASPACE, _REPLACE_SPACES] and not pre_tokenizers:
-        return SentencePiece(as_gemma, special_as_text, dummy_prefix="always")
+        return SentencePiece(config, special_as_text, dummy_prefix="always")
     match pre_tokenizers:
         case [{"type": "Metaspace", "replacement": space, "split": False, "prepend_scheme": "first" | "always"}] if (
             space == METASPACE and not normalizers
         ):
-            return SentencePiece(as_gemma, special_as_text, dummy_prefix="if missing")
+            return SentencePiece(config, special_as_text, dummy_prefix="if missing")
     raise Unsafe("it treats spaces as none of Gemma, Llama 2 and Mistral do")
 
 
@@ -145,19 +144,25 @@ def _wordpiece(config: Config, normalizers: list[Config], pre_tokenizers: list[C
     is_berts = [step["type"] for step in normalizers] in ([], ["BertNormalizer"])
     if not is_berts or pre_tokenizers != [{"type": "BertPreTokenizer"}]:
         raise Unsafe("this WordPiece does not normalize and split as BERT does")
+    if config["model"]["unk_token"] not in config["model"]["vocab"]:
+        raise Unsafe("this WordPiece has no token for unknown words")
     in_added_tokens = _characters_of_added_tokens(config)
     punctuation = bytes(ord(mark) for mark in string.punctuation if mark not in in_added_tokens)
     boundaries = _around_white_space(in_added_tokens)
     boundaries.allow(punctuation, range(256))
     boundaries.allow(range(256), punctuation)
-    return CachedReference(config, boundaries)
+    return NormalizedWords(config, boundaries, WordPiece(config["model"]))
 
 
 def _unigram(config: Config, normalizers: list[Config], pre_tokenizers: list[Config]) -> FastEngine:
     tables = [hashlib.sha256(step.get("precompiled_charsmap", "").encode()).hexdigest() for step in normalizers]
     if tables not in ([], [_NMT_NFKC]) or pre_tokenizers != _METASPACE_PER_WORD:
         raise Unsafe("this Unigram does not normalize and split as T5 and XLM-R do")
-    return CachedReference(config, _around_white_space(_characters_of_added_tokens(config)))
+    model = config["model"]
+    # With positive scores, a run of unknown characters could win over the piece that spells it.
+    if model["unk_id"] is None or model["byte_fallback"] or max(score for _, score in model["vocab"]) > 0:
+        raise Unsafe("this Unigram does not treat unknown characters as T5 and XLM-R do")
+    return NormalizedWords(config, _around_white_space(_characters_of_added_tokens(config)), Unigram(model))
 
 
 def _around_white_space(in_added_tokens: set[str]) -> Boundaries:

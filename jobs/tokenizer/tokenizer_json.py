@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 Config = dict[str, Any]  # a tokenizer.json, or a part of one
+METASPACE = "\u2581"  # how SentencePiece writes a space
 _MODEL_SETTINGS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 
 
@@ -24,6 +25,11 @@ def without_vocabulary(config: Config) -> Any:
 def steps_in(part: Config | None, members: str) -> list[Config]:
     """A normalizer or a pre-tokenizer as a list of steps, whether it is null, one step or a `Sequence`."""
     return [] if part is None else list(part[members]) if part["type"] == "Sequence" else [part]
+
+
+def depends_on_neighbours(added_token: Config) -> bool:
+    """Whether a word that holds this added token may have other ids alone than within its text."""
+    return any(added_token[flag] for flag in ("single_word", "lstrip", "rstrip"))
 
 
 def read_config(data: bytes) -> Config | None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.jobs.annotate.signals.characters import BRACKET, DIGIT, OPENS, SPACE, TERMINAL
-from shardmill.jobs.annotate.signals.hashing import get
-from shardmill.jobs.text.compiled import inlined
+from shardmill.jobs.text.compiled import get, inlined
 
 FEWEST_CHUNKS, _LONGEST_CHUNK = 3, 1000  # in a line that counts. A chunk is what stands between white space
 LOREM_IPSUM, JAVASCRIPT, POLICY = 1, 2, 4  # kinds of phrase

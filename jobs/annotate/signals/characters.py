@@ -13,8 +13,7 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.formats.rows.signals import LATIN, NO_LETTERS
-from shardmill.jobs.annotate.signals.hashing import get
-from shardmill.jobs.text.compiled import compiled
+from shardmill.jobs.text.compiled import compiled, get
 
 # What the filters ask of a character. CONTENT makes a word more than punctuation, and OPENS lets it begin a sentence.
 # SPACE is 1, which some loops add up.

@@ -1,18 +1,12 @@
-"""What the compiled loops share: reading an array quickly, hashing, and sets of hashes with open addressing."""
+"""What the compiled loops share: hashing, and sets of hashes with open addressing."""
 
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.jobs.text.compiled import inlined
+from shardmill.jobs.text.compiled import get, inlined
 
 _MULTIPLIER = -0x61C8864680B583EB
 _LOW_HALF = (1 << 32) - 1
-
-
-@inlined
-def get(array: Array, index: int) -> int:
-    """An array's element. An unsigned index spares numba's test for a negative one."""
-    return array[np.uint64(index)]  # type: ignore[no-any-return]
 
 
 @inlined

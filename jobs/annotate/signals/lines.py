@@ -8,8 +8,8 @@ import numpy as np
 
 from shardmill.base.arrays import Array
 from shardmill.jobs.annotate.signals.characters import NEWLINE, SPACE, TERMINAL, VISIBLE, Characters
-from shardmill.jobs.annotate.signals.hashing import extend, get, slot_for
-from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.annotate.signals.hashing import extend, slot_for
+from shardmill.jobs.text.compiled import compiled, get, inlined
 
 _LONGEST_SHORT_LINE = 30
 _PARAGRAPH = 1 << 62  # starts the hash of a paragraph, which is that of its lines' hashes

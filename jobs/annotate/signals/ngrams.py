@@ -7,9 +7,9 @@ n - 1 words do. So the sizes are taken in rising order, and each looks only at t
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.jobs.annotate.signals.hashing import extend, get, slot_for
+from shardmill.jobs.annotate.signals.hashing import extend, slot_for
 from shardmill.jobs.annotate.signals.words import Words
-from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.text.compiled import compiled, get, inlined
 
 TOP_SIZES, DUPLICATE_SIZES = range(2, 5), range(5, 11)
 _FIRST, _FIRST_DUPLICATE, _STOP = TOP_SIZES.start, DUPLICATE_SIZES.start, DUPLICATE_SIZES.stop

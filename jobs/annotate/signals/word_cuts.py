@@ -36,8 +36,7 @@ from shardmill.jobs.annotate.signals.characters import (
     UPPER,
     Characters,
 )
-from shardmill.jobs.annotate.signals.hashing import get
-from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.text.compiled import compiled, get, inlined
 
 _POINT, _COMMA, _PLUS, _HYPHEN, _COLON, _SLASH, _AT, _APOSTROPHE, _UNDERSCORE = b".,+-:/@'_"
 _QUESTION_MARK, _HASH, _CURLY_APOSTROPHE = map(ord, "?#\u2019")

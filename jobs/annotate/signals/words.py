@@ -21,9 +21,9 @@ from shardmill.jobs.annotate.signals.c4 import (
     phrases_in,
 )
 from shardmill.jobs.annotate.signals.characters import CONTENT, CURLY, LETTER, LINE_BREAK, SPACE, TERMINAL, Characters
-from shardmill.jobs.annotate.signals.hashing import extend, get, hash_of
+from shardmill.jobs.annotate.signals.hashing import extend, hash_of
 from shardmill.jobs.annotate.signals.word_cuts import word_cuts
-from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.text.compiled import compiled, get, inlined
 
 MOST_HASHED = 1_000_000  # of a row's words. Gopher passes no row that has more than 125,000
 _BUFFERED = 256

@@ -75,6 +75,7 @@ def test_the_fast_engine_gives_the_references_ids_whole_and_in_pieces(fast_token
 
 def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
     rng = random.Random(special_as_text)
+    plain = tokenizer.choose_engine("reference", []).backend
     engine = tokenizer.choose_engine("auto", [], special_as_text)
     assert engine.fast, tokenizer.engine_reason
     assert engine.backend, "workers would need transformers"
@@ -88,7 +89,7 @@ def assert_the_references_ids(fast_tokenizer, tokenizer, special_as_text):
     names = sorted(tokenizer.reference.get_vocab())
     for name in [*rng.sample(names, 200), "<0x07>", "<|step_12|>", "rye", "c++", "C+\x00+", "E\u0301.", "-------"]:
         texts += [name, f"wheat{name}flour", f"q{name}q"]
-    if special_as_text and tokenizer._model_finds_special_tokens():  # test_special_text.py has the oracle for those
+    if special_as_text and engine.backend != plain:  # its tokens were renamed: test_special_text.py has the oracle
         texts = [any_of(tokenizer.special_ids).sub("", text) for text in texts]
     expected = partial(expected_ids, fast_tokenizer, eos=False, split_special_tokens=special_as_text)
     wanted = expected(texts)
