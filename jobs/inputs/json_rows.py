@@ -29,14 +29,19 @@ def read_json(piece: Piece, file: BinaryIO, head: bytes, reading: Reading) -> tu
         head = next(blocks, b"")
         blocks = chain([head], blocks)
     refuse_utf16(head, reading)
-    if reading.rows_field is not None or _NOT_LINES.match(head[:4096].removeprefix(_BOM)):
+    if reading.rows_field is not None or not is_json_lines(head):
         if piece.start:  # the plan took the file for JSON Lines and cut it, but the first piece must read it all
             return "item", iter(())
         rows = enumerate(streamed_rows(text_chunks(blocks, Reading()), reading.rows_field))
         return "item", batched((number, _as_row(value), size) for number, (value, size) in rows)
     if not piece.compression and reading.is_utf8:
         blocks = _lines_beginning_in(file, piece.start, piece.stop)
-    return "line", _line_batches(blocks)
+    return "line", line_batches(blocks)
+
+
+def is_json_lines(head: bytes) -> bool:
+    """Whether a JSON file that begins with these bytes has a row on each line."""
+    return not _NOT_LINES.match(head[:4096].removeprefix(_BOM))
 
 
 def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
@@ -56,7 +61,7 @@ def _lines_beginning_in(file: BinaryIO, start: int, stop: int) -> Iterator[bytes
         yield (block := rest_of_line + newline)
 
 
-def _line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
+def line_batches(blocks: Iterator[bytes]) -> Iterator[Batch]:
     """Parse blocks of bytes into lines. A line may span blocks, and one over the limit is rejected, not held."""
     count, partial_line, partial_size = 0, [b""], 0
     for block in chain(filter(None, blocks), [None]):

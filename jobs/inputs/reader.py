@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 from shardmill.base.heartbeat import heartbeat
 from shardmill.jobs.inputs.csv_rows import csv_rows
-from shardmill.jobs.inputs.json_rows import read_json
+from shardmill.jobs.inputs.json_rows import line_batches, read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
-from shardmill.jobs.inputs.streams import byte_blocks, check_head, text_chunks
+from shardmill.jobs.inputs.streams import blocks_of_part, byte_blocks, check_head, text_chunks
 from shardmill.jobs.inputs.text_rows import separated_rows, whole_text_row
 from shardmill.jobs.inputs.units import Piece
 from shardmill.storage.remote import RemoteFile
@@ -69,6 +69,9 @@ class PieceReader:
 
     def _batches(self, file: BinaryIO) -> Iterator[Batch]:
         piece, reading = self._piece, self._reading
+        if piece.part:
+            self.position = "line"
+            return line_batches(blocks_of_part(piece.part))
         head = file.read(4096)
         check_head(piece, head, reading)
 

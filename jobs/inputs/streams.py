@@ -2,23 +2,26 @@
 
 import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from isal import igzip, isal_zlib
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.base.errors import MachineError
 from shardmill.base.faults import raise_if_machine_fault
 from shardmill.jobs.inputs.rows import BATCH_BYTES, Reading, Unreadable
-from shardmill.jobs.inputs.units import Piece
+from shardmill.jobs.inputs.units import Part, Piece
+from shardmill.storage.folder import Folder
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 _MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz", b"BZh91AY": ".bz2"}
 
@@ -64,7 +67,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
     if compression == "zstd":
         stream = zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})  # for `zstd --long`
     else:
-        stream = {"gzip": gzip, "bz2": bz2, "xz": lzma}[compression].open(file)
+        stream = {"gzip": igzip, "bz2": bz2, "xz": lzma}[compression].open(file)
     parts: list[bytes] = []
     size, failure = 0, None
     try:
@@ -73,7 +76,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
             if (size := size + len(part)) >= BATCH_BYTES:
                 yield b"".join(parts)
                 parts, size = [], 0
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise_if_machine_fault(error)
         failure = str(error)
     if parts:
@@ -83,6 +86,18 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
             f"the {compression} data is cut or damaged ({failure or 'the file is empty'}), and the rest of the file "
             "is lost. The download is probably incomplete"
         )
+
+
+def blocks_of_part(part: Part) -> Iterator[bytes]:
+    """What `byte_blocks` would give of a file, for one of its parts."""
+    folder = Folder(part.folder)
+    data = folder.read(part.name) or b""
+    if xxh3_128_hexdigest(data) != part.checksum:  # it was not synced, so a power cut can tear it
+        folder.remove([part.name])
+        raise MachineError(f"The working file {folder / part.name} is damaged or missing, and must be made again.")
+    yield from byte_blocks(io.BytesIO(data), "zstd")
+    if part.failure:
+        raise Unreadable(part.failure)
 
 
 def refuse_utf16(head: bytes, reading: Reading) -> None:

@@ -16,6 +16,7 @@ from shardmill.storage.files import Source, is_local
 
 MIN_UNIT_BYTES = 1 << 20
 MAX_UNIT_BYTES = 256 << 20
+EXPANSION = 4  # about how many times its size a compressed file holds
 _MAX_UNIT_FILES = 2000
 _MIN_REMOTE_PARQUET_BYTES = 64 << 20  # each piece makes its own requests for the footer
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
@@ -54,6 +55,17 @@ def is_data(url: str, reading: Reading) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """Some whole lines of a large compressed file, which `jobs/rows/repacking.py` has stored by themselves."""
+
+    folder: str
+    name: str
+    size: int
+    checksum: str
+    failure: str  # why the file cannot be read beyond them, if it is cut or damaged there
+
+
+@dataclass(frozen=True, slots=True)
 class Piece:
     """The lines, row groups or gzip members of a file that begin within a range of its bytes."""
 
@@ -63,6 +75,7 @@ class Piece:
     start: int
     stop: int
     folder_fields: Fields = ()  # that its rows get from the folders that it lies in
+    part: Part | None = None  # which is then read in the file's place
 
     @property
     def is_last(self) -> bool:
@@ -110,7 +123,7 @@ def _pieces_in(source: Source, format_: InputFormat, compression: str | None, re
 
 
 def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
-    """Divide the sources into units of about one size, in order. A compressed file counts four times its bytes."""
+    """Divide the sources into units of about one size, in order."""
     target = unit_bytes(sum(source.size for source in sources))
     bundles: list[list[Piece]] = []
     room = 0
@@ -121,7 +134,7 @@ def cut(sources: list[Source], reading: Reading) -> list[RowUnit]:
         parts = _pieces_in(source, format_, compression, reading, target)
         fields = () if reading.as_written else reading.partitioning.fields_of(source.url)
         for start, stop in pairwise(source.size * part // parts for part in range(parts + 1)):
-            weight = (stop - start) * (4 if compression else 1)
+            weight = (stop - start) * (EXPANSION if compression else 1)
             if not bundles or parts > 1 or weight > room or len(bundles[-1]) == _MAX_UNIT_FILES:
                 bundles.append([])
                 room = target if parts == 1 else 0

@@ -18,6 +18,7 @@ from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.rows.first_rows import first_rows
 from shardmill.jobs.rows.named_fields import NamedFields
 from shardmill.jobs.rows.recipe import Recipe
+from shardmill.jobs.rows.repacking import with_large_files_in_parts
 from shardmill.jobs.rows.row_input import RowInput, Setting, Work
 from shardmill.jobs.rows.splitting import Splitting
 from shardmill.jobs.rows.work import RowWork
@@ -66,6 +67,9 @@ class FileInput(RowInput):
 
     def estimate(self, units: list[RowUnit], recipe: Recipe) -> dict[str, Any]:
         return estimate_files(units, recipe, self.reading)
+
+    def shared_out(self, units: list[RowUnit]) -> list[RowUnit]:
+        return with_large_files_in_parts(self._build, units, self.reading)
 
     def start_merge(self, schema: Schema, splits: list[str]) -> Merge:
         return Merge(self._build, schema, splits, self._read_as, self._found.copies)

@@ -113,6 +113,7 @@ class RowJob:
         if build.options.dry_run:
             return build.planned(len(units), input_.estimate(units, prepared.recipe) | _engine_of(prepared))
 
+        units = input_.shared_out(units)
         merge = input_.start_merge(prepared.recipe.schema | input_.splitting.columns, splits)
         for unit, receipt in self._receipts_within_limits(build, prepared, units):
             merge.add(unit.sources, receipt)

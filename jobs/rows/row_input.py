@@ -69,6 +69,10 @@ class RowInput(ABC):
     def estimate(self, units: list[RowUnit], recipe: Recipe) -> dict[str, Any]:
         """The plan of a dry run, which ends here."""
 
+    def shared_out(self, units: list[RowUnit]) -> list[RowUnit]:
+        """The same rows in more units, where it takes a stage to cut them so."""
+        return units
+
     @abstractmethod
     def start_merge(self, schema: Schema, splits: list[str]) -> Merge: ...
 
