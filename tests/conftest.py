@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import signal
+import tempfile
 
 import pytest
 
@@ -28,6 +29,9 @@ from tests import helpers
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), f"{helpers.ROOT}/tests/children"]))
 # The clusters' nodes read this cache too. Each would otherwise compile the shipped package's loops again.
 os.environ["NUMBA_CACHE_DIR"] = f"{helpers.ROOT}/.numba_cache"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # a run has one cache, so most tests find their tokenizer checked already
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["SHARDMILL_CACHE"] = _cache.name
 pytest_plugins = ["tests.cluster.fixtures", "tests.loaders.fixtures"]
 LONG_MODULES = ("tests.test_", "tests.cluster.", "tests.trainers.", "tests.loaders.test_", "tests.storage.")
 
@@ -84,6 +88,13 @@ def index_of(tmp_path):
         return shardmill.index(tar, out=tmp_path / "index", **helpers.HERE).path
 
     return run
+
+
+@pytest.fixture
+def unseen_tokenizers(monkeypatch, tmp_path):
+    """Makes every tokenizer new to the machine. Gives the folder in which they are then remembered."""
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/tokenizers"
 
 
 @pytest.fixture

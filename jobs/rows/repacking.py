@@ -8,7 +8,7 @@ the job, but it takes room and some time. It is therefore done only for a file t
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain
 from typing import BinaryIO
 
 import msgspec
@@ -53,10 +53,8 @@ def _parts_of(unit: RowUnit, receipt: Receipt) -> list[RowUnit]:
     if not parts:
         return [unit]
     # A piece's range says how much of the file it stands for. Only the last may reach the file's end.
-    bounds = pairwise([0, *(min(offset, whole.stop - 1) for offset in receipt.facts["offsets"][:-1]), whole.stop])
-    pieces = (
-        replace(whole, start=start, stop=stop, part=part) for (start, stop), part in zip(bounds, parts, strict=True)
-    )
+    bounds = [0, *(min(offset, whole.stop - 1) for offset in receipt.facts["offsets"][:-1]), whole.stop]
+    pieces = (replace(whole, start=bounds[n], stop=bounds[n + 1], part=part) for n, part in enumerate(parts))
     return [replace(unit, pieces=(piece,)) for piece in pieces]
 
 

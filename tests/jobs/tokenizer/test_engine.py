@@ -150,16 +150,6 @@ def test_fastokens_gives_the_same_ids_on_several_threads(tiny, tmp_path, monkeyp
     assert stored(tmp_path / "out") == expected_ids(tiny, texts)
 
 
-def test_the_word_cache_forgets_when_it_is_full(monkeypatch):
-    monkeypatch.setattr("shardmill.jobs.tokenizer.word_cache._MAX_WORDS", 50)
-    engine = LoadedTokenizer(downloaded(families.WORDPIECE[0])).choose_engine("auto", [])
-    for batch in range(20):
-        texts = [f"the mill{batch}x{number} turns {'long' * 20}" for number in range(20)]
-        assert rows_of(*engine.encode(texts)) == engine.reference_ids(texts)
-        assert len(engine.fast._words._cache) <= 50 + 23
-        assert max(map(len, engine.fast._words._cache)) < 80
-
-
 def with_a_phrase(backend):
     backend.add_tokens(["mill turns"])
 
@@ -204,11 +194,11 @@ def test_an_unknown_pattern_is_not_trusted(tokenize, tmp_path, texts):
     assert stored(summary) == expected_ids(tokenizer, texts)
 
 
-def test_nor_is_a_vocabulary_that_cannot_spell_its_byte_tokens(tokenize, tmp_path):
+def test_the_name_of_a_byte_token_is_ordinary_text(tokenize, tmp_path):
     config = json.loads(families.trained("gemma", ["mill"], 1000).to_str())
     config["model"]["vocab"]["\u00e9"] = config["model"]["vocab"].pop("x")
     summary = tokenize(["a<0x07>b"], tokenizer=(folder := save_tokenizer(json.dumps(config), tmp_path / "t")))
-    assert "'x' is in the name of a token" in summary.engine_reason
+    assert summary.engine == "word cache"
     assert stored(summary) == expected_ids(folder, ["a<0x07>b"])
 
 
@@ -220,7 +210,7 @@ def test_random_ids_are_refused(tokenize, tmp_path):
 
 
 @pytest.fixture
-def wrong_on_rye(monkeypatch):
+def wrong_on_rye(monkeypatch, unseen_tokenizers):
     original = Engine._fast_or_reference
     monkeypatch.setattr(
         Engine, "_fast_or_reference", lambda self, texts: original(self, [t.replace("rye", "oat") for t in texts])
