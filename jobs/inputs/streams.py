@@ -76,7 +76,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
             if (size := size + len(part)) >= BATCH_BYTES:
                 yield b"".join(parts)
                 parts, size = [], 0
-    except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, isal_zlib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
         raise_if_machine_fault(error)
         failure = str(error)
     if parts:

@@ -27,7 +27,7 @@ class LoadedTokenizer:
 
     def __init__(self, name: Location, trust_remote_code: bool = False, as_saved: bool | None = False) -> None:
         """With `as_saved` None, tokenizer.json is run as written only if AutoTokenizer differs from it in a step."""
-        name = os.path.expanduser(name)
+        self._name = name = os.path.expanduser(name)
         self._memo = Memo(name, as_saved, is_enabled=not trust_remote_code)  # such code may read anything
         found: Inspection | None = self._memo.recall("inspection")
         if found is None:
@@ -46,7 +46,7 @@ class LoadedTokenizer:
     def reference(self) -> Any:
         if self.as_saved:
             return open_from_files(self._found.files, trust_remote_code=False)
-        return open_reference(self.vocabulary.name, trust_remote_code=False)
+        return open_reference(self._name, trust_remote_code=False)
 
     @property
     def engine(self) -> Engine:

@@ -41,7 +41,7 @@ class Trial:
 
     def run(self, choice: EngineChoice, first_texts: list[str], for_masks: bool) -> Verdict:
         texts = [text[:_FIRST_CHARACTERS] for text in first_texts] + probes(list(self.inspection.added_tokens))
-        config = self.plain.backend and msgspec.json.decode(self.plain.backend)
+        config = msgspec.json.decode(self.plain.backend) if self.plain.backend else None
         finds_special_tokens = self.special_as_text and model_finds_special_tokens(self.inspection, self.reference)
         aliased = renamed(config, aliases_of(config)) if config and finds_special_tokens else None
         try:

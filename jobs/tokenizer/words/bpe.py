@@ -30,7 +30,7 @@ class Bpe(Lazy):
         triples = (ids[token] for left, right in merges for token in (left, right, left + right))
         self._merges = np.fromiter(triples, np.int32, 3 * len(merges)).reshape(-1, 3)
 
-        plain, unsure, as_text = {}, {}, {}
+        plain, unsure, as_text = (dict[bytes, int]() for _ in range(3))
         for token in config["added_tokens"]:
             content = token["content"]
             if special_as_text and token["special"]:

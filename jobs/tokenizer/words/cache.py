@@ -11,14 +11,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardmill.base.arrays import Array, Lazy, offsets_of, ranges
+from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.jobs.text.compiled import compiled, get, inlined
 
 # Takes words as their UTF-8 end to end and their offsets in that. Gives their ids end to end, and each word's count.
 EncodeWords = Callable[[Array, Array], tuple[Array, Array]]
-_SLOT_BITS = 21
-_MOST_WORDS, _MOST_BYTES = 1 << _SLOT_BITS - 1, 16 << 20
-_WORDS_AT_ONCE = 1 << 16
+_FEWEST_SLOTS, _MOST_SLOTS = 1 << 12, 1 << 21  # a small job is spared the time to clear a large table
+_MOST_BYTES = 16 << 20  # of the words
 _MULTIPLIER = -0x61C8864680B583EB
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(8)] + [-1])  # masks, by the number of bytes
 _PADDING = 8  # so that eight bytes, or four ids, can be read at any place
@@ -41,13 +40,13 @@ class Boundaries:
 
     def cut(self, data: Array, text_offsets: Array) -> tuple[Array, Array]:
         """The offsets of the words of some texts that lie end to end, and the offsets of the texts among the words."""
-        word_offsets, first_words = np.empty(len(data) + 1, np.uint32), np.empty_like(text_offsets)
+        word_offsets, first_words = np.empty(len(data) + 1, np.int64), np.empty_like(text_offsets)
         _cut(data, text_offsets, self._is_allowed.flatten(), word_offsets, first_words)
         return word_offsets[: first_words[-1] + 1], first_words
 
 
 class WordCache(Lazy):
-    """The ids of the words that this process has seen. The cache is emptied when it is full."""
+    """The ids of the words that this process has seen. A full cache is replaced by an empty one, larger up to a limit."""
 
     def __init__(self, boundaries: Boundaries) -> None:
         self._boundaries = boundaries
@@ -58,18 +57,20 @@ class WordCache(Lazy):
         data = np.frombuffer(b"".join([*encoded, bytes(_PADDING)]), np.uint8)
         word_offsets, first_words = self._boundaries.cut(data, offsets_of(list(map(len, encoded))))
         parts, id_offsets = [], np.zeros(len(word_offsets), np.int64)
-        for first, stop in ranges(0, len(word_offsets) - 1, _WORDS_AT_ONCE):
+        first = 0
+        while first < len(word_offsets) - 1:
             store = self._store
             del self._store  # an error would leave words in it without their ids
-            entries = store.entries_of(data, word_offsets[first : stop + 1], encode_new)
-            parts.append(_gather(entries, store.ids, store.id_offsets, id_offsets[first : stop + 1]))
-            if not store.is_full:
-                self._store = store
+            block = slice(first, first + store.words_at_once + 1)
+            entries = store.entries_of(data, word_offsets[block], encode_new)
+            parts.append(_gather(entries, store.ids, store.id_offsets, id_offsets[block]))
+            self._store = _Store(min(8 * store.slots, _MOST_SLOTS)) if store.is_full else store
+            first += len(entries)
         return np.concatenate([np.empty(0, np.uint32), *parts]), np.diff(id_offsets[first_words])
 
     @cached_property
     def _store(self) -> "_Store":
-        return _Store()
+        return _Store(_FEWEST_SLOTS)
 
 
 class _Store:
@@ -78,22 +79,23 @@ class _Store:
     A slot holds a key, and then a word's length and entry. The key of a word of up to eight bytes is the word itself.
     """
 
-    def __init__(self) -> None:
-        self.count, self._slots = 0, np.zeros(2 << _SLOT_BITS, np.int64)
+    def __init__(self, slots: int) -> None:
+        self.slots, self.words_at_once, self.count = slots, slots // 16, 0
+        self._table = np.zeros(2 * slots, np.int64)
         self._words, self.ids = np.empty(0, np.uint8), np.empty(0, np.uint32)
-        self._word_offsets, self.id_offsets = (np.zeros(_MOST_WORDS + _WORDS_AT_ONCE + 1, np.uint32) for _ in range(2))
+        self._word_offsets, self.id_offsets = np.zeros((2, slots // 2 + self.words_at_once + 1), np.int32)
 
     @property
     def is_full(self) -> bool:
-        return bool(self.count > _MOST_WORDS or self._word_offsets[self.count] > _MOST_BYTES)
+        return bool(self.count > self.slots // 2 or self._word_offsets[self.count] > _MOST_BYTES)
 
     def entries_of(self, data: Array, offsets: Array, encode_new: EncodeWords) -> Array:
         """The entry of each word. New words get one, with their ids."""
-        known, entries = self.count, np.empty(len(offsets) - 1, np.uint32)
+        known, entries = self.count, np.empty(len(offsets) - 1, np.int32)
         bytes_held, ids_held = int(self._word_offsets[known]), int(self.id_offsets[known])
         words = self._words = _with_room(self._words, bytes_held, int(offsets[-1] - offsets[0]))
         self.count = _look_up(
-            data, _eights(data), offsets, self._slots, words, _eights(words), self._word_offsets, known, entries
+            data, _eights(data), offsets, self._table, words, _eights(words), self._word_offsets, known, entries
         )
         if self.count > known:
             ids, lengths = encode_new(words, self._word_offsets[known : self.count + 1].astype(np.int64))
@@ -144,21 +146,20 @@ def _look_up(
 ) -> int:
     """Find each word's entry, or append the word to the `count` that are stored. Gives the number of entries."""
     for word in range(len(entries)):
-        start = np.int64(offsets[word])
-        length = np.int64(offsets[word + 1]) - start
+        start, length = offsets[word], offsets[word + 1] - offsets[word]
         key = _piece(eights, start, length)
         for done in range(8, length, 8):
             key = (key ^ key >> 29) * _MULTIPLIER + _piece(eights, start + done, length - done)
-        slot = (key ^ key >> 29) * _MULTIPLIER >> 64 - _SLOT_BITS
+        slot = (key ^ key >> 29) * _MULTIPLIER >> 40
         while True:
-            slot &= (1 << _SLOT_BITS) - 1
+            slot &= len(slots) // 2 - 1
             stored = get(slots, 2 * slot + 1)
             if get(slots, 2 * slot) == key and stored >> 32 == length:
                 entry = stored & _LOW_HALF
                 if length <= 8 or _are_equal(eights, start, eights_of_words, get(word_offsets, entry), length):
                     break
             if not stored:
-                entry, end = count, np.int64(get(word_offsets, count))
+                entry, end = count, get(word_offsets, count)
                 for at in range(length):
                     words[np.uint64(end + at)] = get(data, start + at)
                 slots[2 * slot], slots[2 * slot + 1] = key, length << 32 | entry
@@ -189,11 +190,11 @@ def _gather(entries: Array, stored: Array, stored_offsets: Array, offsets: Array
     """The ids of some entries, end to end. Their `offsets` are filled in, going on from the first."""
     total = 0
     for word in range(len(entries)):
-        total += np.int64(get(stored_offsets, entries[word] + 1)) - get(stored_offsets, entries[word])
+        total += get(stored_offsets, entries[word] + 1) - get(stored_offsets, entries[word])
         offsets[word + 1] = offsets[0] + total
     ids = np.empty(total + _PADDING, np.uint32)
     for word in range(len(entries)):
-        source, target = np.int64(get(stored_offsets, entries[word])), offsets[word] - offsets[0]
+        source, target = get(stored_offsets, entries[word]), offsets[word] - offsets[0]
         for each in range(4):  # most words have fewer, and the next word overwrites the rest. That spares a branch
             ids[np.uint64(target + each)] = get(stored, source + each)
         for each in range(4, offsets[word + 1] - offsets[word]):

@@ -181,7 +181,7 @@ def test_other_pipelines_use_the_reference_and_say_why(tokenize, tmp_path, name,
 
 
 def test_a_sentencepiece_that_takes_whole_words_unmerged_is_not_trusted(tokenize, tmp_path):
-    config = json.loads(families.trained("gemma", ["mill"], 1000).to_str())
+    config = json.loads(families.trained("gemma", ["a mill"], 1000).to_str())
     config["model"]["ignore_merges"] = True
     summary = tokenize(["mill"], tokenizer=save_tokenizer(json.dumps(config), tmp_path / "t"))
     assert "other ways than by merging" in summary.engine_reason
@@ -195,7 +195,7 @@ def test_an_unknown_pattern_is_not_trusted(tokenize, tmp_path, texts):
 
 
 def test_the_name_of_a_byte_token_is_ordinary_text(tokenize, tmp_path):
-    config = json.loads(families.trained("gemma", ["mill"], 1000).to_str())
+    config = json.loads(families.trained("gemma", ["a mill"], 1000).to_str())
     config["model"]["vocab"]["\u00e9"] = config["model"]["vocab"].pop("x")
     summary = tokenize(["a<0x07>b"], tokenizer=(folder := save_tokenizer(json.dumps(config), tmp_path / "t")))
     assert summary.engine == "word cache"
@@ -226,7 +226,7 @@ def test_a_difference_on_the_first_documents_falls_back(tokenize, tiny, wrong_on
 @pytest.mark.parametrize("family", ["llama3", "digits", "gemma", families.WORDPIECE[0], families.UNIGRAM[0]])
 def test_the_audit_fails_a_job_on_a_later_difference(tokenize, wrong_on_rye, family, tmp_path):
     folder = (
-        downloaded(family) if "/" in family else save_tokenizer(families.trained(family, ["a"], 1000), tmp_path / "t")
+        downloaded(family) if "/" in family else save_tokenizer(families.trained(family, ["a b"], 1000), tmp_path / "t")
     )
     with pytest.raises(ShardmillError, match="--engine reference"):
         tokenize(["wheat"] * 100 + [f"rye {n}" for n in range(8000)], tokenizer=folder, eos=False)

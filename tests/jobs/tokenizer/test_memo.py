@@ -45,9 +45,9 @@ def lowercase(folder):
 
 @pytest.mark.parametrize("family", ["llama3", "digits", "llama2"])
 def test_a_second_job_writes_the_same_bytes_without_transformers(tokenize, tmp_path, texts, loads, family):
-    folder, source = save_tokenizer(families.trained(family, texts, 700), tmp_path / "t"), tmp_path / "a.jsonl"
+    folder, source = save_tokenizer(families.trained(family, texts, 1500), tmp_path / "t"), tmp_path / "a.jsonl"
     first = tokenize(write_texts(source, texts), "first", tokenizer=folder, eos_token="<s>")
-    assert first.engine != "reference"
+    assert first.engine != "reference", first.engine_reason
     loads.clear()
     second = tokenize(source, "second", tokenizer=folder, eos_token="<s>")
     assert not loads
@@ -60,6 +60,8 @@ def test_a_hub_name_follows_its_branch_and_imports_no_transformers_when_that_has
     (repository / "refs").mkdir()
     old, new = (save_tokenizer(train_bpe(), repository / "snapshots" / commit) for commit in commits)
     lowercase(new)
+    for folder in (old, new):
+        (folder / "config.json").write_text("{}")
     script = f"""
 import pathlib, shardmill, sys
 def run(commit, out):

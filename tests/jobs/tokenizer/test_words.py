@@ -167,13 +167,13 @@ def test_ordinary_text_of_many_scripts_needs_no_reference(name):
 
 
 def test_the_cache_tells_long_and_similar_words_apart_and_forgets_when_it_is_full(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_WORDS", 300)
-    monkeypatch.setattr(cache, "_WORDS_AT_ONCE", 70)
+    monkeypatch.setattr(cache, "_FEWEST_SLOTS", 64)
+    monkeypatch.setattr(cache, "_MOST_SLOTS", 512)
     engine, rng = engine_of(spelling_out(families.WORDPIECE[0], clean_text=False)), random.Random(0)
     for _ in range(20):
         words = ["a" * rng.randrange(20) + end for end in strings(rng, "1\x00e", 200, 4)]
         assert_exact(engine, [" ".join(rng.choices(words, k=rng.randrange(30))) for _ in range(30)])
-        assert engine.fast._words._store.count <= 300
+        assert engine.fast._words._store.count <= 256
 
 
 def test_words_whose_keys_collide_are_still_told_apart():
@@ -188,7 +188,7 @@ def test_words_whose_keys_collide_are_still_told_apart():
             break
     texts = [(head.to_bytes(8, "little") + end).decode() for head, end in zip(heads, (bytes(8), tail), strict=True)]
     words.encode(texts, lambda data, offsets: engine.encode(["a"] * (len(offsets) - 1)))
-    assert len(set(words._store._slots[::2].tolist()) - {0}) == 1
+    assert len(set(words._store._table[::2].tolist()) - {0}) == 1
     assert words._store.count == 2
 
 
