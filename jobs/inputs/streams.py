@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from isal import igzip, isal_zlib
+from isal import igzip
+from isal.igzip_lib import IsalError
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.errors import MachineError
@@ -76,7 +77,7 @@ def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
             if (size := size + len(part)) >= BATCH_BYTES:
                 yield b"".join(parts)
                 parts, size = [], 0
-    except (EOFError, OSError, isal_zlib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, IsalError, lzma.LZMAError, zstd.ZstdError) as error:  # type: ignore[misc]
         raise_if_machine_fault(error)
         failure = str(error)
     if parts:

@@ -9,6 +9,7 @@ from benchmarks import (
     checksums,
     choosing,
     classifiers,
+    compressed,
     fine_tuning,
     images,
     large_index,
@@ -32,7 +33,8 @@ from benchmarks.measure import CORES, ROOT, Bench
 
 ALL = [
     *(text.datatrove, text.against_first_release, text.keeping, text.steady),
-    *(text.growth, text.long_file, text.start_up, sessions.session, checksums.checksums),
+    *(text.growth, text.long_file, text.start_up, text.seen_before, compressed.compressed),
+    *(sessions.session, checksums.checksums),
     *(model_families.model_families, model_families.code_points, model_families.whole_corpus),
     *(loading.windows, loading.export, images.scan, images.decode, images.embed, large_index.large_index),
     *(text_export.text_export, text_export.text_export_memory),
@@ -45,20 +47,23 @@ ALL = [
     *(warc.warc_reading, warc.warc_tokenizing),
     retokenizing.retokenizing,
 ]
+_ONE_FAMILY = "Of those that take each tokenizer in turn, code_points:gemma3 takes one"
 
 if __name__ == "__main__":
     known = {function.__name__: function for function in ALL}
     parser = argparse.ArgumentParser(prog="scripts/bench")
     parser.add_argument("folder", type=Path, help="holds jsonl/*.jsonl, with a `text` field, prose/ and tars/*.tar")
-    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
+    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}. {_ONE_FAMILY}")
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="their environment")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(known):
+    if unknown := {name.partition(":")[0] for name in arguments.names} - set(known):
         parser.error(f"there is no benchmark {min(unknown)}")
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     for part in ("cluster", "jobs", "loaders", "src"):  # as an install does
         compileall.compile_dir(ROOT / part, quiet=1)
     print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}")
-    for name in arguments.names or known:
+    for name, _, family in (each.partition(":") for each in arguments.names or known):
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-            known[name](Bench(arguments.folder.resolve(), Path(scratch), arguments.peers.absolute()))
+            os.environ["SHARDMILL_CACHE"] = f"{scratch}/cache"
+            bench = Bench(arguments.folder.resolve(), Path(scratch), arguments.peers.absolute())
+            known[name](bench, *([(family,)] if family else []))

@@ -39,6 +39,13 @@ class Bench:
         subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
         return files
 
+    @property
+    def gemma3(self) -> Path:
+        """The folder of Gemma 3's tokenizer, which the Hub gives only to those who have accepted its licence."""
+        if not (folder := self.corpus / "gemma3").is_dir():
+            sys.exit(f"Put Gemma 3's tokenizer.json and tokenizer_config.json into {folder}.")
+        return folder
+
     def checkout(self, commit: str) -> Path:
         """The folder of an earlier commit of this repository, compiled as an install would be."""
         archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True, check=True).stdout

@@ -13,10 +13,9 @@ from tests import families
 from tests.helpers import save_tokenizer
 
 # Those that can be had are the real ones. The others get a vocabulary that is trained on a part of the corpus.
-_TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma": 5, "mistral-v1": 5}
+_TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma3": 18, "mistral-v1": 18}
 _BERT, (_T5, _XLM_R) = families.WORDPIECE[0], families.UNIGRAM
-_GEMMA_ON_MISTRALS = "gemma-on-mistrals-vocabulary"  # SentencePiece trained that one, as it did Gemma's own
-_TARGETS |= {_GEMMA_ON_MISTRALS: 5, _BERT: 3, _T5: 2, _XLM_R: 2}
+_TARGETS |= {_BERT: 20, _T5: 7, _XLM_R: 7}
 _EOS_OF_THE_HUBS = {GPT2: "<|endoftext|>", _BERT: "[SEP]", _T5: "</s>", _XLM_R: "</s>"}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRAINED_SIZE, _TRAINED_ON_ONE_IN = 64_000, 30
@@ -29,17 +28,14 @@ def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
 
     if name in _EOS_OF_THE_HUBS:
         return name, _EOS_OF_THE_HUBS[name]
+    if name == "gemma3":
+        return bench.gemma3, "<eos>"
     folder = bench.scratch / name
     if name in ("tekken", "mistral-v1", "smollm2"):
         given = _SMOLLM2 if name == "smollm2" else families.save_mistrals(bench.scratch / f"{name} files", name)
         loaded = LoadedTokenizer(given, as_saved=None)
         eos = loaded.reference.eos_token
         return save_tokenizer(loaded.engine.backend, folder, eos_token=eos, bos_token=None), eos
-    if name == _GEMMA_ON_MISTRALS:
-        mistral = LoadedTokenizer(families.save_mistrals(bench.scratch / f"{name} files", "mistral-v1")).reference
-        backend = mistral.backend_tokenizer
-        backend.normalizer, backend.pre_tokenizer = families.pipeline("gemma")
-        return save_tokenizer(backend, folder, eos_token=mistral.eos_token, bos_token=None), mistral.eos_token
     texts = islice(texts_of(bench.files("jsonl")), 0, None, _TRAINED_ON_ONE_IN)
     return save_tokenizer(families.trained(name, texts, _TRAINED_SIZE), folder), families.EOS
 
@@ -47,7 +43,7 @@ def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
 def model_families(bench: Bench, names: tuple[str, ...] = tuple(_TARGETS)) -> None:
     for name in names:
         tokenizer, eos = _tokenizer(bench, name)
-        against_datatrove(bench, bench.files("jsonl")[0].parent, str(tokenizer), eos, least=_TARGETS[name], runs=1)
+        against_datatrove(bench, str(tokenizer), eos, least=_TARGETS[name])
 
 
 def _differing_code_points(tokenizer: Path | str, part: int) -> list[int]:
@@ -67,7 +63,7 @@ def _differing_code_points(tokenizer: Path | str, part: int) -> list[int]:
 
 
 def code_points(
-    bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma", "mistral-v1", _BERT, _T5, _XLM_R)
+    bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma3", "mistral-v1", _BERT, _T5, _XLM_R)
 ) -> None:
     for name in names:
         if name in families.BYTE_LEVEL:

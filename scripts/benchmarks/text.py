@@ -6,11 +6,14 @@ import re
 import shutil
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
+
+import numpy as np
 
 import shardmill
 from benchmarks.measure import (
@@ -28,8 +31,9 @@ from benchmarks.measure import (
     watched,
     with_code_of,
 )
+from shardmill.storage.page_ring import cache_folder
 
-_FIRST_RELEASE = "c823ade"
+_FIRST_RELEASE, _SECOND_RELEASE = "c823ade", "0090a47"
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
 _LEAST_BYTES_OF_IDS = 1 << 20  # a unit's other arrays are far smaller
 
@@ -53,28 +57,46 @@ def _tokenize(bench: Bench, source: Path, tokenizer: str = GPT2) -> list[str]:
     return cli("tokenize", source, "--tokenizer", tokenizer, "--out", bench.scratch / "out")
 
 
-def against_datatrove(bench: Bench, source: Path, tokenizer: str, eos: str, least: float, runs: int) -> None:
-    def ours() -> float:
-        return seconds(partial(quietly, [*_tokenize(bench, source, tokenizer), "--eos-token", eos]))
+def _forget_tokenizers() -> None:
+    shutil.rmtree(Path(cache_folder(), "tokenizers"), ignore_errors=True)
 
-    quietly([*_tokenize(bench, source, tokenizer), "--eos-token", eos, "--dry-run"])  # downloads the tokenizer
-    before = [ours() for _ in range(runs)]
-    shutil.rmtree(bench.scratch / "peer", ignore_errors=True)  # or datatrove would resume
+
+def against_datatrove(bench: Bench, tokenizer: str, eos: str, least: float | None) -> None:
+    """The median of three jobs with a tokenizer that has been seen before, of which one runs after datatrove."""
+    source, peer = bench.files("jsonl")[0].parent, bench.scratch / "peer"
+
+    def ours(*flags: str) -> float:
+        return seconds(partial(quietly, [*_tokenize(bench, source, tokenizer), "--eos-token", eos, *flags]))
+
+    ours("--dry-run")  # this downloads the tokenizer, and compiles the loops
+    _forget_tokenizers()
+    first, times = ours(), [ours(), ours()]
+    shutil.rmtree(peer, ignore_errors=True)  # or datatrove would resume
     its_name = os.path.join(tokenizer, "tokenizer.json") if os.path.isdir(tokenizer) else tokenizer
-    theirs = seconds(partial(quietly, bench.peer("datatrove", source, its_name, eos, bench.scratch / "peer", CORES)))
-    own = statistics.median([*before, *(ours() for _ in range(runs))])
-    size = sum(path.stat().st_size for path in source.iterdir()) / 1e6
-    report(
-        f"tokenize against datatrove, {os.path.basename(tokenizer)}",
-        theirs / own,
-        "times",
-        f"{own:.1f} s, {theirs:.1f} s, {size:,.0f} MB",
-        least,
-    )
+    theirs = seconds(partial(quietly, bench.peer("datatrove", source, its_name, eos, peer, CORES)))
+    own = statistics.median([*times, ours()])
+    detail = f"{own:.1f} s, {theirs:.1f} s; the first job {first:.1f} s"
+    report(f"tokenize against datatrove, {os.path.basename(tokenizer)}", theirs / own, "times", detail, least)
+    ours("--special-as-tokens", "--no-bos", "--val-ratio", "0")
+    _report_other_ids(bench.scratch / "out", peer)
+
+
+def _report_other_ids(out: Path, peer: Path) -> None:
+    """datatrove runs the `tokenizers` library. It writes each task's ids end to end, with the documents' ends."""
+    from shardmill.loaders import TokenDocuments
+
+    theirs: Counter[int] = Counter()
+    for path in peer.glob("*.ds"):
+        ends = np.fromfile(f"{path}.index", "<u8").astype(np.int64)
+        ids = np.memmap(path, f"<u{path.stat().st_size // ends[-1]}", "r")
+        theirs.update(hash(document.astype(np.int64).tobytes()) for document in np.split(ids, ends[:-1]))
+    own = Counter(hash(np.asarray(document, np.int64).tobytes()) for document in TokenDocuments(out))
+    detail = f"of {own.total():,}, and it has {theirs.total():,}"
+    report("  documents with other ids than it gives", (own - theirs).total(), "", detail, most=0)
 
 
 def datatrove(bench: Bench) -> None:
-    against_datatrove(bench, bench.files("jsonl")[0].parent, GPT2, "<|endoftext|>", least=50, runs=3)
+    against_datatrove(bench, GPT2, "<|endoftext|>", least=45)
 
 
 def against_first_release(bench: Bench) -> None:
@@ -255,3 +277,28 @@ def start_up(bench: Bench) -> None:
     report("--help", helping, "s", most=0.3)
     report("info", informing, "s", most=0.5)
     report("tokenize on 1,000 documents", whole, "s")
+
+
+def seen_before(bench: Bench) -> None:
+    """One document without Ray, against the release that loaded and probed the tokenizer for each job."""
+    write_jsonl(source := bench.scratch / "in", islice(texts_of(bench.files("jsonl")), 1), parts=1)
+    released = bench.checkout(_SECOND_RELEASE)
+
+    def job(root: Path, tokenizer: str, is_first: bool = False) -> None:
+        if is_first:
+            _forget_tokenizers()
+        quietly(with_code_of(root, [*_tokenize(bench, source, tokenizer), "--workers", "0", "--val-ratio", "0"]))
+
+    for tokenizer in (GPT2, str(bench.gemma3)):
+        job(ROOT, tokenizer)
+        jobs = partial(job, ROOT, tokenizer, True), partial(job, ROOT, tokenizer), partial(job, released, tokenizer)
+        first, second, old = alternating(*jobs, rounds=3)
+        detail = f"{second:.2f} s, {old:.2f} s; the first job {first:.2f} s"
+        name = os.path.basename(tokenizer)
+        report(f"one document with {name}, against {_SECOND_RELEASE}", 100 * second / old, "%", detail, most=100 / 3)
+    _forget_tokenizers()
+    for what in ("the first job", "the second"):
+        usage = watched(_tokenize(bench, bench.files("jsonl")[0].parent, str(bench.gemma3)))
+        report(
+            f"the driver's memory with gemma3, {what}", usage.driver, "MB", f"a worker {usage.worker:.0f}", most=1000
+        )
