@@ -26,7 +26,7 @@ from shardmill.jobs.inputs.units import EXPANSION, Part, Piece, RowUnit, unit_by
 _LEAST_FILE_BYTES = 32 << 20
 _LEAST_SHARE = 1 / 16  # of the input
 _MOST_PART_BYTES = 64 << 20  # a part is held in memory
-_LEVEL = -1  # of zstd. This keeps up with gzip's decompression
+_LEVEL, _THREADS = -5, 2  # of zstd, which then keeps up with the decompression
 
 
 def with_large_files_in_parts(build: Build, units: list[RowUnit], reading: Reading) -> list[RowUnit]:
@@ -70,10 +70,10 @@ class _Repacking:
         [piece] = unit.pieces
         storing: list[Future[Part]] = []
         offsets = []
-        with piece.source.open(block_size=16 << 20) as file, ThreadPoolExecutor(1) as background:
+        with piece.source.open(block_size=16 << 20) as file, ThreadPoolExecutor(_THREADS) as background:
             for blocks, failure in self._cut(piece, file):
-                if storing:
-                    storing[-1].result()
+                if len(storing) >= _THREADS:
+                    storing[-_THREADS].result()
                 storing.append(background.submit(self._store, blocks, failure))
                 offsets.append(file.tell())
         parts = [each.result() for each in storing]

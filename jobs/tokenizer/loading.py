@@ -46,7 +46,7 @@ class LoadedTokenizer:
     def reference(self) -> Any:
         if self.as_saved:
             return open_from_files(self._found.files, trust_remote_code=False)
-        return open_reference(self._name, trust_remote_code=False)
+        return open_reference(self._name, self._plain_engine.trust_remote_code)
 
     @property
     def engine(self) -> Engine:
@@ -70,6 +70,7 @@ class LoadedTokenizer:
         label = "engine", choice, special_as_text, for_masks
         if (verdict := self._memo.recall(*label)) is None:
             trial = Trial(self._found, self.reference, self._plain_engine, special_as_text)
+            del self.reference  # so that the trial can free it
             if (verdict := trial.run(choice, first_texts, for_masks)).holds_for_other_texts:
                 self._memo.keep(verdict, *label)
         self._verdict = verdict

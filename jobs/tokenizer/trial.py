@@ -32,7 +32,7 @@ class Verdict:
 
 @dataclass
 class Trial:
-    """Compares the engines with the `reference` of transformers. `plain` is the engine that runs its backend."""
+    """Compares the engines with the `reference` of transformers, once. `plain` is the engine that runs its backend."""
 
     inspection: Inspection
     reference: Any
@@ -42,8 +42,8 @@ class Trial:
     def run(self, choice: EngineChoice, first_texts: list[str], for_masks: bool) -> Verdict:
         texts = [text[:_FIRST_CHARACTERS] for text in first_texts] + probes(list(self.inspection.added_tokens))
         config = msgspec.json.decode(self.plain.backend) if self.plain.backend else None
-        finds_special_tokens = self.special_as_text and model_finds_special_tokens(self.inspection, self.reference)
-        aliased = renamed(config, aliases_of(config)) if config and finds_special_tokens else None
+        finds_special_tokens = self._model_finds_special_tokens()
+        aliased = renamed(config, aliases_of(config)) if config and self.special_as_text and finds_special_tokens else None
         try:
             fast, reason = self._fast_candidate(aliased or config, choice, for_masks), None
         except Unsafe as unsafe:
@@ -54,10 +54,11 @@ class Trial:
                 background.submit(fast.warm)  # a failure shows again when it encodes
             expected = ids_of(self.reference, texts, self.special_as_text)
             self._refuse_other_ids_than_the_files(dict(zip(texts, expected, strict=True)))
+            del self.reference  # the workers' copy can then have its memory
             engine = self._reference_for_workers(texts, expected)
         if engine.backend is None:
-            injects = model_finds_special_tokens(self.inspection, self.reference)
-            return Verdict(engine, reason or "its pipeline does not survive being saved and loaded", injects)
+            reason = reason or "its pipeline does not survive being saved and loaded"
+            return Verdict(engine, reason, injects_special_tokens=finds_special_tokens)
         if aliased:
             engine = replace(engine, backend=as_json(aliased))
             expected = engine.reference_ids(texts)
@@ -66,6 +67,14 @@ class Trial:
             engine.fast = None
             return Verdict(engine, f"the fast engine {difference}")
         return Verdict(engine, reason, holds_for_other_texts=not self.inspection.may_depart_from_the_file)
+
+    def _model_finds_special_tokens(self) -> bool:
+        """Whether a special token's text becomes that token in spite of `split_special_tokens`, as with Unigram."""
+        return any(
+            id_ in ids_of(self.reference, [f"{token} a{token}b {token}"], special_as_text=True)[0]
+            for token, id_ in self.inspection.special_ids.items()
+            if id_ != self.reference.unk_token_id  # which the characters of its name may rightly give
+        )
 
     def _fast_candidate(self, config: Config | None, choice: EngineChoice, for_masks: bool) -> FastEngine:
         """The fast engine to try. Raises `Unsafe`, with the reason, if there is none."""
@@ -98,15 +107,6 @@ class Trial:
                 f"transformers does not run the {SAVED} of {found.vocabulary.name} as it is written: "
                 f"{difference}. {advice}, or pass --no-tokenizer-as-saved for the ids of AutoTokenizer."
             )
-
-
-def model_finds_special_tokens(inspection: Inspection, reference: Any) -> bool:
-    """Whether a special token's text becomes that token in spite of `split_special_tokens`, as with Unigram."""
-    return any(
-        id_ in ids_of(reference, [f"{token} a{token}b {token}"], special_as_text=True)[0]
-        for token, id_ in inspection.special_ids.items()
-        if id_ != reference.unk_token_id  # which the characters of its name may rightly give
-    )
 
 
 def _difference(engine: Engine, texts: list[str], expected: list[list[int]]) -> str | None:

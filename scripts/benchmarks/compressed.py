@@ -19,8 +19,8 @@ def _write_inputs(files: list[Path], folder: Path) -> dict[str, Path]:
         joined.writelines(path.read_bytes() for path in files)
 
     def compress(source: Path, target: Path) -> None:
-        packing = zstd.open(target, "wb") if target.suffix == ".zst" else gzip.open(target, "wb", compresslevel=6)
-        with open(source, "rb") as plain, packing:
+        create = zstd.open if target.suffix == ".zst" else partial(gzip.open, compresslevel=6)
+        with open(source, "rb") as plain, create(target, "wb") as packing:
             shutil.copyfileobj(plain, packing, 1 << 20)
 
     large = {ending: folder / f"one.jsonl{ending}" for ending in (".gz", ".zst")}

@@ -46,7 +46,7 @@ class Boundaries:
 
 
 class WordCache(Lazy):
-    """The ids of the words that this process has seen. A full cache is replaced by an empty one, larger up to a limit."""
+    """The ids of the words that this process has seen. A full cache starts afresh, larger up to a limit."""
 
     def __init__(self, boundaries: Boundaries) -> None:
         self._boundaries = boundaries
