@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import CORES, GPT2, Bench, cli, in_child, quietly, report, seconds
+from benchmarks.text import forget_tokenizers
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.rows.attributes import attribute_at
 from shardmill.formats.rows.evidence import kept_row
@@ -54,13 +55,15 @@ def recipe(bench: Bench) -> None:
         return seconds(lambda: quietly(command))
 
     ours()  # this compiles the loops
-    times = [ours(), ours()]
+    forget_tokenizers()
+    first, times = ours(), [ours(), ours()]
     on_the_sample, fixed = _datatrove(bench, sample, "peer"), _datatrove(bench, few_rows, "few")
     own = statistics.median([*times, ours(), ours(), ours()])
     size, sample_size = (sum(file.stat().st_size for file in each) for each in (files, sample))
     theirs = fixed + (on_the_sample - fixed) * size / sample_size
     detail = f"{own:.1f} s and {theirs:.0f} s for {size / 1e6:.0f} MB. It took {on_the_sample:.0f} s for its sample"
     report("filters, MinHash and tokenizing, against datatrove", theirs / own, "times", detail, least=60)
+    report("  on a machine that has not seen the tokenizer", theirs / first, "times", f"{first:.1f} s")
     quietly([*command, "--set", f"corpus={bench.scratch}/peer-input", "--set", f"out={bench.scratch}/sample"])
     _report_agreement(Dataset.open(bench.scratch / "sample"), bench.scratch / "peer")
     _report_a_change(out, command)

@@ -57,7 +57,7 @@ def _tokenize(bench: Bench, source: Path, tokenizer: str = GPT2) -> list[str]:
     return cli("tokenize", source, "--tokenizer", tokenizer, "--out", bench.scratch / "out")
 
 
-def _forget_tokenizers() -> None:
+def forget_tokenizers() -> None:
     shutil.rmtree(Path(cache_folder(), "tokenizers"), ignore_errors=True)
 
 
@@ -69,7 +69,7 @@ def against_datatrove(bench: Bench, tokenizer: str, eos: str, least: float | Non
         return seconds(partial(quietly, [*_tokenize(bench, source, tokenizer), "--eos-token", eos, *flags]))
 
     ours("--dry-run")  # this downloads the tokenizer, and compiles the loops
-    _forget_tokenizers()
+    forget_tokenizers()
     first, times = ours(), [ours(), ours()]
     shutil.rmtree(peer, ignore_errors=True)  # or datatrove would resume
     its_name = os.path.join(tokenizer, "tokenizer.json") if os.path.isdir(tokenizer) else tokenizer
@@ -286,7 +286,7 @@ def seen_before(bench: Bench) -> None:
 
     def job(root: Path, tokenizer: str, is_first: bool = False) -> None:
         if is_first:
-            _forget_tokenizers()
+            forget_tokenizers()
         quietly(with_code_of(root, [*_tokenize(bench, source, tokenizer), "--workers", "0", "--val-ratio", "0"]))
 
     for tokenizer in (GPT2, str(bench.gemma3)):
@@ -296,7 +296,7 @@ def seen_before(bench: Bench) -> None:
         detail = f"{second:.2f} s, {old:.2f} s; the first job {first:.2f} s"
         name = os.path.basename(tokenizer)
         report(f"one document with {name}, against {_SECOND_RELEASE}", 100 * second / old, "%", detail, most=100 / 3)
-    _forget_tokenizers()
+    forget_tokenizers()
     for what in ("the first job", "the second"):
         usage = watched(_tokenize(bench, bench.files("jsonl")[0].parent, str(bench.gemma3)))
         report(

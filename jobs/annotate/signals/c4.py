@@ -15,6 +15,9 @@ _POLICIES = "terms of use", "privacy policy", "cookie policy", "uses cookies", "
 _KIND_OF_PHRASE = {"lorem ipsum": LOREM_IPSUM, "javascript": JAVASCRIPT} | dict.fromkeys(_POLICIES, POLICY)
 _KINDS = np.array(list(_KIND_OF_PHRASE.values()))
 _PHRASES = np.array([list(phrase.encode().ljust(16, b"\0")) for phrase in _KIND_OF_PHRASE])
+_LETTER = 31  # the bits that tell ASCII's letters apart, in either case
+_BEGINS_A_PHRASE = np.zeros(1 << 10, np.uint8)  # by those bits of two characters
+_BEGINS_A_PHRASE[(_PHRASES[:, 0] & _LETTER) << 5 | _PHRASES[:, 1] & _LETTER] = 1
 # Each phrase has one of these, and little other text does.
 _PSUM, _VASC, _F_US, _LICY, _OOKI = np.frombuffer(b"psumvascf uslicyooki", "<i4")
 _IN_LOWER_CASE = 0x20202020
@@ -23,11 +26,14 @@ _BLANK, _OPENING, _CLOSING, _CAPITAL_A, _CAPITAL_Z = b" []AZ"
 
 @inlined
 def has_a_long_chunk(text: Array, classes: Array, start: int, stop: int) -> bool:
-    length = 0
-    for at in range(start, stop if stop - start > _LONGEST_CHUNK else start):
-        length = 0 if get(classes, get(text, at)) & SPACE else length + 1
-        if length > _LONGEST_CHUNK:
-            return True
+    """From as far ahead as a chunk may reach, go back to the last white space, and on from there."""
+    while start + _LONGEST_CHUNK < stop:
+        at = start + _LONGEST_CHUNK
+        while not get(classes, get(text, at)) & SPACE:
+            if at == start:
+                return True
+            at -= 1
+        start = at + 1
     return False
 
 
@@ -47,7 +53,8 @@ def phrases_in(text: Array, start: int, stop: int) -> int:
     """The kinds of phrase that a line holds, in upper or lower case, as bits."""
     found = 0
     for at in range(start, stop):
-        for phrase in range(len(_KINDS)):
+        first, second = get(text, at) & _LETTER, get(text, at + 1) & _LETTER
+        for phrase in range(len(_KINDS) * get(_BEGINS_A_PHRASE, first << 5 | second)):
             matched = 0
             while _PHRASES[phrase, matched]:  # the line's break ends any match
                 code = get(text, at + matched)

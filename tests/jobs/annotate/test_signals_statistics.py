@@ -52,6 +52,7 @@ EDGES = [
     " a\n\na\n\na ",
     "\ud800 a",
 ]
+EDGES += [f"{'ab ' * before}{'c' * length} d" for before in (2, 333, 334, 700) for length in (1000, 1001)]
 EDGES += ["a " * 40, "a b " * 40, "-\n" * 9, "a b " + "c" * 1000, "a b " + "c" * 1001, "a" * 30 + "\n" + "b" * 31]
 
 
