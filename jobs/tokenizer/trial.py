@@ -43,7 +43,9 @@ class Trial:
         texts = [text[:_FIRST_CHARACTERS] for text in first_texts] + probes(list(self.inspection.added_tokens))
         config = msgspec.json.decode(self.plain.backend) if self.plain.backend else None
         finds_special_tokens = self._model_finds_special_tokens()
-        aliased = renamed(config, aliases_of(config)) if config and self.special_as_text and finds_special_tokens else None
+        aliased = (
+            renamed(config, aliases_of(config)) if config and self.special_as_text and finds_special_tokens else None
+        )
         try:
             fast, reason = self._fast_candidate(aliased or config, choice, for_masks), None
         except Unsafe as unsafe:

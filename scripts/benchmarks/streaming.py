@@ -4,10 +4,12 @@ import itertools
 import multiprocessing
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,9 +19,8 @@ import numpy as np
 
 import shardmill
 from benchmarks.bucket import Bucket, serving_a_bucket
-from benchmarks.measure import CORES, HERE, Bench, in_child, in_children, quietly, report
+from benchmarks.measure import CORES, HERE, Bench, in_child, in_children, quietly, report, seconds
 from shardmill.formats.dataset import Dataset
-from shardmill.storage.remote import filesystem
 
 _BATCH, _WINDOW, _WINDOWS, _SHARDS = 256, 2049, 640_000, 20
 _TOKEN_BYTES = 2 * _WINDOW * _WINDOWS
@@ -89,26 +90,17 @@ def _rank(url: str, cache: _Cache, rank: int, local_ranks: int, workers: int, ba
 
 
 def _plain_seconds(url: str, piece: int) -> float:
-    """Every byte once, in shuffled ranges of a block's size, 32 at a time."""
-    import asyncio
+    """Every byte once, by obstore alone, in shuffled ranges of a block's size and 32 at a time. They are not kept."""
+    import obstore
 
-    from fsspec.asyn import sync
-
-    store, files = filesystem(url), Dataset.open(url).files()
+    keys = {name: os.environ[f"AWS_{name.upper()}"] for name in ("access_key_id", "secret_access_key")}
+    store, files = obstore.store.from_url(url, client_options={"allow_http": True}, **keys), Dataset.open(url).files()
     wanted = [(name, at) for name, file in files.items() for at in range(0, file.size, piece)]
     np.random.default_rng(0).shuffle(wanted)
-
-    async def work() -> None:
-        while wanted:
-            name, at = wanted.pop()
-            await store._cat_file(f"{url}/{name}", start=at, end=at + piece)
-
-    async def together() -> None:
-        await asyncio.gather(*(work() for _ in range(32)))
-
-    start = time.perf_counter()
-    sync(store.loop, together)
-    return time.perf_counter() - start
+    with ThreadPoolExecutor(32) as pool:
+        return seconds(
+            lambda: sum(pool.map(lambda each: len(store.get_range(each[0], start=each[1], length=piece)), wanted))
+        )
 
 
 def _with_traffic(bucket: Bucket, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
@@ -121,8 +113,11 @@ def remote_tokens(bench: Bench) -> None:
     with serving_a_bucket(bench.scratch / "server") as bucket:
         url = bucket.upload(local, "tokens")
         shutil.rmtree(local)
-        plain = in_child(_plain_seconds, url, 2 * _WINDOW * _TOKEN_ORDER["block_size"])
-        epoch, traffic = _with_traffic(bucket, in_child, _token_epoch, url, _Cache.empty(bench, _TOKEN_BYTES))
+        plain_times, epochs = [], []
+        for _ in range(3):
+            plain_times.append(in_child(_plain_seconds, url, 2 * _WINDOW * _TOKEN_ORDER["block_size"]))
+            epochs.append(_with_traffic(bucket, in_child, _token_epoch, url, _Cache.empty(bench, _TOKEN_BYTES)))
+        plain, (epoch, traffic) = statistics.median(plain_times), sorted(epochs, key=lambda run: run[0].times[-1])[1]
         resumed = in_child(_token_epoch, url, _Cache.empty(bench, _TOKEN_BYTES), len(epoch.times) // 2 + 7, 1)
         report("first batch of remote tokens", epoch.first_batch, "s", most=3)
         report("  on resume", resumed.first_batch, "s", most=3)
@@ -170,7 +165,7 @@ def _against_litdata(bench: Bench, bucket: Bucket, ours: _Epoch) -> None:
             first = min(run[0] for run in runs)
             report("  first batch: its time against ours", first / ours.first_batch, "times", f"{first:.2f} s", least=1)
             detail = f"{_TOKEN_BYTES / whole / 1e6:.0f} MB/s; its cache reached {most_cached / 1e6:.0f} MB"
-            report("  an epoch: its time against ours", whole / ours.times[-1], "times", detail, least=1)
+            report("  an epoch: its time against ours", whole / ours.times[-1], "times", detail, least=1.2)
 
 
 def _litdata_epoch(bench: Bench, url: str, cache: _Cache, workers: int) -> list[float] | None:
@@ -212,12 +207,12 @@ def remote_images(bench: Bench) -> None:
         samples, traffic = _with_traffic(bucket, in_child, _index, url, bench.scratch / "index")
         detail = f"{traffic.requests:,} for {samples:,} samples of {size / samples / 1000:.0f} KB"
         report("indexing remote tars: samples for each request", samples / traffic.requests, "", detail, least=50)
-        index, here, there, cpu = bucket.upload(bench.scratch / "index", "index"), 0.0, 0.0, 0.0
-        for _ in range(2):
-            here += in_child(_image_times, local, _Cache.empty(bench, size))[1]
-            (first, seconds), traffic = _with_traffic(bucket, in_child, _image_times, index, _Cache.empty(bench, size))
-            there, cpu = there + seconds, cpu + traffic.cpu_seconds
+        index, here, runs = bucket.upload(bench.scratch / "index", "index"), [], []
+        for _ in range(3):
+            here.append(in_child(_image_times, local, _Cache.empty(bench, size))[1])
+            runs.append(_with_traffic(bucket, in_child, _image_times, index, _Cache.empty(bench, size)))
+        (first, there), traffic = sorted(runs, key=lambda run: run[0][1])[1]
         report("first batch of remote images", first, "s", most=3)
-        rate = 2 * _IMAGE_BATCH * _IMAGE_STEPS / there
-        detail = f"{rate:.0f} images/s; the server took {cpu:.0f} s of CPU in {there:.0f} s"
-        report("  rate against the same loader on local files", 100 * here / there, "%", detail, least=85)
+        rate, share = _IMAGE_BATCH * _IMAGE_STEPS / there, statistics.median(here) / there
+        detail = f"{rate:.0f} images/s; the server took {traffic.cpu_seconds:.0f} s of CPU in {there:.0f} s"
+        report("  rate against the same loader on local files", 100 * share, "%", detail, least=85)

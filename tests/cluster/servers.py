@@ -116,10 +116,10 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def serving(application):
-    server = make_server("127.0.0.1", 0, application, threaded=True)
+def serving(application, certificate=None):
+    server = make_server("127.0.0.1", 0, application, threaded=True, ssl_context=certificate)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield f"http://127.0.0.1:{server.port}"
+    yield f"https://localhost:{server.port}" if certificate else f"http://127.0.0.1:{server.port}"
     server.shutdown()
 
 
@@ -175,7 +175,7 @@ class S3:
         body = response.get_data()
         self.sent.append((request.method, request.path, len(body)))
         if fault:
-            head = f"HTTP/1.1 {response.status}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+            head = f"HTTP/1.1 {response.status}\r\n{response.headers}".encode()
             environ["werkzeug.socket"].sendall(head + body[: len(body) // 2] if fault == "cut" and body else b"")
             environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         return response(environ, start_response)

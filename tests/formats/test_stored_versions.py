@@ -173,6 +173,24 @@ def test_marks_groups_and_a_selections_rule_of_version_3(tmp_path):
     assert TokenDocuments(path, "clean").attribute("score").tolist() == [5, 3]
 
 
+def test_a_budget_a_percentile_repeats_and_the_recipe_of_version_3(tmp_path):
+    path = shutil.copytree(STORED / "v3/ranked", tmp_path / "ranked")
+    shardmill.verify(path, quiet=True)
+    assert TokenDocuments(path).attribute("score_percentile").tolist() == [62.5, 12.5, 87.5, 37.5]
+    assert TokenDocuments(path, "best").attribute("score").tolist() == [3, 4]
+    assert sorted(TokenDocuments(path, "upsampled").attribute("score")) == [2, 3, 3, 4, 4, 4]
+    assert "--name best --max-tokens 10 --best 'score desc'" in str(shardmill.info(path, recipe=True))
+    saved = json.loads((STORED / "v3/ranked-state.json").read_text())
+    loader = ResumableLoader(TokenWindows(path, 2, "upsampled"), 2)
+    loader.load_state_dict(saved["state"])
+    assert [batch.tolist() for batch in loader] == saved["rest"]
+    (more := tmp_path / "more.jsonl").write_text('{"text": "hops", "score": 5}\n')
+    tokenizer = shardmill.info(path).tokenizer["folder"]
+    shardmill.tokenize(more, tokenizer=tokenizer, keep=["score"], val_ratio=0, out=path, append=True, **HERE)
+    shardmill.select(path, name="best", max_tokens=10, best="score desc", overwrite=True, **HERE)
+    assert TokenDocuments(path, "best").attribute("score").tolist() == [4, 5]
+
+
 def stored_schedule():
     """A new loader, and what version 2 saved of it."""
     sources = {"a": TokenWindows(STORED / "v2/tokens", 2), "b": TokenWindows(STORED / "v2/chosen", 2, "clean")}

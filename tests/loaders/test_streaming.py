@@ -21,7 +21,7 @@ import shardmill
 from shardmill import DataError, UsageError, loaders
 from shardmill.base.errors import MachineError
 from shardmill.loaders import Packed, ResumableLoader, Schedule, SftExamples, TarImages, TarSamples, TokenWindows
-from shardmill.storage import cached
+from shardmill.storage import cached, files
 from shardmill.storage.page_ring import PAGE, CacheSettings, Key
 from shardmill.storage.remote import filesystem
 from tests.cluster.servers import s3_error, serving
@@ -114,8 +114,8 @@ DATASETS = {
 def test_the_same_batches_and_states_and_all_is_prefetched(local, kind, monkeypatch):
     here, there = (DATASETS[kind](place) for place in (local, REMOTE))
     expected, loader = (ResumableLoader(dataset, 6, seed=3, **BLOCKS) for dataset in (here, there))
-    threads, fetch = set(), cached.read_s3_range
-    monkeypatch.setattr(cached, "read_s3_range", lambda *range_: threads.add(threading.get_ident()) or fetch(*range_))
+    threads, fetch = set(), files.read_object
+    monkeypatch.setattr(files, "read_object", lambda *range_: threads.add(threading.get_ident()) or fetch(*range_))
     for batch, wanted in islice(zip(loader, expected, strict=True), 7):
         assert plain(batch) == plain(wanted)
         if kind == "images":

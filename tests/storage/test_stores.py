@@ -6,6 +6,8 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import fsspec
@@ -235,3 +237,35 @@ def test_a_worker_without_the_token_is_told_to_log_in(hub, tmp_path):
     message = records_from(hub, "hf://datasets/mill/grain/a.jsonl", tmp_path / "out", status=1).stderr
     assert "hf auth login" in message
     assert "removed" not in message
+
+
+READS = """
+import sys
+from shardmill.storage.files import Source
+source = Source.at(sys.argv[1])
+print(b"".join(source.read(at, 10) for at in range(0, 200, 10)).hex())
+"""
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_the_hubs_redirect_is_used_until_it_expires_and_gets_no_token(hub, is_pinned):
+    hub.commit({"a.bin": (data := random.Random(0).randbytes(200))})
+    signed, served, tokens = [], [], set()
+
+    def redirect(request):
+        tokens.add((request.path == "/content", request.headers.get("Authorization")))
+        if "/resolve/" in request.path:
+            signed.append(request.headers.get("Range"))
+            elsewhere = hub.url.replace("127.0.0.1", "localhost")
+            return Response(status=302, headers={"Location": f"{elsewhere}/content?n={len(signed)}"})
+        if request.path == "/content":
+            served.append(request.args["n"])
+            is_expired = served.count(request.args["n"]) > 8
+            return Response(status=403) if is_expired else Response(data).make_conditional(request, True, len(data))
+        return None
+
+    hub.fault, url = redirect, f"hf://datasets/mill/grain{f'@{hub.main}' * is_pinned}/a.bin"
+    environment = os.environ | hub.client | {"HF_TOKEN": "hf_own"}
+    assert subprocess.check_output([sys.executable, "-c", READS, url], env=environment, text=True) == f"{data.hex()}\n"
+    assert signed == [None] * 3, "20 ranges, and an address serves eight"
+    assert tokens == {(False, "Bearer hf_own"), (True, None)}

@@ -192,7 +192,9 @@ def _status_of(error: BaseException) -> int | None:
 
 def _aws_code_of(error: BaseException) -> str:
     response = getattr(error, "response", None)
-    return str(response.get("Error", {}).get("Code")) if isinstance(response, dict) else ""
+    if isinstance(response, dict):
+        return str(response.get("Error", {}).get("Code"))
+    return str(getattr(error, "error_code", ""))
 
 
 def _fault_in_status(status: int) -> Fault | None:

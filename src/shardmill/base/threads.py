@@ -60,6 +60,12 @@ class Background:
                 return None
 
 
+def interruptibly(call: Callable[[], R]) -> R:
+    """Make a call that waits in compiled code. The main thread waits for it in Python instead, where Ctrl-C works."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return Background().submit(call).result() if is_main else call()
+
+
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Map a function over items in threads, and give the results in order."""
     if len(items) < 2:

@@ -26,7 +26,6 @@ from shardmill.storage.files import Source, is_local, read_range
 from shardmill.storage.folder import Folder
 from shardmill.storage.page_ring import PAGE, CacheSettings, Key, Page
 from shardmill.storage.ranges import coalesce
-from shardmill.storage.remote import is_s3, read_s3_range
 
 _MOST_PAGES = 256  # in one request
 _FEW_PAGES = 12  # even the smallest cache holds more, so this many can be looked up at once
@@ -93,15 +92,14 @@ class CachedSource(Source):
         return b"".join(found)
 
     def fetch(self, start: int, stop: int) -> bytes:
-        if not is_s3(self.url):
-            with _process.requests, self.open(block_size=1) as file:
-                return read_range(file, start, stop)
-        with self._reporting_absence(), _process.requests:
-            answer = read_s3_range(self.url, start, stop)
-        if answer is None or answer.object_size != self.size:
-            raise DamagedData(f"{self.url} no longer has {self.size:,} bytes: it was cut or replaced.")
-        self._refuse_a_replacement(answer.etag, answer.modified)
-        return answer.data
+        with _process.requests:
+            if not self._is_read_by_obstore():
+                with self.open(block_size=1) as file:
+                    return read_range(file, start, stop)
+            answers = self._answers_for(start, stop)
+        for answer in answers:
+            self._refuse_a_replacement(answer.stamp, answer.modified)
+        return b"".join(answer.data for answer in answers)
 
     def _refuse_a_replacement(self, etag: str, modified: float) -> None:
         """Raise if the object's ETag has changed, unless it is an array that still has the hash in its name."""

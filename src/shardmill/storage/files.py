@@ -12,13 +12,15 @@ from typing import Any, BinaryIO, ClassVar, Literal, cast
 
 from shardmill.base.errors import DataError, UsageError
 from shardmill.base.heartbeat import heartbeat
+from shardmill.storage.buckets import ObjectRange, is_read_by_obstore, read_object
+from shardmill.storage.hub import hub_fetch, pinned_address
 from shardmill.storage.location import Location
 from shardmill.storage.remote import (
     Fetch,
     RemoteFile,
     filesystem,
     is_gcs,
-    pinned_hub_fetch,
+    is_on_hub,
     request,
     stamp_of,
     stamps_of,
@@ -134,7 +136,7 @@ class Source:
                 data = os.pread(descriptor, size, start)
                 while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
                     data += more  # one call returns 2 GiB at most
-        elif self.stamp or not size:
+        elif self.stamp or not size or is_on_hub(self.url) or self._is_read_by_obstore():
             with self.open(block_size=1) as file:
                 data = read_range(file, start, stop)
         else:
@@ -160,15 +162,41 @@ class Source:
 
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[Fetch]:
-        with contextlib.ExitStack() as stack:
-            fetch = pinned_hub_fetch(self.url)
-            if fetch is None:
-                remote = stack.enter_context(self._open_remote())
-                fetch = partial(read_range, remote)
-            yield partial(self._fetch_whole, fetch)
+        """A function that fetches ranges, all of one version of the file."""
+        version = f"{self.size} {self.stamp}"
+        if self._is_read_by_obstore():
+            yield partial(self._fetch_from_bucket, [self.stamp] if self.stamp else [])
+        elif address := pinned_address(self.url):
+            yield partial(self._fetch_whole, hub_fetch(self.url, address, version))
+        else:
+            with self._open_remote() as remote:
+                fetch: Fetch = partial(read_range, remote)
+                if is_on_hub(self.url):
+                    fetch = hub_fetch(self.url, request("Opening", self.url, remote.url), version)
+                yield partial(self._fetch_whole, fetch)
+
+    def _is_read_by_obstore(self) -> bool:
+        """Each answer shows whether the object has changed. An empty one has no range to ask for, and is looked up."""
+        with self._reporting_absence():
+            return bool(self.size) and is_read_by_obstore(self.url, self.stamp)
+
+    def _answers_for(self, start: int, stop: int) -> list[ObjectRange]:
+        with self._reporting_absence():
+            answers = read_object(self.url, start, stop)
+        for answer in answers:
+            self._require_unchanged(answer.object_size, [])
+        return answers
+
+    def _fetch_from_bucket(self, stamps_seen: list[str], start: int, stop: int) -> bytes:
+        answers = self._answers_for(start, stop)
+        for answer in answers:
+            stamps_seen[:] = stamps_seen or [answer.stamp]
+            if answer.stamp != stamps_seen[0]:
+                raise self._changed()
+        return b"".join(answer.data for answer in answers)
 
     def _open_remote(self) -> Any:
-        """Open an fsspec file, pinned to one version: s3fs sends the ETag with each range, gcsfs the generation."""
+        """Open an fsspec file, pinned to one version where its client can do that."""
         store = filesystem(self.url)
         pinned = {"generation": self.stamp} if is_gcs(self.url) and self.stamp.isdecimal() else {}
         with self._reporting_absence():
@@ -208,7 +236,10 @@ class Source:
         if size != self.size:
             raise self.fault(f"{self.url} has {size:,} bytes, not {self.size:,}: it was cut or has changed.")
         if self.stamp and stamps and self.stamp not in stamps:
-            raise self.fault(f"{self.url} has changed since it was first seen. Run the command again.")
+            raise self._changed()
+
+    def _changed(self) -> DataError:
+        return self.fault(f"{self.url} has changed since it was first seen. Run the command again.")
 
 
 def read_range(file: BinaryIO, start: int, stop: int) -> bytes:

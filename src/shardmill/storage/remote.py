@@ -1,20 +1,18 @@
 """Requests to object stores and the Hub. Each request is retried, and none reports a failure as a missing file."""
 
-import asyncio
 import bisect
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from shardmill.base.arrays import ranges
 from shardmill.base.errors import MachineError, ShardmillError, UsageError
 from shardmill.base.faults import http_status
 from shardmill.base.heartbeat import heartbeat
-from shardmill.base.retries import permanent_failure, timeout_seconds, with_retries
+from shardmill.base.retries import permanent_failure, with_retries
 from shardmill.base.threads import MAX_THREADS
 from shardmill.storage.ranges import coalesce
 
@@ -23,8 +21,6 @@ Fetch = Callable[[int, int], bytes]  # gives a file's bytes from a start to a st
 LARGEST_REQUEST = 16 << 20
 WORTH_A_REQUEST = 1 << 20  # so many bytes arrive in the time that a store takes to begin an answer
 _MOST_WASTE = 1 / 8  # the share of the needed bytes that may be fetched only to coalesce requests
-_OUTSIDE_THE_OBJECT = 416
-_PINNED_HUB_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
 # A forked child that let go of its parent's clients would close connections which the parent still uses.
 _s3_clients: set[Any] = set()
 
@@ -45,7 +41,7 @@ def filesystem(url: str) -> Any:
     # Other processes write to the same bucket, so a cached listing would be stale. The Hub's file system cannot
     # do without its listings, which is right for a commit; for a bucket they end with the instance.
     options: dict[str, Any] = {"use_listings_cache": False}
-    if url.startswith("hf://"):
+    if is_on_hub(url):
         options = {"skip_instance_cache": is_hub_bucket(url)}
     elif is_s3(url):
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -62,6 +58,10 @@ def filesystem(url: str) -> Any:
 
 def is_s3(url: str) -> bool:
     return url.startswith(("s3://", "s3a://"))
+
+
+def is_on_hub(url: str) -> bool:
+    return url.startswith("hf://")
 
 
 def is_hub_bucket(url: str) -> bool:
@@ -93,7 +93,7 @@ def retried(verb: str, url: str, call: Callable[[], T]) -> T:
         try:
             return call()
         except Exception as error:
-            if url.startswith("hf://") and http_status(error) in (401, 403):
+            if is_on_hub(url) and http_status(error) in (401, 403):
                 raise not_logged_in(url) from None
             raise
 
@@ -110,73 +110,12 @@ def request(verb: str, url: str, call: Callable[[], T]) -> T:
         raise permanent_failure(f"{verb} {url}", error) from error
 
 
-class S3Range(NamedTuple):
-    """A range of an S3 object, with what the same response says of the whole object."""
-
-    data: bytes
-    object_size: int
-    etag: str
-    modified: float
-
-
-def read_s3_range(url: str, start: int, stop: int) -> S3Range | None:
-    """Fetch a range of an S3 object in a single request. None if the object ends before the range begins."""
-    from fsspec.asyn import get_loop, sync
-
-    async def get() -> S3Range:
-        store = filesystem(url)  # here, since older releases of fsspec make a client for each thread that asks
-        bucket, key, _ = store.split_path(url)
-        async with asyncio.timeout(timeout_seconds()):
-            answer = await store._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
-            try:
-                data = await answer["Body"].read()
-            finally:
-                answer["Body"].close()
-        size = int(answer["ContentRange"].rpartition("/")[2]) if "ContentRange" in answer else len(data)
-        if len(data) != min(stop, size) - start:
-            raise ConnectionError(f"it sent {len(data):,} bytes for a range of {stop - start:,}")
-        return S3Range(data, size, stamp_of(answer), answer["LastModified"].timestamp())
-
-    try:
-        return request("Reading", url, lambda: S3Range(*sync(get_loop(), get)))
-    except MachineError as error:
-        if http_status(error) == _OUTSIDE_THE_OBJECT:
-            return None
-        raise
-
-
 def not_logged_in(what: str) -> MachineError:
     """The error for a refusal by the Hub, which answers alike for a private repository and a missing one."""
     return MachineError(
         f"The Hub does not let {os.uname().nodename} read {what}. If the name is right, it is private or gated: log "
         "in on that machine with `hf auth login`, or set HF_TOKEN there. On a cluster, every node needs the token."
     )
-
-
-def pinned_hub_fetch(url: str) -> Fetch | None:
-    """For a Hub file that is pinned to a commit, a function that fetches its ranges. None for any other URL.
-
-    The function makes no call to the Hub's API, whose rate limit all workers would share.
-    """
-    if not (parts := _PINNED_HUB_FILE.fullmatch(url)):
-        return None
-    from huggingface_hub import constants, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
-
-    kind, repository, commit, path = parts.groups()
-    address = hf_hub_url(repository, path, repo_type=kind, revision=commit)
-
-    def fetch(start: int, stop: int) -> bytes:
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        response = get_session().get(address, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        if response.status_code == 404 and response.headers.get("X-Error-Code") == "RepoNotFound":
-            raise not_logged_in(url)
-        if response.status_code == 404:
-            raise FileNotFoundError(url)
-        response.raise_for_status()
-        return bytes(response.content if response.status_code == 206 else response.content[start:stop])
-
-    return fetch
 
 
 @dataclass
