@@ -132,8 +132,11 @@ class ResumableLoader:
         cursor, left = self._cursor, self.steps_left
         epoch, position = self._plan.epoch, self._plan.position = cursor.epoch, cursor.position
         # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
-        needs_the_loader = self._loader.num_workers or self._loader.pin_memory or self._plan.prefetcher
-        fetched = iter(self._loader) if needs_the_loader else None
+        fetched: Iterator[Any] | None = None
+        if self._loader.num_workers or self._loader.pin_memory:
+            fetched = iter(self._loader)
+        elif self._plan.prefetcher:
+            fetched = map(self._fetcher.__getitem__, self._plan)
         for batch, after in self._order.batches(epoch, position):
             left -= 1
             has_share = len(batch) > self._rank.rank

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,9 @@ class _RowBlock(NamedTuple):
     epoch: int
     number: int
     is_only_counted: bool = False  # whether only the rows' counts of trained tokens are needed, and not their content
+
+
+_BlockKey = tuple[int, int, int, bool]  # equal to a `_RowBlock`, and much cheaper to make for each sample
 
 
 class Prefetcher:
@@ -147,7 +150,7 @@ class Prefetcher:
         first = block.number * self._block_size
         return np.arange(first, min(first + self._block_size, len(self.sources[block.source])))
 
-    def _with_their_blocks(self, steps: Iterator[Step]) -> Iterator[tuple[Step, list[_RowBlock]]]:
+    def _with_their_blocks(self, steps: Iterator[Step]) -> Iterator[tuple[Step, list[_BlockKey]]]:
         while some := list(islice(steps, _DRAWN_AT_ONCE // self.batch_size + 1)):
             epoch, counts_tokens = some[0].epoch, self.counts_tokens
             own = self._blocks_of([step.share for step in some], epoch, is_only_counted=False)
@@ -155,14 +158,13 @@ class Prefetcher:
             for step in some:
                 yield step, next(own) + (next(counted) if counts_tokens else [])
 
-    def _blocks_of(self, batches: list[Array], epoch: int, is_only_counted: bool) -> Iterator[list[_RowBlock]]:
+    def _blocks_of(self, batches: list[Array], epoch: int, is_only_counted: bool) -> Iterator[list[_BlockKey]]:
         """For each batch, the distinct blocks that its samples lie in."""
         draws = self._order.draw(np.concatenate(batches), epoch)
-        columns = draws.sources, draws.epochs, draws.rows // self._block_size
-        samples = zip(*(column.tolist() for column in columns), strict=True)
+        columns = np.stack([draws.sources, draws.epochs, draws.rows // self._block_size])
+        samples = zip(*columns.tolist(), repeat(is_only_counted))
         for batch in batches:
-            distinct = dict.fromkeys(islice(samples, len(batch)))
-            yield [_RowBlock(source, own_epoch, number, is_only_counted) for source, own_epoch, number in distinct]
+            yield list(dict.fromkeys(islice(samples, len(batch))))
 
 
 @dataclass(slots=True)
@@ -179,15 +181,15 @@ class _Loads:
 
     def __init__(self, prefetcher: Prefetcher, background: Background) -> None:
         self._prefetcher, self._background = prefetcher, background
-        self._loads: dict[_RowBlock, _Load] = {}
+        self._loads: dict[_BlockKey, _Load] = {}
         self._most_remembered, self._started_at = 0, prefetcher.cache.ring.clock()
 
-    def begin(self, blocks: list[_RowBlock]) -> list[_Load]:
+    def begin(self, blocks: list[_BlockKey]) -> list[_Load]:
         """Start to load those blocks that are not in the cache, or soon will not be."""
         aging, loads = aging_before(self._prefetcher.cache), []
         for block in blocks:
             if (known := self._loads.get(block)) is None:
-                known = self._loads[block] = self._start(_Load(block))
+                known = self._loads[block] = self._start(_Load(_RowBlock(*block)))
             elif known.written_at is not None and known.written_at < aging:
                 self._start(known)
             loads.append(known)

@@ -130,6 +130,17 @@ def test_the_same_batches_and_states_and_all_is_prefetched(local, kind, monkeypa
     assert plain(list(islice(halves[0], 30))) == plain(list(islice(halves[1], 30)))
 
 
+@pytest.mark.parametrize("length", [5, 64, 9000])
+def test_large_batches_of_windows_are_those_of_a_local_copy(local, length):
+    """They come from the cache at once, but for those that it lacks or that span two shards."""
+    rng = np.random.default_rng(length)
+    for name in ("tokens", "ids/0.npy"):
+        there, here = (TokenWindows(f"{place}/{name}", length, stride=3) for place in (REMOTE, local))
+        around_the_shards_ends = np.add.outer(here._ids.offsets // 3, np.arange(-9, 3)).ravel() % len(here)
+        for indices in [around_the_shards_ends, *rng.integers(len(here), size=(3, 40))] * 2:
+            assert torch.equal(there.take(indices), here.take(indices))
+
+
 def test_the_tokenizer_is_read_from_the_bucket(local):
     there = SftExamples(f"{REMOTE}/sft")
     assert there.tokenizer().get_vocab() == SftExamples(local / "sft").tokenizer().get_vocab()

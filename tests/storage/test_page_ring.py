@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from shardmill import UsageError
@@ -15,11 +16,12 @@ LIMIT = 40 * PAGE
 WRITER = """
 import random, sys
 from shardmill.storage.page_ring import PageRing
-from tests.storage.test_page_ring import LIMIT, served, write_some
+from tests.storage.test_page_ring import LIMIT, ranges_served, served, write_some
 ring, rng = PageRing(sys.argv[1], LIMIT), random.Random(sys.argv[2])
 while True:
     write_some(ring, rng)
     served(ring)
+    ranges_served(ring, rng)
 """
 
 
@@ -46,6 +48,33 @@ def served(ring):
     return set(found)
 
 
+def ranges_served(ring, rng):
+    """The pages of the ranges that it serves at once, and of those that it serves one by one. All must be right."""
+    size = rng.choice([1, 4098, PAGE, 2 * PAGE + 1])
+    wanted = [(rng.choice(["left", "west"]), rng.randrange(100 * PAGE)) for _ in range(200)]
+    keys = np.array([Key.of(name) for name, _ in wanted], np.uint64)
+    rows, is_found = ring.read_ranges(keys, np.array([at for _, at in wanted]), size)
+    at_once, singly = set(), set()
+    for (name, at), row, is_in_row in zip(wanted, rows, is_found, strict=True):
+        pages = [(name, page) for page in range(at // PAGE, (at + size - 1) // PAGE + 1)]
+        for found, data in ((at_once, is_in_row and row.data), (singly, ring.read_range(Key.of(name), at, size))):
+            if data:
+                assert data == b"".join(content(*page) for page in pages)[at % PAGE :][:size]
+                found.update(pages)
+    return at_once, singly
+
+
+def test_ranges_are_served_at_once_as_they_are_one_by_one(tmp_path):
+    ring, rng, counts = PageRing(str(tmp_path), LIMIT), random.Random(0), np.zeros(2)
+    assert ranges_served(ring, rng) == (set(), set())
+    for _ in range(60):
+        write_some(ring, rng)
+        at_once, singly = ranges_served(ring, rng)
+        assert at_once <= singly <= served(ring)
+        counts += len(at_once), len(singly)
+    assert counts[0] > max(0.9 * counts[1], 500), "only a range that goes round the ring's end is left over"
+
+
 def test_it_holds_exactly_the_latest_pages_and_stays_within_its_limit(tmp_path):
     ring, rng, written = PageRing(str(tmp_path), LIMIT), random.Random(0), []
     for _ in range(200):
@@ -62,6 +91,7 @@ def test_a_damaged_file_serves_nothing_wrong_and_mends_itself(tmp_path, seed):
     for _ in range(20):
         write_some(ring, rng)
     before = served(ring)
+    ranges_served(ring, rng)  # this maps the file while it is whole
     with open(ring.path, "r+b") as file:
         if seed % 2:
             file.truncate(rng.randrange(LIMIT // 2 >> seed))
@@ -69,7 +99,7 @@ def test_a_damaged_file_serves_nothing_wrong_and_mends_itself(tmp_path, seed):
             for at in (0, PAGE + rng.randrange(4000), *rng.sample(range(2 * PAGE, LIMIT - 4 * PAGE), 9)):
                 file.seek(at)
                 file.write(rng.randbytes(100))
-    assert served(ring) < before
+    assert set.union(served(ring), *ranges_served(ring, rng)) < before
     assert set(write_some(ring, rng)) <= served(ring)
 
 

@@ -17,7 +17,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from shardmill.base.arrays import ranges
+import numpy as np
+
+from shardmill.base.arrays import Array, ranges
 from shardmill.base.errors import DamagedData
 from shardmill.base.threads import MAX_THREADS, Background
 from shardmill.storage.array_files import hash_in
@@ -74,22 +76,20 @@ class CachedSource(Source):
         )
 
     def read(self, offset: int, size: int) -> bytes:
+        return self.view(offset, size).tobytes()
+
+    def view(self, offset: int, size: int) -> memoryview:
         offset, size = int(offset), int(size)  # NumPy's integers would overflow beside a key
         if offset + size > self.size:
             raise DamagedData(f"{self.url} is cut short: it has no {size:,} bytes at {offset:,}.")
         if not size:
-            return b""
+            return memoryview(b"")
         if _process.noting.spans is not None:
             _process.noting.spans.append(Span(self, offset, offset + size))
-        first, skipped = divmod(offset, PAGE)
-        count = (skipped + size - 1) // PAGE + 1
-        pages = self.opening.cache.ring.read(self.key, first, count) if count <= _FEW_PAGES else []
-        found = [page.data for page in pages if page]
-        if len(found) < count:
-            found = [page.data for run in _runs_of(Span(self, offset, offset + size)) for page in run.pages()]
-        found[-1] = found[-1][: (skipped + size - 1) % PAGE + 1]
-        found[0] = found[0][skipped:]
-        return b"".join(found)
+        if size <= _FEW_PAGES * PAGE and (found := self.opening.cache.ring.read_range(self.key, offset, size)):
+            return found
+        pages = [page.data for run in _runs_of(Span(self, offset, offset + size)) for page in run.pages()]
+        return memoryview(b"".join(pages))[offset % PAGE :][:size]
 
     def fetch(self, start: int, stop: int) -> bytes:
         with _process.requests:
@@ -103,15 +103,27 @@ class CachedSource(Source):
 
     def _refuse_a_replacement(self, etag: str, modified: float) -> None:
         """Raise if the object's ETag has changed, unless it is an array that still has the hash in its name."""
-        etags = _process.etags
+        etags, key = _process.etags, (self.key, self.opening.time)
         may_be_rewritten = self.sha256_in_name and modified > self.opening.time  # by a job, with the same bytes
         if not may_be_rewritten:
-            etags.setdefault(self, self.stamp or etag)
-        with _process.lock_of(self):
-            if etags.get(self) != etag:
+            etags.setdefault(key, self.stamp or etag)
+        if etags.get(key) == etag:
+            return
+        with _process.lock_of(key):  # one thread hashes it for all
+            if etags.get(key) != etag:
                 if not self.sha256_in_name or Source(self.url, self.size, etag).sha256() != self.sha256_in_name:
                     raise DamagedData(f"{self.url} was replaced after it was first seen.")
-                etags[self] = etag
+                etags[key] = etag
+
+
+def read_ranges(sources: list[CachedSource], numbers: Array, offsets: Array, size: int) -> tuple[Array, Array]:
+    """Look up ranges of one size at once, each in the source with its number. They must have one cache.
+
+    Gives their bytes as the rows of an array, and which rows were found. The others must be read one by one.
+    """
+    keys = np.array([source.key for source in sources], np.uint64)[numbers]
+    rows, is_found = sources[0].opening.cache.ring.read_ranges(keys, offsets, size)
+    return rows, is_found & (_process.noting.spans is None)  # only `view` notes a read
 
 
 @dataclass(frozen=True)
@@ -158,7 +170,7 @@ class _PageRun(NamedTuple):
                 data = checksums.fetch_checked(source, start, stop) if checksums else source.fetch(start, stop)
                 # Cached pages at the ends are written again too, since a run lasts only as long as its oldest page.
                 before, after = ([page.data for page in part if page] for part in (pages[:low], pages[high:]))
-                return source.opening.cache.ring.write(source.key, self.first, b"".join([*before, data, *after]))
+                return [self._write(b"".join([*before, data, *after]))]
         return list(filter(None, pages))
 
     def load(self) -> int:
@@ -166,12 +178,13 @@ class _PageRun(NamedTuple):
 
     def keep_fresh(self, pages: list[Page]) -> int:
         """Copy the pages forward if the oldest would soon be overwritten. Gives the oldest page's turn after that."""
-        cache = self.source.opening.cache
         oldest = min(page.turn for page in pages)
-        if oldest >= aging_before(cache):
+        if oldest >= aging_before(self.source.opening.cache):
             return oldest
-        copies = cache.ring.write(self.source.key, self.first, b"".join(page.data for page in pages))
-        return copies[0].turn
+        return self._write(b"".join(page.data for page in pages)).turn
+
+    def _write(self, data: bytes) -> Page:
+        return Page(self.source.opening.cache.ring.write(self.source.key, self.first, data), memoryview(data))
 
 
 def aging_before(cache: CacheSettings) -> int:
@@ -202,14 +215,17 @@ def _key_of(span: Span) -> Key:
 
 def load(spans: Iterable[Span]) -> int | None:
     """Bring spans into the cache. Gives the turn of their oldest page: they are there until that is overwritten."""
+    runs = [run for span in spans for run in _runs_of(span)]
+    if len(runs) == 1:  # as most loads are
+        return runs[0].load()
     turns, lacking = [], []
-    for run in (run for span in spans for run in _runs_of(span)):
+    for run in runs:
         pages = list(filter(None, run.stored()))
         if len(pages) == run.length:
             turns.append(run.keep_fresh(pages))
         else:
             lacking.append(run)
-    if lacking:  # most loads are one run, which is not worth another thread
+    if lacking:
         others = [_process.fetchers.submit(run.load) for run in lacking[1:]]
         turns += [lacking[0].load(), *(fetching.result() for fetching in others)]
     return min(turns, default=None)
@@ -234,7 +250,7 @@ class _Process:
     """The state that the threads of one process share: the ETags seen, the fetching threads, and their locks."""
 
     def __init__(self) -> None:
-        self.etags: dict[CachedSource, str] = {}
+        self.etags: dict[tuple[Key, float], str] = {}  # by a file's key and the time of its opening
         self.noting = _NotedReads()
         self.renew_locks()
 

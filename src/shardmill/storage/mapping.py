@@ -26,17 +26,21 @@ def map_file(source: Source) -> memoryview | None:
     if len(_addresses) >= MAX_MAPPINGS or not source.size:
         return None
     with source.descriptor() as descriptor:
-        address = _libc.mmap(None, source.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        code = ctypes.get_errno()
+        return map_descriptor(descriptor, source.size, source.url)
+
+
+def map_descriptor(descriptor: int, size: int, path: str) -> memoryview | None:
+    """Map `size` bytes of an open file, which may grow into them later. None if the system refuses."""
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == _FAILED:
-        if code in (errno.ENODEV, errno.ENOMEM):
+        if (code := ctypes.get_errno()) in (errno.ENODEV, errno.ENOMEM):
             return None
-        raise OSError(code, os.strerror(code), source.url)
+        raise OSError(code, os.strerror(code), path)
     # ctypes caches an array type for each size for ever, so sizes are rounded up to a power of two.
-    memory = (ctypes.c_ubyte * (1 << source.size.bit_length())).from_address(address)
+    memory = (ctypes.c_ubyte * (1 << size.bit_length())).from_address(address)
     _addresses.add(address)
-    weakref.finalize(memory, _unmap, address, source.size).atexit = False
-    return memoryview(memory).cast("B")[: source.size].toreadonly()
+    weakref.finalize(memory, _unmap, address, size).atexit = False
+    return memoryview(memory).cast("B")[:size].toreadonly()
 
 
 def _unmap(address: int, size: int) -> None:

@@ -26,9 +26,11 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
+from shardmill.base.arrays import Array, expand_ranges, offsets_of
 from shardmill.base.errors import MachineError, require
 from shardmill.base.faults import explain
 from shardmill.storage.files import is_local, locate
+from shardmill.storage.mapping import map_descriptor
 
 FOLDER, LIMIT = "SHARDMILL_CACHE", "SHARDMILL_CACHE_BYTES"
 PAGE = 16 << 10
@@ -36,13 +38,16 @@ _DEFAULT_LIMIT, _LEAST_LIMIT = 32 * 10**9, 1 << 18
 _FILE_NAME = re.compile(r"shardmill-\d+\.pages")
 _ENTRY = np.dtype([("tag", "<u8"), ("turn", "<u8"), ("checksum", "<u8")])
 _ENTRIES_IN_A_BUCKET = 8  # with a bucket for each page, about one in a million overflows
-_BUCKET = _ENTRIES_IN_A_BUCKET * _ENTRY.itemsize
+_ENTRY_SIZE = _ENTRY.itemsize
+_BUCKET = _ENTRIES_IN_A_BUCKET * _ENTRY_SIZE
 _TURN_AND_CHECKSUM = struct.Struct("<8xQQ")
 _PAGES_READ_AT_ONCE = 16
 _WRITING, _IN_USE = 0, 1  # the bytes of the file that serve as locks. The system frees those of a dead process
 
 
 class Page(NamedTuple):
+    """A page, or several that were written together, with the turn of the first."""
+
     turn: int
     data: memoryview
 
@@ -108,6 +113,7 @@ class PageRing:
         self._table = _Circle(self._descriptor, PAGE, self.capacity, _BUCKET)
         self._pages = _Circle(self._descriptor, (2 + self.capacity * _BUCKET // PAGE) * PAGE, self.capacity, PAGE)
         self._among_threads = threading.Lock()
+        self._memory: memoryview | None = None
 
     @staticmethod
     def limit_for(size: int) -> int:
@@ -125,12 +131,12 @@ class PageRing:
     def read(self, key: Key, first: int, count: int) -> list[Page | None]:
         """Look up `count` pages of an object, from its page `first` on. A cache miss gives None."""
         buckets = self._table.read(key.tag + first, count)
-        pages = []
+        pages: list[Page | None] = []
         run_turn, run = 0, memoryview(b"")  # pages that were written together are read together
         for place in range(count):
             at = buckets.find((key.tag + first + place).to_bytes(8, "little"), place * _BUCKET, (place + 1) * _BUCKET)
             page = None
-            if 0 <= at <= len(buckets) - _ENTRY.itemsize:
+            if 0 <= at <= len(buckets) - _ENTRY_SIZE:
                 turn, checksum = _TURN_AND_CHECKSUM.unpack_from(buckets, at)
                 if not 0 <= (turn - run_turn) * PAGE < len(run):
                     run_turn, run = turn, memoryview(self._pages.read(turn, min(count - place, _PAGES_READ_AT_ONCE)))
@@ -140,21 +146,66 @@ class PageRing:
             pages.append(page)
         return pages
 
-    def write(self, key: Key, first: int, data: bytes) -> list[Page]:
-        """Store pages of an object, at most `capacity` at once. A short last page is padded with zeros."""
+    def read_range(self, key: Key, offset: int, size: int) -> memoryview | None:
+        """Some bytes of an object, in two system calls. None unless all their pages are there, side by side."""
+        first, skipped = divmod(offset, PAGE)
+        count, (tag, seed) = (skipped + size - 1) // PAGE + 1, key
+        buckets, pages = self._table.read(tag + first, count), None
+        for place in range(count):
+            at = buckets.find((tag + first + place).to_bytes(8, "little"), place * _BUCKET, (place + 1) * _BUCKET)
+            if not 0 <= at <= len(buckets) - _ENTRY_SIZE:
+                return None
+            turn, checksum = _TURN_AND_CHECKSUM.unpack_from(buckets, at)
+            if pages is None:
+                pages = memoryview(self._pages.read(turn, count))
+            if xxh3_64_intdigest(pages[place * PAGE : (place + 1) * PAGE], seed + first + place) != checksum:
+                return None
+        return pages and pages[skipped : skipped + size]
+
+    def read_ranges(self, keys: Array, offsets: Array, size: int) -> tuple[Array, Array]:
+        """What `read_range` gives for many keys and offsets, as the rows of an array, and which of the rows it found.
+
+        This reads through a memory map, since after each system call the trainer's thread would wait for the GIL.
+        Each range is copied from where its first page lies, and then those very slots are checked.
+        """
+        if (memory := self._mapped()) is None or len(memory) < self._pages.start + size:
+            return np.empty((len(offsets), size), np.uint8), np.zeros(len(offsets), bool)
+        firsts, skipped = np.divmod(offsets, PAGE)
+        counts = (skipped + size - 1) // PAGE + 1
+        numbers, bounds = expand_ranges(firsts, firsts + counts), offsets_of(counts)[:-1]
+        tags, seeds = (keys.repeat(counts, 0) + numbers.astype(np.uint64)[:, None]).T
+        table = np.ndarray((self.capacity, _ENTRIES_IN_A_BUCKET, 3), "<u8", memory, self._table.start)
+        buckets = table[tags % np.uint64(self.capacity)]
+        _, turns, checksums = buckets[np.arange(len(tags)), (buckets[:, :, 0] == tags[:, None]).argmax(1)].T
+
+        starts = self._pages.start + (turns[bounds] % np.uint64(self.capacity)).astype(np.int64) * PAGE
+        from_each_byte = np.ndarray((len(memory) - size + 1, size), np.uint8, memory, strides=(1, 1))
+        rows = from_each_byte[np.minimum(starts + skipped, len(from_each_byte) - 1)]
+        slots = zip(((starts - firsts * PAGE).repeat(counts) + numbers * PAGE).tolist(), seeds.tolist(), strict=True)
+        found = np.array([xxh3_64_intdigest(memory[at : at + PAGE], seed) for at, seed in slots], np.uint64)
+        is_intact = (found == checksums) & (turns >= self.oldest_turn())  # a writer moves the clock first
+        return rows, np.logical_and.reduceat(is_intact, bounds)
+
+    def _mapped(self) -> memoryview | None:
+        """The file as far as it now reaches, since a read past its end would kill the process."""
+        if self._memory is None:
+            self._memory = map_descriptor(self._descriptor, self.limit, self.path)
+        return self._memory and self._memory[: os.fstat(self._descriptor).st_size]
+
+    def write(self, key: Key, first: int, data: bytes) -> int:
+        """Store pages of an object, at most `capacity` at once, and give the first one's turn. The last is padded."""
         count = -(-len(data) // PAGE)
         data = data.ljust(count * PAGE, b"\0")
-        pages = [memoryview(data)[place * PAGE :][:PAGE] for place in range(count)]
-        entries = np.empty(count, _ENTRY)
+        view, seed, entries = memoryview(data), key.seed + first, np.empty(count, _ENTRY)
         entries["tag"] = np.arange(count, dtype=np.uint64) + np.uint64(key.tag + first)
-        entries["checksum"] = [xxh3_64_intdigest(page, seed) for seed, page in enumerate(pages, key.seed + first)]
+        entries["checksum"] = [xxh3_64_intdigest(view[n * PAGE : (n + 1) * PAGE], seed + n) for n in range(count)]
         with self._explaining(), self._locked():
             now = self.clock()
             os.pwrite(self._descriptor, (now + count).to_bytes(8, "little"), 0)
             self._pages.write(now, data)
             entries["turn"] = np.arange(now, now + count)
             self._enter(entries, now)
-        return [Page(turn, page) for turn, page in enumerate(pages, now)]
+        return now
 
     def _enter(self, entries: np.ndarray, now: int) -> None:
         """Put entries into the hash table. Each replaces its page's earlier entry, or else its bucket's oldest."""

@@ -25,6 +25,9 @@ def coalesce(starts: ArrayLike, stops: ArrayLike, max_gap: int = 0, max_size: fl
     Ranges share a read if at most `max_gap` lies between them. A read takes no further range that would make it longer
     than `max_size`, and no range is ever cut. The unit is the caller's: bytes, values or pages.
     """
+    if isinstance(starts, list) and isinstance(stops, list) and len(starts) == 1:  # a prefetcher's usual case
+        yield Coalesced(starts[0], stops[0], np.zeros(1, np.int64))
+        return
     order = np.argsort(starts, kind="stable")
     rising_starts, furthest_stops = np.asarray(starts)[order], np.maximum.accumulate(np.asarray(stops)[order])
     after_a_gap = np.flatnonzero(rising_starts[1:] - furthest_stops[:-1] > max_gap) + 1

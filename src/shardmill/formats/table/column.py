@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.base.arrays import Array, groups, offsets_of, ranges
-from shardmill.storage.cached import CachedSource, Span, joined, load
+from shardmill.storage.cached import CachedSource, Span, joined, load, read_ranges
 from shardmill.storage.checksums import CheckedMap, CheckedSource
 from shardmill.storage.files import Source, is_local
 from shardmill.storage.mapping import map_file
@@ -26,6 +26,7 @@ T = TypeVar("T")
 Viewer = Callable[[int, int], memoryview]  # gives the values from a start to a stop
 READ_BYTES = 4 << 20  # about the most that a pass over a column reads at once
 _WORTH_SKIPPING = 256 << 10  # bytes between two ranges, above which each gets a read of its own
+_WORTH_ONE_LOOK_UP = 16  # so many windows are found in the cache sooner at once than one by one
 _NEAR = 4096  # bytes around a value that cost nothing more to read
 
 
@@ -51,10 +52,15 @@ class Segment:
             self._checked.view(start, stop)
         return values[start:stop]
 
+    @property
+    def is_cached(self) -> bool:
+        return isinstance(self.source, CachedSource)
+
     def viewer(self) -> Viewer:
         """The fastest function that does what `read` does. It gives memoryviews, which are cheap to cut and to join."""
         if (values := self._mapped()) is None:
-            return lambda start, stop: self.read(start, stop).data
+            view_of, offset, size = self.source.view, self.offset, self.dtype.itemsize
+            return lambda start, stop: view_of(offset + start * size, (stop - start) * size)
         view = values.data
         return self._checked.view if self._checked else lambda start, stop: view[start:stop]
 
@@ -75,7 +81,7 @@ class Segment:
             if self._checked:
                 self._checked.check_at(indices)
             return np.asarray(values[indices])
-        is_a_request_each = not (is_local(self.source.url) or isinstance(self.source, CachedSource))
+        is_a_request_each = not (is_local(self.source.url) or self.is_cached)
         max_gap, size = _WORTH_SKIPPING if is_a_request_each else _NEAR, self.dtype.itemsize
         reads = list(coalesce(indices, indices + 1, max_gap // size, READ_BYTES // size))
         if len(reads) > 1:  # what the cache lacks is fetched concurrently
@@ -227,6 +233,9 @@ class Column:
 
     def windows(self, starts: list[int], length: int) -> Array:
         """Read `length` values from each start, as the rows of a new array. A trainer spends its time in this loop."""
+        is_remote = len(starts) >= _WORTH_ONE_LOOK_UP and self.segments[self.find(starts[0])[0]].is_cached
+        if is_remote and (windows := self._cached_windows(np.array(starts), length)) is not None:
+            return windows
         offsets, viewers, views = self.offset_list, self.viewers, []
         for start in starts:
             after = bisect_right(offsets, start)
@@ -236,6 +245,21 @@ class Column:
                 local = start - offsets[after - 1]
                 views.append(viewers[after - 1](local, local + length))
         return np.frombuffer(bytearray().join(views), self.dtype).reshape(-1, length)
+
+    def _cached_windows(self, starts: Array, length: int) -> Array | None:
+        """The windows by one look-up in the cache, or None if any of them lies in a local file."""
+        numbers = self.offsets.searchsorted(starts, "right") - 1
+        distinct, places = np.unique(numbers, return_inverse=True)
+        segments, size = [self.segments[number] for number in distinct.tolist()], self.dtype.itemsize
+        sources = [segment.source for segment in segments if isinstance(segment.source, CachedSource)]
+        if len(sources) < len(segments):
+            return None
+        offsets = np.array([segment.offset for segment in segments])[places] + (starts - self.offsets[numbers]) * size
+        rows, is_found = read_ranges(sources, places, offsets, length * size)
+        windows = rows.view(self.dtype)
+        for place in np.flatnonzero(~is_found | (starts + length > self.offsets[numbers + 1])).tolist():
+            windows[place] = self.window(starts.item(place), length)
+        return windows
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Segment, int, int]]:
         """Each segment that a range touches, with the part of the range that it holds."""
