@@ -78,6 +78,7 @@ def prepare(root: Path) -> None:
     for module in _SLOW_IMPORTS:
         importlib.import_module(module)
     importlib.import_module("shardmill.jobs.inputs.units").unit_bytes = lambda total: 2500  # several units for each job
+    importlib.import_module("shardmill.storage.buckets").timeout_seconds = lambda: 60  # only the pauses are short
     tempfile.tempdir = str(root / "temporary")
     os.mkdir(tempfile.tempdir)
     run_forked(partial(make_inputs, root))
@@ -90,7 +91,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the first round; each later round takes the next")
     parser.add_argument("--s3-share", type=float, default=0.1, help="of the rounds; these are much slower")
     arguments, failures = parser.parse_args(), 0
-    with tempfile.TemporaryDirectory(prefix="soak-") as folder, s3_server():
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder, tempfile.TemporaryDirectory() as cache, s3_server():
+        os.environ["SHARDMILL_CACHE"] = cache
         prepare(root := Path(folder))
         soak, disk, bucket = Soak(root), Disk(root), Bucket(root)
         gc.freeze()  # or each fork's collector would copy every page

@@ -19,6 +19,8 @@ from PIL import Image
 import shardmill
 from shardmill.jobs.export import staging
 from shardmill.jobs.frame import shuffle
+from shardmill.jobs.inputs import streams
+from shardmill.jobs.rows import repacking
 
 Command = Callable[[str], object]  # is given the output
 HERE = {"workers": 0, "quiet": True}
@@ -57,6 +59,7 @@ def make_inputs(root: Path) -> None:
     (root / "text/x/a.jsonl").write_bytes(lines([{"text": text()} for _ in range(30)]))
     (root / "text/y/b.jsonl.gz").write_bytes(gzip.compress(lines([{"text": text()} for _ in range(9)])))
     pq.write_table(pa.table({"text": [text() for _ in range(30)]}), root / "text/y/c.parquet", row_group_size=10)
+    (root / "large.jsonl.gz").write_bytes(gzip.compress(lines([{"text": text()} for _ in range(90)])))
     (root / "more.jsonl").write_bytes(lines([{"text": text()}, {"text": None}, {"text": text()}]))
     near = " ".join(rng.choices(_WORDS, k=99))
     scored = [{"text": f"{near} {n % 3}" if n % 2 else text(), "n": n, "score": n or 0.5} for n in range(8)]
@@ -136,6 +139,16 @@ def _in_small_units(command: Command) -> Command:
     return run
 
 
+def _in_parts(command: Command) -> Command:
+    """Even a small compressed file is cut up."""
+
+    def run(out: str) -> None:
+        with mock.patch.object(repacking, "_LEAST_FILE_BYTES", 0), mock.patch.object(streams, "BATCH_BYTES", 1000):
+            command(out)
+
+    return run
+
+
 def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     """`inputs` is `root`, or a copy of it in a bucket."""
 
@@ -159,6 +172,7 @@ def scenarios(root: Path, inputs: str) -> dict[str, Scenario]:
     choosing = on_dataset(shardmill.select, name="s", where="n > 0 and not duplicate")
     return {
         "tokenize": Scenario(tokenize(text)),
+        "tokenize a large compressed file": Scenario(_in_parts(tokenize(f"{inputs}/large.jsonl.gz"))),
         "tokenize --keep": Scenario(keeping),
         "annotate": Scenario(on_dataset(shardmill.annotate, from_=scored, on="n", keep="copy=text"), [keeping]),
         "dedup": Scenario(on_dataset(shardmill.dedup), [keeping]),

@@ -78,6 +78,8 @@ def _run(command: Callable[[], object], watched: str, strike: Strike | None, sha
 def _watch_storage(watched: str, operate: Callable[[], None]) -> None:
     import s3fs
 
+    from shardmill.storage import buckets
+
     def counted(call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(target: Any, *arguments: Any, **options: Any) -> Any:
             # transformers looks for a model's files with `os.path.isfile`, which hides any failure from its caller.
@@ -110,6 +112,11 @@ def _watch_storage(watched: str, operate: Callable[[], None]) -> None:
         _operate_off_the_main_thread(operate)
         return answer
 
+    def range_counted(*arguments: Any) -> Any:
+        _operate_off_the_main_thread(operate)
+        return plain_range(*arguments)
+
+    plain_range, buckets._get = buckets._get, range_counted
     plain_open, plain_stat, plain_request = builtins.open, os.stat, s3fs.S3FileSystem._call_s3
     builtins.open, s3fs.S3FileSystem._call_s3 = open_counted, request_counted
     for name in _CALLS:
