@@ -66,7 +66,7 @@ class _HeldSources:
         self._dataset_url = dataset.folder.url
         self._by_url = {entry.url: entry for entry in entries}
         self._by_name_and_start = {(os.path.basename(e.url), e.taken.first): e for e in entries if e.taken.first}
-        self._partial_by_size_and_start = {(e.size, e.taken.first): e for e in entries if not e.taken.complete}
+        self._partial_by_start = {e.taken.first: e for e in entries if e.taken.lost or not e.taken.complete}
         self._first_rows = {first for _, first in self._by_name_and_start}
         self._begin_alike: set[str] = set()  # the URLs of new inputs that begin as a source does
         self._sizes = {entry.size for entry in entries}
@@ -94,13 +94,14 @@ class _HeldSources:
             if not entry.taken.complete:
                 raise _partly_taken(source, entry)
             if content and content.digest != entry.taken.digest:
-                raise self._changed(source, entry)
+                raise _partly_taken(source, entry) if entry.taken.lost else self._changed(source, entry)
             return True
         if content is None:
             return False
         if content.digest in self._whole_contents:
             return True
-        if partial := self._partial_by_size_and_start.get((source.size, content.first)):
+        partial = self._partial_by_start.get(content.first)
+        if partial and (source.size == partial.size or 0 < partial.taken.digest.rows <= content.digest.rows):
             raise _partly_taken(source, partial)
         return False
 
@@ -114,7 +115,13 @@ class _HeldSources:
 
 
 def _partly_taken(source: Source, entry: SourceEntry) -> DataError:
+    which = source.url if source.url == entry.url else f"{source.url} begins as {entry.name} does, which"
+    if entry.taken.complete:
+        return Conflict(
+            f"{which} was only partly taken ({entry.taken.rows:,} rows, and the rest was skipped for errors).",
+            "Appending a mended copy would repeat rows: build the dataset again with --overwrite.",
+        )
     return DataError(
-        f"{source.url} was only partly taken ({entry.taken.rows:,} rows, up to a limit), so appending it would "
-        "repeat rows. Build the dataset again with --overwrite and a larger limit."
+        f"{which} was only partly taken ({entry.taken.rows:,} rows, up to a limit), so appending it would repeat "
+        "rows. Build the dataset again with --overwrite and a larger limit."
     )

@@ -22,7 +22,7 @@ _NOT_LINES = re.compile(rb"\s*(\[|\{\s*?\n|\{[^\n]*[,\[{][ \r]*\n[ \t]+[\"{])")
 
 def read_json(piece: Piece, file: BinaryIO, head: bytes, reading: Reading) -> tuple[str, Iterator[Batch]]:
     """What a position in this file is called in messages, "line" or "item", and the batches of the piece."""
-    blocks = byte_blocks(file, piece.compression)
+    blocks = byte_blocks(file, piece)
     if piece.compression or not reading.is_utf8:
         if not reading.is_utf8:
             blocks = (chunk.encode(errors="surrogateescape") for chunk in text_chunks(blocks, reading))

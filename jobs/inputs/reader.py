@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from shardmill.base.heartbeat import heartbeat
+from shardmill.jobs.inputs.archives import LateDamage
 from shardmill.jobs.inputs.csv_rows import csv_rows
 from shardmill.jobs.inputs.json_rows import line_batches, read_json
 from shardmill.jobs.inputs.rows import Batch, Reading, Unreadable, bad_row, batched, has_a_field, wanted_among
@@ -18,7 +19,10 @@ _LAST_LINE_BYTES = 256 << 10  # how far to read ahead, since a piece's last line
 
 
 class PieceReader:
-    """Iterates over the batches of one piece of a file. A failure of the whole file comes as a last rejected row."""
+    """Iterates over the batches of one piece of a file. A failure of the whole file comes as a last rejected row.
+
+    Unless only the start is wanted, use it within `rereading_damaged`.
+    """
 
     def __init__(self, piece: Piece, reading: Reading, only_start: bool = False) -> None:
         """With `only_start`, the caller will stop after a batch or two, so a remote file is not fetched far ahead."""
@@ -41,7 +45,9 @@ class PieceReader:
                     end, self._bytes_read = batch.end, file.tell() - self._piece.start
                     self._add_folder_fields(batch)
                     yield batch
-            except Unreadable as error:
+            except (Unreadable, LateDamage) as error:
+                if isinstance(error, LateDamage) and not self._only_start:
+                    raise
                 if not end:
                     self.position = ""
                 yield Batch([bad_row(str(error))], [end], end + 1)
@@ -76,7 +82,7 @@ class PieceReader:
         check_head(piece, head, reading)
 
         def chunks() -> Iterator[str]:
-            return text_chunks(byte_blocks(file, piece.compression), reading)
+            return text_chunks(byte_blocks(file, piece), reading)
 
         if piece.format == "json":
             self.position, batches = read_json(piece, file, head, reading)

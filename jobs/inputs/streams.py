@@ -1,28 +1,18 @@
-"""From a file to its bytes and text: decompressing, decoding, and refusing a file that is not what its name says."""
+"""From a file to its bytes and text: decoding, and refusing a file that is not what its name says."""
 
-import bz2
 import codecs
 import io
-import lzma
 import re
-import sys
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from isal import igzip
-from isal.igzip_lib import IsalError
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.errors import MachineError
-from shardmill.base.faults import raise_if_machine_fault
+from shardmill.jobs.inputs.archives import decompressed, zstd
 from shardmill.jobs.inputs.rows import BATCH_BYTES, Reading, Unreadable
 from shardmill.jobs.inputs.units import Part, Piece
 from shardmill.storage.folder import Folder
-
-if sys.version_info >= (3, 14):
-    from compression import zstd as zstd
-else:
-    from backports import zstd as zstd
 
 _MAGIC = {b"\x1f\x8b": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"\xfd7zXZ\x00": ".xz", b"BZh91AY": ".bz2"}
 
@@ -58,35 +48,13 @@ def check_head(piece: Piece, head: bytes, reading: Reading) -> None:
         raise Unreadable("this is a zip archive or a workbook. Unpack it, or save it as CSV")
 
 
-def byte_blocks(file: BinaryIO, compression: str | None) -> Iterator[bytes]:
-    """A file's decompressed bytes, in blocks. Of a truncated archive, all that is sound comes before the error."""
-    file.seek(0)
-    if compression is None:
-        yield from iter(lambda: file.read(BATCH_BYTES), b"")
-        return
-    stream: Any
-    if compression == "zstd":
-        stream = zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})  # for `zstd --long`
+def byte_blocks(file: BinaryIO, piece: Piece) -> Iterator[bytes]:
+    """The bytes of a piece's whole file, decompressed and in blocks."""
+    if piece.compression:
+        yield from decompressed(file, piece)
     else:
-        stream = {"gzip": igzip, "bz2": bz2, "xz": lzma}[compression].open(file)
-    parts: list[bytes] = []
-    size, failure = 0, None
-    try:
-        while part := stream.read1(BATCH_BYTES):
-            parts.append(part)
-            if (size := size + len(part)) >= BATCH_BYTES:
-                yield b"".join(parts)
-                parts, size = [], 0
-    except (EOFError, OSError, IsalError, lzma.LZMAError, zstd.ZstdError) as error:  # type: ignore[misc]
-        raise_if_machine_fault(error)
-        failure = str(error)
-    if parts:
-        yield b"".join(parts)
-    if failure or not file.tell():
-        raise Unreadable(
-            f"the {compression} data is cut or damaged ({failure or 'the file is empty'}), and the rest of the file "
-            "is lost. The download is probably incomplete"
-        )
+        file.seek(0)
+        yield from iter(lambda: file.read(BATCH_BYTES), b"")
 
 
 def blocks_of_part(part: Part) -> Iterator[bytes]:
@@ -96,7 +64,8 @@ def blocks_of_part(part: Part) -> Iterator[bytes]:
     if xxh3_128_hexdigest(data) != part.checksum:  # it was not synced, so a power cut can tear it
         folder.remove([part.name])
         raise MachineError(f"The working file {folder / part.name} is damaged or missing, and must be made again.")
-    yield from byte_blocks(io.BytesIO(data), "zstd")
+    with zstd.open(io.BytesIO(data)) as stream:
+        yield from iter(lambda: stream.read(BATCH_BYTES), b"")
     if part.failure:
         raise Unreadable(part.failure)
 

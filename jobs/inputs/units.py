@@ -76,6 +76,7 @@ class Piece:
     stop: int
     folder_fields: Fields = ()  # that its rows get from the folders that it lies in
     part: Part | None = None  # which is then read in the file's place
+    sound_bytes: int | None = None  # of a compressed file that is known to be damaged, how many it may give
 
     @property
     def is_last(self) -> bool:

@@ -11,6 +11,7 @@ from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.earlier_versions import reading_key_of_version_1
 from shardmill.jobs.frame.request import differing_option
+from shardmill.jobs.inputs.archives import rereading_damaged
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.inputs.units import RowUnit, cut
@@ -80,7 +81,7 @@ def _survey(
 ) -> dict[str, Tally]:
     """Each source's digest by its URL, or with `only_start` just the hash of its first row."""
     units, tallies = cut(sources, reading), dict.fromkeys((source.url for source in sources), Tally())
-    work = partial(_tally_unit, recipe, reading, only_start)
+    work = partial(rereading_damaged, partial(_tally_unit, recipe, reading, only_start))
     for unit, found in zip(units, build.workers.run_all("compare", work, units), strict=True):
         for source, tally in zip(unit.sources, found, strict=True):
             tallies[source.url] += tally

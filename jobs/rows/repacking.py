@@ -18,9 +18,10 @@ from shardmill.base.heartbeat import heartbeat
 from shardmill.formats.dataset.work import JobFiles
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt
+from shardmill.jobs.inputs.archives import rereading_damaged, zstd
 from shardmill.jobs.inputs.json_rows import is_json_lines
 from shardmill.jobs.inputs.rows import MAX_ROW_BYTES, Reading, Unreadable
-from shardmill.jobs.inputs.streams import byte_blocks, check_head, refuse_utf16, zstd
+from shardmill.jobs.inputs.streams import byte_blocks, check_head, refuse_utf16
 from shardmill.jobs.inputs.units import EXPANSION, Part, Piece, RowUnit, unit_bytes
 
 _LEAST_FILE_BYTES = 32 << 20
@@ -67,6 +68,9 @@ class _Repacking:
     part_bytes: int
 
     def __call__(self, unit: RowUnit) -> Receipt:
+        return rereading_damaged(self._repack, unit)
+
+    def _repack(self, unit: RowUnit) -> Receipt:
         [piece] = unit.pieces
         storing: list[Future[Part]] = []
         offsets = []
@@ -83,7 +87,7 @@ class _Repacking:
         """Each part's bytes. With the last comes the reason why the rest of the file is lost, if it is."""
         try:
             check_head(piece, file.read(4096), self.reading)
-            head = next(blocks := byte_blocks(file, piece.compression), b"")
+            head = next(blocks := byte_blocks(file, piece), b"")
             refuse_utf16(head, self.reading)
         except Unreadable:
             return

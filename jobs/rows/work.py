@@ -15,6 +15,7 @@ from shardmill.formats.dataset.provenance import LOSSES, Tally
 from shardmill.formats.table import Schema, ShardWriter
 from shardmill.formats.table.digest import Digest
 from shardmill.jobs.frame.stage import FirstLoss, Receipt
+from shardmill.jobs.inputs.archives import rereading_damaged
 from shardmill.jobs.inputs.reader import PieceReader
 from shardmill.jobs.inputs.rows import Batch, Cells, Reading, Rejected
 from shardmill.jobs.inputs.units import RowUnit
@@ -40,6 +41,9 @@ class RowWork:
     choices: RowChoices
 
     def __call__(self, unit: RowUnit) -> Receipt:
+        return rereading_damaged(self._run, unit)
+
+    def _run(self, unit: RowUnit) -> Receipt:
         with contextlib.ExitStack() as writers:
             return UnitRun(self, unit, writers).run()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import shardmill
 from benchmarks.measure import CORES, GPT2, Bench, alternating, cli, quietly, report
-from shardmill.jobs.inputs.streams import zstd
+from shardmill.jobs.inputs.archives import zstd
 
 
 def _write_inputs(files: list[Path], folder: Path) -> dict[str, Path]:

@@ -19,7 +19,7 @@ from PIL import Image
 import shardmill
 from shardmill.jobs.export import staging
 from shardmill.jobs.frame import shuffle
-from shardmill.jobs.inputs import streams
+from shardmill.jobs.inputs import archives
 from shardmill.jobs.rows import repacking
 
 Command = Callable[[str], object]  # is given the output
@@ -143,7 +143,7 @@ def _in_parts(command: Command) -> Command:
     """Even a small compressed file is cut up."""
 
     def run(out: str) -> None:
-        with mock.patch.object(repacking, "_LEAST_FILE_BYTES", 0), mock.patch.object(streams, "BATCH_BYTES", 1000):
+        with mock.patch.object(repacking, "_LEAST_FILE_BYTES", 0), mock.patch.object(archives, "BATCH_BYTES", 1000):
             command(out)
 
     return run

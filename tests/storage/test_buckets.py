@@ -279,7 +279,7 @@ def test_azure(configure, certificate, monkeypatch, short_timeouts, kind):
             return
         request = read_until_it_changes(blob, f"az://box/{KEY}")
         blob.status = 403
-        with pytest.raises(MachineError, match="403") as refusal:
+        with pytest.raises(MachineError, match="(?s)403.*Check the credentials") as refusal:
             Source(f"az://box/{KEY}", len(DATA)).read(3, 4)
     assert "secret" not in str(refusal.value)
     assert request.path == f"/mill/box/{KEY}"

@@ -28,7 +28,7 @@ def _records(piece: Piece, file: BinaryIO) -> Iterator[Record | str]:
     if not piece.source.size:
         raise Unreadable("the file is empty. The download is probably incomplete")
     # A compressed file has checksums of its own.
-    stream = RecordStream(byte_blocks(file, piece.compression), checks_digests=piece.compression is None)
+    stream = RecordStream(byte_blocks(file, piece), checks_digests=piece.compression is None)
     try:
         while stream.has_more():
             yield stream.read()

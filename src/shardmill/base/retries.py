@@ -112,6 +112,8 @@ def permanent_failure(what: str, error: BaseException) -> MachineError:
     advice = ""
     if isinstance(error, ImportError):
         advice = "\nInstall the package there. On a cluster, see --runtime-env."
+    elif http_status(error) in (401, 403):
+        advice = "\nCheck the credentials on that machine, and what they may access."
     failure = _error_class_for(error)(f"{what} failed on {os.uname().nodename}: {explain(error)}{advice}")
     failure.errno = getattr(error, "errno", None)
     return failure

@@ -17,7 +17,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError, MachineError
-from shardmill.jobs.inputs.streams import zstd
+from shardmill.jobs.inputs.archives import zstd
 from shardmill.jobs.inputs.tree import Tree
 from shardmill.loaders import Records
 from shardmill.storage.files import Source

@@ -10,7 +10,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError, MachineError
-from shardmill.jobs.inputs.streams import zstd
+from shardmill.jobs.inputs.archives import zstd
 from shardmill.jobs.rows import repacking
 from shardmill.loaders import Records
 from tests.helpers import HERE, file_hashes, make_texts
@@ -28,7 +28,8 @@ COMPRESSORS = {
 def small_parts(monkeypatch):
     monkeypatch.setattr(repacking, "_LEAST_FILE_BYTES", 100)
     monkeypatch.setattr(repacking, "_MOST_PART_BYTES", 20_000)
-    monkeypatch.setattr("shardmill.jobs.inputs.streams.BATCH_BYTES", 3000)
+    for module in ("archives", "streams"):
+        monkeypatch.setattr(f"shardmill.jobs.inputs.{module}.BATCH_BYTES", 3000)
     monkeypatch.setattr("shardmill.jobs.inputs.units.unit_bytes", lambda total: 3000)
 
 

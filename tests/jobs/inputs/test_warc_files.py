@@ -15,7 +15,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError, UsageError
-from shardmill.jobs.inputs.streams import zstd
+from shardmill.jobs.inputs.archives import zstd
 from shardmill.loaders import Records
 from tests.helpers import HERE, expected_ids, make_texts, picture, stored
 from tests.jobs.inputs.web_archives import DATE, members, outcomes, page, record, response, rows_by_piece, wet, write

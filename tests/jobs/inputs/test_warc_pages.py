@@ -8,7 +8,7 @@ import zlib
 import brotli
 import pytest
 
-from shardmill.jobs.inputs.streams import zstd
+from shardmill.jobs.inputs.archives import zstd
 from tests.helpers import picture
 from tests.jobs.inputs.web_archives import DATE, URL, http, page, record, response, rows_by_piece, wet, write
 
