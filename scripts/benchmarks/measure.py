@@ -39,11 +39,10 @@ class Bench:
         subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
         return files
 
-    @property
-    def gemma3(self) -> Path:
-        """The folder of Gemma 3's tokenizer, which the Hub gives only to those who have accepted its licence."""
-        if not (folder := self.corpus / "gemma3").is_dir():
-            sys.exit(f"Put Gemma 3's tokenizer.json and tokenizer_config.json into {folder}.")
+    def gated(self, name: str) -> Path:
+        """The folder of a tokenizer that the Hub gives only to those who have accepted its licence."""
+        if not (folder := self.corpus / name).is_dir():
+            sys.exit(f"Put the tokenizer.json and tokenizer_config.json of {name} into {folder}.")
         return folder
 
     def checkout(self, commit: str) -> Path:

@@ -15,8 +15,9 @@ from tests.helpers import save_tokenizer
 # Those that can be had are the real ones. The others get a vocabulary that is trained on a part of the corpus.
 _TARGETS = {"qwen3.5": 25, "deepseek": 25, "tekken": 25, "phi-4": 25, "smollm2": 25, "gemma3": 18, "mistral-v1": 18}
 _BERT, (_T5, _XLM_R) = families.WORDPIECE[0], families.UNIGRAM
-_TARGETS |= {_BERT: 20, _T5: 7, _XLM_R: 7}
+_TARGETS |= {"llama2": 18, _BERT: 20, _T5: 7, _XLM_R: 7}
 _EOS_OF_THE_HUBS = {GPT2: "<|endoftext|>", _BERT: "[SEP]", _T5: "</s>", _XLM_R: "</s>"}
+_EOS_OF_THE_GATED = {"gemma3": "<eos>", "llama2": "</s>"}
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRAINED_SIZE, _TRAINED_ON_ONE_IN = 64_000, 30
 _CODE_POINTS, _POINTS_AT_ONCE = 0x110000, 1 << 14
@@ -28,8 +29,8 @@ def _tokenizer(bench: Bench, name: str) -> tuple[Path | str, str]:
 
     if name in _EOS_OF_THE_HUBS:
         return name, _EOS_OF_THE_HUBS[name]
-    if name == "gemma3":
-        return bench.gemma3, "<eos>"
+    if name in _EOS_OF_THE_GATED:
+        return bench.gated(name), _EOS_OF_THE_GATED[name]
     folder = bench.scratch / name
     if name in ("tekken", "mistral-v1", "smollm2"):
         given = _SMOLLM2 if name == "smollm2" else families.save_mistrals(bench.scratch / f"{name} files", name)
@@ -63,7 +64,7 @@ def _differing_code_points(tokenizer: Path | str, part: int) -> list[int]:
 
 
 def code_points(
-    bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma3", "mistral-v1", _BERT, _T5, _XLM_R)
+    bench: Bench, names: tuple[str, ...] = (*families.BYTE_LEVEL, "gemma3", "llama2", "mistral-v1", _BERT, _T5, _XLM_R)
 ) -> None:
     for name in names:
         if name in families.BYTE_LEVEL:

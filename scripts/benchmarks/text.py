@@ -289,7 +289,7 @@ def seen_before(bench: Bench) -> None:
             forget_tokenizers()
         quietly(with_code_of(root, [*_tokenize(bench, source, tokenizer), "--workers", "0", "--val-ratio", "0"]))
 
-    for tokenizer in (GPT2, str(bench.gemma3)):
+    for tokenizer in (GPT2, str(bench.gated("gemma3"))):
         job(ROOT, tokenizer)
         jobs = partial(job, ROOT, tokenizer, True), partial(job, ROOT, tokenizer), partial(job, released, tokenizer)
         first, second, old = alternating(*jobs, rounds=3)
@@ -298,7 +298,7 @@ def seen_before(bench: Bench) -> None:
         report(f"one document with {name}, against {_SECOND_RELEASE}", 100 * second / old, "%", detail, most=100 / 3)
     forget_tokenizers()
     for what in ("the first job", "the second"):
-        usage = watched(_tokenize(bench, bench.files("jsonl")[0].parent, str(bench.gemma3)))
+        usage = watched(_tokenize(bench, bench.files("jsonl")[0].parent, str(bench.gated("gemma3"))))
         report(
             f"the driver's memory with gemma3, {what}", usage.driver, "MB", f"a worker {usage.worker:.0f}", most=1000
         )

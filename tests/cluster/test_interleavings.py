@@ -22,6 +22,8 @@ import pytest
 import shardmill
 from shardmill import ShardmillError
 from shardmill.formats.dataset import Dataset, intents
+from shardmill.storage import buckets
+from shardmill.storage.files import Source
 from tests.cluster.servers import ignore_header
 from tests.cluster.test_remote_inputs import put
 from tests.helpers import HERE, file_hashes, write_rows
@@ -54,6 +56,7 @@ class Race:
         self.s3, self.start, self.folder = s3, start, folder
         self.url, self.ignores_conditions = f"s3://{BUCKET}/set", False
         self._reset()
+        Source.at(f"{self.url}/manifest.json").read(0, 1)  # connecting takes requests, which must not be counted
 
     def run(self, command, who):
         """Whether it reported success."""
@@ -153,6 +156,7 @@ def start(tiny, tmp_path_factory):
 
 @pytest.fixture
 def race(s3, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "_RENEWED_AFTER", 3600)
     # Python 3.11 has one lock for a cached property of all objects. The held command would hold up the other one with
     # it, until its request timed out and was sent again.
     no_lock = property(lambda _: contextlib.nullcontext(), lambda self, lock: vars(self).update(lock=lock))

@@ -146,7 +146,7 @@ def test_bytes_that_are_damaged_in_transit_are_fetched_again(tokens, remote, s3,
 
 def test_a_damaged_cache_is_not_blamed_on_the_dataset(tokens, remote, cache):
     first = TokenDocuments(remote)[0].tolist()
-    [file] = cache.iterdir()
+    [file] = cache.glob("*.pages")
     data, ids = file.read_bytes(), file_of(tokens).read_bytes()
     with open(file, "r+b") as ring:
         ring.write(flipped(data, data.index(ids) + HEADER_BYTES))
@@ -166,7 +166,7 @@ def test_no_damaged_page_stays_in_the_cache_after_the_file_is_mended(tokens, rem
 def test_one_request_fetches_the_checksums_for_many_reads_and_a_cache_hit_needs_none(tmp_path, s3):
     table = table_of(tmp_path / "table", {"v": INT64}, {"v": np.arange(10 * PAGE // 8)})
     filesystem(s3.url).put(f"{tmp_path}/table/arrays/", f"{s3.url}/arrays", recursive=True)
-    for requests in (2 + 1 + 10, 0):  # the lists, the checksums, and the pages
+    for requests in (2 + 2 + 1 + 10, 0):  # to connect, and for the lists, the checksums, and the pages
         s3.sent.clear()
         column = TableReader(CachedFolder(s3.url, Opening()), table.table).column("v")
         assert [column[page * PAGE // 8] for page in range(10)] == [page * PAGE // 8 for page in range(10)]

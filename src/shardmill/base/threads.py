@@ -4,12 +4,12 @@ Python joins the threads of `concurrent.futures` at exit, so one request that ha
 even after Ctrl-C. These are daemon threads, which start when there is work and end soon after it.
 """
 
-import contextlib
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -25,25 +25,25 @@ class Background:
     """
 
     def __init__(self) -> None:
-        self._calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()  # None ends a thread
-        self._threads, self._unfinished, self._lock = 0, 0, threading.Lock()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget all calls and threads, as a forked child must."""
+        self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads, self._idle_threads, self._submitted = 0, 0, threading.Condition(threading.Lock())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(Empty):
-            while True:
-                self._calls.get_nowait()
-        for _thread in range(self._threads):
-            self._calls.put(None)
+        self._calls.clear()
 
     def submit(self, call: Callable[[], R]) -> Future[R]:
         future: Future[R] = Future()
-        with self._lock:
-            self._calls.put((future, call))
-            self._unfinished += 1
-            if self._threads >= min(self._unfinished, MAX_THREADS):
+        with self._submitted:
+            self._calls.append((future, call))
+            self._submitted.notify()
+            if self._idle_threads >= len(self._calls) or self._threads >= MAX_THREADS:
                 return future
             self._threads += 1
         threading.Thread(target=self._work, name="shardmill-background", daemon=True).start()
@@ -56,27 +56,28 @@ class Background:
                 future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
-            del task, future, call  # an idle thread must not keep a result alive
-            with self._lock:
-                self._unfinished -= 1
 
     def _next_call(self) -> tuple[Future[Any], Callable[[], Any]] | None:
         """Take a call from the queue. If none comes soon, count the calling thread out."""
-        while True:
-            with contextlib.suppress(Empty):
-                return self._calls.get(timeout=_IDLE_SECONDS)
-            with self._lock:
-                if self._unfinished < self._threads:
-                    self._threads -= 1
-                    return None
+        with self._submitted:
+            self._idle_threads += 1
+            self._submitted.wait_for(lambda: self._calls, _IDLE_SECONDS)
+            self._idle_threads -= 1
+            try:
+                return self._calls.popleft()
+            except IndexError:
+                self._threads -= 1
+                return None
 
 
 def interruptibly(call: Callable[[], R]) -> R:
     """Make a call that waits in compiled code. The main thread waits for it in Python instead, where Ctrl-C works."""
-    if threading.current_thread() is not threading.main_thread():
-        return call()
-    with Background() as background:
-        return background.submit(call).result()
+    is_main = threading.current_thread() is threading.main_thread()
+    return _for_the_main_thread.submit(call).result() if is_main else call()
+
+
+_for_the_main_thread = Background()
+os.register_at_fork(after_in_child=_for_the_main_thread.start_afresh)
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
