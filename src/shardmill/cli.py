@@ -1,5 +1,6 @@
 """The `shardmill` process: it runs a command, and turns each way of ending into a message and an exit status."""
 
+import atexit
 import gc
 import io
 import os
@@ -45,6 +46,7 @@ def hide_unneeded_modules(*command_lines: list[str]) -> None:
 def main() -> None:
     hide_unneeded_modules(sys.argv[1:])
     gc.set_threshold(100_000)  # a vocabulary is a million small objects, which the default would scan again and again
+    atexit.register(gc.freeze)  # or Python would scan every object once more as it ends, for a tenth of a second
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     leave: Callable[[int], None] = sys.exit
