@@ -32,6 +32,7 @@ from benchmarks.measure import (
     with_code_of,
 )
 from shardmill.storage.page_ring import cache_folder
+from tests.families import UNIGRAM
 
 _FIRST_RELEASE, _SECOND_RELEASE = "c823ade", "0090a47"
 _WARM_UP = 0.2  # the share of a run that does not count towards its steady rate
@@ -78,19 +79,26 @@ def against_datatrove(bench: Bench, tokenizer: str, eos: str, least: float | Non
     detail = f"{own:.1f} s, {theirs:.1f} s; the first job {first:.1f} s"
     report(f"tokenize against datatrove, {os.path.basename(tokenizer)}", theirs / own, "times", detail, least)
     ours("--special-as-tokens", "--no-bos", "--val-ratio", "0")
-    _report_other_ids(bench.scratch / "out", peer)
+    _report_other_ids(bench.scratch / "out", peer, tokenizer in UNIGRAM)
 
 
-def _report_other_ids(out: Path, peer: Path) -> None:
-    """datatrove runs the `tokenizers` library. It writes each task's ids end to end, with the documents' ends."""
+def _report_other_ids(out: Path, peer: Path, is_unigram: bool) -> None:
+    """datatrove runs the `tokenizers` library. It writes each task's ids end to end, with the documents' ends.
+
+    That library's parser changes the last bits of a Unigram's scores, and so the order of the pieces of a run such as
+    `-------`. The order is therefore not compared for a Unigram, which is left to `whole_corpus`.
+    """
     from shardmill.loaders import TokenDocuments
+
+    def hash_of(ids: np.ndarray) -> int:
+        return hash((np.sort(ids) if is_unigram else ids).astype(np.int64).tobytes())
 
     theirs: Counter[int] = Counter()
     for path in peer.glob("*.ds"):
         ends = np.fromfile(f"{path}.index", "<u8").astype(np.int64)
         ids = np.memmap(path, f"<u{path.stat().st_size // ends[-1]}", "r")
-        theirs.update(hash(document.astype(np.int64).tobytes()) for document in np.split(ids, ends[:-1]))
-    own = Counter(hash(np.asarray(document, np.int64).tobytes()) for document in TokenDocuments(out))
+        theirs.update(map(hash_of, np.split(ids, ends[:-1])))
+    own = Counter(map(hash_of, TokenDocuments(out)))
     detail = f"of {own.total():,}, and it has {theirs.total():,}"
     report("  documents with other ids than it gives", (own - theirs).total(), "", detail, most=0)
 
