@@ -11,7 +11,7 @@ from shardmill.base.errors import DataError, ShardmillError, listing
 from shardmill.jobs.frame.merge import StagedCopy
 from shardmill.storage.files import Source
 from shardmill.storage.folder import WORK, Folder
-from shardmill.storage.remote import filesystem, is_hub_bucket, request, retried, stamp_of
+from shardmill.storage.remote import filesystem, is_hub_bucket, is_on_hub, request, retried, stamp_of
 
 _STAGED_BYTES = 256 << 20
 # Options of a dataset card that would give other rows than ours, with the values at which they do not.
@@ -24,7 +24,7 @@ _NOT_FOLLOWED = {
 
 def pin(url: str) -> str:
     """Tie an `hf://` URL to the commit that it means now. A bucket has no commits."""
-    if not url.startswith("hf://") or is_hub_bucket(url):
+    if not is_on_hub(url) or is_hub_bucket(url):
         return url
     from huggingface_hub import HfApi
 

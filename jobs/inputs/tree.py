@@ -15,7 +15,7 @@ from typing import Any
 from shardmill.base.errors import DataError
 from shardmill.base.retries import with_retries
 from shardmill.storage.files import Source, is_local
-from shardmill.storage.remote import filesystem, is_s3, request, stamp_of
+from shardmill.storage.remote import filesystem, is_on_hub, is_s3, request, stamp_of
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Tree:
 
     def _folders_from(self, root: str) -> Iterator[str]:
         """A folder and the visible ones under it. A folder to which two links lead comes once."""
-        if (is_s3(root) or root.startswith("hf://")) and root not in self._listed_recursively:
+        if (is_s3(root) or is_on_hub(root)) and root not in self._listed_recursively:
             self._list_recursively(root)
         waiting, seen = [root], set()
         while waiting:

@@ -13,12 +13,12 @@ import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.jobs.text.compiled import compiled, get, inlined
+from shardmill.jobs.tokenizer.words.trie import MULTIPLIER
 
 # Takes words as their UTF-8 end to end and their offsets in that. Gives their ids end to end, and each word's count.
 EncodeWords = Callable[[Array, Array], tuple[Array, Array]]
 _FEWEST_SLOTS, _MOST_SLOTS = 1 << 12, 1 << 21  # a small job is spared the time to clear a large table
 _MOST_BYTES = 16 << 20  # of the words
-_MULTIPLIER = -0x61C8864680B583EB
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(8)] + [-1])  # masks, by the number of bytes
 _PADDING = 8  # so that eight bytes, or four ids, can be read at any place
 _LOW_HALF = (1 << 32) - 1
@@ -149,8 +149,8 @@ def _look_up(
         start, length = offsets[word], offsets[word + 1] - offsets[word]
         key = _piece(eights, start, length)
         for done in range(8, length, 8):
-            key = (key ^ key >> 29) * _MULTIPLIER + _piece(eights, start + done, length - done)
-        slot = (key ^ key >> 29) * _MULTIPLIER >> 40
+            key = (key ^ key >> 29) * MULTIPLIER + _piece(eights, start + done, length - done)
+        slot = (key ^ key >> 29) * MULTIPLIER >> 40
         while True:
             slot &= len(slots) // 2 - 1
             stored = get(slots, 2 * slot + 1)

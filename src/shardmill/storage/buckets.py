@@ -156,13 +156,15 @@ class _Bucket:
 def _access_for(url: str, name: str, key: str) -> Access | None:
     from fsspec.asyn import get_loop, sync
 
-    async def ask() -> Access | None:
-        async with asyncio.timeout(timeout_seconds()):
-            return await access_of(fs, name, key) if access_of else None
-
     fs = filesystem(url)
-    access_of = ACCESS_OF.get(type(fs).__module__.partition(".")[0])
-    access: Access | None = sync(get_loop(), ask)
+    if not (access_of := ACCESS_OF.get(type(fs).__module__.partition(".")[0])):
+        return None
+
+    async def ask() -> Access:
+        async with asyncio.timeout(timeout_seconds()):
+            return await access_of(fs, name, key)
+
+    access: Access = sync(get_loop(), ask)
     return access
 
 

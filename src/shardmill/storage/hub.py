@@ -9,6 +9,7 @@ import functools
 import re
 from typing import Any
 
+from shardmill.base.faults import TOO_MANY_REQUESTS
 from shardmill.storage.remote import Fetch, not_logged_in
 
 _PINNED_FILE = re.compile(r"hf://(?:(dataset|space)s/)?([^@]+)@([0-9a-f]{40})/(.+)")
@@ -33,8 +34,8 @@ def hub_fetch(url: str, address: str, version: str) -> Fetch:
         if not known:
             known.append(_followed(url, address))
         response = _send("GET", target := known[0], wanted)
-        if target != address and response.is_client_error and response.status_code != 429:  # it has expired
-            known[:] = [_followed(url, address)]
+        if target != address and response.is_client_error and response.status_code != TOO_MANY_REQUESTS:
+            known[:] = [_followed(url, address)]  # it has expired
             response = _send("GET", known[0], wanted)
         _raise_for_status(url, response)
         return bytes(response.content if response.status_code == 206 else response.content[start:stop])
@@ -56,12 +57,12 @@ def _followed(url: str, address: str) -> str:
             _raise_for_status(url, response)
             break
         address = str(response.next_request.url)
-        if not _is_on_the_hub(address):
+        if not _has_the_hubs_host(address):
             break
     return address
 
 
-def _is_on_the_hub(address: str) -> bool:
+def _has_the_hubs_host(address: str) -> bool:
     from huggingface_hub import constants
 
     return address.startswith(f"{constants.ENDPOINT}/")
@@ -72,7 +73,7 @@ def _send(method: str, address: str, headers: dict[str, str]) -> Any:
     from huggingface_hub import constants, get_session
     from huggingface_hub.utils import build_hf_headers
 
-    usual = build_hf_headers(token=None if _is_on_the_hub(address) else False) | {"Accept-Encoding": "identity"}
+    usual = build_hf_headers(token=None if _has_the_hubs_host(address) else False) | {"Accept-Encoding": "identity"}
     options = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "follow_redirects": method == "GET"}
     return get_session().request(method, address, headers=usual | headers, **options)
 

@@ -178,7 +178,7 @@ def test_the_cache_tells_long_and_similar_words_apart_and_forgets_when_it_is_ful
 
 def test_words_whose_keys_collide_are_still_told_apart():
     def key_of(first):
-        return (first ^ first >> 29) * cache._MULTIPLIER
+        return (first ^ first >> 29) * cache.MULTIPLIER
 
     rng, engine = random.Random(0), engine_of(spelling_out(families.WORDPIECE[0]))
     words = cache.WordCache(cache.Boundaries())
