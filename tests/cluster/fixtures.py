@@ -16,7 +16,7 @@ def convert(row):
     folder = pathlib.Path({folder!r})
     if row["n"] == 9 and (folder / "gate").exists():
         (folder / f"{{os.getpid()}}.pid").touch()
-        if (folder / "gate").read_text() == "fatal":
+        if (folder / "fatal").exists():
             raise MemoryError
         while (folder / "gate").exists():
             time.sleep(0.05)

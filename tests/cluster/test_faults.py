@@ -45,11 +45,11 @@ def test_a_frozen_node_that_thaws_after_its_unit_has_moved(job, cluster, start):
     each(frozen, "suspend")
     try:
         assert cluster.node_of(job.next_worker(driver)) is not node
-    finally:
         each(frozen, "resume")
-    assert_as_if_undisturbed(job, driver)
-    each(frozen, "kill")
-    cluster.kill(node)
+        assert_as_if_undisturbed(job, driver)
+    finally:  # Ray takes the node for dead, so later tests need another in its place
+        each(frozen, "kill")
+        cluster.kill(node)
 
 
 def test_a_killed_driver(job, start):
@@ -62,7 +62,8 @@ def test_a_killed_driver(job, start):
 
 
 def test_a_unit_that_keeps_running_out_of_memory_fails_by_name(job, cluster):
-    job.gate.write_text("fatal")
+    job.gate.touch()
+    (job.folder / "fatal").touch()
     client = cluster.client | {"SHARDMILL_PATIENCE": "10"}
     failed = run(*job.arguments, "--out", "out", "--address", cluster.address, cwd=job.folder, env=client, status=1)
     assert "Trying again in" in failed.stderr
