@@ -6,11 +6,13 @@ means reading the file, and is done only for inputs that resemble a held source 
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 
 from shardmill.base.errors import Conflict, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.provenance import SourceEntry, Tally
+from shardmill.formats.table.digest import Digest
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.earlier_versions import fixed_options
 from shardmill.jobs.frame.request import Request, differing_option
@@ -18,6 +20,7 @@ from shardmill.jobs.frame.update import refuse_old_losses
 from shardmill.storage.files import Source
 
 Survey = Callable[[list[Source]], dict[str, Tally]]  # reads sources, and gives what each holds by its URL
+PrefixSurvey = Callable[[dict[Source, set[int]]], list[set[Digest]]]  # the digests of each one's first so many rows
 
 
 def check_appendable(base: Dataset, request: Request) -> None:
@@ -34,7 +37,13 @@ def check_appendable(base: Dataset, request: Request) -> None:
         raise Conflict(f"{url} {difference}.", "An append must repeat the dataset's options.")
 
 
-def new_sources(build: Build, read_whole: Survey, read_start: Survey | None = None, read_as: str = "") -> list[Source]:
+def new_sources(
+    build: Build,
+    read_whole: Survey,
+    read_start: Survey | None = None,
+    read_prefixes: PrefixSurvey | None = None,
+    read_as: str = "",
+) -> list[Source]:
     """The request's sources, without those that the dataset holds already. With none left, the job has ended."""
     assert build.base
     held, sources = _HeldSources(build.base, read_as), build.request.sources
@@ -49,6 +58,8 @@ def new_sources(build: Build, read_whole: Survey, read_start: Survey | None = No
             repeated.append(source.url)
         else:
             fresh.append(source)
+    if read_prefixes:
+        held.refuse_grown_copies({each: contents[each.url] for each in fresh if each.url in contents}, read_prefixes)
     if repeated:
         build.outcome.remarks.append(f"Already in the dataset, and not added again: {listing(repeated, 5)}.")
     if not fresh:
@@ -67,7 +78,9 @@ class _HeldSources:
         self._by_url = {entry.url: entry for entry in entries}
         self._by_name_and_start = {(os.path.basename(e.url), e.taken.first): e for e in entries if e.taken.first}
         self._partial_by_start = {e.taken.first: e for e in entries if e.taken.lost or not e.taken.complete}
-        self._first_rows = {first for _, first in self._by_name_and_start}
+        self._by_start: dict[int, list[SourceEntry]] = defaultdict(list)
+        for entry in entries:
+            self._by_start[entry.taken.first].append(entry)
         self._begin_alike: set[str] = set()  # the URLs of new inputs that begin as a source does
         self._sizes = {entry.size for entry in entries}
         self._untouched = {Source(e.url, e.size, e.stamp) for e in entries if e.read_as == read_as}
@@ -81,7 +94,7 @@ class _HeldSources:
         for url, start in starts.items():
             if entry := self._by_name_and_start.get((os.path.basename(url), start.first)):
                 self._by_url[url] = entry
-            elif start.first in self._first_rows:
+            elif start.first and start.first in self._by_start:
                 self._begin_alike.add(url)
 
     def must_compare(self, source: Source) -> bool:
@@ -104,6 +117,22 @@ class _HeldSources:
         if partial and (source.size == partial.size or 0 < partial.taken.digest.rows <= content.digest.rows):
             raise _partly_taken(source, partial)
         return False
+
+    def refuse_grown_copies(self, contents: dict[Source, Tally], read_prefixes: PrefixSurvey) -> None:
+        """Raise if a new input begins with all the rows of a source. One row alone may be a banner that files share."""
+        shorter = {
+            source: [each for each in self._by_start[content.first] if 1 < each.taken.digest.rows < content.digest.rows]
+            for source, content in contents.items()
+        }
+        lengths = {source: {each.taken.digest.rows for each in held} for source, held in shorter.items() if held}
+        for source, digests in zip(lengths, read_prefixes(lengths) if lengths else [], strict=True):
+            if entry := next((each for each in shorter[source] if each.taken.digest in digests), None):
+                raise Conflict(
+                    f"{source.url} begins with all the {entry.taken.digest.rows:,} rows of {entry.name}, which "
+                    f"{self._dataset_url} holds.",
+                    "Appending it would repeat them: put the new rows in a file of their own, or build the dataset "
+                    "again with --overwrite.",
+                )
 
     def _changed(self, source: Source, entry: SourceEntry) -> DataError:
         return Conflict(

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from shardmill.base.errors import RESUME, Conflict, DataError, MachineError, ShardmillError
+from shardmill.base.errors import RESUME, Conflict, DataError, MachineError, ShardmillError, counted
 from shardmill.base.heartbeat import say
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import Manifest
@@ -185,15 +185,16 @@ class Build:
         if self.options.overwrite and not (earlier and earlier.overwriting):
             if finished := self._work.receipts():
                 self.warn(
-                    f"--overwrite starts afresh, without the {len(finished):,} units that an earlier run finished."
+                    f"--overwrite starts afresh, without the {counted(len(finished), 'unit')} that an earlier run "
+                    "finished."
                 )
                 self.folder.remove(finished)
         elif earlier and _is_other_work(earlier, self._plan):
             unusable = set(self._work.receipts()) - set(self._plan.receipts)
             if unusable:
                 self.warn(
-                    f"An earlier run finished {len(unusable):,} units with other inputs, options or code. They are "
-                    "not used, and are deleted when this job finishes."
+                    f"An earlier run finished {counted(len(unusable), 'unit')} with other inputs, options or code. "
+                    "That work is not used, and is deleted when this job finishes."
                 )
         self._work.write_plan(self._plan)
         self.output.probe_the_store()

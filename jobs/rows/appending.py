@@ -6,7 +6,7 @@ from shardmill.base.errors import Conflict, DataError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.lineage import SourceDataset
 from shardmill.formats.dataset.provenance import Tally
-from shardmill.formats.table.digest import hash_json
+from shardmill.formats.table.digest import Digest, hash_json
 from shardmill.jobs.frame.append import check_appendable, new_sources
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.earlier_versions import reading_key_of_version_1
@@ -44,7 +44,8 @@ def sources_to_append(build: Build, base: Dataset, recipe: Recipe, reading: Read
     check_appendable(base, build.request)
     require_the_same_attributes(base, set(build.request.keeps))
     survey = partial(_survey, build, recipe, reading)
-    if sources := new_sources(build, partial(survey, False), partial(survey, True), read_as):
+    prefixes = partial(_survey_prefixes, build, recipe, reading)
+    if sources := new_sources(build, partial(survey, False), partial(survey, True), prefixes, read_as):
         check_the_condition(build, base)
     return sources
 
@@ -96,6 +97,27 @@ def _tally_unit(recipe: Recipe, reading: Reading, only_start: bool, unit: RowUni
             if only_start and tallies[number].first:
                 break
     return tallies
+
+
+def _survey_prefixes(
+    build: Build, recipe: Recipe, reading: Reading, lengths: dict[Source, set[int]]
+) -> list[set[Digest]]:
+    """For each source, the digests of its first so many rows."""
+    units = [RowUnit(tuple(piece for unit in cut([each], reading) for piece in unit.pieces)) for each in lengths]
+    work = partial(rereading_damaged, partial(_prefix_digests, recipe, reading, lengths))
+    return build.workers.run_all("compare", work, units)
+
+
+def _prefix_digests(recipe: Recipe, reading: Reading, lengths: dict[Source, set[int]], unit: RowUnit) -> set[Digest]:
+    wanted, digest, found = sorted(lengths[unit.sources[0]]), Digest(), set()
+    for batch in (batch for piece in unit.pieces for batch in PieceReader(piece, reading)):
+        hashes = recipe.parse(batch.rows).hashes
+        while wanted and wanted[0] <= digest.rows + len(hashes):
+            found.add(digest + Digest.of(hashes[: wanted.pop(0) - digest.rows]))
+        if not wanted:
+            break
+        digest += Digest.of(hashes)
+    return found
 
 
 def refuse_to_mix_held_out_rows(base: Dataset, sources: list[SourceDataset], is_by_choice: bool = False) -> None:

@@ -23,18 +23,22 @@ def some_of(pieces: Sequence[T]) -> Sequence[T]:
     return pieces[:: math.ceil(len(pieces) / _PIECES)]
 
 
-def estimate_files(units: list[RowUnit], recipe: Recipe, reading: Reading) -> dict[str, Any]:
+def estimate_files(units: list[RowUnit], recipe: Recipe, reading: Reading, skip_errors: bool) -> dict[str, Any]:
     pieces = [piece for unit in units for piece in unit.pieces]
     readers = ((piece.source.url, _start_of(piece, reading)) for piece in some_of(pieces))
-    return estimate({piece.source.url: piece.source.size for piece in pieces}, readers, recipe, units[0])
+    return estimate({piece.source.url: piece.source.size for piece in pieces}, readers, recipe, units[0], skip_errors)
 
 
 def estimate(
-    sizes: dict[str, int], readers: Iterable[tuple[str, BatchReader]], recipe: Recipe, limits: RowUnit
+    sizes: dict[str, int],
+    readers: Iterable[tuple[str, BatchReader]],
+    recipe: Recipe,
+    limits: RowUnit,
+    skip_errors: bool,
 ) -> dict[str, Any]:
     """The plan that a dry run prints: the inputs of these sizes, and the output's size scaled up from a few samples."""
     plan = describe_sources(sizes)
-    samples = [_sample(url, reader, recipe) for url, reader in readers]
+    samples = [_sample(url, reader, recipe, skip_errors) for url, reader in readers]
     covered, rows, values, size = map(sum, zip(*samples, strict=True))
     scale = plan["input_bytes"] / max(covered, 1)
     for limit, count in ((limits.max_rows, rows), (limits.max_tokens, values)):
@@ -52,12 +56,13 @@ def _start_of(piece: Piece, reading: Reading) -> PieceReader:
     return PieceReader(piece, reading, only_start=True)
 
 
-def _sample(url: str, reader: BatchReader, recipe: Recipe) -> tuple[float, int, int, int]:
+def _sample(url: str, reader: BatchReader, recipe: Recipe, skip_errors: bool) -> tuple[float, int, int, int]:
     """Encode the start of a piece. Gives the input bytes covered, and their rows, values and output bytes."""
     covered, rows, values, size = 0.0, 0, 0, 0
     for number, batch in enumerate(reader, 1):
         parsed = recipe.parse(batch.rows)
-        if not parsed.items and (causes := [why.cause for why in parsed.rejected.values() if why.cause]):
+        causes = [why.cause for why in parsed.rejected.values() if why.cause]
+        if causes and not parsed.items and not skip_errors:
             raise DataError(f"{url}: {causes[0]}")
         if parsed.items and isinstance(encoded := recipe.encode(parsed), Encoded):
             rows += len(encoded.columns["ends"]) - len(encoded.rejected)

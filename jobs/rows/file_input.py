@@ -31,7 +31,7 @@ class FileInput(RowInput):
         build, options, followed = setting.build, setting.options, setting.followed
         require(not getattr(options, "cut", None), "--cut needs a dataset as the input, after `dedup --spans` on it.")
         require(len(as_list(options.split or ())) < 2, "Of files, --split names one split. A dataset can give several.")
-        self._build, self._recipe_maps = build, recipe_maps
+        self._build, self._recipe_maps, self._skips_errors = build, recipe_maps, options.skip_errors
         are_splits = bool(getattr(options, "files", ()))
         self._cut = cut_by_stem if are_splits else cut
         self.choices = setting.choices if are_splits else with_the_rule_of_the_base(setting)
@@ -66,7 +66,7 @@ class FileInput(RowInput):
         return NamedFields(self._build, self.choices, splits, first_unit.pieces[0], self.reading)
 
     def estimate(self, units: list[RowUnit], recipe: Recipe) -> dict[str, Any]:
-        return estimate_files(units, recipe, self.reading)
+        return estimate_files(units, recipe, self.reading, self._skips_errors)
 
     def shared_out(self, units: list[RowUnit]) -> list[RowUnit]:
         return with_large_files_in_parts(self._build, units, self.reading)

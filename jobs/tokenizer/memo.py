@@ -6,6 +6,7 @@ cannot be written, only costs the time to find the result again.
 """
 
 import contextlib
+import functools
 import importlib.metadata
 import io
 import os
@@ -114,6 +115,7 @@ def _folder_of(name: str) -> Path | None:
         return None
 
 
+@functools.cache
 def _version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

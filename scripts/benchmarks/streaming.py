@@ -89,18 +89,23 @@ def _rank(url: str, cache: _Cache, rank: int, local_ranks: int, workers: int, ba
             barrier.wait(120)
 
 
-def _plain_seconds(url: str, piece: int) -> float:
-    """Every byte once, by obstore alone, in shuffled ranges of a block's size and 32 at a time. They are not kept."""
+def _plain_seconds(url: str, piece: int, client: str = "obstore") -> float:
+    """Every byte once, by a client alone, in shuffled ranges of a block's size and 32 at a time. They are not kept."""
     import obstore
+    from s3fs import S3FileSystem
 
     keys = {name: os.environ[f"AWS_{name.upper()}"] for name in ("access_key_id", "secret_access_key")}
-    store, files = obstore.store.from_url(url, client_options={"allow_http": True}, **keys), Dataset.open(url).files()
-    wanted = [(name, at) for name, file in files.items() for at in range(0, file.size, piece)]
+    store, s3fs = obstore.store.from_url(url, client_options={"allow_http": True}, **keys), S3FileSystem()
+
+    def fetch(name: str, at: int) -> int:
+        if client == "s3fs":
+            return len(s3fs.cat_file(f"{url}/{name}", start=at, end=at + piece))
+        return len(store.get_range(name, start=at, length=piece))
+
+    wanted = [(name, at) for name, file in Dataset.open(url).files().items() for at in range(0, file.size, piece)]
     np.random.default_rng(0).shuffle(wanted)
     with ThreadPoolExecutor(32) as pool:
-        return seconds(
-            lambda: sum(pool.map(lambda each: len(store.get_range(each[0], start=each[1], length=piece)), wanted))
-        )
+        return seconds(lambda: sum(pool.map(fetch, *zip(*wanted, strict=True))))
 
 
 def _with_traffic(bucket: Bucket, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
@@ -113,9 +118,9 @@ def remote_tokens(bench: Bench) -> None:
     with serving_a_bucket(bench.scratch / "server") as bucket:
         url = bucket.upload(local, "tokens")
         shutil.rmtree(local)
-        plain_times, epochs = [], []
+        plain_times, epochs, block_bytes = [], [], 2 * _WINDOW * _TOKEN_ORDER["block_size"]
         for _ in range(3):
-            plain_times.append(in_child(_plain_seconds, url, 2 * _WINDOW * _TOKEN_ORDER["block_size"]))
+            plain_times.append(in_child(_plain_seconds, url, block_bytes))
             epochs.append(_with_traffic(bucket, in_child, _token_epoch, url, _Cache.empty(bench, _TOKEN_BYTES)))
         plain, (epoch, traffic) = statistics.median(plain_times), sorted(epochs, key=lambda run: run[0].times[-1])[1]
         resumed = in_child(_token_epoch, url, _Cache.empty(bench, _TOKEN_BYTES), len(epoch.times) // 2 + 7, 1)
@@ -125,6 +130,9 @@ def remote_tokens(bench: Bench) -> None:
         rates = f"{_TOKEN_BYTES / epoch.times[-1] / 1e6:.0f} and {_TOKEN_BYTES / plain / 1e6:.0f} MB/s"
         detail = f"{rates}; the server took {traffic.cpu_seconds:.0f} s of CPU in {epoch.times[-1]:.0f} s"
         report("an epoch against plain parallel ranged requests", 100 * plain / epoch.times[-1], "%", detail, least=60)
+        by_s3fs = in_child(_plain_seconds, url, block_bytes, "s3fs")
+        detail = f"{_TOKEN_BYTES / by_s3fs / 1e6:.0f} MB/s"
+        report("  against the same requests through s3fs", 100 * by_s3fs / epoch.times[-1], "%", detail, least=60)
         _report_slowdown(epoch.times)
         _report_bytes(bench, bucket, url)
         _against_litdata(bench, bucket, epoch)

@@ -120,7 +120,7 @@ class DatasetInput(RowInput):
             self._build.outcome.remarks.append("The estimate is that of the text before --cut.")
         url, reading = self._source.folder.url, self._stored_reading(only_start=True)
         readers = [(url, StoredUnitReader(reading, unit)) for unit in some_of(units) if isinstance(unit, StoredUnit)]
-        return estimate({url: sum(unit.size for unit in units)}, readers, recipe, units[0])
+        return estimate({url: sum(unit.size for unit in units)}, readers, recipe, units[0], self._options.skip_errors)
 
     def start_merge(self, schema: Schema, splits: list[str]) -> Merge:
         self._carried.begin(self._build, splits)

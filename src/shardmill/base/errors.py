@@ -61,3 +61,8 @@ def listing(names: list[str], most: int = 12) -> str:
     """Quote names for a message, as in `'a', 'b' and 3 more`. Only the first `most` are shown."""
     shown = ", ".join(repr(name[:200]) for name in names[:most]) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with a regular noun, as in `1 unit` and `1,200 units`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -118,3 +118,25 @@ def test_the_whole_copy_of_a_partly_taken_file_is_not_appended(tmp_path, name, f
         shardmill.records(tmp_path / name, out=out, append=True, **HERE)
     (tmp_path / "other.jsonl").write_bytes(LINES[0] + LINES[-1])
     assert shardmill.records(tmp_path / "other.jsonl", out=out, append=True, **HERE).status == "appended"
+
+
+@pytest.mark.parametrize("name", ["later.jsonl", "later.jsonl.gz"])
+def test_a_grown_copy_under_another_name_is_not_appended(tmp_path, name):
+    def append(file, lines):
+        (tmp_path / file).write_bytes(gzip.compress(b"".join(lines)) if file.endswith(".gz") else b"".join(lines))
+        return shardmill.records(tmp_path / file, out=tmp_path / "out", append=True, **HERE)
+
+    append("banner.jsonl", LINES[:1])
+    append("a.jsonl", LINES[:1000])
+    assert append("begins_alike.jsonl", LINES[:1] + LINES[1500:]).status == "appended"
+    with pytest.raises(DataError, match=r"begins with all the 1,000 rows of .*/a\.jsonl"):
+        append(name, LINES[:1001])
+
+
+def test_a_dry_run_passes_over_an_unreadable_file_only_on_request(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"".join(LINES)))
+    (folder / "b.jsonl.gz").write_bytes(gzip.compress(b"".join(LINES))[:20])
+    with pytest.raises(DataError, match=r"b\.jsonl\.gz: the gzip data is cut"):
+        shardmill.records(folder, out=tmp_path / "out", dry_run=True, **HERE)
+    assert shardmill.records(folder, out=tmp_path / "out", dry_run=True, skip_errors=True, **HERE).status == "planned"
