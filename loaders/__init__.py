@@ -24,6 +24,7 @@ from shardmill.loaders.images.tar_samples import TarSamples
 from shardmill.loaders.loader import ResumableLoader
 from shardmill.loaders.mixing.mixture import Mixture
 from shardmill.loaders.mixing.schedule import Schedule
+from shardmill.loaders.mixing.stages import Stage
 from shardmill.loaders.orders.buckets import LengthBuckets
 from shardmill.loaders.packing.packed import Packed
 from shardmill.loaders.sampler import ResumableSampler
@@ -41,6 +42,7 @@ __all__ = [
     "ResumableSampler",
     "Schedule",
     "SftExamples",
+    "Stage",
     "StepsCollator",
     "TarImages",
     "TarSamples",

@@ -11,7 +11,6 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
 from operator import is_
 from typing import Any
 
@@ -19,7 +18,7 @@ import msgspec
 from torch.utils.data import ConcatDataset, Subset
 
 from shardmill.base.errors import DataError
-from shardmill.loaders.datasets.composite import adapted, unwrapped
+from shardmill.loaders.datasets.composite import adapted, concatenation_of, unwrapped
 from shardmill.loaders.images.aspect_buckets import AspectOrder
 from shardmill.loaders.images.tar_images import TarImages
 from shardmill.loaders.mixing.base import MixedDataset
@@ -66,9 +65,7 @@ def as_the_run_began(order: Order, saved: RunDescription) -> tuple[Order, RunDes
 
 
 def _packed_as_a_whole(dataset: Any) -> Any:
-    if type(dataset) is Packed and dataset.packs_in_a_stretch:
-        return Packed(dataset.dataset, dataset.capacity, in_stretches=False)
-    return dataset
+    return dataset.without_chunks() if type(dataset) is Packed and dataset.packs_in_a_stretch else dataset
 
 
 def _earlier_images(dataset: Any) -> Any:
@@ -83,11 +80,11 @@ def _replaced(dataset: Any, change: Callable[[Any], Any]) -> Any:
     new = [_replaced(each, change) for each in old]
     if all(map(is_, new, old)):
         return dataset
+    if isinstance(dataset, ConcatDataset):
+        return concatenation_of(new, like=dataset)
     other = copy.copy(dataset)
     if isinstance(other, Subset):
         [other.dataset] = new
-    elif isinstance(other, ConcatDataset):
-        other.datasets, other.cumulative_sizes = new, list(accumulate(map(len, new)))
     else:
         other.set_datasets(new)
     return other

@@ -1,23 +1,22 @@
 """One order for any number of ranks and workers, resumable at any step."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import require
+from shardmill.base.errors import UsageError, require
 from shardmill.loaders import earlier_states
 from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.datasets.composite import count_trained_in, unwrapped
 from shardmill.loaders.datasets.fetching import BatchFetcher
 from shardmill.loaders.datasets.traces import BatchTrace
+from shardmill.loaders.orders.epochs import EpochOrders
 from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
-from shardmill.loaders.orders.ranks import Rank
+from shardmill.loaders.orders.ranks import Group, Rank
 from shardmill.loaders.plan import NO_SECOND_EPOCH, RankPlan
 from shardmill.loaders.state import Cursor, RunDescription
 
@@ -35,15 +34,17 @@ class ResumableLoader:
             ...
 
     `dataset` is any map-style dataset. `global_batch_size` counts the samples of all ranks in one step, and may be
-    `LengthBuckets` or `AspectBuckets` instead. `rank` and `world_size` default to those of the process group.
+    `LengthBuckets` or `AspectBuckets` instead. `rank` and `world_size` default to those of the process group. Under
+    tensor, context or pipeline parallelism, give the data-parallel `group`, as in `group=mesh["dp"]`.
 
     Training drops an epoch's last partial batch. With `evaluate=True` each loop visits each sample exactly once, in
     order, so a rank may have one step fewer.
 
     `block_size` shuffles blocks of neighbouring samples, and `block_window` mixes so many blocks at once: use both for
     remote data. With `seed_samples=True`, what a transform draws from `random`, NumPy and torch depends only on the
-    seed, the epoch and the sample. `allow_mixed_formats` accepts a `ConcatDataset` whose parts were tokenized in
-    different ways. Other options go to the DataLoader.
+    seed, the epoch and the sample. That is the default where `group` shows that several ranks take the same samples.
+    `allow_mixed_formats` accepts a `ConcatDataset` whose parts were tokenized in different ways. Other options go to
+    the DataLoader.
     """
 
     def __init__(
@@ -55,16 +56,17 @@ class ResumableLoader:
         world_size: int | None = None,
         num_workers: int = 0,
         *,
+        group: Group | None = None,
         shuffle: bool | None = None,
         block_size: int | None = None,
         block_window: int | None = None,
         evaluate: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        seed_samples: bool = False,
+        seed_samples: bool | None = None,
         allow_mixed_formats: bool = False,
         **options: Any,
     ) -> None:
-        self._rank = Rank(rank, world_size)
+        self._rank = Rank(rank, world_size, group)
         ordering = OrderOptions.of(global_batch_size, seed, shuffle, block_size, block_window, evaluate)
         self._plan = RankPlan.of(dataset, ordering, self._rank, allow_mixed_formats)
         ours = options.keys() & {"batch_size", "sampler", "batch_sampler", "drop_last", "in_order"}
@@ -73,21 +75,23 @@ class ResumableLoader:
         options.setdefault("generator", torch.Generator().manual_seed(ordering.seed % 2**40 * 2**20 + self._rank.rank))
         options |= {"batch_size": None, "num_workers": whole_number("num_workers", num_workers, least=0)}
         self._make_loader = partial(DataLoader[Any], sampler=self._plan, collate_fn=_already_collated, **options)
+        if seed_samples is None and self._rank.shares_its_replica:
+            datasets = self._plan.order.dataset.walk()
+            seed_samples = bool(collate_fn) or any(each.has_own_getitem or each.has_a_transform for each in datasets)
         self._make_fetcher = partial(BatchFetcher, collate_fn=collate_fn, seed=ordering.seed if seed_samples else None)
         self._set_up_fetching()
         if self._plan.prefetcher:
-            self._plan.prefetcher.warn_of_a_costly_order()
-        self._given_order, self._cursor = self._order, Cursor(self._order)
-        self._run = RunDescription.of(self._order)
-        self._outline = {"dataset": self._run.dataset, "order": self._run.order}
-        self._last_indices, self._last_epoch = np.empty(0, np.int64), 0  # of the global batch handed out last
+            self._plan.prefetcher.warn_of_costs()
+        self._given_order, self._cursor = self._plan.order, Cursor(EpochOrders(self._plan.order))
+        self._run = self._as_made = RunDescription.of(self._given_order)
+        self._last: tuple[Order, int, Array] | None = None  # the global batch handed out last, its order and its epoch
         self._iteration = self._skips = 0
         self._restarts = False  # whether the next loop begins at sample 0, as an evaluation does after another loop
         self._has_ended = False  # whether an order that does not repeat has been iterated to its end
 
     @property
     def dataset(self) -> Any:
-        return unwrapped(self._order.dataset)
+        return unwrapped(self._cursor.orders.latest.dataset)
 
     @property
     def epoch(self) -> int:
@@ -105,10 +109,9 @@ class ResumableLoader:
         return self._order.steps_left(self._cursor.position)
 
     def __len__(self) -> int:
-        """This rank's steps in a whole epoch."""
-        if self._order.options.evaluate:
-            return sum(1 for _ in RankPlan(self._order, self._rank))
-        return self._order.steps_left(0)
+        """This rank's steps in a whole epoch of the dataset as it is now."""
+        order = self._cursor.orders.latest
+        return sum(1 for _ in RankPlan(order, self._rank)) if order.options.evaluate else order.steps_left(0)
 
     def __iter__(self) -> Iterator[Any]:
         self._rank.require_unchanged()
@@ -129,7 +132,8 @@ class ResumableLoader:
         self._has_ended = not self._order.repeats
 
     def _rest_of_the_epoch(self) -> Iterator[Any]:
-        cursor, left = self._cursor, self.steps_left
+        cursor, left, order = self._cursor, self.steps_left, self._order
+        self._plan_for(order)
         epoch, position = self._plan.epoch, self._plan.position = cursor.epoch, cursor.position
         # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
         fetched: Iterator[Any] | None = None
@@ -137,13 +141,13 @@ class ResumableLoader:
             fetched = iter(self._loader)
         elif self._plan.prefetcher:
             fetched = map(self._fetcher.__getitem__, self._plan)
-        for batch, after in self._order.batches(epoch, position):
+        for batch, after in order.batches(epoch, position):
             left -= 1
             has_share = len(batch) > self._rank.rank
             if has_share:
                 result = self._fetcher[epoch, self._rank.share(batch)] if fetched is None else next(fetched)
             cursor.count_a_step(after, ends_the_epoch=not left)
-            self._last_indices, self._last_epoch = batch, epoch
+            self._last = order, epoch, batch
             if has_share:
                 yield result
 
@@ -167,49 +171,63 @@ class ResumableLoader:
     def sources(self) -> list[Any]:
         """For each sample of this rank's last batch: its source's name in a schedule, or its number in a mixture."""
         require(hasattr(self.dataset, "sources_of"), "Only a Schedule or a Mixture has sources.")
-        return list(self.dataset.sources_of(self._rank.share(self._last_batch()), self._last_epoch))
+        order, epoch, batch = self._last_batch()
+        return list(unwrapped(order.dataset).sources_of(self._rank.share(batch), epoch))
 
     @property
     def loss_weight(self) -> float:
         """The factor for this rank's mean loss on the last batch, so that the ranks' average is the global mean."""
-        batch = self._last_batch()
+        _, _, batch = self._last_batch()
         return len(self._rank.share(batch)) * self._rank.world_size / len(batch)
 
     @property
     def trained_tokens(self) -> int:
         """How many tokens the loss covers in the last global batch, over all ranks."""
-        count = count_trained_in(self._order.dataset, self._last_batch(), self._last_epoch)
+        order, epoch, batch = self._last_batch()
+        count = count_trained_in(order.dataset, batch, epoch)
         if self._plan.prefetcher and self._rank.world_size > 1:
             self._plan.prefetcher.counts_tokens = True
         return count
 
     def state_dict(self) -> dict[str, Any]:
         """The run's state, as small JSON that is the same on every rank. Prefetched batches do not count as seen."""
-        version = self._run.encode(self._order, self._cursor.position)
-        return {"version": version, **self._cursor.state(), **copy.deepcopy(self._outline)}
+        version = self._run.encode(self._cursor.orders, self._cursor.position)
+        return {"version": version, **self._cursor.state(), **self._as_made.outline(has_begun=self.step > 0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state. Raises `DataError` if this loader would give other samples than that run did."""
+        """Go on from a saved state. Raises `DataError` if this loader would give other samples than that run did.
+
+        If rows have been appended since, the epoch ends on the old rows, and the next has them all.
+        """
         saved = earlier_states.description_of_version_1(state) or RunDescription.decode(state.get("version"))
         order, run = earlier_states.as_the_run_began(self._given_order, saved)
-        cursor = Cursor.from_state(order, state)
-        with earlier_states.checking_changed_defaults(order, saved):
-            run.require_to_continue(saved, order, state["position"])
+        epoch, position = Cursor.place_in(state)
+        as_saved = order.as_saved(saved, position)
+        with earlier_states.checking_changed_defaults(as_saved, saved):
+            then = run if as_saved is order else RunDescription.of(as_saved)
+            then.require_to_continue(saved, as_saved, position)
+        cursor = Cursor.from_state(EpochOrders.resumed(order, as_saved, saved, epoch, position), state)
         self._cursor, self._run, self._has_ended, self._restarts = cursor, run, False, False
-        previous, self._plan.order = self._order, order
-        if order.dataset is not previous.dataset:
-            self._set_up_fetching()
         self._iteration += 1
+        self._plan_for(self._order)
 
     @property
     def _order(self) -> Order:
-        return self._plan.order
+        return self._cursor.order
+
+    def _plan_for(self, order: Order) -> None:
+        """Get ready to fetch in this order, from the cursor's position."""
+        previous, self._plan.order = self._plan.order, order
+        if order.dataset is not previous.dataset:
+            self._set_up_fetching()
+        self._plan.require_samples_for_each_rank(self._cursor.position)
 
     def _set_up_fetching(self) -> None:
-        self._fetcher = self._make_fetcher(self._order.dataset)
+        self._fetcher = self._make_fetcher(self._plan.order.dataset)
         self._loader = self._make_loader(dataset=self._fetcher)
         self._plan.set_up_prefetching(self._loader.num_workers * (self._loader.prefetch_factor or 0))
 
-    def _last_batch(self) -> Array:
-        require(len(self._last_indices), "No batch has been handed out yet.")
-        return self._last_indices
+    def _last_batch(self) -> tuple[Order, int, Array]:
+        if self._last is None:
+            raise UsageError("No batch has been handed out yet.")
+        return self._last

@@ -32,19 +32,27 @@ class RankPlan:
         dataset = adapted(dataset)
         for each in dataset.walk():
             each.prepare_for(options)
-        order = dataset.make_order(options)
+        require(
+            not any(each.sets_batch_sizes for inner in dataset.inner_datasets for each in inner.walk()),
+            "The stages of a schedule inside this dataset have batch sizes. Give the schedule itself to the loader.",
+        )
+        plan = cls(order := dataset.make_order(options), rank)
         if not options.evaluate:
             require(order.steps_left(0), f"The dataset's {len(dataset):,} samples do not fill one global batch.")
-            require(
-                order.smallest_batch >= rank.world_size,
-                f"A global batch of {order.smallest_batch} is too small for {rank.world_size} ranks.",
-            )
-        return cls(order, rank)
+        plan.require_samples_for_each_rank(order.size)  # a resumed run may have left a stage of small batches behind
+        return plan
+
+    def require_samples_for_each_rank(self, position: int) -> None:
+        smallest, ranks = self.order.smallest_batch(position), self.rank.world_size
+        require(
+            self.order.options.evaluate or smallest >= ranks,
+            f"A global batch of {smallest} is too small for {ranks} ranks.",
+        )
 
     def set_up_prefetching(self, steps_in_workers: int) -> None:
         """`steps_in_workers` is how many steps a DataLoader's workers hold at once."""
         is_remote = self.order.dataset.cache and self.order.size
-        self.prefetcher = Prefetcher(self.order, self.rank.world_size, steps_in_workers) if is_remote else None
+        self.prefetcher = Prefetcher(self.order, self.rank, steps_in_workers) if is_remote else None
 
     def __iter__(self) -> Iterator[tuple[int, Array]]:
         epoch, batches = self.epoch, self.order.batches(self.epoch, self.position)

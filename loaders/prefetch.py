@@ -28,6 +28,7 @@ from shardmill.base.errors import DataError, UsageError
 from shardmill.base.threads import Background, in_parallel
 from shardmill.loaders.datasets.composite import count_trained_in
 from shardmill.loaders.orders.order import Order
+from shardmill.loaders.orders.ranks import Rank
 from shardmill.storage.cached import AGING_SHARE, Span, aging_before, joined, load, noting_reads
 from shardmill.storage.page_ring import LIMIT, CacheSettings, PageRing
 
@@ -62,15 +63,17 @@ _BlockKey = tuple[int, int, int, bool]  # equal to a `_RowBlock`, and much cheap
 class Prefetcher:
     """Loads the blocks of an order's coming steps into the cache. Making one raises if the cache is too small."""
 
-    def __init__(self, order: Order, world_size: int, steps_in_workers: int) -> None:
-        self._order, self.sources = order, order.sources
+    def __init__(self, order: Order, rank: Rank, steps_in_workers: int) -> None:
+        self._order, self.rank, self.sources = order, rank, order.sources
         self.cache: CacheSettings = order.dataset.cache
-        self._block_size, self.open_blocks, self._is_shuffled = order.locality(world_size)
-        self.batch_size = max(order.size // order.steps_left(0), 1)  # the mean of the global batches
+        self._block_size, self.open_blocks, self._is_shuffled = order.locality(rank.world_size)
+        self.batch_size = order.samples_in_a_step
         self.counts_tokens = False  # whether the trainer asks for `trained_tokens`, which looks at all ranks' samples
-        self._remote_sizes = {number: len(each) for number, each in enumerate(self.sources) if each.cache and len(each)}
+        self.has_lost_data = False  # whether pages were overwritten before their use
+        numbered = enumerate(order.concurrent_sources)
+        self._remote_sizes = {number: len(each) for number, each in numbered if each.cache and len(each)}
         self._probes = self._probe()
-        self._steps_ahead = self._fit_to_the_cache(world_size, steps_in_workers)
+        self._steps_ahead = self._fit_to_the_cache(rank.machine_share, steps_in_workers)
 
     def when_cached(self, steps: Iterator[Step]) -> Iterator[Step]:
         """The same steps, each as soon as it can be read without waiting."""
@@ -95,21 +98,26 @@ class Prefetcher:
                 content = source.spans(rows, block.epoch)
         return joined(read) + joined(content, _CHEAPER_THAN_A_REQUEST)
 
-    def warn_of_a_costly_order(self) -> None:
-        """Call it from a public constructor, so that the warning points at the user's line."""
+    def warn_of_costs(self) -> None:
+        """Say in one warning, from one rank, all that will make reading slow.
+
+        Call it from a public constructor, so that the warning points at the user's line.
+        """
+        if self.rank.is_first and (costs := [*self._costs_of_the_order(), *self.cache.ring.drawbacks()]):
+            warnings.warn(" ".join([*costs, _ADVICE]), stacklevel=3)
+
+    def _costs_of_the_order(self) -> Iterator[str]:
         requests_for_a_block = sum(map(len, self._probes.values())) / len(self._probes)
         if self._is_shuffled and self.open_blocks == 1:
             cost = "a request for each sample" if self._block_size == 1 else "a copy of each block for every rank"
-            warnings.warn(
+            yield (
                 f"This shuffle of remote data costs {cost}, unless the cache has it already. Pass block_size and "
-                f"block_window to read in large ranges. {_ADVICE}",
-                stacklevel=3,
+                "block_window to read in large ranges."
             )
         elif requests_for_a_block > max(self._block_size / 2, 16):
-            warnings.warn(
-                f"Neighbouring samples of this dataset lie apart in its remote files, so a block "
-                f"costs about {int(requests_for_a_block):,} requests, unless the cache has it already. {_ADVICE}",
-                stacklevel=3,
+            yield (
+                "Neighbouring samples of this dataset lie apart in its remote files, so a block costs about "
+                f"{int(requests_for_a_block):,} requests, unless the cache has it already."
             )
 
     def _probe(self) -> dict[_RowBlock, list[Span]]:
@@ -121,12 +129,11 @@ class Prefetcher:
         blocks = sorted(spread)
         return dict(zip(blocks, in_parallel(self.spans_of, blocks), strict=True))
 
-    def _fit_to_the_cache(self, world_size: int, steps_in_workers: int) -> int:
+    def _fit_to_the_cache(self, machine_share: float, steps_in_workers: int) -> int:
         """How many steps ahead the cache has room for, up to as many as are useful."""
         samples = sum(len(self._rows_of(block)) for block in self._probes)
         spans = joined(span for own in self._probes.values() for span in own)
         sample_bytes = sum(span.stop - span.start for span in spans) / samples
-        machine_share = min(int(os.environ.get("LOCAL_WORLD_SIZE") or 1) / world_size, 1)
         needed = PageRing.limit_for(math.ceil(sample_bytes * self._samples_held(machine_share, steps_in_workers)))
         if needed > self.cache.limit:
             raise UsageError(
@@ -203,7 +210,9 @@ class _Loads:
         oldest = self._prefetcher.cache.ring.oldest_turn()
         lost = {each.block: at for each in loads if (at := each.written_at) is not None and at < oldest}
         # Opening a window may overwrite what an earlier pass left, which costs no more than an empty cache would.
-        if any(written_at >= self._started_at for written_at in lost.values()):
+        is_news = self._prefetcher.rank.is_first and not self._prefetcher.has_lost_data
+        if is_news and any(written_at >= self._started_at for written_at in lost.values()):
+            self._prefetcher.has_lost_data = True
             warnings.warn(
                 f"Data left the cache before it was used, and is fetched again. Raise {LIMIT}: other ranks or loaders "
                 f"need room in it too. {_ADVICE}",

@@ -11,7 +11,7 @@ from shardmill.loaders.arguments import whole_number
 from shardmill.loaders.datasets.base import MapDataset
 from shardmill.loaders.datasets.composite import parts_of, unwrapped
 from shardmill.loaders.orders.order import OrderOptions
-from shardmill.loaders.orders.ranks import Rank
+from shardmill.loaders.orders.ranks import Group, Rank
 from shardmill.loaders.plan import NO_SECOND_EPOCH, RankPlan
 
 
@@ -34,6 +34,7 @@ class ResumableSampler(Sampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
         *,
+        group: Group | None = None,
         shuffle: bool | None = None,
         block_size: int | None = None,
         block_window: int | None = None,
@@ -41,17 +42,21 @@ class ResumableSampler(Sampler[int]):
     ) -> None:
         options = OrderOptions.of(global_batch_size, seed, shuffle, block_size, block_window)
         require(not options.buckets, "Buckets need a ResumableLoader.")
-        self._plan = plan = RankPlan.of(dataset, options, Rank(rank, world_size), allow_mixed_formats)
+        self._plan = plan = RankPlan.of(dataset, options, Rank(rank, world_size, group), allow_mixed_formats)
+        require(
+            not (plan.order.dataset.sets_batch_sizes or getattr(dataset, "changes_shape", False)),
+            "Stages with batch sizes, or with samples of different lengths, need a ResumableLoader.",
+        )
         require(  # the caller's DataLoader reads the dataset itself, and not a copy that the order has made
             unwrapped(plan.order.dataset) is dataset, "block_window on a schedule or a mixture needs a ResumableLoader."
         )
         plan.set_up_prefetching(steps_in_workers=0)
         if plan.prefetcher:
-            plan.prefetcher.warn_of_a_costly_order()
+            plan.prefetcher.warn_of_costs()
         self._parts = parts_of(dataset)
         self._our_parts = [part for part in self._parts if isinstance(part, MapDataset)]
         for part in self._our_parts:
-            if any(each.has_own_getitem for each in part.walk()):
+            if any(each.has_own_getitem or each.has_a_transform for each in part.walk()):
                 part.share_epoch()  # a user's code within it may read the epoch
         self.batch_size = len(plan.rank.share(np.arange(options.batch_size)))
         self.epoch = 0

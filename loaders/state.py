@@ -1,11 +1,12 @@
 """A loader's saved state: how far a run has come, and all that decides which samples lie at that position.
 
 `torch.distributed.checkpoint` flattens nested dicts. It loads just the keys that a new loader's state has, and fails
-if the checkpoint lacks one. So a state's keys must not vary during a run, nor from those of checkpoints that exist.
+if the checkpoint lacks one. So a new loader's keys must be among those of any checkpoint that it could go on from.
 The description of the run is therefore one JSON text, beside the number under `version`. The keys `dataset` and `order`
 outline it for people, as the loader was made, and are all that a state of version 1 has.
 """
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,34 +15,47 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from shardmill.base.errors import DataError
-from shardmill.loaders.orders.order import Order, Settings, require_same_settings
+from shardmill.loaders.orders.epochs import EpochOrders
+from shardmill.loaders.orders.order import Order, require_same_settings
+from shardmill.loaders.orders.saved import SavedOrder, Settings
 
 VERSION = 2
+_KEYS_THAT_MAY_APPEAR = {
+    "Packed": ("split", "packs_in_a_stretch"),
+    "TarImages": ("fields", "image_field"),
+    "TarSamples": ("banks",),
+}
 
 
 def damaged(cause: object) -> DataError:
     return DataError(f"The loader state is damaged: {cause}.")
 
 
-class RunDescription(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """All that a saved position depends on. The order gives each part of it."""
+class RunDescription(SavedOrder, kw_only=True, omit_defaults=True):
+    """All that a saved position depends on: what the order gives, and which earlier defaults the run began with."""
 
-    dataset: Settings
-    order: Settings
-    details: Settings | None = None  # None in a state of version 1
-    packs_as_released: bool = False  # this and the next say which earlier defaults the run began with
+    packs_as_released: bool = False
     images_as_released: bool = False
-    past: Settings | None = None  # this and the next are the order's `history`
-    source_details: dict[str, Settings] = {}
 
     @classmethod
     def of(cls, order: Order) -> Self:
         """An order's description without its history, as it would come back from a file."""
         return cls(**json.loads(json.dumps(order.describe(), default=int)))
 
-    def encode(self, order: Order, position: int) -> list[int | str]:
+    def encode(self, orders: EpochOrders, position: int) -> list[int | str]:
         """What a state holds under `version`: the number, and this description with the history up to a position."""
-        return [VERSION, msgspec.json.encode(msgspec.structs.replace(self, **order.history(position))).decode()]
+        whole = msgspec.structs.replace(self, growth=orders.growth, **orders.latest.history(position))
+        return [VERSION, msgspec.json.encode(whole).decode()]
+
+    def outline(self, has_begun: bool) -> dict[str, Settings]:
+        """A state's `dataset` and `order`.
+
+        An append can add a key to a dataset's signature, and a new loader then asks its checkpoint for that key. So
+        the states of a run that has begun hold all such keys.
+        """
+        return copy.deepcopy(
+            {"dataset": _with_all_keys(self.dataset) if has_begun else self.dataset, "order": self.order}
+        )
 
     @classmethod
     def decode(cls, version: Any) -> Self:
@@ -59,11 +73,16 @@ class RunDescription(msgspec.Struct, kw_only=True, omit_defaults=True):
         require_same_settings("order", saved.order, self.order)
         if saved.details is not None:
             require_same_settings("run", saved.details, self.details or {})
-        order.require_history(saved.past, saved.source_details, position)
+        order.require_history(saved, position)
+
+
+def _with_all_keys(signature: Settings) -> Settings:
+    inner = {"of": _with_all_keys(signature["of"])} if isinstance(signature.get("of"), dict) else {}
+    return dict.fromkeys(_KEYS_THAT_MAY_APPEAR.get(signature["dataset"], ())) | signature | inner
 
 
 class _Waypoint(NamedTuple):
-    """A step from which on each step took the next batch. A skip or another batch size begins a new waypoint."""
+    """A step from which on each step took the next batch. A skip, another batch size or an era begins a new one."""
 
     step: int
     epoch: int
@@ -75,31 +94,44 @@ class _Waypoint(NamedTuple):
 class Cursor:
     """How far a loader has come, and where it was at any step. A step is a batch that was handed out, from 0."""
 
-    order: Order
+    orders: EpochOrders
     step: int = 0
     epoch: int = 0
     position: int = 0
     _waypoints: list[_Waypoint] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._waypoints = self._waypoints or [_Waypoint(0, 0, 0, self.order.options.batch_size)]
+        self._waypoints = self._waypoints or [_Waypoint(0, 0, 0, self.orders.latest.batch_size_at(0))]
 
-    @classmethod
-    def from_state(cls, order: Order, state: Mapping[str, Any]) -> Self:
+    @property
+    def order(self) -> Order:
+        """That of the current epoch."""
+        return self.orders.of(self.epoch)
+
+    @staticmethod
+    def place_in(state: Mapping[str, Any]) -> tuple[int, int]:
+        """A state's epoch and position."""
         epoch, position = state.get("epoch"), state.get("position")
         if type(epoch) is not int or type(position) is not int or epoch < 0 or not 0 <= position <= 2**62:
             raise damaged(f"epoch {epoch!r}, position {position!r}")
+        return epoch, position
+
+    @classmethod
+    def from_state(cls, orders: EpochOrders, state: Mapping[str, Any]) -> Self:
+        epoch, position = cls.place_in(state)
+        order = orders.of(epoch)
         # A state that does not count its steps is taken to have had this batch size all along.
         steps_at_this_size = (epoch + 1) * order.steps_left(0) - order.steps_left(position)
         try:
             step = msgspec.convert(state.get("step", steps_at_this_size), int)
-            cursor = cls(order, step, epoch, position, msgspec.convert(state.get("waypoints", []), list[_Waypoint]))
+            cursor = cls(orders, step, epoch, position, msgspec.convert(state.get("waypoints", []), list[_Waypoint]))
         except msgspec.ValidationError as error:
             raise damaged(error) from None
         if order.repeats and not order.steps_left(position):
             cursor.epoch, cursor.position = epoch + 1, 0
-        if "step" not in state or cursor._waypoints[-1].batch_size != order.options.batch_size:
+        if "step" not in state:
             cursor._add_waypoint()
+        cursor._note_a_change()
         return cursor
 
     def state(self) -> dict[str, Any]:
@@ -108,13 +140,14 @@ class Cursor:
 
     def count_a_step(self, position_after: int, ends_the_epoch: bool) -> None:
         self.step += 1
-        if ends_the_epoch and self.order.repeats:
+        if ends_the_epoch and self.orders.latest.repeats:
             self.epoch, self.position = self.epoch + 1, 0
         else:
             self.position = position_after
+        self._note_a_change()
 
     def skip(self, batches: int) -> None:
-        self.epoch, self.position = self.order.advance(self.epoch, self.position, batches)
+        _, self.epoch, self.position = self.orders.advance(self.epoch, self.position, batches)
         self._add_waypoint()
 
     def restart_the_epoch(self) -> None:
@@ -124,10 +157,17 @@ class Cursor:
 
     def at(self, step: int) -> tuple[Order, int, int]:
         """The order, epoch and position of a past step, or of a future one if nothing is skipped until then."""
+        if step >= self.step:
+            return self.orders.advance(self.epoch, self.position, step - self.step)
         last = [waypoint for waypoint in self._waypoints if waypoint.step <= step][-1]
-        order = self.order.with_batch_size(last.batch_size)
-        return order, *order.advance(last.epoch, last.position, step - last.step)
+        return self.orders.advance(last.epoch, last.position, step - last.step, last.batch_size)
+
+    def _note_a_change(self) -> None:
+        begins_an_era = not self.position and any(era.stop == self.epoch for era in self.orders.eras)
+        if begins_an_era or self._waypoints[-1].batch_size != self.orders.latest.batch_size_at(self.position):
+            self._add_waypoint()
 
     def _add_waypoint(self) -> None:
         earlier = [waypoint for waypoint in self._waypoints if waypoint.step < self.step]
-        self._waypoints = [*earlier, _Waypoint(self.step, self.epoch, self.position, self.order.options.batch_size)]
+        batch_size = self.orders.latest.batch_size_at(self.position)
+        self._waypoints = [*earlier, _Waypoint(self.step, self.epoch, self.position, batch_size)]

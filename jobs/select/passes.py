@@ -1,10 +1,4 @@
-"""Laying out a selection that repeats rows, so that each row's copies lie far apart.
-
-To list all rows, then those with two copies, and so on, would end in short lists of the few rows with the most copies,
-where one window holds several. So the copies are dealt into *passes* of about equal size, as many as the most copies
-that a row has. A pass lists its rows in their stored order, and holds no row twice. A row's copies go to evenly spaced
-passes, from one that changes along the rows. Its copies are then at least about one pass apart.
-"""
+"""Writing the list of a selection that repeats rows, in the passes that `formats/rows/passes.py` deals them into."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,16 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from shardmill.base.arrays import Array, offsets_of
+from shardmill.base.arrays import offsets_of
 from shardmill.formats.dataset.attachments import COPIES, SELECTED
+from shardmill.formats.rows.passes import Dealing
 from shardmill.formats.table import Shard, Table, TableBuilder, write_shards
 from shardmill.formats.table.shard import read_shard
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.stage import Receipt
 from shardmill.storage.folder import Folder
-
-_RUNS_BITS, _LONGEST_RUN_BITS = 11, 10
-_GOLDEN_RATIO = 0x9E3779B9  # its part after the point, in 32 bits
 
 
 @dataclass(frozen=True)
@@ -40,27 +32,14 @@ class _DistinctRows:
         return f"selected rows from {self.first_number:,}"
 
 
-def _first_passes(numbers: Array, passes: int) -> Array:
-    """For the rows with these numbers among the distinct ones, the pass from which their copies are spaced.
-
-    Neighbours go to the same pass, in runs that grow to 1,024 rows, so that a loader fetches them from a bucket at
-    once. A run has at most a thousandth of the rows before it. Runs go by Fibonacci hashing, which keeps the passes
-    even, also where the rows' copies have a period.
-    """
-    _, bit_lengths = np.frexp(numbers)
-    runs = numbers >> np.clip(bit_lengths - _RUNS_BITS, 0, _LONGEST_RUN_BITS)
-    return np.asarray(runs * _GOLDEN_RATIO % 2**32 * passes >> 32)
-
-
 def _deal(folder: Folder, passes: int, unit: _DistinctRows) -> Receipt:
     """Writes a unit's part of each pass, and measures how close two copies of a row come within those parts."""
     listed, copies = read_shard(folder, SELECTED, unit.rows), read_shard(folder, COPIES, unit.copies)["copies"]
-    lengths, copies = np.diff(listed["ends"], prepend=0), copies.astype(np.int64)
-    first_passes = _first_passes(unit.first_number + np.arange(len(copies)), passes)
+    lengths, dealing = np.diff(listed["ends"], prepend=0), Dealing(unit.first_number, copies, passes)
     last_passes, last_ends = np.full(len(copies), -1), np.zeros(len(copies), np.int64)
     receipt = Receipt(facts={"values": [], "gaps": []})
     for number in range(passes):
-        places = np.flatnonzero((number - first_passes) * copies % passes < copies)  # as Bresenham spaces them
+        places = dealing.places_in(number)
         offsets = offsets_of(lengths[places])
         columns = {"row": listed["row"][places], "start": listed["start"][places], "ends": offsets[1:]}
         receipt.shards[str(number)] = write_shards(folder, SELECTED, columns)

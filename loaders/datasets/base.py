@@ -1,8 +1,10 @@
 """The interface that every dataset gives the loader, with its defaults."""
 
+import copy
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Generic, SupportsIndex, TypeVar
+from itertools import chain
+from typing import Any, Generic, Self, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -10,15 +12,18 @@ from numpy.typing import ArrayLike
 from torch.utils.data import default_collate
 
 from shardmill.base.arrays import Array, Lazy
-from shardmill.base.errors import UsageError
+from shardmill.base.errors import UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import Kind
 from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.formats.rows.attributes import attribute_at
+from shardmill.formats.rows.earlier import EarlierSplit, contents_so_far, split_as_it_was
 from shardmill.formats.rows.splits import Split
+from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.tokenization import Tokenization, the_tokenization
 from shardmill.loaders.datasets.traces import RowTrace, SampleTrace
-from shardmill.loaders.orders.order import Order, OrderOptions, SampleOrder, Settings, WindowOrder
+from shardmill.loaders.orders.order import Order, OrderOptions, SampleOrder, WindowOrder
+from shardmill.loaders.orders.saved import Extent, Growth, Settings
 from shardmill.storage.cached import CachedFolder, Opening, Span
 from shardmill.storage.location import Location
 from shardmill.storage.page_ring import CacheSettings
@@ -67,6 +72,9 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     vocabulary: Vocabulary | None = None
     tokenizations: tuple[Tokenization, ...] = ()  # of each stored dataset whose ids it serves
     tokens_per_item: float | None = None  # the mean
+    has_a_transform = False  # whether it calls a function of the user's
+    sets_batch_sizes = False  # whether it would override a loader's
+    is_a_prefix = True  # of a result of `as_it_was`: whether each item has the index that it has today
     # What a mixture or a schedule asks of its sources:
     is_packed: bool | None = None  # whether its items are packs; None where they are no sequences, or unknown
     item_form: Hashable = None  # sources that have one must have the same, or they could not share a batch
@@ -152,6 +160,61 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         """The settings that shape the items and that `signature` lacks. A loader's state holds both."""
         return {}
 
+    def item_lengths(self) -> Array:
+        """The number of tokens in each item."""
+        given: Any = self
+        require(hasattr(given, "lengths"), f"A {type(self).__name__} has no `lengths`. Pack first, and then mix.")
+        return np.asarray(given.lengths)
+
+    def mean_length(self) -> float | None:
+        """The mean number of tokens in an item, or None if that is unknown."""
+        return self.tokens_per_item
+
+    # Going on after the data has grown.
+
+    @property
+    def extent(self) -> Extent:
+        """How far the dataset reaches, for a loader's state."""
+        if self._split is None:
+            return Extent()
+        return Extent(size=len(self), content=self.signature["content"], rows=len(self._split))
+
+    def as_it_was(self, extent: Extent) -> "MapDataset[T] | None":
+        """The dataset when it had that extent, with the same items. None unless it has only grown since."""
+        if extent == self.extent:
+            return self
+        earlier = self._earlier(extent)
+        return earlier if earlier is not None and extent.size in (None, len(earlier)) else None
+
+    def as_saved(self, growth: Growth | None, signature_hash: str) -> "MapDataset[T]":
+        """The dataset as a state knew it, or else itself.
+
+        A state of version 1 has no extent, so the appends are gone through for a signature whose hash begins so.
+        """
+        if growth is not None:
+            earlier = self.as_it_was(growth.extent)
+            return self if earlier is None else earlier
+        candidates = chain([self], map(self.as_it_was, self.earlier_extents()))
+        fitting = (one for one in candidates if one is not None and hash_json(one.signature).startswith(signature_hash))
+        return next(fitting, self)
+
+    def earlier_extents(self) -> Iterator[Extent]:
+        """Each extent that the dataset can have had, without the size."""
+        if self._split is not None:
+            yield from (Extent(content=content, rows=rows) for content, rows in contents_so_far(self._split))
+
+    def _earlier(self, extent: Extent) -> "MapDataset[T] | None":
+        split = None if self._split is None else split_as_it_was(self._split, extent.content, extent.rows)
+        # A subclass may keep something for each of today's indices.
+        return None if split is None or (self.has_own_getitem and not split.is_a_prefix) else self._on(split)
+
+    def _on(self, split: EarlierSplit) -> Self:
+        """A copy that reads an earlier split. A subclass adjusts all that it has derived from the split's size."""
+        other = copy.copy(self)
+        other._split, other.is_a_prefix = split, split.is_a_prefix
+        other.signature = self.signature | {"content": split.content}
+        return other
+
     @property
     def has_own_getitem(self) -> bool:
         """Whether the items come from a user's `[i]`, which the faster ways to a batch would pass by."""
@@ -202,6 +265,13 @@ class RowDataset(MapDataset[T], Generic[T]):
     def passes_of(self, indices: Array) -> Array:
         """For each row, its pass in a selection with repeats, or else 0. No pass has two copies of a row."""
         return np.searchsorted([stop for _, stop in self._split.passes], indices, "right")
+
+    def _on(self, split: EarlierSplit) -> Self:
+        other = super()._on(split)
+        other.size = len(split)
+        if self.tokens_per_item == self._split.value_count / max(self.size, 1):  # and not a subclass's own
+            other.tokens_per_item = split.value_count / max(other.size, 1)
+        return other
 
     def _stored_rows(self, indices: Array) -> Array:
         return self._split.stored_rows(indices)

@@ -6,8 +6,11 @@ wraps whatever is no `MapDataset`, so that the rest of the package deals with on
 """
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,12 +18,14 @@ from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.arrays import Array
+from shardmill.base.errors import require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset, checked_indices
 from shardmill.loaders.datasets.token_fields import count_labels
 from shardmill.loaders.datasets.tokenization import Tokenization, require_one_format, require_one_tokenizer
 from shardmill.loaders.datasets.traces import SampleTrace
-from shardmill.loaders.orders.order import Draws, Settings
+from shardmill.loaders.orders.order import Draws
+from shardmill.loaders.orders.saved import Extent, Settings
 from shardmill.storage.cached import Span
 
 
@@ -37,7 +42,7 @@ class Composite(MapDataset[Any]):
 
     @property
     def state_details(self) -> Settings:
-        details = [inner.state_details for inner in self.inner_datasets]
+        details = [inner.state_details for inner in self.inner_datasets[: len(self.datasets)]]
         return {"sources' documents=, vectors, upright= or background=": hash_json(details)[:16]}
 
     def fetch_items(self, indices: Array, epoch: int) -> list[Any]:
@@ -100,6 +105,39 @@ class _Adapter(Composite):
     def trace(self, indices: Array, epoch: int) -> list[SampleTrace]:
         return MapDataset.trace(self, indices, epoch) if self.has_own_getitem else super().trace(indices, epoch)
 
+    def item_lengths(self) -> Array:
+        name = type(self.wrapped).__name__
+        require(hasattr(self.wrapped, "lengths"), f"A {name} has no `lengths`. Pack first, and then mix.")
+        return np.asarray(self.wrapped.lengths)
+
+    def mean_length(self) -> float | None:
+        if (declared := getattr(self.wrapped, "tokens_per_item", None)) is not None:
+            return float(declared)
+        return self._mean_length if self.size else None
+
+    @cached_property
+    def _mean_length(self) -> float | None:
+        return float(self.item_lengths().mean()) if hasattr(self.wrapped, "lengths") else None
+
+    @property
+    def extent(self) -> Extent:
+        inner = tuple(each.extent for each in self.inner_datasets)
+        return Extent(size=self.size, inner=inner) if any(each != Extent() for each in inner) else Extent()
+
+    def _earlier(self, extent: Extent) -> MapDataset[Any] | None:
+        if len(extent.inner) != len(self.inner_datasets) or extent.size is None:
+            return None
+        inner = [
+            then
+            for now, own in zip(self.inner_datasets, extent.inner, strict=True)
+            if (then := now.as_it_was(own)) is not None
+        ]
+        return self._around(inner, extent.size) if len(inner) == len(self.inner_datasets) > 0 else None
+
+    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any] | None:
+        """This dataset when it had that size, and was made of the `earlier` ones."""
+        raise NotImplementedError
+
 
 class _SubsetAdapter(_Adapter):
     def __init__(self, subset: Subset[Any]) -> None:
@@ -116,6 +154,26 @@ class _SubsetAdapter(_Adapter):
         rows = [int(self.wrapped.indices[index]) for index in indices.tolist()]
         return Draws.from_one_source(checked_indices(rows, len(self.wrapped.dataset)), epoch)
 
+    def item_lengths(self) -> Array:
+        return np.asarray(self.inner_datasets[0].item_lengths()[np.asarray(self.wrapped.indices)])
+
+    @cached_property
+    def _mean_length(self) -> float | None:
+        """Windows and the packs of chunks are alike, but a subset of rows may have the long ones or the short ones."""
+        whole, parts = self.inner_datasets[0].mean_length(), parts_of(self.wrapped)
+        are_uneven = whole and all(hasattr(type(part), "lengths") or hasattr(part, "lengths") for part in parts)
+        return (
+            float(self.item_lengths().mean())
+            if are_uneven and not getattr(parts[0], "packs_in_a_stretch", 0)
+            else whole
+        )
+
+    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any] | None:
+        """Where rows have moved, the indices would now choose others, perhaps held-out ones."""
+        subset = copy.copy(self.wrapped)
+        subset.dataset, subset.indices = unwrapped(earlier[0]), self.wrapped.indices[:size]
+        return _SubsetAdapter(subset) if earlier[0].is_a_prefix else None
+
 
 class _ConcatAdapter(_Adapter):
     def __init__(self, concatenation: ConcatDataset[Any]) -> None:
@@ -126,6 +184,28 @@ class _ConcatAdapter(_Adapter):
     def draw(self, indices: Array, epoch: int) -> Draws:
         sources = self._offsets.searchsorted(indices, "right") - 1
         return Draws(sources, indices - self._offsets[sources], np.full_like(indices, epoch))
+
+    def item_lengths(self) -> Array:
+        return np.concatenate([each.item_lengths() for each in self.inner_datasets])
+
+    @cached_property
+    def _mean_length(self) -> float | None:
+        lengths = [(each.mean_length(), len(each)) for each in self.inner_datasets if len(each)]
+        known = [length * size for length, size in lengths if length is not None]
+        return sum(known) / self.size if len(known) == len(lengths) else None
+
+    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any]:
+        other = _ConcatAdapter(concatenation_of(list(map(unwrapped, earlier)), like=self.wrapped))
+        has_its_offsets = np.array_equal(other._offsets[:-1], self._offsets[:-1])
+        other.is_a_prefix = has_its_offsets and all(each.is_a_prefix for each in earlier)
+        return other
+
+
+def concatenation_of(datasets: list[Any], like: ConcatDataset[Any]) -> ConcatDataset[Any]:
+    """A copy of a `ConcatDataset`, or of a subclass's instance, that is made of other datasets."""
+    other = copy.copy(like)
+    other.datasets, other.cumulative_sizes = datasets, list(accumulate(map(len, datasets)))
+    return other
 
 
 def adapted(dataset: Any) -> MapDataset[Any]:

@@ -32,7 +32,7 @@ class SftExamples(RowDataset[Example]):
     @cached_property
     def lengths(self) -> Array:
         """The number of tokens in each example."""
-        return self._ids.lengths()
+        return self._ids.lengths()[: self.size]
 
     @cached_property
     def _ids(self) -> Ragged:

@@ -1,5 +1,6 @@
 """Reading a record store."""
 
+import contextlib
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +38,15 @@ class Records(RowDataset[Record]):
     @cached_property
     def _data(self) -> Ragged:
         return self._split.ragged("data")
+
+    def mean_length(self) -> float | None:
+        return self.tokens_per_item or self._mean_length
+
+    @cached_property
+    def _mean_length(self) -> float | None:
+        with contextlib.suppress(DataError):
+            return float(self.lengths.mean()) if self.size else None
+        return None
 
     def collate(self, items: list[Record]) -> list[Record]:
         return items

@@ -1,7 +1,7 @@
 """Token datasets: by document, in regular windows, and in random windows."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from shardmill.base.permutation import derive_keys, mix
 from shardmill.base.threads import in_parallel
 from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.formats.foreign import freqtok, npy
+from shardmill.formats.rows.earlier import EarlierSplit
 from shardmill.formats.rows.splits import Split
 from shardmill.formats.rows.tokens import check_ids
 from shardmill.formats.table.column import Column, Ragged, Segment
@@ -21,7 +22,7 @@ from shardmill.loaders.datasets.base import MapDataset, RowDataset, cache_for, o
 from shardmill.loaders.datasets.collators import Pack
 from shardmill.loaders.datasets.tokenization import Tokenization
 from shardmill.loaders.datasets.traces import RowTrace
-from shardmill.loaders.orders.order import Settings
+from shardmill.loaders.orders.saved import Settings
 from shardmill.storage.cached import CachedSource, Opening, Span
 from shardmill.storage.files import Source, is_local, kind_of, locate
 from shardmill.storage.location import Location
@@ -45,7 +46,7 @@ class TokenDocuments(RowDataset[Array]):
     @cached_property
     def lengths(self) -> Array:
         """The number of tokens in each document."""
-        return self.ids.lengths()
+        return self.ids.lengths()[: self.size]
 
     @cached_property
     def ids(self) -> Ragged:
@@ -60,6 +61,11 @@ class TokenDocuments(RowDataset[Array]):
 
     def collate(self, items: list[Array]) -> list[Array]:
         return items
+
+    def _on(self, split: EarlierSplit) -> Self:
+        other = super()._on(split)
+        other.tokens = split.value_count
+        return other
 
     def _item(self, index: int, epoch: int) -> Array:
         return check_ids(self.ids[index], self.vocabulary.id_limit, self._split.url)
@@ -157,6 +163,11 @@ class _Windows(MapDataset[Any]):
                 spans += self._documents.ends.spans(np.array([max(first - 1, 0)]), np.array([last + 1]))
         return spans
 
+    def _on(self, split: EarlierSplit) -> Self:
+        other = super()._on(split)
+        other.tokens = other.signature["tokens"] = split.value_count
+        return other
+
     def _rows_behind(self, index: int, epoch: int) -> list[RowTrace]:
         if self._file:
             return []
@@ -204,7 +215,7 @@ class TokenWindows(_Windows):
     ) -> None:
         super().__init__(path, sequence_length, split, documents)
         self.stride = self.sequence_length + 1 if stride is None else whole_number("stride", stride)
-        self.size = (self.tokens - self.sequence_length - 1) // self.stride + 1
+        self.size = self._count_windows()
         self.signature["stride"] = self.stride
         self.passes_over_a_token = -(-self.sequence_length // self.stride)
 
@@ -214,6 +225,14 @@ class TokenWindows(_Windows):
         if not 0 <= start <= start + size <= self.size:
             raise IndexError(f"Windows {start:,} to {start + size:,} are outside a dataset of {self.size:,}.")
         return self.fetch_batch(np.arange(start, start + size), 0)
+
+    def _count_windows(self) -> int:
+        return max((self.tokens - self.sequence_length - 1) // self.stride + 1, 0)
+
+    def _on(self, split: EarlierSplit) -> Self:
+        other = super()._on(split)
+        other.size = other._count_windows()
+        return other
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         return [index * self.stride for index in indices.tolist()]
@@ -253,6 +272,11 @@ class RandomWindows(_Windows):
         self.size, self.seed = count, seed
         self.signature |= {"count": count, "seed": seed}
         self.share_epoch()
+
+    def _on(self, split: EarlierSplit) -> Self:
+        other = super()._on(split)
+        other.is_a_prefix = False  # the windows' places depend on the number of tokens
+        return other
 
     def _starts(self, indices: Array, epoch: int) -> list[int]:
         draws = mix(indices, derive_keys(1, "windows", self.seed, epoch)[0])

@@ -5,9 +5,9 @@ shuffles the batches of all. The worker that decodes an image finds its shape ag
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -17,7 +17,8 @@ from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
 from shardmill.loaders.images.resizing import nearest_shapes, shapes_near
 from shardmill.loaders.images.tar_images import TarImages
-from shardmill.loaders.orders.order import Buckets, Order, OrderOptions, Settings
+from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
+from shardmill.loaders.orders.saved import Settings
 
 _READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10
 
@@ -45,7 +46,8 @@ class AspectBuckets(Buckets):
         require(min(batch_size, multiple_of) > 0 and max_ratio >= 1, "Sizes must be positive, and max_ratio 1 or more.")
         require(pixels >= multiple_of**2, f"pixels is an area, as in 512 * 512, and {pixels:,} is too small for one.")
         self.images, self.batch_size = images, int(batch_size)
-        self.shapes = shapes_near(int(pixels), int(multiple_of), max_ratio)
+        self._geometry = int(pixels), int(multiple_of), max_ratio
+        self.shapes = shapes_near(*self._geometry)
         self.bucket_of = self._assign()
         self._merge_small_buckets()
 
@@ -62,7 +64,11 @@ class AspectBuckets(Buckets):
             isinstance(dataset, TarImages) and dataset.has_the_rows_of(self.images) and not options.block_size,
             "AspectBuckets need the images that they were made from, and no block_size.",
         )
+        require(not dataset.has_a_size, "AspectBuckets decide each image's size, so leave out size=.")
         return AspectOrder(dataset.in_shapes(self.shapes), options, self)
+
+    def of_other_images(self, images: TarImages) -> "AspectBuckets":
+        return AspectBuckets(images, self.batch_size, *self._geometry)
 
     def _assign(self) -> Array:
         """Each image's bucket. An image of unknown size is an error, unless bad images are let through."""
@@ -107,8 +113,7 @@ class AspectOrder(Order):
             "buckets": xxh3_128_hexdigest(self.buckets.bucket_of.tobytes()),
         }
 
-    @property
-    def smallest_batch(self) -> int:
+    def smallest_batch(self, position: int) -> int:
         return self.buckets.batch_size
 
     def steps_left(self, position: int) -> int:
@@ -119,6 +124,10 @@ class AspectOrder(Order):
             numbers = self._shuffled(np.arange(first, stop), self.steps_left(0), "batches", epoch)
             for after, number in enumerate(numbers.tolist(), first + 1):
                 yield self._batch(number, epoch), after
+
+    def _on(self, earlier: TarImages) -> Self:
+        buckets = self.buckets.of_other_images(earlier)
+        return replace(self, dataset=earlier.in_shapes(buckets.shapes), buckets=buckets)
 
     def _batch(self, number: int, epoch: int) -> Array:
         bucket = int(self._first_batches.searchsorted(number, "right")) - 1

@@ -48,6 +48,12 @@ class BankReader(Lazy):
         assert self.bank.with_image
         return self._dataset.read(self.bank.with_image).column("row")
 
+    @cached_property
+    def rows_by_content(self) -> dict[str, int]:
+        """Each `content` that the bank has had as it grew, from the latest back, with its number of vectors then."""
+        history = list(self._dataset.read(self.bank.vectors).history())
+        return {digests["keys"].value: rows for rows, digests in reversed(history)}
+
     def rows_of(self, members: Array) -> Array:
         """The row of each member's vector, or NONE, as for a tar that was appended after the bank was made."""
         known, rows = (members != NONE) & (members < len(self._rows)), np.full(len(members), NONE)

@@ -10,6 +10,7 @@ last two differ only where the image is not the one in the index's column `image
 sample's several images, as `a.v2` does `a.v2.jpg`.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -77,6 +78,14 @@ class ImageRows(SharesArrays):
         (bits, counts), (group, place) = self._kept, divmod(number, _GROUP_ROWS)
         is_kept = np.unpackbits(bits[group])
         return int(counts[group]) + int(is_kept[:place].sum()) if is_kept[place] else None
+
+    def count_among(self, samples: int, vectors: Sequence[int]) -> int:
+        """How many rows have a candidate that was there when the split and the banks had so many rows."""
+        candidates = self._candidates_among(samples, vectors)
+        return bisect_left(range(self._size), candidates, key=lambda row: self._numbers_of(np.array([row]))[0])
+
+    def _candidates_among(self, samples: int, vectors: Sequence[int]) -> int:
+        return self._candidates
 
     @property
     def differ_from_the_indexed(self) -> bool:
@@ -211,6 +220,9 @@ class SplitRows(ImageRows):
     def _size_by_the_manifest(self) -> int | None:
         return self._candidates if self.choice.covers_all else None
 
+    def _candidates_among(self, samples: int, vectors: Sequence[int]) -> int:
+        return samples
+
 
 class AllSamples(SplitRows):
     """A split's or a selection's samples, with or without an image."""
@@ -241,6 +253,9 @@ class BankRows(ImageRows):
 
     def _keys_name_the_images(self) -> bool:
         return self._first.has_named_rows()
+
+    def _candidates_among(self, samples: int, vectors: Sequence[int]) -> int:
+        return vectors[0]
 
     def _size_by_the_manifest(self) -> int | None:
         bank = self._first.bank

@@ -27,7 +27,9 @@ from shardmill.loaders.images.collating import collate_columns
 from shardmill.loaders.images.resizing import nearest_shapes, parse_size, resized
 from shardmill.loaders.images.rows import BankRows, KeyRows, SplitRows
 from shardmill.loaders.images.tar_samples import Missing, TarDataset, as_list, drops_missing, require_distinct
-from shardmill.loaders.orders.order import OrderOptions, Settings
+from shardmill.loaders.orders.order import OrderOptions
+from shardmill.loaders.orders.ranks import is_the_first_process
+from shardmill.loaders.orders.saved import Settings
 from shardmill.storage.cached import Span
 from shardmill.storage.location import Location
 
@@ -38,7 +40,7 @@ _OTHER_SIDE = {WIDTH: HEIGHT, HEIGHT: WIDTH}
 
 
 def _warn_of_samples_left_out(index: TarIndex, first_bank: BankReader) -> None:
-    if (covered := first_bank.bank.samples_with_vector) < len(index):
+    if (covered := first_bank.bank.samples_with_vector) < len(index) and is_the_first_process():
         warnings.warn(
             f"The bank {first_bank.name!r} covers {covered:,} of the {len(index):,} samples in "
             f"{index.dataset.folder.url}, and the rows are the bank's, so {len(index) - covered:,} samples are left "
@@ -135,7 +137,11 @@ class TarImages(TarDataset[Any]):
             bank.require_images(rows.choice)
         require_the_selected_sizes(self._split, rows, settings.upright if upright is None else None)
         self.item_form, self.item_targets = (self._decodes, map is None), {} if map else self.targets
-        self.signature["banks"] = [bank.content for bank in self._banks]
+        self.has_a_transform, self._row_arguments = (
+            transform is not None or map is not None,
+            [sorted(required), settings.image_field],
+        )
+        self._name_the_banks()
         self.signature["keys"] = None if rows.chosen is None else xxh3_128_hexdigest(rows.chosen.tobytes())
         if rows.dropped_for_fields:
             self.signature["fields"] = sorted(required)
@@ -164,7 +170,7 @@ class TarImages(TarDataset[Any]):
 
     def attribute(self, name: str) -> Array:
         """An attribute's value for each row. `width` and `height` are those of the image as `upright` turns it."""
-        dataset, (samples, images, _) = self._index.dataset, self._rows.locate(np.arange(self.size))
+        dataset, (samples, images, _) = self._index.dataset, self._locate(np.arange(self.size))
         values = attribute_at(dataset, name, "train", samples)
         if (other_side := _OTHER_SIDE.get(name.lower())) and has_sizes(dataset):
             self._sizes.require_images(samples, images)
@@ -174,7 +180,7 @@ class TarImages(TarDataset[Any]):
 
     def sizes_at(self, indices: Array) -> tuple[Array, Array]:
         """The annotated widths and heights of some rows, with 0 where there is none."""
-        samples, images, _ = self._rows.locate(indices)
+        samples, images, _ = self._locate(indices)
         self._sizes.require_images(samples, images)
         return self._sizes.at(samples)
 
@@ -183,9 +189,12 @@ class TarImages(TarDataset[Any]):
         ours, theirs = ((each.signature, each._decoding.upright, each._rows.choice.fields) for each in (self, other))
         return ours == theirs
 
+    @property
+    def has_a_size(self) -> bool:
+        return bool(self._shapes)
+
     def in_shapes(self, shapes: Sequence[Size]) -> Self:
         """A copy that brings each image to the nearest of these sizes."""
-        require(not self._shapes, "AspectBuckets decide each image's size, so leave out size=.")
         other = copy.copy(self)
         other._shapes = list(shapes)
         return other
@@ -202,7 +211,7 @@ class TarImages(TarDataset[Any]):
         return tuple(map(_collate_column, columns))
 
     def spans(self, indices: Array, epoch: int) -> list[Span]:
-        samples, images, listed = self._rows.locate(indices)
+        samples, images, listed = self._locate(indices)
         spans = self._index.spans(samples, images) + self._spans_of_vectors(listed)
         if self._fields:
             spans += self._index.spans_of_fields(samples, self._fields)
@@ -234,7 +243,7 @@ class TarImages(TarDataset[Any]):
         shape, annotated = self._shape_of(index)  # a substitute must fit the same batch
         tries = min(self.size, _MAX_SUBSTITUTES) if self.bad_images == "substitute" else 1
         for row in (number % self.size for number in range(index, index + tries)):
-            sample, member = self._rows.locate_one(row)
+            sample, member = self._locate_one(row)
             try:
                 image = self._read_image(sample, member, shape, annotated if row == index else None)
                 fields = self._read_fields(sample)
@@ -249,7 +258,7 @@ class TarImages(TarDataset[Any]):
     def _shape_of(self, index: int) -> tuple[Size | None, Size | None]:
         """The size to bring a row's image to, and its annotated size if an aspect bucket was chosen by that."""
         if len(self._shapes) > 1:
-            widths, heights = self._sizes.at(np.array([self._rows.locate_one(index)[0]]))
+            widths, heights = self._sizes.at(np.array([self._locate_one(index)[0]]))
             return self._shapes[int(nearest_shapes(self._shapes, widths, heights)[0])], (widths[0], heights[0])
         return self._shapes[0] if self._shapes else None, None
 
@@ -274,4 +283,5 @@ class TarImages(TarDataset[Any]):
     def _as_item(self, row: int, sample: int, image: Any, fields: dict[str, Any]) -> Any:
         if self._map:
             return self._map({"__key__": self._index.key(sample), _IMAGE: image, **fields, **self._vectors_of(row)})
-        return (image, row, fields) if self._fields else (image, row)
+        number = int(self._today(row))
+        return (image, number, fields) if self._fields else (image, number)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from shardmill.loaders.datasets.base import checked_indices
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.rows import ImageRows
 from shardmill.storage.cached import Span
-
-_FINGERPRINTED_ROWS = 32
 
 
 class Targets:
@@ -49,10 +47,8 @@ class BankTargets(Targets):
     def spans(self, members: Array) -> list[Span]:
         return self._bank.vectors.spans_at(self._bank.rows_of(members))
 
-    @cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self, rows: Array) -> str:
         """A hash of some rows' vectors, which tells one model's from another's, however their files were cut."""
-        rows = np.unique(np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED_ROWS)).astype(np.int64))
         return xxh3_64_hexdigest(self._take(rows).double().numpy().tobytes())
 
     def _take(self, rows: Array) -> torch.Tensor:

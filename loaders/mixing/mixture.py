@@ -12,9 +12,10 @@ from shardmill.base.errors import require
 from shardmill.base.permutation import permute
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares
+from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares, require_one_length
 from shardmill.loaders.mixing.interleaving import Interleaving
-from shardmill.loaders.orders.order import Order, OrderOptions, Settings
+from shardmill.loaders.orders.order import Order, OrderOptions
+from shardmill.loaders.orders.saved import Settings
 
 
 class Mixture(MixedDataset):
@@ -46,6 +47,7 @@ class Mixture(MixedDataset):
             all(len(d) or not w for d, w in zip(datasets, weights, strict=True)), "A dataset with a weight is empty."
         )
         super().__init__(datasets, range(len(datasets)), allow_mixed_formats, allow_shuffle)
+        require_one_length(datasets, "The sources")
         self.weights, self.size, self.seed = list(weights), count, seed
         scale = math.lcm(*(share.denominator for share in shares))
         self._interleaving = Interleaving([int(share * scale) for share in shares])
@@ -55,7 +57,7 @@ class Mixture(MixedDataset):
     def signature(self) -> Settings:  # type: ignore[override]
         return {
             "dataset": "Mixture",
-            "sources": hash_json([source.signature for source in self.inner_datasets]),
+            "sources": hash_json([source.signature for source in self.inner_datasets[: len(self.datasets)]]),
             "weights": list(map(float, exact_shares(self.weights))),
             "count": self.size,
             "seed": self.seed,
@@ -90,14 +92,16 @@ class Mixture(MixedDataset):
         before, after = self._interleaving.counts(start), self._interleaving.counts(start + self.size)
         moved = np.empty(len(indices), np.int64)
         for source, own_epoch, positions, places in self._positions_in_sources(indices, epoch):
-            pass_start = own_epoch * len(self.datasets[source])
-            first = max(pass_start, before[source])
-            stop = min(pass_start + len(self.datasets[source]), after[source])
+            pass_start, pass_stop = self.passes_of(source).bounds_of(own_epoch)
+            first, stop = max(pass_start, before[source]), min(pass_stop, after[source])
             draws = first + permute(
                 pass_start + positions - first, stop - first, "draws", seed, epoch, source, own_epoch
             )
             moved[places] = [self._interleaving.position_of(source, draw) - start for draw in draws.tolist()]
         return moved
+
+    def draws_begun(self, epoch: int, position: int) -> dict[int, int]:
+        return dict(enumerate(self._interleaving.counts(epoch * self.size + position)))
 
     def _shuffle_labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
         return "mixture", self.seed, source, epoch

@@ -52,9 +52,11 @@ class _Passes:
 _NONE = _Passes(Fraction(0), 0, ())
 
 
-def refuse_repetition(sources: Mapping[str, MapDataset[Any]], counts: Mapping[str, int], max_epochs: float) -> None:
-    """Raise if sources that give so many samples each could serve one row more than `max_epochs` times."""
-    epochs = {name: Fraction(count, len(sources[name])) for name, count in counts.items() if count}
+def refuse_repetition(
+    sources: Mapping[str, MapDataset[Any]], epochs: Mapping[str, Fraction], max_epochs: float
+) -> None:
+    """Raise if so many passes over each source could serve one row more than `max_epochs` times."""
+    epochs = {name: own for name, own in epochs.items() if own}
     too_often = [f"{float(own):,.2f} times through {name!r}" for name, own in epochs.items() if float(own) > max_epochs]
     require(
         not too_often,

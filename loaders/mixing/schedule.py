@@ -1,70 +1,39 @@
-"""A run's mix in stages, whose future may change while its past stays.
-
-Each source is an endless sequence: its rows in a shuffled order, and then in another. A stage only decides which source
-is drawn next. Where a source stands at the start of a stage is the sum of its draws in the stages before, so any
-position is found by arithmetic. A stage draws each source a whole number of times, and carries the rounding errors
-over to the next as deficits.
-"""
+"""A run's mix in stages, whose future may change while its past stays."""
 
 import copy
-import math
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
-from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from shardmill.base.arrays import Array, groups, offsets_of
-from shardmill.base.errors import DataError, UsageError, listing, printable, require
+from shardmill.base.arrays import Array, groups
+from shardmill.base.errors import UsageError, printable, require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset
 from shardmill.loaders.datasets.composite import parts_of, unwrapped
-from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares
-from shardmill.loaders.mixing.interleaving import ONE_DRAW, InterleavingByWeight
+from shardmill.loaders.mixing.base import MixedDataset, require_one_length
+from shardmill.loaders.mixing.layout import Batching, Layout
 from shardmill.loaders.mixing.repetition import refuse_repetition
-from shardmill.loaders.orders.order import Draws, Order, OrderOptions, Settings, require_same_settings
+from shardmill.loaders.mixing.staged_order import ScheduleOrder, StagedOrder
+from shardmill.loaders.mixing.stages import CheckedStage, Stage, Unit, checked_stages
+from shardmill.loaders.orders.order import Draws, Order, OrderOptions
+from shardmill.loaders.orders.saved import Settings
+from shardmill.loaders.packing.packed import Packed
 
-_WHOLE = 1 << 40  # shares are rounded to so many parts, which keeps the arithmetic within 64 bits
 _MOST_AHEAD = 1 << 17  # positions drawn at once
-
-
-class _Stage:
-    """One stage. `deficits` has what the rounding of earlier stages withheld from each source, in parts of `_WHOLE`."""
-
-    def __init__(
-        self, count: int, weights: Mapping[str, float], numbers: Mapping[str, int], deficits: list[int]
-    ) -> None:
-        shares = dict(zip(weights, exact_shares(list(weights.values())), strict=True))
-        parts = {name: max(round(share * _WHOLE), 1) for name, share in shares.items() if share}
-        names = sorted(parts, key=lambda name: (-parts[name], name))
-        self.count, self.shares = count, {name: parts[name] / _WHOLE for name in names}
-        self.sources, self._parts = np.array([numbers[name] for name in names]), [parts[name] for name in names]
-        own_deficits = [(deficits[numbers[name]] * ONE_DRAW + _WHOLE // 2) // _WHOLE for name in names]
-        self.interleaving = InterleavingByWeight(self._parts, own_deficits)
-
-    def carry_over(self, deficits: list[int], draws: Array) -> None:
-        """Add to each source's deficit its exact share of this stage, less the draws that it has had."""
-        total = sum(self._parts)
-        for source, part in zip(self.sources.tolist(), self._parts, strict=True):
-            deficits[source] += self.count * part * _WHOLE // total - int(draws[source]) * _WHOLE
-
-    def draws_of_each(self, count: int, source_count: int) -> Array:
-        """How often each of the schedule's sources is drawn in this stage's first `count` samples."""
-        draws = np.zeros(source_count, np.int64)
-        draws[self.sources] = self.interleaving.counts(count)
-        return draws
 
 
 class Schedule(MixedDataset):
     """A whole run's data: named sources, mixed by weights that change from stage to stage.
 
-        stages = [(900_000, {"web": 1}), (100_000, {"web": 1, "math": 3})]
-        schedule = Schedule({"web": web, "math": math}, stages)
+        stages = [(9e9, {"web": 1}), (1e9, {"web": 1, "math": 3})]
+        schedule = Schedule({"web": web, "math": math}, stages, unit="tokens")
 
-    A stage is a number of samples, and the sources' weights in it. `print` gives the plan as a table. Each source goes
-    on from where the last stage left it, and repeats nothing until it is used up. A loader goes through a schedule
-    once, and its state fits any schedule that has the same past.
+    A stage is a count and the sources' weights in it, both in samples or in tokens. `Stage` has its other options.
+    `print` gives the plan as a table. Each source goes on from where the last stage left it, and repeats nothing until
+    it is used up. A loader goes through a schedule once, and its state fits any schedule that has the same past.
 
     `max_epochs` refuses a plan that could serve a row more often than that. What a stage's rounding withholds from a
     source, later stages make up, unless `carry_rounding=False`. `allow_mixed_formats` and `allow_shuffle` are as in a
@@ -74,131 +43,177 @@ class Schedule(MixedDataset):
     def __init__(
         self,
         sources: Mapping[str, Any],
-        stages: Sequence[tuple[int, Mapping[str, float]]],
+        stages: Sequence[Stage | tuple[Any, ...]],
         seed: int = 0,
         max_epochs: float | None = None,
         *,
+        unit: Unit = "samples",
         carry_rounding: bool = True,
         allow_mixed_formats: bool = False,
         allow_shuffle: bool = False,
     ) -> None:
-        _check_plan(sources, stages)
-        names = sorted(sources)
+        self._plan, names = checked_stages(sources, stages, unit), sorted(sources)
         super().__init__([sources[name] for name in names], names, allow_mixed_formats, allow_shuffle)
-        self._names_as_given, self.seed = list(sources), int(seed)
-        self._plan = [(int(count), dict(weights)) for count, weights in stages]
-        self._offsets = offsets_of([count for count, _ in self._plan])
-        self.size = int(self._offsets[-1])
-        self._lay_out_stages(bool(carry_rounding))
-        if max_epochs is not None:
-            refuse_repetition(self.by_name, self.counts, max_epochs)
+        self._names_as_given, self.seed, self.unit = list(sources), int(seed), unit
+        self.carry_rounding, self._max_epochs, self._batching = bool(carry_rounding), max_epochs, Batching()
+        self.sets_batch_sizes = any(stage.batch_size for stage in self._plan)
+        require(self.size, "The stages have no samples.")
+        self.check_repetition()
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The stages' positions. A changed copy of the schedule lays them out again."""
+        numbers = {str(name): number for number, name in enumerate(self._names)}
+        passes, lengths = list(map(self.passes_of, numbers.values())), None
+        if self.unit == "tokens":
+            weighted = {name for stage in self._plan if stage.count for name in stage.weights}
+            lengths = [
+                [_mean_length(name, form) if name in weighted else 1 for form in self.forms_of(number)]
+                for name, number in numbers.items()
+            ]
+        return Layout(self._plan, numbers, passes, lengths, self._widths, self._batching, self.carry_rounding)
+
+    @cached_property
+    def size(self) -> int:  # type: ignore[override]
+        return self.layout.size
 
     @cached_property
     def by_name(self) -> dict[Any, MapDataset[Any]]:
         """The sources, each with the interface of our datasets."""
-        return dict(zip(self._names, self.inner_datasets, strict=True))
+        return dict(zip(self._names, self.inner_datasets, strict=False))
 
     @cached_property
     def sources(self) -> dict[str, Any]:
         """The sources as they were given."""
         return {name: unwrapped(self.by_name[name]) for name in self._names_as_given}
 
-    @property
-    def state_details(self) -> Settings:
-        return super().state_details | {"carry_rounding": self.carry_rounding}
-
-    def make_order(self, options: OrderOptions) -> Order:
-        require(not options.buckets, "A schedule takes no buckets.")
-        require(options.window or not options.block_size, "A schedule takes block_size only with block_window.")
-        schedule = self._in_window(options.window, seed=0)  # its order does not depend on the loader's seed
-        return MixedOrder(schedule, options) if options.evaluate else ScheduleOrder(schedule, options)
-
-    def without_carry(self) -> "Schedule":
-        """A copy in which each stage is rounded by itself."""
-        other = copy.copy(self)
-        other._lay_out_stages(carry_rounding=False)
-        return other
-
-    def _lay_out_stages(self, carry_rounding: bool) -> None:
-        numbers = {str(name): number for number, name in enumerate(self._names)}
-        deficits, draws = [0] * len(numbers), [np.zeros(len(numbers), np.int64)]
-        self.carry_rounding = carry_rounding
-        self._stages: list[_Stage] = []
-        for count, weights in self._plan:
-            self._stages.append(stage := _Stage(count, weights, numbers, deficits))
-            draws.append(stage.draws_of_each(count, len(numbers)))
-            if carry_rounding:
-                stage.carry_over(deficits, draws[-1])
-        self._draws_before = np.cumsum(draws, axis=0)  # each stage, and the end
-
     @cached_property
     def signature(self) -> Settings:  # type: ignore[override]
         return {"dataset": "Schedule", "seed": self.seed, "plan": hash_json(self.past(self.size))}
 
     @property
+    def state_details(self) -> Settings:
+        return super().state_details | {"carry_rounding": self.carry_rounding}
+
+    @property
     def counts(self) -> dict[str, int]:
         """How many samples each source gives in all."""
-        totals = dict(zip(self._names, self._draws_before[-1].tolist(), strict=True))
+        totals = dict(zip(self._names, self.layout.draws.tolist(), strict=True))
         return {name: totals[name] for name in self.sources}
 
     @property
     def epochs(self) -> dict[str, float]:
         """How many times the whole schedule goes through each source."""
-        return {name: count / max(len(self.sources[name]), 1) for name, count in self.counts.items()}
+        return {name: float(epochs) for name, epochs in self._exact_epochs().items()}
 
-    def __str__(self) -> str:
-        rows = [("stage", "source", "share", "samples", "tokens", "epochs")]
-        for number, stage in enumerate(self._stages):
-            draws = self._draws_before[number + 1] - self._draws_before[number]
-            counts = dict(zip(stage.shares, draws[stage.sources].tolist(), strict=True))
-            rows += self._table_rows(str(number + 1), counts)
-        rows += self._table_rows("all", self.counts)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>", widths, strict=True))
-            for row in rows
-        )
+    @property
+    def changes_shape(self) -> bool:
+        """Whether its stages differ in their own batch sizes, or in the length of their samples."""
+        return len({(stage.batch_size, width) for stage, width in zip(self._plan, self._widths, strict=True)}) > 1
+
+    def make_order(self, options: OrderOptions) -> Order:
+        require(not options.buckets, "A schedule takes no buckets.")
+        require(options.window or not options.block_size, "A schedule takes block_size only with block_window.")
+        schedule = self._in_window(options.window, seed=0)  # its order does not depend on the loader's seed
+        if options.evaluate:
+            return StagedOrder(schedule, options)
+        return ScheduleOrder(schedule.in_batches(Batching(options.batch_size)), options)
+
+    def in_batches(self, batching: Batching) -> Self:
+        """Itself, or a copy whose stages end with a whole batch before each change of shape."""
+        if not (self.changes_shape or any(rounded_to for _, rounded_to in batching.begun)):
+            return self
+        other = copy.copy(self)
+        other._batching = batching
+        return other
+
+    def without_carry(self) -> Self:
+        """A copy in which each stage is rounded by itself."""
+        other = copy.copy(self)
+        other.carry_rounding = False
+        return other
+
+    def check_repetition(self) -> None:
+        if self._max_epochs is not None:
+            refuse_repetition(self.by_name, self._exact_epochs(), self._max_epochs)
 
     def past(self, position: int) -> Settings:
         """All that decides the samples before a position, as JSON. A loader's state holds it."""
-        begun = [
-            (stage, start)
-            for stage, start in zip(self._stages, self._offsets.tolist(), strict=False)
-            if start < position
-        ]
-        stages = [{"samples": min(stage.count, position - start), "weights": stage.shares} for stage, start in begun]
-        draws = self._draws_before[0]
-        if begun:
-            last, start = begun[-1]
-            draws_in_last = last.draws_of_each(min(last.count, position - start), len(self.datasets))
-            draws = self._draws_before[len(begun) - 1] + draws_in_last
-        used = np.flatnonzero(draws).tolist()
-        return {"stages": stages, "sources": {self._names[source]: self._contents[source] for source in used}}
+        stages = []
+        for stage, stop in zip(self.layout.stages, self.layout.stops, strict=True):
+            if stage.start < position:
+                others = {"once": bool(stage.draws_once), "lengths": stage.lengths_hash, "rounded_to": stage.rounded_to}
+                own = {"samples": min(stop, position) - stage.start, "weights": stage.shares}
+                stages.append(own | {name: value for name, value in others.items() if value})
+        used = (str(self._names[source]) for source in np.flatnonzero(self.layout.draws_before(position)))
+        return {"stages": stages, "sources": {name: self._contents[name] for name in used}}
 
-    def differences_from(self, saved: Settings, position: int) -> Iterator[str]:
-        """In words, how a saved `past` differs from this schedule's."""
-        own = self.past(position)
-        if gone := [name for name in saved["sources"] if name not in self.sources]:
-            yield f"it has drawn from {listing(gone)}, which must stay among the sources under that name"
-        for number, (then, now) in enumerate(zip(saved["stages"], own["stages"], strict=False), 1):
-            for name in {**then["weights"], **now["weights"]}:
-                if (old := then["weights"].get(name, 0)) != (new := now["weights"].get(name, 0)):
-                    yield (
-                        f"in stage {number}, {name!r} had a share of {old:.9g}, and has {new:.9g} now. To change the "
-                        f"mix, cut that stage to {then['samples']:,} samples, and add a new one"
-                    )
-            if then["samples"] != now["samples"]:
-                count = self._stages[number - 1].count
-                yield f"stage {number} had run for {then['samples']:,} samples, and has {count:,} now"
-        if position > self.size:
-            yield f"this one ends at sample {self.size:,}"
-        for name, content in saved["sources"].items():
-            if own["sources"].get(name) != content:
-                yield f"the source {name!r} had other content or settings. Keep it, and give the new one a new name"
+    def content_of(self, name: str) -> str:
+        """A hash of a source's content and settings."""
+        return self._contents[name]
+
+    def draws_begun(self, epoch: int, position: int) -> dict[int, int]:
+        draws, begun = self.layout.draws_before(position).tolist(), dict[int, int]()
+        numbers = {name: number for number, name in enumerate(self._names)}
+        for stage in (stage for stage in self.layout.stages if stage.start < position):
+            for source in map(numbers.__getitem__, stage.shares):
+                begun[source] = max(draws[source], begun.get(source, 0), stage.draws_once.get(source, 0))
+        return begun
+
+    def __str__(self) -> str:
+        layout, numbers = self.layout, {name: number for number, name in enumerate(self._names)}
+        rows = [("stage", "source", "share", "samples", "tokens", "epochs", "batch")]
+        for number, (stage, stop) in enumerate(zip(layout.stages, layout.stops, strict=True)):
+            draws = layout.draws_before(stage.start).tolist(), layout.draws_before(stop).tolist()
+            batch_size = self._plan[number].batch_size or self._batching.batch_size
+            own = self._table_rows({name: numbers[name] for name in stage.shares}, *draws)
+            rows += [(str(number + 1), *row, f"{batch_size:,}" if batch_size else "-") for row in own]
+        in_all = self._table_rows(
+            {name: numbers[name] for name in self.sources}, [0] * len(numbers), layout.draws.tolist()
+        )
+        rows += [("all", *row, "") for row in in_all]
+        shown = [row if self.sets_batch_sizes else row[:-1] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+        return "\n".join(
+            "  ".join(
+                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>>", widths, strict=False)
+            ).rstrip()
+            for row in shown
+        )
+
+    def _table_rows(
+        self, numbers: dict[str, int], before: list[int], after: list[int]
+    ) -> Iterator[tuple[str, str, str, str, str]]:
+        """Each source's name, share, samples, tokens and epochs between two counts of the draws."""
+        samples = {name: after[number] - before[number] for name, number in numbers.items()}
+        lengths = {name: self.by_name[name].mean_length() for name in numbers}
+        tokens = {name: round(samples[name] * length) for name, length in lengths.items() if length is not None}
+        in_the_unit = tokens if self.unit == "tokens" and len(tokens) == len(numbers) else samples
+        total = max(sum(in_the_unit.values()), 1)
+        for name, number in numbers.items():
+            epochs = self.passes_of(number).epochs_in(after[number]) - self.passes_of(number).epochs_in(before[number])
+            own_tokens = f"{tokens[name]:,}" if name in tokens else "-"
+            share = f"{in_the_unit[name] / total:.1%}"
+            yield printable(name), share, f"{samples[name]:,}", own_tokens, f"{float(epochs):,.2f}"
+
+    def _exact_epochs(self) -> dict[str, Fraction]:
+        draws = enumerate(self.layout.draws.tolist())
+        epochs = {self._names[source]: self.passes_of(source).epochs_in(count) for source, count in draws}
+        return {name: epochs[name] for name in self.sources}
 
     @cached_property
-    def _contents(self) -> list[str]:
-        return [hash_json(source.signature)[:16] for source in self.inner_datasets]
+    def _widths(self) -> list[int | None]:
+        """The most tokens in a sample of each stage, where its sources fix that."""
+        widths = {name: _width_of(source, self.carry_rounding) for name, source in self.sources.items()}
+        return [self._width_in(stage, number, widths) for number, stage in enumerate(self._plan, 1)]
+
+    def _width_in(self, stage: CheckedStage, number: int, widths: dict[str, int]) -> int | None:
+        require_one_length([self.sources[name] for name in stage.weights], f"The sources of stage {number}")
+        return max(widths[name] for name in stage.weights) or None
+
+    @cached_property
+    def _contents(self) -> dict[str, str]:
+        return {name: hash_json(source.signature)[:16] for name, source in self.by_name.items()}
 
     @cached_property
     def _drawn_ahead(self) -> tuple[int, Draws]:
@@ -222,80 +237,29 @@ class Schedule(MixedDataset):
         return Draws(draws.sources[places], draws.rows[places], draws.epochs[places])
 
     def _interleave(self, indices: Array, epoch: int) -> Iterator[tuple[int, Array, Array]]:
-        for number, in_stage in groups(self._offsets.searchsorted(indices, "right") - 1):
-            stage = self._stages[number]
-            for member, draws, within in stage.interleaving.sources_at(indices[in_stage] - self._offsets[number]):
-                source = int(stage.sources[member])
-                yield source, draws + self._draws_before[number, source], in_stage[within]
+        for number, in_segment in groups(self.layout.starts.searchsorted(indices, "right") - 1):
+            segment = self.layout.segments[number]
+            for member, draws, within in segment.interleaving.sources_at(indices[in_segment] - segment.start):
+                source = int(segment.members[member])
+                yield source, draws + segment.draws_before[source], in_segment[within]
 
     def _shuffle_labels(self, source: int, epoch: int) -> tuple[int | str, ...]:
-        return "schedule", self.seed, epoch, self._names[source]
-
-    def _table_rows(self, label: str, counts: dict[str, int]) -> Iterator[tuple[str, str, str, str, str, str]]:
-        total = sum(counts.values())
-        for name, count in counts.items():
-            each, epochs = _tokens_per_item(self.sources[name]), count / max(len(self.sources[name]), 1)
-            tokens = "-" if each is None else f"{round(count * each):,}"
-            yield label, printable(name), f"{count / total:.1%}", f"{count:,}", tokens, f"{epochs:,.2f}"
+        return "schedule", self.seed, self.layout.repeated_orders.get((source, epoch), epoch), self._names[source]
 
 
-def _tokens_per_item(source: Any) -> float | None:
-    """The mean over the datasets inside a source, if all of them know theirs."""
-    parts = parts_of(source)
-    if any(getattr(part, "tokens_per_item", None) is None for part in parts):
-        return None
-    return float(sum(part.tokens_per_item * len(part) for part in parts) / max(sum(map(len, parts)), 1))
-
-
-def _check_plan(sources: Mapping[str, Any], stages: Sequence[tuple[int, Mapping[str, float]]]) -> None:
-    is_named = isinstance(sources, Mapping) and all(isinstance(name, str) for name in sources)
-    require(is_named and sources, 'Give the sources by name, as in {"web": windows}.')
-    for name, source in sources.items():
-        is_a_dataset = hasattr(source, "__getitem__") and not isinstance(source, str | bytes)
-        require(
-            is_a_dataset, f"The source {name!r} is a {type(source).__name__}. Give a dataset, such as TokenWindows."
+def _mean_length(name: str, source: MapDataset[Any]) -> float:
+    if not (length := source.mean_length()):
+        raise UsageError(
+            f'With unit="tokens", the schedule must know how long the samples of {name!r} are. Give that dataset '
+            "`lengths`, with each one's tokens, or their mean as `tokens_per_item`."
         )
-    require(stages, "Give at least one stage.")
-    for number, stage in enumerate(stages, 1):
-        is_a_pair = isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)
-        require(is_a_pair, f'Stage {number} must be a count of samples and weights, as in (1000, {{"web": 1}}).')
-        count, weights = stage
-        is_whole = isinstance(count, Real) and 0 < count < 2**62 and count == int(count)
-        require(is_whole, f"Stage {number} has {count!r} samples, which is no positive whole number.")
-        are_numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights.values())
-        require(are_numbers and any(weights.values()), f"Stage {number} needs weights: numbers, not negative or all 0.")
-        if unknown := [name for name in weights if name not in sources]:
-            names = listing(list(map(str, unknown)))
-            raise UsageError(f"Stage {number} names {names}. The sources are {listing(list(sources))}.")
-        if empty := [name for name, weight in weights.items() if weight and not len(sources[name])]:
-            raise UsageError(f"Stage {number} gives a weight to {listing(empty)}, which is empty.")
+    return length
 
 
-class ScheduleOrder(MixedOrder):
-    """One pass through a schedule. A state records the schedule's past and not its plan, so the rest may change."""
-
-    dataset: Schedule
-    repeats = False
-
-    def describe(self) -> dict[str, Settings]:
-        return {
-            "dataset": {"dataset": "Schedule", "seed": self.dataset.seed},
-            "order": {"scheduled": True} | self._window_signature,
-            "details": {"carry_rounding": self.dataset.carry_rounding},
-        }
-
-    def history(self, position: int) -> Settings:
-        past = self.dataset.past(position)
-        details = {name: own for name in past["sources"] if (own := self.dataset.by_name[name].state_details)}
-        return {"past": past, "source_details": details}
-
-    def require_history(self, past: Settings | None, source_details: Mapping[str, Settings], position: int) -> None:
-        if past is None or past.keys() != {"stages", "sources"}:
-            raise DataError("The loader state is damaged: it does not hold the schedule's past.")
-        if difference := next(self.dataset.differences_from(past, position), None):
-            raise DataError(
-                f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
-            )
-        own = self.history(position)["source_details"]
-        for name, details in source_details.items():
-            require_same_settings(f"source {name!r}", details, own.get(name, {}))
+def _width_of(source: Any, of_packs_too: bool) -> int:
+    """The most tokens in a sample, or 0 if they have no limit. Earlier releases let any packs share a batch."""
+    parts = parts_of(source)
+    if not of_packs_too and any(getattr(part, "is_packed", None) for part in parts):
+        return 0
+    windows = (part.sequence_length + 1 for part in parts if hasattr(part, "sequence_length"))
+    return max([*windows, *(part.capacity for part in parts if isinstance(part, Packed))], default=0)

@@ -1,8 +1,8 @@
 """Global batches of examples of similar length."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,8 @@ from shardmill.base.arrays import Array, offsets_of
 from shardmill.base.errors import UsageError, require
 from shardmill.base.permutation import derive_keys, mix, permute
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
-from shardmill.loaders.orders.order import Buckets, Order, OrderOptions, Settings
+from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
+from shardmill.loaders.orders.saved import Settings
 
 
 def _checked_lengths(lengths: ArrayLike) -> Array:
@@ -94,9 +95,13 @@ class BucketOrder(Order):
         details = self.dataset.state_details | {"lengths for its buckets, with the hash": lengths}
         return super().describe() | {"details": details}
 
-    @property
-    def smallest_batch(self) -> int:
+    def smallest_batch(self, position: int) -> int:
         return min(self.buckets.batch_sizes, default=0)
+
+    def _on(self, earlier: Any) -> Self:
+        """The earlier lengths are the first of today's, unless the rows have moved. Then the dataset's own must do."""
+        lengths = self.buckets.lengths[: len(earlier)] if earlier.is_a_prefix else earlier.item_lengths()
+        return replace(super()._on(earlier), buckets=LengthBuckets(lengths, **self.buckets.settings))  # type: ignore[arg-type]
 
     @property
     def _left_over(self) -> int:

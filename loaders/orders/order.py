@@ -5,7 +5,7 @@ batches, tells the prefetcher which samples are read together, and says what a s
 with an order of its own overrides `make_order`, and the loader needs to know nothing about it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -15,10 +15,11 @@ import numpy as np
 from shardmill.base.arrays import Array, groups, ranges
 from shardmill.base.errors import DataError, require
 from shardmill.base.permutation import permute
+from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.arguments import whole_number, whole_number_or_none
 from shardmill.loaders.orders.blocks import BlockWindow, blocks_at
+from shardmill.loaders.orders.saved import Extent, SavedOrder, Settings
 
-Settings = dict[str, Any]  # JSON
 _PERMUTED_AT_ONCE = 1 << 13  # positions
 _MOST_BLOCKS_WITHOUT_A_SHUFFLE = 8  # that are worth prefetching at once
 
@@ -109,9 +110,13 @@ class Order:
     def size(self) -> int:
         return len(self.dataset)
 
-    @property
-    def smallest_batch(self) -> int:
+    def smallest_batch(self, position: int) -> int:
+        """The fewest samples in a global batch of training, from a position on."""
         raise NotImplementedError
+
+    def batch_size_at(self, position: int) -> int:
+        """How many positions the step from there takes."""
+        return self.options.batch_size
 
     def steps_left(self, position: int) -> int:
         raise NotImplementedError
@@ -132,6 +137,7 @@ class Order:
         return epoch + 1 + epochs, self.position_after(0, steps)
 
     def with_batch_size(self, size: int) -> Self:
+        """The order if every step took so many positions, as some earlier ones of the run did."""
         return (
             self if size == self.options.batch_size else replace(self, options=replace(self.options, batch_size=size))
         )
@@ -142,6 +148,16 @@ class Order:
     def sources(self) -> list[Any]:
         """The datasets within which `locality` holds."""
         return [self.dataset]
+
+    @property
+    def concurrent_sources(self) -> list[Any]:
+        """The first of `sources`, without those that are others as they were before they grew."""
+        return self.sources
+
+    @property
+    def samples_in_a_step(self) -> int:
+        """The size of a global batch, by which to plan the cache."""
+        return max(self.size // self.steps_left(0), 1)
 
     def draw(self, indices: Array, epoch: int) -> Draws:
         """Where these samples lie among `sources`."""
@@ -162,13 +178,42 @@ class Order:
         return {"dataset": self.dataset.signature, "order": self.signature, "details": self.dataset.state_details}
 
     def history(self, position: int) -> Settings:
-        """For a dataset whose future may change: `past` and `source_details`, which describe it up to a position."""
+        """For a dataset of several sources, the other parts of a `SavedOrder`, which describe it up to a position."""
         return {}
 
-    def require_history(self, past: Settings | None, source_details: Mapping[str, Settings], position: int) -> None:
+    def require_history(self, saved: SavedOrder, position: int) -> None:
         """Raise unless this order could have come to a saved position, with that history."""
+        if saved.growth and saved.growth.extent.size != self.dataset.extent.size:
+            require_same_settings("dataset", {"the length": saved.growth.extent.size}, {"the length": self.size})
         if position > self.size:
             raise DataError(f"The loader state is damaged: its position, {position:,}, is beyond the dataset.")
+
+    # Going on after the data has grown.
+
+    @property
+    def finishes_epochs_by_source(self) -> bool:
+        """Whether each source has epochs of its own, so that `going_on_from` deals with growth."""
+        return False
+
+    def as_saved(self, saved: SavedOrder, position: int) -> Self:
+        """The order as the loader had it that saved a state. That is this one unless the data has grown since."""
+        then = self.dataset.as_saved(saved.growth, hash_json(saved.dataset))
+        return self if then is self.dataset else self._on(then)
+
+    def as_it_was(self, extent: Extent) -> Self | None:
+        """The order when its dataset had that extent, or None unless the dataset has only grown since."""
+        then = self.dataset.as_it_was(extent)
+        return None if then is None else self._on(then)
+
+    def going_on_from(self, as_saved: Self, epoch: int, position: int) -> Self:
+        """This order, but with each source's begun epoch on the rows that it has in `as_saved`."""
+        raise NotImplementedError
+
+    def _on(self, earlier: Any) -> Self:
+        """The same order on this dataset as it was earlier."""
+        for each in earlier.walk():
+            each.prepare_for(self.options)
+        return replace(self, dataset=earlier)
 
 
 def require_same_settings(subject: str, saved: Settings, own: Settings) -> None:
@@ -190,20 +235,25 @@ class SampleOrder(Order):
     def signature(self) -> Settings:
         return super().signature | {"block_size": self.options.block_size}
 
-    @property
-    def smallest_batch(self) -> int:
+    def smallest_batch(self, position: int) -> int:
         return self.options.batch_size
 
     def steps_left(self, position: int) -> int:
-        whole_batches, left_over = divmod(max(self.size - position, 0), self.options.batch_size)
-        return whole_batches + 1 if self.options.evaluate and left_over else whole_batches
+        return self._steps_between(position, self.size, self.options.batch_size)
 
     def position_after(self, position: int, steps: int) -> int:
         return min(position + steps * self.options.batch_size, self.size)
 
     def batches(self, epoch: int, position: int) -> Iterator[tuple[Array, int]]:
-        batch_size, end = self.options.batch_size, self.position_after(position, self.steps_left(position))
-        for first, stop in ranges(position, end, (_PERMUTED_AT_ONCE // batch_size + 1) * batch_size):
+        return self._batches_between(position, self.size, self.options.batch_size, epoch)
+
+    def _steps_between(self, start: int, end: int, batch_size: int) -> int:
+        whole_batches, left_over = divmod(max(end - start, 0), batch_size)
+        return whole_batches + 1 if self.options.evaluate and left_over else whole_batches
+
+    def _batches_between(self, start: int, end: int, batch_size: int, epoch: int) -> Iterator[tuple[Array, int]]:
+        end = min(start + self._steps_between(start, end, batch_size) * batch_size, end)
+        for first, stop in ranges(start, end, (_PERMUTED_AT_ONCE // batch_size + 1) * batch_size):
             positions = np.arange(first, stop)
             samples, keys = self.samples(positions, epoch), self.sort_keys(positions, epoch)
             for low, high in ranges(0, len(samples), batch_size):

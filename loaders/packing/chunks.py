@@ -47,16 +47,16 @@ class Pieces(NamedTuple):
 class Chunks(Lazy):
     """The packs of a `TokenDocuments`, `packs_each` in every chunk. The chunks that were packed last are cached."""
 
-    def __init__(self, documents: TokenDocuments, capacity: int) -> None:
+    def __init__(self, documents: TokenDocuments, capacity: int, reserve: int) -> None:
+        """`reserve` is the room that each piece needs beyond its own tokens."""
         self._documents, self._capacity, self._tokens = documents, capacity, documents.tokens
+        self._reserve, self._longest = reserve, capacity - reserve
         packs = min(max(_DOCUMENTS * self._tokens // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
         self._most_cached = _CACHED_CHUNKS
         self._count = max(self._tokens // (packs * capacity), 1)
         sample = sorted({self._count * number // _SAMPLED_CHUNKS for number in range(_SAMPLED_CHUNKS)})
         sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
-        needed = sorted(
-            len(_best_fit(pieces.lengths.tolist(), capacity, self._originals(pieces))) for pieces in sampled
-        )
+        needed = sorted(len(self._fitted(pieces)) for pieces in sampled)
         self.packs_each = needed[-1]
         if len(sample) < self._count:
             # A region's last piece can reach almost a pack beyond it, and even then the tokens must have room.
@@ -91,9 +91,12 @@ class Chunks(Lazy):
         rows = expand_ranges(firsts, lasts + 1)
         lows, highs = np.repeat(cuts, lasts + 1 - firsts, axis=0).T  # of each row's part
         starts, stops = ids.bounds(rows)
-        first_pieces = -(-np.maximum(lows - starts, 0) // self._capacity)
-        stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._capacity)
-        return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._capacity)
+        first_pieces = -(-np.maximum(lows - starts, 0) // self._longest)
+        stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._longest)
+        return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._longest)
+
+    def _fitted(self, pieces: Pieces) -> list[list[int]]:
+        return _best_fit((pieces.lengths + self._reserve).tolist(), self._capacity, self._originals(pieces))
 
     def _originals(self, pieces: Pieces) -> list[int] | None:
         """Each piece's stored row, if the documents are a selection with repeats."""
@@ -103,7 +106,7 @@ class Chunks(Lazy):
     def _pack_chunk(self, chunk: int) -> tuple[Pieces, Array]:
         """A chunk's pieces in the order of their packs, and where each pack begins among them."""
         pieces = self._pieces(chunk)
-        packs = _best_fit(pieces.lengths.tolist(), self._capacity, self._originals(pieces))
+        packs = self._fitted(pieces)
         if not len(packs) <= self.packs_each <= len(pieces.rows):
             pieces, packs = self._cut_to_fit(pieces, packs)
         for pack in reversed(list(packs)):  # the packs that are not needed take a piece from those with several
@@ -114,9 +117,18 @@ class Chunks(Lazy):
     def _cut_to_fit(self, pieces: Pieces, packs: list[list[int]]) -> tuple[Pieces, list[list[int]]]:
         """Cut pieces until they fit `packs_each` packs, and leave none of those empty."""
         starts, stops = self._documents.ids.bounds(pieces.rows)
-        cutter = _Cutter(pieces, stops - starts > self._capacity, self._capacity, self._originals(pieces))
+        cutter = _Cutter(pieces, stops - starts > self._longest, self._capacity, self._originals(pieces))
         packs, surplus = packs[: self.packs_each], packs[self.packs_each :]
-        cutter.fill_gaps(packs, [piece for pack in surplus for piece in pack])
+        unplaced = [piece for pack in surplus for piece in pack]
+        cutter.fill_gaps(packs, unplaced, self._reserve)
+        if unplaced:
+            warnings.warn(
+                "A chunk has so many more documents than the others that its packs lack room for some added_tokens. "
+                "Those documents are not transformed. With in_stretches=False, all are.",
+                stacklevel=2,
+            )
+            cutter.fill_gaps(packs, unplaced, reserve=0)
+        assert not unplaced, "a chunk has room for all its tokens"
         packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
         if cutter.has_cut_a_short_row:
             warnings.warn(
@@ -167,17 +179,19 @@ class _Cutter:
     def pieces(self) -> Pieces:
         return Pieces(np.array(self._rows), np.array(self._starts), np.array(self._lengths))
 
-    def fill_gaps(self, packs: list[list[int]], unplaced: list[int]) -> None:
-        """Place pieces into the gaps. One joins a copy of itself only if no other pack has room left."""
+    def fill_gaps(self, packs: list[list[int]], unplaced: list[int], reserve: int) -> None:
+        """Move pieces into the gaps, which must leave `reserve` free for each piece.
+
+        One joins a copy of itself only if no other pack has room left.
+        """
         emptiest_first = sorted(packs, key=self._tokens_in)
         for originals in (self._originals, None):
             for pack in emptiest_first:
-                while unplaced and (gap := self._capacity - self._tokens_in(pack)):
+                while unplaced and (gap := self._capacity - self._tokens_in(pack) - reserve * (len(pack) + 1)) > 0:
                     if originals and _has_a_copy(pack, unplaced[-1], originals):
                         break
                     fits = self._lengths[unplaced[-1]] <= gap
                     pack.append(unplaced.pop() if fits else self._cut(unplaced[-1], gap))
-        assert not unplaced, "a chunk has room for all its tokens"
 
     def halve_until(self, count: int) -> list[int]:
         """Halve pieces until there are so many, and give the new ones. Rows that are split anyway are cut first."""

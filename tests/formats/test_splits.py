@@ -11,6 +11,7 @@ import pytest
 import shardmill
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SELECTED, Selection
+from shardmill.formats.rows.earlier import contents_so_far, split_as_it_was
 from shardmill.formats.rows.splits import Split, selection_fingerprint
 from shardmill.formats.table import INT64, Field, write_shards, write_table
 from shardmill.storage.folder import WORK
@@ -106,14 +107,19 @@ class TestPrefixes:
             sizes.append(Path(path, "manifest.json").stat().st_size)
         for name, other in (("train", "even"), ("even", "train")):
             split = Split(Dataset.open(path), name)
-            assert [(content, split.prefix_rows(content)) for content, _ in states[name]] == states[name]
-            assert {split.prefix_rows(content) for content, _ in states[other]} == {None}
+            assert [
+                (each.content, len(each)) for each in (split_as_it_was(split, *state) for state in states[name])
+            ] == states[name]
+            assert {split_as_it_was(split, *state) for state in states[other]} == {None}
         assert sizes[-1] - sizes[2] < 100
 
     def test_a_dataset_that_begins_otherwise_is_no_continuation(self, tokenize):
-        content, _ = self.state(tokenize(["rye", "oats"], "first").path)
+        state = self.state(tokenize(["rye", "oats"], "first").path)
         tokenize(["rye", "wheat"], "second")
-        assert Split(Dataset.open(tokenize(["oats"], "second", append=True).path), "train").prefix_rows(content) is None
+        assert (
+            split_as_it_was(Split(Dataset.open(tokenize(["oats"], "second", append=True).path), "train"), *state)
+            is None
+        )
 
     @pytest.mark.parametrize("version", ["v1", "v2"])
     def test_an_append_to_an_old_dataset_records_its_state_before(self, version, tmp_path):
@@ -122,11 +128,11 @@ class TestPrefixes:
         source, tokenizer = write_texts(tmp_path / "a.jsonl", list("abcdef")), shardmill.info(path).tokenizer["folder"]
         shardmill.tokenize(source, tokenizer=tokenizer, out=path, val_ratio=0.3, append=True, **HERE)
         split = Split(Dataset.open(path), "train")
-        assert split.prefix_rows(content) == rows < len(split)
+        assert len(split_as_it_was(split, content, rows)) == rows < len(split)
 
     def test_an_index_is_also_known_by_the_fingerprint_that_its_loaders_hold(self, tmp_path):
         options = {"out": tmp_path / "index", "append": True, **HERE}
         before = shardmill.index(write_samples(tmp_path / "a.tar", range(3)), **options).fingerprint
         after = shardmill.index(write_samples(tmp_path / "b.tar", [7]), **options).fingerprint
         split = Split(Dataset.open(tmp_path / "index"), "train")
-        assert (split.prefix_rows(before), split.prefix_rows(after)) == (3, 4)
+        assert {(before, 3), (after, 4)} <= set(contents_so_far(split))

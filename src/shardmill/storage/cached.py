@@ -161,7 +161,7 @@ class _PageRun(NamedTuple):
     def fetch_the_missing(self) -> list[Page]:
         source = self.source
         # Several prefetch threads can need the same page of an index. They take turns, so only one fetches it.
-        with _process.lock_of((source.key, self.first)):
+        with _process.lock_of((source.key, self.first)), source.opening.cache.ring.fetching(source.key, self.first):
             pages = self.stored()
             if missing := [place for place, page in enumerate(pages) if page is None]:
                 low, high = missing[0], missing[-1] + 1

@@ -17,10 +17,11 @@ import re
 import shutil
 import struct
 import threading
-import warnings
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,11 @@ _ENTRY_SIZE = _ENTRY.itemsize
 _BUCKET = _ENTRIES_IN_A_BUCKET * _ENTRY_SIZE
 _TURN_AND_CHECKSUM = struct.Struct("<8xQQ")
 _PAGES_READ_AT_ONCE = 16
-_WRITING, _IN_USE = 0, 1  # the bytes of the file that serve as locks. The system frees those of a dead process
+_WRITING, _IN_USE, _FIRST_FETCHING = range(3)  # the bytes that serve as locks. The system frees those of a dead process
+_MOST_WAIT_SECONDS, _POLL_SECONDS = 5, 0.005
+_NETWORK_FILE_SYSTEM = re.compile(
+    r"nfs|cifs|smb|lustre|gpfs|ceph|gluster|beegfs|weka|panfs|juicefs|sshfs|s3|gcsfuse|blobfuse"
+)
 
 
 class Page(NamedTuple):
@@ -103,22 +108,50 @@ class PageRing:
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             fcntl.lockf(self._descriptor, fcntl.LOCK_SH, 1, _IN_USE)
             _remove_idle_rings(folder, but=self.path)
-            free = shutil.disk_usage(folder).free + os.fstat(self._descriptor).st_blocks * 512
-        if free < limit:
-            warnings.warn(
-                f"The cache in {folder} may grow to {limit:,} bytes, and its disk has room for {free:,}. Set {LIMIT} "
-                f"or {FOLDER}.",
-                stacklevel=1,
-            )
         self._table = _Circle(self._descriptor, PAGE, self.capacity, _BUCKET)
         self._pages = _Circle(self._descriptor, (2 + self.capacity * _BUCKET // PAGE) * PAGE, self.capacity, PAGE)
         self._among_threads = threading.Lock()
         self._memory: memoryview | None = None
+        self._has_other_ranks = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
 
     @staticmethod
     def limit_for(size: int) -> int:
         """The least limit under which the cache holds `size` bytes of data."""
         return max(-(-size // PAGE) * (PAGE + _BUCKET) + 3 * PAGE, _LEAST_LIMIT)
+
+    def drawbacks(self) -> Iterator[str]:
+        """A sentence on each way in which the cache's disk does not suit it."""
+        folder = os.path.dirname(self.path)
+        if file_system := _network_file_system_of(folder):
+            yield (
+                f"The cache in {folder} lies on a network disk ({file_system}), where it is slow, and where machines "
+                f"overwrite each other's pages. Set {FOLDER} to a folder on a local disk."
+            )
+        if (free := shutil.disk_usage(folder).free + os.fstat(self._descriptor).st_blocks * 512) < self.limit:
+            yield (
+                f"The cache in {folder} may grow to {self.limit:,} bytes, and its disk has room for {free:,}. Set "
+                f"{LIMIT} or {FOLDER}."
+            )
+
+    @contextlib.contextmanager
+    def fetching(self, key: Key, first: int) -> Iterator[None]:
+        """Wait while another of the machine's ranks fetches pages from this one on. Ranks of one replica all want them.
+
+        The wait is short, since that rank may hang. It polls, since the system takes threads that wait for a deadlock.
+        """
+        byte, deadline = _FIRST_FETCHING + (key.tag + first) % 2**61, time.monotonic() + _MOST_WAIT_SECONDS
+        is_locked = False
+        while self._has_other_ranks and not is_locked and time.monotonic() < deadline:
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                is_locked = True
+            except (BlockingIOError, PermissionError):
+                time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            if is_locked:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
 
     def clock(self) -> int:
         """The turn of the next page. The clock starts after one round, so that an empty entry counts as the oldest."""
@@ -235,6 +268,15 @@ class PageRing:
                 f"The cache {self.path} cannot be written: {explain(error)}. Set {FOLDER} to a folder of your own on a "
                 f"local disk with room for {LIMIT}, which is {self.limit:,}."
             ) from error
+
+
+def _network_file_system_of(folder: str) -> str | None:
+    import psutil
+
+    path = Path(folder).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost.fstype if innermost and _NETWORK_FILE_SYSTEM.search(innermost.fstype) else None
 
 
 def _remove_idle_rings(folder: str, but: str) -> None:

@@ -9,7 +9,7 @@ each pass and within each shard, but not from one pass to the next. It also has 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +19,6 @@ import numpy as np
 from shardmill.base.arrays import Array, Lazy, offsets_of
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attribute, Selection
-from shardmill.formats.dataset.manifest import fingerprint_of
 from shardmill.formats.table import TableReader
 from shardmill.formats.table.column import Column, HeldSegment, Ragged, Segment
 from shardmill.formats.table.digest import Digest, hash_json
@@ -33,7 +32,8 @@ def selection_fingerprint(stored_content: str, digests: Mapping[str, Digest]) ->
     return hash_json([stored_content, digests])
 
 
-def _content_of(digests: Mapping[str, Digest]) -> str:
+def content_of(digests: Mapping[str, Digest]) -> str:
+    """A stored split's `content`, from its table's digests."""
     return "-".join(digest.value for _, digest in sorted(digests.items()))
 
 
@@ -67,16 +67,7 @@ class Split(Lazy):
     @property
     def content(self) -> str:
         """A hash of the split's rows, which no change to another split affects. Loader states hold it."""
-        return self.selection.fingerprint if self.selection else _content_of(self.stored.table.digests)
-
-    def prefix_rows(self, content: str) -> int | None:
-        """If `content` is this split's, or was before some appends, how many rows the split had then. Otherwise None.
-
-        Those rows are still its first rows. An index is also known by the dataset's fingerprint, as in loader states.
-        """
-        if content == self.content:
-            return len(self)
-        return next((rows for rows, earlier in self._contents_so_far() if earlier == content), None)
+        return self.selection.fingerprint if self.selection else content_of(self.stored.table.digests)
 
     @property
     def extent(self) -> int:
@@ -153,20 +144,6 @@ class Split(Lazy):
             return _SelectedRagged(self, name, ends, self._stored_split.ragged(name), self._rows)
         return Ragged(self.column(name), self.column(ends))
 
-    def _contents_so_far(self) -> Iterator[tuple[int, str]]:
-        """Each `content` that the split can have had, with its number of rows then."""
-        stored_history, manifest = list(self.stored.history()), self.dataset.manifest
-        if self.selection:
-            # Its fingerprint also covers the stored split, in whichever state that was when the selection was made.
-            contents = [_content_of(digests) for _, digests in stored_history]
-            for rows, digests in self._listed.history():
-                yield from ((rows, selection_fingerprint(content, digests)) for content in contents)
-            return
-        for rows, digests in stored_history:
-            yield rows, _content_of(digests)
-            if manifest.traits.is_index:
-                yield rows, fingerprint_of(manifest.kind, {self.name: digests})
-
     def _open_selected(self, name: str) -> Column:
         schema, stored = self.stored.table.columns, self._stored_split.column(name)
         if ends := schema[name].ends:
@@ -181,12 +158,17 @@ class Split(Lazy):
         if ends not in self._placements:
             schema, listed = self.stored.table.columns, self._listed
             if ends == schema[self.dataset.manifest.traits.content_column].ends:
-                counts = np.diff(listed.bases, append=self.value_count)
+                counts = np.diff(listed.bases, append=self._listed_values)
                 self._placements[ends] = _Placement(listed.column("start"), listed.column("ends"), counts)
             else:
                 name = next(name for name, field in schema.items() if field.ends == ends)
                 self._placements[ends] = _Placement.compute(self._stored_split.ragged(name), listed)
         return self._placements[ends]
+
+    @property
+    def _listed_values(self) -> int:
+        """The size of the content of all the rows in a selection's list."""
+        return self.value_count
 
     @cached_property
     def _columns(self) -> dict[str, Column]:
