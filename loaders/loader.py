@@ -134,6 +134,8 @@ class ResumableLoader:
     def _rest_of_the_epoch(self) -> Iterator[Any]:
         cursor, left, order = self._cursor, self.steps_left, self._order
         self._plan_for(order)
+        self._plan.require_samples_for_each_rank(cursor.position)
+        order.require_a_batch_in_each_stage()
         epoch, position = self._plan.epoch, self._plan.position = cursor.epoch, cursor.position
         # With no workers and no pinning, a DataLoader would only add a fifth to the time of a token batch.
         fetched: Iterator[Any] | None = None
@@ -216,11 +218,10 @@ class ResumableLoader:
         return self._cursor.order
 
     def _plan_for(self, order: Order) -> None:
-        """Get ready to fetch in this order, from the cursor's position."""
+        """Get ready to fetch in this order."""
         previous, self._plan.order = self._plan.order, order
         if order.dataset is not previous.dataset:
             self._set_up_fetching()
-        self._plan.require_samples_for_each_rank(self._cursor.position)
 
     def _set_up_fetching(self) -> None:
         self._fetcher = self._make_fetcher(self._plan.order.dataset)

@@ -20,7 +20,6 @@ from itertools import accumulate
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.mixing.base import exact_shares
 from shardmill.loaders.mixing.interleaving import ONE_DRAW, InterleavingByWeight
@@ -99,6 +98,7 @@ class Layout:
         self.size, self.draws, self._deficits = 0, np.zeros(len(numbers), np.int64), [0] * len(numbers)
         self.segments: list[Segment] = []
         self.stages: list[LaidStage] = []
+        self.too_short: list[tuple[int, int, int]] = []  # later stages that fill no batch: number, size, batch size
         self.repeated_orders: dict[tuple[int, int], int] = {}  # by source and epoch, the epoch whose order it has
         shapes = [(stage.batch_size or batching.batch_size, width) for stage, width in zip(stages, widths, strict=True)]
         first_of_its_shape = 0
@@ -126,11 +126,8 @@ class Layout:
 
     def _end_with_a_batch(self, last: CheckedStage, first: int, batch_size: int, batching: Batching) -> int:
         start = self.stages[first].start
-        require(
-            not 0 < self.size - start < batch_size or start < batching.position or last.until == self.size,
-            f"Stage {first + 1} has {self.size - start:,} samples before the batch size or the length changes, which "
-            f"do not fill one global batch of {batch_size:,}.",
-        )
+        if 0 < self.size - start < batch_size and start >= batching.position and last.until != self.size:
+            self.too_short.append((first, self.size - start, batch_size))
         self._cut_to(self.size - max(self.size - max(start, batching.position), 0) % batch_size)
         return batch_size
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import DataError, UsageError, listing
 from shardmill.loaders.mixing.base import MixedOrder
 from shardmill.loaders.mixing.layout import Batching
 from shardmill.loaders.orders.order import require_same_settings
@@ -95,6 +95,13 @@ class ScheduleOrder(StagedOrder):
     """One pass through a schedule. A state records the schedule's past and not its plan, so the rest may change."""
 
     repeats = False
+
+    def require_a_batch_in_each_stage(self) -> None:
+        for number, samples, batch_size in self.dataset.layout.too_short:
+            raise UsageError(
+                f"Stage {number + 1} has {samples:,} samples before the batch size or the length changes, which do not "
+                f"fill one global batch of {batch_size:,}."
+            )
 
     def describe(self) -> dict[str, Settings]:
         unit = {"unit": "tokens"} if self.dataset.unit == "tokens" else {}

@@ -114,6 +114,9 @@ class Order:
         """The fewest samples in a global batch of training, from a position on."""
         raise NotImplementedError
 
+    def require_a_batch_in_each_stage(self) -> None:
+        """Raise if a part of the rest of the run would be left out whole. Call it once any state has been loaded."""
+
     def batch_size_at(self, position: int) -> int:
         """How many positions the step from there takes."""
         return self.options.batch_size

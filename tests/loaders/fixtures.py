@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -54,14 +53,37 @@ def chats(tmp_path_factory, tiny):
     }
 
 
-@pytest.fixture
-def on_two_ranks():
-    """Runs a module under torchrun, on the loopback interface alone."""
+@pytest.fixture(scope="session")
+def versions(tmp_path_factory, tiny):
+    from tests.loaders.growing import build_versions
 
-    def run(module, *arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        command, environment = [*launcher, *address, "-m", module, *arguments], {"GLOO_SOCKET_IFNAME": "lo"}
-        subprocess.run(command, env=os.environ | environment, cwd=ROOT, check=True, timeout=240)
+    return build_versions(tmp_path_factory.mktemp("versions"), tiny)
+
+
+@pytest.fixture
+def on_ranks():
+    """Runs a module's `main` on several ranks, on the loopback interface alone."""
+
+    def run(count, module, *arguments):
+        command = [sys.executable, "-m", "tests.loaders.launching", count, free_port(), module, *arguments]
+        subprocess.run(list(map(str, command)), cwd=ROOT, check=True, timeout=240)
 
     return run
+
+
+@pytest.fixture
+def as_rank():
+    """Makes this process a rank of PyTorch's own stand-in for a process group, which needs no other process."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def leave():
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def join(rank, size):
+        leave()
+        dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+    yield join
+    leave()

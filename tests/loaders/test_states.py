@@ -42,13 +42,23 @@ def state_after_a_step(dataset, batches=1):
     return json.loads(json.dumps(loader.state_dict()))
 
 
-def test_two_ranks_made_before_their_group_resume_a_schedule_on_one(on_two_ranks, tmp_path):
-    on_two_ranks("tests.loaders.checkpointing", tmp_path)
+def test_two_ranks_made_before_their_group_resume_a_schedule_on_one(on_ranks, tmp_path):
+    on_ranks(2, "tests.loaders.checkpointing", tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     whole = [batch.tolist() for batch in new_loader()]
     assert (first, second) == ([batch[:2] for batch in whole[:5]], [batch[2:] for batch in whole[:5]])
     dcp.load({"loader": (resumed := new_loader())}, checkpoint_id=tmp_path / "checkpoint")
     assert [batch.tolist() for batch in resumed] == whole[5:]
+
+
+def test_four_ranks_as_two_replicas_resume_as_four(on_ranks, tmp_path):
+    def shares(dp, tp):
+        on_ranks(4, "tests.loaders.checkpointing", tmp_path, dp, tp)
+        return [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+
+    whole = [batch.tolist() for batch in new_loader()]
+    assert shares(2, 2) == [[batch[at : at + 2] for batch in whole[:5]] for at in (0, 0, 2, 2)]
+    assert shares(4, 1) == [[[batch[at]] for batch in whole[5:10]] for at in range(4)]
 
 
 def test_a_distributed_checkpoint_keeps_the_settings_that_the_new_loader_lacks(tmp_path):

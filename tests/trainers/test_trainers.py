@@ -1,3 +1,5 @@
+import json
+from dataclasses import replace
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -26,11 +28,13 @@ from tests.trainers.training import arguments, losses, new_model, schedule_of
 pytestmark = pytest.mark.skipif(not trainers_can_run(), reason="the trainers refuse this transformers")
 
 
-def unpacked_losses(dataset, steps):
+def unpacked_losses(dataset, steps, batch_size=4):
     """Plain SGD on each step's sequences, one by one."""
     model, found = new_model(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
-    for items in islice(chain.from_iterable(repeat(ResumableLoader(dataset, 4, seed=42, collate_fn=list))), steps):
+    for items in islice(
+        chain.from_iterable(repeat(ResumableLoader(dataset, batch_size, seed=42, collate_fn=list))), steps
+    ):
         total = trained = 0
         for item in items:
             cuts = item["cu_seqlens"][1:-1].tolist()
@@ -65,11 +69,71 @@ def test_packs_train_at_the_unpacked_loss_and_resume_in_a_later_epoch(examples, 
     assert resumed.loader.state_dict() == whole.loader.state_dict()
 
 
-def test_a_run_on_two_ranks_goes_on_unchanged_on_one_with_a_longer_schedule(on_two_ranks, examples, tmp_path):
-    on_two_ranks("tests.trainers.training", examples, tmp_path, "1", "3")
+def test_a_run_on_two_ranks_goes_on_unchanged_on_one_with_a_longer_schedule(on_ranks, examples, tmp_path):
+    on_ranks(2, "tests.trainers.training", examples, tmp_path, "1", "3")
     resumed = trainers.Trainer(new_model(), arguments(tmp_path, steps=-1), train_dataset=schedule_of(examples, 24))
     resumed.train(resume_from_checkpoint=True)
     assert losses(resumed) == pytest.approx(unpacked_losses(schedule_of(examples), 6), abs=2e-3)
+
+
+def test_two_tensor_parallel_replicas_train_at_the_unpacked_loss_and_resume_as_four(on_ranks, examples, tmp_path):
+    new_model().save_pretrained(tmp_path / "model")
+    expected = unpacked_losses(schedule_of(examples), 5, batch_size=8)
+    for batch_size, steps, *mesh in ((2, 3, '{"tp_size": 2, "fsdp_size": 2}'), (1, 5)):
+        on_ranks(4, "tests.trainers.training", examples, tmp_path, batch_size, steps, *mesh)
+        found = [json.loads((tmp_path / f"losses of {rank}.json").read_text()) for rank in range(4)]
+        assert found == [pytest.approx(expected[:steps], abs=2e-3)] * 4
+
+
+def test_stages_with_batch_sizes_of_their_own_train_at_the_unpacked_loss(examples, tmp_path):
+    def schedule(first_size):
+        stages = [(7, {"chats": 1}, first_size), (8, {"chats": 1}), (12, {"chats": 1}, 6)]
+        return Schedule({"chats": Packed(SftExamples(examples), 200)}, stages)
+
+    whole, resumed = (trainers.Trainer(new_model(), arguments(tmp_path, steps=-1), None, schedule(2)) for _ in range(2))
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    assert losses(resumed) == losses(whole) == pytest.approx(unpacked_losses(schedule(2), 7), abs=2e-3)
+    with pytest.raises(UsageError, match="batch size 3, which is no multiple of 2"):
+        trainers.Trainer(new_model(), arguments(tmp_path), None, schedule(3)).train()
+
+
+class TestOtherParallelism:
+    """PyTorch has no context parallelism for CPUs, so these tell the trainer its sizes, and stop short of a step."""
+
+    @pytest.fixture
+    def trainer_at(self, as_rank, monkeypatch, tmp_path):
+        def make(rank, dataset, **sizes):
+            settings = arguments(tmp_path)
+            with monkeypatch.context() as patch:
+                for name, size in sizes.items():
+                    patch.setattr(transformers.Trainer, f"get_{name}", lambda _, size=size: size)
+                trainer = trainers.Trainer(new_model(), settings, None, dataset)
+            trainer._replicas = replace(trainer._replicas, process_index=rank, processes=12)
+            as_rank(rank, 12)
+            return trainer
+
+        return make
+
+    @pytest.mark.parametrize("rank", [0, 5, 6, 11])
+    def test_the_ranks_of_a_replica_get_the_same_rows_of_a_length_that_they_can_share(self, trainer_at, tokens, rank):
+        windows = TokenWindows(tokens, 25)
+        whole = next(iter(ResumableLoader(windows, 8, seed=42))).view(2, 2, 2, 26)
+        micro_batches = list(islice(trainer_at(rank, windows, cp_size=3, tp_size=2).get_train_dataloader(), 2))
+        assert torch.stack([each["input_ids"][:, :26] for each in micro_batches]).equal(whole[rank // 6])
+        assert micro_batches[0]["input_ids"].shape[1] % 6 == 0
+
+    def test_packs_are_refused_under_context_parallelism(self, trainer_at, examples):
+        trainer = trainer_at(0, packs := Packed(SftExamples(examples), 200), cp_size=2)
+        with pytest.raises(UsageError, match="Context parallelism drops the attention mask"):
+            trainer._check_packs_once(packs)
+
+    def test_the_others_are_refused_by_name(self, trainer_at, tokens, tmp_path):
+        with pytest.raises(UsageError, match="cannot feed DeepSpeed's sequence parallelism"):
+            trainer_at(0, TokenWindows(tokens, 8), sp_size=2)
+        (model := new_model()).config.distributed_config = transformers.distributed.DistributedConfig(pp_size=2)
+        with pytest.raises(UsageError, match="cannot feed pipeline parallelism"):
+            trainers.Trainer(model, arguments(tmp_path), None, TokenWindows(tokens, 8))
 
 
 def test_plain_windows_train_and_steps_can_be_skipped_on_resuming(tokens, tmp_path):

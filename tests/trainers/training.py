@@ -1,12 +1,15 @@
-"""A tiny run of one of our trainers. As a program: DATA OUT BATCH_SIZE STEPS, on any number of ranks."""
+"""A tiny run of one of our trainers, whose `main` is for several ranks."""
 
-import sys
+import json
+from pathlib import Path
 
+import accelerate
 import torch
 import transformers
+import transformers.distributed
 
-from shardmill import trainers
 from shardmill.loaders import Packed, Schedule, SftExamples
+from shardmill.trainers import Trainer
 from tests.trainers.test_models import SHAPE
 
 
@@ -30,8 +33,15 @@ def schedule_of(examples, count=40):
     return Schedule({"chats": Packed(SftExamples(examples), 200)}, [(count, {"chats": 1})])
 
 
-if __name__ == "__main__":
-    examples, out, batch_size, steps = sys.argv[1:]
-    settings = arguments(out, int(batch_size), int(steps), ddp_backend="gloo")
-    trainers.Trainer(new_model(), settings, train_dataset=schedule_of(examples)).train()
-    torch.distributed.destroy_process_group()
+def main(examples, out, batch_size, steps, mesh=None):
+    """`mesh` has the sizes for transformers' own sharding of the model in `out`. It goes on from any checkpoint."""
+    # transformers cannot save the optimizer of a model that it has sharded itself.
+    settings = arguments(out, int(batch_size), int(steps), ddp_backend="gloo", save_only_model=bool(mesh))
+    model = new_model()
+    checkpoint = transformers.trainer_utils.get_last_checkpoint(out)
+    if mesh:
+        accelerate.Accelerator.multi_device = True  # or it would refuse a mesh of CPUs
+        sharding = transformers.distributed.DistributedConfig(**json.loads(mesh))
+        model = type(model).from_pretrained(f"{out}/model", distributed_config=sharding)
+    (trainer := Trainer(model, settings, train_dataset=schedule_of(examples))).train(checkpoint)
+    Path(out, f"losses of {settings.process_index}.json").write_text(json.dumps(losses(trainer)))

@@ -1,19 +1,20 @@
-"""The Hugging Face Trainer and TRL's SFTTrainer, for shardmill's datasets. TRL is imported only for the latter."""
+"""Other projects' trainers, on shardmill's datasets. Each of those projects is imported only when it is asked for."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardmill.trainers.pack_check import check_packs
-from shardmill.trainers.trainer import Trainer
 
 if TYPE_CHECKING:
     from shardmill.trainers.sft_trainer import SFTTrainer
+    from shardmill.trainers.titan import TorchTitanLoader
+    from shardmill.trainers.trainer import Trainer
 
-__all__ = ["SFTTrainer", "Trainer", "check_packs"]
+__all__ = ["SFTTrainer", "TorchTitanLoader", "Trainer", "check_packs"]
+_MODULES = {"SFTTrainer": "sft_trainer", "TorchTitanLoader": "titan", "Trainer": "trainer"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "SFTTrainer":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from shardmill.trainers.sft_trainer import SFTTrainer
-
-    return SFTTrainer
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -55,10 +55,11 @@ def _stacked(items: list[Mapping[str, Any]], names: list[str]) -> dict[str, Any]
 
 @dataclass
 class InMicroBatches:
-    """A collator that makes one optimizer step's items into a list of micro-batches of `size`."""
+    """A collator that makes one optimizer step's items into a list of `count` micro-batches."""
 
     collate: Callable[[list[Any]], Any]
-    size: int
+    count: int
 
     def __call__(self, items: list[Any]) -> list[Any]:
-        return [self.collate(items[start : start + self.size]) for start in range(0, len(items), self.size)]
+        size = len(items) // self.count
+        return [self.collate(items[start : start + size]) for start in range(0, len(items), size)]

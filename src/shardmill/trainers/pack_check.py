@@ -34,18 +34,19 @@ def check_packs(model: Any, dataset: Any, collate_fn: Collate | None = None, dev
     collate = collate_fn or PadCollator()
     modes = {module: module.training for module in model.modules()}
     with preserving_random_state(), torch.no_grad():
-        if not (hasattr(dataset, "__len__") and len(dataset) and _shares_rows(item := dataset[0], collate)):
+        if not has_shared_rows(dataset, collate):
             return
         try:
             model.eval()
-            _compare(_Probe(model, item, collate, device or next(model.parameters()).device))
+            _compare(_Probe(model, dataset[0], collate, device or next(model.parameters()).device))
         finally:
             for module, mode in modes.items():
                 module.training = mode
 
 
-def _shares_rows(item: Any, collate: Collate) -> bool:
-    """Whether a batch of such items has several sequences in one row."""
+def has_shared_rows(dataset: Any, collate: Collate) -> bool:
+    """Whether a batch of this dataset has several sequences in one row."""
+    item = dataset[0] if hasattr(dataset, "__len__") and len(dataset) else None
     if not (isinstance(item, Mapping) and "input_ids" in item):
         return False
     if "position_ids" in item:

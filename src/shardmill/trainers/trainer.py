@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from shardmill.base.errors import DataError, require
 from shardmill.loaders import PadCollator, ResumableLoader, Schedule
 from shardmill.loaders.datasets.composite import parts_of
 from shardmill.trainers.collating import InMicroBatches, ModelInputsCollator
-from shardmill.trainers.pack_check import check_packs
+from shardmill.trainers.pack_check import check_packs, has_shared_rows
+from shardmill.trainers.parallelism import Replicas
 from shardmill.trainers.tokenizer import tokenizer_to_save
 
 _STATE_FILE = "trainer_state.json"
@@ -48,7 +49,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         trainer.train(resume_from_checkpoint="run/checkpoint-500")
 
     Checkpoints hold the loader's state, so a run resumes without replaying, on any number of ranks. `loader` is the
-    `ResumableLoader` of the latest `train`, and `loader_options` go to it.
+    `ResumableLoader` of the latest `train`, and `loader_options` go to it. Under tensor or context parallelism, the
+    ranks of one replica get the same samples.
 
     Checkpoints also hold the tokenizer that built the data. A model that lets the sequences of a pack see each other is
     refused before the first step, unless `check_packs=False`.
@@ -90,11 +92,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.args.remove_unused_columns = self.args.use_cache = False
         if config := getattr(self.model, "config", None):
             config.use_cache = config.get_text_config().use_cache = False
-        is_data_parallel = self.get_total_train_batch_size(self.args) == self._samples_of_a_rank * self.args.world_size
-        require(
-            is_data_parallel and self.args.n_gpu <= 1,
-            "This trainer takes one process for each GPU, each with its own data.",
-        )
+        self._replicas = Replicas.of(self)
+        # Context parallelism cuts each row into two parts for each of its ranks.
+        multiple = math.lcm(own_collator.pad.multiple_of, 2 * self._replicas.context_ranks)
+        own_collator.pad = replace(own_collator.pad, multiple_of=multiple)
         strategy = self.args.train_sampling_strategy
         require(
             strategy == "random",
@@ -118,10 +119,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         }
         self.loader = ResumableLoader(
             self.train_dataset,
-            self._samples_of_a_rank * args.world_size,
-            rank=args.process_index,
-            world_size=args.world_size,
-            collate_fn=InMicroBatches(self.data_collator, self._train_batch_size),
+            self._train_batch_size * args.gradient_accumulation_steps * self._replicas.count,
+            collate_fn=InMicroBatches(self.data_collator, args.gradient_accumulation_steps),
+            **self._replicas.loader_arguments,
             **options | self._loader_options,
         )
         return _MicroBatches(self.loader, args.gradient_accumulation_steps)
@@ -161,6 +161,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _check_packs_once(self, dataset: Any) -> None:
         if self._checks_packs and not any(dataset is known for known in self._checked):
+            require(
+                self._replicas.context_ranks == 1 or not has_shared_rows(dataset, self.data_collator),
+                "Context parallelism drops the attention mask, so the sequences of a pack would see each other. "
+                "Train on unpacked examples or on plain TokenWindows. To let them, give the trainer check_packs=False.",
+            )
             check_packs(self.model, dataset, self.data_collator, self.args.device)
             self._checked.append(dataset)
 
@@ -181,7 +186,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 )
             self.loader.load_state_dict(saved.stateful_callbacks[_STATE])
         self.loader.skip(self._steps_to_skip)
+        self._require_even_micro_batches()
         return int(saved.global_step)
+
+    def _require_even_micro_batches(self) -> None:
+        """A stage with a batch size of its own has the usual number of micro-batches, of another size."""
+        if isinstance(schedule := self.loader.dataset, Schedule):
+            parts, position = (
+                self._replicas.count * self.args.gradient_accumulation_steps,
+                self.loader.state_dict()["position"],
+            )
+            for stop, size in schedule.layout.shapes:
+                require(
+                    stop <= position or not (size or 0) % parts,
+                    f"A stage has the batch size {size}, which is no multiple of {parts:,}: the data-parallel ranks "
+                    "times gradient_accumulation_steps.",
+                )
 
     def _steps_left(self, steps_done: int) -> int:
         args, loader, is_one_pass = self.args, self.loader, isinstance(self.train_dataset, Schedule)
@@ -204,10 +224,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, *arguments: Any, **named: Any) -> None:
         self.state.stateful_callbacks[_STATE] = self.loader.state_dict()
         super()._save_checkpoint(*arguments, **named)
-
-    @property
-    def _samples_of_a_rank(self) -> int:
-        return int(self._train_batch_size * self.args.gradient_accumulation_steps)
 
     def _placeholder_for(self, dataset: Any) -> Any:
         """What the base class's constructor is given in the dataset's place."""
