@@ -43,7 +43,8 @@ ALL = [
     *(signals.signals, recipes.recipe, many_rows.many_ranks, choosing.repeated_windows),
     *(classifiers.language, classifiers.fasttext_model),
     *(true_marks.distinct_rows, true_marks.exact_jaccard, true_marks.near_copies),
-    *(steering.schedule, steering.packed_documents, streaming.remote_tokens, streaming.remote_images),
+    *(steering.schedule, steering.token_schedule, steering.packed_documents),
+    *(streaming.remote_tokens, streaming.remote_images),
     *(warc.warc_reading, warc.warc_tokenizing),
     retokenizing.retokenizing,
 ]

@@ -1,9 +1,11 @@
 """`Schedule`, and `Packed` on very many documents."""
 
 import os
+import statistics
 import time
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,7 +17,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.table import Shard, write_table
 from shardmill.storage.folder import WORK
 
-_BATCH, _STEPS = 32, 8000
+_BATCH, _STEPS, _GLOBAL_BATCH = 32, 8000, 512
 _DOCUMENTS = 10**9
 
 
@@ -67,6 +69,59 @@ def schedule(bench: Bench) -> None:
     for link in links:
         os.symlink(dataset, link)
     report("opening 2,000 sources and resuming at sample 10^10", in_child(_resuming_seconds, links), "s", most=1)
+
+
+def _in_tokens(datasets: list[Path], kind: str, tokens: float) -> Any:
+    """Half of the sources have short documents, and half have long ones."""
+    from shardmill.loaders import Schedule, TokenDocuments, TokenWindows
+
+    def opened(path: Path, split: str) -> Any:
+        return TokenDocuments(path, split) if kind == "documents" else TokenWindows(path, 2048, split)
+
+    sources = {path.name: opened(path, ("short", "long")[number % 2]) for number, path in enumerate(datasets)}
+    weights = ({name: 1 + number // 2 % cycle for number, name in enumerate(sources)} for cycle in (7, 3))
+    return Schedule(sources, [(tokens, stage) for stage in weights], unit="tokens")
+
+
+def _resuming_in_tokens(datasets: list[Path]) -> float:
+    from shardmill.loaders import ResumableLoader
+
+    first = ResumableLoader(_in_tokens(datasets, "documents", 6e12), _GLOBAL_BATCH)
+    first.skip(len(first) * 10 // 12)
+    state, start = first.state_dict(), time.perf_counter()
+    (resumed := ResumableLoader(_in_tokens(datasets, "documents", 6e12), _GLOBAL_BATCH)).load_state_dict(state)
+    next(iter(resumed))
+    return time.perf_counter() - start
+
+
+def _worst_shares(datasets: list[Path], kind: str) -> tuple[float, float]:
+    """Over any thousand of 5,000 batches, in points: the worst error of a source's share, and of the long half's."""
+    schedule, batches = _in_tokens(datasets, kind, 6e12), 5000
+    draws = schedule.draw(len(schedule) * 10 // 12 + np.arange(batches * _GLOBAL_BATCH), 0)
+    lengths, numbers = np.full(len(draws.rows), 2048), np.argsort(list(schedule.sources))[draws.sources]
+    for half in (0, 1) if kind == "documents" else ():
+        lengths[numbers % 2 == half] = schedule.sources[datasets[half].name].lengths[draws.rows[numbers % 2 == half]]
+    tokens = np.zeros((batches + 1, len(datasets)))
+    np.add.at(tokens, (1 + np.arange(len(lengths)) // _GLOBAL_BATCH, numbers), lengths)
+    in_a_thousand = (so_far := tokens.cumsum(0))[1000:] - so_far[:-1000]
+    weights = 1 + np.arange(len(datasets)) // 2 % 3
+    errors = 100 * (in_a_thousand / in_a_thousand.sum(1, keepdims=True) - weights / weights.sum())
+    return np.abs(errors).max(), np.abs(errors[:, 1::2].sum(1)).max()
+
+
+def token_schedule(bench: Bench) -> None:
+    dataset = tokenized(bench, "set", 16)
+    for name, condition in (("short", "length < 500"), ("long", "length >= 500")):
+        shardmill.select(dataset, name=name, where=condition, **HERE)
+    links = [bench.scratch / f"source-{number}" for number in range(2000)]
+    for link in links:
+        os.symlink(dataset, link)
+    taken = statistics.median(in_child(_resuming_in_tokens, links) for _ in range(3))
+    report("opening 2,000 sources and resuming at token 10^13", taken, "s", most=2)
+    for kind, count in (("documents", 2000), ("documents", 2), ("windows", 2000)):
+        of_one, of_the_long = in_child(_worst_shares, links[:count], kind)
+        detail = f"all those of long documents together: {of_the_long:.3f}"
+        report(f"  worst error of a share, {count:,} sources of {kind}", of_one, "points", detail, most=1)
 
 
 def _repeat_shards(path: Path) -> None:

@@ -26,7 +26,18 @@ from shardmill.loaders import (
     TokenDocuments,
     TokenWindows,
 )
-from tests.helpers import HERE, ROOT, file_hashes, number_of, reference, write_bank, write_samples, write_texts
+from tests.helpers import (
+    HERE,
+    ROOT,
+    file_hashes,
+    number_of,
+    reference,
+    write_bank,
+    write_rows,
+    write_samples,
+    write_texts,
+)
+from tests.loaders.growing import plain
 
 STORED = ROOT / "tests/stored"
 
@@ -189,6 +200,25 @@ def test_a_budget_a_percentile_repeats_and_the_recipe_of_version_3(tmp_path):
     shardmill.tokenize(more, tokenizer=tokenizer, keep=["score"], val_ratio=0, out=path, append=True, **HERE)
     shardmill.select(path, name="best", max_tokens=10, best="score desc", overwrite=True, **HERE)
     assert TokenDocuments(path, "best").attribute("score").tolist() == [4, 5]
+
+
+def grown_loaders(tmp_path, appends):
+    path = shutil.copytree(STORED / "v3/ranked", tmp_path / f"after {appends}")
+    options = {"tokenizer": shardmill.info(path).tokenizer["folder"], "keep": ["score"], "val_ratio": 0, "append": True}
+    for number in range(appends):
+        rows = write_rows(tmp_path / f"{number}.jsonl", [{"text": "hops and malt " * (number + 1), "score": 5}])
+        shardmill.tokenize(rows, out=path, **options, **HERE)
+    sources = {"all": TokenDocuments(path), "best": TokenDocuments(path, "best")}
+    stages = [(24, {"all": 1, "best": 1}, 2), ("once", ["best"]), (300, {"all": 3, "best": 1})]
+    datasets = {"windows": TokenWindows(path, 1), "schedule": Schedule(sources, stages, unit="tokens")}
+    return {name: ResumableLoader(each, 3, collate_fn=plain) for name, each in datasets.items()}
+
+
+def test_states_of_version_3_that_have_outlasted_an_append(tmp_path):
+    saved = json.loads((STORED / "v3/grown-states.json").read_text())
+    for name, loader in grown_loaders(tmp_path, 2).items():
+        loader.load_state_dict(saved[name]["state"])
+        assert list(loader) + ([] if name == "schedule" else list(loader)) == saved[name]["rest"]
 
 
 def stored_schedule():

@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import time
+import warnings
 from itertools import count, islice
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 from werkzeug import Response
 
@@ -26,6 +28,7 @@ from shardmill.storage.page_ring import PAGE, CacheSettings, Key
 from shardmill.storage.remote import filesystem
 from tests.cluster.servers import s3_error, serving
 from tests.helpers import HERE, arrays_in, make_texts, wait_for, write_bank, write_rows, write_samples, write_tar
+from tests.loaders.growing import plain
 
 REMOTE = "s3://bucket/streaming"
 BLOCKS = {"block_size": 8, "block_window": 4}
@@ -74,14 +77,6 @@ def wait_until_quiet():
 
 def fetched(s3, name=""):
     return [size for method, path, size in s3.sent if method == "GET" and name in path]
-
-
-def plain(value):
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {name: plain(member) for name, member in value.items()}
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def moved(place):
@@ -171,6 +166,41 @@ def test_the_warning_of_a_costly_order_points_at_the_callers_line(local, kind):
     assert [each.filename for each in caught if "a request" in str(each.message)] == [__file__]
 
 
+def test_one_rank_gives_one_warning_with_all_the_costs(local, cache, as_rank, monkeypatch):
+    mounts = [SimpleNamespace(mountpoint=at, fstype=kind) for at, kind in (("/", "ext4"), (str(cache.parent), "nfs4"))]
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", "9e12")
+
+    def warnings_of(rank):
+        as_rank(rank, 4)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ResumableLoader(
+                SftExamples(f"{REMOTE}/sft"),
+                8,
+                group=init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["dp"],
+            )
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+    assert "network disk" not in warnings_of(0)[0]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    [message], *others = map(warnings_of, range(4))
+    assert re.search(r"a request for each sample.* a network disk \(nfs4\).* its disk has room for", message)
+    assert others == [[], [], []]
+
+
+def test_a_state_goes_on_from_a_bucket_after_the_data_has_grown(versions, s3):
+    filesystem(s3.url).put(f"{versions[2]}/tokens/", s3.url, recursive=True)
+    for split in ("train", "repeated"):
+        old, there, here = (
+            ResumableLoader(TokenWindows(path, 8, split, documents=True), 4, **BLOCKS)
+            for path in (versions[0] / "tokens", s3.url, versions[2] / "tokens")
+        )
+        next(iter(old))
+        there.load_state_dict(old.state_dict())
+        here.skip(len(here))
+        assert plain([*there, *there]) == plain([*old, *here])
+
+
 @pytest.mark.parametrize("world", [1, 2])
 def test_an_epoch_fetches_little_more_than_it_uses_through_a_small_cache(local, s3, cache, world):
     there, here = (TokenWindows(f"{place}/ids/0.npy", 2048) for place in (REMOTE, local))
@@ -215,6 +245,27 @@ def test_a_limit_too_small_is_refused_with_one_that_does(local, monkeypatch):
         ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, rank=0, world_size=4, **options)
     monkeypatch.setenv("SHARDMILL_CACHE_BYTES", str(limit_named_in(refusal)))
     assert len(list(ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, **options))) == 320
+
+
+def test_the_cache_is_sized_by_the_replicas_on_a_machine(local, as_rank, monkeypatch):
+    def needed(**sizes):
+        group = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))["dp"]
+        with pytest.raises(UsageError, match="needs a cache") as refusal:
+            ResumableLoader(TokenWindows(f"{REMOTE}/ids/0.npy", 2048), 8, group=group, block_size=64, block_window=8)
+        return limit_named_in(refusal)
+
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", "262144")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    as_rank(5, 16)
+    one, two, four = needed(dp=4, tp=4), needed(pp=2, dp=4, tp=2), needed(pp=4, dp=4)
+    assert (two / one, four / one) == pytest.approx((2, 4), rel=0.1)
+
+
+def test_the_ranks_of_a_replica_fetch_each_block_once_between_them(local, s3, on_ranks, monkeypatch):
+    monkeypatch.setenv("SHARDMILL_CACHE_BYTES", "20e6")
+    s3.fault = lambda request: time.sleep(0.05)
+    on_ranks(3, "tests.loaders.one_replica", f"{REMOTE}/ids/0.npy")
+    assert 1 <= sum(fetched(s3, "0.npy")) / (2560 * 4098) < 1.3
 
 
 def use_the_least_cache(monkeypatch, make_loader):
