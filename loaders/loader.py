@@ -1,5 +1,7 @@
 """One order for any number of ranks and workers, resumable at any step."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,14 +13,14 @@ from shardmill.base.arrays import Array
 from shardmill.base.errors import UsageError, require
 from shardmill.loaders import earlier_states
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.datasets.composite import count_trained_in, unwrapped
+from shardmill.loaders.datasets.composite import unwrapped
 from shardmill.loaders.datasets.fetching import BatchFetcher
 from shardmill.loaders.datasets.traces import BatchTrace
 from shardmill.loaders.orders.epochs import EpochOrders
 from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
 from shardmill.loaders.orders.ranks import Group, Rank
 from shardmill.loaders.plan import NO_SECOND_EPOCH, RankPlan
-from shardmill.loaders.state import Cursor, RunDescription
+from shardmill.loaders.state import Cursor, RunDescription, outline_of
 
 
 def _already_collated(batch: Any) -> Any:
@@ -76,16 +78,17 @@ class ResumableLoader:
         options |= {"batch_size": None, "num_workers": whole_number("num_workers", num_workers, least=0)}
         self._make_loader = partial(DataLoader[Any], sampler=self._plan, collate_fn=_already_collated, **options)
         if seed_samples is None and self._rank.shares_its_replica:
-            datasets = self._plan.order.dataset.walk()
-            seed_samples = bool(collate_fn) or any(each.has_own_getitem or each.has_a_transform for each in datasets)
+            seed_samples = bool(collate_fn) or self._plan.order.dataset.runs_user_code
         self._make_fetcher = partial(BatchFetcher, collate_fn=collate_fn, seed=ordering.seed if seed_samples else None)
         self._set_up_fetching()
         if self._plan.prefetcher:
             self._plan.prefetcher.warn_of_costs()
         self._given_order, self._cursor = self._plan.order, Cursor(EpochOrders(self._plan.order))
-        self._run = self._as_made = RunDescription.of(self._given_order)
+        self._run = RunDescription.of(self._given_order)
+        self._outline = outline_of(self._given_order, self._run)
         self._last: tuple[Order, int, Array] | None = None  # the global batch handed out last, its order and its epoch
         self._iteration = self._skips = 0
+        self._size_when_measured: int | None = None  # of the dataset, when `len` was last called
         self._restarts = False  # whether the next loop begins at sample 0, as an evaluation does after another loop
         self._has_ended = False  # whether an order that does not repeat has been iterated to its end
 
@@ -109,9 +112,14 @@ class ResumableLoader:
         return self._order.steps_left(self._cursor.position)
 
     def __len__(self) -> int:
-        """This rank's steps in a whole epoch of the dataset as it is now."""
-        order = self._cursor.orders.latest
+        """This rank's steps in the whole of the current epoch."""
+        order = self._order
+        self._size_when_measured = order.size
         return sum(1 for _ in RankPlan(order, self._rank)) if order.options.evaluate else order.steps_left(0)
+
+    def steps_in(self, epoch: int) -> int:
+        """How many global batches an epoch has. Epochs differ only where the data has grown."""
+        return self._cursor.orders.of(whole_number("epoch", epoch, least=0)).steps_left(0)
 
     def __iter__(self) -> Iterator[Any]:
         self._rank.require_unchanged()
@@ -119,6 +127,7 @@ class ResumableLoader:
         if self._restarts:
             self._cursor.restart_the_epoch()
         self._restarts = self._order.options.evaluate
+        self._warn_of_an_outdated_length()
         iteration = self._iteration = self._iteration + 1
         epoch, skips = self.epoch, None
         while self.epoch == epoch and skips != self._skips:
@@ -186,7 +195,7 @@ class ResumableLoader:
     def trained_tokens(self) -> int:
         """How many tokens the loss covers in the last global batch, over all ranks."""
         order, epoch, batch = self._last_batch()
-        count = count_trained_in(order.dataset, batch, epoch)
+        count = self._make_fetcher(order.dataset).count_trained(batch, epoch)
         if self._plan.prefetcher and self._rank.world_size > 1:
             self._plan.prefetcher.counts_tokens = True
         return count
@@ -194,7 +203,7 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         """The run's state, as small JSON that is the same on every rank. Prefetched batches do not count as seen."""
         version = self._run.encode(self._cursor.orders, self._cursor.position)
-        return {"version": version, **self._cursor.state(), **self._as_made.outline(has_begun=self.step > 0)}
+        return {"version": version, **self._cursor.state(), **copy.deepcopy(self._outline)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Raises `DataError` if this loader would give other samples than that run did.
@@ -216,6 +225,14 @@ class ResumableLoader:
     @property
     def _order(self) -> Order:
         return self._cursor.order
+
+    def _warn_of_an_outdated_length(self) -> None:
+        if self._order.repeats and self._size_when_measured not in (None, self._order.size) and self._rank.is_first:
+            warnings.warn(
+                f"The data has grown, and len(loader) is {len(self):,} in this epoch. A framework that has kept the "
+                "earlier length ends its epochs in the wrong places. For Lightning, see docs/trainers.md.",
+                stacklevel=3,
+            )
 
     def _plan_for(self, order: Order) -> None:
         """Get ready to fetch in this order."""

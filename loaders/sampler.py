@@ -56,7 +56,7 @@ class ResumableSampler(Sampler[int]):
         self._parts = parts_of(dataset)
         self._our_parts = [part for part in self._parts if isinstance(part, MapDataset)]
         for part in self._our_parts:
-            if any(each.has_own_getitem or each.has_a_transform for each in part.walk()):
+            if part.runs_user_code:
                 part.share_epoch()  # a user's code within it may read the epoch
         self.batch_size = len(plan.rank.share(np.arange(options.batch_size)))
         self.epoch = 0

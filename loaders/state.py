@@ -6,7 +6,6 @@ The description of the run is therefore one JSON text, beside the number under `
 outline it for people, as the loader was made, and are all that a state of version 1 has.
 """
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -47,16 +46,6 @@ class RunDescription(SavedOrder, kw_only=True, omit_defaults=True):
         whole = msgspec.structs.replace(self, growth=orders.growth, **orders.latest.history(position))
         return [VERSION, msgspec.json.encode(whole).decode()]
 
-    def outline(self, has_begun: bool) -> dict[str, Settings]:
-        """A state's `dataset` and `order`.
-
-        An append can add a key to a dataset's signature, and a new loader then asks its checkpoint for that key. So
-        the states of a run that has begun hold all such keys.
-        """
-        return copy.deepcopy(
-            {"dataset": _with_all_keys(self.dataset) if has_begun else self.dataset, "order": self.order}
-        )
-
     @classmethod
     def decode(cls, version: Any) -> Self:
         number, text = version if isinstance(version, list | tuple) and len(version) == 2 else (version, None)
@@ -76,9 +65,21 @@ class RunDescription(SavedOrder, kw_only=True, omit_defaults=True):
         order.require_history(saved, position)
 
 
-def _with_all_keys(signature: Settings) -> Settings:
-    inner = {"of": _with_all_keys(signature["of"])} if isinstance(signature.get("of"), dict) else {}
-    return dict.fromkeys(_KEYS_THAT_MAY_APPEAR.get(signature["dataset"], ())) | signature | inner
+def outline_of(order: Order, run: RunDescription) -> dict[str, Settings]:
+    """A state's `dataset` and `order`.
+
+    An append can add a key to a dataset's signature, which an earlier checkpoint then lacks. So such keys are left out
+    once the data has grown.
+    """
+    lasting = _without_keys_that_may_appear(run.dataset)
+    has_grown = lasting != run.dataset and any(each.has_grown for each in order.dataset.walk())
+    return {"dataset": lasting if has_grown else run.dataset, "order": run.order}
+
+
+def _without_keys_that_may_appear(signature: Settings) -> Settings:
+    inner = {"of": _without_keys_that_may_appear(signature["of"])} if isinstance(signature.get("of"), dict) else {}
+    may_appear = _KEYS_THAT_MAY_APPEAR.get(signature["dataset"], ())
+    return {name: value for name, value in signature.items() if name not in may_appear} | inner
 
 
 class _Waypoint(NamedTuple):

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import default_collate
 
 from shardmill.base.arrays import Array, Lazy
-from shardmill.base.errors import UsageError, require
+from shardmill.base.errors import DataError, UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import Kind
 from shardmill.formats.dataset.manifest import Vocabulary
@@ -177,14 +177,35 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         """How far the dataset reaches, for a loader's state."""
         if self._split is None:
             return Extent()
-        return Extent(size=len(self), content=self.signature["content"], rows=len(self._split))
+        covers = self._split.covers if self._split.selection else 0
+        return Extent(size=len(self), content=self.signature["content"], rows=len(self._split), covers=covers)
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether the stored data that it reads itself has ever had an append."""
+        return self._split is not None and len(list(self._split.stored.history())) > 1
 
     def as_it_was(self, extent: Extent) -> "MapDataset[T] | None":
         """The dataset when it had that extent, with the same items. None unless it has only grown since."""
         if extent == self.extent:
             return self
-        earlier = self._earlier(extent)
-        return earlier if earlier is not None and extent.size in (None, len(earlier)) else None
+        if (earlier := self._earlier(extent)) is None or extent.size not in (None, len(earlier)):
+            return None
+        if self.has_own_getitem and not earlier.is_a_prefix:
+            raise DataError(
+                f"The data has grown since the state was saved, and the indices of {self._class_name} now mean other "
+                "samples. Its own __getitem__ may depend on them, so the old epoch cannot be finished. Go on with a "
+                "copy of the old data, or with a selection that has not been extended."
+            )
+        return earlier
+
+    def indices_in(self, today: "MapDataset[Any]") -> Array | None:
+        """For a result of `as_it_was`, an index that each item has in today's dataset. None if the items are gone."""
+        return np.arange(len(self)) if self.is_a_prefix else None
+
+    @property
+    def _class_name(self) -> str:
+        return type(self).__name__
 
     def as_saved(self, growth: Growth | None, signature_hash: str) -> "MapDataset[T]":
         """The dataset as a state knew it, or else itself.
@@ -204,9 +225,11 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
             yield from (Extent(content=content, rows=rows) for content, rows in contents_so_far(self._split))
 
     def _earlier(self, extent: Extent) -> "MapDataset[T] | None":
-        split = None if self._split is None else split_as_it_was(self._split, extent.content, extent.rows)
-        # A subclass may keep something for each of today's indices.
-        return None if split is None or (self.has_own_getitem and not split.is_a_prefix) else self._on(split)
+        split = self._earlier_split(extent)
+        return None if split is None else self._on(split)
+
+    def _earlier_split(self, extent: Extent) -> EarlierSplit | None:
+        return None if self._split is None else split_as_it_was(self._split, extent.content, extent.rows, extent.covers)
 
     def _on(self, split: EarlierSplit) -> Self:
         """A copy that reads an earlier split. A subclass adjusts all that it has derived from the split's size."""
@@ -219,6 +242,11 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
     def has_own_getitem(self) -> bool:
         """Whether the items come from a user's `[i]`, which the faster ways to a batch would pass by."""
         return not type(self).__getitem__.__module__.startswith("shardmill.")
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether any item passes through code of the user's, which may draw random numbers or read the epoch."""
+        return any(each.has_own_getitem or each.has_a_transform for each in self.walk())
 
     @property
     def stored_splits(self) -> list[Split]:
@@ -271,7 +299,23 @@ class RowDataset(MapDataset[T], Generic[T]):
         other.size = len(split)
         if self.tokens_per_item == self._split.value_count / max(self.size, 1):  # and not a subclass's own
             other.tokens_per_item = split.value_count / max(other.size, 1)
+        if "lengths" in vars(self) and other.is_a_prefix:  # which a subclass may have set
+            vars(other)["lengths"] = self.item_lengths()[: other.size]
         return other
+
+    def indices_in(self, today: MapDataset[Any]) -> Array:
+        if self.is_a_prefix:
+            return np.arange(self.size)
+        assert today._split is not None
+        held, indices = np.unique(today._split.stored_rows(np.arange(len(today._split))), return_index=True)
+        return np.asarray(indices[held.searchsorted(self._split.stored_rows(np.arange(self.size)))])
+
+    def mean_length(self) -> float | None:
+        """A subclass with its own items counts by its `lengths`, unless it has set `tokens_per_item`."""
+        is_as_stored = self.tokens_per_item == self._split.value_count / max(self.size, 1)
+        if self.has_own_getitem and is_as_stored and self.size:
+            return float(self.item_lengths().mean())
+        return self.tokens_per_item
 
     def _stored_rows(self, indices: Array) -> Array:
         return self._split.stored_rows(indices)

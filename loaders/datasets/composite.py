@@ -13,12 +13,13 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import require
+from shardmill.base.errors import DataError, require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset, checked_indices
 from shardmill.loaders.datasets.token_fields import count_labels
@@ -132,10 +133,14 @@ class _Adapter(Composite):
             for now, own in zip(self.inner_datasets, extent.inner, strict=True)
             if (then := now.as_it_was(own)) is not None
         ]
-        return self._around(inner, extent.size) if len(inner) == len(self.inner_datasets) > 0 else None
+        return self._around(inner, extent) if len(inner) == len(self.inner_datasets) > 0 else None
 
-    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any] | None:
-        """This dataset when it had that size, and was made of the `earlier` ones."""
+    @property
+    def _class_name(self) -> str:
+        return type(self.wrapped).__name__
+
+    def _around(self, earlier: list[MapDataset[Any]], extent: Extent) -> MapDataset[Any]:
+        """This dataset when it had that extent, and was made of the `earlier` ones."""
         raise NotImplementedError
 
 
@@ -168,11 +173,25 @@ class _SubsetAdapter(_Adapter):
             else whole
         )
 
-    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any] | None:
-        """Where rows have moved, the indices would now choose others, perhaps held-out ones."""
-        subset = copy.copy(self.wrapped)
-        subset.dataset, subset.indices = unwrapped(earlier[0]), self.wrapped.indices[:size]
-        return _SubsetAdapter(subset) if earlier[0].is_a_prefix else None
+    @property
+    def extent(self) -> Extent:
+        """The signature has a range's stop, which its length does not tell."""
+        extent, indices = super().extent, self.wrapped.indices
+        has_a_stop = isinstance(indices, range) and extent.inner
+        return msgspec.structs.replace(extent, row_settings={"stop": indices.stop}) if has_a_stop else extent
+
+    def _around(self, earlier: list[MapDataset[Any]], extent: Extent) -> MapDataset[Any]:
+        if not earlier[0].is_a_prefix:
+            raise DataError(
+                "The data has grown since the state was saved, and the indices of the Subset now choose other samples, "
+                "perhaps held-out ones. Go on with a copy of the old data. A selection in place of the Subset can grow."
+            )
+        subset, indices = copy.copy(self.wrapped), self.wrapped.indices[: extent.size]
+        if isinstance(indices, range) and isinstance(stop := extent.row_settings.get("stop"), int):
+            as_given = range(indices.start, stop, indices.step)
+            indices = as_given if as_given == indices else indices
+        subset.dataset, subset.indices = unwrapped(earlier[0]), indices
+        return _SubsetAdapter(subset)
 
 
 class _ConcatAdapter(_Adapter):
@@ -194,11 +213,17 @@ class _ConcatAdapter(_Adapter):
         known = [length * size for length, size in lengths if length is not None]
         return sum(known) / self.size if len(known) == len(lengths) else None
 
-    def _around(self, earlier: list[MapDataset[Any]], size: int) -> MapDataset[Any]:
+    def _around(self, earlier: list[MapDataset[Any]], extent: Extent) -> MapDataset[Any]:
         other = _ConcatAdapter(concatenation_of(list(map(unwrapped, earlier)), like=self.wrapped))
         has_its_offsets = np.array_equal(other._offsets[:-1], self._offsets[:-1])
         other.is_a_prefix = has_its_offsets and all(each.is_a_prefix for each in earlier)
         return other
+
+    def indices_in(self, today: MapDataset[Any]) -> Array | None:
+        assert isinstance(today, _ConcatAdapter)
+        parts = [own.indices_in(now) for own, now in zip(self.inner_datasets, today.inner_datasets, strict=True)]
+        moved = [part + first for part, first in zip(parts, today._offsets, strict=False) if part is not None]
+        return np.concatenate(moved) if len(moved) == len(parts) else None
 
 
 def concatenation_of(datasets: list[Any], like: ConcatDataset[Any]) -> ConcatDataset[Any]:

@@ -12,7 +12,7 @@ import torch
 from shardmill.base.arrays import Array
 from shardmill.base.permutation import derive_keys
 from shardmill.loaders.datasets.base import MapDataset
-from shardmill.loaders.datasets.composite import items_of
+from shardmill.loaders.datasets.composite import count_trained_in, items_of
 
 
 @dataclass
@@ -37,6 +37,17 @@ class BatchFetcher(torch.utils.data.Dataset[Any]):
                 items += items_of(self.dataset, np.array([index]), epoch)
             _seed_generators(self.seed, epoch, "batch from", int(indices[0]))
             return collate(items)
+
+    def count_trained(self, indices: Array, epoch: int) -> int:
+        """How many tokens of these samples the loss covers. The user's code draws what it does for the batch."""
+        if self.seed is None or not self.dataset.runs_user_code:
+            return count_trained_in(self.dataset, indices, epoch)
+        count = 0
+        with preserving_random_state():
+            for index in indices.tolist():
+                _seed_generators(self.seed, epoch, index)
+                count += count_trained_in(self.dataset, np.array([index]), epoch)
+        return count
 
 
 @contextlib.contextmanager

@@ -11,9 +11,8 @@ import numpy as np
 from shardmill.base.arrays import Array
 from shardmill.base.errors import require
 from shardmill.formats.images.choice import ANY
-from shardmill.formats.rows.earlier import split_as_it_was
 from shardmill.formats.tars.members import BadMember, decode_members
-from shardmill.loaders.datasets.base import RowDataset, T, checked_index
+from shardmill.loaders.datasets.base import MapDataset, RowDataset, T, checked_index
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.cached_index import CachedIndex
 from shardmill.loaders.images.collating import collate_columns
@@ -82,7 +81,7 @@ class TarDataset(RowDataset[T], Generic[T]):
         self.targets = {bank.name: BankTargets(rows, bank) for bank in self._banks}
 
     def _earlier(self, extent: Extent) -> Self | None:
-        split = split_as_it_was(self._split, extent.content, extent.rows)
+        split = self._earlier_split(extent)
         vectors = [bank.rows_by_content.get(own, 0) for bank, own in zip(self._banks, extent.banks, strict=False)]
         if split is None or len(extent.banks) != len(self._banks) or not all(vectors):
             return None
@@ -94,8 +93,14 @@ class TarDataset(RowDataset[T], Generic[T]):
         if extent.row_settings.get("arguments") == list(self._row_arguments):
             unnamed = {name: value for name, value in other.signature.items() if name not in ("fields", "image_field")}
             other.signature = unnamed | extent.row_settings.get("named", {})
-        # A subclass may keep something for each of today's indices.
-        return other if other.is_a_prefix or not self.has_own_getitem else None
+        return other
+
+    def indices_in(self, today: MapDataset[Any]) -> Array:
+        return np.asarray(self._today(np.arange(self.size)))
+
+    @property
+    def has_grown(self) -> bool:
+        return super().has_grown or any(len(bank.rows_by_content) > 1 for bank in self._banks)
 
     def _name_the_banks(self) -> None:
         self.signature["banks"] = list(self._bank_contents)

@@ -13,7 +13,7 @@ whole batch. What they leave is not drawn, so the sources go on with it later.
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -48,6 +48,7 @@ class Segment:
     parts: list[int]
     interleaving: InterleavingByWeight
     draws_before: Array  # of each of the schedule's sources
+    skipped: Array  # how many of those draws were passed over
     deficits_before: list[int]  # what rounding has withheld from each, in parts of `_WHOLE`
     carries_over: bool
 
@@ -96,6 +97,7 @@ class Layout:
         self._numbers, self._passes, self._carries_over = numbers, passes, carry_rounding
         self._lengths = lengths and [list(accumulate(own, _length_to_use)) for own in lengths]
         self.size, self.draws, self._deficits = 0, np.zeros(len(numbers), np.int64), [0] * len(numbers)
+        self._skipped = self.draws
         self.segments: list[Segment] = []
         self.stages: list[LaidStage] = []
         self.too_short: list[tuple[int, int, int]] = []  # later stages that fill no batch: number, size, batch size
@@ -118,11 +120,20 @@ class Layout:
         self.shapes = [(self.stops[n], own[0]) for n, own in enumerate(shapes) if shapes[n + 1 : n + 2] != [own]]
 
     def draws_before(self, position: int) -> Array:
-        """How often each source has been drawn before a position."""
-        if position >= self.size:
-            return self.draws
-        segment = self.segments[int(self.starts.searchsorted(position, "right")) - 1]
-        return segment.draws_after(position - segment.start) if position > segment.start else segment.draws_before
+        """How far each source has come through its passes before a position."""
+        segment = self.segments[max(int(self.starts.searchsorted(min(position, self.size))) - 1, 0)]
+        return self.draws if position >= self.size else segment.draws_after(position - segment.start)
+
+    def draws_in(self, start: int, stop: int) -> Iterator[tuple[Array, Array]]:
+        """For each segment within a range of positions, each source's first draw and the one after its last."""
+        for segment, end in zip(self.segments, [*self.starts[1:].tolist(), self.size], strict=True):
+            if start <= segment.start < stop:
+                yield segment.draws_before, segment.draws_after(end - segment.start)
+
+    @property
+    def samples(self) -> Array:
+        """How many each source gives in all."""
+        return np.asarray(self.draws - self._skipped)
 
     def _end_with_a_batch(self, last: CheckedStage, first: int, batch_size: int, batching: Batching) -> int:
         start = self.stages[first].start
@@ -141,7 +152,7 @@ class Layout:
     def _add(self, stage: CheckedStage, rounded_to: int) -> None:
         most = math.inf if stage.until is None else max(stage.until - self.size, 0)
         if stage.count is None:
-            counts = {name: self._draws_for_each_row_once(self._numbers[name]) for name in stage.weights}
+            counts = {name: self._begin_each_row_once(self._numbers[name], most > 0) for name in stage.weights}
             total, begins = sum(counts.values()), self.draws.tolist()
             through = {self._numbers[name]: begins[self._numbers[name]] + own for name, own in counts.items()}
             shares = {name: own / total for name, own in counts.items()}
@@ -184,19 +195,21 @@ class Layout:
                     fewest = min(fewest, segment.interleaving.position_of(member, first_draw - drawn) + 1)
         return fewest
 
-    def _draws_for_each_row_once(self, source: int) -> int:
-        """From the middle of a pass, that takes the rest of it, and then the beginning of the next in the same order.
+    def _begin_each_row_once(self, source: int, is_drawn: bool) -> int:
+        """Get a source ready to give each of its rows in its next draws, and give their number.
 
-        If the source has grown by then, the next pass has another order, and is taken whole.
+        From the middle of a pass, those are the rest of it, and then the beginning of the next in the same order. If
+        the source has grown by then, the next pass begins at once. That has the rows which this one leaves.
         """
         passes, drawn = self._passes[source], int(self.draws[source])
         epoch = int(passes.epochs_in(drawn))
         start, stop = passes.bounds_of(epoch)
-        if drawn == start:
-            return stop - start
-        if passes.form_of_epoch(epoch + 1) != passes.form_of_epoch(epoch):
-            return passes.bounds_of(epoch + 1)[1] - drawn
-        self.repeated_orders[source, epoch + 1] = self.repeated_orders.get((source, epoch), epoch)
+        if drawn > start and is_drawn and passes.form_of_epoch(epoch + 1) != passes.form_of_epoch(epoch):
+            self.draws, self._skipped = self.draws.copy(), self._skipped.copy()
+            self.draws[source], self._skipped[source] = stop, self._skipped[source] + stop - drawn
+            start, stop = passes.bounds_of(epoch + 1)
+        elif drawn > start and is_drawn:
+            self.repeated_orders[source, epoch + 1] = self.repeated_orders.get((source, epoch), epoch)
         return stop - start
 
     def _begin_a_segment(self, parts: Mapping[str, int], carries_over: bool) -> Segment:
@@ -204,14 +217,16 @@ class Layout:
         members, falling = [self._numbers[name] for name in names], [parts[name] for name in names]
         deficits = [(self._deficits[source] * ONE_DRAW + _WHOLE // 2) // _WHOLE for source in members]
         interleaving = InterleavingByWeight(falling, deficits)
-        segment = Segment(self.size, np.array(members), falling, interleaving, self.draws, self._deficits, carries_over)
+        segment = Segment(
+            self.size, np.array(members), falling, interleaving, self.draws, self._skipped, self._deficits, carries_over
+        )
         self.segments.append(segment)
         return segment
 
     def _end_the_segment(self, count: int) -> None:
         segment = self.segments[-1]
         self.size, self.draws = segment.start + count, segment.draws_after(count)
-        self._deficits = segment.deficits_after(count, self.draws)
+        self._skipped, self._deficits = segment.skipped, segment.deficits_after(count, self.draws)
 
 
 def _parts_of(weights: Mapping[str, float]) -> dict[str, int]:

@@ -36,6 +36,10 @@ class Passes:
         form = self.form_of_draw(draws)
         return self._first_epochs[form] + Fraction(draws - self.first_draws[form], max(self.sizes[form], 1))
 
+    def draws_by_form(self, start: int, stop: int) -> list[int]:
+        """How many of a range of draws fall to each form."""
+        return [max(min(stop, end) - max(start, first), 0) for first, end in pairwise([*self.first_draws, stop])]
+
     def bounds_of(self, epoch: int) -> tuple[int, int]:
         """The range of a pass's draws."""
         form = self.form_of_epoch(epoch)

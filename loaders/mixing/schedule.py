@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from shardmill.base.arrays import Array, groups
-from shardmill.base.errors import UsageError, printable, require
+from shardmill.base.errors import UsageError, require
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset
 from shardmill.loaders.datasets.composite import parts_of, unwrapped
 from shardmill.loaders.mixing.base import MixedDataset, require_one_length
 from shardmill.loaders.mixing.layout import Batching, Layout
+from shardmill.loaders.mixing.plan_table import plan_table
 from shardmill.loaders.mixing.repetition import refuse_repetition
 from shardmill.loaders.mixing.staged_order import ScheduleOrder, StagedOrder
 from shardmill.loaders.mixing.stages import CheckedStage, Stage, Unit, checked_stages
@@ -98,7 +99,7 @@ class Schedule(MixedDataset):
     @property
     def counts(self) -> dict[str, int]:
         """How many samples each source gives in all."""
-        totals = dict(zip(self._names, self.layout.draws.tolist(), strict=True))
+        totals = dict(zip(self._names, self.layout.samples.tolist(), strict=True))
         return {name: totals[name] for name in self.sources}
 
     @property
@@ -161,40 +162,9 @@ class Schedule(MixedDataset):
         return begun
 
     def __str__(self) -> str:
-        layout, numbers = self.layout, {name: number for number, name in enumerate(self._names)}
-        rows = [("stage", "source", "share", "samples", "tokens", "epochs", "batch")]
-        for number, (stage, stop) in enumerate(zip(layout.stages, layout.stops, strict=True)):
-            draws = layout.draws_before(stage.start).tolist(), layout.draws_before(stop).tolist()
-            batch_size = self._plan[number].batch_size or self._batching.batch_size
-            own = self._table_rows({name: numbers[name] for name in stage.shares}, *draws)
-            rows += [(str(number + 1), *row, f"{batch_size:,}" if batch_size else "-") for row in own]
-        in_all = self._table_rows(
-            {name: numbers[name] for name in self.sources}, [0] * len(numbers), layout.draws.tolist()
-        )
-        rows += [("all", *row, "") for row in in_all]
-        shown = [row if self.sets_batch_sizes else row[:-1] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-        return "\n".join(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>>", widths, strict=False)
-            ).rstrip()
-            for row in shown
-        )
-
-    def _table_rows(
-        self, numbers: dict[str, int], before: list[int], after: list[int]
-    ) -> Iterator[tuple[str, str, str, str, str]]:
-        """Each source's name, share, samples, tokens and epochs between two counts of the draws."""
-        samples = {name: after[number] - before[number] for name, number in numbers.items()}
-        lengths = {name: self.by_name[name].mean_length() for name in numbers}
-        tokens = {name: round(samples[name] * length) for name, length in lengths.items() if length is not None}
-        in_the_unit = tokens if self.unit == "tokens" and len(tokens) == len(numbers) else samples
-        total = max(sum(in_the_unit.values()), 1)
-        for name, number in numbers.items():
-            epochs = self.passes_of(number).epochs_in(after[number]) - self.passes_of(number).epochs_in(before[number])
-            own_tokens = f"{tokens[name]:,}" if name in tokens else "-"
-            share = f"{in_the_unit[name] / total:.1%}"
-            yield printable(name), share, f"{samples[name]:,}", own_tokens, f"{float(epochs):,.2f}"
+        """The plan as a table."""
+        batch_sizes = [stage.batch_size or self._batching.batch_size for stage in self._plan]
+        return plan_table(self, batch_sizes if self.sets_batch_sizes else None)
 
     def _exact_epochs(self) -> dict[str, Fraction]:
         draws = enumerate(self.layout.draws.tolist())

@@ -100,7 +100,7 @@ class ScheduleOrder(StagedOrder):
         for number, samples, batch_size in self.dataset.layout.too_short:
             raise UsageError(
                 f"Stage {number + 1} has {samples:,} samples before the batch size or the length changes, which do not "
-                f"fill one global batch of {batch_size:,}."
+                f"fill one global batch of {batch_size:,}. Make the stage longer, or its batch smaller."
             )
 
     def describe(self) -> dict[str, Settings]:
@@ -141,8 +141,10 @@ class ScheduleOrder(StagedOrder):
             raise DataError(
                 f"The state was saved at sample {position:,} of a schedule with another past: {difference}."
             )
-        for name, details in saved.source_details.items():
-            require_same_settings(f"source {name!r}", details, self.dataset.by_name[name].state_details)
+        for name in saved_past.sources if saved.details is not None else ():
+            require_same_settings(
+                f"source {name!r}", saved.source_details.get(name, {}), self.dataset.by_name[name].state_details
+            )
         self.dataset.require_the_saved_sizes(
             {name: own for name, own in saved.source_growth.items() if name in saved_past.sources}
         )

@@ -99,9 +99,11 @@ class BucketOrder(Order):
         return min(self.buckets.batch_sizes, default=0)
 
     def _on(self, earlier: Any) -> Self:
-        """The earlier lengths are the first of today's, unless the rows have moved. Then the dataset's own must do."""
-        lengths = self.buckets.lengths[: len(earlier)] if earlier.is_a_prefix else earlier.item_lengths()
-        return replace(super()._on(earlier), buckets=LengthBuckets(lengths, **self.buckets.settings))  # type: ignore[arg-type]
+        """The earlier lengths are among today's. For packs, which are made anew, the dataset's own must do."""
+        indices = earlier.indices_in(self.dataset)
+        lengths = earlier.item_lengths() if indices is None else self.buckets.lengths[indices]
+        settings: dict[str, Any] = self.buckets.settings
+        return replace(super()._on(earlier), buckets=LengthBuckets(lengths, **settings))
 
     @property
     def _left_over(self) -> int:

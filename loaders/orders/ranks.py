@@ -40,7 +40,7 @@ def _members_of(group: Group) -> list[int]:
             'as in mesh["dp"]. Join several first, as in mesh["dp_replicate", "dp_shard"]._flatten().',
         )
         require(group.get_coordinate(), "This process is not in the mesh that it gives as group.")
-        group = group.get_group()
+        return list(group.mesh.tolist())
     require(
         isinstance(group, dist.ProcessGroup),
         f"group is the process group or the DeviceMesh of the data-parallel ranks, this one among them, not {group!r}.",

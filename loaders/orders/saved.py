@@ -17,8 +17,9 @@ class Extent(msgspec.Struct, frozen=True, omit_defaults=True):
     size: _Count | None = None  # its length, if that is known
     content: str = ""  # this and the next are those of the split that it read
     rows: _Count = 0
+    covers: _Count = 0  # for a selection, the stored rows that it had decided on
     banks: tuple[str, ...] = ()  # the content of each
-    row_settings: Settings = {}  # what a dataset of images knew of its rows
+    row_settings: Settings = {}  # whatever else decided its rows
     inner: tuple["Extent", ...] = ()  # of the datasets that it was made of
 
 

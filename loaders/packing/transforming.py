@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import UsageError, require
+from shardmill.base.errors import UsageError, listing, require
 from shardmill.base.permutation import derive_keys
-from shardmill.loaders.datasets.token_fields import Fields, ids_of
+from shardmill.loaders.datasets.token_fields import LOSS_MASKS, Fields, ids_of
 
 Function = Callable[[Any, np.random.Generator], Any]
 
@@ -32,6 +32,10 @@ class SequenceTransform:
         result = self.function(sequence, np.random.default_rng(derive_keys(2, "packs", self.seed, epoch, row, start)))
         if isinstance(sequence, Mapping):
             require(isinstance(result, Mapping), f"The transform gave a {type(result).__name__} for an example's dict.")
+            lost = [
+                name for name in ("labels", *LOSS_MASKS) if sequence.get(name) is not None and result.get(name) is None
+            ]
+            require(not lost, f"The transform dropped {listing(lost)}, without which every token would be trained.")
         example = result if isinstance(result, Mapping) else {"input_ids": np.asarray(result)}
         ids = ids_of(example)
         if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":

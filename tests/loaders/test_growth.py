@@ -65,13 +65,17 @@ DATASETS = {
     "a bank that fills in": lambda version: images(version, banks=["in step", "behind"], missing="drop"),
     "images with repeats": lambda version: images(version, split="wide twice", banks=["in step"]),
     "subset": lambda version: first_half(TokenDocuments(version / "tokens")),
+    "every other": lambda version: Subset(own := Records(version / "records"), range(0, len(own), 2)),
     "concatenation": lambda version: ConcatDataset(
         [TokenWindows(version / "tokens", 8, each) for each in ("even", "train")]
     ),
 }
 IN_BUCKETS = {
     "examples": lambda dataset: LengthBuckets(dataset.lengths + 0.5, 2, bucket_size=4),
-    "documents with repeats": lambda dataset: LengthBuckets(dataset.lengths, 3),
+    "documents with repeats": lambda dataset: LengthBuckets(dataset.lengths + 1, 3),
+    "concatenation": lambda dataset: LengthBuckets([int(window[0]) for window in dataset], 2),
+    "packs": lambda dataset: LengthBuckets(dataset.lengths, 2),
+    "images with repeats": lambda dataset: LengthBuckets(dataset.attribute("width"), 2),
     "images": lambda dataset: AspectBuckets(dataset, 2, pixels=24 * 24, multiple_of=8),
 }
 
@@ -177,17 +181,34 @@ def test_data_that_has_shrunk_is_refused(versions, name, wrap):
         (DATASETS["packs"], lambda version: Packed(TokenDocuments(version / "tokens"), 31)),
         (DATASETS["images and their bank"], DATASETS["a bank ahead of the tars"]),
         (DATASETS["images"], lambda version: images(version, upright=False)),
-        # Today's indices would choose other rows, perhaps held-out ones.
-        (lambda version: Subset(DATASETS["packs"](version), range(4)),) * 2,
-        (lambda version: Subset(DATASETS["concatenation"](version), range(30)),) * 2,
-        (lambda version: type("Own", (TokenDocuments,), {"__getitem__": lambda *_: 0})(version / "tokens", "repeated"),)
-        * 2,
     ],
 )
 def test_growth_does_not_hide_another_change(versions, old, new):
     (before := loader_on(old(versions[0]))).skip(1)
     with pytest.raises(DataError, match="The state is for another"):
         loader_on(new(versions[1])).load_state_dict(before.state_dict())
+
+
+def with_own_items(kind):
+    return type("Own", (kind,), {"__getitem__": lambda *_: 0})
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        lambda version: Subset(DATASETS["packs"](version), range(4)),
+        lambda version: Subset(DATASETS["concatenation"](version), range(30)),
+        lambda version: Subset(DATASETS["a bank that fills in"](version), range(4)),
+        lambda version: with_own_items(TokenDocuments)(version / "tokens", "repeated"),
+        lambda version: with_own_items(Packed)(TokenDocuments(version / "tokens"), 30),
+        lambda version: with_own_items(ConcatDataset)(DATASETS["concatenation"](version).datasets),
+        lambda version: with_own_items(TarImages)(version / "index", banks=["ahead"], missing="drop"),
+    ],
+)
+def test_growth_is_refused_where_the_user_may_hold_on_to_indices_that_have_moved(versions, dataset):
+    (before := loader_on(dataset(versions[0]))).skip(1)
+    with pytest.raises(DataError, match="The data has grown .* the indices of (Own|the Subset) now"):
+        loader_on(dataset(versions[1])).load_state_dict(before.state_dict())
 
 
 @pytest.mark.parametrize("split", ["train", "chosen", "repeated"])
@@ -206,12 +227,25 @@ def test_rows_that_begin_otherwise_are_refused(tokenize, tmp_path, split):
         loader("other", ["rye", "malt", "wheat"], ["hops"]).load_state_dict(first.state_dict())
 
 
-def test_a_selection_with_another_choice_of_the_old_rows_is_refused(versions, tmp_path):
-    (before := loader_on(TokenDocuments(versions[0] / "tokens", "even"))).skip(1)
-    path = shutil.copytree(versions[1] / "tokens", tmp_path / "tokens")
-    shardmill.select(path, name="even", where="n % 2 = 0 or n = 21", overwrite=True, **HERE)
+@pytest.mark.parametrize(
+    "rule", [{"where": "n < 9 or n = 21"}, {"where": "n < 10"}, {"where": "n < 9", "repeats": "3"}]
+)
+def test_a_selection_with_another_choice_of_the_old_rows_is_refused(versions, tmp_path, rule):
+    path = shutil.copytree(versions[0] / "tokens", tmp_path / "tokens")
+    shardmill.select(path, name="first", where="n < 9", **HERE)
+    (before := loader_on(TokenDocuments(path, "first"))).skip(1)
+    shardmill.select(path, name="first", overwrite=True, **rule, **HERE)
     with pytest.raises(DataError, match="it has content"):
-        loader_on(TokenDocuments(path, "even")).load_state_dict(before.state_dict())
+        loader_on(TokenDocuments(path, "first")).load_state_dict(before.state_dict())
+
+
+def test_the_length_is_that_of_the_current_epoch_and_an_outdated_one_is_pointed_out(versions):
+    old, new = (loader_on(Records(version / "records"), 1) for version in versions[:2])
+    next(iter(old))
+    new.load_state_dict(old.state_dict())
+    assert (len(new), new.steps_left, new.steps_in(1), sum(1 for _ in new)) == (23, 22, 37, 22)
+    with pytest.warns(UserWarning, match=r"len\(loader\) is 37 in this epoch"):
+        next(iter(new))
 
 
 def test_a_bank_that_had_not_been_linked_to_the_latest_tar(tmp_path):
@@ -228,14 +262,17 @@ def test_a_bank_that_had_not_been_linked_to_the_latest_tar(tmp_path):
     assert sorted(image for [[image, _]] in batches_of(after)) == list(range(6))
 
 
+@pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("name", ["packs", "images with a field"])
-def test_a_distributed_checkpoint_loads_though_the_signature_has_gained_a_key(versions, tmp_path, name):
+def test_a_distributed_checkpoint_loads_though_the_signature_has_gained_a_key(versions, tmp_path, name, steps):
     before, after = (loader_on(DATASETS[name](version)) for version in versions[::2])
     assert after.dataset.signature.keys() > before.dataset.signature.keys()
-    next(iter(before))
+    list(islice(before, steps))
     dcp.save({"loader": before}, checkpoint_id=tmp_path)
-    dcp.load({"loader": after}, checkpoint_id=tmp_path)
-    assert list(batches_of(after)) == list(batches_of(before))
+    for loader in (before, after):
+        next(iter(loader))
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path)
+    assert list(batches_of(after)) == list(batches_of(before if steps else loader_on(after.dataset)))
 
 
 def append_tokens(path):

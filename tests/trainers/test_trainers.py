@@ -172,6 +172,20 @@ def test_a_resumed_run_ends_where_its_data_or_its_steps_do(
     assert (resumed.loader.epoch, resumed.loader.state_dict()["position"]) == epoch_and_position
 
 
+@pytest.mark.parametrize(
+    ("epochs", "last_step", "epoch_and_position"), [(0.8, 4, (0, 16)), (1.5, 10, (1, 20)), (2, 14, (2, 0))]
+)
+def test_epochs_count_by_their_own_lengths_after_the_data_has_grown(
+    versions, tmp_path, epochs, last_step, epoch_and_position
+):
+    old, new = (SftExamples(version / "sft") for version in versions[:2])  # of 5 and of 9 steps
+    trainers.Trainer(new_model(), arguments(tmp_path, steps=3), train_dataset=old).train()
+    settings = arguments(tmp_path, steps=-1, num_train_epochs=epochs)
+    (resumed := trainers.Trainer(new_model(), settings, train_dataset=new)).train(True)
+    assert (resumed.state.global_step, resumed.state.log_history[3]["epoch"]) == (last_step, 0.8)
+    assert (resumed.loader.epoch, resumed.loader.state_dict()["position"]) == epoch_and_position
+
+
 def test_what_would_train_on_other_data_is_refused(examples, tmp_path):
     with pytest.raises(UsageError, match="max_steps is 11, and the schedule ends at step 10"):
         trainers.Trainer(new_model(), arguments(tmp_path, steps=11), train_dataset=schedule_of(examples)).train()

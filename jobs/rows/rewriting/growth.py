@@ -15,7 +15,6 @@ from shardmill.formats.table import TableReader
 from shardmill.formats.table.digest import Digest, hash_each
 from shardmill.jobs.frame.shuffle import RowRange
 from shardmill.jobs.frame.workers import Workers
-from shardmill.jobs.rows.rewriting.splits import covered_by
 
 _UNIT_ROWS, _BLOCK_VALUES = 1 << 18, 1 << 22
 Ranges = list[tuple[int, int]]
@@ -27,7 +26,7 @@ def describe_split(split: Split, attributes: Collection[str]) -> SplitRead:
     return SplitRead(
         name=split.name,
         stored=split.stored_name,
-        covers=covered_by(split),
+        covers=split.covers,
         content=split.stored.table.digests,
         listed=split.selection.rows.digests if split.selection else None,
         attributes={name: table.digests for name, table in tables.items()},

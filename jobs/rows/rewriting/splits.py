@@ -56,11 +56,6 @@ def _refuse_shared_rows(first: Split, second: Split) -> None:
             )
 
 
-def covered_by(split: Split) -> int:
-    """On how many of its stored split's first rows a split or a selection has decided."""
-    return split.selection.covers if split.selection else len(split)
-
-
 def unread_splits(source: Dataset, read: Collection[str]) -> dict[str, int]:
     """The number of rows in each of the source's stored splits that has some, apart from those that are `read`."""
     return {name: table.rows for name, table in source.manifest.splits.items() if table.rows and name not in read}
@@ -79,7 +74,7 @@ def remarks_on(splits: Collection[Split], unread: dict[str, int], rows_name: str
                 f"The {len(split) - len(split.distinct):,} repeats in {split.name!r} become rows of their own, which "
                 "`max_epochs` and `Packed` cannot tell from others. To avoid that, repeat the rows in the new dataset."
             )
-        if newer := len(split.stored) - covered_by(split):
+        if newer := len(split.stored) - split.covers:
             yield (
                 f"The selection {split.name!r} is older than the last {newer:,} {rows_name} of {split.stored_name}, "
                 "which are not read. To add them, run its `select` again, and then this command with --append."

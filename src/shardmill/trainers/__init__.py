@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardmill.trainers.lightning import resume_lightning
 from shardmill.trainers.pack_check import check_packs
 
 if TYPE_CHECKING:
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from shardmill.trainers.titan import TorchTitanLoader
     from shardmill.trainers.trainer import Trainer
 
-__all__ = ["SFTTrainer", "TorchTitanLoader", "Trainer", "check_packs"]
+__all__ = ["SFTTrainer", "TorchTitanLoader", "Trainer", "check_packs", "resume_lightning"]
 _MODULES = {"SFTTrainer": "sft_trainer", "TorchTitanLoader": "titan", "Trainer": "trainer"}
 
 

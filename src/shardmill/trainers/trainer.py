@@ -36,7 +36,8 @@ class _MicroBatches:
         return self.loader.dataset
 
     def __len__(self) -> int:
-        return len(self.loader) * self.each_step
+        """That of an epoch with all the data."""
+        return self.loader.steps_in(self.loader.epoch + 1) * self.each_step
 
     def __iter__(self) -> Iterator[Any]:
         return (micro_batch for step in self.loader for micro_batch in step)
@@ -131,11 +132,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: _MicroBatches) -> tuple[Any, ...]:
         """Count the steps and epochs from the loader's state. From step 0 they would be wrong after a skip."""
-        _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
         steps_done = self._resume_the_loader()
-        steps_left = self._steps_left(steps_done)
-        epochs_left = math.ceil((self._steps_into_the_epoch + steps_left) / epoch_steps) if steps_left else 0
-        return self.loader.epoch + epochs_left, epoch_steps, *others, steps_done + steps_left
+        _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
+        steps_left, loader = self._steps_left(steps_done), self.loader
+        later_epochs = math.ceil(max(steps_left - loader.steps_left, 0) / epoch_steps)
+        return loader.epoch + (1 + later_epochs if steps_left else 0), epoch_steps, *others, steps_done + steps_left
+
+    def _run_epoch(self, *arguments: Any, **named: Any) -> Any:
+        """An epoch that ends on the old rows of a grown dataset is shorter than the later ones."""
+        steps = len(self.loader)
+        sizes = {"num_update_steps_per_epoch": steps, "steps_in_epoch": steps * self.args.gradient_accumulation_steps}
+        return super()._run_epoch(*arguments, **named | sizes)
 
     def _inner_training_loop(self, *arguments: Any, **named: Any) -> Any:
         self._checkpoint = named["resume_from_checkpoint"]
@@ -213,9 +220,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
             return max(int(args.max_steps) - steps_done, 0)
         epochs = min(args.num_train_epochs, 1) if is_one_pass else args.num_train_epochs
-        steps_wanted = math.ceil(float(epochs) * len(loader))
-        steps_passed = loader.epoch * len(loader) + self._steps_into_the_epoch
-        return max(steps_wanted - steps_passed, 0)
+        whole_epochs, fraction = divmod(float(epochs), 1)
+        steps = sum(map(loader.steps_in, range(loader.epoch, int(whole_epochs))))
+        if loader.epoch <= whole_epochs:
+            steps += math.ceil(round(fraction * loader.steps_in(int(whole_epochs)), 6))
+        return max(steps - self._steps_into_the_epoch, 0)
 
     @property
     def _steps_into_the_epoch(self) -> int:

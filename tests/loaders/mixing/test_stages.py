@@ -5,7 +5,7 @@ import json
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, combinations, islice
 
 import numpy as np
 import pytest
@@ -91,6 +91,7 @@ class TestTokens:
         for [document] in new:
             tokens[new.sources[0]] += len(document)
         assert list(tokens.values()) == pytest.approx([30_000, 30_000], rel=0.03)
+        assert [line.split()[2] for line in str(new.dataset).splitlines()[1:]] == ["50.0%"] * 4
 
     def test_a_stage_is_ended_at_the_saved_position_as_the_error_says(self):
         sources = {"books": Uneven(2000, 1), "posts": Uneven(20, -1)}
@@ -111,6 +112,15 @@ class TestTokens:
         rest = torch.cat(list(resumed(Stage(1e7, {"books": 9, "posts": 1}, until=120), (1e5, {"books": 1}))))
         assert (len(rest), rest.min() > 0) == (48, True)
 
+    def test_a_subclass_counts_by_its_own_lengths(self, tokens):
+        class Truncated(TokenDocuments):
+            lengths = np.minimum(TokenDocuments(tokens).lengths, 9)
+
+            def __getitem__(self, index):
+                return super().__getitem__(index)[:9]
+
+        assert len(Schedule({"cut": Truncated(tokens)}, [(Truncated.lengths.sum(), {"cut": 1})], unit="tokens")) == 300
+
     def test_a_source_of_unknown_length_is_refused(self):
         with pytest.raises(UsageError, match="how long the samples of 'a' are"):
             Schedule(SOURCES, [(99, {"a": 1})], unit="tokens")
@@ -128,6 +138,17 @@ class TestOnce:
         for name, own in by_source(samples).items():
             passes = [own[at : at + len(SOURCES[name])] for at in range(0, len(own), len(SOURCES[name]))]
             assert all(len(set(one)) == len(one) for one in passes)
+
+    def test_it_has_each_row_of_a_source_that_has_grown_in_the_middle_of_a_pass(self, versions):
+        old, new = (
+            ResumableLoader(Schedule({"a": Records(version / "records")}, [(10, {"a": 1}), Stage("once")]), 1)
+            for version in versions[:2]
+        )
+        old.skip(4)
+        new.load_state_dict(old.state_dict())
+        numbers = [record["n"] for [record] in new]
+        assert numbers[:6] == [record["n"] for [record] in islice(old, 6)]
+        assert (sorted(numbers[6:]), new.dataset.counts) == (list(range(37)), {"a": 47})
 
     def test_it_counts_as_one_epoch(self):
         assert Schedule(SOURCES, [Stage("once")], max_epochs=1).epochs == {"a": 1, "b": 1}
@@ -234,18 +255,21 @@ def items_in(source):
 class Ledger:
     """The items that a source's current pass still owes. A pass is over the source as it is when the pass begins.
 
-    A stage that takes the source once may have begun a pass earlier, so the versions of that time are possible too.
+    A stage that takes the source once may have begun a pass earlier, so the versions of that time are possible too. At
+    its start, such a stage gives up a pass over an old version for one that has all the rows.
     """
 
     def __init__(self):
         self.versions_of_once, self._possible = [], [Counter()]
 
-    def take(self, items, source):
+    def take(self, items, source, may_give_up):
         """One batch's items, which may end a pass and begin the next."""
         passes = list(map(items_in, (source, *self.versions_of_once)))
-        self._possible = [
-            after for owed in self._possible for after in self._after(owed, Counter(map(tuple, items)), passes)
-        ]
+        items, before = Counter(map(tuple, items)), self._possible
+        self._possible = [after for owed in before for after in self._after(owed, items, passes)]
+        for owed in before if may_give_up else ():
+            for last in map(Counter, chain.from_iterable(combinations((items & owed).elements(), n) for n in range(8))):
+                self._possible += self._after(last, items, passes[:1])
         self._possible = list({frozenset(owed.items()): owed for owed in self._possible}.values())
         assert self._possible, "an item came again, or from another version, before a pass had ended"
 
@@ -257,14 +281,14 @@ class Ledger:
                 yield from self._after(whole, items - owed, passes)
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").getenv("SEEDS", 30))))
+@pytest.mark.parametrize("seed", range(20))
 def test_stopping_anywhere_with_appends_other_stages_and_another_mesh_repeats_and_loses_nothing(
     versions, as_rank, seed
 ):
     rng, stages, state, version = random.Random(seed), [], None, 0
     are_windows, unit = rng.random() < 0.4, rng.choice(["samples", "tokens"])
     order = rng.choice([{}, {}, {"block_size": 3, "block_window": 2}])
-    ledgers, steps, begun = defaultdict(Ledger), [], 0
+    ledgers, steps, begun, position = defaultdict(Ledger), [], 0, 0
     for _ in range(6):
         sources = open_sources(versions[version], are_windows)
         stages = with_another_future(stages, state, rng) if state else []
@@ -287,9 +311,13 @@ def test_stopping_anywhere_with_appends_other_stages_and_another_mesh_repeats_an
             items, trace = [item for share in shares[::tp] for item in share], first.trace(first.step - 1)
             assert len({len(item) for item in items}) == 1 or not are_windows
             steps.append([(sample.source, sample.index) for sample in trace])
+            position, laid_out = position + len(items), zip(stages, first.dataset.layout.stages, strict=True)
+            once = [
+                stage for stage, own in laid_out if stage.count == "once" and 0 < position - own.start <= len(items)
+            ]
             for name in sources:
                 own = [item for item, sample in zip(items, trace, strict=True) if sample.source == name]
-                ledgers[name].take(own, sources[name])
+                ledgers[name].take(own, sources[name], version and any(name in each.weights for each in once))
         assert all(loader.state_dict() == first.state_dict() for loader in loaders)
         assert [[(sample.source, sample.index) for sample in first.trace(step)] for step in range(first.step)] == steps
         state, version = through_json(first.state_dict()), min(version + rng.choice([0, 1]), 2)

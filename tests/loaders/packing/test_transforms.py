@@ -14,6 +14,7 @@ from shardmill.loaders import (
     RecordWriter,
     ResumableLoader,
     ResumableSampler,
+    Schedule,
     SftExamples,
     TokenDocuments,
 )
@@ -71,6 +72,21 @@ def test_it_depends_on_the_seed_the_epoch_and_the_sequence_alone(tokens):
         ResumableLoader(packs(1), 8, shuffle=False).load_state_dict(loader.state_dict())
 
 
+def test_a_schedules_state_is_refused_once_a_source_has_a_transform(tokens):
+    def loader(**options):
+        return ResumableLoader(Schedule({"a": Packed(TokenDocuments(tokens), 40, **options)}, [(9, {"a": 1})]), 1)
+
+    (without := loader()).skip(1)
+    with pytest.raises(DataError, match="transform's seed None"):
+        loader(transform=lambda ids, _: ids[::-1]).load_state_dict(without.state_dict())
+
+
+def test_the_count_of_trained_tokens_draws_what_the_batch_has_drawn(tokens):
+    packs = Packed(TokenDocuments(tokens), 40, transform=lambda ids, _: ids[: np.random.randint(1, 40)])
+    loader = ResumableLoader(packs, 20, seed_samples=True)
+    assert all(loader.trained_tokens == (batch["labels"] != -100).sum() for batch in loader)
+
+
 def test_an_examples_labels_and_fields_come_from_the_transform(examples, tmp_path):
     def with_a_tag(example, rng):
         filler = {"input_ids": 7, "labels": -100, "loss_mask": 0, "weights": 0.5}
@@ -83,6 +99,8 @@ def test_an_examples_labels_and_fields_come_from_the_transform(examples, tmp_pat
         writer.add_items([{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1], "weights": [1.0, 2.0, 3.0], "length": 3}])
     [pack] = Packed(Records(tmp_path), 4, transform=with_a_tag, added_tokens=1)
     assert (pack["labels"].tolist(), pack["weights"].tolist()) == ([-100, -100, -100, 3], [0.5, 1, 2, 3])
+    with pytest.raises(UsageError, match="dropped 'labels', without which every token"):
+        Packed(examples, 200, transform=lambda example, _: {"input_ids": example["input_ids"]})[0]
     with pytest.raises(DataError, match="capacity of 3 less 1 added_tokens"):
         Packed(Records(tmp_path), 3, transform=with_a_tag, added_tokens=1)
     with pytest.raises(DataError, match="its loss_mask is not a list of as many"):

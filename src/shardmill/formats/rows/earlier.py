@@ -38,16 +38,19 @@ def contents_so_far(split: Split) -> Iterator[tuple[str, int]]:
             yield fingerprint_of(manifest.kind, {split.name: digests}), rows
 
 
-def split_as_it_was(split: Split, content: str, rows: int) -> "EarlierSplit | None":
-    """The split when it had this `content` and so many rows, or None unless it has only grown since."""
+def split_as_it_was(split: Split, content: str, rows: int, covers: int = 0) -> "EarlierSplit | None":
+    """The split when it had this `content` and so many rows, or None unless it has only grown since.
+
+    A selection has only grown if it still says the same of the stored rows that it had decided on: the first `covers`.
+    """
     if not split.selection:
         return FirstRows(split, content, rows) if (content, rows) in contents_so_far(split) else None
-    if not 0 < rows <= len(split):
+    if not 0 < rows <= len(split) or (covers and split.rows_before(covers) != rows):
         return None
     stored_contents = [content_of(digests) for _, digests in split.stored.history()]
     candidates: list[type[EarlierSplit]] = [DealtAgain, FirstRows] if split.has_repeats else [FirstRows]
     for kind in candidates:
-        earlier = kind(split, content, rows)
+        earlier = kind(split, content, rows, covers)
         digest = sum((Digest.of(block) for block in earlier.listed_rows()), Digest())
         if any(selection_fingerprint(stored, {"row": digest}) == content for stored in stored_contents):
             return earlier
@@ -59,9 +62,9 @@ class EarlierSplit(Split):
 
     is_a_prefix: bool  # whether each row has the same number in today's split
 
-    def __init__(self, split: Split, content: str, rows: int) -> None:
+    def __init__(self, split: Split, content: str, rows: int, covers: int = 0) -> None:
         super().__init__(split.dataset, split.name, split.selection)
-        self._content, self._size = content, rows
+        self._content, self._size, self._covers = content, rows, covers
 
     def __len__(self) -> int:
         return self._size
@@ -69,6 +72,10 @@ class EarlierSplit(Split):
     @property
     def content(self) -> str:
         return self._content
+
+    @property
+    def covers(self) -> int:
+        return self._covers
 
     def listed_rows(self) -> Iterator[Array]:
         """A selection's stored rows, a block at a time."""
@@ -78,8 +85,8 @@ class EarlierSplit(Split):
 class FirstRows(EarlierSplit):
     """The first rows of a split, or the first distinct rows of a selection. Its columns reach further than it does."""
 
-    def __init__(self, split: Split, content: str, rows: int) -> None:
-        super().__init__(split.distinct, content, rows)
+    def __init__(self, split: Split, content: str, rows: int, covers: int = 0) -> None:
+        super().__init__(split.distinct, content, rows, covers)
         self.is_a_prefix = not split.has_repeats
 
     @cached_property
@@ -98,8 +105,8 @@ class DealtAgain(EarlierSplit):
 
     is_a_prefix = False
 
-    def __init__(self, split: Split, content: str, rows: int) -> None:
-        super().__init__(split, content, rows)
+    def __init__(self, split: Split, content: str, rows: int, covers: int = 0) -> None:
+        super().__init__(split, content, rows, covers)
         copies = self._copies.fetch(0, len(self._copies))
         self._distinct_rows = int(copies.cumsum(dtype=np.int64).searchsorted(rows, "right"))
         self._pass_count = int(copies[: self._distinct_rows].max(initial=1))

@@ -75,6 +75,11 @@ class Split(Lazy):
         return self.distinct.stored_row(len(self.distinct) - 1) + 1 if len(self) else 0
 
     @property
+    def covers(self) -> int:
+        """On how many of its stored split's first rows the split or the selection has decided."""
+        return self.selection.covers if self.selection else len(self)
+
+    @property
     def has_repeats(self) -> bool:
         return bool(self.selection and self.selection.repetition)
 
