@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -18,15 +18,14 @@ from shardmill.base.permutation import permute
 from shardmill.formats.dataset.manifest import Vocabulary
 from shardmill.loaders.datasets.base import MapDataset, checked_indices
 from shardmill.loaders.datasets.collators import MIXED_PACKS
-from shardmill.loaders.datasets.composite import Composite, parts_of, unwrapped
+from shardmill.loaders.datasets.composite import parts_of
 from shardmill.loaders.datasets.tokenization import require_one_format, require_one_tokenizer
 from shardmill.loaders.datasets.tokens import TokenWindows, windows_across
 from shardmill.loaders.datasets.traces import SampleTrace
 from shardmill.loaders.images.targets import JoinedTargets, Targets
-from shardmill.loaders.mixing.passes import Passes
+from shardmill.loaders.mixing.forms import GrowingSources
 from shardmill.loaders.orders.blocks import BlockWindow
-from shardmill.loaders.orders.order import Draws, Locality, OrderOptions, SampleOrder, require_same_settings
-from shardmill.loaders.orders.saved import Era, Extent, Growth, SavedOrder, Settings
+from shardmill.loaders.orders.order import Draws
 
 
 def exact_shares(weights: Sequence[float]) -> list[Fraction]:
@@ -86,20 +85,16 @@ def _joined_targets(datasets: Sequence[Any]) -> tuple[dict[str, Targets], list[i
     return joined, offsets_of([len(targets[names[0]]) for targets in behind]).tolist()
 
 
-class MixedDataset(Composite):
+class MixedDataset(GrowingSources):
     """Several sources, interleaved by weights. Each is drawn in a shuffled order of its own, epoch after epoch.
 
     A subclass gives `_interleave`, `_shuffle_labels` and `draws_begun`. Images with banks are numbered through all the
     sources, and `targets` goes by those numbers.
-
-    In a run that has outlasted an append, a source's earlier forms follow the sources among `inner_datasets`.
     """
 
     passes_over_a_token = None
     window: BlockWindow | None = None  # how each source is shuffled, if not in full
     _window_labels: tuple[int, ...] = ()
-    _eras: Mapping[int, list[tuple[int, int]]] = {}  # by source: the epoch after each earlier form, and its number
-    _source_of_form: Mapping[int, int] = {}
 
     def __init__(
         self, datasets: Sequence[Any], names: Sequence[str | int], allow_mixed_formats: bool, allow_shuffle: bool
@@ -133,10 +128,8 @@ class MixedDataset(Composite):
     def draw(self, indices: Array, epoch: int) -> Draws:
         draws, shuffle = Draws(*np.empty((3, len(indices)), np.int64)), self.window.rows_at if self.window else permute
         for source, own_epoch, positions, places in self._positions_in_sources(indices, epoch):
-            form, labels = (
-                self._form_in(source, own_epoch),
-                (*self._shuffle_labels(source, own_epoch), *self._window_labels),
-            )
+            form = self._form_in(source, own_epoch)
+            labels = *self._shuffle_labels(source, own_epoch), *self._window_labels
             rows = shuffle(positions, len(self.inner_datasets[form]), *labels)
             draws.sources[places], draws.rows[places], draws.epochs[places] = form, rows, own_epoch
         return draws
@@ -173,100 +166,6 @@ class MixedDataset(Composite):
             return self.inner_datasets[0].count_trained(indices, epoch)
         return super().count_trained(indices, epoch)
 
-    # Going on after sources have grown.
-
-    def forms_of(self, source: int) -> list[MapDataset[Any]]:
-        """A source as it was in each of its eras, and last as it is."""
-        return [self.inner_datasets[form] for form in (*(form for _, form in self._eras.get(source, ())), source)]
-
-    def passes_of(self, source: int) -> Passes:
-        return self._passes[source]
-
-    def draws_begun(self, epoch: int, position: int) -> dict[int, int]:
-        """For each source whose size has shaped the samples before a position, the draws that depend on that size."""
-        raise NotImplementedError
-
-    def growth_of(self, sources: Iterable[int]) -> dict[str, Growth]:
-        """What a state records of some sources, by their names."""
-        extents = self._extents
-        return {
-            str(self._names[source]): Growth(
-                extents[source], [Era(stop, extents[form]) for stop, form in self._eras.get(source, ())]
-            )
-            for source in sources
-            if extents[source] != Extent()
-        }
-
-    def as_saved_with(self, growth: Mapping[str, Growth], hashes: Mapping[str, str], options: OrderOptions) -> Self:
-        """Itself, or a copy with the sources and their eras as a state records them, in `growth` or by `hashes`."""
-        forms = {}
-        for source, (name, today) in enumerate(zip(map(str, self._names), self.inner_datasets, strict=False)):
-            if name not in growth and name not in hashes:
-                continue
-            then, eras = (
-                today.as_saved(growth.get(name), hashes.get(name, "")),
-                growth[name].eras if name in growth else [],
-            )
-            earlier = [(era.stop, form) for era in eras if (form := today.as_it_was(era.extent)) is not None]
-            if len(earlier) < len(eras):
-                raise DataError(f"The source {name!r} no longer begins with the rows that the run has drawn from it.")
-            if then is not today or earlier:
-                forms[source] = then, earlier
-                for each in (each for form in (then, *dict(earlier).values()) for each in form.walk()):
-                    each.prepare_for(options)
-        return self._with_forms(forms)
-
-    def after_growth(self, as_saved: Self, begun: Mapping[int, int]) -> Self:
-        """`as_saved` with today's sources, each taking over after the pass that its `begun` draws reach into."""
-        forms = {}
-        for source in range(len(self.datasets)):
-            *earlier, then = as_saved.forms_of(source)
-            eras = list(zip((stop for stop, _ in as_saved._eras.get(source, ())), earlier, strict=True))
-            if then is not self.inner_datasets[source] and source in begun:
-                stop = math.ceil(as_saved.passes_of(source).epochs_in(begun[source]))
-                eras += [(stop, then)] if not eras or stop > eras[-1][0] else []
-            if eras or then is not self.inner_datasets[source]:
-                forms[source] = self.inner_datasets[source], eras
-        return as_saved._with_forms(forms)
-
-    def require_the_saved_sizes(self, growth: Mapping[str, Growth]) -> None:
-        for name, extent in zip(map(str, self._names), self._extents, strict=False):
-            if name in growth:
-                sizes = ({"the length": each.size} for each in (growth[name].extent, extent))
-                require_same_settings(f"source {name!r}", *sizes)
-
-    def _with_forms(self, forms: Mapping[int, tuple[MapDataset[Any], list[tuple[int, MapDataset[Any]]]]]) -> Self:
-        """A copy with other forms of some sources: the latest, and each earlier one with the epoch after it."""
-        if not forms:
-            return self
-        other, inner = copy.copy(self), list(self.inner_datasets[: len(self.datasets)])
-        eras: dict[int, list[tuple[int, int]]] = {}
-        for source, (latest, earlier) in forms.items():
-            inner[source] = latest
-            eras[source] = [(stop, len(inner) + number) for number, (stop, _) in enumerate(earlier)]
-            inner += [form for _, form in earlier]
-        other.datasets, other.inner_datasets = list(map(unwrapped, inner[: len(self.datasets)])), inner
-        other._eras, other._source_of_form = eras, {form: source for source, own in eras.items() for _, form in own}
-        return other
-
-    def _source_of(self, form: int) -> int:
-        return self._source_of_form.get(form, form)
-
-    def _form_in(self, source: int, epoch: int) -> int:
-        """The number among `inner_datasets` of a source as it is in one of its epochs."""
-        return next((form for stop, form in self._eras.get(source, ()) if epoch < stop), source)
-
-    @cached_property
-    def _passes(self) -> list[Passes]:
-        return [
-            Passes(list(map(len, self.forms_of(source))), [stop for stop, _ in self._eras.get(source, ())])
-            for source in range(len(self.datasets))
-        ]
-
-    @cached_property
-    def _extents(self) -> list[Extent]:
-        return [each.extent for each in self.inner_datasets]
-
     def _in_window(self, window: BlockWindow | None, seed: int) -> Self:
         """A copy with the same interleaving, in which each source is shuffled by blocks. Without a window, itself."""
         if window is None:
@@ -288,7 +187,7 @@ class MixedDataset(Composite):
     def _positions_in_sources(self, indices: Array, epoch: int) -> Iterator[tuple[int, int, Array, Array]]:
         """Each source and epoch of it that occurs, with the positions in that epoch, and their places in `indices`."""
         for source, draws_before, places in self._interleave(indices, epoch):
-            for own_epoch, positions, within in self._passes[source].locate(draws_before):
+            for own_epoch, positions, within in self.passes_of(source).locate(draws_before):
                 yield source, own_epoch, positions, places[within]
 
     def _interleave(self, indices: Array, epoch: int) -> Iterator[tuple[int, Array, Array]]:
@@ -307,59 +206,3 @@ class MixedDataset(Composite):
     @cached_property
     def _window_lengths(self) -> set[int]:
         return {dataset.sequence_length for dataset in self.datasets}
-
-
-class MixedOrder(SampleOrder):
-    """A `MixedDataset` from its first index to its last, which needs no shuffle beyond that of its sources."""
-
-    dataset: MixedDataset
-
-    @property
-    def signature(self) -> Settings:
-        return super().signature | {"shuffle": False} | self._window_signature
-
-    @property
-    def sources(self) -> list[Any]:
-        return list(self.dataset.inner_datasets)
-
-    @property
-    def concurrent_sources(self) -> list[Any]:
-        return self.sources[: len(self.dataset.datasets)]
-
-    def draw(self, indices: Array, epoch: int) -> Draws:
-        return self.dataset.draw(indices, epoch)
-
-    def history(self, position: int) -> Settings:
-        return {"source_growth": self.dataset.growth_of(range(len(self.dataset.datasets)))}
-
-    def require_history(self, saved: SavedOrder, position: int) -> None:
-        super().require_history(saved, position)
-        self.dataset.require_the_saved_sizes(saved.source_growth)
-
-    @property
-    def finishes_epochs_by_source(self) -> bool:
-        """An evaluation begins at each source's first draw again, where it would never come to the new rows."""
-        return not self.options.evaluate
-
-    def as_saved(self, saved: SavedOrder, position: int) -> Self:
-        if not self.finishes_epochs_by_source:
-            return self
-        return replace(self, dataset=self.dataset.as_saved_with(saved.source_growth, {}, self.options))
-
-    def going_on_from(self, as_saved: Self, epoch: int, position: int) -> Self:
-        then = as_saved.dataset
-        return replace(self, dataset=self.dataset.after_growth(then, then.draws_begun(epoch, position)))
-
-    def locality(self, world_size: int) -> Locality:
-        window = self.dataset.window
-        return Locality(window.block_size, window.blocks) if window else Locality()
-
-    def samples(self, positions: Array, epoch: int) -> Array:
-        return positions
-
-    def sort_keys(self, positions: Array, epoch: int) -> Array | None:
-        return self.dataset.sort_keys(positions, epoch)
-
-    @property
-    def _window_signature(self) -> Settings:
-        return self.dataset.window.signature if self.dataset.window else {}

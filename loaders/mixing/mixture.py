@@ -12,8 +12,9 @@ from shardmill.base.errors import require
 from shardmill.base.permutation import permute
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.arguments import whole_number
-from shardmill.loaders.mixing.base import MixedDataset, MixedOrder, exact_shares, require_one_length
+from shardmill.loaders.mixing.base import MixedDataset, exact_shares, require_one_length
 from shardmill.loaders.mixing.interleaving import Interleaving
+from shardmill.loaders.mixing.order import MixedOrder
 from shardmill.loaders.orders.order import Order, OrderOptions
 from shardmill.loaders.orders.saved import Settings
 

@@ -11,8 +11,8 @@ import msgspec
 
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DataError, UsageError, listing
-from shardmill.loaders.mixing.base import MixedOrder
 from shardmill.loaders.mixing.layout import Batching
+from shardmill.loaders.mixing.order import MixedOrder
 from shardmill.loaders.orders.order import require_same_settings
 from shardmill.loaders.orders.saved import SavedOrder, Settings
 

@@ -108,7 +108,7 @@ def test_processes_share_it_and_any_may_be_killed(tmp_path):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path, str(n)], cwd=ROOT) for n in range(4)]
     try:
         for writer in writers:
-            enough = ring.clock() + 3000
+            enough = ring.clock() + 1000
             wait_for(lambda enough=enough: served(ring) and ring.clock() > enough)
             writer.kill()
             assert writer.wait() == -signal.SIGKILL

@@ -37,9 +37,11 @@ def test_examples(tmp_path):
     path, options = opened("sft", tmp_path)
     options |= {"max_length": 99}
     old, source = stored(path), write_rows(tmp_path / "more.jsonl", EXAMPLES * 2)
-    assert stored(shardmill.sft(source, out=path, append=True, **options)) == old * 3
-    again = write_rows(tmp_path / "again.jsonl", EXAMPLES * 3)
-    assert stored(shardmill.sft(again, out=path, append=True, **options)) == old * 6
+    expected = old
+    for copies in (2, 3):  # a file that began with an earlier one's rows would be refused
+        more = write_rows(tmp_path / f"{copies}.jsonl", EXAMPLES[:1] * copies + EXAMPLES[1:])
+        expected = expected + old[:1] * copies + old[1:]
+        assert stored(shardmill.sft(more, out=path, append=True, **options)) == expected
     flags = OLD_FLAGS | {"encode_apart": True, "accept_loss": ["tools", "reasoning"]}
     assert stored(shardmill.sft(source, out=tmp_path / "by flags", **options, **flags)) == old * 2
     with pytest.raises(DataError, match="line 2: the template does not write"):

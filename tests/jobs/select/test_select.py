@@ -187,10 +187,12 @@ def test_a_selection_keeps_its_rows_and_its_states_until_it_is_made_again(web, r
     assert "It has grown from 45 rows" in str(shardmill.select(web, name="s", where="id % 2 = 0", **HERE))
     assert TokenDocuments(web, "s").attribute("id").tolist() == [*old, 100]
     assert shardmill.info(web).selections["old"]["changed_since"] == [], "the rows that it covers have not changed"
-    with pytest.raises(ValueError, match="content"):
-        ResumableLoader(TokenWindows(web, 8, "s"), 2).load_state_dict(state)
+    ResumableLoader(TokenWindows(web, 8, "s"), 2).load_state_dict(state)
     with pytest.raises(DataError, match="another selection named 's', from train where id % 2 = 0"):
         shardmill.select(web, name="s", where="id > 3", **HERE)
+    shardmill.select(web, name="s", where="id > 3", overwrite=True, **HERE)
+    with pytest.raises(DataError, match="content"):
+        ResumableLoader(TokenWindows(web, 8, "s"), 2).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

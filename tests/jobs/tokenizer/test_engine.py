@@ -38,7 +38,8 @@ LOOKING_AROUND = [
     params=[
         *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"),
         *("prefix", "SmolLM2 as saved", "mistral-v1", *families.BYTE_LEVEL, *families.SENTENCEPIECE),
-        *(*families.WORDPIECE, *families.UNIGRAM, f"{families.WORDPIECE[0]} added", f"{families.UNIGRAM[0]} added"),
+        # XLM-R takes half a minute here. It is compared in a whole job below, and in the benchmark `code_points`.
+        *(*families.WORDPIECE, families.UNIGRAM[0], f"{families.WORDPIECE[0]} added", f"{families.UNIGRAM[0]} added"),
     ]
 )
 def fast_tokenizer(request, tmp_path):
