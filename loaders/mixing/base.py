@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,7 +30,7 @@ from shardmill.loaders.orders.order import Draws
 
 def exact_shares(weights: Sequence[float]) -> list[Fraction]:
     """Each weight's share of their sum, from their decimal digits, so that 0.7 and 0.3 are the same as 7 and 3."""
-    are_numbers = all(isinstance(weight, SupportsFloat) and 0 <= float(weight) < math.inf for weight in weights)
+    are_numbers = all(hasattr(weight, "__float__") and 0 <= float(weight) < math.inf for weight in weights)
     require(are_numbers and any(weights), "Weights must be numbers, and not negative or all 0.")
     exact = [Fraction(repr(float(weight))) for weight in weights]
     total = sum(exact)

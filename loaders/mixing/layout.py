@@ -175,9 +175,11 @@ class Layout:
                 lengths.append(self._lengths[source][latest_form])
             self.stages[-1].lengths_hash = self.stages[-1].lengths_hash or hash_json(lengths)[:16]
             weights = {name: part / length for (name, part), length in zip(parts.items(), lengths, strict=True)}
-            samples_for_a_token = math.fsum(weights.values()) / sum(parts.values())
+            total = math.fsum(weights.values())
+            samples_for_a_token = total / sum(parts.values())
             count = int(min(max(round(tokens * samples_for_a_token), 1), until - self.size))
-            segment = self._begin_a_segment(_parts_of(weights), self._carries_over)
+            in_samples = {name: max(round(weight / total * _WHOLE), 1) for name, weight in weights.items()}
+            segment = self._begin_a_segment(in_samples, self._carries_over)
             cut = min(count, self._samples_until_a_new_length(segment))
             self._end_the_segment(int(cut))
             if cut == count:

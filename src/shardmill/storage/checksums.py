@@ -24,7 +24,7 @@ from xxhash import xxh3_64_intdigest
 from shardmill.base.arrays import Array
 from shardmill.base.errors import DamagedData
 from shardmill.storage.files import Source, is_local
-from shardmill.storage.mapping import map_file
+from shardmill.storage.mapping import map_file, untouched_zeros
 
 T = TypeVar("T")
 Size = TypeVar("Size", int, Array)
@@ -159,7 +159,7 @@ class CheckedMap:
     """A mapped array whose blocks are checked lazily. `view` gives values, and `check_at` clears single ones for use.
 
     `memory` is the whole file, and `values` the array that begins at its byte `offset`. The marks of the checked blocks
-    take a byte for each page of the map, which is an eighth of what the kernel's page tables take for it.
+    take at most a byte for each page of the map, which is an eighth of what the kernel's page tables take for it.
     """
 
     __slots__ = ("_is_checked", "_itemsize", "_memory", "_offset", "_recorded", "_source", "_values")
@@ -168,7 +168,7 @@ class CheckedMap:
         self._source, self._memory, self._offset = source, memory, offset
         self._values, self._itemsize = values.data, values.strides[0]
         blocks, checksums = block_count(source.size), source.checksums
-        self._is_checked = bytearray(blocks)
+        self._is_checked = untouched_zeros(blocks)
         # Many checksums are mapped too, so that all processes share them. A page of them is not worth a map.
         start, stop = checksums.offset, checksums.offset + blocks * CHECKSUM.itemsize
         mapped = map_file(checksums.file) if stop - start > BLOCK else None

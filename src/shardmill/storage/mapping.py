@@ -1,8 +1,9 @@
-"""Read-only memory maps that hold no file descriptor.
+"""Memory maps that hold no file descriptor.
 
 Python's `mmap` keeps a descriptor for each map before 3.13, so `ulimit -n` would cap the shards of a dataset.
 """
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -12,6 +13,8 @@ import weakref
 from shardmill.storage.files import Source
 
 MAX_MAPPINGS = 40_000  # Linux allows a process 65,530, and the trainer needs its share
+_ZEROS_IN_A_MAP = 16 << 20
+_unused_zeros: list[memoryview] = []
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -46,3 +49,14 @@ def map_descriptor(descriptor: int, size: int, path: str) -> memoryview | None:
 def _unmap(address: int, size: int) -> None:
     _addresses.discard(address)
     _libc.munmap(address, size)
+
+
+def untouched_zeros(count: int) -> memoryview:
+    """Bytes that take memory only where they are written. Many calls share one anonymous map, since maps are scarce."""
+    space = memoryview(b"")
+    with contextlib.suppress(IndexError):
+        space = _unused_zeros.pop()  # so that no other thread can cut the same bytes off
+    if len(space) < count:
+        space = memoryview(mmap.mmap(-1, max(count, _ZEROS_IN_A_MAP), mmap.MAP_PRIVATE))
+    _unused_zeros.append(space[count:])
+    return space[:count]
