@@ -53,6 +53,7 @@ def test_a_student_learns_its_bank(tmp_path, run_script):
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.long
 def test_a_short_soak_ends_with_the_files_of_calm_runs():
     soak = [sys.executable, "-m", "soaking", "--rounds=12", "--s3-share=0.1"]
     done = subprocess.run(soak, cwd=ROOT / "scripts", capture_output=True, text=True)

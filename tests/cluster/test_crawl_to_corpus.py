@@ -7,6 +7,7 @@ import sys
 
 import fasttext
 import pyarrow.parquet as pq
+import pytest
 
 import shardmill
 from tests.cluster.test_remote_inputs import objects, put
@@ -55,6 +56,7 @@ def quality_model(folder, rng):
     return (folder / "quality.bin").read_bytes()
 
 
+@pytest.mark.long
 def test_a_crawl_becomes_a_published_corpus(cluster, s3, tiny, tmp_path):
     rng = random.Random(0)
     good = {f"good/{number}": prose(rng, NOUNS) for number in range(5)}

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from itertools import islice
 
+import pytest
 import torch
 
 from shardmill.loaders import ResumableLoader, TokenWindows
 from tests.helpers import ROOT
 
 
+@pytest.mark.long
 def test_a_run_on_two_workers_goes_on_unchanged_on_one(cluster, tokens, tmp_path):
     for workers, steps in ((2, 2), (1, 4)):
         command = [sys.executable, ROOT / "docs/examples/ray_train.py", tokens, tmp_path, f"--workers={workers}"]

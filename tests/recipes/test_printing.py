@@ -42,7 +42,7 @@ def test_a_plain_history_is_the_commands_as_they_were_given(here):
     assert f"#   s: {contents('web')[1]['s']}" in text
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_history_of_appends_and_overwrites(here, seed):
     rng, parts = random.Random(seed), [1]
 

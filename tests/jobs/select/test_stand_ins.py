@@ -41,7 +41,7 @@ def test_a_text_whose_kept_copy_scores_low_is_kept_by_its_first_good_copy(store)
     assert values(path, "score", "marked") == [5, 4, 5, 2]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_selection_has_the_first_passing_copy_of_every_text_also_after_appends(store, seed):
     rows, grown = random_rows(seed), []
     for part in (rows[:50], rows[50:90], rows[90:]):

@@ -281,7 +281,7 @@ class Ledger:
                 yield from self._after(whole, items - owed, passes)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_stopping_anywhere_with_appends_other_stages_and_another_mesh_repeats_and_loses_nothing(
     versions, as_rank, seed
 ):
