@@ -34,7 +34,14 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # a run has one cache, so most test
     _cache = tempfile.TemporaryDirectory()
     os.environ["SHARDMILL_CACHE"] = _cache.name
 pytest_plugins = ["tests.cluster.fixtures", "tests.loaders.fixtures"]
-LONG_MODULES = ("tests.test_", "tests.cluster.", "tests.trainers.", "tests.loaders.test_", "tests.storage.")
+LONG_MODULES = (
+    "tests.test_",
+    "tests.cluster.",
+    "tests.trainers.",
+    "tests.loaders.test_",
+    "tests.loaders.streaming.",
+    "tests.storage.",
+)
 
 # A shell starts a background command with Ctrl-C ignored, and the children that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

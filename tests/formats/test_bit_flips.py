@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import shardmill
 from shardmill import DataError, loaders
@@ -22,6 +21,7 @@ from shardmill.storage import checksums
 from shardmill.storage.remote import filesystem
 from tests.formats.flips import damaged, flipped, replace
 from tests.helpers import HERE, file_hashes, make_texts, resign, write_bank, write_rows, write_samples, write_texts
+from tests.loaders.growing import plain
 
 TEXTS = make_texts(12, random.Random(0), most=12)
 ROWS = [
@@ -56,14 +56,6 @@ def root(tmp_path_factory, tiny):
     write_texts(root / "unseen.jsonl", [TEXTS[5]])
     write_samples(root / "tars/b.tar", [7])
     return root
-
-
-def plain(value):
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {name: plain(member) for name, member in value.items()}
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def items(dataset):
