@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import default_collate
 
-from shardmill.base.arrays import Array, Lazy
+from shardmill.base.arrays import Array, Lazy, first_indices
 from shardmill.base.errors import DataError, UsageError, require
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.kinds import Kind
@@ -162,8 +162,8 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
 
     def item_lengths(self) -> Array:
         """The number of tokens in each item."""
-        given: Any = self
-        require(hasattr(given, "lengths"), f"A {type(self).__name__} has no `lengths`. Pack first, and then mix.")
+        given = self._as_given
+        require(hasattr(given, "lengths"), f"A {type(given).__name__} has no `lengths`. Pack first, and then mix.")
         return np.asarray(given.lengths)
 
     def mean_length(self) -> float | None:
@@ -193,9 +193,9 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
             return None
         if self.has_own_getitem and not earlier.is_a_prefix:
             raise DataError(
-                f"The data has grown since the state was saved, and the indices of {self._class_name} now mean other "
-                "samples. Its own __getitem__ may depend on them, so the old epoch cannot be finished. Go on with a "
-                "copy of the old data, or with a selection that has not been extended."
+                f"The data has grown since the state was saved, and the indices of {type(self._as_given).__name__} "
+                "now mean other samples. Its own __getitem__ may depend on them, so the old epoch cannot be finished. "
+                "Go on with a copy of the old data, or with a selection that has not been extended."
             )
         return earlier
 
@@ -204,8 +204,9 @@ class MapDataset(Lazy, torch.utils.data.Dataset[T], Generic[T]):
         return np.arange(len(self)) if self.is_a_prefix else None
 
     @property
-    def _class_name(self) -> str:
-        return type(self).__name__
+    def _as_given(self) -> Any:
+        """The user's own object: this dataset, or the one that it adapts."""
+        return self
 
     def as_saved(self, growth: Growth | None, signature_hash: str) -> "MapDataset[T]":
         """The dataset as a state knew it, or else itself.
@@ -283,7 +284,7 @@ class RowDataset(MapDataset[T], Generic[T]):
         self.signature = {"dataset": name, "content": self._split.content}
         if dataset.manifest.traits.has_ids:
             self.vocabulary, self.tokenizations = dataset.vocabulary, (Tokenization.of(dataset),)
-            self.tokens_per_item = self._split.value_count / max(self.size, 1)
+            self.tokens_per_item = self._stored_mean_length()
 
     def attribute(self, name: str) -> Array:
         """An attribute's value for each row. A null is None among strings, and is masked in any other array."""
@@ -297,8 +298,8 @@ class RowDataset(MapDataset[T], Generic[T]):
     def _on(self, split: EarlierSplit) -> Self:
         other = super()._on(split)
         other.size = len(split)
-        if self.tokens_per_item == self._split.value_count / max(self.size, 1):  # and not a subclass's own
-            other.tokens_per_item = split.value_count / max(other.size, 1)
+        if self.tokens_per_item == self._stored_mean_length():  # and not a subclass's own
+            other.tokens_per_item = other._stored_mean_length()
         if "lengths" in vars(self) and other.is_a_prefix:  # which a subclass may have set
             vars(other)["lengths"] = self.item_lengths()[: other.size]
         return other
@@ -307,15 +308,17 @@ class RowDataset(MapDataset[T], Generic[T]):
         if self.is_a_prefix:
             return np.arange(self.size)
         assert today._split is not None
-        held, indices = np.unique(today._split.stored_rows(np.arange(len(today._split))), return_index=True)
-        return np.asarray(indices[held.searchsorted(self._split.stored_rows(np.arange(self.size)))])
+        held = today._split.stored_rows(np.arange(len(today._split)))
+        return first_indices(held, self._split.stored_rows(np.arange(self.size)))
 
     def mean_length(self) -> float | None:
         """A subclass with its own items counts by its `lengths`, unless it has set `tokens_per_item`."""
-        is_as_stored = self.tokens_per_item == self._split.value_count / max(self.size, 1)
-        if self.has_own_getitem and is_as_stored and self.size:
+        if self.has_own_getitem and self.tokens_per_item == self._stored_mean_length() and self.size:
             return float(self.item_lengths().mean())
         return self.tokens_per_item
+
+    def _stored_mean_length(self) -> float:
+        return self._split.value_count / max(self.size, 1)
 
     def _stored_rows(self, indices: Array) -> Array:
         return self._split.stored_rows(indices)

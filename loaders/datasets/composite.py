@@ -19,7 +19,7 @@ from torch.utils.data import ConcatDataset, Subset
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DataError, require
+from shardmill.base.errors import DataError
 from shardmill.formats.table.digest import hash_json
 from shardmill.loaders.datasets.base import MapDataset, checked_indices
 from shardmill.loaders.datasets.token_fields import count_labels
@@ -106,11 +106,6 @@ class _Adapter(Composite):
     def trace(self, indices: Array, epoch: int) -> list[SampleTrace]:
         return MapDataset.trace(self, indices, epoch) if self.has_own_getitem else super().trace(indices, epoch)
 
-    def item_lengths(self) -> Array:
-        name = type(self.wrapped).__name__
-        require(hasattr(self.wrapped, "lengths"), f"A {name} has no `lengths`. Pack first, and then mix.")
-        return np.asarray(self.wrapped.lengths)
-
     def mean_length(self) -> float | None:
         if (declared := getattr(self.wrapped, "tokens_per_item", None)) is not None:
             return float(declared)
@@ -136,8 +131,8 @@ class _Adapter(Composite):
         return self._around(inner, extent) if len(inner) == len(self.inner_datasets) > 0 else None
 
     @property
-    def _class_name(self) -> str:
-        return type(self.wrapped).__name__
+    def _as_given(self) -> Any:
+        return self.wrapped
 
     def _around(self, earlier: list[MapDataset[Any]], extent: Extent) -> MapDataset[Any]:
         """This dataset when it had that extent, and was made of the `earlier` ones."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardmill.base.arrays import Array, ranges
+from shardmill.base.arrays import Array, first_indices, ranges
 from shardmill.formats.rows.earlier import EarlierSplit
 from shardmill.loaders.images.bank_reader import BankReader
 from shardmill.loaders.images.rows import ImageRows
@@ -42,7 +42,5 @@ def earlier_rows(
 def _rows_of_samples(rows: ImageRows, samples: Array) -> Array:
     """A row for each of these samples that has one."""
     blocks = ranges(0, len(rows), _BLOCK_ROWS)
-    held, first_rows = np.unique(
-        np.concatenate([rows.locate(np.arange(*block))[0] for block in blocks]), return_index=True
-    )
-    return np.asarray(first_rows[held.searchsorted(samples[np.isin(samples, held)])])
+    held = np.concatenate([rows.locate(np.arange(*block))[0] for block in blocks])
+    return first_indices(held, samples[np.isin(samples, held)])

@@ -33,7 +33,7 @@ def _cells(
     schedule: "Schedule", names: Iterable[str], start: int, stop: int
 ) -> Iterator[tuple[str, str, str, str, str]]:
     """The name, share, samples, tokens and epochs of some sources within a range of positions."""
-    numbers = {name: number for number, name in enumerate(schedule.by_name)}
+    numbers = schedule.source_numbers
     draws = [(firsts.tolist(), stops.tolist()) for firsts, stops in schedule.layout.draws_in(start, stop)]
     amounts = {
         name: _amount(

@@ -55,6 +55,7 @@ class Schedule(MixedDataset):
     ) -> None:
         self._plan, names = checked_stages(sources, stages, unit), sorted(sources)
         super().__init__([sources[name] for name in names], names, allow_mixed_formats, allow_shuffle)
+        self.source_numbers = {name: number for number, name in enumerate(names)}
         self._names_as_given, self.seed, self.unit = list(sources), int(seed), unit
         self.carry_rounding, self._max_epochs, self._batching = bool(carry_rounding), max_epochs, Batching()
         self.sets_batch_sizes = any(stage.batch_size for stage in self._plan)
@@ -64,7 +65,7 @@ class Schedule(MixedDataset):
     @cached_property
     def layout(self) -> Layout:
         """The stages' positions. A changed copy of the schedule lays them out again."""
-        numbers = {str(name): number for number, name in enumerate(self._names)}
+        numbers = self.source_numbers
         passes, lengths = list(map(self.passes_of, numbers.values())), None
         if self.unit == "tokens":
             weighted = {name for stage in self._plan if stage.count for name in stage.weights}
@@ -155,9 +156,8 @@ class Schedule(MixedDataset):
 
     def draws_begun(self, epoch: int, position: int) -> dict[int, int]:
         draws, begun = self.layout.draws_before(position).tolist(), dict[int, int]()
-        numbers = {name: number for number, name in enumerate(self._names)}
         for stage in (stage for stage in self.layout.stages if stage.start < position):
-            for source in map(numbers.__getitem__, stage.shares):
+            for source in map(self.source_numbers.__getitem__, stage.shares):
                 begun[source] = max(draws[source], begun.get(source, 0), stage.draws_once.get(source, 0))
         return begun
 

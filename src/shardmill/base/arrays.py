@@ -39,6 +39,12 @@ def firsts_of_runs(values: Array) -> Array:
     return np.maximum.accumulate(np.where(is_first, np.arange(len(values)), 0))
 
 
+def first_indices(values: Array, wanted: Array) -> Array:
+    """For each of `wanted`, which must be among the values, its first index: [9, 4, 9] and [4, 9] give [1, 0]."""
+    distinct, indices = np.unique(values, return_index=True)
+    return np.asarray(indices[distinct.searchsorted(wanted)])
+
+
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
     """Group an array of integers by value: yields each distinct label, in rising order, with its indices."""
     order = np.argsort(labels, kind="stable")
