@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
+from shardmill.base.errors import DataError
 from shardmill.base.threads import in_parallel
 from shardmill.loaders.datasets.tokens import TokenDocuments
 
@@ -122,13 +123,10 @@ class Chunks(Lazy):
         unplaced = [piece for pack in surplus for piece in pack]
         cutter.fill_gaps(packs, unplaced, self._reserve)
         if unplaced:
-            warnings.warn(
-                "A chunk has so many more documents than the others that its packs lack room for some added_tokens. "
-                "Those documents are not transformed. With in_stretches=False, all are.",
-                stacklevel=2,
+            raise DataError(
+                "A chunk has so many more documents than the others that its packs lack room for their added_tokens. "
+                "Pass in_stretches=False to Packed."
             )
-            cutter.fill_gaps(packs, unplaced, reserve=0)
-        assert not unplaced, "a chunk has room for all its tokens"
         packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
         if cutter.has_cut_a_short_row:
             warnings.warn(

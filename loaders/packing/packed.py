@@ -278,13 +278,9 @@ class Packed(SharesArrays, MapDataset[Pack]):
     def _transformed(
         self, items: list[Any], pieces: Pieces, names: list[str], arrays: list[list[Any]], epoch: int
     ) -> Iterator[list[Any]]:
-        """The pieces' arrays after the transform. Only in a chunk that has overflowed can a piece lack room for it."""
+        """The pieces' arrays after the transform."""
         assert self._transform
-        room = self.capacity - int(pieces.lengths.sum())
         for item, row, start, own in zip(items, pieces.rows.tolist(), pieces.starts.tolist(), arrays, strict=True):
-            if room < self._added_tokens:
-                yield own
-                continue
             ids, labels, *fields = map(np.array, map(np.asarray, own))
             given: Any = ids.astype(np.int64)
             if isinstance(item, Mapping):
@@ -292,7 +288,6 @@ class Packed(SharesArrays, MapDataset[Pack]):
                 given = others | dict(zip(names, fields, strict=True)) | {"input_ids": given}
                 given |= {} if item.get("labels") is None else {"labels": labels}
             example = self._transform(given, epoch, row, start)
-            room -= len(example["input_ids"]) - len(ids)
             yield _arrays_of(example, row, len(example["input_ids"]), names)
 
     def _names_to_pack(self, examples: list[Fields], further: set[str]) -> list[str]:

@@ -121,14 +121,12 @@ def test_a_transform_that_breaks_its_word_is_refused(tokens, transform, message)
         Packed(TokenDocuments(tokens), 40, transform=transform, added_tokens=3)[0]
 
 
-def test_a_chunk_without_room_for_the_added_tokens_keeps_its_own(tokenize):
+def test_a_chunk_without_room_for_the_added_tokens_is_refused(tokenize):
     documents = TokenDocuments(tokenize([f"{n}" for n in range(200)]).path)
     packs = Packed(documents, 40, transform=lambda ids, _: [PREFIX] * 9 + list(ids), added_tokens=9, in_stretches=True)
     packs.size = packs._chunks.packs_each = documents.tokens // 40 + 9  # as if the sampled chunks had long documents
-    with pytest.warns(UserWarning) as warned:
-        ids = [pack["input_ids"].tolist() for pack in packs]
-    assert "Those documents are not transformed" in str(warned[0].message)
-    assert max(map(len, ids)) <= 40
-    assert Counter(id_ for own in ids for id_ in own if id_ != PREFIX) == Counter(
-        np.concatenate(list(documents)).tolist()
-    )
+    with pytest.raises(DataError, match="lack room for their added_tokens. Pass in_stretches=False"):
+        packs[0]
+    whole = Packed(documents, 40, transform=lambda ids, _: [PREFIX] * 9 + list(ids), added_tokens=9, in_stretches=False)
+    ids = Counter(id_ for pack in whole for id_ in pack["input_ids"].tolist())
+    assert ids == Counter([*np.concatenate(list(documents)).tolist(), *[PREFIX] * 9 * len(documents)])
