@@ -1,11 +1,10 @@
 """Reading a record store."""
 
-import contextlib
 from functools import cached_property
 from typing import Any
 
 from shardmill.base.arrays import Array
-from shardmill.base.errors import DataError
+from shardmill.base.errors import DamagedData, DataError
 from shardmill.formats.rows.records import NO_LENGTH, decode_record
 from shardmill.formats.table.column import Ragged
 from shardmill.loaders.datasets.base import RowDataset, open_dataset
@@ -44,9 +43,12 @@ class Records(RowDataset[Record]):
 
     @cached_property
     def _mean_length(self) -> float | None:
-        with contextlib.suppress(DataError):
+        try:
             return float(self.lengths.mean()) if self.size else None
-        return None
+        except DamagedData:
+            raise
+        except DataError:  # some record has no length
+            return None
 
     def collate(self, items: list[Record]) -> list[Record]:
         return items

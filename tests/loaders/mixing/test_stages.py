@@ -14,9 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import ConcatDataset, Subset
 
 from shardmill import DataError, UsageError
+from shardmill.base.errors import DamagedData
 from shardmill.loaders import (
     Packed,
     Records,
+    RecordWriter,
     ResumableLoader,
     ResumableSampler,
     Schedule,
@@ -25,6 +27,7 @@ from shardmill.loaders import (
     TokenDocuments,
     TokenWindows,
 )
+from tests.formats.flips import damaged, file_of
 from tests.loaders.growing import plain, through_json
 from tests.loaders.mixing.test_schedule import by_source, source
 
@@ -124,6 +127,12 @@ class TestTokens:
     def test_a_source_of_unknown_length_is_refused(self):
         with pytest.raises(UsageError, match="how long the samples of 'a' are"):
             Schedule(SOURCES, [(99, {"a": 1})], unit="tokens")
+
+    def test_damaged_lengths_are_not_taken_for_unknown_ones(self, tmp_path):
+        with RecordWriter(tmp_path / "records") as writer:
+            writer.add_items([{"length": 3}])
+        with damaged(file_of(tmp_path / "records", "length")), pytest.raises(DamagedData):
+            Schedule({"a": Records(tmp_path / "records")}, [(99, {"a": 1})], unit="tokens")
 
 
 class TestOnce:
