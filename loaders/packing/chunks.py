@@ -5,6 +5,9 @@ that the chunks must be alike, which runs of neighbouring documents are not. The
 regions, and a chunk has an equal part of each. A sample of chunks shows how many packs one needs, and all get a few
 more than that. A chunk that still needs more has some documents cut to fill its gaps. No token is ever left out.
 
+Where a transform adds tokens, each document counts for its own and for those, so that many short ones cannot overfill
+a chunk.
+
 The public names `in_stretches` and `packs_in_a_stretch` refer to these chunks.
 """
 
@@ -17,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.base.arrays import Array, Lazy, expand_ranges, offsets_of
-from shardmill.base.errors import DataError
+from shardmill.base.errors import require
 from shardmill.base.threads import in_parallel
 from shardmill.loaders.datasets.tokens import TokenDocuments
 
@@ -26,6 +29,7 @@ _DOCUMENTS, _FEWEST_PACKS, _MOST_PACKS = 8192, 128, 512  # in a chunk, about
 _SAMPLED_CHUNKS = 64
 _CACHED_CHUNKS = 256
 _PACK_BITS = 20
+_MOST_RESERVED = 1 / 8  # of a pack, for each piece
 
 
 class Pieces(NamedTuple):
@@ -52,17 +56,28 @@ class Chunks(Lazy):
         """`reserve` is the room that each piece needs beyond its own tokens."""
         self._documents, self._capacity, self._tokens = documents, capacity, documents.tokens
         self._reserve, self._longest = reserve, capacity - reserve
-        packs = min(max(_DOCUMENTS * self._tokens // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
+        self._room = self._tokens + reserve * len(documents)  # that all the documents take, if none is split
+        packs = min(max(_DOCUMENTS * self._room // (len(documents) * capacity), _FEWEST_PACKS), _MOST_PACKS)
         self._most_cached = _CACHED_CHUNKS
-        self._count = max(self._tokens // (packs * capacity), 1)
+        self._count = max(self._room // (packs * capacity), 1)
         sample = sorted({self._count * number // _SAMPLED_CHUNKS for number in range(_SAMPLED_CHUNKS)})
         sampled = in_parallel(self._pieces, sample) if documents.cache else map(self._pieces, sample)
         needed = sorted(len(self._fitted(pieces)) for pieces in sampled)
         self.packs_each = needed[-1]
         if len(sample) < self._count:
-            # A region's last piece can reach almost a pack beyond it, and even then the tokens must have room.
-            room_for_any = -(-self._tokens // (self._count * capacity)) + _REGIONS + 1
-            self.packs_each = max(2 * needed[-1] - needed[len(needed) // 2] + 1, room_for_any)
+            self.packs_each = max(2 * needed[-1] - needed[len(needed) // 2] + 1, self._packs_for_any_chunk())
+
+    def _packs_for_any_chunk(self) -> int:
+        """The number of packs that holds any chunk, once its documents are cut to fill the gaps."""
+        require(
+            self._reserve <= self._capacity * _MOST_RESERVED,
+            f"So many documents are packed in chunks, where added_tokens may be an eighth of the capacity, and not "
+            f"{self._reserve:,} of {self._capacity:,}. Raise the capacity, or pass in_stretches=False.",
+        )
+        room = self._room * self._capacity // (self._count * self._longest)  # each piece of a long row has a reserve
+        filled = self._capacity - 2 * self._reserve  # one reserve's room can stay empty, and a cut takes another
+        overhang = _REGIONS * (self._capacity + self._reserve)  # a part's last piece reaches beyond it
+        return -(-(room + overhang) // filled) + 1
 
     def __len__(self) -> int:
         return self._count * self.packs_each
@@ -86,8 +101,8 @@ class Chunks(Lazy):
         """A chunk's pieces: those that begin in its part of any region."""
         ids, parts = self._documents.ids, _REGIONS * self._count
         own_parts = range(chunk, parts, self._count)  # one in each region
-        cuts = [(self._tokens * part // parts, self._tokens * (part + 1) // parts) for part in own_parts]
-        cuts = [(low, high) for low, high in cuts if low < high]
+        edges = np.array([self._room * edge // parts for part in own_parts for edge in (part, part + 1)])
+        cuts = [(low, high) for low, high in self._tokens_before(edges).reshape(-1, 2).tolist() if low < high]
         firsts, lasts = np.array([[ids.row_at(low), ids.row_at(high - 1)] for low, high in cuts]).T
         rows = expand_ranges(firsts, lasts + 1)
         lows, highs = np.repeat(cuts, lasts + 1 - firsts, axis=0).T  # of each row's part
@@ -95,6 +110,18 @@ class Chunks(Lazy):
         first_pieces = -(-np.maximum(lows - starts, 0) // self._longest)
         stop_pieces = -(-(np.minimum(highs, stops) - starts) // self._longest)
         return Pieces.of(rows, stops - starts, first_pieces, stop_pieces, self._longest)
+
+    def _tokens_before(self, places: Array) -> Array:
+        """The tokens before some places in a stream where each row has its reserve in front of it."""
+        if not self._reserve:
+            return places
+        ids = self._documents.ids
+        rows, beyond = np.zeros_like(places), np.full_like(places, len(self._documents))
+        while (beyond - rows > 1).any():  # a binary search for the rows that hold the places
+            middles = (rows + beyond) // 2
+            has_begun = ids.bounds(middles)[0] + self._reserve * middles <= places
+            rows, beyond = np.where(has_begun, middles, rows), np.where(has_begun, beyond, middles)
+        return np.asarray(np.maximum(places - self._reserve * (rows + 1), ids.bounds(rows)[0]))
 
     def _fitted(self, pieces: Pieces) -> list[list[int]]:
         return _best_fit((pieces.lengths + self._reserve).tolist(), self._capacity, self._originals(pieces))
@@ -122,11 +149,7 @@ class Chunks(Lazy):
         packs, surplus = packs[: self.packs_each], packs[self.packs_each :]
         unplaced = [piece for pack in surplus for piece in pack]
         cutter.fill_gaps(packs, unplaced, self._reserve)
-        if unplaced:
-            raise DataError(
-                "A chunk has so many more documents than the others that its packs lack room for their added_tokens. "
-                "Pass in_stretches=False to Packed."
-            )
+        assert not unplaced, "see _packs_for_any_chunk"
         packs += [[piece] for piece in cutter.halve_until(self.packs_each)]
         if cutter.has_cut_a_short_row:
             warnings.warn(

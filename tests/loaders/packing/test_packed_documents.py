@@ -87,6 +87,37 @@ def test_a_chunk_unlike_the_sample_has_documents_cut_and_says_so(counting, short
         assert len(sequences(packs)) > 8 * len(region)
 
 
+@pytest.mark.filterwarnings("ignore:A chunk of documents is so unlike")
+@pytest.mark.parametrize("seed", range(8))
+def test_every_chunk_has_room_for_a_transforms_tokens(counting, short_chunks, monkeypatch, seed):
+    monkeypatch.setattr(chunks, "_SAMPLED_CHUNKS", 1)
+    rng = random.Random(seed)
+    capacity = rng.choice([16, 40, 64])
+    added = rng.choice([1, capacity // 8])
+    longest = capacity - added
+    kinds = [longest, *rng.sample([2, longest // 2, longest + 1, 9 * longest + 1], 2), 1]
+    lengths = [length for length in kinds for _ in range(10 * capacity // length + 1)] * 8  # each chunk is of one kind
+    packs = Packed(
+        counting(lengths),
+        capacity,
+        transform=lambda ids, _: [*ids, *[2**29] * added],
+        added_tokens=added,
+        in_stretches=True,
+    )
+    assert len(packs) > 3 * packs.packs_in_a_stretch
+    served = [pack["input_ids"].numpy() for pack in packs]
+    assert 0 < min(map(len, served)) <= max(map(len, served)) <= capacity
+    ids = np.concatenate(served)
+    assert np.array_equal(np.sort(ids[ids != 2**29]), np.arange(sum(lengths)))
+    assert (ids == 2**29).sum() == added * sum(len(pack["cu_seqlens"]) - 1 for pack in packs)
+
+
+def test_chunks_refuse_at_once_a_transform_that_would_leave_them_half_empty(counting, short_chunks, monkeypatch):
+    monkeypatch.setattr(chunks, "_SAMPLED_CHUNKS", 1)
+    with pytest.raises(UsageError, match="an eighth of the capacity, and not 6 of 40"):
+        Packed(counting([7, 3] * 1000), 40, transform=lambda ids, _: ids, added_tokens=6, in_stretches=True)
+
+
 def test_opening_reads_only_a_sample_of_many_documents(counting, short_chunks, monkeypatch):
     monkeypatch.setattr(packing, "MOST_PACKED_AT_ONCE", 1000)
     read, pieces = [], chunks.Chunks._pieces

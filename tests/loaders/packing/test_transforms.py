@@ -1,7 +1,5 @@
 """`Packed` with a transform that adds tokens."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -119,14 +117,3 @@ def test_an_examples_labels_and_fields_come_from_the_transform(examples, tmp_pat
 def test_a_transform_that_breaks_its_word_is_refused(tokens, transform, message):
     with pytest.raises(UsageError, match=message):
         Packed(TokenDocuments(tokens), 40, transform=transform, added_tokens=3)[0]
-
-
-def test_a_chunk_without_room_for_the_added_tokens_is_refused(tokenize):
-    documents = TokenDocuments(tokenize([f"{n}" for n in range(200)]).path)
-    packs = Packed(documents, 40, transform=lambda ids, _: [PREFIX] * 9 + list(ids), added_tokens=9, in_stretches=True)
-    packs.size = packs._chunks.packs_each = documents.tokens // 40 + 9  # as if the sampled chunks had long documents
-    with pytest.raises(DataError, match="lack room for their added_tokens. Pass in_stretches=False"):
-        packs[0]
-    whole = Packed(documents, 40, transform=lambda ids, _: [PREFIX] * 9 + list(ids), added_tokens=9, in_stretches=False)
-    ids = Counter(id_ for pack in whole for id_ in pack["input_ids"].tolist())
-    assert ids == Counter([*np.concatenate(list(documents)).tolist(), *[PREFIX] * 9 * len(documents)])
