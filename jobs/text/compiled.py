@@ -166,3 +166,30 @@ def _hash_of_sources(module: Path) -> str:
 def get(array: Array, index: int) -> int:
     """An array's element, in a compiled loop. An unsigned index spares numba's test for a negative one."""
     return array[np.uint64(index)]  # type: ignore[no-any-return]
+
+
+class _Prefetch:
+    """Stands for a numba intrinsic, which is made on first use."""
+
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        from llvmlite import ir
+        from numba import types
+        from numba.core.registry import cpu_target
+        from numba.extending import intrinsic
+
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            pointer, number = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()), ir.IntType(32)
+            signature = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+            to_read, into_all_caches, as_data = number(0), number(3), number(1)
+            instruction = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
+            builder.call(instruction, [pointer, to_read, into_all_caches, as_data])
+            return context.get_dummy_value()
+
+        self._intrinsic = intrinsic(lambda _typing, address: (types.void(types.uintp), generate))
+        cpu_target.typing_context.refresh()
+        return cpu_target.typing_context.resolve_value_type(self._intrinsic)
+
+
+# In a compiled loop, has the processor load an address into its caches without waiting for it. Any address will do.
+prefetch = cast(Callable[[int], None], _Prefetch())

@@ -11,12 +11,9 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from shardmill.base.arrays import Array
-from shardmill.jobs.text.compiled import compiled, inlined
+from shardmill.jobs.text.compiled import compiled, inlined, prefetch
 
 _IS_SEPARATOR = np.isin(np.arange(256), list(b" \n\r\t\v\f\0"))
 _LABEL_PREFIX = np.frombuffer(b"__label__", np.uint8)
@@ -115,7 +112,7 @@ def probabilities(rows: Array, inputs: Array, outputs: Array) -> Array:
     for place in range(len(rows)):
         later_row = rows[min(place + _ROWS_AHEAD, len(rows) - 1)]
         for column in range(0, len(hidden) + _FLOATS_IN_A_CACHE_LINE - 1, _FLOATS_IN_A_CACHE_LINE):
-            _prefetch(inputs.ctypes.data + inputs.itemsize * (later_row * len(hidden) + column))
+            prefetch(inputs.ctypes.data + inputs.itemsize * (later_row * len(hidden) + column))
         _add_row(inputs, rows[place], hidden)
     share, highest, total = np.float32(1 / len(rows)), np.float32(-np.inf), np.float32(0)
     for label in range(len(outputs)):
@@ -134,20 +131,3 @@ def probabilities(rows: Array, inputs: Array, outputs: Array) -> Array:
 def _add_row(matrix: Array, row: int, sums: Array) -> None:
     for column in range(len(sums)):
         sums[column] += matrix[row, column]
-
-
-def _prefetch_instruction(_typing: Any, address: Any) -> Any:
-    """Have the processor load an address into its caches, without waiting for it. Any address will do."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        pointer, number = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()), ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
-        to_read, into_all_caches, as_data = number(0), number(3), number(1)
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
-        builder.call(prefetch, [pointer, to_read, into_all_caches, as_data])
-        return context.get_dummy_value()
-
-    return types.void(types.uintp), generate
-
-
-_prefetch = intrinsic(_prefetch_instruction)

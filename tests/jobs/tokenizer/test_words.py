@@ -188,7 +188,7 @@ def test_words_whose_keys_collide_are_still_told_apart():
             break
     texts = [(head.to_bytes(8, "little") + end).decode() for head, end in zip(heads, (bytes(8), tail), strict=True)]
     words.encode(texts, lambda data, offsets: engine.encode(["a"] * (len(offsets) - 1)))
-    assert len(set(words._store._table[::2].tolist()) - {0}) == 1
+    assert len(set(words._store._table[::4].tolist()) - {0}) == 1
     assert words._store.count == 2
 
 
