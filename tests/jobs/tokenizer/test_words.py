@@ -2,8 +2,10 @@
 
 import json
 import random
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -174,6 +176,28 @@ def test_the_cache_tells_long_and_similar_words_apart_and_forgets_when_it_is_ful
         words = ["a" * rng.randrange(20) + end for end in strings(rng, "1\x00e", 200, 4)]
         assert_exact(engine, [" ".join(rng.choices(words, k=rng.randrange(30))) for _ in range(30)])
         assert engine.fast._words._store.count <= 256
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cache_gives_each_word_its_ids_whether_or_not_they_fit_its_slot(monkeypatch, seed):
+    def ids_of(word):
+        return [2**32 - 1 - sum(word) * (place + 1) for place in range(sum(word) % 8)]
+
+    def encode_new(data, offsets):
+        ids = [ids_of(data[start:stop].tobytes()) for start, stop in pairwise(offsets)]
+        return np.array([id_ for own in ids for id_ in own], np.uint32), np.array(list(map(len, ids)))
+
+    monkeypatch.setattr(cache, "_FEWEST_SLOTS", 16)
+    monkeypatch.setattr(cache, "_MOST_SLOTS", 8192)
+    rng, boundaries = random.Random(seed), cache.Boundaries()
+    boundaries.allow(range(256), b" ")
+    words, known = cache.WordCache(boundaries), [f" {word}" for word in strings(rng, "ab\x00é", 300, 20)]
+    for _ in range(30):
+        texts = [rng.choices(known, k=rng.choice([0, 1, 2, 90])) for _ in range(rng.randrange(40))]
+        expected = [[id_ for word in text for id_ in ids_of(word.encode())] for text in texts]
+        ids, lengths = words.encode(list(map("".join, texts)), encode_new)
+        assert lengths.tolist() == list(map(len, expected))
+        assert ids.tolist() == [id_ for own in expected for id_ in own]
 
 
 def test_words_whose_keys_collide_are_still_told_apart():
