@@ -312,6 +312,7 @@ class _SelectedValues(Column):
         offsets = self.offset_list
         viewers, stored_offsets = self._stored.viewers, self._stored.offset_list
         views = []
+        low = high = 0  # the bounds of the stored shard that had the last row, and mostly has the next
         for start in starts:
             after = bisect_right(offsets, start)
             shard = self.segments[after - 1]
@@ -330,9 +331,11 @@ class _SelectedValues(Column):
                 end = ends[row]
                 count = (end if end < stop else stop) - at  # calling `min` is measurably slower
                 position = row_starts[row] + skipped  # in the stored column
-                number = bisect_right(stored_offsets, position) - 1  # a row lies in one shard
-                position -= stored_offsets[number]
-                views.append(viewers[number](position, position + count))
+                if not low <= position < high:  # a row lies in one shard
+                    number = bisect_right(stored_offsets, position) - 1
+                    low, high, view = stored_offsets[number], stored_offsets[number + 1], viewers[number]
+                position -= low
+                views.append(view(position, position + count))
                 at, row, skipped = at + count, row + 1, 0
         return np.frombuffer(bytearray().join(views), self.dtype).reshape(-1, length)
 
