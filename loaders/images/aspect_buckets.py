@@ -6,11 +6,10 @@ shuffles the batches of all. The worker that decodes an image finds its shape ag
 Where a bank has latents of several shapes, those decide the buckets too.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -23,7 +22,6 @@ from shardmill.loaders.images.tar_images import TarImages
 from shardmill.loaders.images.tar_samples import TarSamples
 from shardmill.loaders.images.targets import BankTargets
 from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
-from shardmill.loaders.orders.ranks import is_the_first_process
 from shardmill.loaders.orders.saved import Settings
 
 _READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10
@@ -41,7 +39,8 @@ class AspectBuckets(Buckets):
     `counts` has the images in each. A bucket that could not fill a global batch gives its images to its neighbours.
 
     With a bank whose vectors differ in shape, as latents from `embed --map` can, each batch has one shape of those. A
-    `TarSamples` with such a bank will do too, and decodes no image. Its `shapes` are those of the vectors.
+    `TarSamples` with such a bank will do too, and decodes no image. Its `shapes` are those of the vectors. A latent
+    cannot be resized, so a shape that is too rare to fill a batch is an error, unless `rare_shapes="drop"`.
     """
 
     def __init__(
@@ -51,6 +50,7 @@ class AspectBuckets(Buckets):
         pixels: int = 512 * 512,
         multiple_of: int = 64,
         max_ratio: float = 4,
+        rare_shapes: Literal["error", "drop"] = "error",
     ) -> None:
         latents = [each for each in getattr(images, "targets", {}).values() if getattr(each, "shapes_differ", False)]
         require(
@@ -59,7 +59,8 @@ class AspectBuckets(Buckets):
             f"{type(images).__name__}.",
         )
         require(batch_size > 0, "batch_size must be positive.")
-        self.images, self.batch_size = images, int(batch_size)
+        require(rare_shapes in ("error", "drop"), 'rare_shapes is "error" or "drop".')
+        self.images, self.batch_size, self._rare_shapes = images, int(batch_size), rare_shapes
         self._geometry = int(pixels), int(multiple_of), max_ratio
         self._image_shapes = shapes_near(*self._geometry)
         if isinstance(images, TarImages):
@@ -91,13 +92,8 @@ class AspectBuckets(Buckets):
         require(
             not getattr(dataset, "has_a_size", False), "AspectBuckets decide each image's size, so leave out size=."
         )
-        left_out = sum(count for count in self.counts if count < self.batch_size)
-        if left_out < len(self.images) and left_out and not options.evaluate and is_the_first_process():
-            warnings.warn(
-                f"{left_out:,} of {len(self.images):,} samples have latents of shapes that are too rare to fill a "
-                f"batch of {self.batch_size:,}, and are left out. Print the AspectBuckets to see them.",
-                stacklevel=2,
-            )
+        if not options.evaluate and self._rare_shapes == "error":
+            self._refuse_rare_shapes()
         return AspectOrder(self.resizing(dataset), options, self)
 
     def resizing(self, dataset: Any) -> Any:
@@ -105,7 +101,17 @@ class AspectBuckets(Buckets):
         return dataset.in_shapes(self._image_shapes) if isinstance(dataset, TarImages) else dataset
 
     def of_other_images(self, images: TarImages | TarSamples) -> "AspectBuckets":
-        return AspectBuckets(images, self.batch_size, *self._geometry)
+        return AspectBuckets(images, self.batch_size, *self._geometry, self._rare_shapes)
+
+    def _refuse_rare_shapes(self) -> None:
+        """Training drops each bucket's last partial batch, so no epoch would serve the samples of a smaller bucket."""
+        rare = [count for count in self.counts if count < self.batch_size]
+        if sum(rare) and len(self.images) >= self.batch_size:  # the loader has its own message for too few in all
+            raise DataError(
+                f"{sum(rare):,} of {len(self.images):,} samples have latents whose shapes are too rare to fill a batch "
+                f"of {self.batch_size:,}, so no epoch would serve them. Print the AspectBuckets to see those shapes. "
+                'Pass rare_shapes="drop" to leave them out, or compute the latents with a lower --max-ratio.'
+            )
 
     def _follow_the_banks(self, images: TarImages) -> None:
         """An image must get the crop of which `embed` has computed its latent."""

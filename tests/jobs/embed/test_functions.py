@@ -93,7 +93,7 @@ def test_a_trainer_on_latents_alone_needs_no_sizes_and_resumes_after_an_append(i
     assert len(list(resumed)) == 15
 
 
-def test_a_function_may_choose_the_shapes_itself_and_rare_ones_are_counted(index, tmp_path):
+def test_a_function_may_choose_the_shapes_itself_and_rare_ones_are_never_left_out_unasked(index, tmp_path):
     def by_number(batch):
         return [np.full(3 if int(key) < 24 else (2, 2), int(key)) for key in batch["__key__"]]
 
@@ -103,8 +103,10 @@ def test_a_function_may_choose_the_shapes_itself_and_rare_ones_are_counted(index
     shardmill.embed(index, map=by_number, name="e", **HERE)
     dataset = TarSamples(index, banks=["e"])
     assert (dataset[23]["e"].tolist(), dataset[24]["e"].tolist()) == ([23] * 3, [[24, 24]] * 2)
-    with pytest.warns(UserWarning, match="1 of 25 samples have latents of shapes that are too rare"):
-        assert len(list(ResumableLoader(dataset, AspectBuckets(dataset, 4)))) == 6
+    with pytest.raises(DataError, match="1 of 25 samples have latents whose shapes are too rare"):
+        ResumableLoader(dataset, AspectBuckets(dataset, 4))
+    assert len(list(ResumableLoader(dataset, AspectBuckets(dataset, 4, rare_shapes="drop")))) == 6
+    assert len(list(ResumableLoader(dataset, AspectBuckets(dataset, 4), evaluate=True))) == 7
 
 
 def test_every_sample_without_a_vector_is_counted(index_of):
