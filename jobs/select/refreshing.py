@@ -21,7 +21,7 @@ from shardmill.base.errors import DamagedData, DataError, UsageError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Selection
 from shardmill.formats.dataset.manifest import VERSION, Manifest
-from shardmill.formats.rows.evidence import DuplicateFacts, marks_in, open_partner
+from shardmill.formats.rows.evidence import open_partner, partners_of
 from shardmill.formats.rows.splits import has_only_grown
 from shardmill.jobs.frame.build import Build, NothingToStore
 
@@ -101,8 +101,7 @@ def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Attach
 
 def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> Iterator[str]:
     """A remark for each selection elsewhere whose stand-ins this commit outdates. The job may not change those."""
-    urls = {part.url for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts if part.url}
-    for url in sorted(urls - pending.keys()):
+    for url in sorted(partners_of(dataset).keys() - pending.keys()):
         partner = open_partner(dataset, url)
         for name, selection in partner.manifest.selections.items() if partner else ():
             uses = selection.uses_elsewhere.get(dataset.folder.url, {})

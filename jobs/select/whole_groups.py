@@ -9,7 +9,7 @@ all its fields, which tell nothing of copies. So once `dedup` has found the grou
   In a dataset that `dedup` has compared with this one, the selection of the same name is kept out too.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,7 @@ from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.rows.attributes import rows_covered
 from shardmill.formats.rows.evidence import DUPLICATE, DuplicateFacts, facts_of, marks_in, open_partner, read_matches
 from shardmill.formats.rows.splits import Split
-from shardmill.jobs.attach.held_out import excluded_by_rule, excluded_with_copies, in_selections
+from shardmill.jobs.attach.held_out import excluded_by_rule, in_selections
 from shardmill.jobs.frame.build import Build
 from shardmill.jobs.frame.shuffle import RowRange, Shuffled, shuffle
 from shardmill.jobs.frame.stage import Receipt
@@ -34,22 +34,6 @@ from shardmill.storage.ranges import coalesce
 _MEMBER = np.dtype([("kept", "<i8"), ("row", "<i8"), ("is_held", "?")])
 _ROW = np.dtype([("row", "<i8")])
 _ROWS_WORTH_SKIPPING, _ELSEWHERE = 256, -1
-
-
-def made_before_it_elsewhere(dataset: Dataset, name: str) -> Iterator[str]:
-    """After a selection has got new rows: a remark on each one in a compared dataset that keeps that name out."""
-    if dataset.manifest.traits.has_ids:
-        return
-    urls = {part.url for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts if part.url}
-    for url in sorted(urls):
-        if (other := open_partner(dataset, url)) is None:
-            continue
-        for own, selection in other.manifest.selections.items():
-            if name in excluded_with_copies(other, own):
-                yield (
-                    f"The selection {own!r} of {url} may hold copies of these rows. Run its command again to leave "
-                    f"them out. It is from {selection.made_from}"
-                )
 
 
 def marks_to_follow(dataset: Dataset, rule: SelectionRule, made_later: Collection[str]) -> tuple[str, ...]:

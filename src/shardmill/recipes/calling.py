@@ -52,8 +52,8 @@ class Caller:
         """Call a step's function, with these flags and the run's `--quiet`."""
         if self.options.quiet and hasattr(step.options, "quiet"):
             flags["quiet"] = True
-        place, urls = self.steps.index(step), {*step.datasets, *step.inputs}
-        before, ahead = (_names_made_by(steps, urls) for steps in (self.steps[:place], self.steps[place:]))
+        place = self.steps.index(step)
+        before, ahead = _names_made_by(self.steps[:place]), _names_made_by(self.steps[place:])
         with InARecipe(before, ahead, self.options.overwrite).running():
             return step.function(**vars(dataclasses.replace(step.options, **flags)))
 
@@ -99,11 +99,11 @@ class Caller:
         return next((each for each in after if each.makes_rows and has_been_run(each, dataset)), None)
 
 
-def _names_made_by(steps: Iterable[Step], urls: set[str]) -> dict[str, set[str]]:
-    """The attachments that some steps make, in those of these datasets that they write to."""
+def _names_made_by(steps: Iterable[Step]) -> dict[str, set[str]]:
+    """The attachments that some steps make, by the URLs of their datasets."""
     names = defaultdict[str, set[str]](set)
     for step in steps:
-        for url in urls.intersection(step.datasets):
+        for url in step.datasets:
             dataset = open_if_there(url) if "map" in step.recorded else None
             names[url] |= names_made(step, dataset.manifest if dataset else None)
     return dict(names)

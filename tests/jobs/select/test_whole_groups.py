@@ -1,5 +1,7 @@
 """A held-out selection never separates a group of copies, among samples and among records."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -93,17 +95,32 @@ def test_records_with_one_prompt_stay_together(tmp_path, small_stages):
 def test_a_picture_that_one_index_holds_out_stays_out_of_the_other(tmp_path, small_stages):
     paths = [index_images(tmp_path, images(range(12), quality), f"q{quality}") for quality in (90, 80, 70)]
     shardmill.dedup(paths, **HERE)
-    for picture, path in enumerate(paths):
-        key = TarSamples(path).attribute("key")[picture]
-        summary = shardmill.select(path, name="held", where=f"key = '{key}'", **HERE)
-        assert str(summary).count("may hold copies of these rows") == picture
-        shardmill.select(path, name="rest", where="not held", **HERE)
-        assert rows_of(path, "rest").tolist() == list(range(picture + 1, 12))
-    with pytest.raises(DataError, match="may only grow"):
-        shardmill.select(paths[0], name="rest", where="not held", **HERE)
+    first_keys = [TarSamples(path).attribute("key")[picture] for picture, path in enumerate(paths)]
+    hold_out(paths[0], where=f"key = '{first_keys[0]}'")
+    with pytest.raises(DataError, match=f"'rest' of {paths[0]} keeps 'held' out with all copies"):
+        hold_out(paths[1], where=f"key = '{first_keys[1]}'")
+    assert not shardmill.info(paths[1]).selections
+    shardmill.prune(paths[0], "rest")
+    for path, key in zip(paths, first_keys, strict=True):
+        shardmill.select(path, name="held", where=f"key = '{key}'", **HERE)
     for path in paths:
-        shardmill.select(path, name="rest", where="not held", overwrite=True, **HERE)
+        shardmill.select(path, name="rest", where="not held", **HERE)
         assert rows_of(path, "rest").tolist() == list(range(3, 12))
+
+
+def test_a_recipe_mends_the_rest_of_another_dataset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = [f"records {name}-rows --out {name}" for name in "ab"] + ["dedup a b"]
+    steps += [f"select {name} --name held --where \"source like '%test.jsonl'\"" for name in "ab"]
+    steps += [f"select {name} --name rest --where 'not held'" for name in "ab"]
+    (tmp_path / "recipe.yaml").write_text(json.dumps({"steps": steps}))
+    files = {"a-rows/0": "pqr", "a-rows/1-test": "s", "b-rows/0": "pqt", "b-rows/1-test": "u", "b-rows/2-test": "q"}
+    for number, (name, texts) in enumerate(files.items()):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in texts])
+        if number >= 3:
+            shardmill.run("recipe.yaml", **HERE)
+            assert "".join(row["text"] for row in Records("a", "rest")) == ("pqr" if number == 3 else "pr")
 
 
 @pytest.mark.parametrize("order", [("dedup", "select"), ("select", "dedup")])

@@ -123,6 +123,12 @@ def marks_in(dataset: Dataset, kind: type[Facts]) -> dict[str, Facts]:
     return {name: facts for name in dataset.manifest.attributes if (facts := facts_of(dataset, name, kind))}
 
 
+def partners_of(dataset: Dataset) -> dict[str, Part]:
+    """By its URL, a part of each other dataset that `dedup` has compared this one with."""
+    parts = (part for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts)
+    return {part.url: part for part in parts if part.url}
+
+
 def faulty_marks(dataset: Dataset, name: str) -> str | None:
     """What is wrong with marks that format version 2 stored. None for any other attribute."""
     attribute = dataset.manifest.attributes.get(name)
@@ -146,8 +152,7 @@ def outdated_attributes(dataset: Dataset, names: Iterable[str]) -> Iterator[str]
 
 def changed_partners(dataset: Dataset) -> Iterator[str]:
     """A remark for each dataset that has grown, changed or gone since `dedup` compared this one with it."""
-    parts = [part for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts]
-    for url, part in {part.url: part for part in parts if part.url}.items():
+    for url, part in partners_of(dataset).items():
         if is_local(url) or not dataset.folder.is_local:  # a pulled copy must not need the bucket
             try:
                 if part.open(dataset).manifest.fingerprint != part.fingerprint:
