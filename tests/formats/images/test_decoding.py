@@ -214,3 +214,19 @@ def test_the_quick_look_at_damaged_headers_misses_no_orientation_that_pillow_see
                 except (OSError, SyntaxError, struct.error):
                     continue
                 assert found not in range(2, 9)
+
+
+def test_a_thumbnail_has_the_same_pixels_by_the_fast_path_and_by_pillow(monkeypatch):
+    rng = np.random.default_rng(0)
+    jpegs = []
+    for height, width in rng.integers(20, 700, (30, 2)):
+        noise = Image.fromarray(rng.integers(256, size=(height // 4, width // 4, 3), dtype=np.uint8))
+        noise.resize((width, height)).save(file := io.BytesIO(), "JPEG", subsampling=int(width % 3))
+        jpegs.append(file.getvalue())
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", None)
+        fast = [Decoding().shrink(jpeg, (32, 24), 2) for jpeg in jpegs]
+    monkeypatch.setattr(Decoding, "_by_the_fast_path", lambda *_: None)
+    for jpeg, (thumbnail, size) in zip(jpegs, fast, strict=True):
+        expected, expected_size = Decoding().shrink(jpeg, (32, 24), 2)
+        assert (thumbnail.tobytes(), size) == (expected.tobytes(), expected_size)

@@ -51,6 +51,12 @@ class Measures(NamedTuple):
     is_sideways: bool  # whether applying the orientation swaps the two
 
 
+class _ScaledJpeg(NamedTuple):
+    pixels: Array  # RGBX, of shape (height, width, 4)
+    full_size: Size
+    scale: int  # by which each side was divided
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     """Decodes images with one set of options. A bad image raises `BadImage`."""
@@ -74,9 +80,8 @@ class Decoding:
 
     def decode_to_array(self, data: bytes, min_size: Size) -> Array:
         """The pixels that `decode` gives, as an RGBX array of shape (height, width, 4), by the fast path if it can."""
-        if data.startswith(_JPEG_START) and not (self.upright and _needs_transposing(data)):
-            with contextlib.suppress(ValueError):  # Pillow has the last word on a flawed or unusual file
-                return _decode_ordinary_jpeg(data, min_size)
+        if jpeg := self._by_the_fast_path(data, min_size):
+            return jpeg.pixels
         rgb = self.decode(data, min_size)
         return np.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), np.uint8).reshape(rgb.height, rgb.width, 4)
 
@@ -87,6 +92,10 @@ class Decoding:
         may stand for fewer pixels than the others. That is allowed for, so that the thumbnails of two encodings of one
         picture can be compared pixel by pixel.
         """
+        if jpeg := self._by_the_fast_path(data, (oversampling * size[0], oversampling * size[1])):
+            scaled = Image.frombuffer("RGBX", jpeg.pixels.shape[1::-1], jpeg.pixels, "raw", "RGBX", 0, 1)
+            whole = (0, 0, jpeg.full_size[0] / jpeg.scale, jpeg.full_size[1] / jpeg.scale)
+            return scaled.resize(size, Image.Resampling.BILINEAR, whole).convert("RGB"), jpeg.full_size
         with _opened(data) as image:
             is_sideways = self.upright and image.format in _JPEG_FORMATS and _orientation_of(image) in _SIDEWAYS
             full, (width, height) = image.size, size[::-1] if is_sideways else size
@@ -99,6 +108,12 @@ class Decoding:
                 return thumbnail, full[::-1] if is_sideways else full
         rgb = self.decode(data)
         return rgb.resize(size, Image.Resampling.BILINEAR), rgb.size
+
+    def _by_the_fast_path(self, data: bytes, min_size: Size) -> _ScaledJpeg | None:
+        if data.startswith(_JPEG_START) and not (self.upright and _needs_transposing(data)):
+            with contextlib.suppress(ValueError):  # Pillow has the last word on a flawed or unusual file
+                return _decode_ordinary_jpeg(data, min_size)
+        return None
 
     def _load(self, image: ImageFile.ImageFile) -> None:
         try:
@@ -186,7 +201,7 @@ def _to_8_bits(image: Image.Image) -> Array:
     )
 
 
-def _decode_ordinary_jpeg(data: bytes, min_size: Size) -> Array:
+def _decode_ordinary_jpeg(data: bytes, min_size: Size) -> _ScaledJpeg:
     """Decode with simplejpeg, at the scale that Pillow would choose. Raises `ValueError` where Pillow should decide.
 
     Both use libjpeg-turbo, and simplejpeg does less work around it.
@@ -196,8 +211,8 @@ def _decode_ordinary_jpeg(data: bytes, min_size: Size) -> Array:
     if colours != "YCbCr" or is_tiny or width * height > (Image.MAX_IMAGE_PIXELS or math.inf):
         raise ValueError("it is no ordinary JPEG")
     scale = next((scale for scale in (8, 4, 2) if width // min_size[0] >= scale and height // min_size[1] >= scale), 1)
-    width, height = -(-width // scale), -(-height // scale)
-    return np.asarray(simplejpeg.decode_jpeg(data, "RGBX", min_width=width, min_height=height))
+    pixels = simplejpeg.decode_jpeg(data, "RGBX", min_width=-(-width // scale), min_height=-(-height // scale))
+    return _ScaledJpeg(pixels, (width, height), scale)
 
 
 def _needs_transposing(jpeg: bytes) -> bool:
