@@ -252,7 +252,8 @@ def test_gcs(configure, is_anonymous):
 
     fsspec.register_implementation("gs", GCSFileSystem, clobber=True)
     with serving(blob := Blob()) as endpoint:
-        options = {"token": "anon"} if is_anonymous else {"token": Credentials("ya29"), "requester_pays": "payer"}
+        token = Credentials("ya29", expiry=datetime.datetime.max)  # gcsfs 2025.3 renews one that has no expiry
+        options = {"token": "anon"} if is_anonymous else {"token": token, "requester_pays": "payer"}
         configure("gs", endpoint_url=endpoint, project="mill", **options)
         request = read_until_it_changes(blob, f"gs://bucket/{KEY}")
     sent = request.headers.get("Authorization"), request.headers.get("x-goog-user-project")
