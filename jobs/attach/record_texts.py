@@ -4,7 +4,8 @@ The field holds text, or a list of messages, as prompts for reinforcement learni
 all that follows it count as an example's trained part does. What comes before is the *context*, and counts as an
 example's prompt. So rows are not alike merely because they share a system prompt or few-shot examples.
 
-A message's text is all that it says: its content, its reasoning, and its calls with their arguments.
+A message's text is all that it says: its content, its reasoning, and its calls with their arguments. Two records with
+an image or a sound are not known to be alike by their text, so those have no parts to compare, but can be searched.
 """
 
 import re
@@ -15,20 +16,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.base.arrays import Array, offsets_of, pack_bytes
-from shardmill.base.errors import DataError, listing
+from shardmill.base.errors import listing
 from shardmill.formats.dataset import Dataset
+from shardmill.jobs.attach.text_processor import field_of_each
 from shardmill.jobs.frame.build import NothingToStore
 from shardmill.jobs.frame.findings import Finding
 from shardmill.jobs.frame.shuffle import RowRange
-from shardmill.jobs.inputs.rows import Unreadable, find_field
 from shardmill.jobs.stored.reader import RecordRows
 from shardmill.jobs.stored.rows import RowReader
 from shardmill.jobs.stored.tokens import Chunk, RowPart, TokenReader
 from shardmill.jobs.text.words import Words
 
-WITHOUT_TEXT = "without_text"  # a finding
+WITHOUT_TEXT, WITH_MEDIA = "without_text", "with_media"  # findings
 _SYSTEM_ROLES, _USER_ROLES = ("system", "developer"), ("user", "human", "")
 _NOT_SAID = {"role", "from", "type", "id", "call_id", "tool_call_id", "tool_use_id", "weight", "loss"}  # of a message
+_ARGUMENTS = ("arguments", "input")  # of a call
 _MEDIA = re.compile("image|audio|video|file|document")  # in a part's type
 
 
@@ -54,7 +56,12 @@ class RecordTexts(RecordRows):
         if part == "all":  # without roles, which would interrupt a test item of several turns
             return ["\n\n".join(message.text for message in row) for row in self._messages]
         halves = (_context_and_rest(row)[part == "trained"] for row in self._messages)
-        return ["\n\n".join(message.with_its_role for message in half) for half in halves]
+        texts = ("\n\n".join(message.with_its_role for message in half) for half in halves)
+        return ["" if has_media else text for text, has_media in zip(texts, self.has_media, strict=True)]
+
+    @cached_property
+    def has_media(self) -> Array:
+        return np.array(list(map(_has_media, self._values)), bool)
 
     def words(self, strict: bool, part: RowPart = "all") -> Iterator[Chunk]:
         """The rows' normalized words. The bytes of the texts stand in for ids."""
@@ -67,13 +74,11 @@ class RecordTexts(RecordRows):
 
     @cached_property
     def _messages(self) -> list[list[_Message]]:
-        messages = []
-        for number, record in zip(self.numbers.tolist(), self.records, strict=True):
-            try:
-                messages.append(list(_messages_in(find_field(record, self.reader.field))))
-            except Unreadable as error:
-                raise DataError(f"{self.reader.place_of(number)}: {error}.") from None
-        return messages
+        return [list(_messages_in(value)) for value in self._values]
+
+    @cached_property
+    def _values(self) -> list[Any]:
+        return field_of_each(self, self.reader.field)
 
 
 class RecordTextReader(RowReader[RecordTexts]):
@@ -123,22 +128,28 @@ def _messages_in(value: Any) -> Iterator[_Message]:
         yield _Message(str(role), text)
 
 
-def _said_in(value: Any, is_an_argument: bool = False) -> Iterator[str]:
-    """The texts and numbers in a message or in a part of one, and the names of a call's arguments.
+def _has_media(value: Any) -> bool:
+    """Whether a message, or a list of them, has a part such as an image or a sound."""
+    if isinstance(value, dict):
+        return _is_a_medium(value) or any(_has_media(each) for name, each in value.items() if name not in _ARGUMENTS)
+    return isinstance(value, list | tuple) and any(map(_has_media, value))
 
-    A message with an image or a sound is not known by its text alone, so it raises.
-    """
+
+def _is_a_medium(part: dict[Any, Any]) -> bool:
+    return bool(_MEDIA.search(str(part.get("type"))))
+
+
+def _said_in(value: Any, is_an_argument: bool = False) -> Iterator[str]:
+    """The texts and numbers in a message or in a part of one, and the names of a call's arguments."""
     if isinstance(value, list | tuple):
         for member in value:
             yield from _said_in(member, is_an_argument)
     elif isinstance(value, dict):
-        if not is_an_argument and _MEDIA.search(str(value.get("type"))):
-            raise Unreadable(
-                f"a message has a part of the type {value['type']!r:.40}, which cannot be compared as text"
-            )
+        if not is_an_argument and _is_a_medium(value):
+            return
         for name in sorted(value, key=str):
             if value[name] is not None and (is_an_argument or name not in _NOT_SAID):
                 yield from [str(name)] * is_an_argument
-                yield from _said_in(value[name], is_an_argument or name in ("arguments", "input"))
+                yield from _said_in(value[name], is_an_argument or name in _ARGUMENTS)
     elif value is not None and (text := str(value)):
         yield text

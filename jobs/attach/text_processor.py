@@ -37,6 +37,17 @@ _READ, _WITHOUT_TEXT = "/read", "/without text"  # findings
 LONGEST_ROW = 1 << 25
 
 
+def field_of_each(rows: RecordRows, field: str) -> list[Any]:
+    """The value of a field, which may be nested, in each of some records. None where a record lacks it."""
+    values = []
+    for number, record in zip(rows.numbers.tolist(), rows.records, strict=True):
+        try:
+            values.append(find_field(record, field))
+        except Unreadable as error:
+            raise DataError(f"{rows.reader.place_of(number)}: {error}.") from None
+    return values
+
+
 @dataclass(frozen=True)
 class Texts:
     """Which rows a processor reads, and which text of each."""
@@ -72,18 +83,18 @@ class Texts:
         if not isinstance(rows, RecordRows):
             part = _PARTS[rows.reader.dataset.manifest.kind][self.field]
             return rows.text_of(part), np.ones(len(rows), bool)  # type: ignore[attr-defined]
-        values = []
-        for number, record in zip(rows.numbers.tolist(), rows.records, strict=True):
-            try:
-                values.append(find_field(record, self.field))
-            except Unreadable as error:
-                raise DataError(f"{rows.reader.place_of(number)}: {error}.") from None
+        values = field_of_each(rows, self.field)
         has_text = np.array([isinstance(value, str) for value in values], bool)
         return list(compress(values, has_text)), has_text
 
     def lacking_in(self, reader: RowReader[Any], which: str) -> NothingToStore:
         """The error for records of which none has the field. `which` is the subject of its sentence."""
         [record] = next(reader.batches(RowRange(0, 1, 0))).records
+        if isinstance(find_field(record, self.field), list):
+            return NothingToStore(
+                f"{which} has text in {self.field!r}, where the first one has a list. For messages, store the text to "
+                "read in a field of its own with `records --map`, or make examples of them with `sft`."
+            )
         fields = f" The first one has {listing(list(map(str, record)), 30)}." if isinstance(record, dict) else ""
         return NothingToStore(f"{which} has text in {self.field!r}.{fields} Name a field with --text-field.")
 

@@ -10,7 +10,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.manifest import AS_RUN
 from shardmill.formats.table import Schema
 from shardmill.jobs.attach.processor import BatchProcessor, Findings
-from shardmill.jobs.attach.record_texts import WITHOUT_TEXT, RecordTextReader, text_reader
+from shardmill.jobs.attach.record_texts import WITH_MEDIA, WITHOUT_TEXT, RecordTextReader, text_reader
 from shardmill.jobs.dedup import signatures
 from shardmill.jobs.dedup.method import Method
 from shardmill.jobs.dedup.minhash import Banding
@@ -107,6 +107,8 @@ class ByText(Method):
                 f"{dataset.manifest.traits.rows_name}. Those are marked only as near duplicates, and only if it has "
                 "lost little."
             )
+        if count := findings[WITH_MEDIA].count:
+            yield f"Not compared, since a message has an image or a sound: {count:,} records of {dataset.folder.url}."
         if lacking := findings[WITHOUT_TEXT]:
             yield RecordTextReader(dataset, "train", self._field).remark_on(lacking)
 

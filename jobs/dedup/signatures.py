@@ -23,7 +23,7 @@ from shardmill.formats.rows.pairs import PARTS
 from shardmill.formats.table import Field, Schema
 from shardmill.formats.tars.lookup import KEY_HASH
 from shardmill.jobs.attach.processor import BatchProcessor, Result
-from shardmill.jobs.attach.record_texts import WITHOUT_TEXT, RecordTexts
+from shardmill.jobs.attach.record_texts import WITH_MEDIA, WITHOUT_TEXT, RecordTexts
 from shardmill.jobs.dedup import minhash
 from shardmill.jobs.dedup.method import NO_HASH, SIGNATURES
 from shardmill.jobs.dedup.minhash import BINS, LONG_BINS, MinHashes
@@ -73,9 +73,11 @@ class ComputeSignatures(BatchProcessor):
 
     def __call__(self, rows: Texts) -> Result:
         if isinstance(rows, RecordTexts):
-            finding, unknown = WITHOUT_TEXT, (~rows.has_text("trained")).astype(int)
+            unknown = (~rows.has_text("trained")).astype(int)
+            kinds = {WITH_MEDIA: rows.has_media, WITHOUT_TEXT: (unknown > 0) & ~rows.has_media}
         else:
-            finding, unknown = WITH_UNKNOWN_TOKENS, rows.count_unknown_tokens()
+            unknown = rows.count_unknown_tokens()
+            kinds = {WITH_UNKNOWN_TOKENS: unknown > 0}
         columns = {}
         if self.exact:
             hashes = self._hash_texts(rows)
@@ -85,7 +87,8 @@ class ComputeSignatures(BatchProcessor):
             signatures["words"][unknown * _WORDS_FOR_EACH_UNKNOWN > signatures["words"]] = 0
             columns["minhash"] = signatures.view(np.uint8)
         columns["content_hash"] = np.where(unknown > 0, NO_HASH, hashes.view(KEY_HASH.dtype))
-        return Result(tables={SIGNATURES: columns}, findings={finding: Finding.of(rows.numbers[unknown > 0])})
+        findings = {name: Finding.of(rows.numbers[own]) for name, own in kinds.items()}
+        return Result(tables={SIGNATURES: columns}, findings=findings)
 
     def _hash_texts(self, rows: Texts) -> Array:
         """Each row's content hash under `--exact`. Examples are the same only if they also train the same text."""

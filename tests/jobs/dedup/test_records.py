@@ -78,12 +78,22 @@ def test_records_without_the_text_are_counted_and_are_no_copies(tmp_path):
         shardmill.dedup(path, text_field="id", **HERE)
 
 
-def test_a_prompt_with_an_image_is_not_taken_for_its_text(tmp_path):
-    prompts = [
-        chat([{"type": "image", "image": f"{n}.png"}, {"type": "text", "text": "What is this?"}]) for n in range(2)
-    ]
-    with pytest.raises(DataError, match="line 1: a message has a part of the type 'image'"):
-        shardmill.dedup(store(tmp_path, prompts), text_field="prompt", **HERE)
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_prompt_with_an_image_is_no_copy_by_its_text_but_is_searched(tmp_path, exact):
+    question = "Which of these two mills has the larger wheel?"
+    prompts = [chat([{"type": "image"}, {"type": "text", "text": question}])] * 2 + [chat(question)] * 2 + [chat("Hm?")]
+    path = store(tmp_path, prompts)
+    summary = shardmill.dedup(path, text_field="prompt", exact=exact, **HERE)
+    assert marked(path) == [3]
+    assert "a message has an image or a sound: 2 records" in str(summary)
+    items = write_rows(tmp_path / "items.jsonl", [{"question": question}])
+    shardmill.decontaminate(path, text_field="prompt", against=items, **HERE)
+    assert marked(path, "contaminated") == [0, 1, 2, 3]
+
+
+def test_commands_that_read_plain_text_say_what_to_do_with_messages(tmp_path):
+    with pytest.raises(DataError, match="where the first one has a list. For messages"):
+        shardmill.embed(store(tmp_path, [chat("Hm?")]), map=len, text_field="prompt", name="e", **HERE)
 
 
 def test_a_text_field_is_only_for_records(tokenize, tmp_path):
