@@ -128,7 +128,7 @@ class Summary:
 
     def _duplicate_keys_line(self) -> Iterator[Line]:
         if self.duplicate_keys or (self._traits.is_index and not self.changes):
-            yield "duplicates", f"{self.duplicate_keys:,} keys belong to several samples"
+            yield "shared keys", f"{self.duplicate_keys:,} keys belong to several samples"
 
     def _attachment_lines(self, names: list[str]) -> Iterator[Line]:
         from shardmill.formats.rows.signals import STATISTICS  # it imports NumPy, which --help must not wait for
