@@ -175,7 +175,7 @@ def test_a_missing_file_is_a_rows_fault_only_if_the_row_names_it_and_its_folder_
 def test_an_image_is_not_called_bad_for_want_of_memory(tmp_path, format, options):
     from PIL import Image
 
-    if format == "WEBP" and Image.__version__.startswith("11.0."):
+    if format == "WEBP" and Image.__version__.startswith("11."):
         pytest.skip("this Pillow can crash for want of memory, and a crashed worker is never taken for a bad image")
     Image.new("RGB", (4000, 4000)).save(tmp_path / "image", format, **options)
     code = """
