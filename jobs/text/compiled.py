@@ -101,7 +101,7 @@ class _Cache:
         from numba.core import compiler
 
         context.refresh()
-        for path in self._paths(signature, context.codegen()):
+        for path in self._paths(signature, context.codegen(), to_write=False):
             with contextlib.suppress(OSError):
                 content = path.read_bytes()
                 digest, data = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
@@ -115,7 +115,7 @@ class _Cache:
         if result.library.has_dynamic_globals:  # the code holds addresses of this process
             return
         data = serialize.dumps(result._reduce())
-        for path in self._paths(signature, result.codegen):
+        for path in self._paths(signature, result.codegen, to_write=True):
             unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,16 +126,16 @@ class _Cache:
                 with contextlib.suppress(OSError):
                     unfinished.unlink()
 
-    def _paths(self, signature: Any, codegen: Any) -> Iterator[Path]:
+    def _paths(self, signature: Any, codegen: Any, to_write: bool) -> Iterator[Path]:
         import numba
 
         tools = numba.__version__, sys.implementation.cache_tag, numba.config.BOUNDSCHECK
         key = repr([self._identity, str(signature), codegen.magic_tuple(), tools])  # the tuple names the processor
         name = f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.nbc"
-        return (folder / name for folder in _folders(self._source))
+        return (folder / name for folder in _folders(self._source, to_write))
 
 
-def _folders(source: Path) -> Iterator[Path]:
+def _folders(source: Path, to_write: bool) -> Iterator[Path]:
     """The folders that may hold the machine code of a module, the best first."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen, "shardmill")
@@ -144,7 +144,9 @@ def _folders(source: Path) -> Iterator[Path]:
     if os.path.isabs(of_the_user := os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")):
         yield Path(of_the_user, "numba", "shardmill")
     with contextlib.suppress(OSError):
-        (temporary := Path(tempfile.gettempdir(), f"shardmill-numba-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+        temporary = Path(tempfile.gettempdir(), f"shardmill-numba-{os.getuid()}")
+        if to_write:
+            temporary.mkdir(0o700, exist_ok=True)
         found = temporary.lstat()  # what is loaded from it runs, so nobody else may be able to write there
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o022:
             yield temporary

@@ -53,6 +53,7 @@ def run(function, number=1):
 def test_a_writable_install_keeps_its_code_to_itself(installed, tmp_path):
     assert [run(installed("site")) for _ in range(2)] == [(2, False), (2, True)]
     assert not (tmp_path / "home").exists()
+    assert os.listdir(tmp_path / "tmp") == []
 
 
 @pytest.mark.parametrize("has_a_home", [True, False])
