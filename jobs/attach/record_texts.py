@@ -53,6 +53,11 @@ class RecordTexts(RecordRows):
         return np.array([bool(text) for text in self.text_of(part)], bool)
 
     def text_of(self, part: RowPart) -> list[str]:
+        if part not in self._texts:
+            self._texts[part] = self._join_messages(part)
+        return self._texts[part]
+
+    def _join_messages(self, part: RowPart) -> list[str]:
         if part == "all":  # without roles, which would interrupt a test item of several turns
             return ["\n\n".join(message.text for message in row) for row in self._messages]
         halves = (_context_and_rest(row)[part == "trained"] for row in self._messages)
@@ -71,6 +76,10 @@ class RecordTexts(RecordRows):
 
     def hash_text(self, new_hasher: Callable[[bytes], Any], part: RowPart = "all") -> list[Any]:
         return [new_hasher(text.encode()) for text in self.text_of(part)]
+
+    @cached_property
+    def _texts(self) -> dict[RowPart, list[str]]:
+        return {}
 
     @cached_property
     def _messages(self) -> list[list[_Message]]:

@@ -15,7 +15,7 @@ from shardmill.formats.rows.funnel import Removed, examples_among
 from shardmill.jobs.frame.shuffle import RowRange, Shuffled
 from shardmill.jobs.select.criteria import Criteria
 from shardmill.jobs.select.stand_ins import StandIns
-from shardmill.jobs.select.whole_groups import WholeGroups
+from shardmill.jobs.select.whole_groups import WholeGroups, are_listed
 from shardmill.jobs.sql.condition import FALSE, NULL, Condition
 from shardmill.jobs.sql.expression import Path, RowExpression
 from shardmill.jobs.sql.number import Repeats
@@ -81,11 +81,8 @@ class RowsToChoose:
         if criteria.condition:
             self._apply_condition(funnel, criteria.condition, criteria.terms if term_by_term else [criteria.condition])
         if self.near_held_out:
-            is_a_copy = np.zeros(len(funnel.copies), bool)
-            for rows in self.near_held_out:
-                is_a_copy[rows.read_rows(self.unit.start, self.unit.stop)["row"] - self.unit.start] = True
             step = f"a copy in {' or '.join(self.whole_groups.held_out)}"
-            funnel.dropped[COPY_OF_HELD_OUT] = funnel.remove(step, is_a_copy)
+            funnel.dropped[COPY_OF_HELD_OUT] = funnel.remove(step, are_listed(self.near_held_out, self.unit))
         if rule.fraction < 1:
             is_outside = ~in_share(
                 self.whole_groups.hashes(self._hashes, self.unit), rule.fraction, "fraction", *criteria.seeds

@@ -9,13 +9,10 @@ from shardmill.formats.rows.evidence import (
     changed_elsewhere,
     changed_partners,
     faulty_marks,
-    open_partner,
     outdated_attributes,
-    partners_of,
 )
 from shardmill.jobs.attach.attaching import claim, dataset_to_attach_to
 from shardmill.jobs.attach.earlier_versions import options_of_rule, rule_of
-from shardmill.jobs.attach.held_out import excluded_with_copies
 from shardmill.jobs.frame.build import Build, NothingToStore
 from shardmill.jobs.options import SelectOptions, as_list
 from shardmill.jobs.select.criteria import Criteria
@@ -70,9 +67,6 @@ def select_rows(build: Build, options: SelectOptions) -> None:
             if options.overwrite or selected.changes_old_rows
             else f"It has grown from {stored.rows.rows:,} rows, which it still has."
         )
-    if not stored or stored.fingerprint != selection.fingerprint:
-        manifest = dataset.manifest.with_attachments(dataset.manifest.attachments | {name: selection})
-        _refuse_copies_elsewhere(build, Dataset(dataset.folder, manifest), name)
     evaluation.pending.commit(selection)
 
 
@@ -108,29 +102,6 @@ def _refuse_stale_selections(build: Build, dataset: Dataset, names: list[str]) -
                 f"The selection {name!r} of {dataset.folder.url} is stale: it was made before {listing(changed)} "
                 f"changed. Run its command again with --overwrite. It is from {selection.made_from}"
             )
-
-
-def _refuse_copies_elsewhere(build: Build, dataset: Dataset, name: str) -> None:
-    """Raise if a compared dataset has a selection that keeps `name` out, and holds copies of that one's new rows.
-
-    A job changes no other dataset, so only a later step of a recipe can mend such a selection.
-    """
-    for url in () if dataset.manifest.traits.has_ids else sorted(partners_of(dataset)):
-        if (other := open_partner(dataset, url)) is None:
-            continue
-        made_later = build.recipe.ahead.get(url, ()) if build.recipe else ()
-        for own, selection in other.manifest.selections.items():
-            if own in made_later or name not in excluded_with_copies(other, own):
-                continue
-            assert selection.rule
-            evaluation = Evaluation(build, own, Criteria.of(other, selection.rule), {dataset.folder.url: dataset})
-            if evaluation.count().changes_old_rows:
-                build.discard_work()
-                raise NothingToStore(
-                    f"The selection {own!r} of {url} keeps {name!r} out with all copies, and this would change its "
-                    f"rows. Nothing was stored. Drop it with `prune`, and make it again once each of the datasets has "
-                    f"its {name!r}. It is from {selection.made_from}"
-                )
 
 
 def _refuse_a_bad_result(build: Build, name: str, selected: Selected, criteria: Criteria) -> None:

@@ -4,7 +4,7 @@ Each holds a hash of the content of every attribute and selection that it uses. 
 that each comes after those that it uses:
 
 - If its inputs have only grown, as through an append, it stands. The exception keeps whole groups out: a new held-out
-  row can be a copy of one of its old rows.
+  row can be a copy of one of its old rows. So can one of another dataset that is committed with this one.
 - If one has changed, it is computed again. Where that gives the same rows or values, it stays as it is.
 - Otherwise it is replaced, which for a selection needs `--overwrite`. That in turn changes what later ones use.
 
@@ -12,7 +12,7 @@ An attribute that a user's function computed from other attributes cannot be mad
 the hashes of what it used, by which `info` and its own command see that it is older, and the job names it.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 import msgspec
@@ -21,9 +21,9 @@ from shardmill.base.errors import DamagedData, DataError, UsageError, listing
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Selection
 from shardmill.formats.dataset.manifest import VERSION, Manifest
-from shardmill.formats.rows.evidence import open_partner, partners_of
 from shardmill.formats.rows.splits import has_only_grown
 from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.select.other_datasets import check_other_datasets
 
 Derived = Attribute | Selection  # the attachments that can be made from others
 
@@ -43,8 +43,8 @@ def refresh_selections(
             continue
         new = [used for used in manifest.changed_since(user) if before.get(used) != now[used]]
         changed = [used for used in new if not has_only_grown(dataset, used, before.get(used))]
-        if not changed and new and _keeps_groups_out(dataset, name):
-            fresh = _made_again(build, dataset, name, new, pending)
+        if not changed and (new or len(pending) > 1) and _keeps_groups_out(dataset, name):
+            fresh = _made_again(build, dataset, name, new or ["the other datasets"], pending)
         elif (changed or has_other_files) and (isinstance(user, Selection) or user.is_a_percentile):
             fresh = _made_again(build, dataset, name, changed or ["the inputs"], pending)
         else:
@@ -72,8 +72,7 @@ def refresh_selections(
             f"The selections {', '.join(replaced.values())} were made again. Loader states that were saved on them no "
             "longer load."
         )
-    if build.options.overwrite:
-        build.outcome.remarks += _stale_in_other_datasets(Dataset(build.folder, manifest), old, pending)
+    check_other_datasets(build, Dataset(build.folder, manifest), old, pending)
     return manifest
 
 
@@ -97,19 +96,6 @@ def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Attach
         )
     grown = {used: each.content for used, each in new.items() if used not in (*changed, *was_stale)}
     return msgspec.structs.replace(user, uses=user.uses | grown)
-
-
-def _stale_in_other_datasets(dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> Iterator[str]:
-    """A remark for each selection elsewhere whose stand-ins this commit outdates. The job may not change those."""
-    for url in sorted(partners_of(dataset).keys() - pending.keys()):
-        partner = open_partner(dataset, url)
-        for name, selection in partner.manifest.selections.items() if partner else ():
-            uses = selection.uses_elsewhere.get(dataset.folder.url, {})
-            if changed := set(dataset.manifest.changed_among(uses)) - set(old.changed_among(uses)):
-                yield (
-                    f"The selection {name!r} of {url} has stand-ins that depend on {listing(sorted(changed))} here. "
-                    f"Make it again with --overwrite. It is from {selection.made_from}"
-                )
 
 
 def _in_order_of_use(manifest: Manifest) -> list[str]:

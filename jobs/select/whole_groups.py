@@ -9,7 +9,7 @@ all its fields, which tell nothing of copies. So once `dedup` has found the grou
   In a dataset that `dedup` has compared with this one, the selection of the same name is kept out too.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,7 +20,15 @@ from shardmill.base.errors import DataError
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import SelectionRule
 from shardmill.formats.rows.attributes import rows_covered
-from shardmill.formats.rows.evidence import DUPLICATE, DuplicateFacts, facts_of, marks_in, open_partner, read_matches
+from shardmill.formats.rows.evidence import (
+    DUPLICATE,
+    DuplicateFacts,
+    facts_of,
+    marks_in,
+    open_partner,
+    partners_in,
+    read_matches,
+)
 from shardmill.formats.rows.splits import Split
 from shardmill.jobs.attach.held_out import excluded_by_rule, in_selections
 from shardmill.jobs.frame.build import Build
@@ -44,6 +52,14 @@ def marks_to_follow(dataset: Dataset, rule: SelectionRule, made_later: Collectio
     return tuple(names if excluded_by_rule(dataset, rule) else names[: rule.fraction < 1])
 
 
+def are_listed(lists: Iterable[Shuffled], unit: RowRange) -> Array:
+    """For each of a range of rows, whether it is among those that `WholeGroups.copies_of_held_out_rows` has found."""
+    is_listed = np.zeros(unit.stop - unit.start, bool)
+    for rows in lists:
+        is_listed[rows.read_rows(unit.start, unit.stop)["row"] - unit.start] = True
+    return is_listed
+
+
 @dataclass(frozen=True)
 class WholeGroups:
     """The groups that a rule keeps whole in a dataset whose only split is `train`."""
@@ -64,7 +80,7 @@ class WholeGroups:
         parts = marks[rule.whole_groups[0]].partners_relied_on if marks and rule.fraction < 1 else {}
         partners = {number: pending.get(str(part.url)) or part.open(dataset) for number, part in parts.items()}
         held_out, holding = sorted(excluded_by_rule(dataset, rule)) if marks else [], dict[str, Dataset]()
-        for url, part in {part.url: part for facts in marks.values() for part in facts.parts if part.url}.items():
+        for url, part in partners_in(marks.values()).items():
             other = (pending.get(url) or open_partner(dataset, url)) if held_out else None
             if other and part.is_in(other) and other.manifest.selections.keys() & held_out:
                 holding[url] = other

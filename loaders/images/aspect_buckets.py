@@ -25,7 +25,6 @@ from shardmill.loaders.orders.order import Buckets, Order, OrderOptions
 from shardmill.loaders.orders.saved import Settings
 
 _READ_AT_ONCE, _STEPS_AT_ONCE = 1 << 20, 1 << 10
-_USUAL_GEOMETRY = 512 * 512, 64, 4  # the defaults of `AspectBuckets`
 
 
 class AspectBuckets(Buckets):
@@ -35,7 +34,8 @@ class AspectBuckets(Buckets):
 
     The index needs the images' sizes, from `shardmill annotate --images`.
 
-    `shapes` has each bucket's `(width, height)`: multiples of `multiple_of`, with nearly `pixels` and never more.
+    `shapes` has each bucket's `(width, height)`: multiples of `multiple_of`, with nearly `pixels` and never more,
+    and no side above `max_ratio` times the other. Those are 64, 512 * 512 and 4, or as in a bank of latents.
     `counts` has the images in each. A bucket that could not fill a global batch gives its images to its neighbours.
 
     With a bank whose vectors differ in shape, as latents from `embed --map` can, each batch has one shape of those. A
@@ -47,9 +47,9 @@ class AspectBuckets(Buckets):
         self,
         images: TarImages | TarSamples,
         batch_size: int,
-        pixels: int = 512 * 512,
-        multiple_of: int = 64,
-        max_ratio: float = 4,
+        pixels: int | None = None,
+        multiple_of: int | None = None,
+        max_ratio: float | None = None,
         rare_shapes: Literal["error", "drop"] = "error",
     ) -> None:
         latents = [each for each in getattr(images, "targets", {}).values() if getattr(each, "shapes_differ", False)]
@@ -61,8 +61,12 @@ class AspectBuckets(Buckets):
         require(batch_size > 0, "batch_size must be positive.")
         require(rare_shapes in ("error", "drop"), 'rare_shapes is "error" or "drop".')
         self.images, self.batch_size, self._rare_shapes = images, int(batch_size), rare_shapes
-        self._geometry = int(pixels), int(multiple_of), max_ratio
-        self._image_shapes = shapes_near(*self._geometry)
+        self._geometry = pixels, multiple_of, max_ratio
+        self._image_shapes = shapes_near(
+            512 * 512 if pixels is None else int(pixels),
+            64 if multiple_of is None else int(multiple_of),
+            4 if max_ratio is None else max_ratio,
+        )
         if isinstance(images, TarImages):
             self._follow_the_banks(images)
         self.shapes: list[Any] = self._image_shapes
@@ -115,7 +119,7 @@ class AspectBuckets(Buckets):
 
     def _follow_the_banks(self, images: TarImages) -> None:
         """An image must get the crop of which `embed` has computed its latent."""
-        is_given = self._geometry != _USUAL_GEOMETRY
+        is_given = any(each is not None for each in self._geometry)
         for name, bank in images.targets.items():
             if shapes := list(bank.image_shapes):
                 require(

@@ -63,8 +63,9 @@ def test_latents_are_those_of_the_images_that_the_loader_gives(index):
         shapes.add(images.targets["latents"][rows].shape)
     assert shapes == {(4, 3, 8, 8), (4, 3, 6, 10), (4, 3, 10, 6)}
     assert AspectBuckets(images, 4, **BUCKETS).shapes == AspectBuckets(images, 4).shapes
-    with pytest.raises(UsageError, match="latents of other crops"):
-        AspectBuckets(images, 4, pixels=64 * 64, multiple_of=32)
+    for other in ({"pixels": 64 * 64, "multiple_of": 32}, {"pixels": 512 * 512}):
+        with pytest.raises(UsageError, match="latents of other crops"):
+            AspectBuckets(images, 4, **other)
     with pytest.raises(UsageError, match="Give the loader AspectBuckets"):
         images.targets["latents"][:]
     with pytest.raises(DataError, match="differ in length"):

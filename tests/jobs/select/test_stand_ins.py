@@ -205,7 +205,7 @@ def test_stand_ins_that_another_dataset_has_made_stale_are_named_and_not_built_o
     rank(first, [5, 5]), rank(second, [5, 5])
     select(second, "clean", "rank >= 3 and not duplicate")
     assert values(second, "n", "clean") == [1]
-    assert f"The selection 'clean' of {second} has stand-ins that depend on 'rank'" in str(rank(first, [1, 5]))
+    assert f"The selection 'clean' of {second} depends on 'rank'" in str(rank(first, [1, 5]))
     assert shardmill.info(second).selections["clean"]["changed_since"] == [f"rank of {first}"]
     with pytest.raises(DataError, match="'clean' .* is stale"):
         select(second, "next", split="clean", fraction=0.99)

@@ -145,3 +145,56 @@ def test_a_new_held_out_row_never_has_its_copy_in_the_rest(tmp_path, order):
         second()
     second(overwrite=True)
     assert [row["prompt"] for row in Records(path, "rest")] == ["wheat", "malt"]
+
+
+def store_prompts(folder, name, rows):
+    source = write_rows(folder / f"{name}.jsonl", rows)
+    return shardmill.records(source, keep=list(rows[0]), out=folder / name, **HERE).path
+
+
+def prompts_in(path, name):
+    return "".join(row["prompt"] for row in Records(path, name))
+
+
+def test_a_held_out_selection_that_is_made_again_leaves_no_copy_in_another_dataset(tmp_path):
+    paths = [store_prompts(tmp_path, texts, [{"prompt": text} for text in texts]) for texts in ("pqrs", "pqtu")]
+    shardmill.dedup(paths, text_field="prompt", **HERE)
+
+    def mark_for_testing(path, texts, **options):
+        rows = [{**row, "is_a_test": row["prompt"] in texts} for row in Records(path)]
+        marks = write_rows(tmp_path / f"marks-{texts}.jsonl", rows)
+        return shardmill.annotate(path, from_=marks, on="prompt", keep="is_a_test", **options, **HERE)
+
+    for path, texts in zip(paths, ("s", "pu"), strict=True):
+        mark_for_testing(path, texts)
+        shardmill.select(path, name="held", where="is_a_test", **HERE)
+    for path in paths:
+        shardmill.select(path, name="rest", where="not held", **HERE)
+    assert prompts_in(paths[0], "rest") == "qr"
+
+    with pytest.raises(DataError, match=f"'rest' of {paths[0]} keeps 'held' out with all copies"):
+        mark_for_testing(paths[1], "pq", overwrite=True)
+    assert prompts_in(paths[1], "held") == "pu"
+
+    # To hold out fewer copies, or rows without one, leaks nothing.
+    assert f"'rest' of {paths[0]}" in str(mark_for_testing(paths[1], "t", overwrite=True))
+    assert prompts_in(paths[1], "held") == "t"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("held_out", ["row = 0", "copies > 1"])
+def test_other_marks_leave_the_selections_that_a_fresh_start_gives(tmp_path, held_out, order):
+    """By `topic`, the second dataset's first row becomes a copy. None of the first dataset's marks changes."""
+    paths = []
+    for name, rows in {"a": ["p1", "q2", "r3", "s4"], "b": ["t2", "p1", "u5", "v6"]}.items():
+        records = [{"prompt": prompt, "topic": topic, "row": row} for row, (prompt, topic) in enumerate(rows)]
+        paths.append(store_prompts(tmp_path, name, records))
+    shardmill.dedup(paths[::order], text_field="prompt", **HERE)
+    shardmill.select(paths[0], name="held", where="row = 3", **HERE)
+    shardmill.select(paths[1], name="held", where=held_out, **HERE)
+    for path in paths:
+        shardmill.select(path, name="rest", where="not held", **HERE)
+    assert "q" in prompts_in(paths[0], "rest")
+
+    shardmill.dedup(paths[::order], text_field="topic", overwrite=True, **HERE)
+    assert prompts_in(paths[0], "rest") == ("pr" if held_out == "row = 0" else "r")

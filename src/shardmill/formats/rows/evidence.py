@@ -125,8 +125,12 @@ def marks_in(dataset: Dataset, kind: type[Facts]) -> dict[str, Facts]:
 
 def partners_of(dataset: Dataset) -> dict[str, Part]:
     """By its URL, a part of each other dataset that `dedup` has compared this one with."""
-    parts = (part for facts in marks_in(dataset, DuplicateFacts).values() for part in facts.parts)
-    return {part.url: part for part in parts if part.url}
+    return partners_in(marks_in(dataset, DuplicateFacts).values())
+
+
+def partners_in(marks: Iterable[DuplicateFacts]) -> dict[str, Part]:
+    """By its URL, a part of each other dataset that was compared for these marks."""
+    return {part.url: part for facts in marks for part in facts.parts if part.url}
 
 
 def faulty_marks(dataset: Dataset, name: str) -> str | None:
