@@ -11,7 +11,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, describe_by_role
 from shardmill.formats.dataset.manifest import Manifest
 from shardmill.formats.table.digest import hash_json
-from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.build import Build, Change, with_fresh_selections
 from shardmill.jobs.frame.request import Request
 from shardmill.storage.checksums import require_sha256, with_refetches
 from shardmill.storage.files import Source
@@ -76,7 +76,8 @@ def pull_dataset(build: Build, remote: Dataset) -> None:
     if has_this_manifest and all(were_there):
         build.already_done("The copy is whole.")
     else:
-        build.commit(build.with_fresh_selections(manifest), keep_existing=False)
+        (manifest,) = with_fresh_selections(Change(build, manifest))
+        build.commit(manifest, keep_existing=False)
 
 
 def _replaced_attachments(present: Manifest, coming: Manifest) -> dict[str, Attachment]:

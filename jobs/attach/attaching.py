@@ -24,7 +24,7 @@ from shardmill.formats.table import PLAIN_NAME
 from shardmill.formats.table.digest import hash_json
 from shardmill.jobs.attach.earlier_versions import covers_all_rows, recover_options
 from shardmill.jobs.attach.old_values import keeps_old_values
-from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.build import Build, Change, with_fresh_selections
 from shardmill.jobs.frame.recording import made_by_the_same_function, with_attachments_made
 from shardmill.jobs.frame.request import Request, differing_option
 from shardmill.jobs.sql.condition import Condition
@@ -198,7 +198,7 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
         manifest = dataset.manifest.with_attachments(dataset.manifest.attachments | {pending.name: attachment})
         manifest.version = VERSION
         datasets[pending.build.folder.url] = Dataset(dataset.folder, manifest)
-    grown: dict[Build, list[str]] = {}
+    changes = []
     for url, build in builds.items():
         own = {pending: attachment for pending, attachment in made.items() if pending.build is build}
         if build.recipe and build.options.overwrite:
@@ -207,40 +207,11 @@ def commit(made: Mapping[PendingAttachment[A], A]) -> None:
         reads = {name for pending, each in own.items() for name in (*pending.reads, *getattr(each, "uses", ()))}
         manifest = with_attachments_made(datasets[url], build.options, list(datasets.values()), is_extended, reads)
         datasets[url] = Dataset(build.folder, manifest)
-        grown[build] = [
-            each.name for each in own if each.previous and each.kind is Attribute and each.old_rows != "changing"
-        ]
-    datasets = _with_fresh_selections(datasets, grown)
-    for url, build in reversed(builds.items()):
+        grown = [each.name for each in own if each.previous and each.kind is Attribute and each.old_rows != "changing"]
+        changes.append(Change(build, manifest, grown))
+    for build, manifest in reversed(list(zip(builds.values(), with_fresh_selections(*changes), strict=True))):
         replaces = build.options.overwrite and any(pending.stored for pending in made if pending.build is build)
-        build.commit(datasets[url].manifest, keep_existing=not replaces)
-
-
-def _with_fresh_selections(datasets: Mapping[str, Dataset], grown: Mapping[Build, list[str]]) -> dict[str, Dataset]:
-    """The datasets of one commit by their URLs, with their selections made again where need be.
-
-    A selection may keep out one of another dataset, which is made again after it. So all have another turn until none
-    changes. `grown` has the attributes that each build has only extended.
-    """
-    fresh, remarks_before = dict(datasets), {build: len(build.outcome.remarks) for build in grown}
-    for _ in range(2 + sum(len(dataset.manifest.selections) for dataset in datasets.values())):  # the longest chain
-        before = _contents(fresh)
-        for build, extended in grown.items():
-            del build.outcome.remarks[remarks_before[build] :]
-            manifest = build.with_fresh_selections(datasets[build.folder.url].manifest, fresh, extended)
-            fresh[build.folder.url] = Dataset(build.folder, manifest)
-        if len(datasets) == 1 or _contents(fresh) == before:
-            return fresh
-    raise NothingToStore(
-        f"The selections of {listing(list(datasets))} keep each other out in a circle, and cannot be made again. "
-        "Nothing was changed. Drop one with `prune`, and run this again."
-    )
-
-
-def _contents(datasets: Mapping[str, Dataset]) -> list[dict[str, str]]:
-    return [
-        {name: each.content for name, each in dataset.manifest.attachments.items()} for dataset in datasets.values()
-    ]
+        build.commit(manifest, keep_existing=not replaces)
 
 
 def _without_leftovers(build: Build, dataset: Dataset, made: list[str]) -> Dataset:

@@ -6,7 +6,8 @@ The next run resumes the finished units (`stage.py`), or says why it cannot.
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -28,8 +29,8 @@ from shardmill.jobs.options import JobOptions
 from shardmill.storage.folder import Folder
 
 ALREADY_RUN = "This command has already been run."
-# Gives a manifest whose selections fit the rest of it. Its further arguments are those of `with_fresh_selections`.
-Refresh = Callable[["Build", Manifest, Mapping[str, Dataset], Collection[str]], Manifest]
+# Gives a manifest for each change, whose selections fit the rest of it. It is the work of `with_fresh_selections`.
+Refresh = Callable[[Sequence["Change"]], list[Manifest]]
 # A file by which another tool's dataset is known, with the format to import it as.
 _FOREIGN_FILES = {"dataset.json": "int32", "train.idx": "megatron", "train.bin": "freqtok", "train.npy": "npy"}
 
@@ -69,7 +70,7 @@ class Build:
         refresh: Refresh | None = None,
     ) -> None:
         """`job` names the unfinished work in the folder. A job that can outdate a selection needs `refresh`."""
-        self.folder, self.options, self.outcome, self._refresh = folder, options, Outcome(), refresh
+        self.folder, self.options, self.outcome, self.refresh = folder, options, Outcome(), refresh
         self.output = Output(folder, job, takes_lock=not options.dry_run)
         self.workers = Workers(runner, self.output, options.quiet)
         self.recipe = InARecipe.current()
@@ -219,19 +220,6 @@ class Build:
         self.outcome.stages[label] = {"units": len(units), "resumed_units": len(finished)}
         yield from stage.receipts(self.workers, finished, gpu)
 
-    def with_fresh_selections(
-        self, manifest: Manifest, pending: Mapping[str, Dataset] | None = None, extended: Collection[str] = ()
-    ) -> Manifest:
-        """The manifest to commit, with each selection made again that it would leave stale. Raises if one cannot be.
-
-        `pending` has other datasets as they are about to be committed. `extended` has the attributes that are known
-        to say the same of the old rows, wherever their shards end.
-        """
-        if not (self.existing and self._refresh):
-            return manifest
-        fresh = Dataset(self.folder, self._refresh(self, manifest, pending or {}, extended))
-        return brought_up_to_date(fresh, self.existing.manifest, extended)
-
     def commit(self, manifest: Manifest, keep_existing: bool) -> None:
         """Swap the manifest in. With `keep_existing`, the files of the old one stay for the loaders that are open."""
         self._plan = None
@@ -268,6 +256,35 @@ class Build:
                     f"{self.folder / name} is not a shardmill dataset, so it cannot be appended to. First run: "
                     f"shardmill import {self.folder.url} --format {format_} --tokenizer NAME --out NEW_FOLDER"
                 )
+
+
+@dataclass(frozen=True)
+class Change:
+    """The manifest that a build is about to commit."""
+
+    build: Build
+    manifest: Manifest
+    extended: Collection[str] = ()  # the attributes known to say the same of the old rows, wherever their shards end
+
+    @property
+    def old(self) -> Manifest:
+        """The manifest that it replaces."""
+        assert self.build.existing
+        return self.build.existing.manifest
+
+
+def with_fresh_selections(*changes: Change) -> list[Manifest]:
+    """The manifests to commit together, with each selection made again that they would leave stale.
+
+    Raises if one cannot be. Where there are several datasets, all of them exist already.
+    """
+    first = changes[0].build
+    if not (first.existing and first.refresh):
+        return [change.manifest for change in changes]
+    return [
+        brought_up_to_date(Dataset(change.build.folder, manifest), change.old, change.extended)
+        for change, manifest in zip(changes, first.refresh(changes), strict=True)
+    ]
 
 
 def _is_other_work(earlier: Plan, plan: Plan) -> bool:

@@ -12,7 +12,7 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import describe_by_role
 from shardmill.formats.dataset.lineage import is_carried
 from shardmill.formats.dataset.manifest import Manifest
-from shardmill.jobs.frame.build import Build
+from shardmill.jobs.frame.build import Build, Change, with_fresh_selections
 from shardmill.jobs.frame.recording import step_making_rows, with_rows_made, without_inputs
 from shardmill.jobs.frame.request import Request, differing_option
 from shardmill.storage.files import Source
@@ -64,7 +64,8 @@ class DatasetUpdate:
         step = step_making_rows(build.options, request, manifest)
         old = build.existing.manifest if build.existing else None
         manifest = with_rows_made(manifest, step, old, is_appended=base is not None)
-        build.commit(build.with_fresh_selections(manifest, extended=grown), keep_existing=keeps_old_files)
+        (manifest,) = with_fresh_selections(Change(build, manifest, grown))
+        build.commit(manifest, keep_existing=keeps_old_files)
 
     def _no_longer_kept(self, manifest: Manifest) -> list[str]:
         """The attributes that came with the present rows, and that a recipe's edited step no longer brings."""

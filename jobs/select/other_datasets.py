@@ -20,34 +20,38 @@ from shardmill.jobs.frame.stage import Receipt
 
 
 def check_other_datasets(build: Build, dataset: Dataset, old: Manifest, pending: Mapping[str, Dataset]) -> None:
-    """Given a dataset as it is about to be committed. Those in `pending` are committed with it, and mend their own."""
+    """Given a dataset as it is about to be committed. `pending` has all the datasets of that commit likewise."""
     before = {name: each.content for name, each in old.selections.items()}
     changed = {name for name, each in dataset.manifest.selections.items() if each.content != before.get(name)}
     may_leak = changed and not dataset.manifest.traits.has_ids  # rows of tokens are held out by their text
-    for url in sorted(partners_of(dataset).keys() - pending.keys()) if may_leak or build.options.overwrite else ():
-        if (other := open_partner(dataset, url)) is None:
+    for url in sorted(partners_of(dataset)) if may_leak or build.options.overwrite else ():
+        if (other := pending.get(url) or open_partner(dataset, url)) is None:
             continue
         if may_leak:
-            _refuse_held_out_copies(build, dataset, changed, other)
+            _refuse_held_out_copies(build, dataset, changed, other, pending)
         if build.options.overwrite:
             build.outcome.remarks += _outdated_selections(dataset, old, other)
 
 
-def _refuse_held_out_copies(build: Build, dataset: Dataset, changed: set[str], other: Dataset) -> None:
+def _refuse_held_out_copies(
+    build: Build, dataset: Dataset, changed: set[str], other: Dataset, pending: Mapping[str, Dataset]
+) -> None:
     """Raise if a selection of `other` keeps one of the `changed` ones out, and yet holds a copy of one of its rows."""
     from shardmill.jobs.attach.held_out import excluded_with_copies  # these import the SQL engine
     from shardmill.jobs.select.whole_groups import WholeGroups
     from shardmill.jobs.stored.units import attribute_ranges
 
-    url = other.folder.url
+    own_url, url = dataset.folder.url, other.folder.url
     made_later = build.recipe.ahead.get(url, ()) if build.recipe else ()
     for name, selection in other.manifest.selections.items():
         if name in made_later or not (held_out := sorted(excluded_with_copies(other, name) & changed)):
             continue
         assert selection.rule
-        groups = WholeGroups.of(other, replace(selection.rule, fraction=1), {dataset.folder.url: dataset})
-        if dataset.folder.url not in groups.holding:  # `dataset` is only a copy of the one that was compared
+        groups = WholeGroups.of(other, replace(selection.rule, fraction=1), pending)
+        if own_url not in groups.holding:  # `dataset` is only a copy of the one that was compared
             continue
+        if groups.uses_elsewhere[own_url].items() <= selection.uses_elsewhere.get(own_url, {}).items():
+            continue  # it was made from these very selections
         label, settings = f"check {name} of {url}", [other.manifest, groups.uses_elsewhere]
         copies = groups.copies_of_held_out_rows(build, label, settings)
         count = partial(_count_selected, other, name, copies)

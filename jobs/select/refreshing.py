@@ -1,7 +1,7 @@
 """No selection or percentile is stale: a commit that changes what they were made from also makes them again.
 
 Each holds a hash of the content of every attribute and selection that it uses. Before a commit, they are visited so
-that each comes after those that it uses:
+that each comes after those that it uses, also in the other datasets that `dedup` commits with its own:
 
 - If its inputs have only grown, as through an append, it stands. The exception keeps whole groups out: a new held-out
   row can be a copy of one of its old rows. So can one of another dataset that is committed with this one.
@@ -12,7 +12,7 @@ An attribute that a user's function computed from other attributes cannot be mad
 the hashes of what it used, by which `info` and its own command see that it is older, and the job names it.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import msgspec
@@ -22,58 +22,93 @@ from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import Attachment, Attribute, Selection
 from shardmill.formats.dataset.manifest import VERSION, Manifest
 from shardmill.formats.rows.splits import has_only_grown
-from shardmill.jobs.frame.build import Build, NothingToStore
+from shardmill.jobs.frame.build import Build, Change, NothingToStore
 from shardmill.jobs.select.other_datasets import check_other_datasets
 
 Derived = Attribute | Selection  # the attachments that can be made from others
 
 
-def refresh_selections(
-    build: Build, manifest: Manifest, pending: Mapping[str, Dataset], extended: Collection[str]
-) -> Manifest:
-    """The manifest with fresh selections and percentiles. This is the work of `Build.with_fresh_selections`."""
-    assert build.existing
-    old, replaced = build.existing.manifest, {}
-    # A condition can also read `source`, and a fraction is drawn by a column of the rows.
-    has_other_files = build.options.overwrite and manifest.own_tables() != old.own_tables()
-    for name in _in_order_of_use(manifest):
-        now, before = manifest.attachments, old.attachments
-        user, dataset = (manifest.attributes | manifest.selections)[name], Dataset(build.folder, manifest)
-        if user != before.get(name):  # this job has made it
-            continue
-        new = [used for used in manifest.changed_since(user) if before.get(used) != now[used]]
-        changed = [used for used in new if not has_only_grown(dataset, used, before.get(used))]
-        if not changed and (new or len(pending) > 1) and _keeps_groups_out(dataset, name):
-            fresh = _made_again(build, dataset, name, new or ["the other datasets"], pending)
+def refresh_selections(changes: Sequence[Change]) -> list[Manifest]:
+    """A manifest for each change of one commit, with fresh selections and percentiles."""
+    commit = _Commit(changes)
+    for url, name in _in_order_of_use(commit.datasets):
+        commit.refresh(url, name)
+    for url in commit.datasets:
+        commit.settle_replaced(url)
+    for url, change in commit.changes.items():
+        check_other_datasets(change.build, commit.datasets[url], change.old, commit.datasets)
+    return [dataset.manifest for dataset in commit.datasets.values()]
+
+
+class _Commit:
+    """The datasets of one commit by their URLs, while their selections and percentiles are brought up to date."""
+
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self.changes = {change.build.folder.url: change for change in changes}
+        self.datasets = {url: Dataset(change.build.folder, change.manifest) for url, change in self.changes.items()}
+        # The selections that have got other rows, each with a description of that.
+        self._replaced: dict[str, dict[str, str]] = {url: {} for url in self.changes}
+
+    def refresh(self, url: str, name: str) -> None:
+        """Bring one attribute or selection up to date. Those that it uses must have had their turn."""
+        change, dataset = self.changes[url], self.datasets[url]
+        build, manifest = change.build, dataset.manifest
+        user = (manifest.attributes | manifest.selections)[name]
+        if user != change.old.attachments.get(name):  # this job has made it
+            return
+        new, changed = self._new_and_changed(url, user.uses)
+        changed += self._changed_elsewhere(user)
+        # A condition can also read `source`, and a fraction is drawn by a column of the rows.
+        has_other_files = build.options.overwrite and manifest.own_tables() != change.old.own_tables()
+        if not changed and (new or len(self.datasets) > 1) and _keeps_groups_out(dataset, name):
+            fresh = _made_again(build, dataset, name, new or ["the other datasets"], self.datasets)
         elif (changed or has_other_files) and (isinstance(user, Selection) or user.is_a_percentile):
-            fresh = _made_again(build, dataset, name, changed or ["the inputs"], pending)
+            fresh = _made_again(build, dataset, name, changed or ["the inputs"], self.datasets)
         else:
-            changed = [used for used in changed if used not in extended]
-            fresh = _left_as_it_is(build, name, user, {used: now[used] for used in new}, changed)
-        if fresh is None:
-            manifest = manifest.with_attachments({n: each for n, each in manifest.attachments.items() if n != name})
-            continue
+            changed = [used for used in changed if used not in change.extended]
+            fresh = _left_as_it_is(change, name, user, {used: manifest.attachments[used] for used in new}, changed)
         if isinstance(user, Selection) and isinstance(fresh, Selection) and fresh.content != user.content:
             why = "" if changed or has_other_files else ", since new held-out rows are copies of its own"
-            replaced[name] = f"{name!r} (from {user.rows.rows:,} to {fresh.rows.rows:,} rows{why})"
+            self._replaced[url][name] = f"{name!r} (from {user.rows.rows:,} to {fresh.rows.rows:,} rows{why})"
         if fresh != user:
-            manifest = manifest.with_attachments(manifest.attachments | {name: fresh})
+            attachments = {**manifest.attachments, name: fresh}
+            manifest = manifest.with_attachments({n: each for n, each in attachments.items() if each is not None})
             manifest.version = VERSION
-    if barred := [change for name, change in replaced.items() if not build.may_replace(name)]:
-        advice = "Drop them with `prune` first" if build.options.append else "Pass --overwrite to make them again"
-        if extended and not (build.options.append or build.recipe):
-            advice += ", which also computes the old rows afresh. To keep those, `prune` the selections first"
-        raise NothingToStore(
-            f"This would change the selections {', '.join(barred)} of {build.folder.url}, and end the "
-            f"loader states that were saved on them. Nothing was changed. {advice}."
-        )
-    if replaced:
-        build.outcome.remarks.append(
-            f"The selections {', '.join(replaced.values())} were made again. Loader states that were saved on them no "
-            "longer load."
-        )
-    check_other_datasets(build, Dataset(build.folder, manifest), old, pending)
-    return manifest
+            self.datasets[url] = Dataset(build.folder, manifest)
+
+    def settle_replaced(self, url: str) -> None:
+        """Name the selections of a dataset that have got other rows, or raise if the job may not change one."""
+        build, extended, replaced = self.changes[url].build, self.changes[url].extended, self._replaced[url]
+        if barred := [change for name, change in replaced.items() if not build.may_replace(name)]:
+            advice = "Drop them with `prune` first" if build.options.append else "Pass --overwrite to make them again"
+            if extended and not (build.options.append or build.recipe):
+                advice += ", which also computes the old rows afresh. To keep those, `prune` the selections first"
+            raise NothingToStore(
+                f"This would change the selections {', '.join(barred)} of {url}, and end the loader states that were "
+                f"saved on them. Nothing was changed. {advice}."
+            )
+        if replaced:
+            build.outcome.remarks.append(
+                f"The selections {', '.join(replaced.values())} were made again. Loader states that were saved on "
+                "them no longer load."
+            )
+
+    def _new_and_changed(self, url: str, uses: Mapping[str, str]) -> tuple[list[str], list[str]]:
+        """Of some used attachments, those that this commit gives another content, and those that do not just grow."""
+        dataset, before = self.datasets[url], self.changes[url].old.attachments
+        now = dataset.manifest.attachments
+        new = [used for used in dataset.manifest.changed_among(uses) if before.get(used) != now[used]]
+        return new, [used for used in new if not has_only_grown(dataset, used, before.get(used))]
+
+    def _changed_elsewhere(self, user: Derived) -> list[str]:
+        """What a selection has used in the commit's other datasets, and does not just grow."""
+        elsewhere = user.uses_elsewhere if isinstance(user, Selection) else {}
+        return [
+            f"{used} of {url}"
+            for url, uses in elsewhere.items()
+            if url in self.datasets
+            for used in self._new_and_changed(url, uses)[1]
+        ]
 
 
 def _keeps_groups_out(dataset: Dataset, name: str) -> bool:
@@ -84,11 +119,12 @@ def _keeps_groups_out(dataset: Dataset, name: str) -> bool:
     return bool(excluded_with_copies(dataset, name))
 
 
-def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Attachment], changed: list[str]) -> Derived:
+def _left_as_it_is(change: Change, name: str, user: Derived, new: dict[str, Attachment], changed: list[str]) -> Derived:
     """Record in an attachment that what it uses has grown. If some of the `new` contents have `changed`, say so."""
-    assert build.existing
-    old = build.existing.manifest
-    was_stale = old.changed_since(user)  # as a selection of version 2 can be. It must go on showing that
+    build, was_stale = (
+        change.build,
+        change.old.changed_since(user),
+    )  # as a selection of version 2 can be. It must go on showing that
     if name not in build.made_later and (newly_changed := [used for used in changed if used not in was_stale]):
         build.outcome.remarks.append(
             f"The attribute {name!r} was computed from the earlier {listing(newly_changed)}, and keeps its values. "
@@ -98,13 +134,23 @@ def _left_as_it_is(build: Build, name: str, user: Derived, new: dict[str, Attach
     return msgspec.structs.replace(user, uses=user.uses | grown)
 
 
-def _in_order_of_use(manifest: Manifest) -> list[str]:
-    derived = manifest.attributes | manifest.selections
-    uses = {name: sorted(each.uses.keys() & derived.keys()) for name, each in derived.items()}
+def _in_order_of_use(datasets: Mapping[str, Dataset]) -> list[tuple[str, str]]:
+    """The URL and name of each attribute and selection, after those that it uses.
+
+    In another dataset, a selection reads what has the same names as in its own. So one order of the names serves all.
+    """
+    derived = {url: dataset.manifest.attributes | dataset.manifest.selections for url, dataset in datasets.items()}
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for own in derived.values():
+        for name, each in own.items():
+            order.add(name, *sorted(each.uses.keys() & own.keys()))
     try:
-        return list(TopologicalSorter(uses).static_order())
-    except CycleError:  # version 2 let two selections be made from each other
-        return list(derived)
+        return [(url, name) for name in order.static_order() for url in datasets if name in derived[url]]
+    except CycleError:
+        if len(datasets) == 1:  # version 2 let two selections be made from each other
+            return [(url, name) for url, own in derived.items() for name in own]
+        # The datasets use two names the other way round. `check_other_datasets` refuses what this order lets through.
+        return [turn for url, dataset in datasets.items() for turn in _in_order_of_use({url: dataset})]
 
 
 def _made_again(

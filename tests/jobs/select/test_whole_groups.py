@@ -198,3 +198,42 @@ def test_other_marks_leave_the_selections_that_a_fresh_start_gives(tmp_path, hel
 
     shardmill.dedup(paths[::order], text_field="topic", overwrite=True, **HERE)
     assert prompts_in(paths[0], "rest") == ("pr" if held_out == "row = 0" else "r")
+
+
+def test_selections_that_keep_each_other_out_in_a_circle_leak_nothing(tmp_path):
+    """In `a`, `y` keeps `x` out, and in `b`, `x` keeps `y` out. By `topic`, `b`'s `x` gains a copy of `a`'s "q"."""
+    paths = []
+    for name, rows in {"a": ["p1", "q2", "r3"], "b": ["t4", "u2", "v5"]}.items():
+        records = [{"prompt": prompt, "topic": topic, "row": row} for row, (prompt, topic) in enumerate(rows)]
+        paths.append(store_prompts(tmp_path, name, records))
+    a, b = paths
+    shardmill.dedup(paths, text_field="prompt", **HERE)
+    shardmill.select(a, name="x", where="row = 0", **HERE)
+    shardmill.select(b, name="y", where="row = 2", **HERE)
+    shardmill.select(a, name="y", where="row = 2 and not x", **HERE)
+    shardmill.select(b, name="x", where="(row = 0 or copies > 1) and not y", **HERE)
+    shardmill.select(a, name="rest", where="not x", **HERE)
+
+    with pytest.raises(DataError, match=f"'rest' of {a} keeps 'x' out with all copies, and 1 of its rows"):
+        shardmill.dedup([a, b], text_field="topic", overwrite=True, **HERE)
+    assert (prompts_in(b, "x"), prompts_in(a, "rest")) == ("t", "qr")
+
+    shardmill.prune(a, "rest")
+    shardmill.dedup([a, b], text_field="topic", overwrite=True, **HERE)
+    shardmill.select(a, name="rest", where="not x", **HERE)
+    assert (prompts_in(b, "x"), prompts_in(a, "rest")) == ("tu", "r")
+
+
+def test_a_stand_in_is_found_again_when_only_the_marks_of_another_dataset_change(tmp_path):
+    """The kept "p" fails the condition. By `prompt` its copy in `a` stands in for it; by `topic` only `b` has one."""
+    paths = []
+    for name, rows in {"a": ["p10", "p21", "q31"], "b": ["p11", "r41"]}.items():
+        records = [{"prompt": prompt, "topic": topic, "good": good == "1"} for prompt, topic, good in rows]
+        paths.append(store_prompts(tmp_path, name, records))
+    shardmill.dedup(paths, text_field="prompt", **HERE)
+    for path in paths:
+        shardmill.select(path, name="clean", where="good and not duplicate", **HERE)
+    assert [prompts_in(path, "clean") for path in paths] == ["pq", "r"]
+
+    shardmill.dedup(paths, text_field="topic", overwrite=True, **HERE)
+    assert [prompts_in(path, "clean") for path in paths] == ["pq", "pr"]
