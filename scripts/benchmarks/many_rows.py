@@ -1,7 +1,9 @@
 """Choosing among 100 million rows on Ray. The rows have a few tokens each, and their signatures are made up."""
 
+import multiprocessing
 import time
 from functools import partial
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +12,7 @@ import numpy as np
 import shardmill
 from benchmarks.choosing import UPSAMPLING
 from benchmarks.measure import Bench, cli, in_child, report, usage_of, watched
+from benchmarks.true_marks import time_and_disk
 from shardmill.base.permutation import derive_keys, mix
 from shardmill.formats.dataset import Dataset
 from shardmill.formats.dataset.attachments import VALUE_COLUMNS, Attribute
@@ -96,6 +99,10 @@ def _dedup(path: Path) -> None:
     assert (found["exact"], found["near"]) == (_ROWS // _CYCLE + _COPIES_OF_ONE, _ROWS // _CYCLE), found
 
 
+def _measured_dedup(path: Path, disk: Synchronized) -> None:
+    _, disk.value = time_and_disk(_dedup, path)
+
+
 def _opening(path: Path) -> float:
     from shardmill.loaders import ResumableLoader, TokenWindows
 
@@ -106,12 +113,17 @@ def _opening(path: Path) -> float:
 
 def many_rows(bench: Bench) -> None:
     in_child(_prepare, path := bench.scratch / "set")
+    plan, disk = shardmill.dedup(path, dry_run=True, quiet=True).plan, multiprocessing.get_context("spawn").Value("q")
     select = cli("select", path, "--name", "clean", "--where", "score >= 0.5 and length > 0 and not duplicate")
-    for name, usage, most in (("dedup", usage_of(_dedup, path), None), ("select", watched(select), 60)):
+    for name, usage, most in (("dedup", usage_of(_measured_dedup, path, disk), None), ("select", watched(select), 60)):
         report(f"{name} of {_ROWS // 10**6} million rows", usage.seconds, "s", most=most)
         report("  peak memory of the driver", usage.driver, "MB", most=500)
         report("  peak memory of a worker", usage.worker, "MB", most=1000)
     report("opening the selection, to the first batch", in_child(_opening, path), "s", most=1)
+    least, most = (
+        (plan["estimated_output_bytes"] + plan[f"{each}_working_bytes"]) / 1e9 for each in ("estimated", "most")
+    )
+    report("the disk that dedup writes", disk.value / 1e9, "GB", f"a dry run says {least:.0f} to {most:.0f}", most=most)
 
 
 def _exactness(path: Path, budget: int) -> tuple[bool, float]:

@@ -161,7 +161,7 @@ def _near_copies(count: int, new_word: Callable[[], str], rng: random.Random) ->
         yield " ".join([*words, str(number)])
 
 
-def _time_and_disk(dataset: Path) -> tuple[float, int]:
+def time_and_disk(job: Callable[[Path], object], dataset: Path) -> tuple[float, int]:
     """The disk is all that the job has written when it is about to commit, its result included."""
 
     def size() -> int:
@@ -169,7 +169,7 @@ def _time_and_disk(dataset: Path) -> tuple[float, int]:
 
     before, peaks, commit = size(), [], Output.commit
     with mock.patch.object(Output, "commit", lambda *given: peaks.append(size()) or commit(*given)):
-        return seconds(lambda: _count_marked(dataset)), peaks[0] - before
+        return seconds(lambda: job(dataset)), peaks[0] - before
 
 
 def near_copies(bench: Bench) -> None:
@@ -177,7 +177,11 @@ def near_copies(bench: Bench) -> None:
     rng = random.Random(0)
     for name, new_word in (("the same word", lambda: "other"), ("a new word", lambda: f"other{rng.randrange(10**9)}")):
         (small_time, small_disk), (time, disk) = (
-            in_child(_time_and_disk, _stored(bench.scratch / f"{name} {count}", _near_copies(count, new_word, rng)))
+            in_child(
+                time_and_disk,
+                _count_marked,
+                _stored(bench.scratch / f"{name} {count}", _near_copies(count, new_word, rng)),
+            )
             for count in (30_000, 300_000)
         )
         what = f"300,000 near copies with {name}, against 30,000"
