@@ -10,7 +10,7 @@ words. A Bloom filter of those prefixes rules out nearly every place in the corp
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -287,7 +287,13 @@ class Patterns(Lazy):
     lengths: list[int]
     min_words: int
 
-    def find(self, words: Words) -> Hits:
+    def find(self, pieces: Iterable[Words]) -> Hits:
+        """The matches in some rows, whose words come in pieces that may overlap. No match runs across two pieces."""
+        rows, patterns = np.divmod(np.unique(np.concatenate(list(map(self._matches_in, pieces)))), 1 << 32)
+        return Hits(rows, self._table["item"][patterns], self._table["source"][patterns])
+
+    def _matches_in(self, words: Words) -> Array:
+        """Each distinct match as one number: its row in the upper half, and its pattern in the lower."""
         ngrams, table = self._candidates(words), self._table
         hashes = ngrams.hashes()
         first, stop = (table["hash"].searchsorted(hashes, side) for side in ("left", "right"))
@@ -296,8 +302,7 @@ class Patterns(Lazy):
         is_a_hit = ngrams.checks(self.min_words, before, after) == table["check"][patterns]
         for place in np.flatnonzero(is_a_hit & ((before != _OPEN_END) | (after != _OPEN_END))).tolist():
             is_a_hit[place] = not _is_in_a_longer_expression(ngrams, place, before[place], after[place])
-        rows, patterns = np.divmod(np.unique((ngrams.rows << 32 | patterns)[is_a_hit]), 1 << 32)
-        return Hits(rows, table["item"][patterns], table["source"][patterns])
+        return np.unique((ngrams.rows << 32 | patterns)[is_a_hit])
 
     def _candidates(self, words: Words) -> _Ngrams:
         """The n-grams that pass the Bloom filter."""

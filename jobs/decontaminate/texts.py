@@ -29,7 +29,7 @@ from shardmill.jobs.inputs.rows import Reading
 from shardmill.jobs.options import DecontaminateOptions, as_list
 from shardmill.jobs.rows.filters import RowChoices
 from shardmill.jobs.stored.rows import RowReader
-from shardmill.jobs.stored.tokens import METHOD, TokenRows
+from shardmill.jobs.stored.tokens import METHOD, PAIR_SEQUENCES, TokenRows
 
 _LISTED_FILES = 20
 _MATCHES = matches_of("{split}")
@@ -53,11 +53,11 @@ class _Scan(BatchProcessor):
         return self.patterns.shards
 
     def __call__(self, rows: TokenRows | RecordTexts) -> Result:
+        parts = PAIR_SEQUENCES if rows.reader.dataset.manifest.traits.is_paired else ("all",)
+        hits = self.patterns.find(chunk.words for part in parts for chunk in rows.words(strict=False, part=part))
         # A hit is one number, so that it sorts quickly: its row in the upper half, its item or file in the lower.
-        hits = [self.patterns.find(chunk.words) for chunk in rows.words(strict=False)]
-        upper_halves = np.concatenate([each.rows for each in hits]) << 32
-        places, items = np.divmod(_best_items(upper_halves | np.concatenate([each.items for each in hits])), 1 << 32)
-        rows_and_files = np.unique(upper_halves | np.concatenate([each.sources for each in hits]))
+        places, items = np.divmod(_best_items(hits.rows << 32 | hits.items), 1 << 32)
+        rows_and_files = np.unique(hits.rows << 32 | hits.sources)
         rows_by_file = Counter((rows_and_files % (1 << 32)).tolist())
         findings = {str(file): Finding(count) for file, count in rows_by_file.items()}
         if isinstance(rows, RecordTexts):

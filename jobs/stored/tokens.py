@@ -29,8 +29,9 @@ from shardmill.jobs.text.words import Words
 METHOD = f"2, Unicode {unicodedata.unidata_version}"  # hashes of words can be compared only under the same
 LONGEST_NGRAM = 64  # words. The chunks of a long row overlap by so many
 _MOST_OVERLAP_BYTES = 1 << 16
-# An example has two parts, by its loss mask, and a pair has three.
-RowPart = Literal["all", "trained", "untrained", "prompt", "chosen", "rejected"]
+# An example has two parts, by its loss mask. A pair has three, and a model reads each side after the prompt.
+RowPart = Literal["all", "trained", "untrained", "prompt", "chosen", "rejected", "prompt chosen", "prompt rejected"]
+PAIR_SEQUENCES: tuple[RowPart, ...] = ("prompt chosen", "prompt rejected")
 
 
 @dataclass(frozen=True)
@@ -212,11 +213,11 @@ class TokenRows(Rows):
         ids = check_ids(self.reader.content.values.fetch(low, high), self._blank, self.reader.dataset.folder.url)
         if part == "all":
             return ids
-        if self._is_paired != (part in PARTS):
+        if self._is_paired != (part in PARTS + PAIR_SEQUENCES):
             raise UsageError(f"The {self.reader.dataset.manifest.traits.rows_name} have no part {part!r}.")
         if self._is_paired:
             lengths = np.diff(self._part_offsets.clip(low, high))
-            is_wanted = np.repeat(np.arange(len(lengths)) % len(PARTS) == PARTS.index(part), lengths)
+            is_wanted = np.repeat(np.tile([name in part.split() for name in PARTS], len(self)), lengths)
         else:
             is_wanted = (self.reader.split.column("mask").fetch(low, high) > 0) == (part == "trained")
         return np.where(is_wanted, ids, np.uint32(self._blank))

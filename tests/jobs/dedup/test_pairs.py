@@ -7,6 +7,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError
+from shardmill.jobs.stored.tokens import TokenReader
 from shardmill.loaders import Pairs
 from tests.helpers import HERE, write_rows
 from tests.jobs.pairs.preferences import TEMPLATE, chat_row, make_pairs
@@ -58,6 +59,25 @@ def test_a_test_item_is_found_in_any_part_and_select_keeps_pairs_whole(store, tm
     assert marked(path, "contaminated") == [0, 1, 2]
     shardmill.select(path, name="clean", where="not contaminated", **HERE)
     assert list(Pairs(path, split="clean")) == [Pairs(path)[3]]
+
+
+@pytest.mark.parametrize("batch_values", [TokenReader.batch_values, 7])
+def test_each_side_is_searched_after_its_prompt_and_not_after_the_other(tmp_path, tiny, monkeypatch, batch_values):
+    monkeypatch.setattr(TokenReader, "batch_values", batch_values)
+    start, end = "The capital of the", " country lies far inland"
+    pairs = [(start, end, f" {BAD}"), (start, f" {BAD}", end), ("Go on.", f" {start}", end), ("Go on.", end, start)]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in pairs]
+    path = make_pairs(rows, tmp_path, tiny).path
+    shardmill.decontaminate(path, against=write_rows(tmp_path / "tests.jsonl", [{"text": start + end}]), **HERE)
+    assert marked(path, "contaminated") == [0, 1]
+
+
+def test_an_item_in_the_prompt_counts_once_towards_the_best_match(store, tmp_path):
+    shorter, longer = " ".join(GOOD.split()[:40]), " ".join(BAD.split()[:55])
+    path = store([(shorter, longer, "No.")])
+    items = write_rows(tmp_path / "tests.jsonl", [{"text": shorter}, {"text": longer}])
+    shardmill.decontaminate(path, against=items, **HERE)
+    assert "tests.jsonl, line 2" in shardmill.show(path, 0)
 
 
 def test_a_function_and_a_model_read_the_part_that_is_named(store):
