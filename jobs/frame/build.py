@@ -5,7 +5,6 @@ The next run resumes the finished units (`stage.py`), or says why it cannot.
 """
 
 import contextlib
-import tempfile
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +26,7 @@ from shardmill.jobs.frame.stage import Receipt, Stage
 from shardmill.jobs.frame.workers import U, Workers
 from shardmill.jobs.options import JobOptions
 from shardmill.storage.folder import Folder
+from shardmill.storage.scratch import scratch_folder
 
 ALREADY_RUN = "This command has already been run."
 # Gives a manifest for each change, whose selections fit the rest of it. It is the work of `with_fresh_selections`.
@@ -136,7 +136,7 @@ class Build:
         if not self.options.dry_run:
             yield self.output
             return
-        with tempfile.TemporaryDirectory() as folder, Output(Folder(folder)) as output:
+        with scratch_folder() as folder, Output(Folder(folder)) as output:
             yield output
 
     def name(self, request: Request) -> None:

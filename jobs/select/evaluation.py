@@ -1,7 +1,6 @@
 """Evaluating a selection's rule on a dataset, and comparing the result with the selection that was stored before."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -32,6 +31,7 @@ from shardmill.jobs.select.totals import Totals
 from shardmill.jobs.select.whole_groups import WholeGroups
 from shardmill.jobs.stored.units import attribute_ranges
 from shardmill.storage.folder import Folder
+from shardmill.storage.scratch import scratch_folder
 
 _FEW_TOKENS = 1 << 26  # among so many, the stand-ins for repeated passages are found before Ray would have started
 
@@ -216,7 +216,7 @@ class Evaluation:
 
     @contextlib.contextmanager
     def _temporary_build(self) -> Iterator[Build]:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             build = Build(Folder(folder), InlineRunner(), JobOptions(quiet=True))
             with build.running(on_a_dataset=False):
                 kind = self.criteria.dataset.manifest.kind

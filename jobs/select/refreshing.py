@@ -121,10 +121,8 @@ def _keeps_groups_out(dataset: Dataset, name: str) -> bool:
 
 def _left_as_it_is(change: Change, name: str, user: Derived, new: dict[str, Attachment], changed: list[str]) -> Derived:
     """Record in an attachment that what it uses has grown. If some of the `new` contents have `changed`, say so."""
-    build, was_stale = (
-        change.build,
-        change.old.changed_since(user),
-    )  # as a selection of version 2 can be. It must go on showing that
+    build = change.build
+    was_stale = change.old.changed_since(user)  # as a selection of version 2 can be. It must go on showing that
     if name not in build.made_later and (newly_changed := [used for used in changed if used not in was_stale]):
         build.outcome.remarks.append(
             f"The attribute {name!r} was computed from the earlier {listing(newly_changed)}, and keeps its values. "

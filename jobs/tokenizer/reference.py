@@ -8,7 +8,6 @@ written, as servers and transformers 4 run it.
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from shardmill.base.errors import DataError, ShardmillError
 from shardmill.base.retries import with_retries
 from shardmill.formats.table.digest import hash_json
 from shardmill.storage.files import kind_of
+from shardmill.storage.scratch import scratch_folder
 
 Files = dict[str, bytes]
 SAVED, CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -90,7 +90,7 @@ def files_as_saved(name: str, files: Files, reference: Any) -> Files:
 
 def open_from_files(files: Files, trust_remote_code: bool) -> Any:
     """Load a tokenizer from its files, by way of a temporary folder, since transformers loads from nothing else."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         return open_reference(folder, trust_remote_code)

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import random
+import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -57,7 +58,9 @@ class Soak:
         found = place.files()
         if differing := sorted(n for n in {*found, *calm.after} if found.get(n, "") != calm.after.get(n, "")):
             raise AssertionError(f"after {strike}, these differ from a calm run's: {differing}")
-        if litter := os.listdir(tempfile.gettempdir()):
+        if litter := os.listdir(temporary := tempfile.gettempdir()):
+            shutil.rmtree(temporary)  # or every later round would fail too
+            os.mkdir(temporary)
             raise AssertionError(f"after {strike}, these are left in the temporary folder: {litter}")
 
     def _calm_run(self, name: str, scenario: Scenario, place: Disk | Bucket) -> Calm:
